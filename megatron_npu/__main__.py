@@ -1,0 +1,4 @@
+from megatron_npu.tools.cli import main
+
+if __name__ == "__main__":
+    main()

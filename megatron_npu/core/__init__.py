@@ -1,0 +1,1 @@
+"""The library. It takes configs and process groups, and never reads the command line."""

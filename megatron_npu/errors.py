@@ -1,0 +1,41 @@
+"""Failures that a user can fix. Commands print them without a traceback and exit with status 2."""
+
+import sys
+from collections.abc import Iterable
+
+USER_ERROR_STATUS = 2
+
+
+class UserError(Exception):
+    """The message names the cause and the fix."""
+
+
+class ConfigError(UserError, ValueError, AssertionError):
+    """A setting is invalid. Callers of Megatron catch ValueError and callers of MindSpeed AssertionError."""
+
+
+class DataError(UserError, ValueError):
+    """A corpus, an index or a tokenizer is missing, damaged or does not fit the model."""
+
+
+class CheckpointError(UserError, RuntimeError):
+    """A checkpoint cannot be written, or is missing, damaged or does not fit the model."""
+
+
+class DivergenceError(UserError, ArithmeticError):
+    """The loss or the gradients are no longer finite."""
+
+
+def raise_config_problems(problems: Iterable[str]) -> None:
+    """Report every problem in one error, so that one edit can fix them all."""
+    found = list(dict.fromkeys(problems))
+    if len(found) == 1:
+        raise ConfigError(found[0])
+    if found:
+        raise ConfigError(f"{len(found)} settings need changing:" + "".join(f"\n  - {problem}" for problem in found))
+
+
+def print_error(message: object) -> None:
+    # One write, so that the lines of several ranks do not interleave.
+    sys.stderr.write(f"megatron-npu: error: {message}\n")
+    sys.stderr.flush()

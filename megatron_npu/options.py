@@ -1,0 +1,135 @@
+"""An option is declared once, as a dataclass field; its flag, type and help are generated from that."""
+
+import argparse
+import dataclasses
+import difflib
+import types
+import typing
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, Literal, NoReturn, TypeVar
+
+from megatron_npu.errors import ConfigError, raise_config_problems
+
+Config = TypeVar("Config")
+REQUIRED: Any = dataclasses.MISSING
+
+
+@dataclasses.dataclass(frozen=True)
+class Option:
+    help: str
+    flags: tuple[str, ...]
+    parse: Callable[[str], Any] | None
+    least: float | None
+    above: float | None
+    most: float | None
+    level: int
+
+
+def option(
+    default: Any,
+    help: str,
+    *,
+    flags: Sequence[str] = (),
+    parse: Callable[[str], Any] | None = None,
+    least: float | None = None,
+    above: float | None = None,
+    most: float | None = None,
+    level: int = 0,
+) -> Any:
+    """A dataclass field that is also a flag.
+
+    The flag is the field's name with hyphens (`--no-NAME` for a switch that is on by default), unless `flags` lists
+    other spellings. `least`, `above` and `most` bound a number. `level` is the optimization level a feature is in.
+    """
+    metadata = {"option": Option(help, tuple(flags), parse, least, above, most, level)}
+    if isinstance(default, list):
+        return dataclasses.field(default_factory=default.copy, metadata=metadata)
+    return dataclasses.field(default=default, metadata=metadata)
+
+
+def options_of(config: Any) -> Iterator[tuple[dataclasses.Field[Any], Option]]:
+    """The options of a dataclass or of an instance of one."""
+    return ((field, field.metadata["option"]) for field in dataclasses.fields(config) if "option" in field.metadata)
+
+
+def flags_of(field: dataclasses.Field[Any]) -> tuple[str, ...]:
+    negation = "no-" if field.default is True else ""
+    return field.metadata["option"].flags or (f"--{negation}{field.name.replace('_', '-')}",)
+
+
+def value_problems(config: Any) -> Iterator[str]:
+    """Options of `config` whose value is out of bounds or not among the choices."""
+    hints = typing.get_type_hints(type(config))
+    for field, spec in options_of(config):
+        value, flag, hint = getattr(config, field.name), flags_of(field)[0], _without_none(hints[field.name])
+        if value is None:
+            continue
+        if typing.get_origin(hint) is Literal and value not in typing.get_args(hint):
+            yield f"{flag} is {value!r}; use one of {', '.join(map(str, typing.get_args(hint)))}"
+        # Written as `not (ok)` so that NaN is out of bounds too.
+        if spec.least is not None and not value >= spec.least:
+            yield f"{flag} is {value}; use {spec.least} or more"
+        if spec.above is not None and not value > spec.above:
+            yield f"{flag} is {value}; use more than {spec.above}"
+        if spec.most is not None and not value <= spec.most:
+            yield f"{flag} is {value}; use {spec.most} or less"
+
+
+class FlagParser(argparse.ArgumentParser):
+    """An argparse parser that raises ConfigError, refuses abbreviations and suggests the nearest flag."""
+
+    def __init__(self, prog: str | None = None, description: str | None = None, **kwargs: Any) -> None:
+        super().__init__(prog=prog, description=description, **{"allow_abbrev": False, **kwargs})
+        self._declared: set[str] = set()
+
+    def add_options(self, config_class: type, title: str) -> None:
+        """Add a flag for each option of a dataclass. A name that two classes share is one flag."""
+        group, hints = self.add_argument_group(title), typing.get_type_hints(config_class)
+        for field, spec in options_of(config_class):
+            if field.name not in self._declared:
+                self._declared.add(field.name)
+                group.add_argument(*flags_of(field), dest=field.name, **_argument(field, spec, hints[field.name]))
+
+    def parse_flags(self, argv: Sequence[str] | None = None) -> argparse.Namespace:
+        args, unknown = self.parse_known_args(argv)
+        flags = [word.split("=")[0] for word in unknown if word.startswith("--")]
+        raise_config_problems(map(self.describe_unknown, flags))
+        if unknown:
+            raise ConfigError(f"{unknown[0]!r} belongs to no flag; remove it, or put the flag it is for before it")
+        return args
+
+    def describe_unknown(self, flag: str) -> str:
+        nearest = difflib.get_close_matches(flag.replace("_", "-"), self._option_string_actions, n=1)
+        return f"unknown flag {flag}; " + (f"did you mean {nearest[0]}?" if nearest else "remove it, or see --help")
+
+    def error(self, message: str) -> NoReturn:
+        raise ConfigError(f"{message}; see --help")
+
+
+def from_flags(config_class: type[Config], args: argparse.Namespace, **overrides: Any) -> Config:
+    """Build a dataclass from parsed flags."""
+    values = {field.name: getattr(args, field.name) for field, _ in options_of(config_class)}
+    return config_class(**{**values, **overrides})
+
+
+def _without_none(hint: Any) -> Any:
+    if typing.get_origin(hint) in (typing.Union, types.UnionType):
+        return next(member for member in typing.get_args(hint) if member is not type(None))
+    return hint
+
+
+def _argument(field: dataclasses.Field[Any], spec: Option, hint: Any) -> dict[str, Any]:
+    hint, help = _without_none(hint), spec.help.replace("%", "%%")
+    if hint is bool:
+        return {"action": "store_false" if field.default else "store_true", "help": help}
+    default = field.default if field.default_factory is dataclasses.MISSING else field.default_factory()
+    argument: dict[str, Any] = {"required": True} if default is REQUIRED else {"default": default}
+    argument["help"] = help if default in (REQUIRED, None) else f"{help} Default: %(default)s."
+    if spec.parse is not None:
+        return {**argument, "type": spec.parse}
+    if typing.get_origin(hint) is list:
+        return {**argument, "nargs": "+", "type": typing.get_args(hint)[0]}
+    if typing.get_origin(hint) is Literal:
+        choices = typing.get_args(hint)
+        return {**argument, "choices": choices, "type": type(choices[0])}
+    return {**argument, "type": hint}

@@ -1,0 +1,36 @@
+"""`megatron-npu COMMAND`: finds the sub-command and turns a user's mistake into a message and status 2."""
+
+import importlib
+import sys
+from collections.abc import Sequence
+
+from megatron_npu import __version__
+from megatron_npu.errors import USER_ERROR_STATUS, ConfigError, UserError, print_error
+
+# Each is a module of this package with `main(argv)`, imported only when it is asked for.
+COMMANDS = {
+    "pretrain": "train a GPT or Mixture-of-Experts model",
+    "preprocess": "tokenize text into .bin and .idx files",
+    "bench": "measure speed on this machine",
+}
+
+
+def _usage() -> str:
+    commands = "".join(f"\n  {name:<12}{summary}" for name, summary in COMMANDS.items())
+    return f"usage: megatron-npu COMMAND [--help] [FLAGS...]\n{commands}"
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    command, *flags = (sys.argv[1:] if argv is None else argv) or ["--help"]
+    try:
+        if command in ("-h", "--help"):
+            print(_usage())
+        elif command == "--version":
+            print(__version__)
+        elif command in COMMANDS:
+            importlib.import_module(f"{__package__}.{command}").main(flags)
+        else:
+            raise ConfigError(f"unknown command {command!r}; use one of {', '.join(COMMANDS)}")
+    except UserError as error:
+        print_error(error)
+        sys.exit(USER_ERROR_STATUS)

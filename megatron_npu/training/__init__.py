@@ -1,0 +1,1 @@
+"""The training application: flags, set-up, loop, logging and checkpoint policy."""

@@ -1,0 +1,101 @@
+"""Runs a function on real gloo ranks. The processes stay alive between tests, and a hang becomes a failure."""
+
+import multiprocessing
+import multiprocessing.connection
+import os
+import pickle
+import sys
+import tempfile
+import time
+import traceback
+from datetime import timedelta
+
+TIMEOUT_SECONDS = 120
+
+# Forked from a server that has only imported torch: a parent that has run a threaded op would hang its children.
+_context = multiprocessing.get_context("forkserver")
+_context.set_forkserver_preload(["torch", "torch.distributed.checkpoint", "torch._dynamo"])
+
+
+class RankError(AssertionError):
+    """A rank raised, died or did not answer in time."""
+
+
+def _serve(rank, world_size, rendezvous, connection):
+    os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(world_size), MEGATRON_NPU_DEVICE="cpu")
+    import torch
+    import torch.distributed as dist
+
+    torch.set_num_threads(1)
+    timeout = timedelta(seconds=2 * TIMEOUT_SECONDS)
+    dist.init_process_group("gloo", f"file://{rendezvous}", timeout, world_size, rank)
+    while True:
+        try:
+            request = connection.recv_bytes()
+        except EOFError:
+            os._exit(0)
+        try:
+            function, args, kwargs = pickle.loads(request)
+            reply = pickle.dumps((True, function(*args, **kwargs)))
+        except BaseException:
+            reply = pickle.dumps((False, traceback.format_exc()))
+        if parallel_state := sys.modules.get("megatron_npu.core.parallel_state"):
+            parallel_state.destroy_model_parallel()
+        connection.send_bytes(reply)
+
+
+class _Pool:
+    def __init__(self, world_size):
+        self.folder = tempfile.TemporaryDirectory()
+        self.connections, self.processes = [], []
+        for rank in range(world_size):
+            ours, theirs = _context.Pipe()
+            process = _context.Process(target=_serve, args=(rank, world_size, f"{self.folder.name}/store", theirs))
+            process.start()
+            theirs.close()
+            self.connections.append(ours)
+            self.processes.append(process)
+
+    def run(self, request, timeout):
+        for connection in self.connections:
+            connection.send_bytes(request)
+        deadline, results = time.monotonic() + timeout, {}
+        while waiting := [c for rank, c in enumerate(self.connections) if rank not in results]:
+            ready = multiprocessing.connection.wait(waiting, max(0, deadline - time.monotonic()))
+            if not ready:
+                raise RankError(f"ranks {[self.connections.index(c) for c in waiting]} hung for {timeout} s")
+            for connection in ready:
+                rank = self.connections.index(connection)
+                try:
+                    succeeded, results[rank] = pickle.loads(connection.recv_bytes())
+                except (EOFError, ConnectionError):
+                    raise RankError(f"rank {rank} died") from None
+                if not succeeded:
+                    raise RankError(f"rank {rank} raised:\n{results[rank]}")
+        return [results[rank] for rank in sorted(results)]
+
+    def close(self):
+        for process in self.processes:
+            process.kill()
+            process.join()
+        self.folder.cleanup()
+
+
+_pools = {}
+
+
+def run_on_ranks(world_size, function, *args, timeout=TIMEOUT_SECONDS, **kwargs):
+    """Call a module-level function on every rank of a gloo world, and return each rank's result."""
+    if world_size not in _pools:
+        _pools[world_size] = _Pool(world_size)
+    try:
+        return _pools[world_size].run(pickle.dumps((function, args, kwargs)), timeout)
+    except BaseException:
+        # The other ranks may be stuck in a collective, so the next test gets new ones.
+        _pools.pop(world_size).close()
+        raise
+
+
+def close_pools():
+    while _pools:
+        _pools.popitem()[1].close()
