@@ -22,6 +22,10 @@ class CheckpointError(UserError, RuntimeError):
     """A checkpoint cannot be written, or is missing, damaged or does not fit the model."""
 
 
+class CommunicationError(UserError, RuntimeError):
+    """A peer died or timed out. Unlike the others, its message differs from rank to rank."""
+
+
 class DivergenceError(UserError, ArithmeticError):
     """The loss or the gradients are no longer finite."""
 

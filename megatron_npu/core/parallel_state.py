@@ -1,0 +1,301 @@
+"""Megatron's process-group getters, over one Topology. Before initialisation they describe a lone rank."""
+
+import dataclasses
+import weakref
+from datetime import timedelta
+
+import torch.distributed as dist
+
+from megatron_npu.core.collectives import Group
+from megatron_npu.core.topology import DEFAULT_ORDER, Topology
+from megatron_npu.errors import ConfigError
+
+_AXES = (
+    *("tp", "cp", "dp", "pp", "dp-cp", "tp-cp", "tp-pp", "tp-dp", "tp-dp-cp"),
+    *("etp", "ep", "edp", "etp-ep", "etp-ep-pp"),
+)
+
+
+@dataclasses.dataclass
+class _State:
+    topology: Topology = dataclasses.field(default_factory=lambda: Topology(1))
+    groups: dict[str, Group] = dataclasses.field(default_factory=dict)
+    virtual_size: int | None = None
+    virtual_rank: int | None = None
+
+
+_state = _State()
+# Process groups outlive a layout: models built under it keep working, and initialising again opens no new sockets.
+_handles: weakref.WeakKeyDictionary[dist.ProcessGroup, dict[tuple, dist.ProcessGroup]] = weakref.WeakKeyDictionary()
+
+
+def _create_groups(name: str, members: list[list[int]], timeout: timedelta) -> Group:
+    """Create all the groups of one kind, as torch requires of every rank, and return this rank's."""
+    assert dist.group.WORLD is not None
+    handles, rank = _handles.setdefault(dist.group.WORLD, {}), dist.get_rank()
+    own = Group(name, (rank,))
+    for ranks in map(tuple, members):
+        # Each kind has its own communicator, so that one kind's traffic never queues behind another's.
+        key = (name if len(ranks) > 1 else "", ranks, timeout)
+        if key not in handles:
+            handles[key] = dist.new_group(ranks, timeout=timeout, group_desc=name)
+        if rank in ranks:
+            own = Group(name, ranks, ranks.index(rank), handles[key])
+    return own
+
+
+def initialize_model_parallel(
+    tensor_model_parallel_size: int = 1,
+    pipeline_model_parallel_size: int = 1,
+    virtual_pipeline_model_parallel_size: int | None = None,
+    pipeline_model_parallel_split_rank: int | None = None,
+    pipeline_model_parallel_comm_backend: str | None = None,
+    use_sharp: bool = False,
+    context_parallel_size: int = 1,
+    hierarchical_context_parallel_sizes: list[int] | None = None,
+    expert_model_parallel_size: int = 1,
+    num_distributed_optimizer_instances: int = 1,
+    expert_tensor_parallel_size: int | None = None,
+    nccl_communicator_config_path: str | None = None,
+    distributed_timeout_minutes: float = 30,
+    order: str = DEFAULT_ORDER,
+    create_gloo_process_groups: bool = True,
+) -> None:
+    """Create the process groups of a layout. Nothing here needs gloo side groups, so none are made."""
+    global _state
+    unsupported = {
+        "pipeline_model_parallel_split_rank": pipeline_model_parallel_split_rank is not None,
+        "pipeline_model_parallel_comm_backend": pipeline_model_parallel_comm_backend is not None,
+        "use_sharp": use_sharp,
+        "hierarchical_context_parallel_sizes": hierarchical_context_parallel_sizes is not None,
+        "num_distributed_optimizer_instances": num_distributed_optimizer_instances != 1,
+        "nccl_communicator_config_path": nccl_communicator_config_path is not None,
+    }
+    if given := [name for name, is_given in unsupported.items() if is_given]:
+        raise ConfigError(f"initialize_model_parallel does not support {', '.join(given)}; leave the default")
+    if not dist.is_initialized():
+        raise ConfigError("call torch.distributed.init_process_group before initialize_model_parallel")
+    if model_parallel_is_initialized():
+        raise ConfigError("model parallelism is already initialised; call destroy_model_parallel first")
+    topology = Topology(
+        dist.get_world_size(),
+        tp=tensor_model_parallel_size,
+        pp=pipeline_model_parallel_size,
+        cp=context_parallel_size,
+        ep=expert_model_parallel_size,
+        expert_tp=expert_tensor_parallel_size,
+        order=order,
+    )
+    members = {axes: topology.groups(axes) for axes in _AXES}
+    members["embedding"] = [sorted({pipeline[0], pipeline[-1]}) for pipeline in members["pp"]]
+    timeout = timedelta(minutes=distributed_timeout_minutes)
+    groups = {name: _create_groups(name, ranks, timeout) for name, ranks in members.items()}
+    virtual_size = virtual_pipeline_model_parallel_size
+    _state = _State(topology, groups, virtual_size, None if virtual_size is None else 0)
+
+
+def destroy_model_parallel() -> None:
+    global _state
+    _state = _State()
+
+
+def model_parallel_is_initialized() -> bool:
+    return bool(_state.groups)
+
+
+is_initialized = model_parallel_is_initialized
+
+
+def get_topology() -> Topology:
+    return _state.topology
+
+
+def get_group(axes: str) -> Group:
+    """This rank's group along some axes, such as "tp" or "dp-cp"."""
+    return _state.groups[axes] if _state.groups else Group(axes)
+
+
+def _handle(axes: str, required: bool = True) -> dist.ProcessGroup | None:
+    handle = get_group(axes).handle
+    if handle is None and required:
+        raise ConfigError(f"this rank has no {axes} group; call parallel_state.initialize_model_parallel first")
+    return handle
+
+
+def get_tensor_model_parallel_group(check_initialized: bool = True) -> dist.ProcessGroup | None:
+    return _handle("tp", check_initialized)
+
+
+def get_tensor_model_parallel_world_size() -> int:
+    return get_group("tp").size
+
+
+def get_tensor_model_parallel_rank() -> int:
+    return get_group("tp").rank
+
+
+def get_context_parallel_group(check_initialized: bool = True) -> dist.ProcessGroup | None:
+    return _handle("cp", check_initialized)
+
+
+def get_context_parallel_world_size() -> int:
+    return get_group("cp").size
+
+
+def get_context_parallel_rank() -> int:
+    return get_group("cp").rank
+
+
+def get_pipeline_model_parallel_group(check_initialized: bool = True) -> dist.ProcessGroup | None:
+    return _handle("pp", check_initialized)
+
+
+def get_pipeline_model_parallel_world_size() -> int:
+    return get_group("pp").size
+
+
+def get_pipeline_model_parallel_rank() -> int:
+    return get_group("pp").rank
+
+
+def get_tensor_and_context_parallel_group(check_initialized: bool = True) -> dist.ProcessGroup | None:
+    return _handle("tp-cp", check_initialized)
+
+
+def get_tensor_and_context_parallel_world_size() -> int:
+    return get_group("tp-cp").size
+
+
+def get_tensor_and_context_parallel_rank() -> int:
+    return get_group("tp-cp").rank
+
+
+def get_expert_model_parallel_group(check_initialized: bool = True) -> dist.ProcessGroup | None:
+    return _handle("ep", check_initialized)
+
+
+def get_expert_model_parallel_world_size() -> int:
+    return get_group("ep").size
+
+
+def get_expert_model_parallel_rank() -> int:
+    return get_group("ep").rank
+
+
+def get_expert_tensor_parallel_group(check_initialized: bool = True) -> dist.ProcessGroup | None:
+    return _handle("etp", check_initialized)
+
+
+def get_expert_tensor_parallel_world_size() -> int:
+    return get_group("etp").size
+
+
+def get_expert_tensor_parallel_rank() -> int:
+    return get_group("etp").rank
+
+
+def get_expert_tensor_and_model_parallel_group(check_initialized: bool = True) -> dist.ProcessGroup | None:
+    return _handle("etp-ep", check_initialized)
+
+
+def get_expert_tensor_and_model_parallel_world_size() -> int:
+    return get_group("etp-ep").size
+
+
+def get_expert_tensor_and_model_parallel_rank() -> int:
+    return get_group("etp-ep").rank
+
+
+def get_expert_data_parallel_group(check_initialized: bool = True) -> dist.ProcessGroup | None:
+    return _handle("edp", check_initialized)
+
+
+def get_expert_data_parallel_world_size() -> int:
+    return get_group("edp").size
+
+
+def get_expert_data_parallel_rank() -> int:
+    return get_group("edp").rank
+
+
+def get_data_parallel_group(with_context_parallel: bool = False) -> dist.ProcessGroup | None:
+    return _handle("dp-cp" if with_context_parallel else "dp")
+
+
+def get_data_parallel_world_size(with_context_parallel: bool = False) -> int:
+    return get_group("dp-cp" if with_context_parallel else "dp").size
+
+
+def get_data_parallel_rank(with_context_parallel: bool = False) -> int:
+    return get_group("dp-cp" if with_context_parallel else "dp").rank
+
+
+def get_data_parallel_src_rank(with_context_parallel: bool = False) -> int:
+    return get_group("dp-cp" if with_context_parallel else "dp").ranks[0]
+
+
+def get_tensor_and_data_parallel_group(with_context_parallel: bool = False) -> dist.ProcessGroup | None:
+    return _handle("tp-dp-cp" if with_context_parallel else "tp-dp")
+
+
+def get_model_parallel_group() -> dist.ProcessGroup | None:
+    return _handle("tp-pp")
+
+
+def get_expert_tensor_model_pipeline_parallel_group() -> dist.ProcessGroup | None:
+    return _handle("etp-ep-pp")
+
+
+def get_embedding_group() -> dist.ProcessGroup | None:
+    return _handle("embedding")
+
+
+def get_tensor_model_parallel_src_rank() -> int:
+    return get_group("tp").ranks[0]
+
+
+def get_context_parallel_global_ranks() -> list[int]:
+    return list(get_group("cp").ranks)
+
+
+def get_pipeline_model_parallel_first_rank() -> int:
+    return get_group("pp").ranks[0]
+
+
+def get_pipeline_model_parallel_last_rank() -> int:
+    return get_group("pp").ranks[-1]
+
+
+def get_pipeline_model_parallel_next_rank() -> int:
+    pipeline = get_group("pp")
+    return pipeline.ranks[(pipeline.rank + 1) % pipeline.size]
+
+
+def get_pipeline_model_parallel_prev_rank() -> int:
+    pipeline = get_group("pp")
+    return pipeline.ranks[pipeline.rank - 1]
+
+
+def get_virtual_pipeline_model_parallel_world_size() -> int | None:
+    return _state.virtual_size
+
+
+def get_virtual_pipeline_model_parallel_rank() -> int | None:
+    return _state.virtual_rank
+
+
+def set_virtual_pipeline_model_parallel_rank(rank: int | None) -> None:
+    _state.virtual_rank = rank
+
+
+def is_pipeline_first_stage(ignore_virtual: bool = False) -> bool:
+    return get_group("pp").rank == 0 and (ignore_virtual or not _state.virtual_rank)
+
+
+def is_pipeline_last_stage(ignore_virtual: bool = False) -> bool:
+    is_last_chunk = _state.virtual_size is None or _state.virtual_rank == _state.virtual_size - 1
+    return get_group("pp").rank == get_group("pp").size - 1 and (ignore_virtual or is_last_chunk)
+
+
+def is_rank_in_embedding_group(ignore_virtual: bool = False) -> bool:
+    return is_pipeline_first_stage(ignore_virtual) or is_pipeline_last_stage(ignore_virtual)
