@@ -120,7 +120,8 @@ class ShardedTensor(ShardedBase):
         box, flat = self.box_shape, self.flattened_range
         if not len(box) == len(self.global_shape) == len(self.global_offset):
             raise CheckpointError(f"The local shape, global shape and offset differ in their number of axes: {self}")
-        if any(
+        # An empty shard may lie anywhere: a rank can hold nothing but padding.
+        if 0 not in box and any(
             not 0 <= start <= start + size <= whole
             for start, size, whole in zip(self.global_offset, box, self.global_shape, strict=True)
         ):

@@ -1,0 +1,83 @@
+"""Reads `torch.save` data without running code from it."""
+
+import argparse
+import io
+import re
+import zipfile
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+import torch
+
+from megatron_npu.errors import CheckpointError
+
+# NumPy arrays are part of the usual random state. NumPy 2 renamed the module that rebuilds them.
+_PLAIN_DATA: list[Any] = [
+    argparse.Namespace,
+    bytes,
+    np.ndarray,
+    np.dtype,
+    *{type(np.dtype(code)) for code in "?bhilqBHILQefd"},
+    *(
+        (rebuild, f"numpy.{core}.multiarray.{rebuild.__name__}")  # type: ignore[union-attr]
+        for rebuild in (np.empty(0).__reduce__()[0], np.int64(0).__reduce__()[0])
+        for core in ("core", "_core")
+    ),
+]
+
+# Classes found among the `args` of upstream's checkpoints. Some Python versions pickle an enum as a getattr call.
+_FOREIGN = re.compile(r"(megatron|mindspeed\w*|transformer_engine|pathlib)\..*|signal\.Signals|builtins\.getattr")
+
+
+class Placeholder:
+    """Stands in for an instance of a class that a pickle names and that we do not import."""
+
+    def __init__(self, *args: Any) -> None:
+        self.args = args
+
+
+def loads(data: bytes, also_allowed: Iterable[Any] = ()) -> Any:
+    # The context manager takes away what it was given, even if the program had allowed it before.
+    already = torch.serialization.get_safe_globals()
+    with torch.serialization.safe_globals([item for item in (*_PLAIN_DATA, *also_allowed) if item not in already]):
+        return torch.load(io.BytesIO(data), map_location="cpu", weights_only=True)
+
+
+def loads_foreign(data: bytes) -> Any:
+    """As `loads`, with a Placeholder for each of upstream's own classes."""
+    return loads(data, [(Placeholder, name) for name in _unknown_names(data) if _FOREIGN.fullmatch(name)])
+
+
+def dumps(value: Any, what: str) -> bytes:
+    """Serialise `value`, refusing it now if it could not be loaded later."""
+    stream = io.BytesIO()
+    try:
+        torch.save(value, stream)
+        loads(stream.getvalue())
+    except Exception as error:
+        raise CheckpointError(
+            f"Cannot save {what}, because it could not be loaded back safely ({explain(error)}). Use only numbers, "
+            "strings, None, dtypes, tensors, NumPy arrays, argparse.Namespace, and lists, tuples and dicts of them."
+        ) from error
+    return stream.getvalue()
+
+
+def explain(error: Exception) -> str:
+    """torch's own message advises turning the safe loader off."""
+    if named := re.search(r"GLOBAL (\S+)", str(error)):
+        return f"it names {named[1]}, which is not plain data"
+    return str(error).rpartition("WeightsUnpickler error:")[2].strip().partition("\n")[0] or type(error).__name__
+
+
+def zip_is_intact(data: bytes) -> bool:
+    """`torch.save` writes a zip with checksums, which `torch.load` does not test."""
+    try:
+        with zipfile.ZipFile(io.BytesIO(data)) as archive:
+            return archive.testzip() is None
+    except Exception:  # A damaged header can raise almost anything.
+        return False
+
+
+def _unknown_names(data: bytes) -> list[str]:
+    return torch.serialization.get_unsafe_globals_in_checkpoint(io.BytesIO(data))

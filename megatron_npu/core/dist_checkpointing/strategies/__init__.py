@@ -1,0 +1,1 @@
+"""Which rank writes or reads each shard, and when."""

@@ -1,0 +1,101 @@
+"""Strategies that spread the reading and writing of replicated shards over the ranks that hold them."""
+
+from collections import Counter
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from typing import TypeVar
+
+import torch
+import torch.distributed as dist
+
+from megatron_npu.core.dist_checkpointing import ranks
+from megatron_npu.core.dist_checkpointing.boxes import Box
+from megatron_npu.core.dist_checkpointing.strategies.torch import (
+    TorchDistLoadShardedStrategy,
+    TorchDistSaveShardedStrategy,
+)
+
+Identity = TypeVar("Identity", bound=Hashable)
+
+
+class FullyParallelSaveStrategyWrapper(TorchDistSaveShardedStrategy):
+    """The replicas within `parallelization_group` (default: all ranks) share the writing. No tensor is sent.
+
+    `do_cache_distribution` is a hint that changes nothing: the work is divided afresh on each save.
+    """
+
+    def __init__(
+        self,
+        strategy: TorchDistSaveShardedStrategy,
+        parallelization_group: dist.ProcessGroup | None = None,
+        do_cache_distribution: bool = False,
+    ) -> None:
+        self.base_strategy = strategy
+        self.parallelization_group = parallelization_group
+
+    def choose_writes(self, boxes: list[Box]) -> list[Box]:
+        held, chosen = {box.identity: box for box in boxes}, self.base_strategy.choose_writes(boxes)
+        offers = ranks.gather_on_all(
+            (list(held), [(box.identity, box.data.nbytes) for box in chosen]), self.parallelization_group
+        )
+        holders: dict[tuple, list[int]] = {}
+        for member, (identities, _) in enumerate(offers):
+            for identity in identities:
+                holders.setdefault(identity, []).append(member)
+        # A box with two main replicas is written twice, so that the check of coverage still finds the mistake.
+        jobs = [job for _, member_jobs in offers for job in member_jobs]
+        me = ranks.rank(self.parallelization_group)
+        return [held[identity] for identity, member in _divide(jobs, holders) if member == me]
+
+
+class FullyParallelLoadStrategyWrapper(TorchDistLoadShardedStrategy):
+    """One rank reads each shard that the whole `parallelization_group` (default: all ranks) holds, and broadcasts it.
+
+    `do_cache_distribution` and `exchange_algo` are hints that change nothing.
+    """
+
+    def __init__(
+        self,
+        strategy: TorchDistLoadShardedStrategy,
+        parallelization_group: dist.ProcessGroup | None = None,
+        do_cache_distribution: bool = False,
+        exchange_algo: str = "broadcast",
+    ) -> None:
+        self.base_strategy = strategy
+        self.parallelization_group = parallelization_group
+
+    def choose_reads(self, boxes: list[Box]) -> tuple[list[Box], Callable[[], None]]:
+        group = self.parallelization_group
+        boxes, share_base = self.base_strategy.choose_reads(boxes)
+        if ranks.is_alone(group):
+            return boxes, share_base
+        carried, me = ranks.device_types(group), ranks.rank(group)
+        held = {box.identity: box for box in boxes if box.data.device.type in carried}
+        offers = ranks.gather_on_all(set(held), group)
+        shared = sorted(set.intersection(*offers))
+        jobs = [(identity, held[identity].data.nbytes) for identity in shared]
+        readers = _divide(jobs, dict.fromkeys(shared, range(len(offers))))
+        received = {id(held[identity]) for identity, reader in readers if reader != me}
+
+        def share() -> None:
+            for identity, reader in readers:
+                data = held[identity].data
+                buffer = data if data.is_contiguous() else data.contiguous()
+                # As bytes, since not every backend carries every dtype.
+                as_bytes = buffer.as_strided((buffer.numel(),), (1,)).view(torch.uint8)
+                dist.broadcast(as_bytes, group=group, group_src=reader)
+                if reader != me and buffer is not data:
+                    data.copy_(buffer)
+            share_base()
+
+        return [box for box in boxes if id(box) not in received], share
+
+
+def _divide(jobs: list[tuple[Identity, int]], holders: Mapping[Identity, Sequence[int]]) -> list[tuple[Identity, int]]:
+    """Give each job, of so many bytes, to its least busy holder: those with little choice first, then the largest."""
+    busy: Counter[int] = Counter()
+    assigned = []
+    for identity, size in sorted(jobs, key=lambda job: (len(holders[job[0]]), -job[1])):
+        member = min(holders[identity], key=busy.__getitem__)
+        busy[member] += size
+        assigned.append((identity, member))
+    return assigned
