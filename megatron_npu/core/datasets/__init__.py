@@ -1,0 +1,1 @@
+"""Tokenized corpora, and the training samples that are cut from them."""

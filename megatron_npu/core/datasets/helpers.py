@@ -1,0 +1,96 @@
+"""The order of samples and of blends, as pure numpy functions. Both orders are Megatron's, exactly."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+_CHUNK = 1 << 20
+_LANE_ELEMENTS = 24_000  # Lanes times datasets: few enough for the processor's cache, many enough for numpy.
+
+
+def build_sample_indices(
+    sequence_lengths: np.ndarray,
+    sequences: np.ndarray,
+    num_samples: int | None,
+    sequence_length: int,
+    extra_tokens: int,
+    keep_partial: bool,
+    seed: int,
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """The document, sample and shuffle indices of a GPTDataset over the items `sequences`."""
+    tokens = int(sequence_lengths[sequences].sum(dtype=np.int64))
+
+    def samples_in(epochs: int) -> int:
+        return max(0, (epochs * tokens - extra_tokens) // sequence_length)
+
+    epochs = -(-(num_samples * sequence_length + extra_tokens) // tokens) if num_samples else 1
+    length = samples_in(epochs)
+    if keep_partial and length * sequence_length + extra_tokens < epochs * tokens:
+        length += 1
+    # A last epoch that is little used is shuffled apart, so that the earlier ones are read in full before it.
+    last_apart = epochs > 1 and (num_samples or 0) - samples_in(epochs - 1) < int(0.8 * samples_in(1))
+
+    random = np.random.RandomState(seed)
+    document_index = np.tile(sequences, epochs)
+    shuffle_index = np.arange(length, dtype=np.uint32 if length < 2**32 - 2 else np.int64)
+    for index, cut in ((document_index, (epochs - 1) * len(sequences)), (shuffle_index, samples_in(epochs - 1))):
+        for part in (index[:cut], index[cut:]) if last_apart else (index,):
+            random.shuffle(part)
+
+    starts = np.zeros(len(document_index) + 1, np.int64)
+    np.cumsum(sequence_lengths[document_index], dtype=np.int64, out=starts[1:])
+    sample_index = np.empty((length + 1, 2), np.int32 if len(document_index) < 2**31 else np.int64)
+    for first in range(0, length + 1, _CHUNK):
+        rows = sample_index[first : first + _CHUNK]
+        positions = np.minimum(np.arange(first, first + len(rows)) * sequence_length, max(0, epochs * tokens - 1))
+        rows[:, 0] = places = np.searchsorted(starts, positions, side="right") - 1
+        rows[:, 1] = positions - starts[places]
+    return document_index, sample_index, shuffle_index
+
+
+def build_blending_indices(weights: Sequence[float], size: int) -> tuple[np.ndarray, np.ndarray]:
+    """For each item of a blend with these normalised weights, its dataset and its number in that dataset.
+
+    Step i takes the dataset with the largest `weight * max(i, 1) - taken`. Each step needs the one before, but the
+    rule soon forgets a slightly wrong `taken`. So many lanes start at once, along the blend, from estimates. Each
+    goes on block by block, overwriting what the lane ahead wrote, until it enters a block with the very `taken`
+    that the block was last run from. In the end each block has started from the result of the one before, and
+    the first from zero: the estimates decide the time, never the result.
+    """
+    shares = np.array(weights, np.float64)
+    block_size = int(np.clip(size**0.5 / 4, 1, 4096))
+    block_count = -(-size // block_size)
+    choices = np.empty((block_count, block_size), np.int16)
+    numbers = np.empty((block_count, block_size), np.uint32 if size < 2**32 - block_size else np.int64)
+    taken_before = np.full((block_count, len(shares)), -1.0)
+    blocks = np.arange(0, block_count, max(8, block_count * len(shares) // _LANE_ELEMENTS))
+    taken_before[blocks] = _estimate_taken(shares, blocks * block_size)
+    while len(blocks):
+        taken = taken_before[blocks]
+        choices[blocks], numbers[blocks] = _run_lanes(shares, taken, blocks * block_size, block_size)
+        inside = blocks + 1 < block_count
+        blocks, taken = blocks[inside] + 1, taken[inside]
+        differs = (taken != taken_before[blocks]).any(axis=1)
+        blocks = blocks[differs]
+        taken_before[blocks] = taken[differs]
+    return choices.reshape(-1)[:size], numbers.reshape(-1)[:size]
+
+
+def _estimate_taken(shares: np.ndarray, steps: np.ndarray) -> np.ndarray:
+    """Share out each number of steps by largest remainder. [lanes, datasets]"""
+    remainders, taken = np.modf(steps[:, None] * shares)
+    ranks = np.argsort(np.argsort(-remainders, axis=1, kind="stable"), axis=1)
+    return taken + (ranks < (steps - taken.sum(axis=1))[:, None])
+
+
+def _run_lanes(shares: np.ndarray, taken: np.ndarray, first: np.ndarray, count: int) -> tuple[np.ndarray, np.ndarray]:
+    """Take `count` steps in every lane, updating `taken`. Returns datasets and numbers, each [lanes, count]."""
+    steps = np.maximum(first + np.arange(count)[:, None], 1).astype(np.float64)[..., None]
+    choices, numbers = np.empty((count, len(first)), np.intp), np.empty((count, len(first)))
+    deficits, flat_taken, rows = np.empty_like(taken), taken.reshape(-1), np.arange(len(first)) * len(shares)
+    for step, choice, number in zip(steps, choices, numbers, strict=True):
+        np.multiply(step, shares, out=deficits)
+        deficits -= taken
+        chosen = deficits.argmax(axis=1, out=choice) + rows
+        flat_taken[chosen] = flat_taken.take(chosen, out=number, mode="clip") + 1
+    return choices.T, numbers.T
