@@ -76,16 +76,20 @@ def _extension(path: Path) -> str:
 
 def read_records(path: Path, keys: Sequence[str], on_progress: Callable[[int], None]) -> Iterator[Record]:
     """The records of one file. `on_progress` hears, before each, how many of the file's bytes are read."""
-    place = "the start"
+    place = None
     try:
         with path.open("rb") as file:
             for place, value in _read_values(file, path, keys):
                 on_progress(file.tell())
                 yield _make_record(f"{path}, {place}", value, keys)
     except (EOFError, zlib.error, gzip.BadGzipFile, UnicodeError) as error:
-        raise DataError(f"{path} is truncated or damaged after {place} ({error}); copy the file again") from None
+        raise DataError(
+            f"{path} is truncated or damaged after {place or 'the start'} ({error}); copy the file again"
+        ) from None
     except OSError as error:
         raise DataError(f"cannot read {path}: {error.strerror}; check the file and its permissions") from None
+    if place is None:
+        logger.warning(f"{path} holds no records")
 
 
 def _read_values(file: Any, path: Path, keys: Sequence[str]) -> Iterator[Placed]:
@@ -101,8 +105,10 @@ def _read_values(file: Any, path: Path, keys: Sequence[str]) -> Iterator[Placed]
     start = head.decode(encoding, errors="ignore").lstrip()
     # Prose may start with a bracket too, but not with a bracket and a key.
     is_json = extension in _JSON or re.match(r'(\[\s*)?\{\s*"[^"\n]*"\s*:', start)
-    if "\0" in start or not (is_json or extension in (*_TEXT, ".md", "")):
+    if not (is_json or extension in (*_TEXT, ".md", "")):
         raise DataError(f"{path} is in no format that can be read; convert it to {_FORMATS}")
+    if "\0" in start:
+        raise DataError(f"{path} holds NUL bytes, as binary files and UTF-16 do; convert it to {_FORMATS}")
     # Bad bytes become lone surrogates, so that they are found later, in a record whose line is known.
     with io.TextIOWrapper(file, encoding, errors="surrogateescape") as text:
         yield from _JsonScanner(text, path) if is_json else _read_lines(text, path)

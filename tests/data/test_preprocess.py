@@ -106,11 +106,13 @@ def test_folder_is_read_in_order_of_name(tmp_path, caplog):
         "a.txt": "1 2 3",
         ".git/a.txt": "9",
         "README.md": "9",
+        "d.jsonl": "",
     }.items():
         (tmp_path / "in" / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / "in" / name).write_text(text)
     assert read_corpus(run(tmp_path / "in", tmp_path)) == IDS
     assert "README.md" in caplog.text
+    assert "d.jsonl holds no records" in caplog.text
 
 
 def test_each_key_gets_its_files_and_documents_stay_aligned(tmp_path):
