@@ -13,6 +13,15 @@ class UserError(Exception):
 class ConfigError(UserError, ValueError, AssertionError):
     """A setting is invalid. Callers of Megatron catch ValueError and callers of MindSpeed AssertionError."""
 
+    def __init__(self, *problems: str) -> None:
+        super().__init__(*problems)
+        self.problems = problems
+
+    def __str__(self) -> str:
+        if len(self.problems) == 1:
+            return self.problems[0]
+        return f"{len(self.problems)} settings need changing:" + "".join(f"\n  - {text}" for text in self.problems)
+
 
 class DataError(UserError, ValueError):
     """A corpus, an index or a tokenizer is missing, damaged or does not fit the model."""
@@ -32,11 +41,8 @@ class DivergenceError(UserError, ArithmeticError):
 
 def raise_config_problems(problems: Iterable[str]) -> None:
     """Report every problem in one error, so that one edit can fix them all."""
-    found = list(dict.fromkeys(problems))
-    if len(found) == 1:
-        raise ConfigError(found[0])
-    if found:
-        raise ConfigError(f"{len(found)} settings need changing:" + "".join(f"\n  - {problem}" for problem in found))
+    if found := list(dict.fromkeys(problems)):
+        raise ConfigError(*found)
 
 
 def print_error(message: object) -> None:

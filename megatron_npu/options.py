@@ -5,7 +5,7 @@ import dataclasses
 import difflib
 import types
 import typing
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Container, Iterator, Sequence
 from typing import Any, Literal, NoReturn, TypeVar
 
 from megatron_npu.errors import ConfigError, raise_config_problems
@@ -23,6 +23,7 @@ class Option:
     above: float | None
     most: float | None
     level: int
+    inert: bool
 
 
 def option(
@@ -35,13 +36,15 @@ def option(
     above: float | None = None,
     most: float | None = None,
     level: int = 0,
+    inert: bool = False,
 ) -> Any:
     """A dataclass field that is also a flag.
 
     The flag is the field's name with hyphens (`--no-NAME` for a switch that is on by default), unless `flags` lists
     other spellings. `least`, `above` and `most` bound a number. `level` is the optimization level a feature is in.
+    An `inert` option is accepted, cannot change a result and does nothing here; start-up lists those that are set.
     """
-    metadata = {"option": Option(help, tuple(flags), parse, least, above, most, level)}
+    metadata = {"option": Option(help, tuple(flags), parse, least, above, most, level, inert)}
     if isinstance(default, list):
         return dataclasses.field(default_factory=default.copy, metadata=metadata)
     return dataclasses.field(default=default, metadata=metadata)
@@ -57,12 +60,12 @@ def flags_of(field: dataclasses.Field[Any]) -> tuple[str, ...]:
     return field.metadata["option"].flags or (f"--{negation}{field.name.replace('_', '-')}",)
 
 
-def value_problems(config: Any) -> Iterator[str]:
-    """Options of `config` whose value is out of bounds or not among the choices."""
-    hints = typing.get_type_hints(type(config))
+def value_problems(config: Any, values: Any = None, skip: Container[str] = ()) -> Iterator[str]:
+    """Options that are out of bounds or not among the choices: of an instance, or of a class with these `values`."""
+    hints = typing.get_type_hints(config if isinstance(config, type) else type(config))
     for field, spec in options_of(config):
-        value, flag, hint = getattr(config, field.name), flags_of(field)[0], _without_none(hints[field.name])
-        if value is None:
+        value, flag, hint = getattr(values or config, field.name), flags_of(field)[0], _without_none(hints[field.name])
+        if value is None or field.name in skip:
             continue
         if typing.get_origin(hint) is Literal and value not in typing.get_args(hint):
             yield f"{flag} is {value!r}; use one of {', '.join(map(str, typing.get_args(hint)))}"
@@ -119,7 +122,7 @@ def _without_none(hint: Any) -> Any:
 
 
 def _argument(field: dataclasses.Field[Any], spec: Option, hint: Any) -> dict[str, Any]:
-    hint, help = _without_none(hint), spec.help.replace("%", "%%")
+    hint, help = _without_none(hint), ("No effect. " if spec.inert else "") + spec.help.replace("%", "%%")
     if hint is bool:
         return {"action": "store_false" if field.default else "store_true", "help": help}
     default = field.default if field.default_factory is dataclasses.MISSING else field.default_factory()

@@ -1,1 +1,18 @@
 """The library. It takes configs and process groups, and never reads the command line."""
+
+from megatron_npu.core import dist_checkpointing, parallel_state, tensor_parallel
+from megatron_npu.core.distributed import DistributedDataParallel
+from megatron_npu.core.features import FeatureConfig
+from megatron_npu.core.model_parallel_config import ModelParallelConfig
+
+mpu = parallel_state
+
+__all__ = [
+    "DistributedDataParallel",
+    "FeatureConfig",
+    "ModelParallelConfig",
+    "dist_checkpointing",
+    "mpu",
+    "parallel_state",
+    "tensor_parallel",
+]

@@ -77,6 +77,14 @@ def synchronize() -> None:
     _runtime().synchronize()
 
 
+def to_device(tensor: torch.Tensor, target: torch.device | None = None) -> torch.Tensor:
+    """Copy a host tensor without waiting for the work that the device has queued."""
+    target = target or current_device()
+    if tensor.is_cpu and target.type not in ("cpu", "meta"):
+        tensor = tensor.pin_memory()
+    return tensor.to(target, non_blocking=target.type != "cpu")
+
+
 def _cpu_info(name: str) -> str:
     info = Path("/proc/cpuinfo")
     lines = info.read_text().splitlines() if info.exists() else []

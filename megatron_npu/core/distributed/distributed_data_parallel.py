@@ -1,0 +1,138 @@
+"""The wrapper that accumulates gradients in flat buffers and averages them over the data-parallel ranks."""
+
+import contextlib
+import weakref
+from collections import defaultdict
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch.nn import Parameter
+
+from megatron_npu.core import collectives, parallel_state
+from megatron_npu.core.collectives import Pending
+from megatron_npu.core.distributed.distributed_data_parallel_config import DistributedDataParallelConfig
+from megatron_npu.core.distributed.flat_buffer import FlatBuffer
+from megatron_npu.core.sharded_module import ModuleWrapper
+from megatron_npu.core.sharding import sharding_of
+from megatron_npu.errors import ConfigError
+
+
+class DistributedDataParallel(ModuleWrapper):
+    """Gradients are in each parameter's `main_grad`, and complete after `finalize_model_grads`.
+
+    With `overlap_grad_reduce`, every backward pass of a step but the last must run under `no_sync()`.
+    """
+
+    def __init__(
+        self,
+        config: Any,
+        ddp_config: DistributedDataParallelConfig,
+        module: torch.nn.Module,
+        disable_bucketing: bool = False,
+    ) -> None:
+        super().__init__(config, module)
+        self.ddp_config = ddp_config
+        replicas = parallel_state.get_group("dp-cp").size
+        # Experts too are divided by this, not by their own fewer replicas: dispatch has already summed over EP.
+        self._scale = 1.0 if getattr(config, "calculate_per_token_loss", False) else 1 / replicas
+
+        params = [param for param in module.parameters() if param.requires_grad][::-1]  # as backward reaches them
+        self.flat_buffers = self._build_buffers(params)
+        is_bucketed = ddp_config.overlap_grad_reduce and not disable_bucketing
+        size = (ddp_config.bucket_size or max(40_000_000, 1_000_000 * replicas)) if is_bucketed else None
+        order = {param: index for index, param in enumerate(params)}
+        # Buckets start in this fixed order, so ranks agree even if their gradients arrive in different ones.
+        buckets = (bucket for buffer in self.flat_buffers for bucket in buffer.buckets(size))
+        self._buckets = sorted(buckets, key=lambda bucket: order[bucket.params[-1]])
+        self._bucket_index = {param: index for index, bucket in enumerate(self._buckets) for param in bucket.params}
+        self._syncs, self._is_reduced = True, False
+        self._forget_reductions()
+        self._accumulators = [self._watch(param) for param in params]
+
+    def _build_buffers(self, params: list[Parameter]) -> list[FlatBuffer]:
+        features = getattr(self.config, "features", None)
+        in_fp32 = (
+            self.ddp_config.grad_reduce_in_fp32
+            or self.config.gradient_accumulation_fusion
+            or (features is not None and features.gemm_gradient_accumulation_fusion)
+        )
+        kinds = defaultdict(list)
+        for param in params:
+            # Vectors, which get no weight decay, are kept apart so that the optimizer sees long runs.
+            kinds[sharding_of(param).data_group, param.dtype, param.dim() < 2].append(param)
+        return [
+            FlatBuffer(alike, torch.float32 if in_fp32 else dtype, group) for (group, dtype, _), alike in kinds.items()
+        ]
+
+    def _watch(self, param: Parameter) -> Any:
+        """Hook the node that accumulates the gradient: it runs even when a fused backward hands it None."""
+        on_gradient = weakref.WeakMethod(self._on_gradient)  # autograd's references are invisible to the collector
+
+        def hook(*_: Any) -> None:
+            if (method := on_gradient()) is not None:
+                method(param)
+
+        with torch.enable_grad():
+            node = torch.autograd.graph.get_gradient_edge(param).node
+        node.register_hook(hook)
+        return node
+
+    def _on_gradient(self, param: Parameter) -> None:
+        index = self._bucket_index[param]
+        if index < len(self._reductions):
+            raise ConfigError(
+                "a gradient arrived after its reduction had started; run all but a step's last backward under "
+                "no_sync(), or turn off overlap_grad_reduce if recomputed layers share a parameter"
+            )
+        if param.grad is not None:
+            param.main_grad.add_(param.grad)  # type: ignore[attr-defined]
+            param.grad = None
+        self._is_reduced = False
+        if self.ddp_config.overlap_grad_reduce and self._syncs:
+            self._awaited[index].discard(param)
+            while len(self._reductions) < len(self._buckets) and not self._awaited[len(self._reductions)]:
+                self._start_next_reduction()
+
+    def _start_next_reduction(self) -> None:
+        self._reductions.append(self._buckets[len(self._reductions)].start_reduction(self._scale))
+
+    def _forget_reductions(self) -> None:
+        self._reductions: list[Pending] = []
+        self._awaited = [set(bucket.params) for bucket in self._buckets]
+
+    @contextlib.contextmanager
+    def no_sync(self) -> Iterator[None]:
+        outer, self._syncs = self._syncs, False
+        try:
+            yield
+        finally:
+            self._syncs = outer
+
+    def start_grad_sync(self, *unused: Any) -> None:
+        while not self._is_reduced and len(self._reductions) < len(self._buckets):
+            self._start_next_reduction()
+
+    def finish_grad_sync(self) -> None:
+        self.start_grad_sync()
+        for reduction in self._reductions:
+            reduction.wait()
+        self._forget_reductions()
+        self._is_reduced = True
+
+    def scale_gradients(self, scaling_factor: float | torch.Tensor) -> None:
+        for buffer in self.flat_buffers:
+            buffer.grads.mul_(scaling_factor)
+
+    def zero_grad_buffer(self) -> None:
+        for reduction in self._reductions:
+            reduction.wait()
+        self._forget_reductions()
+        self._is_reduced = False
+        for buffer in self.flat_buffers:
+            buffer.grads.zero_()
+
+    def broadcast_params(self) -> None:
+        """Give every replica the weights of the first."""
+        for buffer in self.flat_buffers:
+            collectives.broadcast(buffer.weights, buffer.group, "the initial weights").wait()

@@ -1,0 +1,68 @@
+"""All that follows a step's last backward pass, before the optimizer."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from megatron_npu.core import collectives, parallel_state
+from megatron_npu.core.collectives import Group
+from megatron_npu.core.sharding import sharding_of
+
+
+def finalize_model_grads(model: Sequence[Any], num_tokens: Tensor | None = None) -> None:
+    """Complete the gradients of chunks wrapped in DistributedDataParallel, and step the routers' bias.
+
+    With `num_tokens`, this rank's count for the step, gradients are divided by the count over all ranks.
+    """
+    for chunk in model:
+        chunk.start_grad_sync()
+    for chunk in model:
+        chunk.finish_grad_sync()
+    _sum_partial_grads(model)
+    _sum_tied_embedding_grads(model)
+    _update_expert_bias(model)
+    if num_tokens is not None:
+        total = num_tokens.to(torch.int64).reshape(1).clone()
+        for axes in ("pp", "dp"):  # only the last stage has counted, and over all of its context ranks
+            collectives.all_reduce(total, parallel_state.get_group(axes), what="the step's token count").wait()
+        for chunk in model:
+            chunk.scale_gradients(1 / total.clamp(min=1)[0])
+
+
+def _sum_partial_grads(model: Sequence[Any]) -> None:
+    """Norms under sequence parallelism, the router and their like: each TP rank has seen only some of the tokens."""
+    partial: dict[Group, list[Tensor]] = defaultdict(list)
+    for param in (param for chunk in model for param in chunk.parameters() if param.requires_grad):
+        if (sharding := sharding_of(param)).has_partial_grad and sharding.tensor_group.size > 1:
+            partial[sharding.tensor_group].append(param.main_grad.view(-1))
+    for group, grads in partial.items():
+        total = collectives.all_reduce(torch.cat(grads), group, what="the gradients of replicated weights").wait()
+        torch._foreach_copy_(grads, total.split([len(grad) for grad in grads]))
+
+
+def _sum_tied_embedding_grads(model: Sequence[Any]) -> None:
+    ends, is_first = parallel_state.get_group("embedding"), parallel_state.get_group("pp").rank == 0
+    chunk = model[0 if is_first else -1]
+    while not hasattr(chunk, "shared_embedding_or_output_weight") and hasattr(chunk, "module"):
+        chunk = chunk.module
+    if ends.size > 1 and getattr(chunk, "share_embeddings_and_output_weights", False):
+        weight = chunk.shared_embedding_or_output_weight()
+        if weight.requires_grad:
+            collectives.all_reduce(weight.main_grad, ends, what="the gradient of the tied embedding").wait()
+
+
+def _update_expert_bias(model: Sequence[Any]) -> None:
+    modules = (module for chunk in model for module in chunk.modules())
+    routers = [module for module in modules if getattr(module, "local_tokens_per_expert", None) is not None]
+    if not routers:
+        return
+    counts = torch.stack([router.local_tokens_per_expert for router in routers])
+    collectives.all_reduce(counts, parallel_state.get_group("tp-dp-cp"), what="the experts' token counts").wait()
+    # In whole numbers, since counts in floats would round.
+    directions = (counts.sum(1, keepdim=True) - counts * counts.shape[1]).sign()
+    for router, direction in zip(routers, directions, strict=True):
+        router.expert_bias.add_(direction, alpha=router.config.moe_router_bias_update_rate)
+        router.local_tokens_per_expert.zero_()

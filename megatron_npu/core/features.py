@@ -1,0 +1,143 @@
+"""What we add to Megatron's TransformerConfig, and the one table of rules between settings."""
+
+import dataclasses
+from collections.abc import Iterator
+from typing import Any, Literal
+
+from megatron_npu.core.rules import Condition, Excludes, Implies, Requires, Rule, above, equals, given
+from megatron_npu.options import option
+
+
+@dataclasses.dataclass(frozen=True)
+class FeatureConfig:
+    """Stands at `TransformerConfig.features`, which checks the rules when it is built."""
+
+    gemm_gradient_accumulation_fusion: bool = option(
+        False, "Add the experts' weight gradients straight into the fp32 main_grad.", level=1
+    )
+    moe_alltoall_overlap_comm: bool = option(False, "Hide the MoE all-to-all behind the experts' compute.", level=2)
+    moe_overlap_groups: int | None = option(
+        None, "Pieces in which the overlap sends a layer's rows. Default: from the message size.", least=1, level=2
+    )
+    moe_zero_memory: Literal["disable", "level0", "level1"] = option(
+        "disable", "Per routed row keep only fc1's output (level0) or nothing (level1) for backward.", level=2
+    )
+    moe_zero_memory_num_layers: int | None = option(
+        None, "Layers per rank that use level1; the others use level0. Default: all.", least=0, level=2
+    )
+    recompute_activation_function: bool = option(False, "Compute the MLP's activation again in backward.", level=2)
+    moe_tp_extend_ep: bool = option(False, "Spread whole experts over TP x EP ranks, instead of splitting them.")
+    n_shared_experts: int | None = option(None, "Width of the shared expert, in routed experts.", least=0)
+    shared_expert_gate: bool = option(False, "Multiply the shared expert's output by a learned sigmoid gate.")
+    first_k_dense_replace: int | None = option(None, "The first layers that are dense, whatever --moe-layer-freq says.")
+    norm_topk_prob: bool = option(False, "Divide the weights of a token's chosen experts by their sum.")
+    moe_permutation_async_comm: bool = option(False, "The dispatchers' transfers are always asynchronous.", inert=True)
+    moe_allgather_overlap_comm: bool = option(False, "Only the all-to-all dispatchers overlap.", inert=True)
+    use_ascend_mc2: bool = option(False, "Collectives and matmuls run as separate kernels.", inert=True)
+
+
+class _Derived(int):
+    """A value that a rule filled in, and may fill in again when the config is copied and changed."""
+
+
+def _counts_shared_experts(config: Any) -> bool:
+    count = config.features.n_shared_experts
+    return bool(count) and not isinstance(count, _Derived)
+
+
+_MOE = given("num_moe_experts", "--num-experts")
+_GROUPED = given("moe_grouped_gemm")
+_ALLTOALL = equals("moe_token_dispatcher_type", "alltoall")
+_ALLTOALL_SEQ = equals("moe_token_dispatcher_type", "alltoall_seq")
+_OVERLAP = given("moe_alltoall_overlap_comm")
+_GATHER_OVERLAP = given("moe_allgather_overlap_comm")
+_ASYNC = given("moe_permutation_async_comm")
+_EXTEND = given("moe_tp_extend_ep")
+_MC2 = given("use_ascend_mc2")
+_TP = above("tensor_model_parallel_size", 1)
+_EP = above("expert_model_parallel_size", 1)
+_CAPACITY = given("moe_expert_capacity_factor")
+_ZERO_MEMORY = equals("moe_zero_memory", "level0", "level1")
+_SHARED_WIDTH = "moe_shared_expert_intermediate_size"
+_SHARED = given(_SHARED_WIDTH, "a shared expert (--moe-shared-expert-intermediate-size or --n-shared-experts)")
+_SHARED_COUNT = Condition("--n-shared-experts", _counts_shared_experts)
+
+# In order: an `Implies` comes before the rules that read what it sets.
+RULES: tuple[Rule, ...] = (
+    Implies(
+        Condition("--n-shared-experts", lambda c: _counts_shared_experts(c) and not _SHARED.holds(c)),
+        _SHARED_WIDTH,
+        lambda c: c.features.n_shared_experts * c.moe_ffn_hidden_size,
+    ),
+    Requires(
+        _SHARED_COUNT,
+        Condition(
+            "a --moe-shared-expert-intermediate-size of that many times --moe-ffn-hidden-size, or none",
+            lambda c: getattr(c, _SHARED_WIDTH) == c.features.n_shared_experts * c.moe_ffn_hidden_size,
+        ),
+    ),
+    Implies(
+        (_OVERLAP | _GATHER_OVERLAP) & _SHARED & Condition("no count", lambda c: not _counts_shared_experts(c)),
+        "n_shared_experts",
+        lambda c: _Derived(getattr(c, _SHARED_WIDTH) // c.moe_ffn_hidden_size),
+    ),
+    Implies(_OVERLAP & _ALLTOALL & _SHARED, "moe_shared_expert_overlap", lambda c: True, warn=True),
+    Requires(given("moe_shared_expert_overlap") & _SHARED, _ALLTOALL),
+    Requires(given("shared_expert_gate"), _SHARED),
+    Requires(_SHARED, _MOE),
+    Requires(given("gemm_gradient_accumulation_fusion"), _GROUPED),
+    Requires(_OVERLAP, _GROUPED),
+    Requires(_OVERLAP, equals("moe_token_dispatcher_type", "alltoall", "alltoall_seq")),
+    Requires(_OVERLAP, _EP),
+    Excludes(_OVERLAP, _MC2),
+    Excludes(_OVERLAP & _ALLTOALL, _EXTEND),
+    Requires(_OVERLAP & _ALLTOALL_SEQ, _ASYNC),
+    Requires(_OVERLAP & _ALLTOALL_SEQ & _TP, _EXTEND),
+    Requires(given("moe_overlap_groups"), _OVERLAP),
+    Requires(_GATHER_OVERLAP, _GROUPED),
+    Requires(_GATHER_OVERLAP, equals("moe_token_dispatcher_type", "allgather")),
+    Requires(_GATHER_OVERLAP, _ASYNC),
+    Excludes(_GATHER_OVERLAP, _MC2),
+    Requires(_EXTEND, _ASYNC),
+    Requires(_EXTEND, _GROUPED),
+    Excludes(_EXTEND, _CAPACITY),
+    Requires(_ZERO_MEMORY, _OVERLAP),
+    Requires(given("moe_zero_memory_num_layers"), _ZERO_MEMORY),
+    Requires(
+        given("moe_zero_memory_num_layers"),
+        Condition(
+            "at least that many layers on each pipeline stage",
+            lambda c: c.features.moe_zero_memory_num_layers <= c.num_layers // c.pipeline_model_parallel_size,
+        ),
+    ),
+    Requires(_MC2, _TP),
+    Requires(_MC2, given("sequence_parallel")),
+    Requires(_MOE, Condition("--disable-bias-linear", lambda c: not c.add_bias_linear)),
+    Requires(_EP, _MOE),
+    Excludes(_EP, given("fp16")),
+    Excludes(given("bf16"), given("fp16")),
+    Requires(
+        _ALLTOALL_SEQ,
+        Condition(
+            "an --expert-tensor-parallel-size equal to --tensor-model-parallel-size",
+            lambda c: c.expert_tensor_parallel_size == c.tensor_model_parallel_size,
+        ),
+    ),
+    Requires(given("moe_router_enable_expert_bias"), equals("moe_router_score_function", "sigmoid")),
+    # The softmax of one logit is 1, which would leave the router without a gradient.
+    Requires(
+        _MOE & equals("moe_router_topk", 1) & equals("moe_router_score_function", "softmax"),
+        given("moe_router_pre_softmax"),
+    ),
+    Requires(given("moe_apply_probs_on_input"), equals("moe_router_topk", 1)),
+    Requires(given("moe_router_group_topk"), given("moe_router_num_groups")),
+    Requires(given("moe_pad_expert_input_to_capacity"), _CAPACITY),
+    Requires(equals("recompute_granularity", "full"), given("recompute_method")),
+    Requires(equals("recompute_granularity", "full"), given("recompute_num_layers")),
+)
+
+
+def apply_rules(config: Any) -> Iterator[str]:
+    """Fill in what a TransformerConfig implies, and yield a sentence for each rule that it breaks."""
+    for rule in RULES:
+        yield from rule.check(config)

@@ -1,0 +1,1 @@
+"""Megatron's names for the kernels in `ops`."""

@@ -1,0 +1,57 @@
+"""The layout, the precision, and the callbacks that a schedule uses."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from megatron_npu.core.collectives import Group
+from megatron_npu.core.parallel_state import get_group
+from megatron_npu.errors import ConfigError
+from megatron_npu.options import option
+
+_SIZE_FIELDS = {
+    "tp": "tensor_model_parallel_size",
+    "pp": "pipeline_model_parallel_size",
+    "cp": "context_parallel_size",
+    "ep": "expert_model_parallel_size",
+}
+
+
+@dataclasses.dataclass
+class ModelParallelConfig:
+    tensor_model_parallel_size: int = option(1, "Ranks that split heads, MLP width and vocabulary.", least=1)
+    pipeline_model_parallel_size: int = option(1, "Stages over which the layers are divided.", least=1)
+    virtual_pipeline_model_parallel_size: int | None = None
+    sequence_parallel: bool = option(False, "Split norms, dropout and residuals along the sequence over TP.")
+    context_parallel_size: int = option(1, "Ranks that share each sequence along its length.", least=1)
+    expert_model_parallel_size: int = option(1, "Ranks over which a layer's experts are divided.", least=1)
+    expert_tensor_parallel_size: int | None = option(None, "Ranks that split one expert. Default: TP.", least=1)
+
+    perform_initialization: bool = option(True, "Leave the weights zero, to be loaded.", flags=["--no-initialization"])
+    use_cpu_initialization: bool = option(False, "Create and draw the weights on the CPU.")
+    fp16: bool = False
+    bf16: bool = option(False, "Weights and activations in bfloat16, with fp32 gradients and master weights.")
+    params_dtype: torch.dtype = torch.float32
+    pipeline_dtype: torch.dtype | None = None
+    gradient_accumulation_fusion: bool = False
+
+    timers: Any = None
+    finalize_model_grads_func: Callable[..., Any] | None = None
+    grad_scale_func: Callable[[torch.Tensor], torch.Tensor] | None = None
+    no_sync_func: Any = None
+
+    def __post_init__(self) -> None:
+        if self.expert_tensor_parallel_size is None:
+            self.expert_tensor_parallel_size = self.tensor_model_parallel_size
+
+    def group(self, axes: str) -> Group:
+        """This rank's group. As in Megatron, a size left at 1 here defers to parallel_state."""
+        group = get_group(axes)
+        if axes in _SIZE_FIELDS and (size := getattr(self, _SIZE_FIELDS[axes])) not in (1, group.size):
+            raise ConfigError(
+                f"the config has {_SIZE_FIELDS[axes]}={size} but the process groups have {group.size}; "
+                "call parallel_state.initialize_model_parallel with the same sizes before building the model"
+            )
+        return group

@@ -1,0 +1,178 @@
+"""GPTModel: embedding, decoder and output layer."""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any, Literal
+
+import torch
+from torch import Tensor
+
+from megatron_npu.core.enums import ModelType
+from megatron_npu.core.initialization import initialized_by_name
+from megatron_npu.core.models.common.embeddings.language_model_embedding import LanguageModelEmbedding
+from megatron_npu.core.models.common.embeddings.rotary_pos_embedding import RotaryEmbedding
+from megatron_npu.core.sharding import set_sharding, sharding_of
+from megatron_npu.core.tensor_parallel.cross_entropy import vocab_parallel_cross_entropy
+from megatron_npu.core.tensor_parallel.layers import ColumnParallelLinear
+from megatron_npu.core.transformer.module import MegatronModule
+from megatron_npu.core.transformer.spec_utils import ModuleSpec
+from megatron_npu.core.transformer.transformer_block import TransformerBlock, TransformerBlockSubmodules
+from megatron_npu.core.transformer.transformer_config import TransformerConfig
+from megatron_npu.errors import ConfigError
+
+PositionEmbeddingType = Literal["learned_absolute", "rope", "none"]
+
+
+class GPTModel(MegatronModule):
+    """`vocab_size` need not divide by TP: rows added to make it divide stay out of the softmax and of checkpoints."""
+
+    def __init__(
+        self,
+        config: TransformerConfig,
+        transformer_layer_spec: ModuleSpec | TransformerBlockSubmodules,
+        vocab_size: int,
+        max_sequence_length: int,
+        pre_process: bool = True,
+        post_process: bool = True,
+        fp16_lm_cross_entropy: bool = False,
+        parallel_output: bool = True,
+        share_embeddings_and_output_weights: bool = False,
+        position_embedding_type: PositionEmbeddingType = "learned_absolute",
+        rotary_percent: float = 1.0,
+        rotary_base: float = 10000,
+        rope_scaling: bool = False,
+        rope_scaling_factor: float = 8.0,
+        scatter_embedding_sequence_parallel: bool = True,
+        seq_len_interpolation_factor: float | None = None,
+        mtp_block_spec: ModuleSpec | None = None,
+    ) -> None:
+        super().__init__(config)
+        if fp16_lm_cross_entropy or rope_scaling or mtp_block_spec is not None:
+            raise ConfigError(
+                "fp16_lm_cross_entropy, rope_scaling and mtp_block_spec are not supported; leave them off"
+            )
+        if position_embedding_type not in ("learned_absolute", "rope", "none"):
+            raise ConfigError(f"position_embedding_type is {position_embedding_type!r}; use learned_absolute or rope")
+        self.vocab_size, self.max_sequence_length = vocab_size, max_sequence_length
+        self.pre_process, self.post_process, self.parallel_output = pre_process, post_process, parallel_output
+        self.share_embeddings_and_output_weights = share_embeddings_and_output_weights
+        self.position_embedding_type, self.model_type = position_embedding_type, ModelType.encoder_or_decoder
+        self.sequence_shares = config.group("tp").size if config.sequence_parallel else 1
+        if position_embedding_type == "rope":
+            self.rotary_pos_emb = RotaryEmbedding(
+                config.kv_channels, rotary_percent, seq_len_interpolation_factor, rotary_base
+            )
+        with initialized_by_name(self, config):
+            if pre_process:
+                self.embedding = LanguageModelEmbedding(
+                    config,
+                    vocab_size,
+                    max_sequence_length,
+                    position_embedding_type,
+                    scatter_to_sequence_parallel=scatter_embedding_sequence_parallel,
+                )
+            self.decoder = TransformerBlock(
+                config, transformer_layer_spec, pre_process=pre_process, post_process=post_process
+            )
+            if post_process:
+                self.output_layer = self._build_output_layer()
+        if share_embeddings_and_output_weights and pre_process:
+            # Two layers contribute to its gradient, which Megatron's wrapper must be told.
+            self.embedding.word_embeddings.weight.zero_out_wgrad = post_process  # type: ignore[attr-defined]
+
+    def _build_output_layer(self) -> ColumnParallelLinear:
+        assert self.config.init_method is not None
+        is_tied = self.share_embeddings_and_output_weights
+        layer = ColumnParallelLinear(
+            self.config.hidden_size,
+            self.vocab_size,
+            config=self.config,
+            init_method=self.config.init_method,
+            bias=False,
+            gather_output=not self.parallel_output,
+            skip_weight_param_allocation=is_tied and self.pre_process,
+            is_vocabulary=True,
+        )
+        if is_tied and layer.weight is not None:
+            # Under the embedding's name, this copy starts with the embedding's values and loads from its entry.
+            self.global_names = {"output_layer": "embedding.word_embeddings"}
+            set_sharding(layer.weight, dataclasses.replace(sharding_of(layer.weight), is_tied_copy=True))
+        return layer
+
+    def shared_embedding_or_output_weight(self) -> Tensor | None:
+        if self.pre_process:
+            return self.embedding.word_embeddings.weight
+        return self.output_layer.weight if self.post_process else None
+
+    def set_input_tensor(self, input_tensor: Tensor | Sequence[Tensor | None] | None) -> None:
+        tensors = input_tensor if isinstance(input_tensor, Sequence) else [input_tensor]
+        if self.pre_process:
+            return
+        if len(tensors) != 1:
+            raise ConfigError(f"GPTModel takes one tensor from the previous stage, not {len(tensors)}")
+        self.decoder.set_input_tensor(tensors[0])
+
+    def forward(
+        self,
+        input_ids: Tensor | None,
+        position_ids: Tensor | None,
+        attention_mask: Tensor | None,
+        decoder_input: Tensor | None = None,
+        labels: Tensor | None = None,
+        inference_context: Any = None,
+        packed_seq_params: Any = None,
+        extra_block_kwargs: dict[str, Any] | None = None,
+        runtime_gather_output: bool | None = None,
+        *,
+        loss_mask: Tensor | None = None,
+    ) -> Tensor:
+        """The loss per token [b, s] if there are labels, else logits [b, s, vocabulary]; before the last stage, the
+        hidden states. An `attention_mask` of None is the causal one. `loss_mask` is for the caller to apply."""
+        if decoder_input is None and self.pre_process:
+            decoder_input = self.embedding(input_ids, position_ids)
+        hidden_states = self.decoder(
+            decoder_input,
+            _unless_causal(attention_mask),
+            rotary_pos_emb=self._rotary_angles(decoder_input if self.pre_process else self.decoder.input_tensor),
+            inference_context=inference_context,
+            packed_seq_params=packed_seq_params,
+            **(extra_block_kwargs or {}),
+        )
+        if not self.post_process:
+            return hidden_states
+        weight = self.shared_embedding_or_output_weight() if self.share_embeddings_and_output_weights else None
+        gather = labels is None and (
+            not self.parallel_output if runtime_gather_output is None else runtime_gather_output
+        )
+        logits, _ = self.output_layer(hidden_states, weight=weight, runtime_gather_output=gather)
+        if labels is not None:
+            return self.compute_language_model_loss(labels, logits, overwrite_logits=True)
+        return (logits if gather else self._without_padding(logits)).transpose(0, 1).contiguous()
+
+    def _rotary_angles(self, hidden_states: Tensor | None) -> Tensor | None:
+        if self.position_embedding_type != "rope" or hidden_states is None:
+            return None
+        return self.rotary_pos_emb(len(hidden_states) * self.sequence_shares, device=hidden_states.device)
+
+    def _without_padding(self, logits: Tensor) -> Tensor:
+        width = logits.shape[-1]
+        own = self.vocab_size - self.output_layer.group.rank * width
+        return (
+            logits if own >= width else logits.masked_fill(torch.arange(width, device=logits.device) >= own, -torch.inf)
+        )
+
+    def compute_language_model_loss(self, labels: Tensor, logits: Tensor, overwrite_logits: bool = False) -> Tensor:
+        """Labels [b, s] and logits [s, b, vocabulary / tp] give the loss of each token, [b, s]."""
+        group = self.output_layer.group
+        losses = vocab_parallel_cross_entropy(
+            logits, labels.t(), group=group, vocab_size=self.vocab_size, overwrite_logits=overwrite_logits
+        )
+        return losses.t().contiguous()
+
+
+def _unless_causal(mask: Tensor | None) -> Tensor | None:
+    """One comparison per pass lets every layer use the causal kernel, which skips half of the work."""
+    if mask is None or mask.shape[-1] != mask.shape[-2]:
+        return mask
+    causal = torch.ones(mask.shape[-2:], dtype=torch.bool, device=mask.device).triu_(1)
+    return None if torch.equal(mask, causal.expand_as(mask)) else mask

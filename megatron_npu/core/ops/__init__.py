@@ -1,0 +1,1 @@
+"""One function per kernel. Nothing here communicates or reads a config."""

@@ -1,0 +1,31 @@
+"""Dense matrix products, without autograd."""
+
+import torch
+from torch import Tensor
+
+from megatron_npu.core import device
+
+
+def widen_if_slow(tensor: Tensor) -> Tensor:
+    """An fp32 copy where the device would emulate a 16-bit matmul."""
+    return tensor if device.has_fast_matmul(tensor.dtype, tensor.device.type) else tensor.float()
+
+
+def matmul(left: Tensor, right: Tensor, out: Tensor | None = None) -> Tensor:
+    """[..., K] x [K, N], in the dtype of the inputs."""
+    if device.has_fast_matmul(left.dtype, left.device.type):
+        return torch.matmul(left, right, out=out)
+    product = left.float() @ right.float()
+    return product.to(left.dtype) if out is None else out.copy_(product)
+
+
+def add_matmul_(total: Tensor, left: Tensor, right: Tensor) -> None:
+    """total += left @ right. With an fp32 total, the product of 16-bit inputs is never rounded to 16 bits."""
+    if total.dtype == left.dtype and device.has_fast_matmul(left.dtype, left.device.type):
+        total.addmm_(left, right)
+    elif total.dtype != torch.float32:
+        total.add_(left.float() @ right.float())
+    elif device.has_widening_matmul(left):
+        torch.addmm(total, left, right, out_dtype=torch.float32, out=total)
+    else:
+        total.addmm_(left.float(), right.float())

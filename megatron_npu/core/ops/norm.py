@@ -1,0 +1,41 @@
+"""RMS normalisation over the last axis, with fp32 statistics."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd.function import once_differentiable
+
+
+def at_least_fp32(tensor: Tensor) -> Tensor:
+    return tensor.to(torch.promote_types(tensor.dtype, torch.float32))
+
+
+class _RMSNorm(torch.autograd.Function):
+    """Keeps the input and one number per row, where autograd would keep three copies of the input."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor, eps: float) -> Tensor:
+        wide = at_least_fp32(x)
+        inverse_rms = (
+            torch.linalg.vector_norm(wide, dim=-1, keepdim=True).square_().div_(x.shape[-1]).add_(eps).rsqrt_()
+        )
+        ctx.save_for_backward(x, weight, inverse_rms)
+        return (wide * inverse_rms).mul_(weight).to(x.dtype)
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor, None]:
+        x, weight, inverse_rms = ctx.saved_tensors
+        wide = at_least_fp32(x)
+        gain, width = weight.to(wide.dtype), x.shape[-1]
+        buffer = torch.mul(grad, wide, out=wide.new_empty(x.shape))
+        products = buffer.view(-1, width)
+        grad_weight = inverse_rms.reshape(-1) @ products
+        along_x = (products @ gain).view(inverse_rms.shape) * inverse_rms.square()
+        grad_x = torch.mul(grad, gain, out=buffer).addcmul_(wide, along_x, value=-1 / width).mul_(inverse_rms)
+        return grad_x.to(x.dtype), grad_weight.to(weight.dtype), None
+
+
+def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
+    return _RMSNorm.apply(x, weight, eps)

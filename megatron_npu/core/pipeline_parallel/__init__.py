@@ -1,0 +1,5 @@
+"""Schedules: the order in which a step's micro-batches go forward and backward."""
+
+from megatron_npu.core.pipeline_parallel.schedules import get_forward_backward_func
+
+__all__ = ["get_forward_backward_func"]

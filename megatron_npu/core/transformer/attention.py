@@ -1,0 +1,119 @@
+"""Self-attention with grouped queries, split over the tensor-parallel ranks by groups of heads."""
+
+import dataclasses
+import functools
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from megatron_npu.core.ops.rotary import rotary
+from megatron_npu.core.sharding import set_sharding, sharding_of
+from megatron_npu.core.tensor_parallel.random import checkpoint
+from megatron_npu.core.topology import divisibility_problems
+from megatron_npu.core.transformer.enums import AttnMaskType
+from megatron_npu.core.transformer.identity_op import IdentityOp
+from megatron_npu.core.transformer.module import MegatronModule
+from megatron_npu.core.transformer.spec_utils import build_module
+from megatron_npu.core.transformer.transformer_config import TransformerConfig
+from megatron_npu.errors import ConfigError, raise_config_problems
+
+
+@dataclasses.dataclass
+class SelfAttentionSubmodules:
+    linear_qkv: Any = None
+    core_attention: Any = None
+    linear_proj: Any = None
+    q_layernorm: Any = None
+    k_layernorm: Any = None
+
+
+class SelfAttention(MegatronModule):
+    def __init__(
+        self,
+        config: TransformerConfig,
+        submodules: SelfAttentionSubmodules,
+        layer_number: int,
+        attn_mask_type: AttnMaskType = AttnMaskType.padding,
+        cp_comm_type: str | None = None,
+    ) -> None:
+        super().__init__(config)
+        self.layer_number, self.attn_mask_type = layer_number, attn_mask_type
+        heads, groups, tp = config.num_attention_heads, config.num_query_groups, config.group("tp").size
+        raise_config_problems(divisibility_problems("num_query_groups", groups, "the tensor-parallel size", tp))
+        self.recomputes_core = config.recomputes("core_attn")
+        self.linear_qkv = build_module(
+            submodules.linear_qkv,
+            config.hidden_size,
+            (heads + 2 * groups) * config.kv_channels,
+            config=config,
+            init_method=config.init_method,
+            gather_output=False,
+            bias=config.add_bias_linear or config.add_qkv_bias,
+            skip_bias_add=False,
+            is_expert=False,
+        )
+        self.q_layernorm = self._head_norm(submodules.q_layernorm)
+        self.k_layernorm = self._head_norm(submodules.k_layernorm)
+        self.core_attention = build_module(
+            submodules.core_attention,
+            config=config,
+            layer_number=layer_number,
+            attn_mask_type=attn_mask_type,
+            attention_type="self",
+        )
+        self.linear_proj = build_module(
+            submodules.linear_proj,
+            heads * config.kv_channels,
+            config.hidden_size,
+            config=config,
+            init_method=config.output_layer_init_method,
+            bias=config.add_bias_linear,
+            input_is_parallel=True,
+            skip_bias_add=True,
+            is_expert=False,
+        )
+
+    def _head_norm(self, spec: Any) -> torch.nn.Module:
+        config = self.config
+        norm = build_module(
+            spec or IdentityOp, config=config, hidden_size=config.kv_channels, eps=config.layernorm_epsilon
+        )
+        for param in norm.parameters():  # each rank norms only its own heads
+            set_sharding(param, dataclasses.replace(sharding_of(param), has_partial_grad=True))
+        return norm
+
+    def get_query_key_value_tensors(self, hidden_states: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """Each [s, b, local heads, d]."""
+        mixed, _ = self.linear_qkv(hidden_states)
+        queries_per_group = self.config.num_attention_heads // self.config.num_query_groups
+        # [s, b, groups, the group's queries then its key then its value, d]
+        mixed = mixed.unflatten(-1, (-1, queries_per_group + 2, self.config.kv_channels))
+        query, key, value = mixed.split([queries_per_group, 1, 1], dim=3)
+        return self.q_layernorm(query.flatten(2, 3)), self.k_layernorm(key.squeeze(3)), value.squeeze(3)
+
+    def forward(
+        self,
+        hidden_states: Tensor,
+        attention_mask: Tensor | None,
+        *,
+        inference_context: Any = None,
+        rotary_pos_emb: Tensor | None = None,
+        attention_bias: Tensor | None = None,
+        packed_seq_params: Any = None,
+    ) -> tuple[Tensor, Tensor | None]:
+        if inference_context is not None:
+            raise ConfigError("attention keeps no KV cache; pass the whole sequence and no inference_context")
+        query, key, value = self.get_query_key_value_tensors(hidden_states)
+        if rotary_pos_emb is not None:
+            cos, sin = rotary_pos_emb.cos(), rotary_pos_emb.sin()
+            query, key = rotary(query, cos, sin), rotary(key, cos, sin)
+        attend = functools.partial(
+            self.core_attention,
+            attention_mask=attention_mask,
+            attn_mask_type=self.attn_mask_type,
+            attention_bias=attention_bias,
+            packed_seq_params=packed_seq_params,
+        )
+        context = checkpoint(attend, False, query, key, value) if self.recomputes_core else attend(query, key, value)
+        return self.linear_proj(context)

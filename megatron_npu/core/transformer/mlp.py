@@ -1,0 +1,69 @@
+"""The two-layer MLP, split over the tensor-parallel ranks along its inner width."""
+
+import dataclasses
+from typing import Any
+
+from torch import Tensor
+
+from megatron_npu.core.tensor_parallel.random import recomputed_when_needed
+from megatron_npu.core.transformer.activation import Activation
+from megatron_npu.core.transformer.module import MegatronModule
+from megatron_npu.core.transformer.spec_utils import build_module
+from megatron_npu.core.transformer.transformer_config import TransformerConfig
+
+
+@dataclasses.dataclass
+class MLPSubmodules:
+    linear_fc1: Any = None
+    linear_fc2: Any = None
+
+
+class MLP(MegatronModule):
+    def __init__(
+        self,
+        config: TransformerConfig,
+        submodules: MLPSubmodules,
+        is_expert: bool = False,
+        input_size: int | None = None,
+        ffn_hidden_size: int | None = None,
+    ) -> None:
+        super().__init__(config)
+        self.activation = Activation(config.activation_func, config.gated_linear_unit)
+        self.recomputes_activation = config.features.recompute_activation_function or (
+            is_expert and config.recomputes("moe_act")
+        )
+        width = ffn_hidden_size or (config.moe_ffn_hidden_size if is_expert else config.ffn_hidden_size)
+        halves = 2 if config.gated_linear_unit else 1
+        common = {"config": config, "bias": config.add_bias_linear, "skip_bias_add": True, "is_expert": is_expert}
+        self.linear_fc1 = build_module(
+            submodules.linear_fc1,
+            input_size or config.hidden_size,
+            halves * width,
+            init_method=config.init_method,
+            gather_output=False,
+            stride=halves,
+            **common,
+        )
+        self.linear_fc2 = build_module(
+            submodules.linear_fc2,
+            width,
+            config.hidden_size,
+            init_method=config.output_layer_init_method,
+            input_is_parallel=True,
+            **common,
+        )
+
+    def expand(self, hidden_states: Tensor) -> Tensor:
+        inner, bias = self.linear_fc1(hidden_states)
+        return inner if bias is None else inner + bias
+
+    def contract(self, inner: Tensor, weights: Tensor | None = None) -> tuple[Tensor, Tensor | None]:
+        activated = self.activation(inner, weights)
+        if not self.recomputes_activation:
+            return self.linear_fc2(activated)
+        with recomputed_when_needed(activated, lambda: self.activation(inner, weights)):
+            return self.linear_fc2(activated)
+
+    def forward(self, hidden_states: Tensor, per_token_scale: Tensor | None = None) -> tuple[Tensor, Tensor | None]:
+        weights = None if per_token_scale is None else per_token_scale.unsqueeze(-1)
+        return self.contract(self.expand(hidden_states), weights)

@@ -1,0 +1,133 @@
+"""A rank's routed experts. Under expert TP their output is a partial sum, which the dispatcher completes."""
+
+import functools
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+from torch.nn import Parameter
+
+from megatron_npu.core import parallel_state
+from megatron_npu.core.initialization import new_parameter
+from megatron_npu.core.ops.grouped_matmul import RowGroups
+from megatron_npu.core.sharding import Box, Initializer, Sharding, set_sharding, sharding_of
+from megatron_npu.core.topology import divisibility_problems
+from megatron_npu.core.transformer.activation import Activation
+from megatron_npu.core.transformer.mlp import MLP, MLPSubmodules
+from megatron_npu.core.transformer.module import MegatronModule
+from megatron_npu.core.transformer.moe.expert_kernel import ExpertKernel, ExpertWeight, run_experts
+from megatron_npu.core.transformer.moe.placement import ExpertPlacement
+from megatron_npu.core.transformer.transformer_config import TransformerConfig
+from megatron_npu.errors import ConfigError, raise_config_problems
+
+
+def _row_groups(count: int, tokens_per_expert: Tensor | Sequence[int], rows: Tensor) -> RowGroups:
+    groups = RowGroups.of(tokens_per_expert, rows)
+    if len(groups.counts) != count:
+        raise ValueError(f"tokens_per_expert has {len(groups.counts)} counts; give one for each of {count} experts")
+    return groups
+
+
+class GroupedMLP(MegatronModule):
+    """All local experts in one grouped matmul per projection.
+
+    The stored shapes are Megatron's, and mislead: the memory of `weight1` is [experts, h, 2f], and that of `weight2`
+    [experts, f, h].
+    """
+
+    def __init__(self, num_local_experts: int, config: TransformerConfig) -> None:
+        super().__init__(config)
+        if config.add_bias_linear:
+            raise ConfigError("GroupedMLP has no bias; set add_bias_linear=False (--disable-bias-linear)")
+        self.num_local_experts, self.placement = num_local_experts, ExpertPlacement.of(config)
+        self.global_names = {"weight1": "experts.linear_fc1.weight", "weight2": "experts.linear_fc2.weight"}
+        hidden, shards = config.hidden_size, self.placement.shards.size
+        whole = config.moe_ffn_hidden_size
+        raise_config_problems(divisibility_problems("--moe-ffn-hidden-size", whole, "the expert TP size", shards))
+        width, halves = whole // shards, 2 if config.gated_linear_unit else 1
+        self._matrix_shapes = (num_local_experts, hidden, halves * width), (num_local_experts, width, hidden)
+        fc1, fc2 = (torch.empty(shape, device="meta").mT for shape in self._matrix_shapes)  # as [experts, out, in]
+        first, share = self.placement.owners.rank * num_local_experts, self.placement.shards.rank * width
+        self.weight1 = self._weight(
+            (hidden, num_local_experts * halves * width),
+            (halves * whole, hidden),
+            [Box.of(half, (first, index * whole + share, 0)) for index, half in enumerate(fc1.chunk(halves, 1))],
+            config.init_method,
+        )
+        self.weight2 = self._weight(
+            (num_local_experts * width, hidden),
+            (hidden, whole),
+            [Box.of(fc2, (first, 0, share))],
+            config.output_layer_init_method,
+        )
+        self.weight1.partition_dim, self.weight2.partition_dim = 1, 0  # type: ignore[attr-defined]
+
+    def _weight(
+        self, stored: tuple[int, int], logical: tuple[int, int], boxes: list[Box], initializer: Initializer | None
+    ) -> Parameter:
+        record = Sharding(
+            global_shape=(self.num_local_experts * self.placement.owners.size, *logical),
+            boxes=tuple(boxes),
+            tensor_group=self.placement.shards,
+            data_group=parallel_state.get_group("edp"),
+            is_split=True,
+            is_expert=True,
+            is_stacked=True,
+            initializer=initializer,
+        )
+        return new_parameter(self.config, stored, record)
+
+    def kernel(self) -> ExpertKernel:
+        config = self.config
+        fc1, fc2 = (
+            ExpertWeight(weight, functools.partial(Tensor.view, size=shape))
+            for weight, shape in zip((self.weight1, self.weight2), self._matrix_shapes, strict=True)
+        )
+        activation = Activation(config.activation_func, config.gated_linear_unit)
+        fused = config.features.gemm_gradient_accumulation_fusion
+        return ExpertKernel(fc1, fc2, activation, fused, config.moe_apply_probs_on_input)
+
+    def forward(
+        self,
+        permuted_local_hidden_states: Tensor,
+        tokens_per_expert: Tensor | Sequence[int],
+        permuted_probs: Tensor | None = None,
+    ) -> tuple[Tensor, None]:
+        groups = _row_groups(self.num_local_experts, tokens_per_expert, permuted_local_hidden_states)
+        return run_experts(self.kernel(), permuted_local_hidden_states, groups, permuted_probs), None
+
+
+class _LocalExperts(torch.nn.ModuleList):
+    global_names: dict[str, str]
+
+
+class SequentialMLP(MegatronModule):
+    """One MLP per local expert, run in turn. Its checkpoints are interchangeable with GroupedMLP's."""
+
+    def __init__(self, num_local_experts: int, config: TransformerConfig, submodules: MLPSubmodules) -> None:
+        super().__init__(config)
+        if config.add_bias_linear:
+            raise ConfigError("experts have no bias; set add_bias_linear=False (--disable-bias-linear)")
+        self.num_local_experts, owners = num_local_experts, config.group("ep")
+        self.local_experts = _LocalExperts(MLP(config, submodules, is_expert=True) for _ in range(num_local_experts))
+        self.global_names = {"local_experts": "experts"}
+        self.local_experts.global_names = dict.fromkeys(map(str, range(num_local_experts)), "")
+        for index, expert in enumerate(self.local_experts, owners.rank * num_local_experts):
+            for param in expert.parameters():
+                record = sharding_of(param, inside_expert=True)
+                set_sharding(param, record.stacked(index, owners.size * num_local_experts))
+
+    def forward(
+        self,
+        permuted_local_hidden_states: Tensor,
+        tokens_per_expert: Tensor | Sequence[int],
+        permuted_probs: Tensor | None = None,
+    ) -> tuple[Tensor, None]:
+        rows, probs = permuted_local_hidden_states, permuted_probs
+        counts = _row_groups(self.num_local_experts, tokens_per_expert, rows).counts
+        if probs is not None and self.config.moe_apply_probs_on_input:
+            rows, probs = (rows * probs.unsqueeze(-1)).to(rows.dtype), None
+        scales = [None] * len(counts) if probs is None else probs.split(counts)
+        # An expert without rows runs too: its weights need a zero gradient, and their hooks must fire.
+        work = zip(self.local_experts, rows.split(counts), scales, strict=True)
+        return torch.cat([expert(own, scale)[0] for expert, own, scale in work]), None

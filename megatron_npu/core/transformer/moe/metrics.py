@@ -1,0 +1,86 @@
+"""Expert health. Routers keep totals on the device; they are fetched together when something is logged."""
+
+import dataclasses
+from collections.abc import Iterable
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from megatron_npu.core import collectives, device
+from megatron_npu.core.transformer.moe.placement import ExpertPlacement
+from megatron_npu.core.transformer.transformer_config import TransformerConfig
+
+_LOSSES = ("load_balancing_loss", "z_loss")
+
+
+class RouterTally:
+    def __init__(self) -> None:
+        self.clear()
+
+    def clear(self) -> None:
+        self.passes = 0
+        self.totals: dict[str, Tensor] = {}
+
+    def add(self, losses: dict[str, Tensor], chosen: Tensor, kept: Tensor) -> None:
+        self.passes += 1
+        for name, value in {**losses, "chosen": chosen, "kept": kept}.items():
+            self.totals[name] = value.detach() + self.totals.get(name, 0)
+
+
+@dataclasses.dataclass(frozen=True)
+class MoEMetrics:
+    """Over all ranks and all training passes since the last collection."""
+
+    losses: dict[str, float]  # without their coefficients, averaged over the MoE layers
+    layers: list[int]  # global indices, from 0
+    load: np.ndarray  # [MoE layers, experts]: rows computed
+    rank_load: np.ndarray  # [MoE layers, expert-parallel ranks]
+    dropped_share: float
+
+    @property
+    def expert_imbalance(self) -> float:
+        """The busiest expert's load over the mean, in the worst layer."""
+        return _worst_ratio(self.load)
+
+    @property
+    def rank_imbalance(self) -> float:
+        return _worst_ratio(self.rank_load)
+
+    @property
+    def idle_experts(self) -> int:
+        return int((self.load == 0).sum())
+
+
+def _worst_ratio(load: np.ndarray) -> float:
+    return float((load.max(1) * load.shape[1] / np.maximum(load.sum(1), 1)).max())
+
+
+def collect_moe_metrics(model: Iterable[torch.nn.Module], config: TransformerConfig) -> MoEMetrics | None:
+    """Fetch and clear the routers' totals. Every rank must call this. None if nothing was routed."""
+    if config.num_moe_experts is None:
+        return None
+    place = device.current_device()
+    counts = torch.zeros(2, config.num_layers, config.num_moe_experts, dtype=torch.int64, device=place)
+    sums = torch.zeros(len(_LOSSES), 2, device=place)  # each loss, and the micro-batches that it is a part of
+    for router in (module for chunk in model for module in chunk.modules()):
+        if isinstance(tally := getattr(router, "tally", None), RouterTally) and tally.passes:
+            layer = (getattr(router, "layer_number", None) or 1) - 1
+            counts[:, layer] += torch.stack([tally.totals["chosen"], tally.totals["kept"]])
+            for row, name in zip(sums, _LOSSES, strict=True):
+                if name in tally.totals:
+                    row[0] += tally.totals[name]
+                    row[1] += tally.passes / config.group("tp-cp").size
+            tally.clear()
+    chosen, kept = collectives.all_reduce(counts, collectives.world(), what="expert loads").wait().cpu().numpy()
+    totals = collectives.all_reduce(sums, collectives.world(), what="router losses").wait().tolist()
+    layers = np.flatnonzero(chosen.sum(1))
+    if len(layers) == 0:
+        return None
+    return MoEMetrics(
+        losses={name: total / passes for name, (total, passes) in zip(_LOSSES, totals, strict=True) if passes},
+        layers=layers.tolist(),
+        load=kept[layers],
+        rank_load=kept[layers].reshape(len(layers), ExpertPlacement.of(config).owners.size, -1).sum(2),
+        dropped_share=float(1 - kept.sum() / chosen.sum()),
+    )

@@ -1,0 +1,106 @@
+"""The Mixture-of-Experts layer: route, dispatch, compute, combine, and add the shared expert."""
+
+import dataclasses
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from megatron_npu.core import parallel_state
+from megatron_npu.core.tensor_parallel.layers import ColumnParallelLinear, RowParallelLinear
+from megatron_npu.core.tensor_parallel.random import checkpoint
+from megatron_npu.core.transformer.mlp import MLPSubmodules
+from megatron_npu.core.transformer.module import MegatronModule
+from megatron_npu.core.transformer.moe.experts import GroupedMLP, SequentialMLP
+from megatron_npu.core.transformer.moe.placement import ExpertPlacement
+from megatron_npu.core.transformer.moe.round_trip import ZeroMemory
+from megatron_npu.core.transformer.moe.router import TopKRouter
+from megatron_npu.core.transformer.moe.shared_experts import SharedExpertMLP
+from megatron_npu.core.transformer.moe.token_dispatcher import DISPATCHERS, MoEAlltoAllTokenDispatcher
+from megatron_npu.core.transformer.spec_utils import ModuleSpec, build_module
+from megatron_npu.core.transformer.stage_layers import get_transformer_layer_offset
+from megatron_npu.core.transformer.transformer_config import TransformerConfig
+from megatron_npu.errors import ConfigError
+
+
+@dataclasses.dataclass
+class MoESubmodules:
+    experts: Any = None
+    shared_experts: Any = None
+
+    @classmethod
+    def standard(cls, grouped: bool) -> "MoESubmodules":
+        linears = MLPSubmodules(ColumnParallelLinear, RowParallelLinear)
+        experts = ModuleSpec(GroupedMLP) if grouped else ModuleSpec(SequentialMLP, submodules=linears)
+        return cls(experts, ModuleSpec(SharedExpertMLP, params={"gate": False}, submodules=linears))
+
+
+class MoELayer(MegatronModule):
+    """Maps [s / tp, b, h] to the same shape, and None for the bias."""
+
+    def __init__(
+        self, config: TransformerConfig, submodules: MoESubmodules | None = None, layer_number: int | None = None
+    ) -> None:
+        super().__init__(config)
+        features, submodules = config.features, submodules or MoESubmodules.standard(config.moe_grouped_gemm)
+        self.router = TopKRouter(config)
+        self.local_expert_indices = list(ExpertPlacement.of(config).local_experts(self.router.num_experts))
+        self.num_local_experts = len(self.local_expert_indices)
+        dispatcher = DISPATCHERS[config.moe_token_dispatcher_type]
+        self.token_dispatcher = dispatcher(self.num_local_experts, self.local_expert_indices, config)
+        self.experts = build_module(submodules.experts, self.num_local_experts, config)
+        self.shared_experts = None
+        if config.moe_shared_expert_intermediate_size:
+            self.shared_experts = build_module(submodules.shared_experts, config=config)
+
+        self.is_pipelined, self.is_recomputed = features.moe_alltoall_overlap_comm, config.recomputes("moe")
+        self.overlaps = self.is_pipelined or (config.moe_shared_expert_overlap and self.shared_experts is not None)
+        self.repeats_tokens = config.group("tp").size > 1 and not config.sequence_parallel
+        needs_grouped = self.is_pipelined or features.moe_tp_extend_ep or features.gemm_gradient_accumulation_fusion
+        if needs_grouped and not isinstance(self.experts, GroupedMLP):
+            raise ConfigError("the config's features need GroupedMLP; build the spec with moe_grouped_gemm=True")
+        self.set_layer_number(layer_number)
+
+    def set_layer_number(self, layer_number: int | None) -> None:
+        self.layer_number = layer_number
+        self.router.set_layer_number(layer_number)
+        if layer_number is not None:
+            self.token_dispatcher.name = f"MoE layer {layer_number}"
+        self.zero_memory = self._zero_memory_level()
+
+    def _zero_memory_level(self) -> ZeroMemory:
+        level, count = self.config.features.moe_zero_memory, self.config.features.moe_zero_memory_num_layers
+        if level != "level1" or count is None:
+            return level
+        index = 0 if self.layer_number is None else self.layer_number - 1 - get_transformer_layer_offset(self.config)
+        chunks = parallel_state.get_virtual_pipeline_model_parallel_world_size() or 1
+        chunk = parallel_state.get_virtual_pipeline_model_parallel_rank() or 0
+        return "level1" if index * chunks + chunk < count else "level0"
+
+    def _in_turn(self, hidden_states: Tensor) -> Tensor:
+        dispatched = self.token_dispatcher.token_permutation(hidden_states, *self.router(hidden_states))
+        output, _ = self.token_dispatcher.token_unpermutation(*self.experts(*dispatched))
+        return output if self.shared_experts is None else output + self.shared_experts(hidden_states)
+
+    def _overlapped(self, hidden_states: Tensor) -> Tensor:
+        assert isinstance(self.token_dispatcher, MoEAlltoAllTokenDispatcher)
+        shared, groups = self.shared_experts, self.config.features.moe_overlap_groups if self.is_pipelined else 1
+        probs, routing_map = self.router(hidden_states)
+        trip = self.token_dispatcher.depart(hidden_states, probs, routing_map, groups, self.zero_memory)
+
+        # Half of the shared expert runs at each end. Recomputed, it is one piece, and runs at the far end.
+        inner = shared.expand(hidden_states) if shared is not None and self.zero_memory != "level1" else None
+        if self.is_pipelined:
+            trip.pipeline(self.experts.kernel())
+        else:
+            trip.leave(self.experts(*trip.arrive())[0])
+        if shared is None:
+            return trip.land().view_as(hidden_states)
+        extra = checkpoint(shared, False, hidden_states) if inner is None else shared.finish(inner, hidden_states)
+        return trip.land().view_as(hidden_states) + extra
+
+    def forward(self, hidden_states: Tensor) -> tuple[Tensor, None]:
+        if self.repeats_tokens and self.training and torch.is_grad_enabled():
+            raise ConfigError("training an MoE layer with tensor parallelism needs --sequence-parallel; set it")
+        run = self._overlapped if self.overlaps else self._in_turn
+        return checkpoint(run, False, hidden_states) if self.is_recomputed else run(hidden_states), None

@@ -1,0 +1,28 @@
+"""Where a layer's experts live."""
+
+import dataclasses
+
+from megatron_npu.core.collectives import Group
+from megatron_npu.core.topology import divisibility_problems
+from megatron_npu.core.transformer.transformer_config import TransformerConfig
+from megatron_npu.errors import raise_config_problems
+
+
+@dataclasses.dataclass(frozen=True)
+class ExpertPlacement:
+    owners: Group  # each has its own run of experts
+    shards: Group  # each has a share of the width of the same experts
+    everyone: Group  # both: the rank in it is owner * shards + shard
+
+    @classmethod
+    def of(cls, config: TransformerConfig) -> "ExpertPlacement":
+        owners, everyone = config.group("ep"), config.group("etp-ep")
+        if config.features.moe_tp_extend_ep:
+            return cls(everyone, Group("alone"), everyone)
+        return cls(owners, config.group("etp"), everyone)
+
+    def local_experts(self, num_experts: int) -> range:
+        ranks = self.owners.size
+        raise_config_problems(divisibility_problems("--num-experts", num_experts, "the expert-parallel size", ranks))
+        count = num_experts // ranks
+        return range(self.owners.rank * count, (self.owners.rank + 1) * count)

@@ -1,0 +1,29 @@
+"""The MLP that every token passes through, beside its routed experts."""
+
+import torch
+from torch import Tensor
+
+from megatron_npu.core.initialization import new_parameter
+from megatron_npu.core.sharding import describe
+from megatron_npu.core.tensor_parallel.linear import linear
+from megatron_npu.core.transformer.mlp import MLP, MLPSubmodules
+from megatron_npu.core.transformer.transformer_config import TransformerConfig
+
+
+class SharedExpertMLP(MLP):
+    """`forward` is `finish(expand(x), x)`; a dispatcher runs the two halves apart, each while tokens travel."""
+
+    def __init__(self, config: TransformerConfig, submodules: MLPSubmodules, gate: bool = False) -> None:
+        super().__init__(config, submodules, ffn_hidden_size=config.moe_shared_expert_intermediate_size)
+        self.gate_weight = None
+        if gate or config.features.shared_expert_gate:
+            shape = (1, config.hidden_size)
+            record = describe(shape, has_partial_grad=config.sequence_parallel, initializer=config.init_method)
+            self.gate_weight = new_parameter(config, shape, record)
+
+    def finish(self, inner: Tensor, hidden_states: Tensor) -> Tensor:
+        output, _ = self.contract(inner)
+        return output if self.gate_weight is None else output * torch.sigmoid(linear(hidden_states, self.gate_weight))
+
+    def forward(self, hidden_states: Tensor) -> Tensor:  # type: ignore[override]
+        return self.finish(self.expand(hidden_states), hidden_states)

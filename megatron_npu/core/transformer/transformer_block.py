@@ -1,0 +1,84 @@
+"""The stack of layers of one pipeline stage."""
+
+import dataclasses
+import functools
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from megatron_npu.core.tensor_parallel.random import checkpoint
+from megatron_npu.core.transformer.module import MegatronModule
+from megatron_npu.core.transformer.norm import Norm
+from megatron_npu.core.transformer.spec_utils import ModuleSpec, build_module
+from megatron_npu.core.transformer.stage_layers import stage_layers
+from megatron_npu.core.transformer.transformer_config import TransformerConfig
+
+
+@dataclasses.dataclass
+class TransformerBlockSubmodules:
+    layer_specs: list[ModuleSpec]
+    layer_norm: Any = None
+
+
+class _Layers(torch.nn.ModuleList):
+    global_names: dict[str, str]
+
+
+class TransformerBlock(MegatronModule):
+    def __init__(
+        self,
+        config: TransformerConfig,
+        spec: TransformerBlockSubmodules | ModuleSpec,
+        post_layer_norm: bool = True,
+        pre_process: bool = True,
+        post_process: bool = True,
+    ) -> None:
+        super().__init__(config)
+        self.pre_process, self.post_process = pre_process, post_process
+        self.input_tensor: Tensor | None = None
+        indices = stage_layers(config)
+        if isinstance(spec, TransformerBlockSubmodules):
+            parts = spec
+        elif isinstance(spec.submodules, TransformerBlockSubmodules):
+            parts = spec.submodules
+        else:
+            parts = TransformerBlockSubmodules([spec] * len(indices), Norm)
+        self.layers = _Layers(
+            build_module(layer, config=config, layer_number=number) for number, layer in enumerate(parts.layer_specs, 1)
+        )
+        self.layers.global_names = {str(local): str(indices.start + local) for local in range(len(self.layers))}
+        self.final_layernorm = None
+        if parts.layer_norm is not None and post_process and post_layer_norm:
+            size, eps = config.hidden_size, config.layernorm_epsilon
+            self.final_layernorm = build_module(parts.layer_norm, config=config, hidden_size=size, eps=eps)
+
+    def set_input_tensor(self, input_tensor: Tensor | None) -> None:
+        """What the previous stage sent; `forward` then ignores its own `hidden_states`."""
+        self.input_tensor = input_tensor
+
+    def _runs(self) -> Iterator[tuple[slice, bool]]:
+        """Consecutive layers, and whether they are recomputed as one."""
+        config, count = self.config, self.config.recompute_num_layers or 0
+        if config.recompute_granularity != "full" or not self.training:
+            yield slice(None), False
+        elif config.recompute_method == "uniform":
+            yield from ((slice(first, first + count), True) for first in range(0, len(self.layers), count))
+        else:
+            yield from ((slice(index, index + 1), index < count) for index in range(len(self.layers)))
+
+    def _run(self, layers: slice, inputs: dict[str, Any], hidden_states: Tensor) -> Tensor:
+        for layer in list(self.layers)[layers]:
+            hidden_states, _ = layer(hidden_states=hidden_states, **inputs)
+        return hidden_states
+
+    def forward(self, hidden_states: Tensor | None, attention_mask: Tensor | None, **layer_inputs: Any) -> Tensor:
+        hidden = hidden_states if self.pre_process else self.input_tensor
+        if hidden is None:
+            raise RuntimeError("the block has no input; on a later pipeline stage call set_input_tensor first")
+        inputs = {"attention_mask": attention_mask, **layer_inputs}
+        for layers, is_recomputed in self._runs():
+            run = functools.partial(self._run, layers, inputs)
+            hidden = checkpoint(run, False, hidden) if is_recomputed else run(hidden)
+        return hidden if self.final_layernorm is None else self.final_layernorm(hidden)

@@ -1,0 +1,204 @@
+"""The shape and the maths of a transformer, under Megatron's field names."""
+
+import ast
+import dataclasses
+from collections.abc import Callable, Iterator
+from typing import Literal
+
+import torch.nn.functional as F
+from torch import Tensor
+
+from megatron_npu.core.features import FeatureConfig, apply_rules
+from megatron_npu.core.model_parallel_config import ModelParallelConfig
+from megatron_npu.core.sharding import Initializer
+from megatron_npu.core.topology import divisibility_problems
+from megatron_npu.core.utils import init_method_normal, scaled_init_method_normal
+from megatron_npu.errors import raise_config_problems
+from megatron_npu.options import option, value_problems
+
+_RECOMPUTE_MODULES = ("core_attn", "mlp", "moe", "moe_act")
+
+
+def layer_pattern(text: str) -> int | list[int]:
+    """Read a number, or a list built with + and *, such as `[0]*3+[1]*58`. Nothing is evaluated."""
+
+    def read(node: ast.expr) -> int | list[int]:
+        if not isinstance(node, ast.BinOp):
+            value = ast.literal_eval(node)
+            if all(type(item) is int for item in (value if isinstance(value, list) else [value])):
+                return value
+            raise ValueError(text)
+        match read(node.left), node.op, read(node.right):
+            case list() as left, ast.Add(), list() as right:
+                return left + right
+            case (list() as run, ast.Mult(), int() as times) | (int() as times, ast.Mult(), list() as run):
+                if len(run) * times <= 100_000:
+                    return run * times
+        raise ValueError(text)
+
+    try:
+        return read(ast.parse(text.strip(), mode="eval").body)
+    except SyntaxError as error:
+        raise ValueError(text) from error
+
+
+@dataclasses.dataclass
+class TransformerConfig(ModelParallelConfig):
+    """A field typed without None, whose default is None, is derived from the others when it is not given."""
+
+    num_layers: int = option(0, "Transformer layers.", least=1)
+    hidden_size: int = option(0, "Width of the residual stream.", least=1)
+    num_attention_heads: int = option(0, "Query heads per layer.", least=1)
+    num_query_groups: int = option(None, "Key and value heads; counts only with --group-query-attention.", least=1)
+    kv_channels: int = option(None, "Width of one head. Default: hidden size / heads.", least=1)
+    ffn_hidden_size: int = option(None, "Inner width of an MLP. Default: 4 x hidden, 2/3 of it with SwiGLU.", least=1)
+    hidden_dropout: float = option(0.1, "Dropout after the embedding and each sublayer.", least=0, most=1)
+    attention_dropout: float = option(0.1, "Dropout on the attention weights.", least=0, most=1)
+    softmax_scale: float | None = None
+    normalization: Literal["LayerNorm", "RMSNorm"] = option("LayerNorm", "The kind of every norm.")
+    layernorm_epsilon: float = option(1e-5, "The epsilon of every norm.", flags=["--norm-epsilon"], least=0)
+    qk_layernorm: bool = option(False, "Norm each query and key head before RoPE.")
+    add_bias_linear: bool = option(True, "No bias in attention and MLP linears.", flags=["--disable-bias-linear"])
+    add_qkv_bias: bool = option(False, "A bias in the QKV projection, despite --disable-bias-linear.")
+    gated_linear_unit: bool = False
+    activation_func: Callable[[Tensor], Tensor] = F.gelu
+    init_method_std: float = option(0.02, "Standard deviation of the initial weights.", least=0)
+    init_method: Initializer | None = None
+    output_layer_init_method: Initializer | None = None
+    calculate_per_token_loss: bool = option(False, "Average over the tokens of the global batch, not per micro-batch.")
+
+    recompute_granularity: Literal["full", "selective"] | None = option(
+        None, "Run whole layers, or the --recompute-modules, again in backward."
+    )
+    recompute_method: Literal["uniform", "block"] | None = option(
+        None, "Recompute all layers in runs of N (uniform), or only the first N of a stage (block)."
+    )
+    recompute_num_layers: int | None = option(None, "The N of --recompute-method.", least=0)
+    recompute_modules: list[str] | None = option(None, f"Any of {', '.join(_RECOMPUTE_MODULES)}. Default: core_attn.")
+    moe_layer_recompute: bool = option(False, "Run each MoE layer again in backward.")
+
+    num_moe_experts: int | None = option(None, "Routed experts in each MoE layer.", flags=["--num-experts"], least=1)
+    moe_layer_freq: int | list[int] = option(
+        1, "Every n-th layer is MoE, or those with a 1 in a list such as [0]*1+[1]*3.", parse=layer_pattern
+    )
+    moe_ffn_hidden_size: int = option(
+        None,
+        "Inner width of a routed expert. Default: --ffn-hidden-size.",
+        flags=["--moe-ffn-hidden-size", "--moe-intermediate-size"],
+        least=1,
+    )
+    moe_grouped_gemm: bool = option(False, "Run all local experts in one grouped matmul per projection.")
+    moe_token_dispatcher_type: Literal["allgather", "alltoall", "alltoall_seq"] = option(
+        "allgather", "How tokens reach their experts."
+    )
+    moe_shared_expert_intermediate_size: int | None = option(None, "Inner width of an MLP for every token.", least=1)
+    moe_shared_expert_overlap: bool = option(False, "Run the shared expert while tokens travel.")
+    moe_router_topk: int = option(2, "Experts per token.", least=1)
+    moe_router_score_function: Literal["softmax", "sigmoid"] = option("softmax", "How logits become scores.")
+    moe_router_pre_softmax: bool = option(False, "Take the softmax over all experts, before the top-k.")
+    moe_router_topk_scaling_factor: float | None = option(None, "Multiplies the routing weights.", above=0)
+    moe_router_num_groups: int | None = option(None, "Runs of adjacent experts, for group-limited routing.", least=1)
+    moe_router_group_topk: int | None = option(None, "Groups that a token may choose from.", least=1)
+    moe_router_dtype: Literal["fp32", "fp64"] | None = option(None, "Precision of the router. Default: the model's.")
+    moe_router_enable_expert_bias: bool = option(False, "Balance the load by a bias on the choice of experts.")
+    moe_router_bias_update_rate: float = option(1e-3, "The step of that bias.", least=0)
+    moe_router_load_balancing_type: Literal["aux_loss", "seq_aux_loss", "none"] = option(
+        "aux_loss", "Balance each micro-batch, each sequence, or nothing."
+    )
+    moe_aux_loss_coeff: float = option(0.0, "Weight of the balance loss.", least=0)
+    moe_z_loss_coeff: float | None = option(None, "Weight of the loss that keeps router logits small.", least=0)
+    moe_input_jitter_eps: float | None = option(None, "Multiply the router's input by U(1-eps, 1+eps).", least=0)
+    moe_expert_capacity_factor: float | None = option(None, "Drop an expert's tokens beyond this many times the mean.")
+    moe_token_drop_policy: Literal["probs", "position"] = option("probs", "Keep the largest weights, or the first.")
+    moe_pad_expert_input_to_capacity: bool = option(False, "Fill each expert to its capacity with rows of weight 0.")
+    moe_apply_probs_on_input: bool = option(False, "Weight an expert's input instead of its activation.")
+
+    # Megatron's switches between kernels of equal result. Each op here has one form.
+    attention_softmax_in_fp32: bool = option(False, "The softmax of attention is always in fp32.", inert=True)
+    masked_softmax_fusion: bool = option(True, "Attention is always fused.", inert=True)
+    bias_activation_fusion: bool = False
+    bias_dropout_fusion: bool = option(True, "Bias and dropout are separate ops.", inert=True)
+    apply_rope_fusion: bool = option(True, "RoPE is always one op.", flags=["--no-rope-fusion"], inert=True)
+    moe_permute_fusion: bool = option(False, "The permutation is always one op.", inert=True)
+    moe_use_legacy_grouped_gemm: bool = option(False, "There is one GroupedMLP.", inert=True)
+    persist_layer_norm: bool = False
+
+    features: FeatureConfig = dataclasses.field(default_factory=FeatureConfig)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        raise_config_problems([*value_problems(self), *value_problems(self.features)])
+        problems = [*self._derive_sizes(), *apply_rules(self), *self._size_problems(), *self._moe_problems()]
+        raise_config_problems(problems)
+        self.init_method = self.init_method or init_method_normal(self.init_method_std)
+        if self.output_layer_init_method is None:
+            self.output_layer_init_method = scaled_init_method_normal(self.init_method_std, self.num_layers)
+
+    def recomputes(self, module: str) -> bool:
+        """Whether selective recompute covers `module`."""
+        if module == "moe" and self.moe_layer_recompute:
+            return True
+        return self.recompute_granularity == "selective" and module in (self.recompute_modules or ["core_attn"])
+
+    def is_moe_layer(self, index: int) -> bool:
+        """For a global layer index, from 0."""
+        if self.num_moe_experts is None or index < (self.features.first_k_dense_replace or 0):
+            return False
+        pattern = self.moe_layer_freq
+        return bool(pattern[index]) if isinstance(pattern, list) else index % pattern == 0
+
+    def _derive_sizes(self) -> Iterator[str]:
+        if self.kv_channels is None:
+            heads = ("--num-attention-heads", self.num_attention_heads)
+            yield from divisibility_problems("--hidden-size", self.hidden_size, *heads)
+            self.kv_channels = self.hidden_size // self.num_attention_heads
+        self.num_query_groups = self.num_query_groups or self.num_attention_heads
+        self.ffn_hidden_size = self.ffn_hidden_size or 4 * self.hidden_size
+        self.moe_ffn_hidden_size = self.moe_ffn_hidden_size or self.ffn_hidden_size
+        if self.moe_expert_capacity_factor is not None and self.moe_expert_capacity_factor < 0:
+            self.moe_expert_capacity_factor = None
+
+    def _size_problems(self) -> Iterator[str]:
+        tp = ("--tensor-model-parallel-size", self.tensor_model_parallel_size)
+        heads, groups = (
+            ("--num-attention-heads", self.num_attention_heads),
+            ("--num-query-groups", self.num_query_groups),
+        )
+        yield from divisibility_problems(*heads, *groups)
+        yield from divisibility_problems(*heads, *tp)
+        if self.num_query_groups != self.num_attention_heads:
+            yield from divisibility_problems(*groups, *tp)
+        pattern = self.moe_layer_freq
+        if pattern == 0 or (isinstance(pattern, list) and (len(pattern) != self.num_layers or set(pattern) - {0, 1})):
+            yield f"--moe-layer-freq is {pattern}; give a number above 0, or {self.num_layers} zeros and ones"
+        elif not all(map(self.is_moe_layer, range(self.num_layers))):
+            yield from divisibility_problems("--ffn-hidden-size", self.ffn_hidden_size, *tp)
+        if shared := self.moe_shared_expert_intermediate_size:
+            yield from divisibility_problems("--moe-shared-expert-intermediate-size", shared, *tp)
+        if unknown := set(self.recompute_modules or ()).difference(_RECOMPUTE_MODULES):
+            yield f"--recompute-modules has {', '.join(sorted(unknown))}; choose among {', '.join(_RECOMPUTE_MODULES)}"
+        if (self.recompute_granularity, self.recompute_method, self.recompute_num_layers) == ("full", "uniform", 0):
+            yield "--recompute-method uniform needs a --recompute-num-layers of 1 or more"
+
+    def _moe_problems(self) -> Iterator[str]:
+        if self.num_moe_experts is None:
+            return
+        experts, topk = ("--num-experts", self.num_moe_experts), self.moe_router_topk
+        ep, etp = self.expert_model_parallel_size, self.expert_tensor_parallel_size or 1
+        if self.features.moe_tp_extend_ep:
+            ranks = self.tensor_model_parallel_size * ep
+            yield from divisibility_problems(*experts, "the TP x EP ranks of --moe-tp-extend-ep,", ranks)
+        else:
+            yield from divisibility_problems(*experts, "--expert-model-parallel-size", ep)
+            width = ("--moe-ffn-hidden-size", self.moe_ffn_hidden_size)
+            yield from divisibility_problems(*width, "--expert-tensor-parallel-size", etp)
+        if topk > self.num_moe_experts:
+            yield f"--moe-router-topk {topk} is more than --num-experts {self.num_moe_experts}; lower it"
+        groups, chosen = self.moe_router_num_groups, self.moe_router_group_topk
+        if groups and chosen:
+            yield from divisibility_problems(*experts, "--moe-router-num-groups", groups)
+            if not chosen <= min(groups, topk) or topk > chosen * (self.num_moe_experts // groups):
+                yield (
+                    f"--moe-router-group-topk {chosen} does not fit: keep it within --moe-router-num-groups {groups} "
+                    f"and --moe-router-topk {topk}, and that many groups must hold at least {topk} experts"
+                )

@@ -1,0 +1,72 @@
+"""One pre-norm layer: attention, then an MLP or a mixture of experts."""
+
+import contextlib
+import dataclasses
+from typing import Any
+
+from torch import Tensor
+
+from megatron_npu.core.fusions.fused_bias_dropout import get_bias_dropout_add
+from megatron_npu.core.rng import activation_noise
+from megatron_npu.core.tensor_parallel.random import checkpoint
+from megatron_npu.core.transformer.identity_op import IdentityOp
+from megatron_npu.core.transformer.mlp import MLP
+from megatron_npu.core.transformer.module import MegatronModule
+from megatron_npu.core.transformer.spec_utils import build_module
+from megatron_npu.core.transformer.stage_layers import get_transformer_layer_offset
+from megatron_npu.core.transformer.transformer_config import TransformerConfig
+
+
+@dataclasses.dataclass
+class TransformerLayerSubmodules:
+    input_layernorm: Any = IdentityOp
+    self_attention: Any = None
+    self_attn_bda: Any = get_bias_dropout_add
+    pre_mlp_layernorm: Any = IdentityOp
+    mlp: Any = None
+    mlp_bda: Any = get_bias_dropout_add
+
+
+class TransformerLayer(MegatronModule):
+    """`layer_number` counts from 1 within the stage; the attribute of that name counts through the whole model."""
+
+    def __init__(
+        self,
+        config: TransformerConfig,
+        submodules: TransformerLayerSubmodules,
+        layer_number: int = 1,
+        hidden_dropout: float | None = None,
+    ) -> None:
+        super().__init__(config)
+        self.layer_number = layer_number + get_transformer_layer_offset(config)
+        self.hidden_dropout = config.hidden_dropout if hidden_dropout is None else hidden_dropout
+        norm = {"config": config, "hidden_size": config.hidden_size, "eps": config.layernorm_epsilon}
+        self.input_layernorm = build_module(submodules.input_layernorm, **norm)
+        self.self_attention = build_module(submodules.self_attention, config=config, layer_number=self.layer_number)
+        self.self_attn_bda = build_module(submodules.self_attn_bda)
+        self.pre_mlp_layernorm = build_module(submodules.pre_mlp_layernorm, **norm)
+        self.mlp = build_module(submodules.mlp, config=config)
+        self.mlp_bda = build_module(submodules.mlp_bda)
+        if hasattr(self.mlp, "set_layer_number"):
+            self.mlp.set_layer_number(self.layer_number)
+        self.recomputes_mlp = isinstance(self.mlp, MLP) and config.recomputes("mlp")
+
+    def _add(self, bias_dropout_add: Any, output: tuple[Tensor, Tensor | None], residual: Tensor) -> Tensor:
+        is_noisy = self.training and self.hidden_dropout > 0
+        with activation_noise(self.config.sequence_parallel) if is_noisy else contextlib.nullcontext():
+            add = bias_dropout_add(self.training, self.config.bias_dropout_fusion)
+            return add(output, residual, self.hidden_dropout)
+
+    def forward(
+        self,
+        hidden_states: Tensor,
+        attention_mask: Tensor | None = None,
+        context: Tensor | None = None,
+        **attention_inputs: Any,
+    ) -> tuple[Tensor, Tensor | None]:
+        normed = self.input_layernorm(hidden_states)
+        attended = self.self_attention(normed, attention_mask=attention_mask, **attention_inputs)
+        hidden_states = self._add(self.self_attn_bda, attended, hidden_states)
+        normed = self.pre_mlp_layernorm(hidden_states)
+        output = checkpoint(self.mlp, False, normed) if self.recomputes_mlp else self.mlp(normed)
+        return self._add(self.mlp_bda, output, hidden_states), context

@@ -1,0 +1,193 @@
+"""From the command line to checked settings, before any process group or file is touched."""
+
+import argparse
+import dataclasses
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+
+from megatron_npu.core.distributed import DistributedDataParallelConfig
+from megatron_npu.core.features import FeatureConfig
+from megatron_npu.core.optimizer import OptimizerConfig
+from megatron_npu.core.topology import Topology, divisibility_problems
+from megatron_npu.core.transformer.transformer_config import TransformerConfig
+from megatron_npu.errors import ConfigError, raise_config_problems
+from megatron_npu.options import FlagParser, flags_of, from_flags, options_of, value_problems
+from megatron_npu.training import flags
+from megatron_npu.training.schedule import build_scheduler
+from megatron_npu.training.tokenizer import TokenizerConfig
+
+ExtraArgsProvider = Callable[[argparse.ArgumentParser], argparse.ArgumentParser]
+
+OPTION_GROUPS: dict[type, str] = {
+    TransformerConfig: "transformer and layout",
+    flags.ModelFlags: "language model",
+    FeatureConfig: "features",
+    flags.RunFlags: "run",
+    OptimizerConfig: "optimizer",
+    flags.ScheduleFlags: "learning rate",
+    DistributedDataParallelConfig: "data parallelism",
+    flags.DataFlags: "data",
+    TokenizerConfig: "tokenizer",
+    flags.CheckpointFlags: "checkpoints",
+    flags.LogFlags: "logging",
+    flags.InertFlags: "accepted, without effect",
+}
+_REQUIRED = (
+    *("num_layers", "hidden_size", "num_attention_heads", "seq_length"),
+    *("micro_batch_size", "train_iters", "lr", "tokenizer_type"),
+)
+# Flags that change results in Megatron, and what comes nearest here.
+_REFUSED = {
+    "--fp16": "--bf16",
+    "--fp8-format": "--bf16",
+    "--train-samples": "--train-iters",
+    "--lr-decay-samples": "--lr-decay-iters",
+    "--lr-warmup-samples": "--lr-warmup-iters",
+    "--rampup-batch-size": "a fixed --global-batch-size",
+    "--multi-latent-attention": "--group-query-attention",
+}
+# Megatron's names for these on `args`.
+_ALIASES = {"num_experts": "num_moe_experts", "norm_epsilon": "layernorm_epsilon"}
+
+
+class _Parser(FlagParser):
+    def describe_unknown(self, flag: str) -> str:
+        if flag in _REFUSED:
+            return f"{flag} is not supported; the nearest is {_REFUSED[flag]}"
+        return super().describe_unknown(flag)
+
+
+def parse_args(
+    extra_args_provider: ExtraArgsProvider | None = None,
+    args_defaults: dict[str, Any] | None = None,
+    argv: Sequence[str] | None = None,
+) -> argparse.Namespace:
+    parser = _Parser("megatron-npu pretrain", "Train a GPT or Mixture-of-Experts model.")
+    for config_class, title in OPTION_GROUPS.items():
+        parser.add_options(config_class, title)
+    if extra_args_provider is not None:
+        extra_args_provider(parser)
+    parser.set_defaults(**{_ALIASES.get(name, name): value for name, value in (args_defaults or {}).items()})
+    return parser.parse_flags(argv)
+
+
+def inert_flags(args: argparse.Namespace) -> list[str]:
+    """The flags that were given and do nothing."""
+    options = (pair for config_class in OPTION_GROUPS for pair in options_of(config_class))
+    return [flags_of(field)[0] for field, spec in options if spec.inert and getattr(args, field.name) != field.default]
+
+
+def core_transformer_config_from_args(args: argparse.Namespace, config_class: type | None = None) -> TransformerConfig:
+    """Fields that a subclass adds are taken from `args` too."""
+    config_class = config_class or TransformerConfig
+    values = {field.name: getattr(args, field.name) for field in dataclasses.fields(config_class) if field.name in args}
+    values.update(
+        features=from_flags(FeatureConfig, args),
+        num_query_groups=(args.num_query_groups or 1) if args.group_query_attention else None,
+        gated_linear_unit=args.swiglu,
+        activation_func=F.silu if args.swiglu else F.gelu,
+        pipeline_dtype=args.params_dtype,
+    )
+    return config_class(**values)
+
+
+def topology_from_args(args: argparse.Namespace) -> Topology:
+    return Topology(
+        args.world_size,
+        tp=args.tensor_model_parallel_size,
+        pp=args.pipeline_model_parallel_size,
+        cp=args.context_parallel_size,
+        ep=args.expert_model_parallel_size,
+        expert_tp=args.expert_tensor_parallel_size,
+    )
+
+
+def validate_args(args: argparse.Namespace, world_size: int) -> None:
+    """Fill in what follows from other flags, and report all that is wrong in one error."""
+    args.world_size = world_size
+    missing = [
+        name for name in _REQUIRED if getattr(args, name) is None or (name in _REQUIRED[:3] and not getattr(args, name))
+    ]
+    problems = [f"--{name.replace('_', '-')} is required; give it a value" for name in missing]
+    for config_class in OPTION_GROUPS:
+        problems += value_problems(config_class, args, skip=missing)
+    raise_config_problems(problems)
+
+    _derive(args)
+    for check in (_check_layout, _check_model, _check_schedule):
+        try:
+            check(args)
+        except ConfigError as error:
+            problems += error.problems
+    raise_config_problems([*problems, *_sequence_problems(args), *_data_problems(args)])
+
+
+def _derive(args: argparse.Namespace) -> None:
+    args.params_dtype = torch.bfloat16 if args.bf16 else torch.float32
+    args.max_position_embeddings = args.max_position_embeddings or args.seq_length
+    if args.use_rotary_position_embeddings:
+        args.position_embedding_type = "rope"
+    if args.recompute_activations:
+        args.recompute_granularity = "selective"
+    if args.ffn_hidden_size is None:
+        args.ffn_hidden_size = max(8 * args.hidden_size // 3 // 64, 1) * 64 if args.swiglu else 4 * args.hidden_size
+    for alias, name in _ALIASES.items():
+        setattr(args, alias, getattr(args, name))
+
+
+def _check_layout(args: argparse.Namespace) -> None:
+    args.data_parallel_size = topology_from_args(args).dp
+    per_round = args.micro_batch_size * args.data_parallel_size
+    args.global_batch_size = args.global_batch_size or per_round
+    if args.global_batch_size % per_round:
+        raise ConfigError(
+            f"--global-batch-size {args.global_batch_size} is not divisible by --micro-batch-size "
+            f"{args.micro_batch_size} x {args.data_parallel_size} data-parallel ranks; use a multiple of {per_round}"
+        )
+    args.num_microbatches = args.global_batch_size // per_round
+
+
+def _check_model(args: argparse.Namespace) -> None:
+    args.notices = []
+    if args.num_query_groups and not args.group_query_attention:
+        args.notices.append("--num-query-groups does nothing without --group-query-attention")
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        config = core_transformer_config_from_args(args)
+    # Start-up tells of a rule's warning once. With its consequence on `args`, later configs have none to give.
+    args.notices += [str(warning.message) for warning in caught]
+    for name in ("moe_shared_expert_overlap", "kv_channels", "moe_ffn_hidden_size", "expert_tensor_parallel_size"):
+        setattr(args, name, getattr(config, name))
+    if args.position_embedding_type == "rope" and (width := int(config.kv_channels * args.rotary_percent)) % 2:
+        raise ConfigError(
+            f"RoPE turns pairs of channels, but would get {width}; change --kv-channels or --rotary-percent"
+        )
+
+
+def _check_schedule(args: argparse.Namespace) -> None:
+    if args.global_batch_size is not None:
+        build_scheduler(argparse.Namespace(param_groups=[]), args)
+
+
+def _sequence_problems(args: argparse.Namespace) -> Iterator[str]:
+    tp = args.tensor_model_parallel_size
+    if args.seq_length > args.max_position_embeddings:
+        yield f"--max-position-embeddings is {args.max_position_embeddings}; raise it to --seq-length {args.seq_length}"
+    if args.sequence_parallel:
+        yield from divisibility_problems("--seq-length", args.seq_length, "--tensor-model-parallel-size", tp)
+    elif args.num_moe_experts and tp > 1:
+        yield "--num-experts with --tensor-model-parallel-size above 1 needs --sequence-parallel; set that"
+
+
+def _data_problems(args: argparse.Namespace) -> Iterator[str]:
+    has_files = any((args.data_path, args.train_data_path, args.valid_data_path, args.test_data_path))
+    if args.mock_data and has_files:
+        yield "--mock-data cannot be combined with a data path; drop one of them"
+    elif not (args.mock_data or args.data_path or args.train_data_path):
+        yield "there is no data to train on; give --data-path, --train-data-path or --mock-data"
+    if args.save_interval and not args.save:
+        args.notices.append("--save-interval does nothing without --save")

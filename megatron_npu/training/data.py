@@ -1,0 +1,53 @@
+"""Deals a dataset out in micro-batches. The position is one number, the samples consumed, whatever the layout."""
+
+import argparse
+import itertools
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch.utils.data import DataLoader, Dataset, default_collate
+
+from megatron_npu.core import device, parallel_state
+from megatron_npu.errors import UserError
+
+
+def samples_needed(args: argparse.Namespace) -> list[int]:
+    """For training, validation and test."""
+    validations = (args.train_iters // args.eval_interval if args.eval_interval else 0) + 1
+    return [
+        iters * args.global_batch_size for iters in (args.train_iters, validations * args.eval_iters, args.eval_iters)
+    ]
+
+
+class _MicroBatches(Dataset):
+    def __init__(self, samples: Any, size: int) -> None:
+        self.samples, self.size = samples, size
+
+    def __getitem__(self, first: int) -> Any:
+        try:
+            return default_collate(
+                [self.samples[index % len(self.samples)] for index in range(first, first + self.size)]
+            )
+        except UserError as error:  # returned, since a worker would bury a raised one in a traceback
+            return error
+
+
+def micro_batches(samples: Any, consumed: int, args: argparse.Namespace) -> Iterator[Any]:
+    """This rank's micro-batches from sample `consumed` on, starting again at the dataset's end.
+
+    Consecutive samples form a micro-batch, and ranks take turns, so every layout sees the same micro-batches.
+    """
+    data, size = parallel_state.get_group("dp"), args.micro_batch_size
+    loader = DataLoader(
+        _MicroBatches(samples, size),
+        batch_size=None,
+        sampler=itertools.count(consumed + data.rank * size, data.size * size),
+        num_workers=2 * device.is_accelerator() if args.num_workers is None else args.num_workers,
+        pin_memory=device.is_accelerator(),
+        generator=torch.Generator(),  # or it would draw from the default one, and a resumed run would differ
+    )
+    for batch in loader:
+        if isinstance(batch, UserError):
+            raise batch
+        yield batch

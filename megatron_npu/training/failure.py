@@ -1,0 +1,110 @@
+"""Stops every rank of a job when any one meets a user's mistake, with one message per console and no traceback.
+
+The rank posts its message in the job's key-value store. The others may be inside a collective that will never end,
+so a thread of theirs watches that key.
+"""
+
+import contextlib
+import os
+import socket
+import sys
+import threading
+import time
+from collections.abc import Iterator
+from datetime import timedelta
+from typing import NoReturn
+
+import torch.distributed as dist
+
+from megatron_npu.errors import USER_ERROR_STATUS, CommunicationError, UserError, print_error
+
+_POLL_SECONDS = 0.5
+_PATIENCE_SECONDS = 15
+_stopping = threading.Lock()
+
+
+def _is_under_torchrun() -> bool:
+    return os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True"
+
+
+def _job_store() -> dist.Store | None:
+    if int(os.environ.get("WORLD_SIZE", 1)) == 1:
+        return None
+    if _is_under_torchrun():  # its store is there even before the process group
+        address = os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])
+        store: dist.Store = dist.TCPStore(*address, is_master=False, timeout=timedelta(seconds=_PATIENCE_SECONDS))
+    elif dist.is_initialized():
+        store = dist.distributed_c10d._get_default_store()
+    else:
+        return None
+    return dist.PrefixStore(f"megatron_npu/failure/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}", store)
+
+
+def _exit(status: int) -> NoReturn:
+    sys.stdout.flush()
+    os._exit(status)  # an orderly exit would wait for collectives that cannot finish
+
+
+def _stop(store: dist.Store, message: str) -> NoReturn:
+    _stopping.acquire()  # never released: the watcher and the main thread may both get here
+    is_told = False
+    try:
+        message = store.compare_set("message", "", message).decode()  # the first one posted
+        console = socket.gethostname() if _is_under_torchrun() else os.environ["RANK"]
+        if store.add(f"printed/{console}", 1) == 1:
+            print_error(message)
+        is_told = True
+        # torchrun kills the rest when one rank exits, so wait until each has had its turn.
+        deadline, stopped = time.monotonic() + _PATIENCE_SECONDS, store.add("stopped", 1)
+        while stopped < int(os.environ["WORLD_SIZE"]) and time.monotonic() < deadline:
+            time.sleep(0.05)
+            stopped = store.add("stopped", 0)
+    except RuntimeError:  # the store has gone with its process
+        if not is_told:
+            print_error(message)
+    _exit(USER_ERROR_STATUS)
+
+
+def _posted(store: dist.Store) -> str | None:
+    return store.get("message").decode() if store.check(["message"]) else None
+
+
+@contextlib.contextmanager
+def watching_other_ranks() -> Iterator[None]:
+    """While this is open, another rank's posted failure stops this one too. Needs the process group."""
+    store, done = _job_store(), threading.Event()
+
+    def watch(store: dist.Store) -> None:
+        with contextlib.suppress(RuntimeError):
+            while not done.wait(_POLL_SECONDS):
+                if message := _posted(store):
+                    _stop(store, message)
+
+    watcher = threading.Thread(target=watch, args=[store], name="failure-watcher", daemon=True)
+    if store is not None:
+        watcher.start()
+    try:
+        yield
+    finally:
+        done.set()
+        if store is not None:
+            watcher.join()
+
+
+@contextlib.contextmanager
+def stopping_all_ranks() -> Iterator[None]:
+    """Turn a UserError on any rank into a message and exit status 2 on all."""
+    try:
+        yield
+    except UserError as error:
+        store = posted = None
+        with contextlib.suppress(RuntimeError):
+            store = _job_store()
+            posted = store and _posted(store)
+        if isinstance(error, CommunicationError) and not posted:
+            print_error(error)  # each rank has its own story to tell
+            _exit(1)
+        if store is None:
+            print_error(error)
+            sys.exit(USER_ERROR_STATUS)
+        _stop(store, str(error))

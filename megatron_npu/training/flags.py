@@ -1,0 +1,112 @@
+"""The options of a run that no config of the library holds."""
+
+import dataclasses
+from typing import Literal
+
+from megatron_npu.options import option
+
+
+@dataclasses.dataclass
+class ModelFlags:
+    seq_length: int | None = option(None, "Tokens in a sample.", least=1)
+    max_position_embeddings: int | None = option(None, "The longest sequence. Default: --seq-length.", least=1)
+    position_embedding_type: Literal["learned_absolute", "rope", "none"] = option("learned_absolute", "Positions.")
+    use_rotary_position_embeddings: bool = option(False, "The same as --position-embedding-type rope.")
+    rotary_base: float = option(10000, "RoPE frequency j is base^(-2j/d).", above=0)
+    rotary_percent: float = option(1.0, "The share of each head's channels that RoPE turns.", least=0, most=1)
+    rotary_seq_len_interpolation_factor: float | None = option(None, "Divides the positions of RoPE.", above=0)
+    group_query_attention: bool = option(False, "Make --num-query-groups count.")
+    swiglu: bool = option(False, "A gated SiLU in each MLP, instead of GELU.")
+    untie_embeddings_and_output_weights: bool = option(False, "Give the output layer a matrix of its own.")
+    make_vocab_size_divisible_by: int = option(128, "Round the vocabulary up to a multiple of this.", least=1)
+    padded_vocab_size: int | None = option(None, "Rows of the embedding, instead of that rounding.", least=1)
+    gradient_accumulation_fusion: bool = option(True, "Do not add dense gradients straight into main_grad.", level=1)
+    recompute_activations: bool = option(False, "The same as --recompute-granularity selective.")
+
+
+@dataclasses.dataclass
+class RunFlags:
+    micro_batch_size: int | None = option(None, "Sequences per forward pass on one data-parallel rank.", least=1)
+    global_batch_size: int | None = option(None, "Sequences per step. Default: micro batch x DP.", least=1)
+    train_iters: int | None = option(None, "The step at which training ends.", least=0)
+    seed: int = option(1234, "Seeds the weights, dropout and the order of samples.", least=0, most=2**32 - 1)
+    eval_interval: int | None = option(None, "Steps between validations. One also ends the run.", least=0)
+    eval_iters: int = option(100, "Global batches per validation or test; 0 turns both off.", least=0)
+    exit_interval: int | None = option(None, "Save and exit at each step that is a multiple of this.", least=1)
+    check_for_nan_in_loss_and_grad: bool = option(True, "Skip a step whose gradients are not finite, and go on.")
+    distributed_backend: Literal["nccl", "hccl", "gloo"] | None = option(None, "The device decides.", inert=True)
+    distributed_timeout_minutes: float = option(10, "How long a rank waits for the others.", above=0)
+    local_rank: int | None = option(None, "Set by torch.distributed.launch.", flags=["--local-rank", "--local_rank"])
+
+
+@dataclasses.dataclass
+class ScheduleFlags:
+    lr_decay_style: Literal["constant", "linear", "cosine", "inverse-square-root", "WSD"] = option(
+        "linear", "The learning rate's curve after warm-up."
+    )
+    lr_decay_iters: int | None = option(None, "The step that reaches --min-lr. Default: --train-iters.", least=1)
+    lr_warmup_iters: int = option(0, "Steps of linear warm-up.", least=0)
+    lr_warmup_fraction: float | None = option(None, "Warm-up as a share of the decay steps.", least=0, most=1)
+    lr_warmup_init: float = option(0.0, "The learning rate that warm-up starts from.", least=0)
+    lr_wsd_decay_iters: int | None = option(None, "Steps of the final decay of WSD.", least=1)
+    lr_wsd_decay_style: Literal["exponential", "linear", "cosine"] = option("exponential", "The curve of that decay.")
+    start_weight_decay: float | None = option(None, "Weight decay at the start. Default: --weight-decay.", least=0)
+    end_weight_decay: float | None = option(None, "Weight decay at the end. Default: --weight-decay.", least=0)
+    weight_decay_incr_style: Literal["constant", "linear", "cosine"] = option("constant", "The curve between them.")
+    use_checkpoint_opt_param_scheduler: bool = option(
+        False,
+        "On resuming, take the schedule from the checkpoint and not from the flags.",
+        flags=["--use-checkpoint-opt_param-scheduler", "--use-checkpoint-opt-param-scheduler"],
+    )
+    override_opt_param_scheduler: bool = option(
+        False,
+        "On resuming, take the schedule from the flags. This is the default.",
+        flags=["--override-opt_param-scheduler", "--override-opt-param-scheduler"],
+    )
+
+
+@dataclasses.dataclass
+class DataFlags:
+    data_path: list[str] | None = option(None, "Prefixes of .bin/.idx pairs, each optionally after a weight.")
+    split: str | None = option(None, "Shares of --data-path for training, validation and test, such as 98,2,0.")
+    train_data_path: list[str] | None = option(None, "As --data-path, for training alone.")
+    valid_data_path: list[str] | None = option(None, "As --data-path, for validation alone.")
+    test_data_path: list[str] | None = option(None, "As --data-path, for the test alone.")
+    mock_data: bool = option(False, "Train on generated tokens.")
+    data_cache_path: str | None = option(None, "The folder for sample indices. Default: beside the data.")
+    reset_position_ids: bool = option(False, "Count positions from 0 again in each document.")
+    reset_attention_mask: bool = option(False, "Let a token attend only within its own document.")
+    eod_mask_loss: bool = option(False, "Take no loss at end-of-document tokens.")
+    num_workers: int | None = option(None, "Loader processes per rank. Default: 2, or 0 on a CPU.", least=0)
+
+
+@dataclasses.dataclass
+class CheckpointFlags:
+    save: str | None = option(None, "The folder for checkpoints. A run resumes from it if it holds one.")
+    save_interval: int | None = option(None, "Steps between checkpoints. One also ends the run.", least=1)
+    load: str | None = option(None, "The checkpoint folder to start from, if --save holds none.")
+    exit_on_missing_checkpoint: bool = option(False, "Stop if there is nothing to load, instead of starting afresh.")
+
+
+@dataclasses.dataclass
+class LogFlags:
+    log_interval: int = option(100, "Steps between log lines.", least=1)
+    log_throughput: bool = option(False, "Put TFLOP/s in the log line under Megatron's name for it.")
+    tensorboard_dir: str | None = option(None, "The folder for TensorBoard: every logged figure, and the expert load.")
+
+
+@dataclasses.dataclass
+class InertFlags:
+    """Flags of Megatron and MindSpeed that only choose between ways to the same result."""
+
+    use_mcore_models: bool = option(False, "There is one model.", inert=True)
+    transformer_impl: Literal["local", "transformer_engine"] | None = option(None, "There is one.", inert=True)
+    use_flash_attn: bool = option(False, "Attention is always fused.", inert=True)
+    use_fused_rmsnorm: bool = option(False, "RMSNorm is always one op.", inert=True)
+    use_fused_swiglu: bool = option(False, "SwiGLU is always one op.", inert=True)
+    use_fused_rotary_pos_emb: bool = option(False, "RoPE is always one op.", inert=True)
+    bias_gelu_fusion: bool = option(True, "Bias and GELU are separate ops.", inert=True)
+    bias_swiglu_fusion: bool = option(True, "Bias and SwiGLU are separate ops.", inert=True)
+    create_attention_mask_in_dataloader: bool = option(True, "A mask is made only when it is needed.", inert=True)
+    initial_loss_scale: float | None = option(None, "bf16 and fp32 need no loss scale.", inert=True)
+    disable_gloo_group: bool = option(False, "No gloo side groups are made.", inert=True)

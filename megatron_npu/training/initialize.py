@@ -1,0 +1,71 @@
+"""Start-up: flags, device, process groups, tokenizer and seeds."""
+
+import argparse
+import os
+import random
+from collections.abc import Sequence
+from datetime import timedelta
+from typing import Any
+
+import numpy as np
+import torch
+import torch.distributed as dist
+
+from megatron_npu.core import device, parallel_state
+from megatron_npu.core.agreement import fail_together
+from megatron_npu.core.rng import model_parallel_cuda_manual_seed
+from megatron_npu.training.arguments import ExtraArgsProvider, parse_args, validate_args
+from megatron_npu.training.global_vars import set_global_variables
+from megatron_npu.training.tokenizer import build_tokenizer
+
+
+def initialize_distributed(timeout_minutes: float = 10, local_rank: int | None = None) -> None:
+    """Join the job that torchrun describes, or be a job of one rank. Keeps a process group that already exists."""
+    if dist.is_initialized():
+        return
+    device.set_device(int(os.environ.get("LOCAL_RANK", local_rank or 0)))
+    backend, timeout = device.distributed_backend(), timedelta(minutes=timeout_minutes)
+    if "WORLD_SIZE" in os.environ and "MASTER_ADDR" in os.environ:
+        dist.init_process_group(backend, timeout=timeout)
+    else:
+        dist.init_process_group(backend, timeout=timeout, store=dist.HashStore(), rank=0, world_size=1)
+
+
+def _world_size() -> int:
+    if dist.is_initialized():
+        return dist.get_world_size()
+    return int(os.environ.get("WORLD_SIZE", 1)) if "MASTER_ADDR" in os.environ else 1
+
+
+def initialize_megatron(
+    extra_args_provider: ExtraArgsProvider | None = None,
+    args_defaults: dict[str, Any] | None = None,
+    argv: Sequence[str] | None = None,
+) -> argparse.Namespace:
+    args = parse_args(extra_args_provider, args_defaults, argv)
+    validate_args(args, _world_size())
+    initialize_distributed(args.distributed_timeout_minutes, args.local_rank)
+    args.rank = dist.get_rank()
+    parallel_state.destroy_model_parallel()
+    parallel_state.initialize_model_parallel(
+        args.tensor_model_parallel_size,
+        args.pipeline_model_parallel_size,
+        context_parallel_size=args.context_parallel_size,
+        expert_model_parallel_size=args.expert_model_parallel_size,
+        expert_tensor_parallel_size=args.expert_tensor_parallel_size,
+        distributed_timeout_minutes=args.distributed_timeout_minutes,
+    )
+    with fail_together():
+        tokenizer = build_tokenizer(args)
+    # Ids must come from the tokenizer, unless the user has asked for an embedding of another size.
+    args.data_vocab_size = args.padded_vocab_size or tokenizer.vocab_size
+    # Not rounded by TP as well, as Megatron does: the extra rows would make the loss depend on the layout.
+    multiple = args.make_vocab_size_divisible_by
+    args.padded_vocab_size = args.padded_vocab_size or -(-tokenizer.vocab_size // multiple) * multiple
+    set_global_variables(args, tokenizer)
+
+    random.seed(args.seed)
+    np.random.seed(args.seed)
+    torch.manual_seed(args.seed)
+    model_parallel_cuda_manual_seed(args.seed)
+    return args

@@ -1,0 +1,90 @@
+"""Megatron's log lines, with our figures after its own."""
+
+import math
+import time
+from datetime import datetime
+
+from megatron_npu.core import device
+from megatron_npu.core.transformer.moe.metrics import MoEMetrics, collect_moe_metrics
+from megatron_npu.training.flops import flops_per_token
+from megatron_npu.training.losses import LossTotals, mean_losses
+from megatron_npu.training.run import Run, StepResult
+from megatron_npu.training.tensorboard import open_board
+from megatron_npu.training.utils import print_rank_last
+
+Field = tuple[str, float, str]  # name, value, format
+
+
+def _expert_health(moe: MoEMetrics) -> list[Field]:
+    return [
+        ("expert load (max/mean)", moe.expert_imbalance, ".2f"),
+        ("rank load (max/mean)", moe.rank_imbalance, ".2f"),
+        ("dropped tokens (%)", 100 * moe.dropped_share, ".2f"),
+        ("idle experts", moe.idle_experts, "d"),
+    ]
+
+
+class Logger:
+    """Every rank must make the same calls; the last one prints."""
+
+    def __init__(self, run: Run) -> None:
+        self.run, self.board = run, open_board(run.args.tensorboard_dir)
+        self.flops_per_token = flops_per_token(run.config, run.args.padded_vocab_size, run.args.seq_length)
+        self._steps: list[StepResult] = []
+        self._seconds = 0.0
+
+    def timed_step(self) -> None:
+        """Train one step, and print a line if one is due. Evaluating and saving do not count in its time."""
+        start = time.perf_counter()
+        self._steps.append(self.run.train_step())
+        is_due = self.run.progress.iteration % self.run.args.log_interval == 0
+        if is_due:
+            device.synchronize()
+        self._seconds += time.perf_counter() - start
+        if is_due:
+            self._log_steps()
+            self._steps, self._seconds = [], 0.0
+
+    def _log_steps(self) -> None:
+        args, progress, last = self.run.args, self.run.progress, self._steps[-1]
+        seconds = self._seconds / len(self._steps)
+        tokens_per_second = args.global_batch_size * args.seq_length / seconds
+        teraflops = tokens_per_second * self.flops_per_token / args.world_size / 1e12
+        losses = mean_losses([step.losses for step in self._steps if not step.is_skipped])
+        moe = collect_moe_metrics(self.run.model, self.run.config)
+        fields: list[Field] = [
+            ("consumed samples", progress.consumed_train_samples, "12d"),
+            ("elapsed time per iteration (ms)", 1000 * seconds, ".1f"),
+            *([("throughput per GPU (TFLOP/s/GPU)", teraflops, ".1f")] if args.log_throughput else []),
+            ("learning rate", last.learning_rate, ".6E"),
+            ("global batch size", args.global_batch_size, "5d"),
+            *((name, value, ".6E") for name, value in {**losses, **(moe.losses if moe else {})}.items()),
+            ("loss scale", self.run.optimizer.get_loss_scale().item(), ".1f"),
+            ("grad norm", last.grad_norm, _seven_digits(last.grad_norm)),
+            ("number of skipped iterations", sum(step.is_skipped for step in self._steps), "3d"),
+            ("number of nan iterations", sum(not math.isfinite(step.grad_norm) for step in self._steps), "3d"),
+            ("tokens/s", tokens_per_second, ".0f"),
+            ("TFLOP/s per device", teraflops, ".3f"),
+            ("peak memory (MiB)", device.peak_memory_bytes() / 2**20, ".0f"),
+            *(_expert_health(moe) if moe else []),
+        ]
+        head = f" [{datetime.now():%Y-%m-%d %H:%M:%S.%f}] iteration {progress.iteration:8d}/{args.train_iters:8d} |"
+        print_rank_last(head + "".join(f" {name}: {value:{form}} |" for name, value, form in fields))
+        if self.board is not None:
+            self.board.write({name: value for name, value, _ in fields}, progress.iteration, moe)
+
+    def log_evaluation(self, steps: list[LossTotals], split: str, is_final: bool) -> None:
+        losses, iteration = mean_losses(steps, by_count=True), self.run.progress.iteration
+        name = "validation" if split == "valid" else split
+        figures = "".join(
+            f"{key} value: {value:.6E} | {key} PPL: {math.exp(min(20, value)):.6E} | " for key, value in losses.items()
+        )
+        print_rank_last(f" validation loss at iteration {iteration}{f' on {name} set' if is_final else ''} | {figures}")
+        if self.board is not None:
+            self.board.write({f"{key} {name}": value for key, value in losses.items()}, iteration)
+
+
+def _seven_digits(value: float) -> str:
+    """A format without an exponent, which readers of Megatron's line do not expect here."""
+    leading_zeros = -math.floor(math.log10(value)) if 0 < value < 1 else 0
+    return f".{6 + leading_zeros}f"

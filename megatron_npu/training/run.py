@@ -1,0 +1,141 @@
+"""A run: its model, optimizer, data and progress, and one step of training or evaluation."""
+
+import argparse
+import dataclasses
+import math
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+
+from megatron_npu.core import device, parallel_state
+from megatron_npu.core.agreement import fail_together
+from megatron_npu.core.distributed import DistributedDataParallel, DistributedDataParallelConfig, finalize_model_grads
+from megatron_npu.core.optimizer import OptimizerConfig, get_megatron_optimizer
+from megatron_npu.core.pipeline_parallel import get_forward_backward_func
+from megatron_npu.core.transformer.module import Float16Module
+from megatron_npu.core.utils import get_model_config
+from megatron_npu.errors import DataError, DivergenceError
+from megatron_npu.options import from_flags
+from megatron_npu.training.data import micro_batches, samples_needed
+from megatron_npu.training.losses import LossTotals, sum_reports
+from megatron_npu.training.schedule import build_scheduler
+
+ModelProvider = Callable[..., torch.nn.Module]
+DatasetsProvider = Callable[[list[int]], Sequence[Any]]
+SPLITS = ("train", "valid", "test")
+
+
+@dataclasses.dataclass
+class Progress:
+    iteration: int = 0
+    consumed_train_samples: int = 0
+    consumed_valid_samples: int = 0
+
+
+@dataclasses.dataclass(frozen=True)
+class StepResult:
+    losses: LossTotals
+    grad_norm: float
+    learning_rate: float
+    is_skipped: bool
+
+
+def build_model(model_provider: ModelProvider, args: argparse.Namespace) -> list[DistributedDataParallel]:
+    """This rank's chunks, on the device and wrapped."""
+    module = model_provider(
+        pre_process=parallel_state.is_pipeline_first_stage(), post_process=parallel_state.is_pipeline_last_stage()
+    ).to(device.current_device())
+    config = get_model_config(module)
+    if args.bf16:
+        module = Float16Module(config, module)
+    ddp_config = from_flags(DistributedDataParallelConfig, args, grad_reduce_in_fp32=True)
+    return [DistributedDataParallel(config, ddp_config, module)]
+
+
+class Run:
+    def __init__(
+        self,
+        args: argparse.Namespace,
+        datasets_provider: DatasetsProvider,
+        model_provider: ModelProvider,
+        forward_step_func: Callable[..., Any],
+    ) -> None:
+        self.args, self.forward_step_func, self.progress = args, forward_step_func, Progress()
+        self.forward_backward = get_forward_backward_func()
+        # The data comes first: its mistakes are the commonest, and a large model takes minutes to build.
+        self.datasets = dict(zip(SPLITS, datasets_provider(samples_needed(args)), strict=True))
+        self._check_training_data()
+        self._iterators: dict[str, list[Iterator[Any] | None]] = {}
+        self.model = build_model(model_provider, args)
+        self.config = get_model_config(self.model[0])
+        optimizer_config = from_flags(OptimizerConfig, args, bf16=args.bf16, params_dtype=args.params_dtype)
+        self.optimizer = get_megatron_optimizer(optimizer_config, self.model)
+        self.scheduler = build_scheduler(self.optimizer, args)
+        self.config.finalize_model_grads_func = finalize_model_grads
+        self.config.grad_scale_func = self.optimizer.scale_loss
+
+    def _check_training_data(self) -> None:
+        samples, needed = self.datasets["train"], samples_needed(self.args)[0]
+        with fail_together():
+            if needed and (found := 0 if samples is None else len(samples)) < needed:
+                raise DataError(
+                    f"training needs {needed} samples and the data gives {found}; give training a share in --split, "
+                    "put weights in --data-path so that a blend may repeat, or lower --train-iters"
+                )
+
+    def _run_micro_batches(self, split: str, forward_only: bool) -> LossTotals:
+        args = self.args
+        if split not in self._iterators:  # not before now, since a checkpoint may have moved the position
+            consumed = getattr(self.progress, f"consumed_{split}_samples", 0)
+            self._iterators[split] = [micro_batches(self.datasets[split], consumed, args) for _ in self.model]
+        reports = self.forward_backward(
+            forward_step_func=self.forward_step_func,
+            data_iterator=self._iterators[split],
+            model=self.model,
+            num_microbatches=args.num_microbatches,
+            seq_length=args.seq_length,
+            micro_batch_size=args.micro_batch_size,
+            forward_only=forward_only,
+        )
+        return sum_reports(reports)
+
+    def train_step(self) -> StepResult:
+        args, progress = self.args, self.progress
+        args.curr_iteration = progress.iteration
+        self.optimizer.zero_grad()
+        losses, learning_rate = self._run_micro_batches("train", forward_only=False), self.scheduler.get_lr()
+        if args.check_for_nan_in_loss_and_grad:
+            with fail_together():
+                for name, (total, _) in losses.items():
+                    self._require_finite(f"the {name} on rank {args.rank}", total.item())
+        is_updated, grad_norm, _ = self.optimizer.step()
+        if args.check_for_nan_in_loss_and_grad:
+            self._require_finite("the gradient norm", grad_norm)
+        if is_updated:
+            self.scheduler.step(args.global_batch_size)
+        progress.iteration += 1
+        progress.consumed_train_samples += args.global_batch_size
+        return StepResult(losses, grad_norm, learning_rate, not is_updated)
+
+    def _require_finite(self, what: str, value: float) -> None:
+        if not math.isfinite(value):
+            first = self.progress.consumed_train_samples
+            raise DivergenceError(
+                f"{what} is {'NaN' if math.isnan(value) else 'infinite, not finite'} at iteration "
+                f"{self.progress.iteration + 1} (samples {first} to {first + self.args.global_batch_size - 1}). That "
+                "step was not applied. Resume from the last checkpoint with a lower --lr or a longer warm-up, or pass "
+                "--no-check-for-nan-in-loss-and-grad to skip such steps"
+            )
+
+    @torch.no_grad()
+    def evaluate(self, split: str) -> list[LossTotals]:
+        """The losses of `--eval-iters` global batches."""
+        for chunk in self.model:
+            chunk.eval()
+        results = [self._run_micro_batches(split, forward_only=True) for _ in range(self.args.eval_iters)]
+        for chunk in self.model:
+            chunk.train()
+        if split == "valid":
+            self.progress.consumed_valid_samples += self.args.eval_iters * self.args.global_batch_size
+        return results

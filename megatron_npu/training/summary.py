@@ -1,0 +1,67 @@
+"""What a run says about itself before its first step."""
+
+import math
+
+import torch
+
+from megatron_npu import __version__
+from megatron_npu.core import collectives, device, parallel_state
+from megatron_npu.core.features import FeatureConfig
+from megatron_npu.core.sharding import sharding_of
+from megatron_npu.options import flags_of, options_of
+from megatron_npu.training.arguments import OPTION_GROUPS, inert_flags
+from megatron_npu.training.run import Run
+
+_SWITCHES = (
+    *("sequence_parallel", "moe_grouped_gemm", "moe_shared_expert_overlap", "moe_layer_recompute"),
+    *("recompute_granularity", "overlap_grad_reduce"),
+)
+
+
+def _count_parameters(run: Run) -> tuple[int, int]:
+    """In the whole model, and in its routed experts."""
+    counts = [0, 0]
+    for sharding in (sharding_of(param) for chunk in run.model for param in chunk.parameters()):
+        if not any(sharding.replica_id):
+            counts[sharding.is_expert] += sum(math.prod(box.shape) for box in sharding.boxes)
+    totals = collectives.all_reduce(device.to_device(torch.tensor(counts)), collectives.world()).wait().tolist()
+    return sum(totals), totals[1]
+
+
+def _active_features(run: Run) -> list[str]:
+    names = {*_SWITCHES, *(field.name for field, spec in options_of(FeatureConfig) if not spec.inert)}
+    fields = {field.name: field for group in OPTION_GROUPS for field, _ in options_of(group) if field.name in names}
+    given = [(field, value) for name, field in fields.items() if (value := getattr(run.args, name)) != field.default]
+    return [flags_of(field)[0] + ("" if isinstance(value, bool) else f" {value}") for field, value in given]
+
+
+def describe_run(run: Run) -> str:
+    """Every rank must call this."""
+    args, layout = run.args, parallel_state.get_topology()
+    total, in_experts = _count_parameters(run)
+    model = f"{args.num_layers} layers, hidden {args.hidden_size}, vocabulary {args.padded_vocab_size}, "
+    model += f"{total:,} parameters"
+    sizes = f"TP={layout.tp} PP={layout.pp} CP={layout.cp} DP={layout.dp}"
+    if args.num_moe_experts:
+        active = total - in_experts + in_experts * args.moe_router_topk // args.num_moe_experts
+        model += f" ({active:,} active); top-{args.moe_router_topk} of {args.num_moe_experts} experts"
+        sizes += f" EP={layout.ep} expert-TP={layout.etp} expert-DP={layout.edp}"
+        sizes += f"; {args.moe_token_dispatcher_type} dispatcher"
+    rows = [
+        (
+            "device",
+            f"{layout.world_size} x {device.device_type()}, {device.device_name()}, {device.distributed_backend()}",
+        ),
+        ("layout", sizes),
+        ("model", model),
+        ("precision", "bf16, with fp32 gradients and master weights" if args.bf16 else "fp32"),
+        (
+            "batch",
+            f"{args.global_batch_size} x {args.seq_length} tokens, in {args.num_microbatches} micro-batches per rank",
+        ),
+        ("features", " ".join(_active_features(run)) or "none"),
+        *([("no effect", " ".join(inert))] if (inert := inert_flags(args)) else []),
+        *(("warning", notice) for notice in args.notices),
+    ]
+    heading = f"megatron_npu {__version__} on torch {torch.__version__}"
+    return heading + "".join(f"\n  {name + ':':<11}{text}" for name, text in rows)

@@ -1,0 +1,122 @@
+"""Training steps of a GPT on some layout, against the plain reference: losses, every gradient, norm and weights."""
+
+import functools
+
+import pytest
+import torch
+
+from megatron_npu.core import parallel_state
+from megatron_npu.core.distributed import DistributedDataParallel, DistributedDataParallelConfig, finalize_model_grads
+from megatron_npu.core.optimizer import OptimizerConfig, get_megatron_optimizer
+from megatron_npu.core.pipeline_parallel import get_forward_backward_func
+from megatron_npu.core.transformer.moe.metrics import collect_moe_metrics
+from megatron_npu.training.gpt import loss_func
+from megatron_npu.training.losses import mean_losses, sum_reports
+from tests import reference
+from tests.models import (
+    LENGTH,
+    VOCABULARY,
+    assert_shards_equal,
+    grads_of,
+    main_grad,
+    randomize,
+    tiny_config,
+    tiny_gpt,
+    use_layout,
+)
+
+MICRO_BATCH = 2
+# A large epsilon keeps Adam from magnifying the rounding of gradients near zero.
+ADAM = {"lr": 0.01, "weight_decay": 0.1, "adam_eps": 1e-2, "clip_grad": 0.2}
+
+
+def micro_batches(count, seed):
+    generator = torch.Generator().manual_seed(seed)
+    tokens, labels = torch.randint(VOCABULARY, (2, count, MICRO_BATCH, LENGTH), generator=generator)
+    masks = (torch.rand(count, MICRO_BATCH, LENGTH, generator=generator) > 0.3).float()
+    positions = torch.arange(LENGTH).expand(MICRO_BATCH, -1)
+    return [
+        {"tokens": tokens[i], "labels": labels[i], "loss_mask": masks[i], "position_ids": positions}
+        for i in range(count)
+    ]
+
+
+def forward_step(data_iterator, model):
+    batch = next(data_iterator)
+    output = model(batch["tokens"], batch["position_ids"], batch.get("attention_mask"), labels=batch["labels"])
+    return output, functools.partial(loss_func, batch["loss_mask"])
+
+
+def reference_step(weights, config, batches, rotary_percent):
+    """Leaves the gradients on `weights`. Returns what should be logged, and the load of each MoE layer."""
+    all_tokens = sum(batch["loss_mask"].sum() for batch in batches)
+    logged, load = {"lm loss": 0.0}, 0
+    for batch in batches:
+        inputs = batch["tokens"], batch["labels"], batch.get("attention_mask"), batch["position_ids"]
+        losses, routings = reference.gpt(weights, config, *inputs, rotary_percent)
+        total = (losses * batch["loss_mask"]).sum()
+        extra = sum(reference.weighted_router_loss(router_losses, config) for router_losses, _ in routings)
+        if config.calculate_per_token_loss:
+            ((total + extra * losses.numel()) / all_tokens).backward()
+        else:
+            ((total / batch["loss_mask"].sum() + extra) / len(batches)).backward()
+        logged["lm loss"] += total.item() / all_tokens.item()
+        for name, loss in (item for router_losses, _ in routings for item in router_losses.items()):
+            logged[name] = logged.get(name, 0) + loss.item() / len(routings) / len(batches)
+        load = load + torch.stack([counts for _, counts in routings]) if routings else None
+    return logged, load
+
+
+def reference_optimizer(weights):
+    trained = [whole for name, whole in weights.items() if not name.endswith("expert_bias")]
+    groups = [
+        {"params": [whole for whole in trained if whole.dim() > 1], "weight_decay": ADAM["weight_decay"]},
+        {"params": [whole for whole in trained if whole.dim() == 1], "weight_decay": 0},
+    ]
+    return trained, torch.optim.AdamW(groups, lr=ADAM["lr"], eps=ADAM["adam_eps"], foreach=False)
+
+
+def check_training(settings, model_options=None, ddp_options=None, global_micro_batches=4, steps=2):
+    """Run on every rank."""
+    config = tiny_config(**settings, finalize_model_grads_func=finalize_model_grads)
+    use_layout(config)
+    modules = [tiny_gpt(config, **(model_options or {}))]
+    weights = randomize(modules)
+    ddp_config = DistributedDataParallelConfig(**(ddp_options or {}))
+    model = [DistributedDataParallel(config, ddp_config, module) for module in modules]
+    optimizer = get_megatron_optimizer(OptimizerConfig(**ADAM), model)
+    trained, plain_optimizer = reference_optimizer(weights)
+    data = parallel_state.get_group("dp")
+
+    for step in range(steps):
+        batches = micro_batches(global_micro_batches, seed=step)
+        plain_optimizer.zero_grad()
+        logged, load = reference_step(weights, config, batches, (model_options or {}).get("rotary_percent", 1.0))
+        optimizer.zero_grad()
+        reports = get_forward_backward_func()(
+            forward_step_func=forward_step,
+            data_iterator=[iter(batches[data.rank :: data.size]) for _ in model],
+            model=model,
+            num_microbatches=len(batches) // data.size,
+            seq_length=LENGTH,
+            micro_batch_size=MICRO_BATCH,
+        )
+        tolerance = 1e-5 * 10**step  # the weights have drifted by their own rounding
+        assert sum(assert_shards_equal(module, grads_of(weights), main_grad, tolerance) for module in modules)
+        lm_loss = {"lm loss": logged.pop("lm loss")}
+        if parallel_state.is_pipeline_last_stage(ignore_virtual=True):
+            assert mean_losses([sum_reports(reports)]) == pytest.approx(lm_loss, rel=1e-5)
+        if load is not None:
+            metrics = collect_moe_metrics(model, config)
+            assert metrics.losses == pytest.approx(logged, rel=1e-5)
+            assert metrics.load.tolist() == load.tolist()
+
+        norm = torch.nn.utils.clip_grad_norm_(trained, ADAM["clip_grad"]).item()
+        assert norm > ADAM["clip_grad"]
+        plain_optimizer.step()
+        biases = sorted(name for name in weights if name.endswith("expert_bias"))
+        for name, counts in zip(biases, load if biases else [], strict=True):
+            weights[name].data += config.moe_router_bias_update_rate * (counts.mean() - counts).sign()
+        assert optimizer.step()[:2] == (True, pytest.approx(norm, rel=1e-5))
+        for module in modules:
+            assert_shards_equal(module, weights, torch.Tensor.detach)

@@ -1,0 +1,158 @@
+"""A plain serial GPT and MoE layer, written from the formulas with autograd alone. It shares no code with the package.
+
+Weights are a dict under the global names, in [out, in] orientation, with the experts stacked on a first axis.
+"""
+
+import math
+
+import torch
+import torch.nn.functional as F
+
+
+def under(prefix, weights):
+    return {name.removeprefix(prefix): value for name, value in weights.items() if name.startswith(prefix)}
+
+
+def norm(x, weights, name, config):
+    if config.normalization == "LayerNorm":
+        x = x - x.mean(-1, keepdim=True)
+    scaled = x / (x.square().mean(-1, keepdim=True) + config.layernorm_epsilon).sqrt() * weights[f"{name}.weight"]
+    return scaled + weights.get(f"{name}.bias", 0)
+
+
+def linear(x, weights, name):
+    return x @ weights[f"{name}.weight"].T + weights.get(f"{name}.bias", 0)
+
+
+def mlp(x, weights, config):
+    inner = linear(x, weights, "linear_fc1")
+    if config.gated_linear_unit:
+        gate, up = inner.chunk(2, -1)
+        return linear(config.activation_func(gate) * up, weights, "linear_fc2")
+    return linear(config.activation_func(inner), weights, "linear_fc2")
+
+
+def rope(x, percent=1.0, base=10000):
+    half = int(x.shape[-1] * percent) // 2
+    angles = (torch.arange(len(x))[:, None] * base ** (-torch.arange(half) / half))[:, None, None]
+    low, high, rest = x[..., :half], x[..., half : 2 * half], x[..., 2 * half :]
+    return torch.cat([low * angles.cos() - high * angles.sin(), high * angles.cos() + low * angles.sin(), rest], -1)
+
+
+def attention(x, weights, config, mask, rotary_percent):
+    length, batch, _ = x.shape
+    per_group = config.num_attention_heads // config.num_query_groups
+    mixed = linear(x, weights, "linear_qkv").view(length, batch, config.num_query_groups, per_group + 2, -1)
+    query = mixed[:, :, :, :per_group].flatten(2, 3)
+    key, value = (mixed[:, :, :, index].repeat_interleave(per_group, 2) for index in (-2, -1))
+    if config.qk_layernorm:
+        query, key = norm(query, weights, "q_layernorm", config), norm(key, weights, "k_layernorm", config)
+    if rotary_percent:
+        query, key = rope(query, rotary_percent), rope(key, rotary_percent)
+    scores = torch.einsum("sbnd,tbnd->bnst", query, key) / math.sqrt(config.kv_channels)
+    hidden = torch.ones(length, length, dtype=torch.bool).triu(1) if mask is None else mask
+    context = torch.einsum("bnst,tbnd->sbnd", scores.masked_fill(hidden, -torch.inf).softmax(-1), value)
+    return linear(context.flatten(2), weights, "linear_proj")
+
+
+def choose(logits, bias, config):
+    """One token's experts and their weights."""
+    topk, is_sigmoid = config.moe_router_topk, config.moe_router_score_function == "sigmoid"
+    scores = logits.sigmoid() if is_sigmoid else logits.softmax(0) if config.moe_router_pre_softmax else logits
+    merit = (scores + bias).tolist()
+    allowed = range(len(merit))
+    if config.moe_router_group_topk:
+        size, best = len(merit) // config.moe_router_num_groups, topk // config.moe_router_group_topk
+        groups = [range(first, first + size) for first in range(0, len(merit), size)]
+        groups.sort(key=lambda group: -sum(sorted(merit[e] for e in group)[-best:]))
+        allowed = [expert for group in groups[: config.moe_router_group_topk] for expert in group]
+    experts = sorted(allowed, key=lambda expert: -merit[expert])[:topk]
+    weights = scores[experts]
+    if not is_sigmoid and not config.moe_router_pre_softmax:
+        weights = weights.softmax(0)
+    elif topk > 1 and (is_sigmoid or config.features.norm_topk_prob):
+        weights = weights / weights.sum()
+    return dict(zip(experts, weights * (config.moe_router_topk_scaling_factor or 1), strict=True))
+
+
+def drop_beyond_capacity(choices, config):
+    capacity = math.ceil(
+        len(choices) * config.moe_router_topk / config.num_moe_experts * config.moe_expert_capacity_factor
+    )
+    for expert in range(config.num_moe_experts):
+        queue = [choice for choice in choices if expert in choice]
+        if config.moe_token_drop_policy == "probs":
+            queue.sort(key=lambda choice: -choice[expert].item())
+        for choice in queue[capacity:]:
+            del choice[expert]
+
+
+def as_map(choices, config):
+    rows = [[float(expert in choice) for expert in range(config.num_moe_experts)] for choice in choices]
+    return torch.tensor(rows).view(-1, config.num_moe_experts)
+
+
+def router_losses(logits, chosen, kept, batch, config):
+    experts, topk, losses = config.num_moe_experts, config.moe_router_topk, {}
+    if config.moe_router_score_function == "softmax":
+        scores = logits.softmax(-1)
+    else:
+        scores = logits.sigmoid() / (logits.sigmoid().sum(-1, keepdim=True) if topk > 1 else 1)
+    if config.moe_aux_loss_coeff and config.moe_router_load_balancing_type == "aux_loss":
+        losses["load_balancing_loss"] = experts / topk * (scores.mean(0) * chosen.mean(0)).sum()
+    if config.moe_aux_loss_coeff and config.moe_router_load_balancing_type == "seq_aux_loss":
+        per_sequence = [(scores[b::batch].mean(0) * kept[b::batch].mean(0)).sum() for b in range(batch)]
+        losses["load_balancing_loss"] = experts / topk * sum(per_sequence) / batch
+    if config.moe_z_loss_coeff:
+        losses["z_loss"] = logits.logsumexp(-1).square().mean()
+    return losses
+
+
+def weighted_router_loss(losses, config):
+    weights = {"load_balancing_loss": config.moe_aux_loss_coeff, "z_loss": config.moe_z_loss_coeff}
+    return sum(weights[name] * loss for name, loss in losses.items())
+
+
+def moe(x, weights, config):
+    """[s, b, h] -> the output, the router's losses without coefficients, and the rows that each expert kept."""
+    tokens = x.flatten(0, 1)
+    logits = tokens @ weights["router.weight"].T
+    choices = [choose(row, weights.get("router.expert_bias", 0), config) for row in logits]
+    chosen = as_map(choices, config)
+    if config.moe_expert_capacity_factor:
+        drop_beyond_capacity(choices, config)
+    kept, output = as_map(choices, config), torch.zeros_like(tokens)
+    for expert in range(config.num_moe_experts):
+        own = {name: value[expert] for name, value in under("experts.experts.", weights).items()}
+        scale = torch.stack([choice.get(expert, torch.zeros(())) for choice in choices] + [torch.zeros(())])[:-1, None]
+        output = output + (
+            mlp(tokens * scale, own, config) if config.moe_apply_probs_on_input else scale * mlp(tokens, own, config)
+        )
+    if shared := under("shared_experts.", weights):
+        gate = (tokens @ shared["gate_weight"].T).sigmoid() if "gate_weight" in shared else 1
+        output = output + gate * mlp(tokens, shared, config)
+    losses = router_losses(logits, chosen, kept, x.shape[1], config) if len(tokens) else {}
+    return output.view_as(x), losses, kept.sum(0)
+
+
+def gpt(weights, config, tokens, labels, mask=None, position_ids=None, rotary_percent=1.0):
+    """The loss per token [b, s], and for each MoE layer what `moe` gives beside its output."""
+    x = weights["embedding.word_embeddings.weight"][tokens]
+    if (positions := weights.get("embedding.position_embeddings.weight")) is not None:
+        x, rotary_percent = x + positions[torch.arange(tokens.shape[1]) if position_ids is None else position_ids], 0
+    x, routings = x.transpose(0, 1), []
+    for index in range(config.num_layers):
+        if not (layer := under(f"decoder.layers.{index}.", weights)):
+            continue
+        normed = norm(x, layer, "input_layernorm", config)
+        x = x + attention(normed, under("self_attention.", layer), config, mask, rotary_percent)
+        normed = norm(x, layer, "pre_mlp_layernorm", config)
+        if "mlp.router.weight" in layer:
+            output, *routing = moe(normed, under("mlp.", layer), config)
+            x = x + output
+            routings.append(routing)
+        else:
+            x = x + mlp(normed, under("mlp.", layer), config)
+    head = weights.get("output_layer.weight", weights["embedding.word_embeddings.weight"])
+    logits = norm(x, weights, "decoder.final_layernorm", config) @ head.T
+    return F.cross_entropy(logits.permute(1, 2, 0), labels, reduction="none"), routings
