@@ -1,6 +1,7 @@
 """The only module that knows whether we run on an NPU, a GPU or a CPU."""
 
 import contextlib
+import ctypes
 import functools
 import importlib
 import importlib.util
@@ -146,6 +147,14 @@ def generator_at(state: torch.Tensor, kind: str | None = None) -> Iterator[torch
 def seeded_state(seed: int, kind: str | None = None) -> torch.Tensor:
     with generator_at(default_generator(kind).get_state(), kind) as generator:
         return generator.manual_seed(seed).get_state()
+
+
+def keep_freed_memory() -> None:
+    """On a CPU, have glibc reuse large blocks as an accelerator's allocator does, not fault them in afresh."""
+    if not is_accelerator() and platform.libc_ver()[0] == "glibc":
+        trim_threshold, mmap_threshold, libc = -1, -3, ctypes.CDLL(None)
+        libc.mallopt(trim_threshold, 2**30)
+        libc.mallopt(mmap_threshold, 2**26)
 
 
 def peak_memory_bytes() -> int:

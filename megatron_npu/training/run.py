@@ -74,6 +74,7 @@ class Run:
         self.scheduler = build_scheduler(self.optimizer, args)
         self.config.finalize_model_grads_func = finalize_model_grads
         self.config.grad_scale_func = self.optimizer.scale_loss
+        device.keep_freed_memory()  # not earlier, so that what set-up has freed goes back to the system
 
     def _check_training_data(self) -> None:
         samples, needed = self.datasets["train"], samples_needed(self.args)[0]

@@ -11,6 +11,8 @@ from torch import Tensor
 from megatron_npu.core import device
 from megatron_npu.core.ops.matmul import add_matmul_, matmul
 
+_FEW_ROWS = 384
+
 
 @dataclasses.dataclass
 class RowGroups:
@@ -59,8 +61,35 @@ def _kernel_takes(rows: Tensor, weights: Tensor) -> bool:
     )
 
 
+def _two_of(tensor: Tensor, first: int, second: int, length: int | None = None) -> Tensor:
+    """`tensor[[first, second]]`, or the windows of `length` that start there, without a copy."""
+    one = tensor[first] if length is None else tensor[first : first + length]
+    return one.as_strided((2, *one.shape), ((second - first) * tensor.stride(0), *one.stride()))
+
+
+def _in_pairs(rows: Tensor, weights: Tensor, groups: RowGroups) -> Tensor:
+    """Two experts of similar load per call: CPU threads share one small product badly, and two of them well."""
+    product = rows.new_empty(len(rows), weights.shape[2])
+    waiting = sorted(groups.occupied(), key=lambda item: item[1].stop - item[1].start)
+    while waiting:
+        expert, own = waiting.pop()
+        length = own.stop - own.start
+        if not waiting or length > _FEW_ROWS or waiting[-1][1].stop - waiting[-1][1].start < 0.8 * length:
+            torch.mm(rows[own], weights[expert], out=product[own])
+            continue
+        (first, first_rows), (second, second_rows) = sorted([(expert, own), waiting.pop()])
+        # The shorter window reaches into its neighbours' rows, whose results are dropped.
+        starts = first_rows.start, min(second_rows.start, len(rows) - length)
+        both = torch.bmm(_two_of(rows, *starts, length), _two_of(weights, first, second))
+        for result, start, wanted in zip(both, starts, (first_rows, second_rows), strict=True):
+            product[wanted] = result[wanted.start - start : wanted.stop - start]
+    return product
+
+
 def grouped_matmul(rows: Tensor, weights: Tensor, groups: RowGroups) -> Tensor:
     """[rows, K] x [experts, K, N] -> [rows, N]. `weights` may be a transposed view."""
+    if rows.is_cpu and rows.dtype == torch.float32 and torch.get_num_threads() > 1:
+        return _in_pairs(rows, weights, groups)
     if _kernel_takes(rows, weights):
         return torch.nn.functional.grouped_mm(rows, weights, offs=groups.ends)
     product = rows.new_empty(len(rows), weights.shape[2])

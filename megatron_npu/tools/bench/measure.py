@@ -1,0 +1,81 @@
+"""Taking turns at being timed, and printing the outcome."""
+
+import dataclasses
+import statistics
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from typing import TypeVar
+
+import torch
+
+from megatron_npu.core import device
+from megatron_npu.core.ops.matmul import matmul
+from megatron_npu.errors import raise_config_problems
+from megatron_npu.options import FlagParser, from_flags, option, value_problems
+
+Side = TypeVar("Side", bound=Hashable)
+Flags = TypeVar("Flags")
+
+
+@dataclasses.dataclass
+class BenchFlags:
+    rounds: int = option(5, "Timed rounds of each side.", least=1)
+    bf16: bool = option(False, "Use bf16 on a CPU too. An accelerator always does.")
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return torch.bfloat16 if self.bf16 or device.is_accelerator() else torch.float32
+
+    def heading(self, ranks: int, threads: int) -> str:
+        dtype = str(self.dtype).removeprefix("torch.")
+        place = f"{device.device_name()}, {dtype}, torch {torch.__version__}"
+        return f"{place}; {ranks} x {threads} threads; the fastest of {self.rounds} alternating rounds"
+
+
+def parse_bench_flags(flags_class: type[Flags], name: str, description: str | None, argv: Sequence[str]) -> Flags:
+    parser = FlagParser(f"megatron-npu bench {name}", description)
+    parser.add_options(flags_class, "benchmark")
+    flags = from_flags(flags_class, parser.parse_flags(argv))
+    raise_config_problems(value_problems(flags))
+    return flags
+
+
+@dataclasses.dataclass(frozen=True)
+class Timing:
+    rounds: list[float]
+
+    @property
+    def best(self) -> float:
+        return min(self.rounds)
+
+    @property
+    def spread(self) -> str:
+        """How far the median round lies above the fastest."""
+        return f"{statistics.median(self.rounds) / self.best - 1:.0%}"
+
+
+def alternate(sides: Mapping[Side, Callable[[], float]], rounds: int) -> dict[Side, Timing]:
+    """Each side returns its seconds. One untimed round warms up; taking turns spreads the machine's noise evenly."""
+    table = [{name: side() for name, side in sides.items()} for _ in range(rounds + 1)][1:]
+    return {name: Timing([row[name] for row in table]) for name in sides}
+
+
+class LargeMatmul:
+    """The limit: no step runs its arithmetic faster than this."""
+
+    def __init__(self, dtype: torch.dtype) -> None:
+        size = 8192 if device.is_accelerator() else 2048
+        self.left, self.right, self.out = torch.randn(3, size, size, dtype=dtype, device=device.current_device())
+
+    def step(self) -> float:
+        """Returns its FLOPs."""
+        for _ in range(4):
+            matmul(self.left, self.right, out=self.out)
+        return 4 * 2.0 * len(self.left) ** 3
+
+
+def print_table(rows: Sequence[Sequence[str]]) -> None:
+    """The first row is the header."""
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    for row in rows:
+        cells = [row[0].ljust(widths[0]), *(cell.rjust(width) for cell, width in zip(row[1:], widths[1:], strict=True))]
+        print("  ".join(cells), flush=True)

@@ -1,0 +1,162 @@
+"""Time one MoE layer, forward and backward, with and without --moe-alltoall-overlap-comm."""
+
+import dataclasses
+import functools
+import importlib.util
+import sys
+import warnings
+from collections.abc import Sequence
+from typing import Any, Literal
+
+import torch
+import torch.distributed as dist
+
+from megatron_npu.core import FeatureConfig, device, parallel_state
+from megatron_npu.core.distributed import DistributedDataParallel, DistributedDataParallelConfig
+from megatron_npu.core.rng import model_parallel_cuda_manual_seed
+from megatron_npu.core.transformer.moe.moe_layer import MoELayer
+from megatron_npu.errors import ConfigError
+from megatron_npu.options import option
+from megatron_npu.tools.bench import slow_link, timeline
+from megatron_npu.tools.bench.experts import moe_config
+from megatron_npu.tools.bench.measure import BenchFlags, Timing, alternate, parse_bench_flags, print_table
+from megatron_npu.tools.bench.team import Team
+from megatron_npu.tools.bench.workloads import Workload, workload_named
+
+_CPU_LAYER = Workload(experts=16, expert_width=1024, length=2048, micro_batch=1)
+
+
+@dataclasses.dataclass
+class OverlapFlags(BenchFlags):
+    model: Literal["qwen3-30b-a3b", "tiny"] | None = option(None, "Default: qwen3-30b-a3b, or a small layer on a CPU.")
+    ranks: int = option(2, "Expert-parallel ranks.", least=2)
+    moe_overlap_groups: int | None = option(None, "As for `pretrain`.", least=1)
+    zero_memory: bool = option(False, "Compare the levels of --moe-zero-memory with recomputing the layer instead.")
+    timeline: str | None = option(None, "Only trace one pass each way on a CPU, and draw both into this image file.")
+
+
+@dataclasses.dataclass(frozen=True)
+class Case:
+    dispatcher: str = "alltoall"
+    shared: bool = False
+    overlap: bool = True
+    zero_memory: Literal["disable", "level0", "level1"] = "disable"
+    recompute: bool = False
+
+
+class _Layers:
+    """One rank's layer for each case, all on the same weights and tokens."""
+
+    def __init__(self, work: Workload, flags: OverlapFlags) -> None:
+        parallel_state.initialize_model_parallel(expert_model_parallel_size=flags.ranks)
+        torch.manual_seed(dist.get_rank())
+        self.work, self.flags = work, flags
+        shape = (2, work.length, work.micro_batch, work.hidden)
+        self.tokens, self.grad = torch.randn(shape, dtype=flags.dtype, device=device.current_device())
+        self.layers: dict[Case, DistributedDataParallel] = {}
+
+    def _build(self, case: Case) -> DistributedDataParallel:
+        features = FeatureConfig(
+            gemm_gradient_accumulation_fusion=True,
+            moe_alltoall_overlap_comm=case.overlap,
+            moe_overlap_groups=self.flags.moe_overlap_groups if case.overlap else None,
+            moe_permutation_async_comm=True,
+            moe_zero_memory=case.zero_memory,
+            n_shared_experts=int(case.shared),
+        )
+        settings = {"moe_token_dispatcher_type": case.dispatcher, "moe_layer_recompute": case.recompute}
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", ".*turns on --moe-shared-expert-overlap")
+            layout = {"expert_model_parallel_size": self.flags.ranks, "moe_grouped_gemm": True}
+            config = moe_config(self.work, self.flags.dtype, features, **layout, **settings)
+        model_parallel_cuda_manual_seed(0)
+        return DistributedDataParallel(config, DistributedDataParallelConfig(), MoELayer(config))
+
+    def step(self, case: Case) -> None:
+        if case not in self.layers:
+            self.layers[case] = self._build(case)
+        output, _ = self.layers[case](self.tokens.detach().requires_grad_())
+        with torch.profiler.record_function(timeline.BACKWARD):
+            output.backward(self.grad)
+
+    def forget(self) -> None:
+        self.layers.clear()
+
+    def trace(self, case: Case) -> timeline.Trace:
+        return timeline.record(functools.partial(self.step, case))
+
+
+class _Bench:
+    def __init__(self, team: Team, link: slow_link.Link | None, flags: OverlapFlags) -> None:
+        self.team, self.link, self.flags = team, link, flags
+
+    def _time(self, case: Case, is_slow: bool, method: str = "step") -> float:
+        if self.link is not None:
+            self.link.set_slow(is_slow)
+        return self.team.time(method, case)
+
+    def compare(self, sides: dict[Any, tuple[Case, bool]]) -> dict[Any, Timing]:
+        timers = {name: functools.partial(self._time, *side) for name, side in sides.items()}
+        timings = alternate(timers, self.flags.rounds)
+        self.team.time("forget")
+        return timings
+
+    def hidden_share(self) -> None:
+        slow_columns = ["off, slow", "on, slow", "hidden"] if self.link else []
+        rows = [["seconds (spread)", "off", "on", "on/off", *slow_columns]]
+        for base in (Case(name, shared) for name in ("alltoall", "alltoall_seq") for shared in (False, True)):
+            sides = [(on, slow) for slow in ((False, True) if self.link else (False,)) for on in (False, True)]
+            times = self.compare({(on, slow): (dataclasses.replace(base, overlap=on), slow) for on, slow in sides})
+            off, on, *slow = (timing.best for timing in times.values())
+            cells = [_cell(timing) for timing in times.values()]
+            name = base.dispatcher + (", shared expert" if base.shared else "")
+            hidden = [f"{1 - (slow[1] - off) / (slow[0] - off):.0%}"] if slow else []
+            rows.append([name, *cells[:2], f"{on / off:.2f}x", *cells[2:], *hidden])
+        print_table(rows)
+
+    def zero_memory(self) -> None:
+        cases = {
+            "keep everything": Case(),
+            "level0": Case(zero_memory="level0"),
+            "level1": Case(zero_memory="level1"),
+            "recompute the layer": Case(recompute=True),
+        }
+        times = self.compare({name: (case, False) for name, case in cases.items()})
+        slowest = times["recompute the layer"].best
+        rows = [[name, _cell(timing), f"{timing.best / slowest:.2f}x"] for name, timing in times.items()]
+        print_table([["", "seconds (spread)", "over recompute"], *rows])
+
+    def draw(self, path: str) -> None:
+        traces = {}
+        for title, case in {"overlap off": Case(overlap=False), "overlap on": Case()}.items():
+            for _ in range(3):  # the first passes warm up the layer and the profiler
+                self._time(case, True, "trace")
+            traces[title] = self.team.results[0]
+        timeline.draw(traces, path)
+        print(f"wrote {path}")
+
+
+def _cell(timing: Timing) -> str:
+    return f"{timing.best:.3f} ({timing.spread})"
+
+
+def main(argv: Sequence[str]) -> None:
+    flags, link = parse_bench_flags(OverlapFlags, "overlap", __doc__, argv), None
+    if flags.timeline and (device.is_accelerator() or importlib.util.find_spec("matplotlib") is None):
+        raise ConfigError(
+            "--timeline reads a CPU trace and needs matplotlib; install it, and set MEGATRON_NPU_DEVICE=cpu"
+        )
+    if slow_link.is_private():
+        link = slow_link.Link()
+    elif not device.is_accelerator() and not flags.zero_memory:
+        if (reason := slow_link.why_impossible()) is None:
+            sys.exit(slow_link.rerun_privately(["bench", "overlap", *argv]))
+        print(f"measuring the plain link only, because no slow one can be made: {reason}")
+
+    work = workload_named(flags.model) if flags.model or device.is_accelerator() else _CPU_LAYER
+    with Team(flags.ranks, functools.partial(_Layers, work, flags), threads=1) as team:
+        bench = _Bench(team, link, flags)
+        if flags.timeline:
+            return bench.draw(flags.timeline)
+        print(flags.heading(flags.ranks, team.threads) + ("; the slow link is 1 Gbit/s" if link else ""), flush=True)
+        return bench.zero_memory() if flags.zero_memory else bench.hidden_share()

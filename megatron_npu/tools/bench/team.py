@@ -1,0 +1,85 @@
+"""Runs one side of a benchmark in processes of its own, so that its memory is its own and sides can alternate."""
+
+import multiprocessing
+import multiprocessing.connection
+import os
+import socket
+import time
+import traceback
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from megatron_npu.core import device
+from megatron_npu.errors import UserError
+from megatron_npu.training.initialize import initialize_distributed
+
+
+def available_cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def _serve(pipe: Any, environment: dict[str, str], threads: int, build: Callable[[], Any]) -> None:
+    os.environ.update(environment)
+    torch.set_num_threads(threads)
+    try:
+        initialize_distributed()
+        subject = build()
+        while True:
+            method, args = pipe.recv()
+            dist.barrier()
+            device.synchronize()
+            start = time.perf_counter()
+            result = getattr(subject, method)(*args)
+            device.synchronize()
+            pipe.send((time.perf_counter() - start, device.peak_memory_bytes(), result))
+    except EOFError:
+        pass
+    except UserError as error:
+        pipe.send(error)
+    except Exception:
+        pipe.send(RuntimeError(traceback.format_exc()))
+
+
+class Team:
+    """`ranks` processes that each hold the object that `build` makes, and call its methods together."""
+
+    def __init__(self, ranks: int, build: Callable[[], Any], threads: int | None = None) -> None:
+        with socket.socket() as probe:
+            probe.bind(("127.0.0.1", 0))
+            job = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(probe.getsockname()[1]), "WORLD_SIZE": str(ranks)}
+        self.threads = threads or max(available_cores() // ranks, 1)
+        self.peak_bytes, self.results = 0, []
+        self._pipes, self._processes = [], []
+        context = multiprocessing.get_context("spawn")
+        for rank in range(ranks):
+            ours, theirs = context.Pipe()
+            environment = {**job, "RANK": str(rank), "LOCAL_RANK": str(rank)}
+            self._processes.append(context.Process(target=_serve, args=(theirs, environment, self.threads, build)))
+            self._processes[-1].start()
+            theirs.close()
+            self._pipes.append(ours)
+
+    def time(self, method: str = "step", *args: Any) -> float:
+        """Seconds until the slowest rank is done. The ranks' return values are then in `results`."""
+        for pipe in self._pipes:
+            pipe.send((method, args))
+        replies: dict[Any, Any] = {}
+        while waiting := [pipe for pipe in self._pipes if pipe not in replies]:
+            pipe = waiting[waiting.index(multiprocessing.connection.wait(waiting)[0])]
+            replies[pipe] = pipe.recv()
+            if isinstance(replies[pipe], Exception):
+                raise replies[pipe]
+        seconds, peaks, results = zip(*(replies[pipe] for pipe in self._pipes), strict=True)
+        self.peak_bytes, self.results = max(peaks), list(results)
+        return max(seconds)
+
+    def __enter__(self) -> "Team":
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        for process in self._processes:
+            process.kill()
+            process.join()

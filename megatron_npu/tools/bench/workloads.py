@@ -1,0 +1,39 @@
+"""The Qwen3-MoE models that the benchmarks run."""
+
+import dataclasses
+
+from megatron_npu.core import device
+
+
+@dataclasses.dataclass(frozen=True)
+class Workload:
+    layers: int = 4
+    hidden: int = 512
+    heads: int = 8
+    groups: int = 4
+    head_width: int = 64
+    experts: int = 32
+    expert_width: int = 256
+    topk: int = 4
+    vocabulary: int = 8192
+    length: int = 512
+    micro_batch: int = 2
+    micro_batches: int = 4
+
+    @property
+    def tokens_per_step(self) -> int:
+        return self.micro_batches * self.micro_batch * self.length
+
+
+WORKLOADS = {
+    "reference": Workload(),
+    "qwen3-30b-a3b": Workload(
+        hidden=2048, heads=32, head_width=128, experts=128, expert_width=768, topk=8, length=4096, micro_batch=1
+    ),
+    "tiny": Workload(layers=1, hidden=32, head_width=8, experts=4, expert_width=16, topk=2, vocabulary=64, length=16),
+}
+MODEL_HELP = f"One of {', '.join(WORKLOADS)}. Default: reference on a CPU, and else four layers of qwen3-30b-a3b."
+
+
+def workload_named(name: str | None) -> Workload:
+    return WORKLOADS[name or ("qwen3-30b-a3b" if device.is_accelerator() else "reference")]
