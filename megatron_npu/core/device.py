@@ -152,9 +152,9 @@ def seeded_state(seed: int, kind: str | None = None) -> torch.Tensor:
 def keep_freed_memory() -> None:
     """On a CPU, have glibc reuse large blocks as an accelerator's allocator does, not fault them in afresh."""
     if not is_accelerator() and platform.libc_ver()[0] == "glibc":
-        trim_threshold, mmap_threshold, libc = -1, -3, ctypes.CDLL(None)
+        trim_threshold, most_mapped_blocks, libc = -1, -4, ctypes.CDLL(None)
         libc.mallopt(trim_threshold, 2**30)
-        libc.mallopt(mmap_threshold, 2**26)
+        libc.mallopt(most_mapped_blocks, 0)
 
 
 def peak_memory_bytes() -> int:

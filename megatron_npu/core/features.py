@@ -1,11 +1,19 @@
 """What we add to Megatron's TransformerConfig, and the one table of rules between settings."""
 
 import dataclasses
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator, Sequence
 from typing import Any, Literal
 
 from megatron_npu.core.rules import Condition, Excludes, Implies, Requires, Rule, above, equals, given
+from megatron_npu.errors import ConfigError
 from megatron_npu.options import option
+
+
+def whole_numbers(text: str) -> tuple[int, ...]:
+    """Read `0,7`."""
+    if not all(word.strip().isdecimal() for word in text.split(",")):
+        raise ConfigError(f"{text!r} is not a list of whole numbers; write one such as 0,7")
+    return tuple(map(int, text.split(",")))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -31,9 +39,36 @@ class FeatureConfig:
     shared_expert_gate: bool = option(False, "Multiply the shared expert's output by a learned sigmoid gate.")
     first_k_dense_replace: int | None = option(None, "The first layers that are dense, whatever --moe-layer-freq says.")
     norm_topk_prob: bool = option(False, "Divide the weights of a token's chosen experts by their sum.")
+
+    use_multiparameter_pipeline_model_parallel: bool = option(False, "Stages pass a list of tensors, not just one.")
+    # That list: {"shape": ..., "dtype": ...} or None for each entry. Without it, shapes are learnt from what is sent.
+    pipeline_tensor_shapes: Sequence[dict[str, Any] | None] | None = None
+    num_layer_list: Sequence[int] | None = option(None, "Layers on each stage, such as 1,3,3,1.", parse=whole_numbers)
+    noop_layers: Collection[int] | None = option(
+        None, "Layers, from 0, that count in --num-layers but do nothing, such as 0,7.", parse=whole_numbers
+    )
+    context_parallel_algo: Literal["ulysses_cp_algo", "megatron_cp_algo", "hybrid_cp_algo", "kvallgather_cp_algo"] = (
+        option("ulysses_cp_algo", "All give the same result, and all run as Ulysses.")
+    )
+
+    optimizer_selection: Literal["fused_adamw", "fused_torch_adamw", "fused_ema_adamw"] = option(
+        "fused_adamw", "The AdamW of --optimizer adam; the last also keeps a moving average of the weights."
+    )
+    ema_decay: float = option(0.9999, "The largest decay of that average.", least=0, most=1)
+    reuse_fp32_param: bool = option(False, "Keep each bf16 weight inside its fp32 master weight.", level=2)
+    swap_optimizer: bool = option(False, "Keep the optimizer's state on the host between steps.", level=2)
+    swap_optimizer_times: int = option(16, "Pieces in which that state visits the device; 0 is all at once.", least=0)
+
+    moe_fb_overlap: bool = option(False, "Use --moe-alltoall-overlap-comm, which hides the same traffic.", inert=True)
+    schedules_method: Literal["dualpipev"] | None = option(None, "The pipeline runs 1F1B.", inert=True)
     moe_permutation_async_comm: bool = option(False, "The dispatchers' transfers are always asynchronous.", inert=True)
     moe_allgather_overlap_comm: bool = option(False, "Only the all-to-all dispatchers overlap.", inert=True)
     use_ascend_mc2: bool = option(False, "Collectives and matmuls run as separate kernels.", inert=True)
+
+    def __post_init__(self) -> None:
+        for name in ("num_layer_list", "noop_layers"):  # MindSpeed's programs give these as text
+            if isinstance(text := getattr(self, name), str):
+                object.__setattr__(self, name, whole_numbers(text))
 
 
 class _Derived(int):
@@ -58,6 +93,8 @@ _TP = above("tensor_model_parallel_size", 1)
 _EP = above("expert_model_parallel_size", 1)
 _CAPACITY = given("moe_expert_capacity_factor")
 _ZERO_MEMORY = equals("moe_zero_memory", "level0", "level1")
+_MULTIPARAMETER = given("use_multiparameter_pipeline_model_parallel")
+_REUSE = given("reuse_fp32_param")
 _SHARED_WIDTH = "moe_shared_expert_intermediate_size"
 _SHARED = given(_SHARED_WIDTH, "a shared expert (--moe-shared-expert-intermediate-size or --n-shared-experts)")
 _SHARED_COUNT = Condition("--n-shared-experts", _counts_shared_experts)
@@ -132,6 +169,13 @@ RULES: tuple[Rule, ...] = (
     Requires(given("moe_apply_probs_on_input"), equals("moe_router_topk", 1)),
     Requires(given("moe_router_group_topk"), given("moe_router_num_groups")),
     Requires(given("moe_pad_expert_input_to_capacity"), _CAPACITY),
+    Excludes(_MULTIPARAMETER, given("moe_fb_overlap")),
+    Excludes(_MULTIPARAMETER, equals("schedules_method", "dualpipev")),
+    Requires(given("pipeline_tensor_shapes", "pipeline_tensor_shapes"), _MULTIPARAMETER),
+    Excludes(given("variable_seq_lengths") & _MOE, equals("moe_token_dispatcher_type", "allgather", "alltoall_seq")),
+    Requires(_REUSE, given("bf16")),
+    Excludes(_REUSE, equals("optimizer_selection", "fused_ema_adamw")),
+    Excludes(_REUSE, given("swap_optimizer")),
     Requires(equals("recompute_granularity", "full"), given("recompute_method")),
     Requires(equals("recompute_granularity", "full"), given("recompute_num_layers")),
 )

@@ -31,11 +31,19 @@ class ModelParallelConfig:
 
     perform_initialization: bool = option(True, "Leave the weights zero, to be loaded.", flags=["--no-initialization"])
     use_cpu_initialization: bool = option(False, "Create and draw the weights on the CPU.")
-    fp16: bool = False
+    fp16: bool = option(False, "As --bf16, in float16 with a dynamic loss scale.")
     bf16: bool = option(False, "Weights and activations in bfloat16, with fp32 gradients and master weights.")
     params_dtype: torch.dtype = torch.float32
     pipeline_dtype: torch.dtype | None = None
     gradient_accumulation_fusion: bool = False
+
+    variable_seq_lengths: bool = option(False, "Micro-batches may differ in length; stages send a header with each.")
+    microbatch_group_size_per_vp_stage: int | None = option(
+        None,
+        "Micro-batches that a virtual stage runs before the next one does. Default: PP.",
+        flags=["--microbatch-group-size-per-virtual-pipeline-stage"],
+        least=1,
+    )
 
     timers: Any = None
     finalize_model_grads_func: Callable[..., Any] | None = None

@@ -11,6 +11,8 @@ from megatron_npu.errors import USER_ERROR_STATUS, ConfigError, UserError, print
 COMMANDS = {
     "pretrain": "train a GPT or Mixture-of-Experts model",
     "preprocess": "tokenize text into .bin and .idx files",
+    "convert": "turn a checkpoint into a Hugging Face folder, or back",
+    "generate": "sample text from a checkpoint",
     "bench": "measure speed on this machine",
 }
 

@@ -17,6 +17,8 @@ from megatron_npu.core.transformer.transformer_config import TransformerConfig
 from megatron_npu.errors import ConfigError, raise_config_problems
 from megatron_npu.options import FlagParser, flags_of, from_flags, options_of, value_problems
 from megatron_npu.training import flags
+from megatron_npu.training.checkpoint_flags import CheckpointFlags
+from megatron_npu.training.model_setup import check_optimizer_flags
 from megatron_npu.training.schedule import build_scheduler
 from megatron_npu.training.tokenizer import TokenizerConfig
 
@@ -32,7 +34,7 @@ OPTION_GROUPS: dict[type, str] = {
     DistributedDataParallelConfig: "data parallelism",
     flags.DataFlags: "data",
     TokenizerConfig: "tokenizer",
-    flags.CheckpointFlags: "checkpoints",
+    CheckpointFlags: "checkpoints",
     flags.LogFlags: "logging",
     flags.InertFlags: "accepted, without effect",
 }
@@ -42,7 +44,6 @@ _REQUIRED = (
 )
 # Flags that change results in Megatron, and what comes nearest here.
 _REFUSED = {
-    "--fp16": "--bf16",
     "--fp8-format": "--bf16",
     "--train-samples": "--train-iters",
     "--lr-decay-samples": "--lr-decay-iters",
@@ -86,7 +87,7 @@ def core_transformer_config_from_args(args: argparse.Namespace, config_class: ty
     config_class = config_class or TransformerConfig
     values = {field.name: getattr(args, field.name) for field in dataclasses.fields(config_class) if field.name in args}
     values.update(
-        features=from_flags(FeatureConfig, args),
+        features=from_flags(FeatureConfig, args, pipeline_tensor_shapes=getattr(args, "pipeline_tensor_shapes", None)),
         num_query_groups=(args.num_query_groups or 1) if args.group_query_attention else None,
         gated_linear_unit=args.swiglu,
         activation_func=F.silu if args.swiglu else F.gelu,
@@ -118,7 +119,14 @@ def validate_args(args: argparse.Namespace, world_size: int) -> None:
     raise_config_problems(problems)
 
     _derive(args)
-    for check in (_check_layout, _check_model, _check_schedule):
+    for check in (
+        _check_virtual_stages,
+        _check_layout,
+        _check_model,
+        _check_schedule,
+        check_optimizer_flags,
+        _check_checkpoints,
+    ):
         try:
             check(args)
         except ConfigError as error:
@@ -127,7 +135,11 @@ def validate_args(args: argparse.Namespace, world_size: int) -> None:
 
 
 def _derive(args: argparse.Namespace) -> None:
-    args.params_dtype = torch.bfloat16 if args.bf16 else torch.float32
+    args.notices = []
+    if args.noop_layers and args.num_layer_list:
+        args.num_layer_list = None
+        args.notices.append("--noop-layers cancels --num-layer-list")
+    args.params_dtype = torch.bfloat16 if args.bf16 else torch.float16 if args.fp16 else torch.float32
     args.max_position_embeddings = args.max_position_embeddings or args.seq_length
     if args.use_rotary_position_embeddings:
         args.position_embedding_type = "rope"
@@ -137,6 +149,26 @@ def _derive(args: argparse.Namespace) -> None:
         args.ffn_hidden_size = max(8 * args.hidden_size // 3 // 64, 1) * 64 if args.swiglu else 4 * args.hidden_size
     for alias, name in _ALIASES.items():
         setattr(args, alias, getattr(args, name))
+
+
+def _check_virtual_stages(args: argparse.Namespace) -> None:
+    size, chunks = args.num_layers_per_virtual_pipeline_stage, args.num_virtual_stages_per_pipeline_rank
+    args.virtual_pipeline_model_parallel_size = None
+    if size and chunks:
+        raise ConfigError(
+            "--num-layers-per-virtual-pipeline-stage and --num-virtual-stages-per-pipeline-rank; give one"
+        )
+    if size:
+        stage = "--pipeline-model-parallel-size x --num-layers-per-virtual-pipeline-stage"
+        per_round = size * args.pipeline_model_parallel_size
+        raise_config_problems(divisibility_problems("--num-layers", args.num_layers, stage, per_round))
+        chunks = args.num_layers // per_round
+    if chunks and chunks > 1:
+        args.virtual_pipeline_model_parallel_size = chunks
+
+
+def _check_checkpoints(args: argparse.Namespace) -> None:
+    from_flags(CheckpointFlags, args)
 
 
 def _check_layout(args: argparse.Namespace) -> None:
@@ -152,7 +184,8 @@ def _check_layout(args: argparse.Namespace) -> None:
 
 
 def _check_model(args: argparse.Namespace) -> None:
-    args.notices = []
+    if args.context_parallel_size > 1 and args.context_parallel_algo != "ulysses_cp_algo":
+        args.notices.append(f"--context-parallel-algo {args.context_parallel_algo} runs as Ulysses, with equal results")
     if args.num_query_groups and not args.group_query_attention:
         args.notices.append("--num-query-groups does nothing without --group-query-attention")
     with warnings.catch_warnings(record=True) as caught:
@@ -177,8 +210,11 @@ def _sequence_problems(args: argparse.Namespace) -> Iterator[str]:
     tp = args.tensor_model_parallel_size
     if args.seq_length > args.max_position_embeddings:
         yield f"--max-position-embeddings is {args.max_position_embeddings}; raise it to --seq-length {args.seq_length}"
+    if (cp := args.context_parallel_size) > 1:
+        yield from divisibility_problems("--seq-length", args.seq_length, "twice --context-parallel-size,", 2 * cp)
     if args.sequence_parallel:
-        yield from divisibility_problems("--seq-length", args.seq_length, "--tensor-model-parallel-size", tp)
+        ranks = "--tensor-model-parallel-size" + (" x --context-parallel-size" if cp > 1 else "")
+        yield from divisibility_problems("--seq-length", args.seq_length, ranks, tp * cp)
     elif args.num_moe_experts and tp > 1:
         yield "--num-experts with --tensor-model-parallel-size above 1 needs --sequence-parallel; set that"
 

@@ -21,6 +21,8 @@ class ModelFlags:
     make_vocab_size_divisible_by: int = option(128, "Round the vocabulary up to a multiple of this.", least=1)
     padded_vocab_size: int | None = option(None, "Rows of the embedding, instead of that rounding.", least=1)
     gradient_accumulation_fusion: bool = option(True, "Do not add dense gradients straight into main_grad.", level=1)
+    num_layers_per_virtual_pipeline_stage: int | None = option(None, "Interleave stages of this many layers.", least=1)
+    num_virtual_stages_per_pipeline_rank: int | None = option(None, "Or interleave this many stages a rank.", least=1)
     recompute_activations: bool = option(False, "The same as --recompute-granularity selective.")
 
 
@@ -32,7 +34,6 @@ class RunFlags:
     seed: int = option(1234, "Seeds the weights, dropout and the order of samples.", least=0, most=2**32 - 1)
     eval_interval: int | None = option(None, "Steps between validations. One also ends the run.", least=0)
     eval_iters: int = option(100, "Global batches per validation or test; 0 turns both off.", least=0)
-    exit_interval: int | None = option(None, "Save and exit at each step that is a multiple of this.", least=1)
     check_for_nan_in_loss_and_grad: bool = option(True, "Skip a step whose gradients are not finite, and go on.")
     distributed_backend: Literal["nccl", "hccl", "gloo"] | None = option(None, "The device decides.", inert=True)
     distributed_timeout_minutes: float = option(10, "How long a rank waits for the others.", above=0)
@@ -81,14 +82,6 @@ class DataFlags:
 
 
 @dataclasses.dataclass
-class CheckpointFlags:
-    save: str | None = option(None, "The folder for checkpoints. A run resumes from it if it holds one.")
-    save_interval: int | None = option(None, "Steps between checkpoints. One also ends the run.", least=1)
-    load: str | None = option(None, "The checkpoint folder to start from, if --save holds none.")
-    exit_on_missing_checkpoint: bool = option(False, "Stop if there is nothing to load, instead of starting afresh.")
-
-
-@dataclasses.dataclass
 class LogFlags:
     log_interval: int = option(100, "Steps between log lines.", least=1)
     log_throughput: bool = option(False, "Put TFLOP/s in the log line under Megatron's name for it.")
@@ -108,5 +101,4 @@ class InertFlags:
     bias_gelu_fusion: bool = option(True, "Bias and GELU are separate ops.", inert=True)
     bias_swiglu_fusion: bool = option(True, "Bias and SwiGLU are separate ops.", inert=True)
     create_attention_mask_in_dataloader: bool = option(True, "A mask is made only when it is needed.", inert=True)
-    initial_loss_scale: float | None = option(None, "bf16 and fp32 need no loss scale.", inert=True)
     disable_gloo_group: bool = option(False, "No gloo side groups are made.", inert=True)

@@ -12,6 +12,7 @@ def flops_per_token(config: TransformerConfig, vocab_size: int, seq_length: int)
         config.moe_shared_expert_intermediate_size or 0
     )
     moe = per_width * active_width + hidden * (config.num_moe_experts or 0)
-    mlps = sum(moe if config.is_moe_layer(i) else per_width * config.ffn_hidden_size for i in range(config.num_layers))
+    layers = [index for index in range(config.num_layers) if not config.is_noop(index)]
+    mlps = sum(moe if config.is_moe_layer(index) else per_width * config.ffn_hidden_size for index in layers)
     # A multiply and an add for each product, once forward and twice backward.
-    return 6.0 * (config.num_layers * attention + mlps + hidden * vocab_size)
+    return 6.0 * (len(layers) * attention + mlps + hidden * vocab_size)

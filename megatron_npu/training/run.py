@@ -8,20 +8,16 @@ from typing import Any
 
 import torch
 
-from megatron_npu.core import device, parallel_state
+from megatron_npu.core import device
 from megatron_npu.core.agreement import fail_together
-from megatron_npu.core.distributed import DistributedDataParallel, DistributedDataParallelConfig, finalize_model_grads
-from megatron_npu.core.optimizer import OptimizerConfig, get_megatron_optimizer
 from megatron_npu.core.pipeline_parallel import get_forward_backward_func
-from megatron_npu.core.transformer.module import Float16Module
 from megatron_npu.core.utils import get_model_config
 from megatron_npu.errors import DataError, DivergenceError
-from megatron_npu.options import from_flags
 from megatron_npu.training.data import micro_batches, samples_needed
 from megatron_npu.training.losses import LossTotals, sum_reports
+from megatron_npu.training.model_setup import ModelProvider, build_model, build_optimizer
 from megatron_npu.training.schedule import build_scheduler
 
-ModelProvider = Callable[..., torch.nn.Module]
 DatasetsProvider = Callable[[list[int]], Sequence[Any]]
 SPLITS = ("train", "valid", "test")
 
@@ -36,21 +32,9 @@ class Progress:
 @dataclasses.dataclass(frozen=True)
 class StepResult:
     losses: LossTotals
-    grad_norm: float
+    grad_norm: float | None  # None when fp16 overflowed
     learning_rate: float
     is_skipped: bool
-
-
-def build_model(model_provider: ModelProvider, args: argparse.Namespace) -> list[DistributedDataParallel]:
-    """This rank's chunks, on the device and wrapped."""
-    module = model_provider(
-        pre_process=parallel_state.is_pipeline_first_stage(), post_process=parallel_state.is_pipeline_last_stage()
-    ).to(device.current_device())
-    config = get_model_config(module)
-    if args.bf16:
-        module = Float16Module(config, module)
-    ddp_config = from_flags(DistributedDataParallelConfig, args, grad_reduce_in_fp32=True)
-    return [DistributedDataParallel(config, ddp_config, module)]
 
 
 class Run:
@@ -69,11 +53,8 @@ class Run:
         self._iterators: dict[str, list[Iterator[Any] | None]] = {}
         self.model = build_model(model_provider, args)
         self.config = get_model_config(self.model[0])
-        optimizer_config = from_flags(OptimizerConfig, args, bf16=args.bf16, params_dtype=args.params_dtype)
-        self.optimizer = get_megatron_optimizer(optimizer_config, self.model)
+        self.optimizer = build_optimizer(self.model, args)
         self.scheduler = build_scheduler(self.optimizer, args)
-        self.config.finalize_model_grads_func = finalize_model_grads
-        self.config.grad_scale_func = self.optimizer.scale_loss
         device.keep_freed_memory()  # not earlier, so that what set-up has freed goes back to the system
 
     def _check_training_data(self) -> None:
@@ -111,7 +92,7 @@ class Run:
                 for name, (total, _) in losses.items():
                     self._require_finite(f"the {name} on rank {args.rank}", total.item())
         is_updated, grad_norm, _ = self.optimizer.step()
-        if args.check_for_nan_in_loss_and_grad:
+        if args.check_for_nan_in_loss_and_grad and grad_norm is not None:
             self._require_finite("the gradient norm", grad_norm)
         if is_updated:
             self.scheduler.step(args.global_batch_size)

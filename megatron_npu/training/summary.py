@@ -47,6 +47,7 @@ def describe_run(run: Run) -> str:
         model += f" ({active:,} active); top-{args.moe_router_topk} of {args.num_moe_experts} experts"
         sizes += f" EP={layout.ep} expert-TP={layout.etp} expert-DP={layout.edp}"
         sizes += f"; {args.moe_token_dispatcher_type} dispatcher"
+    half = "bf16" if args.bf16 else "fp16" if args.fp16 else None
     rows = [
         (
             "device",
@@ -54,7 +55,7 @@ def describe_run(run: Run) -> str:
         ),
         ("layout", sizes),
         ("model", model),
-        ("precision", "bf16, with fp32 gradients and master weights" if args.bf16 else "fp32"),
+        ("precision", f"{half}, with fp32 gradients and master weights" if half else "fp32"),
         (
             "batch",
             f"{args.global_batch_size} x {args.seq_length} tokens, in {args.num_microbatches} micro-batches per rank",

@@ -13,7 +13,8 @@ from megatron_npu.training.checkpointing import check_save_folder, load_checkpoi
 from megatron_npu.training.failure import stopping_all_ranks, watching_other_ranks
 from megatron_npu.training.initialize import initialize_megatron
 from megatron_npu.training.logger import Logger
-from megatron_npu.training.run import DatasetsProvider, ModelProvider, Run
+from megatron_npu.training.model_setup import ModelProvider
+from megatron_npu.training.run import DatasetsProvider, Run
 from megatron_npu.training.summary import describe_run
 from megatron_npu.training.utils import print_rank_0
 

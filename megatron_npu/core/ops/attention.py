@@ -9,7 +9,6 @@ from torch.utils.checkpoint import checkpoint
 
 from megatron_npu.core.ops.matmul import widen_if_slow
 
-
 # torch's CPU kernel skips hidden keys only in tiles of 512, so up to here it does far more than the causal half.
 _SHORT_SEQUENCE = 1024
 _QUERY_BLOCK = 128

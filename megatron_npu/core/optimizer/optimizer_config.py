@@ -18,8 +18,9 @@ class OptimizerConfig:
     adam_eps: float = option(1e-8, "The epsilon in Adam's denominator.", above=0)
     clip_grad: float = option(1.0, "Scale gradients down to this L2 norm; 0 turns it off.", least=0)
     use_distributed_optimizer: bool = False
-    # Master weights follow each parameter's own dtype, so these two only describe the model.
+    # Master weights follow each parameter's own dtype, so these only describe the model.
     bf16: bool = False
+    fp16: bool = False
     params_dtype: torch.dtype = torch.float32
 
     def __post_init__(self) -> None:

@@ -26,6 +26,13 @@ class _Layers(torch.nn.ModuleList):
     global_names: dict[str, str]
 
 
+class NoopTransformerLayer(torch.nn.Module):
+    """Holds the place of a layer, so that the stages divide evenly."""
+
+    def forward(self, hidden_states: Tensor, **inputs: Any) -> tuple[Tensor, None]:
+        return hidden_states, None
+
+
 class TransformerBlock(MegatronModule):
     def __init__(
         self,
@@ -46,7 +53,10 @@ class TransformerBlock(MegatronModule):
         else:
             parts = TransformerBlockSubmodules([spec] * len(indices), Norm)
         self.layers = _Layers(
-            build_module(layer, config=config, layer_number=number) for number, layer in enumerate(parts.layer_specs, 1)
+            NoopTransformerLayer()
+            if config.is_noop(indices.start + number - 1)
+            else build_module(layer, config=config, layer_number=number)
+            for number, layer in enumerate(parts.layer_specs, 1)
         )
         self.layers.global_names = {str(local): str(indices.start + local) for local in range(len(self.layers))}
         self.final_layernorm = None

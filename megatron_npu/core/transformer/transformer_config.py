@@ -12,6 +12,7 @@ from megatron_npu.core.features import FeatureConfig, apply_rules
 from megatron_npu.core.model_parallel_config import ModelParallelConfig
 from megatron_npu.core.sharding import Initializer
 from megatron_npu.core.topology import divisibility_problems
+from megatron_npu.core.transformer.stage_layers import stage_problems
 from megatron_npu.core.utils import init_method_normal, scaled_init_method_normal
 from megatron_npu.errors import raise_config_problems
 from megatron_npu.options import option, value_problems
@@ -47,6 +48,12 @@ class TransformerConfig(ModelParallelConfig):
     """A field typed without None, whose default is None, is derived from the others when it is not given."""
 
     num_layers: int = option(0, "Transformer layers.", least=1)
+    num_layers_in_first_pipeline_stage: int | None = option(
+        None, "Layers on the first pipeline rank.", flags=["--decoder-first-pipeline-num-layers"], least=0
+    )
+    num_layers_in_last_pipeline_stage: int | None = option(
+        None, "Layers on the last pipeline rank.", flags=["--decoder-last-pipeline-num-layers"], least=0
+    )
     hidden_size: int = option(0, "Width of the residual stream.", least=1)
     num_attention_heads: int = option(0, "Query heads per layer.", least=1)
     num_query_groups: int = option(None, "Key and value heads; counts only with --group-query-attention.", least=1)
@@ -140,9 +147,12 @@ class TransformerConfig(ModelParallelConfig):
             return True
         return self.recompute_granularity == "selective" and module in (self.recompute_modules or ["core_attn"])
 
+    def is_noop(self, index: int) -> bool:
+        return index in (self.features.noop_layers or ())
+
     def is_moe_layer(self, index: int) -> bool:
         """For a global layer index, from 0."""
-        if self.num_moe_experts is None or index < (self.features.first_k_dense_replace or 0):
+        if self.num_moe_experts is None or index < (self.features.first_k_dense_replace or 0) or self.is_noop(index):
             return False
         pattern = self.moe_layer_freq
         return bool(pattern[index]) if isinstance(pattern, list) else index % pattern == 0
@@ -166,12 +176,16 @@ class TransformerConfig(ModelParallelConfig):
         )
         yield from divisibility_problems(*heads, *groups)
         yield from divisibility_problems(*heads, *tp)
+        if self.context_parallel_size > 1:  # Ulysses gives each rank whole heads
+            ranks = self.tensor_model_parallel_size * self.context_parallel_size
+            yield from divisibility_problems(*heads, "--tensor-model-parallel-size x --context-parallel-size", ranks)
+        yield from stage_problems(self)
         if self.num_query_groups != self.num_attention_heads:
             yield from divisibility_problems(*groups, *tp)
         pattern = self.moe_layer_freq
         if pattern == 0 or (isinstance(pattern, list) and (len(pattern) != self.num_layers or set(pattern) - {0, 1})):
             yield f"--moe-layer-freq is {pattern}; give a number above 0, or {self.num_layers} zeros and ones"
-        elif not all(map(self.is_moe_layer, range(self.num_layers))):
+        elif not all(self.is_moe_layer(index) or self.is_noop(index) for index in range(self.num_layers)):
             yield from divisibility_problems("--ffn-hidden-size", self.ffn_hidden_size, *tp)
         if shared := self.moe_shared_expert_intermediate_size:
             yield from divisibility_problems("--moe-shared-expert-intermediate-size", shared, *tp)

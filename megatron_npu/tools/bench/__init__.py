@@ -10,6 +10,8 @@ BENCHMARKS = {
     "step": "a whole training step, beside transformers' Qwen3MoeForCausalLM",
     "experts": "GroupedMLP, beside SequentialMLP and one large matmul",
     "overlap": "how much of the MoE all-to-all the overlap hides",
+    "pipeline": "a pipelined step, beside what its bubble predicts",
+    "optimizer": "the optimizer's step beside torch's, and an asynchronous save beside a blocking one",
 }
 
 

@@ -49,6 +49,7 @@ class _Experts:
         config = moe_config(work, dtype, features, moe_grouped_gemm=grouped)
         experts = build_module(MoESubmodules.standard(grouped).experts, work.experts, config)
         self.experts = DistributedDataParallel(config, DistributedDataParallelConfig(), experts)
+        device.keep_freed_memory()  # as training does
         torch.manual_seed(0)
         count, self.repeats = work.micro_batch * work.length * work.topk, work.micro_batches
         self.counts = torch.randint(work.experts, (count,)).bincount(minlength=work.experts)

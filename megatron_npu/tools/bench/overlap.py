@@ -49,6 +49,7 @@ class _Layers:
 
     def __init__(self, work: Workload, flags: OverlapFlags) -> None:
         parallel_state.initialize_model_parallel(expert_model_parallel_size=flags.ranks)
+        device.keep_freed_memory()  # as training does
         torch.manual_seed(dist.get_rank())
         self.work, self.flags = work, flags
         shape = (2, work.length, work.micro_batch, work.hidden)
@@ -102,7 +103,7 @@ class _Bench:
         return timings
 
     def hidden_share(self) -> None:
-        slow_columns = ["off, slow", "on, slow", "hidden"] if self.link else []
+        slow_columns = ["off, slow", "on, slow", "hidden", "net"] if self.link else []
         rows = [["seconds (spread)", "off", "on", "on/off", *slow_columns]]
         for base in (Case(name, shared) for name in ("alltoall", "alltoall_seq") for shared in (False, True)):
             sides = [(on, slow) for slow in ((False, True) if self.link else (False,)) for on in (False, True)]
@@ -110,7 +111,8 @@ class _Bench:
             off, on, *slow = (timing.best for timing in times.values())
             cells = [_cell(timing) for timing in times.values()]
             name = base.dispatcher + (", shared expert" if base.shared else "")
-            hidden = [f"{1 - (slow[1] - off) / (slow[0] - off):.0%}"] if slow else []
+            # `net` gives the overlap no credit for what it gains on the plain link, where smaller pieces fit the cache.
+            hidden = [f"{1 - (slow[1] - fast) / (slow[0] - off):.0%}" for fast in (off, on) if slow]
             rows.append([name, *cells[:2], f"{on / off:.2f}x", *cells[2:], *hidden])
         print_table(rows)
 

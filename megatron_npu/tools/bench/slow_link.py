@@ -17,7 +17,8 @@ def _namespace() -> str:
 
 
 def _environment() -> dict[str, str]:
-    return {**os.environ, "PATH": f"{os.environ.get('PATH', '')}:/usr/sbin:/sbin", "GLOO_SOCKET_IFNAME": "lo"}
+    quiet = {"TORCH_CPP_LOG_LEVEL": "ERROR"}  # or torch warns that there is no name server
+    return {**quiet, **os.environ, "PATH": f"{os.environ.get('PATH', '')}:/usr/sbin:/sbin", "GLOO_SOCKET_IFNAME": "lo"}
 
 
 def _unshare() -> list[str]:

@@ -7,7 +7,7 @@ import socket
 import time
 import traceback
 from collections.abc import Callable
-from typing import Any
+from typing import Any, cast
 
 import torch
 import torch.distributed as dist
@@ -51,8 +51,9 @@ class Team:
             probe.bind(("127.0.0.1", 0))
             job = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(probe.getsockname()[1]), "WORLD_SIZE": str(ranks)}
         self.threads = threads or max(available_cores() // ranks, 1)
-        self.peak_bytes, self.results = 0, []
-        self._pipes, self._processes = [], []
+        self.peak_bytes, self._processes = 0, []
+        self.results: list[Any] = []
+        self._pipes: list[Any] = []
         context = multiprocessing.get_context("spawn")
         for rank in range(ranks):
             ours, theirs = context.Pipe()
@@ -68,7 +69,7 @@ class Team:
             pipe.send((method, args))
         replies: dict[Any, Any] = {}
         while waiting := [pipe for pipe in self._pipes if pipe not in replies]:
-            pipe = waiting[waiting.index(multiprocessing.connection.wait(waiting)[0])]
+            pipe = cast(Any, multiprocessing.connection.wait(waiting)[0])
             replies[pipe] = pipe.recv()
             if isinstance(replies[pipe], Exception):
                 raise replies[pipe]

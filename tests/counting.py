@@ -1,0 +1,63 @@
+"""Counts that hold on any device: host syncs, bytes on the wire, allocations and what is kept for backward."""
+
+import contextlib
+
+import torch
+from torch.overrides import TorchFunctionMode
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+_READS = {"tolist", "cpu", "numpy", "__array__"}
+_WAITING_OPS = {"_local_scalar_dense", "nonzero", "masked_select", "bincount", "_unique2", "equal"}
+
+
+class _Reads(TorchFunctionMode):
+    def __init__(self, syncs):
+        super().__init__()
+        self.syncs = syncs
+
+    def __torch_function__(self, function, types, args=(), kwargs=None):
+        if function.__name__ in _READS:
+            self.syncs.append(function.__name__)
+        return function(*args, **(kwargs or {}))
+
+
+class Activity(TorchDispatchMode):
+    def __init__(self):
+        super().__init__()
+        self.syncs, self.sent, self.allocations, self.order = [], [], [], []
+
+    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        name = function.overloadpacket.__name__
+        inputs = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, torch.Tensor)]
+        if name in _WAITING_OPS or (name == "index" and any(tensor.dtype == torch.bool for tensor in inputs[1:])):
+            self.syncs.append(name)
+        if name == "alltoall_base_":
+            self.sent.append(args[1])
+        self.order.append(name)
+        result = function(*args, **(kwargs or {}))
+        known = {tensor.untyped_storage().data_ptr() for tensor in inputs}
+        storages = [leaf.untyped_storage() for leaf in tree_leaves(result) if isinstance(leaf, torch.Tensor)]
+        self.allocations += [storage.nbytes() for storage in storages if storage.data_ptr() not in known]
+        return result
+
+
+@contextlib.contextmanager
+def watching():
+    activity = Activity()
+    with _Reads(activity.syncs), activity:
+        yield activity
+
+
+@contextlib.contextmanager
+def kept_for_backward(module):
+    """Fills a dict with the bytes of each storage that autograd keeps, parameters aside."""
+    weights, kept = {param.untyped_storage().data_ptr() for param in module.parameters()}, {}
+
+    def pack(tensor):
+        if (storage := tensor.untyped_storage()).data_ptr() not in weights:
+            kept[storage.data_ptr()] = storage.nbytes()
+        return tensor.detach()
+
+    with torch.autograd.graph.saved_tensors_hooks(pack, lambda tensor: tensor):
+        yield kept
