@@ -9,7 +9,7 @@ import torch.distributed as dist
 from megatron_npu.core.enums import ModelType
 from megatron_npu.errors import ConfigError
 from megatron_npu.training.arguments import ExtraArgsProvider
-from megatron_npu.training.checkpointing import check_save_folder, load_checkpoint, save_checkpoint
+from megatron_npu.training.checkpointing.checkpointer import check_save_folder, load_checkpoint, save_checkpoint
 from megatron_npu.training.failure import stopping_all_ranks, watching_other_ranks
 from megatron_npu.training.initialize import initialize_megatron
 from megatron_npu.training.logger import Logger

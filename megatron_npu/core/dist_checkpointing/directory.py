@@ -16,6 +16,7 @@ FORMAT_VERSION = 1
 MARKER = "metadata.json"
 COMMON = "common.pt"
 INDEX = ".metadata"
+RANK_FILE = "model_optim_rng.pt"
 _UNFINISHED_MARKER = f"{MARKER}.unfinished"
 _BACKENDS = {
     "sharded_backend": "torch_dist",
@@ -96,6 +97,26 @@ class Directory:
             raise damaged(self.path / name, pickles.explain(error)) from error
 
 
+def is_ours(path: Path) -> bool:
+    """Whether this project has finished a save to the folder."""
+    try:
+        return not Directory.open(path).is_upstream
+    except CheckpointError:
+        return False
+
+
+def is_unfinished(path: Path) -> bool:
+    """Whether the folder is empty, or holds a save of ours that has not been published."""
+    if not path.is_dir() or (path / MARKER).exists():
+        return False
+    return (path / _UNFINISHED_MARKER).exists() or not any(path.iterdir())
+
+
+def holds_rank_files(path: Path) -> bool:
+    """Whether the folder is a checkpoint in upstream's `torch` format."""
+    return any(path.glob(f"mp_rank_*/{RANK_FILE}"))
+
+
 def check_is_free(path: Path) -> None:
     is_plain_dcp = (path / INDEX).exists() and not (path / _UNFINISHED_MARKER).exists()
     if (path / MARKER).exists() or is_plain_dcp:
@@ -119,13 +140,13 @@ def publish(path: Path, files: dict[str, bytes]) -> None:
             file.write(data)
             file.flush()
             os.fsync(file.fileno())
-    _sync_folder(path)
+    sync_folder(path)
     (path / _UNFINISHED_MARKER).replace(path / MARKER)
-    _sync_folder(path)
-    _sync_folder(path.parent)
+    sync_folder(path)
+    sync_folder(path.parent)
 
 
-def _sync_folder(path: Path) -> None:
+def sync_folder(path: Path) -> None:
     try:
         descriptor = os.open(path, os.O_RDONLY)
         try:

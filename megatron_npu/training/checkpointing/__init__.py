@@ -1,0 +1,1 @@
+"""When and where a run saves, and what it resumes from. docs/checkpoints.md describes the policy."""

@@ -1,0 +1,115 @@
+"""A folder of checkpoints and its tracker file. Nothing here is collective, and all of it may be killed at any time."""
+
+import itertools
+import os
+import re
+import shutil
+from pathlib import Path
+
+from megatron_npu.core.dist_checkpointing import directory
+from megatron_npu.errors import CheckpointError
+
+TRACKER = "latest_checkpointed_iteration.txt"
+RELEASE = "release"
+SET_ASIDE = "set_aside"
+_DOOMED = ".deleting"
+
+PathLike = str | os.PathLike[str]
+
+
+def checkpoint_folder(root: PathLike, iteration_or_release: int | str) -> Path:
+    return Path(root) / (RELEASE if iteration_or_release == RELEASE else f"iter_{int(iteration_or_release):07d}")
+
+
+def export_folder(root: PathLike, iteration: int) -> Path:
+    return Path(root) / f"mg2hf_iteration{iteration}"
+
+
+def iteration_of(folder: Path) -> int | None:
+    return int(match[1]) if (match := re.fullmatch(r"iter_([0-9]+)", folder.name)) else None
+
+
+def _numbered(root: PathLike) -> dict[int, Path]:
+    found = ((iteration_of(folder), folder) for folder in Path(root).glob("iter_*"))
+    return dict(sorted((iteration, folder) for iteration, folder in found if iteration is not None))
+
+
+def own_checkpoints(root: PathLike) -> dict[int, Path]:
+    """The complete checkpoints that this project wrote, oldest first."""
+    return {iteration: folder for iteration, folder in _numbered(root).items() if directory.is_ours(folder)}
+
+
+def latest_checkpoint(root: PathLike | None) -> Path | None:
+    """The one that the tracker names. Without a tracker, our newest one, or `root` if that is itself a checkpoint."""
+    if root is None:
+        return None
+    tracker = Path(root) / TRACKER
+    if not tracker.is_file():
+        if (Path(root) / directory.MARKER).is_file() and (Path(root) / directory.INDEX).is_file():
+            return Path(root)
+        if directory.holds_rank_files(Path(root)):
+            return Path(root)
+        return next(reversed(own_checkpoints(root).values()), None)
+    text = tracker.read_text(encoding="utf-8-sig", errors="replace").strip()
+    if not re.fullmatch(f"[0-9]{{1,18}}|{RELEASE}", text):
+        raise CheckpointError(f"{tracker} holds {text[:40]!r}; write the number of the iteration to load into it")
+    if not (folder := checkpoint_folder(root, text)).is_dir():
+        raise CheckpointError(
+            f"{tracker} names {folder}, which is not there; restore it, or write another iteration into that file "
+            f"({describe_choice(root)})"
+        )
+    return folder
+
+
+def describe_choice(root: PathLike) -> str:
+    iterations = [str(number) for number, folder in _numbered(root).items() if not directory.is_unfinished(folder)]
+    return f"{root} holds {'iterations ' + ', '.join(iterations[-20:]) if iterations else 'no iteration'}"
+
+
+def write_tracker(root: PathLike, iteration_or_release: int | str) -> None:
+    with open(draft := Path(root) / f"{TRACKER}.tmp", "w") as file:
+        file.write(str(iteration_or_release))
+        file.flush()
+        os.fsync(file.fileno())
+    draft.replace(Path(root) / TRACKER)
+    directory.sync_folder(Path(root))
+
+
+def set_aside(folder: Path) -> Path:
+    """Move a folder to where nothing loads, replaces or deletes it."""
+    (shelf := folder.parent / SET_ASIDE).mkdir(exist_ok=True)
+    names = itertools.chain([folder.name], (f"{folder.name}.{copy}" for copy in itertools.count(2)))
+    return folder.rename(next(shelf / name for name in names if not (shelf / name).exists()))
+
+
+def make_room(root: PathLike, base: int | None, iteration: int) -> list[Path]:
+    """Before a run that has come from `base` saves `iteration`, set aside what another history left after `base`.
+
+    `base` is None if the run has no checkpoint of its own in `root` yet. Returns the new places.
+    """
+    later = [number for number in own_checkpoints(root) if base is not None and number > base]
+    if later and base is not None:
+        write_tracker(root, base)  # first, so that it never names a folder that has gone
+    target = checkpoint_folder(root, iteration)
+    in_the_way = [checkpoint_folder(root, number) for number in later]
+    if target.exists() and not directory.is_unfinished(target):
+        in_the_way.append(target)
+    in_the_way += [export_folder(root, number) for number in (*later, iteration)]
+    return [set_aside(folder) for folder in dict.fromkeys(in_the_way) if folder.exists()]
+
+
+def prune(root: PathLike, newest: int, keep: int | None) -> list[Path]:
+    """Once `newest` is complete and tracked, delete interrupted saves, and all but `keep` of our checkpoints.
+
+    Returns the checkpoints that were deleted.
+    """
+    ours = [folder for iteration, folder in own_checkpoints(root).items() if iteration <= newest]
+    old = ours[:-keep] if keep else []
+    for leftover in Path(root).glob(f".iter_*{_DOOMED}"):
+        shutil.rmtree(leftover)
+    for folder in (*old, *filter(directory.is_unfinished, _numbered(root).values())):
+        if folder.is_symlink():
+            folder.unlink()
+        else:  # renamed first, so that half a checkpoint never bears the name of one
+            shutil.rmtree(folder.rename(folder.with_name(f".{folder.name}{_DOOMED}")))
+    return old
