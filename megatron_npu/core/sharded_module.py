@@ -23,8 +23,9 @@ def sharded_entry(key: str, local: Tensor, sharding: Sharding) -> ShardedTensor 
     """The checkpoint entry of a parameter, or of a tensor laid out like it."""
 
     def build(key: str, data: Tensor, replica_id: ReplicaId, flattened_range: slice | None) -> dict[str, Any]:
+        parts = sharding.boxes
         if flattened_range is not None:
-            raise CheckpointError(f"'{key}' is stored as boxes, which cannot have a flattened_range")
+            parts = tuple(part for box in parts for part in box.within(flattened_range.start, flattened_range.stop))
         boxes = [
             ShardedTensor(
                 key,
@@ -37,7 +38,7 @@ def sharded_entry(key: str, local: Tensor, sharding: Sharding) -> ShardedTensor 
                 replica_id=replica_id,
                 allow_shape_mismatch=sharding.is_vocabulary,
             )
-            for box in sharding.boxes
+            for box in parts
         ]
         # Loading writes through the views, so the merged tensor is the one that they were cut from.
         return {"boxes": boxes, "whole": LocalNonpersistentObject(data.detach())}

@@ -1,7 +1,7 @@
 """The sharding record of a parameter: which boxes of which logical tensor it holds, and who holds the same."""
 
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -31,6 +31,26 @@ class Box:
         if not local.is_contiguous():
             raise ValueError(f"a sharded tensor must be contiguous, but one of shape {tuple(local.shape)} is not")
         return local.detach().as_strided(self.shape, self.stride, local.storage_offset() + self.start)
+
+    def within(self, start: int, stop: int) -> Iterator["Box"]:
+        """The parts that lie in a range of the local tensor's elements, as boxes of that flat range."""
+        reach = sum((size - 1) * step for size, step in zip(self.shape, self.stride, strict=True))
+        if 0 in self.shape or max(start, self.start) >= min(stop, self.start + reach + 1):
+            return
+        if start <= self.start and self.start + reach < stop:
+            yield dataclasses.replace(self, start=self.start - start)
+            return
+        # Rows along the slowest axis follow each other in memory, so the range cuts at most two of them.
+        axis = max((axis for axis, size in enumerate(self.shape) if size > 1), key=self.stride.__getitem__)
+        rows, step = self.shape[axis], self.stride[axis]
+        first_whole = min(max(-((self.start - start) // step), 0), rows)
+        last_start = stop - 1 - (reach - (rows - 1) * step)
+        end_whole = min(max((last_start - self.start) // step + 1, first_whole), rows)
+        for first, end in ((first_whole - 1, first_whole), (first_whole, end_whole), (end_whole, end_whole + 1)):
+            if 0 <= first < end <= rows:
+                shape, offset = list(self.shape), list(self.offset)
+                shape[axis], offset[axis] = end - first, offset[axis] + first
+                yield from Box(self.start + first * step, tuple(shape), self.stride, tuple(offset)).within(start, stop)
 
     @property
     def region(self) -> tuple[slice, ...]:

@@ -1,16 +1,19 @@
 """This rank's model chunks and their optimizer, as the flags describe them."""
 
 import argparse
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 import torch
 
 from megatron_npu.core import device, parallel_state
 from megatron_npu.core.distributed import DistributedDataParallel, DistributedDataParallelConfig, finalize_model_grads
+from megatron_npu.core.features import FeatureConfig
 from megatron_npu.core.optimizer import MegatronOptimizer, OptimizerConfig, get_megatron_optimizer
+from megatron_npu.core.optimizer.building import optimizer_problems
 from megatron_npu.core.transformer.module import Float16Module
 from megatron_npu.core.utils import get_model_config
-from megatron_npu.options import from_flags
+from megatron_npu.errors import raise_config_problems
+from megatron_npu.options import flags_of, from_flags, options_of
 
 ModelProvider = Callable[..., torch.nn.Module]
 
@@ -26,8 +29,25 @@ def optimizer_config_from_args(args: argparse.Namespace) -> OptimizerConfig:
 
 def check_optimizer_flags(args: argparse.Namespace) -> None:
     """Raises, before anything is built, what building the wrapper and the optimizer would."""
-    ddp_config_from_args(args)
-    optimizer_config_from_args(args)
+    config, features = optimizer_config_from_args(args), from_flags(FeatureConfig, args)
+    raise_config_problems(optimizer_problems(config, ddp_config_from_args(args), features))
+    args.notices += _unused_flags(args, config)
+
+
+def _unused_flags(args: argparse.Namespace, config: OptimizerConfig) -> Iterator[str]:
+    scaling = ("initial_loss_scale", "min_loss_scale", "loss_scale_window", "hysteresis")
+    needs = [
+        (scaling, config.has_dynamic_loss_scale, "a dynamic loss scale (--fp16 without --loss-scale)"),
+        (("adam_beta1", "adam_beta2", "adam_eps", "optimizer_selection"), args.optimizer == "adam", "--optimizer adam"),
+        (("sgd_momentum",), args.optimizer == "sgd", "--optimizer sgd"),
+        (("ema_decay",), args.optimizer_selection == "fused_ema_adamw", "--optimizer-selection fused_ema_adamw"),
+        (("swap_optimizer_times",), args.swap_optimizer, "--swap-optimizer"),
+    ]
+    fields = [field for group in (OptimizerConfig, FeatureConfig) for field, _ in options_of(group)]
+    given = {field.name: flags_of(field)[0] for field in fields if getattr(args, field.name) != field.default}
+    for names, is_used, need in needs:
+        if not is_used and (flags := [given[name] for name in names if name in given]):
+            yield f"{', '.join(flags)} {'has' if len(flags) == 1 else 'have'} no effect without {need}"
 
 
 def build_model(model_provider: ModelProvider, args: argparse.Namespace) -> list[DistributedDataParallel]:

@@ -7,12 +7,15 @@ from collections.abc import Iterator
 from typing import Any
 
 import torch
+from torch import Tensor
 from torch.nn import Parameter
 
 from megatron_npu.core import collectives, parallel_state
 from megatron_npu.core.collectives import Pending
+from megatron_npu.core.dist_checkpointing.mapping import ShardedStateDict
 from megatron_npu.core.distributed.distributed_data_parallel_config import DistributedDataParallelConfig
 from megatron_npu.core.distributed.flat_buffer import FlatBuffer
+from megatron_npu.core.distributed.param_gather import ParamGather
 from megatron_npu.core.sharded_module import ModuleWrapper
 from megatron_npu.core.sharding import sharding_of
 from megatron_npu.errors import ConfigError
@@ -22,6 +25,7 @@ class DistributedDataParallel(ModuleWrapper):
     """Gradients are in each parameter's `main_grad`, and complete after `finalize_model_grads`.
 
     With `overlap_grad_reduce`, every backward pass of a step but the last must run under `no_sync()`.
+    With `use_distributed_optimizer`, a rank has only its own share of the complete gradients: see `owned_grad`.
     """
 
     def __init__(
@@ -38,32 +42,55 @@ class DistributedDataParallel(ModuleWrapper):
         self._scale = 1.0 if getattr(config, "calculate_per_token_loss", False) else 1 / replicas
 
         params = [param for param in module.parameters() if param.requires_grad][::-1]  # as backward reaches them
-        self.flat_buffers = self._build_buffers(params)
-        is_bucketed = ddp_config.overlap_grad_reduce and not disable_bucketing
+        is_bucketed = (ddp_config.overlap_grad_reduce or ddp_config.overlap_param_gather) and not disable_bucketing
         size = (ddp_config.bucket_size or max(40_000_000, 1_000_000 * replicas)) if is_bucketed else None
+        self.flat_buffers = self._build_buffers(params, size)
         order = {param: index for index, param in enumerate(params)}
         # Buckets start in this fixed order, so ranks agree even if their gradients arrive in different ones.
-        buckets = (bucket for buffer in self.flat_buffers for bucket in buffer.buckets(size))
-        self._buckets = sorted(buckets, key=lambda bucket: order[bucket.params[-1]])
-        self._bucket_index = {param: index for index, bucket in enumerate(self._buckets) for param in bucket.params}
+        buckets = (bucket for buffer in self.flat_buffers for bucket in buffer.buckets)
+        self.buckets = sorted(buckets, key=lambda bucket: max(order[param] for param in bucket.starts))
+        self._bucket_index = {param: index for index, bucket in enumerate(self.buckets) for param in bucket.starts}
+        self._defers_gather = ddp_config.overlap_param_gather
+        self._gather = ParamGather(module, self.buckets, self._defers_gather)
         self._syncs, self._is_reduced = True, False
         self._forget_reductions()
         self._accumulators = [self._watch(param) for param in params]
 
-    def _build_buffers(self, params: list[Parameter]) -> list[FlatBuffer]:
+    def _build_buffers(self, params: list[Parameter], bucket_size: int | None) -> list[FlatBuffer]:
         features = getattr(self.config, "features", None)
         in_fp32 = (
             self.ddp_config.grad_reduce_in_fp32
             or self.config.gradient_accumulation_fusion
             or (features is not None and features.gemm_gradient_accumulation_fusion)
         )
+        is_sharded, tied = self.ddp_config.use_distributed_optimizer, self.weight_tied_across_stages()
         kinds = defaultdict(list)
         for param in params:
-            # Vectors, which get no weight decay, are kept apart so that the optimizer sees long runs.
-            kinds[sharding_of(param).data_group, param.dtype, param.dim() < 2].append(param)
+            record = sharding_of(param)
+            # What is summed with other ranks after the reduction is kept apart, so that they all own the same range.
+            partners = param is tied, record.has_partial_grad and record.tensor_group.size > 1
+            # So are vectors, which get no weight decay, so that the optimizer sees long runs.
+            kinds[record.data_group, param.dtype, param.dim() < 2, partners].append(param)
         return [
-            FlatBuffer(alike, torch.float32 if in_fp32 else dtype, group) for (group, dtype, _), alike in kinds.items()
+            FlatBuffer(alike, torch.float32 if in_fp32 else dtype, group, bucket_size, is_sharded)
+            for (group, dtype, *_), alike in kinds.items()
         ]
+
+    def weight_tied_across_stages(self) -> Parameter | None:
+        """This chunk's copy of the trained embedding that the first and the last pipeline stage share."""
+        model = self.module
+        while not hasattr(model, "shared_embedding_or_output_weight") and hasattr(model, "module"):
+            model = model.module
+        is_tied = getattr(model, "share_embeddings_and_output_weights", False)
+        if not is_tied or parallel_state.get_group("embedding").size == 1:
+            return None
+        weight = model.shared_embedding_or_output_weight()
+        return weight if weight is not None and weight.requires_grad else None
+
+    def owned_grad(self, param: Parameter) -> Tensor:
+        """The flat part of `main_grad` that is complete on this rank after the reduction. It may be empty."""
+        bucket = self.buckets[self._bucket_index[param]]
+        return bucket.grads[bucket.owned][bucket.owned_span(param)]
 
     def _watch(self, param: Parameter) -> Any:
         """Hook the node that accumulates the gradient: it runs even when a fused backward hands it None."""
@@ -85,21 +112,26 @@ class DistributedDataParallel(ModuleWrapper):
                 "a gradient arrived after its reduction had started; run all but a step's last backward under "
                 "no_sync(), or turn off overlap_grad_reduce if recomputed layers share a parameter"
             )
+        if self._is_reduced and self.buckets[index].is_sharded:
+            raise ConfigError(
+                "the distributed optimizer cannot add to gradients that it has already scattered; call "
+                "zero_grad_buffer() between steps, and finalize_model_grads only after a step's last backward"
+            )
         if param.grad is not None:
             param.main_grad.add_(param.grad)  # type: ignore[attr-defined]
             param.grad = None
         self._is_reduced = False
         if self.ddp_config.overlap_grad_reduce and self._syncs:
             self._awaited[index].discard(param)
-            while len(self._reductions) < len(self._buckets) and not self._awaited[len(self._reductions)]:
+            while len(self._reductions) < len(self.buckets) and not self._awaited[len(self._reductions)]:
                 self._start_next_reduction()
 
     def _start_next_reduction(self) -> None:
-        self._reductions.append(self._buckets[len(self._reductions)].start_reduction(self._scale))
+        self._reductions.append(self.buckets[len(self._reductions)].start_reduction(self._scale))
 
     def _forget_reductions(self) -> None:
         self._reductions: list[Pending] = []
-        self._awaited = [set(bucket.params) for bucket in self._buckets]
+        self._awaited = [set(bucket.starts) for bucket in self.buckets]
 
     @contextlib.contextmanager
     def no_sync(self) -> Iterator[None]:
@@ -110,7 +142,7 @@ class DistributedDataParallel(ModuleWrapper):
             self._syncs = outer
 
     def start_grad_sync(self, *unused: Any) -> None:
-        while not self._is_reduced and len(self._reductions) < len(self._buckets):
+        while not self._is_reduced and len(self._reductions) < len(self.buckets):
             self._start_next_reduction()
 
     def finish_grad_sync(self) -> None:
@@ -134,5 +166,36 @@ class DistributedDataParallel(ModuleWrapper):
 
     def broadcast_params(self) -> None:
         """Give every replica the weights of the first."""
+        self.finish_param_sync()
         for buffer in self.flat_buffers:
             collectives.broadcast(buffer.weights, buffer.group, "the initial weights").wait()
+
+    def start_param_sync(self, *unused: Any, force_sync: bool = False, force_dispatch: bool = False) -> None:
+        """Gather the weights that other ranks own. With `overlap_param_gather`, what needs them waits for them."""
+        self._gather.start()
+        if force_sync or not self._defers_gather:
+            self._gather.finish()
+
+    def finish_param_sync(self) -> None:
+        """With `overlap_param_gather`, call this before reading parameters between a step and the next forward."""
+        self._gather.finish()
+
+    def disable_forward_pre_hook(self, param_sync: bool = True) -> None:
+        """Complete every gather at once, until `enable_forward_pre_hook`."""
+        self._defers_gather = False
+        self.finish_param_sync()
+
+    def enable_forward_pre_hook(self) -> None:
+        self._defers_gather = self.ddp_config.overlap_param_gather
+
+    def state_dict(self, *args: Any, **kwargs: Any) -> Any:
+        self.finish_param_sync()
+        return super().state_dict(*args, **kwargs)
+
+    def load_state_dict(self, *args: Any, **kwargs: Any) -> Any:
+        self.finish_param_sync()
+        return super().load_state_dict(*args, **kwargs)
+
+    def sharded_state_dict(self, *args: Any, **kwargs: Any) -> ShardedStateDict:
+        self.finish_param_sync()
+        return super().sharded_state_dict(*args, **kwargs)

@@ -35,9 +35,11 @@ def finalize_model_grads(model: Sequence[Any], num_tokens: Tensor | None = None)
 def _sum_partial_grads(model: Sequence[Any]) -> None:
     """Norms under sequence parallelism, the router and their like: each TP rank has seen only some of the tokens."""
     partial: dict[Group, list[Tensor]] = defaultdict(list)
-    for param in (param for chunk in model for param in chunk.parameters() if param.requires_grad):
-        if (sharding := sharding_of(param)).has_partial_grad and sharding.tensor_group.size > 1:
-            partial[sharding.tensor_group].append(param.main_grad.view(-1))
+    for chunk in model:
+        for param in (param for param in chunk.parameters() if param.requires_grad):
+            sharding = sharding_of(param)
+            if sharding.has_partial_grad and sharding.tensor_group.size > 1 and len(grad := chunk.owned_grad(param)):
+                partial[sharding.tensor_group].append(grad)
     for group, grads in partial.items():
         total = collectives.all_reduce(torch.cat(grads), group, what="the gradients of replicated weights").wait()
         torch._foreach_copy_(grads, total.split([len(grad) for grad in grads]))
@@ -46,12 +48,8 @@ def _sum_partial_grads(model: Sequence[Any]) -> None:
 def _sum_tied_embedding_grads(model: Sequence[Any]) -> None:
     ends, is_first = parallel_state.get_group("embedding"), parallel_state.get_group("pp").rank == 0
     chunk = model[0 if is_first else -1]
-    while not hasattr(chunk, "shared_embedding_or_output_weight") and hasattr(chunk, "module"):
-        chunk = chunk.module
-    if ends.size > 1 and getattr(chunk, "share_embeddings_and_output_weights", False):
-        weight = chunk.shared_embedding_or_output_weight()
-        if weight.requires_grad:
-            collectives.all_reduce(weight.main_grad, ends, what="the gradient of the tied embedding").wait()
+    if (weight := chunk.weight_tied_across_stages()) is not None and len(grad := chunk.owned_grad(weight)):
+        collectives.all_reduce(grad, ends, what="the gradient of the tied embedding").wait()
 
 
 def _update_expert_bias(model: Sequence[Any]) -> None:

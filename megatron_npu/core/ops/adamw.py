@@ -1,4 +1,4 @@
-"""One AdamW step over lists of fp32 tensors, in one pass over memory."""
+"""One AdamW step over lists of contiguous tensors of one dtype, in one pass over memory."""
 
 import torch
 from torch import Tensor
@@ -16,8 +16,13 @@ def adamw_step_(
     eps: float,
     weight_decay: float,
     grad_factor: float = 1.0,
+    max_exp_avg_sqs: list[Tensor] | None = None,
+    maximize: bool = False,
 ) -> None:
-    """`step` counts from 1. The gradients are first multiplied, in place, by `grad_factor`."""
+    """`step` counts from 1. The gradients are first multiplied, in place, by `grad_factor`.
+
+    With `max_exp_avg_sqs` the step is AMSGrad's.
+    """
     divisor = None
     if grad_factor != 1 and params[0].device.type == "npu":  # its kernel silently ignores grad_scale
         torch._foreach_mul_(grads, grad_factor)
@@ -29,14 +34,14 @@ def adamw_step_(
         grads,
         exp_avgs,
         exp_avg_sqs,
-        [],
+        max_exp_avg_sqs or [],
         steps,
         lr=lr,
         beta1=betas[0],
         beta2=betas[1],
         weight_decay=weight_decay,
         eps=eps,
-        amsgrad=False,
-        maximize=False,
+        amsgrad=bool(max_exp_avg_sqs),
+        maximize=maximize,
         grad_scale=divisor,
     )

@@ -16,7 +16,8 @@ def global_norm(pieces: Iterable[Tensor], device: torch.device) -> float:
     for piece in pieces:
         # Row by row: one fp32 accumulator over millions of elements would lose the fourth digit.
         body, tail = piece.tensor_split([len(piece) - len(piece) % _ROW])
-        norms += [torch.linalg.vector_norm(rows, dim=1) for rows in (body.view(-1, _ROW), tail.view(1, -1))]
+        rows = body.view(-1, _ROW), tail.view(1, -1)
+        norms += [torch.linalg.vector_norm(part, dim=1, dtype=torch.float32) for part in rows]
     squares = torch.cat(norms).square().sum(0, keepdim=True)
     return collectives.all_reduce(squares, collectives.world(), what="the gradient norm").wait().item() ** 0.5
 

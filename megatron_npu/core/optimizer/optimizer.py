@@ -1,178 +1,334 @@
 """One optimizer for dense and expert parameters. A step is a few kernels over long runs of the flat buffers."""
 
+import contextlib
 import dataclasses
-import itertools
 import math
-from collections.abc import Callable, Iterator, Sequence
+import sys
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn import Parameter
 
+from megatron_npu.core import device
 from megatron_npu.core.dist_checkpointing.mapping import ShardedStateDict, ShardedTensor, ShardedTensorFactory
 from megatron_npu.core.dist_checkpointing.nesting import leaves
 from megatron_npu.core.distributed import DistributedDataParallel
-from megatron_npu.core.distributed.flat_buffer import FlatBuffer
+from megatron_npu.core.distributed.flat_buffer import Bucket, round_up
+from megatron_npu.core.features import FeatureConfig
 from megatron_npu.core.ops.adamw import adamw_step_
+from megatron_npu.core.ops.ema import ema_step_
+from megatron_npu.core.ops.sgd import sgd_step_
+from megatron_npu.core.optimizer.bucket_state import MASTER, BucketState, ResidualState, SwappedState, cut
 from megatron_npu.core.optimizer.clip_grads import clip_factor, global_norm
+from megatron_npu.core.optimizer.grad_scaler import GradScaler
 from megatron_npu.core.optimizer.optimizer_config import OptimizerConfig
 from megatron_npu.core.sharding import sharding_of
 from megatron_npu.errors import CheckpointError, ConfigError
 
-ParamCondition = Callable[[str, Parameter], bool]
+Entry = ShardedTensor | ShardedTensorFactory
+Piece = tuple[BucketState, slice]
+StepOutcome = tuple[bool, float | None, None]
 
-
-class _BufferState:
-    """What the optimizer keeps for one buffer, laid out like it."""
-
-    def __init__(self, buffer: FlatBuffer) -> None:
-        self.buffer = buffer
-        self.master = buffer.weights.float()  # the weights themselves, if they are fp32
-        self.exp_avg, self.exp_avg_sq = torch.zeros_like(self.master), torch.zeros_like(self.master)
-
-    def runs(self, label: Callable[[Parameter], Any]) -> Iterator[tuple[Any, slice]]:
-        """The longest stretches of adjacent parameters with the same label."""
-        for value, run in itertools.groupby(self.buffer.ranges, label):
-            spans = [self.buffer.ranges[param] for param in run]
-            yield value, slice(spans[0].start, spans[-1].stop)
+EMA = "ema_params"
+_CPU_BATCH = 2**19  # elements; what one kernel has written is still in the cache for the next
+_WIDENED_BATCH = 2**26  # elements; bounds the fp32 temporaries of 16-bit gradients and of residuals
 
 
 class MegatronOptimizer:
+    """Build it with `get_megatron_optimizer`. docs/optimizers.md gives the formulas and the stored state."""
+
     def __init__(
-        self, config: OptimizerConfig, chunks: Sequence[DistributedDataParallel], param_groups: list[dict[str, Any]]
+        self,
+        config: OptimizerConfig,
+        chunks: Sequence[DistributedDataParallel],
+        param_groups: list[dict[str, Any]],
+        features: FeatureConfig,
     ) -> None:
-        self.config, self.chunks, self.param_groups, self.steps = config, list(chunks), param_groups, 0
-        self._states = [_BufferState(buffer) for chunk in chunks for buffer in chunk.flat_buffers]
-        self._device = next(chunks[0].parameters(), torch.empty(0)).device
-        group_index = {param: index for index, group in enumerate(param_groups) for param in group["params"]}
-        self._runs: list[list[tuple[_BufferState, slice]]] = [[] for _ in param_groups]
-        self._norm_runs: list[tuple[_BufferState, slice]] = []
+        self.config, self.chunks, self.param_groups, self.features = config, list(chunks), param_groups, features
+        self.steps, self.ema_updates, self._is_showing_ema = 0, 0, False
+        self.has_ema = features.optimizer_selection == "fused_ema_adamw"
+        self.grad_scaler = GradScaler(config)
+        self._states = [self._new_state(bucket) for chunk in chunks for bucket in chunk.buckets]
+        self._device = self._states[0].weights.device if self._states else device.current_device()
+        self._batches = self._plan_batches()
+        self._counted_grads = [grads for state in self._states for grads in _counted_grads(state)]
+        self.reload_model_params()
+
+    def _new_state(self, bucket: Bucket) -> BucketState:
+        names = ["momentum_buffer"] if self.config.optimizer == "sgd" else ["exp_avg", "exp_avg_sq"]
+        names += [EMA] if self.has_ema else []
+        if self.features.reuse_fp32_param and bucket.weights.dtype == torch.bfloat16:
+            return ResidualState(bucket, names)
+        return (SwappedState if self.features.swap_optimizer else BucketState)(bucket, names)
+
+    def _batch_size(self) -> int:
+        limits = [_CPU_BATCH if self._device.type == "cpu" else sys.maxsize]
+        if self.features.reuse_fp32_param or any(state.grads.dtype != torch.float32 for state in self._states):
+            limits.append(_WIDENED_BATCH)
+        if self.features.swap_optimizer and (times := self.features.swap_optimizer_times):
+            limits.append(sum(len(state.weights) for state in self._states) // times or 1)
+        return round_up(min(limits))
+
+    def _plan_batches(self) -> list[list[list[Piece]]]:
+        """For each parameter group, the lists of pieces that are updated by one call."""
+        group_index = {param: index for index, group in enumerate(self.param_groups) for param in group["params"]}
+        batches: list[list[list[Piece]]] = [[] for _ in self.param_groups]
+        size, room = self._batch_size(), [0] * len(batches)
         for state in self._states:
-            for index, span in state.runs(group_index.__getitem__):
-                self._runs[index].append((state, span))
-            # Data-parallel replicas have equal gradients, so each takes its share of the norm's work.
-            rank, size = state.buffer.group.rank, state.buffer.group.size
-            for is_counted, span in state.runs(lambda param: not any(sharding_of(param).replica_id[:2])):
-                if is_counted:
-                    start, stop = (span.start + (span.stop - span.start) * r // size for r in (rank, rank + 1))
-                    self._norm_runs.append((state, slice(start, stop)))
+            for index, run in state.runs(group_index.__getitem__):
+                for span in cut(run, size):
+                    if span.stop - span.start > room[index]:
+                        batches[index].append([])
+                        room[index] = size
+                    batches[index][-1].append((state, span))
+                    room[index] -= span.stop - span.start
+        return batches
 
     def get_loss_scale(self) -> Tensor:
-        return torch.ones(1, device=self._device)
+        return torch.full((1,), self.grad_scaler.scale, dtype=torch.float32, device=self._device)
 
     def scale_loss(self, loss: Tensor) -> Tensor:
-        return loss
+        return loss if self.grad_scaler.scale == 1 else loss.float() * self.grad_scaler.scale
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         for chunk in self.chunks:
             chunk.zero_grad_buffer()
 
-    def reload_model_params(self) -> None:
-        """Call this after changing the model's weights, as by loading them without the optimizer."""
-        for state in self._states:
-            state.master.copy_(state.buffer.weights)
+    def step(self) -> StepOutcome:
+        """Unscale, clip and update. Returns success, the norm before clipping, and None.
+
+        If that norm is not finite, only the loss scale may change; under fp16 this is an overflow, and it is None.
+        """
+        return _step_together([self])
 
     @torch.no_grad()
-    def step(self) -> tuple[bool, float, None]:
-        """Clip and update. Returns success and the norm before clipping; if that is not finite, nothing changes."""
-        grads = {state: state.buffer.grads.float() for state in self._states}
-        norm = global_norm((grads[state][span] for state, span in self._norm_runs), self._device)
-        if not math.isfinite(norm):
-            return False, norm, None
+    def _update(self, grad_factor: float) -> None:
+        self._settle()
+        if self.has_ema and not self.ema_updates:
+            self._restart_ema()
         self.steps += 1
-        for group, runs in zip(self.param_groups, self._runs, strict=True):
+        self.ema_updates += self.has_ema
+        for group, batches in zip(self.param_groups, self._batches, strict=True):
+            for batch in batches:
+                self._update_batch(batch, group, grad_factor)
+        if self.features.swap_optimizer:
+            device.synchronize()  # the host's copies are complete only now
+        self._share_weights()
+
+    def _update_batch(self, batch: list[Piece], group: dict[str, Any], grad_factor: float) -> None:
+        fetched = [state.fetch(span) for state, span in batch]
+        lists = {name: [tensors[name] for tensors in fetched] for name in fetched[0]}
+        params, grads = lists[MASTER], [state.grads[span].float() for state, span in batch]
+        config, rates = self.config, {"lr": group["lr"], "weight_decay": group["weight_decay"]}
+        if config.optimizer == "sgd":
+            velocities = lists["momentum_buffer"]
+            sgd_step_(params, grads, velocities, momentum=config.sgd_momentum, grad_factor=grad_factor, **rates)
+        else:
             adamw_step_(
-                [state.master[span] for state, span in runs],
-                [grads[state][span] for state, span in runs],
-                [state.exp_avg[span] for state, span in runs],
-                [state.exp_avg_sq[span] for state, span in runs],
+                params,
+                grads,
+                lists["exp_avg"],
+                lists["exp_avg_sq"],
                 step=self.steps,
-                lr=group["lr"],
-                betas=(self.config.adam_beta1, self.config.adam_beta2),
-                eps=self.config.adam_eps,
-                weight_decay=group["weight_decay"],
-                grad_factor=clip_factor(norm, self.config.clip_grad),
+                betas=(config.adam_beta1, config.adam_beta2),
+                eps=config.adam_eps,
+                grad_factor=grad_factor,
+                **rates,
             )
-        self._publish_weights()
-        return True, norm, None
+        if self.has_ema:
+            ema_step_(lists[EMA], params, self.features.ema_decay, self.ema_updates)
+        for (state, span), tensors in zip(batch, fetched, strict=True):
+            state.store(span, tensors)
 
-    def _publish_weights(self) -> None:
-        for state in self._states:
-            if state.master is not state.buffer.weights:
-                state.buffer.weights.copy_(state.master)
+    def _settle(self) -> None:
+        """Make sure that the weights are the trained ones, and that no transfer is writing to them."""
+        if self._is_showing_ema:
+            raise ConfigError("the model holds the moving average now; leave ema_weights() to step, save or load")
+        for chunk in self.chunks:
+            chunk.finish_param_sync()
 
-    def _tensors(self) -> Iterator[tuple[Parameter, dict[str, Tensor]]]:
+    def _share_weights(self, force_sync: bool = False) -> None:
+        """Each rank has written all of its weights itself."""
+
+    def reload_model_params(self) -> None:
+        """Call this after changing the model's weights, as by loading them alone. The moving average starts anew."""
+        self._settle()
         for state in self._states:
-            flats = {"fp32_param": state.master, "exp_avg": state.exp_avg, "exp_avg_sq": state.exp_avg_sq}
-            for param in state.buffer.ranges:
-                yield param, {name: state.buffer.view(flat, param) for name, flat in flats.items()}
+            state.reload_master()
+        self._restart_ema()
+
+    def _restart_ema(self) -> None:
+        self.ema_updates = 0
+        for state in self._states if self.has_ema else ():
+            state.flats[EMA].copy_(state.flats[MASTER])
+
+    @contextlib.contextmanager
+    def ema_weights(self) -> Iterator[None]:
+        """The model holds the moving average for a while. All ranks must enter; the weights wait on the host."""
+        if not self.has_ema:
+            raise ConfigError("this optimizer keeps no moving average; use --optimizer-selection fused_ema_adamw")
+        self._settle()
+        trained = [state.weights.to("cpu", copy=True) for state in self._states]
+        self._is_showing_ema = True
+        try:
+            self._set_weights([state.flats[EMA] for state in self._states] if self.ema_updates else trained)
+            yield
+        finally:
+            self._is_showing_ema = False
+            self._set_weights(trained)
+
+    def _set_weights(self, values: list[Tensor]) -> None:
+        for state, flat in zip(self._states, values, strict=True):
+            state.weights.copy_(flat)
+        self._share_weights(force_sync=True)
+
+    def _owned_params(self) -> Iterator[tuple[int, Parameter, BucketState, slice]]:
+        """Each parameter that this rank has state for, with its number among the chunks' parameters."""
+        self._settle()
+        numbers = {param: n for n, param in enumerate(param for chunk in self.chunks for param in chunk.parameters())}
+        for state in self._states:
+            for param in state.bucket.starts:
+                if (span := state.bucket.owned_span(param)).start < span.stop:
+                    yield numbers[param], param, state, span
+
+    def _counters(self) -> dict[str, Any]:
+        """Learning rate and weight decay are the scheduler's, so that old values can never return with these."""
+        ema = {"ema_updates": self.ema_updates} if self.has_ema else {}
+        scaler = {"grad_scaler": self.grad_scaler.state_dict()} if self.grad_scaler.is_dynamic else {}
+        return {"step": self.steps, **ema, **scaler}
 
     def state_dict(self) -> dict[str, Any]:
-        """Learning rate and weight decay are the scheduler's, so that old values can never return with this."""
-        return {"step": self.steps, "state": {index: tensors for index, (_, tensors) in enumerate(self._tensors())}}
+        """This rank's state, for the same layout. Tensors are shaped like their parameter, or flat if only a part."""
+        tensors = {number: _tensors(param, state, span) for number, param, state, span in self._owned_params()}
+        return {**self._counters(), "state": tensors}
 
     def sharded_state_dict(
-        self, model_sharded_state_dict: ShardedStateDict, is_loading: bool = False
+        self, model_sharded_state_dict: ShardedStateDict, is_loading: bool = False, *, with_ema: bool = True
     ) -> ShardedStateDict:
-        """Each tensor is cut as the model's entry for its parameter is, under `optimizer.state.NAME.KEY`."""
-        entries = {
-            (entry.data.data_ptr(), entry.data.shape): entry
-            for entry in leaves(model_sharded_state_dict)
-            if isinstance(entry, ShardedTensor | ShardedTensorFactory) and entry.data is not None
-        }
-        state = {}
-        for index, (param, tensors) in enumerate(self._tensors()):
+        """Each tensor is cut as the model's entry for its parameter is, under `optimizer.state.NAME.KEY`.
+
+        To load a state whose common part has no `ema_updates`, pass `with_ema=False`: the average then starts anew.
+        """
+        entries: dict[tuple, Entry] = {}
+        for leaf in leaves(model_sharded_state_dict):
+            if isinstance(leaf, Entry) and leaf.data is not None and leaf.data.is_contiguous():
+                entries.setdefault((leaf.data.data_ptr(), leaf.data.shape), leaf)
+        result = self._counters() | {"state": {}}
+        if not with_ema:
+            result.pop("ema_updates", None)
+        for number, param, state, span in self._owned_params():
             if (entry := entries.get((param.data_ptr(), param.shape))) is None:
                 raise CheckpointError(
                     f"a parameter of shape {tuple(param.shape)} is not in the model's sharded_state_dict, so its "
                     "optimizer state has no name; make the parameter itself the data of one entry"
                 )
-            dtype: dict[str, Any] = {"dtype": torch.float32} if isinstance(entry, ShardedTensor) else {}
-            state[index] = {
-                name: dataclasses.replace(entry, key=f"optimizer.state.{name}.{entry.key}", data=tensor, **dtype)
-                for name, tensor in tensors.items()
+            changes = self._placement(entry, param, state.bucket)
+            changes |= {"dtype": torch.float32} if isinstance(entry, ShardedTensor) else {}
+            result["state"][number] = {
+                name: dataclasses.replace(entry, key=f"optimizer.state.{name}.{entry.key}", data=tensor, **changes)
+                for name, tensor in _tensors(param, state, span).items()
+                if with_ema or name != EMA
             }
-        return {"step": self.steps, "state": state}
+        return result
+
+    def _placement(self, entry: Entry, param: Parameter, bucket: Bucket) -> dict[str, Any]:
+        """The fields in which the entry of a parameter's state differs from the parameter's own."""
+        return {}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """Also sets the model's weights, from their masters. All ranks must call it."""
+        takes_ema = "ema_updates" in state_dict
+        for number, _, state, span in self._owned_params():
+            stored = state_dict["state"].get(number, {})
+            for name in sorted({MASTER, *state.flats} - (set() if takes_ema else {EMA})):
+                if name not in stored or stored[name].numel() != span.stop - span.start:
+                    raise CheckpointError(
+                        f"the optimizer's state has no {name} that fits parameter {number}; load it with the same "
+                        "--optimizer, and use sharded_state_dict() to change the layout"
+                    )
+                if name == MASTER:
+                    state.set_master(span, stored[name].reshape(-1))
+                else:
+                    state.flats[name][span].copy_(stored[name].reshape(-1))
         self.steps = state_dict["step"]
-        for index, (_, tensors) in enumerate(self._tensors()):
-            for name, tensor in tensors.items():
-                tensor.copy_(state_dict["state"][index][name])
-        self._publish_weights()
+        if self.has_ema and takes_ema:
+            self.ema_updates = state_dict["ema_updates"]
+        else:
+            self._restart_ema()
+        if self.grad_scaler.is_dynamic and "grad_scaler" in state_dict:
+            self.grad_scaler.load_state_dict(state_dict["grad_scaler"])
+        self._share_weights(force_sync=True)
 
 
-def get_megatron_optimizer(
-    config: OptimizerConfig,
-    model_chunks: Sequence[DistributedDataParallel],
-    no_weight_decay_cond: ParamCondition | None = None,
-    scale_lr_cond: ParamCondition | None = None,
-    lr_mult: float = 1.0,
-) -> MegatronOptimizer:
-    """By default biases and all one-dimensional parameters get no weight decay."""
-    if not all(isinstance(chunk, DistributedDataParallel) for chunk in model_chunks):
-        raise ConfigError("the optimizer works on flat buffers; wrap each model chunk in DistributedDataParallel")
-    is_exempt = no_weight_decay_cond or (lambda name, param: name.endswith(".bias") or param.dim() == 1)
-    groups: dict[tuple[float, float], list[Parameter]] = {}
-    for chunk in model_chunks:
-        trained = {param for buffer in chunk.flat_buffers for param in buffer.ranges}
-        for name, param in chunk.named_parameters():
-            if param.requires_grad != (param in trained):
-                raise ConfigError(f"{name} was frozen or thawed too late; do that before DistributedDataParallel")
-            if param.requires_grad:
-                is_scaled = scale_lr_cond is not None and scale_lr_cond(name, param)
-                groups.setdefault((0.0 if is_exempt(name, param) else 1.0, lr_mult if is_scaled else 1.0), []).append(
-                    param
-                )
-    param_groups = [
-        {
-            "params": params,
-            "wd_mult": decay,
-            "lr_mult": rate,
-            "lr": (config.lr or 0.0) * rate,
-            "weight_decay": config.weight_decay * decay,
-        }
-        for (decay, rate), params in groups.items()
-    ]
-    return MegatronOptimizer(config, model_chunks, param_groups)
+def _tensors(param: Parameter, state: BucketState, span: slice) -> dict[str, Tensor]:
+    shape = param.shape if span.stop - span.start == param.numel() else (-1,)
+    return {name: flat.view(shape) for name, flat in state.tensors(span).items()}
+
+
+def _counted_grads(state: BucketState) -> Iterator[Tensor]:
+    """This rank's part in the norm. Replicas that hold equal gradients each take a share of the work."""
+    bucket = state.bucket
+    for is_counted, span in state.runs(lambda param: not any(sharding_of(param).replica_id[:2])):
+        if is_counted:
+            grads = state.grads[span]
+            yield grads if bucket.is_sharded else grads.tensor_split(bucket.group.size)[bucket.group.rank]
+
+
+def _step_together(optimizers: Sequence[MegatronOptimizer]) -> StepOutcome:
+    """An overflow on any rank shows in the norm, so one collective and one host sync serve both."""
+    first = optimizers[0]
+    scale = first.grad_scaler.scale
+    norm = global_norm((grads for each in optimizers for grads in each._counted_grads), first._device) / scale
+    for optimizer in optimizers:
+        if math.isfinite(norm):
+            optimizer._update(clip_factor(norm, optimizer.config.clip_grad) / scale)
+        optimizer.grad_scaler.update(overflowed=not math.isfinite(norm))
+    if math.isfinite(norm):
+        return True, norm, None
+    return False, None if first.config.fp16 else norm, None
+
+
+class ChainedOptimizer:
+    """Optimizers of different chunks as one: they share the norm and the loss scale, and all step or none does."""
+
+    def __init__(self, chained_optimizers: Sequence[MegatronOptimizer]) -> None:
+        if not chained_optimizers:
+            raise ConfigError("ChainedOptimizer needs at least one optimizer")
+        self.chained_optimizers, self.config = list(chained_optimizers), chained_optimizers[0].config
+        scaling = ("fp16", "loss_scale", "initial_loss_scale", "min_loss_scale", "loss_scale_window", "hysteresis")
+        for name in scaling:
+            if len({getattr(optimizer.config, name) for optimizer in chained_optimizers}) > 1:
+                raise ConfigError(f"chained optimizers scale one loss, but differ in {name}; give all the same")
+
+    @property
+    def param_groups(self) -> list[dict[str, Any]]:
+        return [group for optimizer in self.chained_optimizers for group in optimizer.param_groups]
+
+    def get_loss_scale(self) -> Tensor:
+        return self.chained_optimizers[0].get_loss_scale()
+
+    def scale_loss(self, loss: Tensor) -> Tensor:
+        return self.chained_optimizers[0].scale_loss(loss)
+
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        for optimizer in self.chained_optimizers:
+            optimizer.zero_grad()
+
+    def step(self) -> StepOutcome:
+        return _step_together(self.chained_optimizers)
+
+    def reload_model_params(self) -> None:
+        for optimizer in self.chained_optimizers:
+            optimizer.reload_model_params()
+
+    def state_dict(self) -> list[dict[str, Any]]:
+        return [optimizer.state_dict() for optimizer in self.chained_optimizers]
+
+    def sharded_state_dict(self, *args: Any, **kwargs: Any) -> list[ShardedStateDict]:
+        return [optimizer.sharded_state_dict(*args, **kwargs) for optimizer in self.chained_optimizers]
+
+    def load_state_dict(self, state_dict: Sequence[dict[str, Any]]) -> None:
+        for optimizer, state in zip(self.chained_optimizers, state_dict, strict=True):
+            optimizer.load_state_dict(state)

@@ -1,0 +1,126 @@
+"""What the optimizer keeps for the part of a bucket that this rank owns, and where it keeps it."""
+
+import itertools
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import Parameter
+
+from megatron_npu.core.distributed.flat_buffer import Bucket, round_up
+
+MASTER = "fp32_param"
+_PIECE = 2**24  # elements; bounds the temporaries of a conversion
+
+
+class BucketState:
+    """Flat fp32 tensors by name, on the weights' device. Weights that are fp32 are their own master."""
+
+    def __init__(self, bucket: Bucket, names: Sequence[str]) -> None:
+        self.bucket, self.weights, self.grads = bucket, bucket.weights[bucket.owned], bucket.grads[bucket.owned]
+        self.flats = {name: self._new_flat() for name in names}
+        self._allocate_master()
+
+    def _new_flat(self) -> Tensor:
+        return torch.zeros_like(self.weights, dtype=torch.float32)
+
+    def _allocate_master(self) -> None:
+        self.flats[MASTER] = self.weights if self.weights.dtype == torch.float32 else self._new_flat()
+
+    def runs(self, label: Callable[[Parameter], Any]) -> Iterator[tuple[Any, slice]]:
+        """The longest stretches of adjacent parameters with the same label, with the gaps after them."""
+        for value, run in itertools.groupby(self.bucket.starts, label):
+            spans = [self.bucket.owned_span(param, round_up(param.numel())) for param in run]
+            if spans[0].start < spans[-1].stop:
+                yield value, slice(spans[0].start, spans[-1].stop)
+
+    def fetch(self, span: slice) -> dict[str, Tensor]:
+        """The tensors for an update to change in place; `store` then takes them back, and writes the weights."""
+        return {name: flat[span] for name, flat in self.flats.items()}
+
+    def store(self, span: slice, tensors: dict[str, Tensor]) -> None:
+        if self.flats[MASTER] is not self.weights:
+            self.weights[span].copy_(tensors[MASTER])
+
+    def tensors(self, span: slice) -> dict[str, Tensor]:
+        """For a checkpoint: on any device, and not always views."""
+        return {name: flat[span] for name, flat in self.flats.items()}
+
+    def set_master(self, span: slice, values: Tensor) -> None:
+        self.weights[span].copy_(self.flats[MASTER][span].copy_(values))
+
+    def reload_master(self) -> None:
+        self.flats[MASTER].copy_(self.weights)
+
+
+class SwappedState(BucketState):
+    """Keeps its tensors on the host, and lends the device a copy of the span that is being updated."""
+
+    def _new_flat(self) -> Tensor:
+        return torch.zeros(len(self.weights), dtype=torch.float32, device="cpu", pin_memory=not self.weights.is_cpu)
+
+    def fetch(self, span: slice) -> dict[str, Tensor]:
+        return {
+            name: flat[span].to(self.weights.device, non_blocking=True, copy=flat is not self.weights)
+            for name, flat in self.flats.items()
+        }
+
+    def store(self, span: slice, tensors: dict[str, Tensor]) -> None:
+        super().store(span, tensors)
+        for name, flat in self.flats.items():
+            if flat is not self.weights:
+                flat[span].copy_(tensors[name], non_blocking=True)
+
+
+class ResidualState(BucketState):
+    """Keeps no master, only the distance from each bf16 weight to it, in units of fp32's last place.
+
+    Rounding to even leaves a distance from -2^15 to 2^15, one value more than an int16 holds. That one wraps around,
+    and a bit per element says so. So weights and masters are exactly those that BucketState would have.
+    """
+
+    def _allocate_master(self) -> None:
+        self.residuals = torch.zeros_like(self.weights, dtype=torch.int16)
+        self.wrapped = self.weights.new_zeros(len(self.weights) // 8, dtype=torch.uint8)
+        self._bits = self.wrapped.new_tensor([1 << bit for bit in range(8)])
+
+    def _join(self, span: slice) -> Tensor:
+        is_wrapped = (self.wrapped[span.start // 8 : span.stop // 8, None] & self._bits).view(-1) != 0
+        master = self.weights[span].float()
+        master.view(torch.int32).add_(self.residuals[span].int().masked_fill_(is_wrapped, 2**15))
+        return master
+
+    def _split(self, span: slice, master: Tensor) -> None:
+        distances = master.view(torch.int32) - self.weights[span].copy_(master).float().view(torch.int32)
+        is_wrapped = (distances == 2**15).view(-1, 8)
+        self.wrapped[span.start // 8 : span.stop // 8] = (is_wrapped * self._bits).sum(1, dtype=torch.uint8)
+        self.residuals[span].copy_(distances)
+
+    def fetch(self, span: slice) -> dict[str, Tensor]:
+        return {**super().fetch(span), MASTER: self._join(span)}
+
+    def store(self, span: slice, tensors: dict[str, Tensor]) -> None:
+        self._split(span, tensors[MASTER])
+
+    def tensors(self, span: slice) -> dict[str, Tensor]:
+        master = torch.cat([self._join(piece).cpu() for piece in _aligned_pieces(span)])
+        return {**super().tensors(span), MASTER: master[: span.stop - span.start]}
+
+    def set_master(self, span: slice, values: Tensor) -> None:
+        for piece, part in zip(_aligned_pieces(span), values.split(_PIECE), strict=True):
+            master = self._join(piece)
+            master[: len(part)].copy_(part)
+            self._split(piece, master)
+
+    def reload_master(self) -> None:
+        self.residuals.zero_()
+        self.wrapped.zero_()
+
+
+def cut(span: slice, size: int) -> Iterator[slice]:
+    return (slice(start, min(start + size, span.stop)) for start in range(span.start, span.stop, size))
+
+
+def _aligned_pieces(span: slice) -> Iterator[slice]:
+    return cut(slice(span.start, round_up(span.stop)), _PIECE)
