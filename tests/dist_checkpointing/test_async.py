@@ -8,6 +8,7 @@ from megatron_npu.core.dist_checkpointing import (
     check_is_distributed_checkpoint,
     load_plain_tensors,
     save,
+    staging,
 )
 from megatron_npu.core.dist_checkpointing.strategies.async_utils import AsyncCallsQueue, AsyncRequest
 from tests.dist_checkpointing.helpers import known, my_share, place, refusal
@@ -70,3 +71,16 @@ def divide_by_rank_in_the_background():
 
 def test_a_failure_in_one_ranks_thread_reaches_all():
     assert all("ZeroDivisionError" in message for message in run_on_ranks(2, divide_by_rank_in_the_background))
+
+
+def test_host_copies_are_reused_but_never_while_a_save_holds_them(tmp_path):
+    def stage(weight):
+        return staging.copy_to_host({("w", (0,)): weight})["w", (0,)]
+
+    staging.give_back({("w", (0,)): (buffer := torch.empty(3))})
+    request = save({"w": my_share("w", known(3))}, tmp_path, async_sharded_save=True)
+    assert torch.equal(buffer, known(3)) and stage(torch.zeros(3)) is not buffer
+    request.execute_sync()
+    assert stage(torch.zeros(3)) is buffer
+    staging.give_back({("w", (0,)): buffer})
+    assert stage(torch.zeros(3).double()).dtype == torch.float64

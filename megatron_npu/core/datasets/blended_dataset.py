@@ -36,14 +36,21 @@ class BlendedDataset(torch.utils.data.Dataset[dict[str, Any]]):
         self.weights = normalize(weights)
         self.size = size
         self.config = config
-        length = int(sum(weights) if size is None else size)
-        self._cache = IndexCache(
-            config.path_to_cache or datasets[0].cache_folder,
+        self._cache = self._build_index(self.weights, int(sum(weights) if size is None else size))
+
+    def _build_index(self, weights: list[float], length: int) -> IndexCache:
+        return IndexCache(
+            self.config.path_to_cache or self.datasets[0].cache_folder,
             f"{type(self).__name__}-{self.split.name}",
-            {"weights": self.weights, "size": length},
+            {"weights": weights, "size": length},
             ("dataset_index", "dataset_sample_index"),
-            lambda: build_blending_indices(self.weights, length),
+            lambda: build_blending_indices(weights, length),
         )
+
+    def index_for(self, weights: list[float], least_length: int) -> IndexCache:
+        """The two indices of a blend of the same datasets by these normalised weights."""
+        is_own = weights == self.weights and least_length <= len(self)
+        return self._cache if is_own else self._build_index(weights, max(least_length, len(self)))
 
     @property
     def dataset_index(self) -> np.ndarray:

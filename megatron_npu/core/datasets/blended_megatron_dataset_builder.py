@@ -2,16 +2,15 @@
 
 import logging
 import math
-import os
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import torch.distributed as dist
 
-from megatron_npu.core.agreement import fail_together
 from megatron_npu.core.datasets.blended_dataset import BlendedDataset
 from megatron_npu.core.datasets.blended_megatron_dataset_config import BlendedMegatronDatasetConfig
+from megatron_npu.core.datasets.index_cache import build_in_turns
 from megatron_npu.core.datasets.megatron_dataset import LowLevelDataset, MegatronDataset
 from megatron_npu.core.datasets.utils import Split, normalize
 from megatron_npu.errors import ConfigError, DataError
@@ -42,14 +41,7 @@ class BlendedMegatronDatasetBuilder:
         """A dataset for each split, or None where it has no data or this rank builds none. All ranks must call it."""
         if not (dist.is_available() and dist.is_initialized()):
             return self._build_splits()
-        # Rank 0 fills the cache. Then one rank of each other node does, if it sees no cache. Then the rest read it.
-        own_turn = 0 if dist.get_rank() == 0 else 1 if os.environ.get("LOCAL_RANK") == "0" else 2
-        datasets: list[TopLevelDataset | None] = [None] * len(Split)
-        for turn in range(3):
-            with fail_together():
-                if turn == own_turn and self.is_built_on_rank():
-                    datasets = self._build_splits()
-        return datasets
+        return build_in_turns(lambda: self._build_splits() if self.is_built_on_rank() else [None] * len(Split))
 
     def _build_splits(self) -> list[TopLevelDataset | None]:
         self._corpora: dict[str | None, LowLevelDataset] = {}

@@ -134,6 +134,15 @@ class GPTDataset(MegatronDataset):
         sample["position_ids"] = position_ids - document_starts if config.reset_position_ids else position_ids
         return {name: torch.from_numpy(values) for name, values in sample.items()}
 
+    def fingerprint(self) -> str:
+        """Names the samples by content, so that a corpus may move. Checkpoints store it: it must never change."""
+        config, sequences = self.config, np.asarray(self.indices)
+        digest = hashlib.sha256(self.dataset.sequence_lengths[sequences].astype("<i4").data)
+        digest.update(f"{int(config.random_seed)} {int(config.sequence_length)} {int(self._span)}".encode())
+        for sequence in sequences[:: max(1, len(sequences) // 16)].tolist():
+            digest.update(np.asarray(self.dataset.get(sequence)[:256]).astype("<i8").data)
+        return digest.hexdigest()[:32]
+
     def _prepare(self) -> None:
         sequences = np.ascontiguousarray(self.indices, np.int32)
         lengths = self.dataset.sequence_lengths[sequences]

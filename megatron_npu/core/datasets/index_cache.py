@@ -9,13 +9,28 @@ import zlib
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, TypeVar
 
 import numpy as np
+import torch.distributed as dist
+
+from megatron_npu.core.agreement import fail_together
 
 logger = logging.getLogger(__name__)
 
 _FORMAT = 1
+T = TypeVar("T")
+
+
+def build_in_turns(build: Callable[[], T]) -> T:
+    """Rank 0 fills the caches. Then one rank of each other node does, if it sees none. Then the rest read them."""
+    is_first = not dist.is_initialized() or dist.get_rank() == 0
+    own_turn = 0 if is_first else 1 if os.environ.get("LOCAL_RANK") == "0" else 2
+    for turn in range(3):
+        with fail_together():
+            if turn == own_turn:
+                built = build()
+    return built
 
 
 class IndexCache:

@@ -11,7 +11,7 @@ import torch
 
 from megatron_npu.core.dist_checkpointing import nesting, ranks, upstream
 from megatron_npu.core.dist_checkpointing.boxes import Box, Index, boxes_of, find_miscovered
-from megatron_npu.core.dist_checkpointing.directory import INDEX, Directory, damaged
+from megatron_npu.core.dist_checkpointing.directory import INDEX, MARKER, Directory, damaged, holds_rank_files
 from megatron_npu.core.dist_checkpointing.mapping import (
     LocalNonpersistentObject,
     ShardedBase,
@@ -22,6 +22,7 @@ from megatron_npu.core.dist_checkpointing.mapping import (
     StateDict,
     is_main_replica,
 )
+from megatron_npu.core.dist_checkpointing.rank_files import RankFiles
 from megatron_npu.core.dist_checkpointing.storage import EntryId, Reader
 from megatron_npu.core.dist_checkpointing.strategies.torch import TorchDistLoadShardedStrategy
 from megatron_npu.core.dist_checkpointing.upstream import Source
@@ -51,7 +52,10 @@ def load(
     """The loaded state, the keys that no rank asked for (if `strict` needs them), and those that are not stored."""
     action = f"load the checkpoint {path}"
     with ranks.together(action):
-        checkpoint = _Checkpoint(Directory.open(path))
+        directory = open_directory(path)
+        if isinstance(directory, RankFiles):
+            directory.check_own_share()
+        checkpoint = _Checkpoint(directory)
         common = checkpoint.directory.read_common()
         request = nesting.map_leaves(_prepare, state)
         requested = {_stored_name(shard) for shard in _shards(request)}
@@ -79,6 +83,14 @@ def load(
     with ranks.together(action):
         loaded = nesting.fill(request, common, lambda leaf: _loaded_value(leaf, objects))
     return loaded, missing, unexpected
+
+
+def open_directory(path: Path) -> Directory | RankFiles:
+    return RankFiles(path) if not (path / MARKER).exists() and holds_rank_files(path) else Directory.open(path)
+
+
+def open_reader(directory: Directory | RankFiles) -> Reader | RankFiles:
+    return directory.index() if isinstance(directory, RankFiles) else Reader(directory)
 
 
 def _prepare(leaf: Any) -> Any:
@@ -116,9 +128,9 @@ def _loaded_value(leaf: Any, objects: dict[str, Any]) -> Any:
 class _Checkpoint:
     """A checkpoint's contents under the names that a request may use."""
 
-    def __init__(self, directory: Directory) -> None:
+    def __init__(self, directory: Directory | RankFiles) -> None:
         self.directory = directory
-        self.reader = Reader(directory)
+        self.reader = open_reader(directory)
         as_stored = {key: Source(key) for key in self.reader.tensors}
         shapes = {key: tensor.shape for key, tensor in self.reader.tensors.items()}
         self.named = dict(upstream.translate(shapes)) if directory.is_upstream else as_stored

@@ -3,8 +3,10 @@
 import argparse
 import io
 import re
+import threading
 import zipfile
 from collections.abc import Iterable
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -27,7 +29,10 @@ _PLAIN_DATA: list[Any] = [
 ]
 
 # Classes found among the `args` of upstream's checkpoints. Some Python versions pickle an enum as a getattr call.
-_FOREIGN = re.compile(r"(megatron|mindspeed\w*|transformer_engine|pathlib)\..*|signal\.Signals|builtins\.getattr")
+_FOREIGN = re.compile(
+    r"(megatron|mindspeed\w*|transformer_engine|pathlib)\..*|signal\.Signals|builtins\.getattr|_io\.BytesIO"
+)
+_allow_list_lock = threading.Lock()  # the list is torch's, one for all threads
 
 
 class Placeholder:
@@ -36,15 +41,20 @@ class Placeholder:
     def __init__(self, *args: Any) -> None:
         self.args = args
 
+    def __setstate__(self, state: Any) -> None:
+        self.state = state
 
-def loads(data: bytes, also_allowed: Iterable[Any] = ()) -> Any:
+
+def loads(data: bytes | Path, also_allowed: Iterable[Any] = ()) -> Any:
+    """A file is mapped, not read."""
     # The context manager takes away what it was given, even if the program had allowed it before.
-    already = torch.serialization.get_safe_globals()
-    with torch.serialization.safe_globals([item for item in (*_PLAIN_DATA, *also_allowed) if item not in already]):
-        return torch.load(io.BytesIO(data), map_location="cpu", weights_only=True)
+    with _allow_list_lock:
+        already = torch.serialization.get_safe_globals()
+        with torch.serialization.safe_globals([item for item in (*_PLAIN_DATA, *also_allowed) if item not in already]):
+            return torch.load(_source(data), map_location="cpu", weights_only=True, mmap=isinstance(data, Path))
 
 
-def loads_foreign(data: bytes) -> Any:
+def loads_foreign(data: bytes | Path) -> Any:
     """As `loads`, with a Placeholder for each of upstream's own classes."""
     return loads(data, [(Placeholder, name) for name in _unknown_names(data) if _FOREIGN.fullmatch(name)])
 
@@ -70,14 +80,19 @@ def explain(error: Exception) -> str:
     return str(error).rpartition("WeightsUnpickler error:")[2].strip().partition("\n")[0] or type(error).__name__
 
 
-def zip_is_intact(data: bytes) -> bool:
+def zip_is_intact(data: bytes | Path) -> bool:
     """`torch.save` writes a zip with checksums, which `torch.load` does not test."""
     try:
-        with zipfile.ZipFile(io.BytesIO(data)) as archive:
+        with zipfile.ZipFile(_source(data)) as archive:
             return archive.testzip() is None
     except Exception:  # A damaged header can raise almost anything.
         return False
 
 
-def _unknown_names(data: bytes) -> list[str]:
-    return torch.serialization.get_unsafe_globals_in_checkpoint(io.BytesIO(data))
+def _source(data: bytes | Path) -> io.BytesIO | Path:
+    return data if isinstance(data, Path) else io.BytesIO(data)
+
+
+def _unknown_names(data: bytes | Path) -> list[str]:
+    with _allow_list_lock:
+        return torch.serialization.get_unsafe_globals_in_checkpoint(_source(data))

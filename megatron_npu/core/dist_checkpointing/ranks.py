@@ -17,6 +17,10 @@ def rank(group: dist.ProcessGroup | None = None) -> int:
     return dist.get_rank(group) if dist.is_initialized() else 0
 
 
+def count() -> int:
+    return dist.get_world_size() if dist.is_initialized() else 1
+
+
 def is_alone(group: dist.ProcessGroup | None = None) -> bool:
     return not dist.is_initialized() or dist.get_world_size(group) == 1
 

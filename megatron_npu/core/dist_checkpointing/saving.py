@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from megatron_npu.core.dist_checkpointing import directory, nesting, pickles, ranks, storage
+from megatron_npu.core.dist_checkpointing import directory, nesting, pickles, ranks, staging, storage
 from megatron_npu.core.dist_checkpointing.boxes import Box, Extent, Index, boxes_of, find_miscovered
 from megatron_npu.core.dist_checkpointing.mapping import (
     ShardedObject,
@@ -18,7 +18,7 @@ from megatron_npu.core.dist_checkpointing.mapping import (
     is_main_replica,
 )
 from megatron_npu.core.dist_checkpointing.strategies.torch import TorchDistSaveShardedStrategy
-from megatron_npu.errors import CheckpointError
+from megatron_npu.errors import CheckpointError, DivergenceError
 
 _unpublished: "weakref.WeakValueDictionary[Path, Save]" = weakref.WeakValueDictionary()
 
@@ -41,7 +41,10 @@ class Save:
         strategy: TorchDistSaveShardedStrategy,
         check_coverage: bool,
         snapshot: bool,
+        require_finite: bool = False,
     ) -> None:
+        self._require_finite = require_finite
+        self._staged: dict[storage.EntryId, torch.Tensor] = {}
         self.path = path.absolute()
         self._action = f"save a checkpoint to {path}"
         self._payload = self.path / directory.payload_name(ranks.rank())
@@ -69,10 +72,10 @@ class Save:
                 self._tensors = _join(parts_by_rank, check_coverage)
                 directory.begin(self.path)
             if snapshot:
-                self._entries = {
-                    entry: value if isinstance(value, bytes) else value.to("cpu", copy=True)
-                    for entry, value in self._entries.items()
-                }
+                self._staged = staging.copy_to_host(
+                    {entry: value for entry, value in self._entries.items() if not isinstance(value, bytes)}
+                )
+                self._entries.update(self._staged)
         _unpublished[self.path] = self
 
     def _collect(self, state: ShardedStateDict, parts: dict[str, _Part]) -> list[Box]:
@@ -96,24 +99,36 @@ class Save:
             spans = {}
             if self._entries:
                 self.path.mkdir(parents=True, exist_ok=True)
-                # Each host copy is freed as soon as it is written.
-                pending = ((entry, self._entries.pop(entry)) for entry in list(self._entries))
-                spans = storage.write_payload(self._payload, pending)
+                spans = storage.write_payload(self._payload, self._checked_entries())
             self._spans = spans
         except Exception as error:
             self._failure = error
-            self._entries.clear()
+        finally:
+            if self._staged:
+                staging.give_back(self._staged)
+            self._entries, self._staged = {}, {}
+
+    def _checked_entries(self) -> Iterator[tuple[storage.EntryId, torch.Tensor | bytes]]:
+        for entry, value in self._entries.items():
+            if self._require_finite and isinstance(value, torch.Tensor) and not _is_finite(value):
+                raise DivergenceError(
+                    f"'{entry[0]}' holds NaN or infinity, and state that is not finite is never saved, so there is no "
+                    f"checkpoint in {self.path}. Resume from an earlier one, with a lower learning rate."
+                )
+            yield entry, value
 
     def publish(self) -> None:
         _unpublished.pop(self.path, None)
         try:
             with ranks.together(self._action):
+                if isinstance(self._failure, DivergenceError):
+                    raise self._failure
                 if self._spans is None:
                     raise CheckpointError(
                         f"Cannot write {self._payload}: {self._failure or 'the request was never run'}. The checkpoint "
                         "was not saved; check the free space and the permissions there, and save again."
                     ) from self._failure
-        except CheckpointError:
+        except (CheckpointError, DivergenceError):
             # On a full disk, what was written would also starve the next save.
             with ranks.together(self._action), contextlib.suppress(OSError):
                 self._payload.unlink()
@@ -124,6 +139,13 @@ class Save:
                 storage.check_payloads_arrived(self.path, spans_by_rank)
                 index = storage.build_index(self._tensors, spans_by_rank)
                 directory.publish(self.path, {directory.COMMON: self._common, directory.INDEX: index})
+
+
+def _is_finite(tensor: torch.Tensor) -> bool:
+    if not tensor.is_floating_point() or tensor.element_size() < 2:
+        return True
+    # The sum is the fastest pass there is, but may overflow by itself.
+    return bool(tensor.sum().isfinite() or tensor.isfinite().all())
 
 
 def _shards(tree: Any) -> Iterator[ShardedTensor | ShardedObject]:

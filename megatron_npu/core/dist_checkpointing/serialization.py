@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from megatron_npu.core.dist_checkpointing import ranks
-from megatron_npu.core.dist_checkpointing.directory import MARKER, Directory
+from megatron_npu.core.dist_checkpointing.directory import MARKER
 from megatron_npu.core.dist_checkpointing.mapping import ShardedStateDict, ShardedTensor, StateDict
 from megatron_npu.core.dist_checkpointing.strategies.async_utils import AsyncRequest
 from megatron_npu.core.dist_checkpointing.strategies.torch import (
@@ -28,11 +28,14 @@ def save(
     common_strategy: tuple[str, int] | None = None,
     validate_access_integrity: bool = True,
     async_sharded_save: bool = False,
+    *,
+    require_finite: bool = False,
 ) -> AsyncRequest | None:
     """Write the sharded leaves of every rank, and the other leaves of rank 0. All ranks must call it.
 
     `validate_access_integrity` refuses shards that leave a hole or overlap. With `async_sharded_save` the state is
     copied to the host, and the checkpoint is written by the returned request, which all ranks must then schedule.
+    With `require_finite`, a NaN or an infinity in a sharded tensor fails the save.
     """
     from megatron_npu.core.dist_checkpointing.saving import Save
 
@@ -41,7 +44,12 @@ def save(
         _check_backend(sharded_strategy, "torch_dist")
         sharded_strategy = TorchDistSaveShardedStrategy()
     job = Save(
-        sharded_state_dict, Path(checkpoint_dir), sharded_strategy, validate_access_integrity, async_sharded_save
+        sharded_state_dict,
+        Path(checkpoint_dir),
+        sharded_strategy,
+        validate_access_integrity,
+        async_sharded_save,
+        require_finite,
     )
     if async_sharded_save:
         return AsyncRequest(job.write, (), [job.publish])
@@ -77,20 +85,22 @@ def load(
 
 def load_common_state_dict(checkpoint_dir: PathLike) -> StateDict:
     """The leaves that were not sharded. Not collective."""
+    from megatron_npu.core.dist_checkpointing.loading import open_directory
+
     with ranks.reporting(f"read the checkpoint {checkpoint_dir}"):
-        return Directory.open(checkpoint_dir).read_common()
+        return open_directory(Path(checkpoint_dir)).read_common()
 
 
 def load_tensors_metadata(
     checkpoint_dir: PathLike, sharded_strategy: TorchDistLoadShardedStrategy | None = None
 ) -> dict[str, ShardedTensor]:
     """By stored key, a record without data of each whole tensor, which `load` takes as a request. Not collective."""
-    from megatron_npu.core.dist_checkpointing.storage import Reader
+    from megatron_npu.core.dist_checkpointing.loading import open_directory, open_reader
 
     with ranks.reporting(f"read the checkpoint {checkpoint_dir}"):
         return {
             key: ShardedTensor(key, None, dtype, shape, shape, (0,) * len(shape), (1,) * len(shape))
-            for key, (shape, dtype, _) in Reader(Directory.open(checkpoint_dir)).tensors.items()
+            for key, (shape, dtype, _) in open_reader(open_directory(Path(checkpoint_dir))).tensors.items()
         }
 
 

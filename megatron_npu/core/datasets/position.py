@@ -1,0 +1,172 @@
+"""How far each corpus has been read, so that a run goes on from there though its blend or its length has changed."""
+
+import copy
+import dataclasses
+from collections import Counter
+from typing import Any
+
+import numpy as np
+import torch
+
+from megatron_npu.core.datasets.blended_dataset import BlendedDataset
+from megatron_npu.core.datasets.gpt_dataset import GPTDataset
+from megatron_npu.core.datasets.utils import normalize
+
+_CHUNK = 1 << 22
+
+
+def _parts_of(dataset: Any) -> list[Any]:
+    return dataset.datasets if isinstance(dataset, BlendedDataset) else [dataset]
+
+
+def has_positions(dataset: Any) -> bool:
+    """Whether a ResumedDataset can be made of it. Any other dataset's position is the count of samples consumed."""
+    return all(isinstance(part, GPTDataset) and not part.config.mock for part in _parts_of(dataset))
+
+
+class _Stream:
+    """All that a run ever reads of one corpus: shuffled orders of whole epochs, end to end.
+
+    The number of samples asked for decides the shuffle, so an order is always rebuilt for the number that it was first
+    built for, and a longer run appends another.
+    """
+
+    def __init__(self, part: GPTDataset, sizes: list[int | None]) -> None:
+        self.part = part
+        self.orders: list[GPTDataset] = []
+        for size in sizes:
+            self.append(size)
+
+    def append(self, size: int | None) -> None:
+        part = self.part
+        if not self.orders and size == part.num_samples:
+            self.orders.append(part)
+            return
+        config = copy.copy(part.config)
+        config.random_seed = (config.random_seed + 0x9E3779B9 * len(self.orders)) % 2**32
+        self.orders.append(type(part)(part.dataset, part.dataset_path, part.indices, size, part.index_split, config))
+
+    def __len__(self) -> int:
+        return sum(map(len, self.orders))
+
+    def __getitem__(self, number: int) -> dict[str, Any]:
+        number %= len(self)  # a loader reads ahead, beyond the run's end
+        for order in self.orders:
+            if number < len(order):
+                break
+            number -= len(order)
+        return order[number]
+
+
+@dataclasses.dataclass
+class _Blend:
+    names: list[str]
+    asked_weights: list[float]
+    weights: list[float]
+    step: int  # items taken from this blend
+
+
+class ResumedDataset(torch.utils.data.Dataset[dict[str, Any]]):
+    """Samples `consumed` to `end` of a run, under those numbers, where `state` is the `state_dict(consumed)` so far.
+
+    Without a state, the samples are those of `dataset`, as in Megatron. `changes` says what differs from the state.
+    """
+
+    def __init__(self, dataset: Any, consumed: int, end: int, state: dict[str, Any] | None = None) -> None:
+        parts, self._is_blend = _parts_of(dataset), isinstance(dataset, BlendedDataset)
+        names = _unique([part.fingerprint() for part in parts])
+        asked = list(dataset.weights) if self._is_blend else [1.0]
+        self._known: dict[str, Any] = state["corpora"] if state else {}
+        entries = [
+            self._known.get(name, {"read": 0, "orders": [part.num_samples]})
+            for name, part in zip(names, parts, strict=True)
+        ]
+        self._streams = [_Stream(part, entry["orders"]) for part, entry in zip(parts, entries, strict=True)]
+        read = np.array([entry["read"] for entry in entries], np.int64)
+
+        self._blend = _Blend(**state["blend"]) if state else _Blend(names, asked, asked, consumed)
+        self.changes: list[str] = []
+        if (self._blend.names, self._blend.asked_weights) != (names, asked):
+            weights = asked
+            if all(part.num_samples is None for part in parts):  # blended by length, so that all end together
+                weights = normalize([max(len(s) - n, 1) for s, n in zip(self._streams, read.tolist(), strict=True)])
+            before, self._blend = self._blend, _Blend(names, asked, weights, 0)
+            self.changes += self._describe(before, read.tolist())
+
+        self._first_sample, self._end = consumed - self._blend.step, max(end, consumed + 1)
+        if self._is_blend:
+            self._index = dataset.index_for(self._blend.weights, self._end - self._first_sample)
+        self._counted = 0, np.zeros(len(parts), np.int64)
+        taken = self._taken(self._blend.step)
+        self._read_before_blend = read - taken if state else read
+        for stream, needed in zip(self._streams, self._read_at(self._end).tolist(), strict=True):
+            if end > consumed and needed > len(stream):
+                if state:
+                    path, count = stream.part.dataset_path, len(stream)
+                    self.changes.append(f"{path} starts again, in a new order, after its sample {count - 1}")
+                stream.append(needed - len(stream))
+
+    def _describe(self, before: _Blend, read: list[int]) -> list[str]:
+        old = dict(zip(before.names, before.weights, strict=True))
+        lines = []
+        for name, weight, stream, first in zip(
+            self._blend.names, self._blend.weights, self._streams, read, strict=True
+        ):
+            path = stream.part.dataset_path
+            if name in self._known:
+                lines.append(f"{path}: weight {old.get(name, 0):.4g} -> {weight:.4g}, goes on from its sample {first}")
+            elif any(entry["path"] == str(path) for entry in self._known.values()):
+                lines.append(f"{path} starts afresh, as its contents, --split, --seq-length or --seed have changed")
+            else:
+                lines.append(f"{path} is new, with weight {weight:.4g}")
+        paths = {str(stream.part.dataset_path) for stream in self._streams}
+        gone = [self._known[name]["path"] for name in old if name not in self._blend.names]
+        return lines + [f"{path} is left out, and its position is kept" for path in gone if path not in paths]
+
+    def _taken(self, step: int) -> np.ndarray:
+        """How many of the blend's first `step` items each corpus gives. Counts on from the last call, if it can."""
+        if not self._is_blend:
+            return np.array([step], np.int64)
+        done, counts = self._counted if self._counted[0] <= step else (0, 0 * self._counted[1])
+        for first in range(done, step, _CHUNK):
+            choices = self._index.arrays[0][first : min(first + _CHUNK, step)]
+            counts = counts + np.bincount(choices, minlength=len(counts))
+        self._counted = step, counts
+        return counts
+
+    def _read_at(self, consumed: int) -> np.ndarray:
+        return self._read_before_blend + self._taken(consumed - self._first_sample)
+
+    def state_dict(self, consumed: int) -> dict[str, Any]:
+        corpora = {
+            name: {
+                "path": str(stream.part.dataset_path),
+                "orders": [order.num_samples for order in stream.orders],
+                "read": read,
+            }
+            for name, stream, read in zip(
+                self._blend.names, self._streams, self._read_at(consumed).tolist(), strict=True
+            )
+        }
+        blend = dataclasses.replace(self._blend, step=consumed - self._first_sample)
+        return {"blend": dataclasses.asdict(blend), "corpora": self._known | corpora}
+
+    def __len__(self) -> int:
+        return self._end
+
+    def __getitem__(self, idx: int) -> dict[str, Any]:
+        step = (idx - self._first_sample) % (self._end - self._first_sample)
+        if not self._is_blend:
+            return self._streams[0][int(self._read_before_blend[0]) + step]
+        part, number = (array[step] for array in self._index.arrays)
+        return {"dataset_id": part, **self._streams[part][int(self._read_before_blend[part]) + int(number)]}
+
+
+def _unique(names: list[str]) -> list[str]:
+    """A blend may name a corpus twice."""
+    seen: Counter[str] = Counter()
+    numbered = []
+    for name in names:
+        numbered.append(f"{name}-{seen[name]}")
+        seen[name] += 1
+    return numbered
