@@ -1,0 +1,62 @@
+"""`megatron-npu convert`: a checkpoint to a Hugging Face folder, or back, in one process."""
+
+import argparse
+import dataclasses
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Literal
+
+from megatron_npu.core.dist_checkpointing import ranks
+from megatron_npu.errors import CheckpointError, ConfigError
+from megatron_npu.options import REQUIRED, FlagParser, option
+from megatron_npu.training import hugging_face
+from megatron_npu.training.arguments import parse_args
+from megatron_npu.training.checkpointing import folders
+from megatron_npu.training.hugging_face.loading import write_checkpoint
+
+
+@dataclasses.dataclass
+class ConvertFlags:
+    load_dir: str = option(REQUIRED, "A Hugging Face folder, a run's --save folder, or one iter_ folder in that.")
+    save_dir: str = option(REQUIRED, "The folder to create.")
+    to: Literal["hf", "megatron"] = option(REQUIRED, "The format to write.")
+    ema: bool = option(False, "Export the moving average of the weights.")
+
+
+def flags_of_folder(folder: str) -> argparse.Namespace:
+    """The flags of `pretrain`, as a Hugging Face folder fills them."""
+    args = parse_args(argv=[])
+    args.load = folder
+    hugging_face.apply_model_flags(args, set())
+    return args
+
+
+def find_checkpoint(folder: str) -> Path:
+    with ranks.reporting(f"read {folder}"):
+        if (found := folders.latest_checkpoint(folder)) is None:
+            raise CheckpointError(f"{folder} holds no checkpoint; give a run's --save folder, or an iter_ folder in it")
+    return found
+
+
+def _to_megatron(source: str, root: str) -> None:
+    if not hugging_face.is_hugging_face_folder(source):
+        raise ConfigError(f"--load-dir {source} has no config.json; --to megatron takes a Hugging Face folder")
+    if folders.latest_checkpoint(root) or hugging_face.is_hugging_face_folder(root):
+        raise CheckpointError(f"--save-dir {root} already holds a model; give another folder, or delete this one first")
+    write_checkpoint(Path(source), flags_of_folder(source), folders.checkpoint_folder(root, folders.RELEASE))
+    with ranks.reporting(f"write to {root}"):
+        folders.write_tracker(root, folders.RELEASE)
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    parser = FlagParser("megatron-npu convert", "Turn a checkpoint into a Hugging Face folder, or back.")
+    parser.add_options(ConvertFlags, "conversion")
+    flags = parser.parse_flags(argv)
+    source = flags.load_dir
+    if flags.to == "hf":
+        hugging_face.export(source := find_checkpoint(source), flags.save_dir, flags.ema)
+    elif flags.ema:
+        raise ConfigError("--ema is for --to hf, since a Hugging Face folder has one set of weights; drop it")
+    else:
+        _to_megatron(source, flags.save_dir)
+    print(f"converted {source} to {flags.save_dir}")

@@ -1,0 +1,162 @@
+"""`megatron-npu generate`: continue a prompt with a checkpoint or a Hugging Face folder, in one process."""
+
+import argparse
+import dataclasses
+import json
+import sys
+from collections.abc import Container, Iterator, Mapping, Sequence
+
+import torch
+from torch import Tensor
+
+from megatron_npu.core import InferenceParams, device, dist_checkpointing
+from megatron_npu.core.datasets.megatron_tokenizer import MegatronTokenizer
+from megatron_npu.core.dist_checkpointing import nesting
+from megatron_npu.core.dist_checkpointing.mapping import ShardedTensor, ShardedTensorFactory
+from megatron_npu.core.features import FeatureConfig
+from megatron_npu.core.model_parallel_config import ModelParallelConfig
+from megatron_npu.core.models.gpt import GPTModel
+from megatron_npu.errors import ConfigError, DataError, raise_config_problems
+from megatron_npu.options import REQUIRED, FlagParser, from_flags, option, options_of, value_problems
+from megatron_npu.tools.convert import find_checkpoint, flags_of_folder
+from megatron_npu.training import hugging_face
+from megatron_npu.training.arguments import parse_args
+from megatron_npu.training.gpt import build_gpt
+from megatron_npu.training.hugging_face import assets
+from megatron_npu.training.hugging_face.stored import StoredModel
+from megatron_npu.training.hugging_face.tensors import check_shapes
+from megatron_npu.training.tokenizer import TokenizerConfig, build_tokenizer
+
+# What belongs to a run's layout or to training, and goes back to its default.
+_TRAINING_ONLY = {
+    *(field.name for field in dataclasses.fields(ModelParallelConfig)),
+    *(field.name for field, spec in options_of(FeatureConfig) if spec.level or spec.inert),
+    *("num_layers_in_first_pipeline_stage", "num_layers_in_last_pipeline_stage", "num_layer_list"),
+    *("use_multiparameter_pipeline_model_parallel", "pipeline_tensor_shapes", "moe_tp_extend_ep"),
+    *("moe_token_dispatcher_type", "moe_shared_expert_overlap"),
+    *("moe_expert_capacity_factor", "moe_pad_expert_input_to_capacity", "moe_input_jitter_eps"),
+}
+
+
+@dataclasses.dataclass
+class GenerateFlags:
+    load: str = option(REQUIRED, "A run's --save folder, one iter_ folder in that, or a Hugging Face folder.")
+    prompt: str = option(REQUIRED, "The text to continue.")
+    max_new_tokens: int = option(128, "Stop after this many tokens, if no end token comes first.", least=0)
+    temperature: float = option(0.7, "Divides the logits; 0 is --greedy.", least=0)
+    top_k: int = option(50, "Draw from this many likeliest tokens; 0 is all.", least=0)
+    top_p: float = option(0.95, "Of those, draw from the fewest that hold this probability.", above=0, most=1)
+    greedy: bool = option(False, "Always take the likeliest token.")
+    seed: int = option(1234, "Seeds the draws.", least=0, most=2**63 - 1)
+    ema: bool = option(False, "Use the moving average of the weights.")
+
+
+def choose_token(logits: Tensor, flags: GenerateFlags, generator: torch.Generator) -> int:
+    if not logits.isfinite().all():
+        raise DataError("the model's logits are not finite; use an earlier checkpoint")
+    if flags.greedy or flags.temperature == 0:
+        return int(logits.argmax())
+    best, tokens = logits.cpu().double().topk(min(flags.top_k or len(logits), len(logits)))
+    probs = ((best - best[0]) / flags.temperature).softmax(0)
+    kept = probs * (probs.cumsum(0) - probs < flags.top_p)
+    return int(tokens[torch.multinomial(kept, 1, generator=generator)])
+
+
+@torch.no_grad()
+def continue_tokens(
+    model: GPTModel, prompt: list[int], flags: GenerateFlags, vocab_size: int, ends: Container[int] = ()
+) -> Iterator[int]:
+    """The new tokens, without the end token. Ids from `vocab_size` on only pad the embedding, and are never chosen."""
+    count = flags.max_new_tokens
+    if model.position_embedding_type == "learned_absolute":
+        if (room := model.max_sequence_length + 1 - len(prompt)) < 1:
+            raise ConfigError(f"--prompt has {len(prompt)} tokens; shorten it to {model.max_sequence_length} or fewer")
+        if room < count:
+            print(f"the model has positions for only {room} new tokens", file=sys.stderr)
+            count = room
+    cache, generator = InferenceParams(1, len(prompt) + count), torch.Generator().manual_seed(flags.seed)
+    unseen = prompt
+    for _ in range(count):
+        tokens = torch.tensor([unseen], device=device.current_device())
+        positions = torch.arange(len(unseen), device=tokens.device)[None] + cache.sequence_len_offset
+        logits = model(tokens, positions, None, inference_context=cache)
+        cache.sequence_len_offset += len(unseen)
+        if (token := choose_token(logits[0, -1, :vocab_size], flags, generator)) in ends:
+            return
+        yield token
+        unseen = [token]
+
+
+def _build(args: argparse.Namespace, dtype: torch.dtype) -> GPTModel:
+    """The model of `args` on one device. A CPU computes in float32, which is its fastest."""
+    values = vars(parse_args(argv=[])) | {k: v for k, v in vars(args).items() if k not in _TRAINING_ONLY}
+    values.update(perform_initialization=False, params_dtype=torch.float32 if device.device_type() == "cpu" else dtype)
+    return build_gpt(argparse.Namespace(**values)).to(device.current_device()).eval()
+
+
+def load_stored(stored: StoredModel) -> GPTModel:
+    model = _build(stored.args, next(iter(stored.weights.values())).dtype)
+    state = model.sharded_state_dict()
+    weights = [leaf for leaf in nesting.leaves(state) if isinstance(leaf, ShardedTensor | ShardedTensorFactory)]
+    failure = f"{stored.folder} does not hold the standard GPT model of its flags"
+    built = dict.fromkeys((leaf.key for leaf in weights), ())
+    check_shapes(dict.fromkeys(stored.weights, ()), built, failure, "Generate with the program that built the model.")
+    for leaf in weights:
+        leaf.key = stored.name_of(leaf.key)
+    dist_checkpointing.load({"model": state}, stored.folder)
+    return model
+
+
+def load_folder(args: argparse.Namespace) -> GPTModel:
+    model = _build(args, torch.bfloat16)
+    hugging_face.load_weights([model], args.load, args)
+    return model
+
+
+def _tokenizer(args: argparse.Namespace, files: Mapping[str, bytes], typed: argparse.Namespace) -> MegatronTokenizer:
+    fields = [field for field, _ in options_of(TokenizerConfig)]
+    changes = {field.name: value for field in fields if (value := getattr(typed, field.name)) != field.default}
+    # Only the person who runs this command can allow a tokenizer's code to run.
+    values = vars(args) | {"trust_remote_code": False}
+    if changes.keys().isdisjoint(("tokenizer_model", "tokenizer_name_or_path")):
+        return assets.carried_tokenizer(argparse.Namespace(**values | changes), files)
+    values.update(tokenizer_model=None, tokenizer_name_or_path=None)
+    return build_tokenizer(argparse.Namespace(**values | changes))
+
+
+def _end_tokens(tokenizer: MegatronTokenizer, files: Mapping[str, bytes]) -> set[int]:
+    """A chat model's generation config lists more than its tokenizer does."""
+    try:
+        listed = json.loads(files.get(assets.GENERATION_CONFIG, b"{}")).get("eos_token_id")
+    except (ValueError, AttributeError) as error:
+        raise DataError(f"the model's {assets.GENERATION_CONFIG} is not a JSON object ({error}); fix it") from error
+    return {tokenizer.eod, *(listed if isinstance(listed, list) else [] if listed is None else [listed])}
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    parser = FlagParser("megatron-npu generate", "Continue a prompt with a checkpoint or a Hugging Face model.")
+    parser.add_options(GenerateFlags, "generation")
+    parser.add_options(TokenizerConfig, "tokenizer, instead of the stored one")
+    typed = parser.parse_flags(argv)
+    flags = from_flags(GenerateFlags, typed)
+    raise_config_problems(value_problems(flags))
+
+    stored = None
+    if not hugging_face.is_hugging_face_folder(flags.load):
+        stored = StoredModel(find_checkpoint(flags.load), flags.ema)
+    elif flags.ema:
+        raise ConfigError("--ema is for checkpoints, since a Hugging Face folder has one set of weights; drop it")
+    args = stored.args if stored else flags_of_folder(flags.load)
+    files = stored.files if stored else hugging_face.read_assets(flags.load)
+    tokenizer = _tokenizer(args, files, typed)
+    prompt = list(tokenizer.tokenize(flags.prompt))
+    if not prompt:
+        raise ConfigError("--prompt has no tokens; give some text to continue")
+    if beyond := [token for token in prompt if not 0 <= token < args.padded_vocab_size]:
+        raise DataError(f"--prompt has token {beyond[0]}, outside the model's vocabulary; check the tokenizer flags")
+
+    model = load_stored(stored) if stored else load_folder(args)
+    new = list(continue_tokens(model, prompt, flags, tokenizer.vocab_size, _end_tokens(tokenizer, files)))
+    # Decoded after the prompt, since a token's text depends on what precedes it.
+    whole, start = tokenizer.detokenize(prompt + new), tokenizer.detokenize(prompt)
+    print(flags.prompt + whole[len(start) :] if whole.startswith(start) else whole)

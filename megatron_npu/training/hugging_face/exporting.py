@@ -1,0 +1,89 @@
+"""From one of our checkpoints to a Hugging Face folder."""
+
+import contextlib
+import json
+import os
+import shutil
+from collections.abc import Iterator
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from megatron_npu.core.dist_checkpointing import directory, ranks
+from megatron_npu.errors import CheckpointError, UserError
+from megatron_npu.training.hugging_face import assets
+from megatron_npu.training.hugging_face.architecture import layer_slots
+from megatron_npu.training.hugging_face.config import ModelConfig, config_for
+from megatron_npu.training.hugging_face.families import Config
+from megatron_npu.training.hugging_face.stored import StoredModel
+from megatron_npu.training.hugging_face.tensors import Link, check_shapes, links_of
+from megatron_npu.training.hugging_face.weight_files import write_weights
+
+
+def export(checkpoint_folder: str | Path, out_folder: str | Path, ema: bool = False) -> None:
+    """Needs one process and uses no collective. `out_folder` appears only when it is complete."""
+    with ranks.reporting(f"export {checkpoint_folder} to {out_folder}"):
+        stored = StoredModel(Path(checkpoint_folder), ema)
+        model, files = _config_and_files(stored)
+        links = links_of(model.architecture, model.family.moe_mlp, layer_slots(stored.args))
+        check_shapes(
+            {key: tensor.shape for key, tensor in stored.weights.items()},
+            {key: link.shape for key, link in links.items()},
+            f"{checkpoint_folder} cannot be exported as {model.family.model_type}",
+            "Only the standard GPT model can be exported.",
+        )
+        contents = {
+            name: (shape, stored.weights[key].dtype)
+            for key, link in links.items()
+            for name, shape in link.their_shapes.items()
+        }
+        values = (part for key, link in links.items() for part in _take_apart(stored.read(key), link))
+        with _published(Path(out_folder).resolve()) as draft:
+            write_weights(draft, contents, values)
+            assets.write_assets(files, draft)
+
+
+def _take_apart(whole: Tensor, link: Link) -> Iterator[Tensor]:
+    views: dict[str, list[Tensor]] = {name: [] for name in link.their_shapes}
+    for name, _, view in link.overlaps(whole, (0,) * whole.ndim):
+        views[name].append(view)
+    return (parts[0] if len(parts) == 1 else torch.cat(parts) for parts in views.values())
+
+
+def _config_and_files(stored: StoredModel) -> tuple[ModelConfig, dict[str, bytes]]:
+    text = stored.files.get(assets.CONFIG)
+    carried = ModelConfig.parse(text, f"the config.json in {stored.folder}") if text else None
+    model = config_for(stored.args, carried)
+    if carried and model.config == carried.config:
+        return model, stored.files
+    config = model.config if carried and model.family is carried.family else model.config | _run_facts(stored)
+    return model, stored.files | {assets.CONFIG: (json.dumps(config, indent=2, sort_keys=True) + "\n").encode()}
+
+
+def _run_facts(stored: StoredModel) -> Config:
+    """What a new config says besides the architecture. Without a token's id, transformers would assume its own."""
+    dtype = str(next(iter(stored.weights.values())).dtype).removeprefix("torch.")
+    facts: Config = {"torch_dtype": dtype, "bos_token_id": None, "eos_token_id": None}
+    with contextlib.suppress(UserError):  # the weights are worth having even if the tokenizer has gone
+        facts["eos_token_id"] = assets.carried_tokenizer(stored.args, stored.files).eod
+    return facts
+
+
+@contextlib.contextmanager
+def _published(folder: Path) -> Iterator[Path]:
+    if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
+        raise CheckpointError(f"{folder} exists and is not an empty folder. Export to another one, or delete it first.")
+    draft = folder.with_name(f".{folder.name}.unfinished")
+    shutil.rmtree(draft, ignore_errors=True)
+    draft.mkdir(parents=True)
+    try:
+        yield draft
+        for path in filter(Path.is_file, draft.rglob("*")):
+            with path.open("rb") as file:
+                os.fsync(file.fileno())
+        directory.sync_folder(draft)
+        draft.replace(folder)
+        directory.sync_folder(folder.parent)
+    finally:
+        shutil.rmtree(draft, ignore_errors=True)

@@ -1,0 +1,121 @@
+"""From a Hugging Face folder into a model on any layout, or into a checkpoint."""
+
+import argparse
+import functools
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from megatron_npu.core.dist_checkpointing import directory, nesting, pickles, ranks
+from megatron_npu.core.dist_checkpointing.boxes import boxes_of
+from megatron_npu.core.dist_checkpointing.mapping import LocalNonpersistentObject, ShardedTensor, ShardedTensorFactory
+from megatron_npu.errors import CheckpointError, raise_config_problems
+from megatron_npu.training.hugging_face.architecture import layer_slots
+from megatron_npu.training.hugging_face.assets import read_assets
+from megatron_npu.training.hugging_face.config import ModelConfig
+from megatron_npu.training.hugging_face.families import EMBEDDING, OUTPUT, STACKED_EXPERTS, STACKED_MOE_MLP
+from megatron_npu.training.hugging_face.tensors import check_shapes, links_of
+from megatron_npu.training.hugging_face.weight_files import WeightFiles
+
+_RECOMPUTED = ".rotary_emb.inv_freq"  # older versions of transformers saved it
+
+
+class _Source:
+    """A folder whose tensors are those of its config, read under our names."""
+
+    def __init__(self, folder: Path, args: argparse.Namespace) -> None:
+        self.folder, model = folder, ModelConfig.of_folder(folder)
+        raise_config_problems(model.contradictions(args, set()))
+        self.files = files = WeightFiles(folder)
+        is_stacked = any(name.endswith(STACKED_EXPERTS) for name in files.shapes)
+        moe_mlp = STACKED_MOE_MLP if is_stacked else model.family.moe_mlp
+        self.links = links_of(model.architecture, moe_mlp, layer_slots(args))
+        expected = {name: shape for link in self.links.values() for name, shape in link.their_shapes.items()}
+        self._has_tied_copy = OUTPUT in files.shapes and OUTPUT not in expected
+        if self._has_tied_copy:
+            expected[OUTPUT] = expected[EMBEDDING]
+        found = {name: shape for name, shape in files.shapes.items() if not name.endswith(_RECOMPUTED)}
+        failure = f"The weights in {folder} are not those of its config.json"
+        check_shapes(found, expected, failure, "Download the whole model again.")
+        if quantized := [name for name in expected if files.dtypes[name] is None]:
+            raise CheckpointError(f"{quantized[0]} in {folder} is quantized. Load a model in bf16, fp16 or fp32.")
+
+    def dtype(self, key: str) -> torch.dtype:
+        dtypes: list[Any] = [self.files.dtypes[name] for name in self.links[key].their_shapes]
+        return functools.reduce(torch.promote_types, dtypes)
+
+    def read_into(self, key: str, box: Tensor, offset: Sequence[int]) -> Tensor:
+        for name, region, view in self.links[key].overlaps(box, offset):
+            view.copy_(values := self.files.read(name, region))
+            if name == EMBEDDING and self._has_tied_copy and not torch.equal(values, self.files.read(OUTPUT, region)):
+                raise CheckpointError(
+                    f"{OUTPUT} in {self.folder} differs from {EMBEDDING}, yet config.json ties them. "
+                    "Set tie_word_embeddings to false there."
+                )
+        self.files.release()
+        return box
+
+    def fill(self, leaf: Any) -> Any:
+        """Load one leaf of a sharded state dict in place."""
+        if isinstance(leaf, ShardedTensorFactory):
+            return leaf.data.detach().copy_(leaf.merge_fn(nesting.map_leaves(self.fill, leaf.build())))
+        if isinstance(leaf, ShardedTensor):
+            for box in boxes_of(leaf):
+                self.read_into(leaf.key, box.data, box.offset)
+            return leaf.data
+        return leaf.unwrap() if isinstance(leaf, LocalNonpersistentObject) else leaf
+
+
+def _shards(tree: Any) -> Iterator[ShardedTensor]:
+    for leaf in nesting.leaves(tree):
+        if isinstance(leaf, ShardedTensorFactory):
+            yield from _shards(leaf.build())
+        elif isinstance(leaf, ShardedTensor):
+            yield leaf
+
+
+@torch.no_grad()
+def load_weights(model_chunks: Sequence[Any], folder: str | Path, args: argparse.Namespace) -> None:
+    """Fill this rank's chunks in place. All ranks must call it, and a failure on one is the same error on all."""
+    action = f"load the Hugging Face model {folder}"
+    with ranks.together(action):
+        source = _Source(Path(folder), args)
+        states = [chunk.sharded_state_dict() for chunk in model_chunks]
+        own = {shard.key: tuple(shard.global_shape) for shard in _shards(states)}
+    check_shapes(
+        {key: shape for shapes in ranks.gather_on_all(own) for key, shape in shapes.items()},
+        {key: link.shape for key, link in source.links.items()},
+        f"The model that was built is not the one in {folder}",
+        "Build the standard GPT model.",
+    )
+    with ranks.together(action):
+        nesting.map_leaves(source.fill, states)
+
+
+def write_checkpoint(folder: Path, args: argparse.Namespace, checkpoint_folder: Path) -> None:
+    """Write the weights as a checkpoint, in one process. `dist_checkpointing.save` would need all of them at once."""
+    from megatron_npu.core.dist_checkpointing import storage  # slow to import
+
+    with ranks.reporting(f"convert {folder} to {checkpoint_folder}"):
+        source = _Source(folder, args)
+        common = pickles.dumps({"args": args, "hugging_face_files": read_assets(folder)}, "the flags")
+        tensors = {
+            key: storage.StoredTensor(link.shape, source.dtype(key), [((0,) * len(link.shape), link.shape)])
+            for key, link in source.links.items()
+        }
+        entries = (
+            ((key, origin), source.read_into(key, torch.empty(shape, dtype=dtype), origin))
+            for key, (shape, dtype, [(origin, _)]) in tensors.items()
+        )
+        directory.check_is_free(checkpoint_folder)
+        directory.begin(checkpoint_folder)
+        payload = checkpoint_folder / directory.payload_name(0)
+        try:
+            index = storage.build_index(tensors, [storage.write_payload(payload, entries)])
+        except BaseException:
+            payload.unlink(missing_ok=True)
+            raise
+        directory.publish(checkpoint_folder, {directory.COMMON: common, directory.INDEX: index})

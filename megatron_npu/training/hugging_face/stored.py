@@ -1,0 +1,52 @@
+"""One of our checkpoints, read a tensor at a time by one process, with no collective."""
+
+import argparse
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from megatron_npu.core.dist_checkpointing import directory
+from megatron_npu.core.dist_checkpointing.boxes import find_miscovered
+from megatron_npu.errors import CheckpointError
+
+EMA_PREFIX = "optimizer.state.ema_params."
+
+
+class StoredModel:
+    def __init__(self, folder: Path, ema: bool = False) -> None:
+        from megatron_npu.core.dist_checkpointing.storage import Reader  # slow to import
+
+        self.folder, self.prefix = folder, EMA_PREFIX if ema else ""
+        opened = None if directory.holds_rank_files(folder) else directory.Directory.open(folder)
+        common = {} if opened is None or opened.is_upstream else opened.read_common()
+        if opened is None or not isinstance(common.get("args"), argparse.Namespace):
+            raise CheckpointError(
+                f"{folder} does not hold the flags of a megatron_npu run. Give it to `pretrain` as --load, with its "
+                "model flags, and use the checkpoint that this saves."
+            )
+        self.args: argparse.Namespace = common["args"]
+        self.files: dict[str, bytes] = common.get("hugging_face_files") or {}
+        self._reader = Reader(opened)
+        self.weights = {key: each for key, each in self._reader.tensors.items() if not key.startswith("optimizer.")}
+        if ema and not any(key.startswith(EMA_PREFIX) for key in self._reader.tensors):
+            raise CheckpointError(
+                f"{folder} holds no EMA weights. Drop --ema, or train with --optimizer-selection fused_ema_adamw "
+                "and save the optimizer."
+            )
+
+    def name_of(self, key: str) -> str:
+        """Where a weight is stored. Buffers and frozen weights have no average, and come as they are."""
+        return self.prefix + key if self.prefix + key in self._reader.tensors else key
+
+    def read(self, key: str) -> Tensor:
+        """A whole weight, in its own dtype."""
+        name = self.name_of(key)
+        shape, _, chunks = self._reader.tensors[name]
+        if shape != self.weights[key].shape or find_miscovered(((0,) * len(shape), shape), chunks):
+            raise directory.damaged(self.folder / directory.INDEX, f"its chunks do not make up '{name}'")
+        whole, sizes = torch.empty(shape, dtype=self.weights[key].dtype), dict(chunks)
+        for (_, offset), chunk in self._reader.read((name, offset) for offset in sizes):
+            assert offset is not None
+            whole[tuple(slice(start, start + n) for start, n in zip(offset, sizes[offset], strict=True))] = chunk
+        return whole

@@ -1,0 +1,105 @@
+"""A family's rules, worked out for one model: every tensor's names and shapes, and where its rows go."""
+
+import dataclasses
+from collections.abc import Iterator, Mapping, Sequence
+from typing import NamedTuple
+
+from torch import Tensor
+
+from megatron_npu.errors import CheckpointError
+from megatron_npu.training.hugging_face.architecture import Architecture
+from megatron_npu.training.hugging_face.families import DENSE_MLP, EVERY_LAYER, OUTSIDE_LAYERS, Rule
+
+Shape = tuple[int, ...]
+_MOST_NAMED = 8
+
+
+class Overlap(NamedTuple):
+    name: str
+    region: tuple[slice, ...]  # of their tensor
+    view: Tensor  # of ours
+
+
+@dataclasses.dataclass(frozen=True)
+class Link:
+    """One of our tensors, and those of theirs that it is made of."""
+
+    parts: dict[str, Shape]
+    groups: int
+    experts: int | None
+
+    @property
+    def shape(self) -> Shape:
+        shapes = list(self.parts.values())
+        matrix = sum(shape[0] for shape in shapes), *shapes[0][1:]
+        return matrix if self.experts is None else (self.experts, *matrix)
+
+    @property
+    def their_shapes(self) -> dict[str, Shape]:
+        return {name.format(expert=e): shape for e in range(self.experts or 1) for name, shape in self.parts.items()}
+
+    def overlaps(self, box: Tensor, offset: Sequence[int]) -> Iterator[Overlap]:
+        """The pieces of the box at `offset` in our tensor. Those of one name come in the order of its rows."""
+        if self.experts is None:
+            box, offset = box.unsqueeze(0), (0, *offset)
+        first_row, last_row = offset[1], offset[1] + box.shape[1]
+        others = [slice(start, start + size) for start, size in zip(offset[2:], box.shape[2:], strict=True)]
+        for index in range(len(box)):
+            for name, ours, theirs, rows in self._runs():
+                if (low := max(ours, first_row)) < (high := min(ours + rows, last_row)):
+                    region = slice(theirs + low - ours, theirs + high - ours), *others
+                    view = box[index, low - first_row : high - first_row]
+                    yield Overlap(name.format(expert=offset[0] + index), region, view)
+
+    def _runs(self) -> Iterator[tuple[str, int, int, int]]:
+        """A name, the first row in our tensor and in theirs, and the number of rows."""
+        ours = 0
+        for group in range(self.groups):
+            for name, shape in self.parts.items():
+                rows = shape[0] // self.groups
+                yield name, ours, group * rows, rows
+                ours += rows
+
+
+def links_of(architecture: Architecture, moe_mlp: tuple[Rule, ...], slots: Sequence[int]) -> dict[str, Link]:
+    """By our key. `slots` has our number of each of their layers."""
+    scopes: list[tuple[str, str, tuple[Rule, ...]]] = [("", "", OUTSIDE_LAYERS)]
+    for layer, slot in enumerate(slots):
+        mlp = moe_mlp if architecture.moe_layer_freq and architecture.moe_layer_freq[layer] else DENSE_MLP
+        scopes.append((f"decoder.layers.{slot}.", f"model.layers.{layer}.", (*EVERY_LAYER, *mlp)))
+    return {
+        ours + rule.ours: _link(rule, theirs, architecture)
+        for ours, theirs, rules in scopes
+        for rule in rules
+        if rule.when is None or getattr(architecture, rule.when)
+    }
+
+
+def _link(rule: Rule, prefix: str, sizes: Architecture) -> Link:
+    parts = {
+        prefix + name: tuple(getattr(sizes, axis) for axis in (rows, *rule.other_axes))
+        for name, rows in rule.theirs.items()
+    }
+    experts = sizes.num_moe_experts if any("{expert}" in name for name in parts) else None
+    return Link(parts, getattr(sizes, rule.groups) if rule.groups else 1, experts)
+
+
+def check_shapes(found: Mapping[str, Shape], expected: Mapping[str, Shape], failure: str, fix: str) -> None:
+    """Name the tensors that are missing, surplus or misshapen."""
+    flaws = {
+        "missing": [name for name in expected if name not in found],
+        "without a counterpart": [name for name in found if name not in expected],
+        "of the wrong shape": [
+            f"{name} ({list(shape)}, not {list(expected[name])})"
+            for name, shape in found.items()
+            if expected.get(name, shape) != shape
+        ],
+    }
+    sentences = [
+        f"Tensors {flaw}: {', '.join(names[:_MOST_NAMED])}"
+        + (f" and {len(names) - _MOST_NAMED} more." if len(names) > _MOST_NAMED else ".")
+        for flaw, names in flaws.items()
+        if names
+    ]
+    if sentences:
+        raise CheckpointError(f"{failure}. {' '.join(sentences)} {fix}")
