@@ -10,6 +10,7 @@ from megatron_npu.core.distributed import DistributedDataParallel, DistributedDa
 from megatron_npu.core.optimizer import OptimizerConfig, get_megatron_optimizer
 from megatron_npu.core.pipeline_parallel import get_forward_backward_func
 from megatron_npu.core.transformer.moe.metrics import collect_moe_metrics
+from megatron_npu.core.utils import get_batch_on_this_cp_rank
 from megatron_npu.training.gpt import loss_func
 from megatron_npu.training.losses import mean_losses, sum_reports
 from tests import reference
@@ -42,7 +43,7 @@ def micro_batches(count, seed):
 
 
 def forward_step(data_iterator, model):
-    batch = next(data_iterator)
+    batch = get_batch_on_this_cp_rank(next(data_iterator))
     output = model(batch["tokens"], batch["position_ids"], batch.get("attention_mask"), labels=batch["labels"])
     return output, functools.partial(loss_func, batch["loss_mask"])
 
@@ -76,11 +77,20 @@ def reference_optimizer(weights):
     return trained, torch.optim.AdamW(groups, lr=ADAM["lr"], eps=ADAM["adam_eps"], foreach=False)
 
 
+def build_chunks(build):
+    """One for each virtual stage."""
+    chunks, count = [], parallel_state.get_virtual_pipeline_model_parallel_world_size()
+    for index in range(count) if count else [None]:
+        parallel_state.set_virtual_pipeline_model_parallel_rank(index)
+        chunks.append(build())
+    return chunks
+
+
 def check_training(settings, model_options=None, ddp_options=None, global_micro_batches=4, steps=2):
     """Run on every rank."""
     config = tiny_config(**settings, finalize_model_grads_func=finalize_model_grads)
     use_layout(config)
-    modules = [tiny_gpt(config, **(model_options or {}))]
+    modules = build_chunks(lambda: tiny_gpt(config, **(model_options or {})))
     weights = randomize(modules)
     ddp_config = DistributedDataParallelConfig(**(ddp_options or {}))
     model = [DistributedDataParallel(config, ddp_config, module) for module in modules]
@@ -102,7 +112,8 @@ def check_training(settings, model_options=None, ddp_options=None, global_micro_
             micro_batch_size=MICRO_BATCH,
         )
         tolerance = 1e-5 * 10**step  # the weights have drifted by their own rounding
-        assert sum(assert_shards_equal(module, grads_of(weights), main_grad, tolerance) for module in modules)
+        checked = sum(assert_shards_equal(module, grads_of(weights), main_grad, tolerance) for module in modules)
+        assert checked >= sum(len(list(module.parameters())) for module in modules)
         lm_loss = {"lm loss": logged.pop("lm loss")}
         if parallel_state.is_pipeline_last_stage(ignore_virtual=True):
             assert mean_losses([sum_reports(reports)]) == pytest.approx(lm_loss, rel=1e-5)

@@ -1,13 +1,13 @@
 """Collectives without autograd. In a group of one rank they cost nothing and need no process group."""
 
 import dataclasses
-import socket
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch.distributed as dist
 from torch import Tensor
 
+from megatron_npu.core import watchdog
 from megatron_npu.errors import CommunicationError
 
 # torch 2.13 renamed these two, and warns about the old names.
@@ -23,6 +23,7 @@ class Group:
     ranks: tuple[int, ...] = (0,)
     rank: int = 0
     handle: dist.ProcessGroup | None = None
+    timeout_seconds: float | None = dataclasses.field(default=None, compare=False)  # None: ask the backend
 
     @classmethod
     def of(cls, group: "Group | dist.ProcessGroup") -> "Group":
@@ -50,31 +51,56 @@ class Pending:
     work: dist.Work | None = None
     description: str = ""
     source: Tensor | None = None  # must outlive the transfer
+    watch: watchdog.Watch | None = None
 
     def wait(self) -> Tensor:
         if self.work is not None:
             try:
-                self.work.wait()
+                with watchdog.blocked_on(self.description):
+                    self.work.wait()
             except RuntimeError as error:
                 raise _lost(self.description, error) from error
-            self.work = self.source = None
+            if self.watch is not None:
+                watchdog.follow_stream(self.watch)
+            self.work = self.source = self.watch = None
         return self.tensor
 
 
 def _lost(description: str, error: RuntimeError) -> CommunicationError:
     return CommunicationError(
-        f"rank {dist.get_rank()} on {socket.gethostname()} gave up waiting for {description}. A peer has died, or took "
+        f"{watchdog.this_rank()} gave up waiting for {description}. A peer has died, or took "
         f"longer than --distributed-timeout-minutes: look for the first error in the other ranks' logs. ({error})"
     )
 
 
-def _start(what: str, group: Group, call: Callable[..., Any], result: Tensor, *rest: Any, **options: Any) -> Pending:
-    description = f"{what} in the {group.name} group of {group.size} ranks from {group.ranks[0]} to {group.ranks[-1]}"
+def _launch(
+    description: str, group: Group, call: Callable[..., Any], result: Tensor, *rest: Any, **options: Any
+) -> Pending:
     try:
-        work = call(result, *rest, group=group.handle, async_op=True, **options)
+        with watchdog.blocked_on(description):  # a device's communicator connects at its first use
+            work = call(result, *rest, group=group.handle, **options)
     except RuntimeError as error:
         raise _lost(description, error) from error
-    return Pending(result, work, description, rest[0] if rest else None)
+    pending = Pending(result, work, description, rest[0] if rest else None)
+    if group.handle is not None and watchdog.needs_watching(result, group.handle):
+        timeout = group.timeout_seconds or watchdog.backend_timeout_seconds(group.handle, result.device)
+        pending.watch = watchdog.watch(description, work.is_completed, timeout)
+    return pending
+
+
+def _start(what: str, group: Group, call: Callable[..., Any], result: Tensor, *rest: Any, **options: Any) -> Pending:
+    description = f"{what} in the {group.name} group of {group.size} ranks from {group.ranks[0]} to {group.ranks[-1]}"
+    return _launch(watchdog.in_context(description), group, call, result, *rest, async_op=True, **options)
+
+
+def send(tensor: Tensor, peer: int, group: Group, description: str) -> Pending:
+    """`peer` is a global rank. Messages meet receives in order, and nothing checks that their sizes agree."""
+    return _launch(description, group, dist.isend, tensor.detach().contiguous(), dst=peer)
+
+
+def receive(tensor: Tensor, peer: int, group: Group, description: str) -> Pending:
+    """Fill a contiguous tensor with the peer's next message."""
+    return _launch(description, group, dist.irecv, tensor, src=peer)
 
 
 def all_reduce(tensor: Tensor, group: Group, op: Any = dist.ReduceOp.SUM, what: str = "an all-reduce") -> Pending:

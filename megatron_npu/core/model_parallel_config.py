@@ -35,6 +35,8 @@ class ModelParallelConfig:
     bf16: bool = option(False, "Weights and activations in bfloat16, with fp32 gradients and master weights.")
     params_dtype: torch.dtype = torch.float32
     pipeline_dtype: torch.dtype | None = None
+    enable_autocast: bool = False
+    autocast_dtype: torch.dtype | None = None  # default: params_dtype
     gradient_accumulation_fusion: bool = False
 
     variable_seq_lengths: bool = option(False, "Micro-batches may differ in length; stages send a header with each.")
@@ -45,10 +47,18 @@ class ModelParallelConfig:
         least=1,
     )
 
+    num_microbatches_with_partial_activation_checkpoints: int | None = None
+    # Megatron's ways to the same result. Here transfers always overlap, and sent outputs are always freed.
+    overlap_p2p_comm: bool = False
+    batch_p2p_comm: bool = True
+    batch_p2p_sync: bool = True
+    deallocate_pipeline_outputs: bool = False
+
     timers: Any = None
     finalize_model_grads_func: Callable[..., Any] | None = None
     grad_scale_func: Callable[[torch.Tensor], torch.Tensor] | None = None
-    no_sync_func: Any = None
+    no_sync_func: Any = None  # a context manager's factory, or a list with one for each chunk
+    grad_sync_func: Any = None  # likewise; starts a chunk's reduction after its last backward pass
 
     def __post_init__(self) -> None:
         if self.expert_tensor_parallel_size is None:

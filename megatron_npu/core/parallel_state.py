@@ -4,8 +4,10 @@ import dataclasses
 import weakref
 from datetime import timedelta
 
+import torch
 import torch.distributed as dist
 
+from megatron_npu.core import collectives, device
 from megatron_npu.core.collectives import Group
 from megatron_npu.core.topology import DEFAULT_ORDER, Topology
 from megatron_npu.errors import ConfigError
@@ -27,6 +29,8 @@ class _State:
 _state = _State()
 # Process groups outlive a layout: models built under it keep working, and initialising again opens no new sockets.
 _handles: weakref.WeakKeyDictionary[dist.ProcessGroup, dict[tuple, dist.ProcessGroup]] = weakref.WeakKeyDictionary()
+# Links that a failed pipeline step has left with messages in flight.
+closed_links: weakref.WeakSet[dist.ProcessGroup] = weakref.WeakSet()
 
 
 def _create_groups(name: str, members: list[list[int]], timeout: timedelta) -> Group:
@@ -40,8 +44,35 @@ def _create_groups(name: str, members: list[list[int]], timeout: timedelta) -> G
         if key not in handles:
             handles[key] = dist.new_group(ranks, timeout=timeout, group_desc=name)
         if rank in ranks:
-            own = Group(name, ranks, ranks.index(rank), handles[key])
+            own = Group(name, ranks, ranks.index(rank), handles[key], timeout.total_seconds())
     return own
+
+
+def _link_name(direction: str, index: int) -> str:
+    return f"link-{index}-{direction}"
+
+
+def _link_members(pipelines: list[list[int]]) -> dict[str, list[list[int]]]:
+    """Neighbours on the ring get a communicator for each direction, which so has one sender and one receiver."""
+    size = len(pipelines[0])
+    return {
+        _link_name(direction, index): [sorted((ranks[index], ranks[(index + 1) % size])) for ranks in pipelines]
+        for index in range(size)
+        for direction in ("forward", "backward")
+    }
+
+
+def _forget_closed_links() -> None:
+    """All ranks create each group together, so one rank's closed link makes all of them forget theirs."""
+    assert dist.group.WORLD is not None
+    handles = _handles.get(dist.group.WORLD, {})
+    if not (links := [key for key in handles if key[0].startswith("link-")]):
+        return
+    closed = sum(link in closed_links for key in links if isinstance(link := handles[key], dist.ProcessGroup))
+    count = torch.tensor([closed], device="cpu" if dist.get_backend() in ("gloo", "fake") else device.current_device())
+    if collectives.all_reduce(count, collectives.world(), what="the count of closed links").wait().item():
+        for key in links:
+            del handles[key]
 
 
 def initialize_model_parallel(
@@ -88,6 +119,9 @@ def initialize_model_parallel(
     )
     members = {axes: topology.groups(axes) for axes in _AXES}
     members["embedding"] = [sorted({pipeline[0], pipeline[-1]}) for pipeline in members["pp"]]
+    if topology.pp > 1:
+        _forget_closed_links()
+        members |= _link_members(members["pp"])
     timeout = timedelta(minutes=distributed_timeout_minutes)
     groups = {name: _create_groups(name, ranks, timeout) for name, ranks in members.items()}
     virtual_size = virtual_pipeline_model_parallel_size
@@ -113,6 +147,11 @@ def get_topology() -> Topology:
 def get_group(axes: str) -> Group:
     """This rank's group along some axes, such as "tp" or "dp-cp"."""
     return _state.groups[axes] if _state.groups else Group(axes)
+
+
+def get_pipeline_link(direction: str, index: int) -> Group:
+    """What carries "forward" or "backward" messages between pipeline ranks `index` and `index + 1`, on a ring."""
+    return get_group(_link_name(direction, index % get_group("pp").size))
 
 
 def _handle(axes: str, required: bool = True) -> dist.ProcessGroup | None:
@@ -278,6 +317,10 @@ def get_pipeline_model_parallel_prev_rank() -> int:
 
 def get_virtual_pipeline_model_parallel_world_size() -> int | None:
     return _state.virtual_size
+
+
+def set_virtual_pipeline_model_parallel_world_size(world_size: int | None) -> None:
+    _state.virtual_size = world_size
 
 
 def get_virtual_pipeline_model_parallel_rank() -> int | None:

@@ -1,7 +1,7 @@
 """Stops every rank of a job when any one meets a user's mistake, with one message per console and no traceback.
 
 The rank posts its message in the job's key-value store. The others may be inside a collective that will never end,
-so a thread of theirs watches that key.
+so a thread of theirs watches that key. A rank that loses a peer posts too, and then each says what it waits for.
 """
 
 import contextlib
@@ -16,10 +16,12 @@ from typing import NoReturn
 
 import torch.distributed as dist
 
+from megatron_npu.core import watchdog
 from megatron_npu.errors import USER_ERROR_STATUS, CommunicationError, UserError, print_error
 
 _POLL_SECONDS = 0.5
 _PATIENCE_SECONDS = 15
+_ROLL_CALL_SECONDS = 3  # shorter, since a lost rank never answers
 _stopping = threading.Lock()
 
 
@@ -45,6 +47,25 @@ def _exit(status: int) -> NoReturn:
     os._exit(status)  # an orderly exit would wait for collectives that cannot finish
 
 
+def _wait_for_the_others(store: dist.Store, seconds: float) -> None:
+    """torchrun kills the rest when one rank exits, so wait until each has had its turn."""
+    deadline, stopped = time.monotonic() + seconds, store.add("stopped", 1)
+    while stopped < int(os.environ["WORLD_SIZE"]) and time.monotonic() < deadline:
+        time.sleep(0.05)
+        stopped = store.add("stopped", 0)
+
+
+def _give_up(store: dist.Store | None, story: object) -> NoReturn:
+    """After a lost peer or a timeout, each rank has its own story to tell."""
+    _stopping.acquire()
+    print_error(story)
+    if store is not None:
+        with contextlib.suppress(RuntimeError):
+            store.compare_set("gave up", "", watchdog.this_rank())
+            _wait_for_the_others(store, _ROLL_CALL_SECONDS)
+    _exit(1)
+
+
 def _stop(store: dist.Store, message: str) -> NoReturn:
     _stopping.acquire()  # never released: the watcher and the main thread may both get here
     is_told = False
@@ -54,19 +75,15 @@ def _stop(store: dist.Store, message: str) -> NoReturn:
         if store.add(f"printed/{console}", 1) == 1:
             print_error(message)
         is_told = True
-        # torchrun kills the rest when one rank exits, so wait until each has had its turn.
-        deadline, stopped = time.monotonic() + _PATIENCE_SECONDS, store.add("stopped", 1)
-        while stopped < int(os.environ["WORLD_SIZE"]) and time.monotonic() < deadline:
-            time.sleep(0.05)
-            stopped = store.add("stopped", 0)
+        _wait_for_the_others(store, _PATIENCE_SECONDS)
     except RuntimeError:  # the store has gone with its process
         if not is_told:
             print_error(message)
     _exit(USER_ERROR_STATUS)
 
 
-def _posted(store: dist.Store) -> str | None:
-    return store.get("message").decode() if store.check(["message"]) else None
+def _posted(store: dist.Store, key: str = "message") -> str | None:
+    return store.get(key).decode() if store.check([key]) else None
 
 
 @contextlib.contextmanager
@@ -79,6 +96,10 @@ def watching_other_ranks() -> Iterator[None]:
             while not done.wait(_POLL_SECONDS):
                 if message := _posted(store):
                     _stop(store, message)
+                if first := _posted(store, "gave up"):
+                    awaited = watchdog.waiting_for()
+                    state = f"It was waiting for {awaited}" if awaited else "It was in none of our transfers"
+                    _give_up(store, f"{watchdog.this_rank()} stops, since {first} gave up. {state}")
 
     watcher = threading.Thread(target=watch, args=[store], name="failure-watcher", daemon=True)
     if store is not None:
@@ -102,8 +123,7 @@ def stopping_all_ranks() -> Iterator[None]:
             store = _job_store()
             posted = store and _posted(store)
         if isinstance(error, CommunicationError) and not posted:
-            print_error(error)  # each rank has its own story to tell
-            _exit(1)
+            _give_up(store, error)
         if store is None:
             print_error(error)
             sys.exit(USER_ERROR_STATUS)

@@ -1,62 +1,94 @@
-"""Runs the micro-batches of one step."""
+"""Megatron's three schedules, as entries to one executor. Its smaller building blocks are exported from here too."""
 
-import contextlib
 from collections.abc import Callable
 from typing import Any
 
-import torch
-
-from megatron_npu.core import device, parallel_state
-from megatron_npu.core.transformer.moe.losses import router_losses_scaled_by
+from megatron_npu.core import parallel_state
+from megatron_npu.core.pipeline_parallel.executor import Executor
+from megatron_npu.core.pipeline_parallel.orders import Schedule, get_schedule_table
+from megatron_npu.core.pipeline_parallel.steps import (
+    backward_step,
+    forward_step,
+    get_tensor_shapes,
+    recv_backward,
+    recv_forward,
+    send_backward,
+    send_backward_recv_forward,
+    send_forward,
+    send_forward_recv_backward,
+)
 from megatron_npu.core.utils import get_model_config
 from megatron_npu.errors import ConfigError
 
+__all__ = [
+    "backward_step",
+    "forward_backward_no_pipelining",
+    "forward_backward_pipelining_with_interleaving",
+    "forward_backward_pipelining_without_interleaving",
+    "forward_step",
+    "get_forward_backward_func",
+    "get_schedule_table",
+    "get_tensor_shapes",
+    "recv_backward",
+    "recv_forward",
+    "send_backward",
+    "send_backward_recv_forward",
+    "send_forward",
+    "send_forward_recv_backward",
+]
+
+
+def _one_per_chunk(name: str, value: Any, chunks: int) -> list[Any]:
+    entries = list(value) if isinstance(value, list | tuple) else [value] * (chunks if value is None else 1)
+    if len(entries) != chunks:
+        raise ConfigError(f"`{name}` must be a list of {chunks}, one for each chunk of this rank, not {len(entries)}")
+    return entries
+
+
+def _entry(name: str, is_pipelined: bool, is_interleaved: bool) -> Callable[..., list[Any]]:
+    def forward_backward(
+        *,
+        forward_step_func: Callable[..., Any],
+        data_iterator: Any,
+        model: Any,
+        num_microbatches: int,
+        seq_length: int | None = None,
+        micro_batch_size: int | None = None,
+        decoder_seq_length: int | None = None,
+        forward_only: bool = False,
+        collect_non_loss_data: bool = False,
+        first_val_step: bool | None = None,
+    ) -> list[Any]:
+        """Run a step's micro-batches. Returns, on the last stage, what the loss function reported for each.
+
+        The lengths and the batch size are not needed: stages learn the shapes from each other.
+        """
+        ranks = parallel_state.get_pipeline_model_parallel_world_size() if is_pipelined else 1
+        count = (parallel_state.get_virtual_pipeline_model_parallel_world_size() or 1) if ranks > 1 else 1
+        if count > 1 and not is_interleaved:
+            raise ConfigError(f"{name} cannot run virtual stages; use what get_forward_backward_func() returns")
+        chunks, iterators = _one_per_chunk("model", model, count), _one_per_chunk("data_iterator", data_iterator, count)
+        config = get_model_config(chunks[0])
+        group_size = config.microbatch_group_size_per_vp_stage if count > 1 else None
+        schedule = Schedule(ranks, num_microbatches, count, group_size, forward_only, config.variable_seq_lengths)
+        return Executor(schedule, forward_step_func, iterators, chunks, collect_non_loss_data).run()
+
+    forward_backward.__name__ = forward_backward.__qualname__ = name
+    return forward_backward
+
+
+forward_backward_no_pipelining = _entry("forward_backward_no_pipelining", is_pipelined=False, is_interleaved=False)
+forward_backward_pipelining_without_interleaving = _entry(
+    "forward_backward_pipelining_without_interleaving", is_pipelined=True, is_interleaved=False
+)
+forward_backward_pipelining_with_interleaving = _entry(
+    "forward_backward_pipelining_with_interleaving", is_pipelined=True, is_interleaved=True
+)
+
 
 def get_forward_backward_func() -> Callable[..., list[Any]]:
-    if parallel_state.get_pipeline_model_parallel_world_size() > 1:
-        raise ConfigError("there is no pipeline schedule; use --pipeline-model-parallel-size 1")
-    return forward_backward_no_pipelining
-
-
-def forward_backward_no_pipelining(
-    *,
-    forward_step_func: Callable[..., Any],
-    data_iterator: Any,
-    model: Any,
-    num_microbatches: int,
-    seq_length: int | None = None,
-    micro_batch_size: int | None = None,
-    decoder_seq_length: int | None = None,
-    forward_only: bool = False,
-    collect_non_loss_data: bool = False,
-    first_val_step: bool | None = None,
-) -> list[Any]:
-    """Returns what the loss function reported for each micro-batch."""
-    (model,) = model if isinstance(model, list) else [model]
-    (data_iterator,) = data_iterator if isinstance(data_iterator, list) else [data_iterator]
-    config, reports = get_model_config(model), []
-    scale_loss = config.grad_scale_func or (lambda loss: loss)
-    no_sync = config.no_sync_func or getattr(model, "no_sync", contextlib.nullcontext)
-    tokens = torch.zeros((), dtype=torch.int64, device=device.current_device())
-    share = 1.0 if config.calculate_per_token_loss else 1 / num_microbatches
-
-    with router_losses_scaled_by(scale_loss(torch.ones((), device=tokens.device)) * share):
-        for index in range(num_microbatches):
-            with contextlib.nullcontext() if index == num_microbatches - 1 else no_sync():
-                output, loss_func = forward_step_func(data_iterator, model)
-                if collect_non_loss_data:
-                    reports.append(loss_func(output, non_loss_data=True))
-                    continue
-                loss, *count, report = loss_func(output)
-                reports.append(report)
-                if config.calculate_per_token_loss and not count:
-                    raise ConfigError("calculate_per_token_loss needs a loss function that also returns its tokens")
-                if config.calculate_per_token_loss:
-                    tokens += count[0].to(tokens.dtype)
-                elif count:
-                    loss = loss / torch.as_tensor(count[0]).clamp(min=1)
-                if not forward_only:
-                    scale_loss(loss * share).backward()
-    if not forward_only and config.finalize_model_grads_func is not None:
-        config.finalize_model_grads_func([model], tokens if config.calculate_per_token_loss else None)
-    return reports
+    if parallel_state.get_pipeline_model_parallel_world_size() == 1:
+        return forward_backward_no_pipelining
+    if parallel_state.get_virtual_pipeline_model_parallel_world_size() is None:
+        return forward_backward_pipelining_without_interleaving
+    return forward_backward_pipelining_with_interleaving

@@ -1,0 +1,87 @@
+"""A schedule as a list of actions for each rank: passes, and the posts and waits of the transfers between them.
+
+All lists are cut from one order of the whole pipeline's events, in which a send and its receive are a single event. So
+they cannot deadlock even if every transfer blocks, as one does when it connects a device's communicator, brings a
+header, or meets a synchronisation of the whole device.
+"""
+
+import bisect
+import dataclasses
+import functools
+import itertools
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from megatron_npu.core.pipeline_parallel.orders import Pass, Schedule
+
+
+class Transfer(NamedTuple):
+    """One end of the message that carries a pass's result to the next stage in its direction."""
+
+    is_send: bool
+    source: Pass
+    has_header: bool  # then posting the receive blocks until the header is there
+
+    @property
+    def target(self) -> Pass:
+        return self.source.shifted(1)
+
+
+@dataclasses.dataclass(frozen=True)
+class Post:
+    transfers: tuple[Transfer, ...]
+
+
+@dataclasses.dataclass(frozen=True)
+class Wait:
+    transfers: tuple[Transfer, ...]
+
+
+Action = Pass | Post | Wait
+_Moment = tuple[int, int, int]  # the time on the timeline; ties go by rank, and then by phase
+_RELEASE, _RECEIVE, _RUN, _POST = range(4)
+_timeline = functools.lru_cache(maxsize=4)(Schedule.timeline)
+
+
+def _transfer(schedule: Schedule, source: Pass, is_send: bool) -> Transfer:
+    # A gradient has the shape of what was sent, so it needs no header.
+    has_header = source.direction == "forward" and (source.microbatch == 0 or schedule.variable_shapes)
+    return Transfer(is_send, source, has_header)
+
+
+def _events(schedule: Schedule, rank: int) -> Iterator[tuple[_Moment, Action]]:
+    spans, passes = _timeline(schedule), schedule.passes(rank)
+    starts = [spans[step][0] for step in passes]
+    sources = {step: source for step in passes if (source := schedule.neighbour(step, -1))}
+    receives = {step: _transfer(schedule, source, is_send=False) for step, source in sources.items()}
+    # A pass counts as happening at its end, so that what is sent while it runs is received meanwhile. Not so if that
+    # is a header, which would hold it up.
+    headers = (spans[receive.source][1] for receive in receives.values() if receive.has_header)
+    running = ((bisect.bisect_left(starts, time) - 1, time) for time in headers)
+    early = {passes[index] for index, time in running if index >= 0 and time <= spans[passes[index]][1]}
+    moments = [(spans[step][0], schedule.ranks) if step in early else (spans[step][1], rank) for step in passes]
+
+    for step, moment in zip(passes, moments, strict=True):
+        if receive := receives.get(step):
+            yield (spans[receive.source][1], receive.source.stage % schedule.ranks, _POST), Post((receive,))
+            yield (*moment, _RECEIVE), Wait((receive,))
+        yield (*moment, _RUN), step
+        if target := schedule.neighbour(step, 1):
+            send = _transfer(schedule, step, is_send=True)
+            yield (spans[step][1], rank, _POST), Post((send,))
+            # Waiting frees the tensors. It is left until they have been used, so that it costs no time.
+            later = bisect.bisect_left(starts, spans[target][1])
+            last = max(spans[target][1], spans[passes[-1]][1]) + 1, rank
+            yield (*(moments[later] if later < len(passes) else last), _RELEASE), Wait((send,))
+
+
+@functools.lru_cache(maxsize=64)
+def actions_of(schedule: Schedule, rank: int) -> tuple[Action, ...]:
+    ordered = (action for _, action in sorted(_events(schedule, rank), key=lambda event: event[0]))
+    actions: list[Action] = []
+    for kind, run in itertools.groupby(ordered, type):
+        if kind is Post or kind is Wait:
+            actions.append(kind(tuple(action.transfers[0] for action in run if not isinstance(action, Pass))))
+        else:
+            actions += run
+    return tuple(actions)

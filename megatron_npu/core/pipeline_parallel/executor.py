@@ -1,0 +1,162 @@
+"""Runs one rank's list of actions. Every schedule goes through here."""
+
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from megatron_npu.core import device, parallel_state, watchdog
+from megatron_npu.core.pipeline_parallel import passes
+from megatron_npu.core.pipeline_parallel.actions import Post, Transfer, Wait, actions_of
+from megatron_npu.core.pipeline_parallel.boundaries import Boundaries
+from megatron_npu.core.pipeline_parallel.links import Message, closing_links_on_error
+from megatron_npu.core.pipeline_parallel.orders import Pass, Schedule
+from megatron_npu.core.transformer.moe.losses import router_losses_scaled_by
+from megatron_npu.core.transformer.transformer_block import TransformerBlock
+from megatron_npu.core.utils import get_model_config
+
+
+class Executor:
+    """One call of a schedule. Tensors are popped as they are handed on, so that nothing here outlives its use."""
+
+    def __init__(
+        self,
+        schedule: Schedule,
+        step_function: Callable[..., Any],
+        data_iterators: Sequence[Any],
+        chunks: list[Any],
+        collect_non_loss_data: bool,
+    ) -> None:
+        self.schedule, self.step_function, self.collect_non_loss_data = schedule, step_function, collect_non_loss_data
+        self.data_iterators, self.chunks = data_iterators, chunks
+        self.is_pipelined = schedule.ranks > 1
+        self.rank = parallel_state.get_pipeline_model_parallel_rank() if self.is_pipelined else 0
+        self.configs = [get_model_config(chunk) for chunk in chunks]
+        self.boundaries = Boundaries(schedule, self.configs[0])
+        self.scale_loss = self._shared_callback("grad_scale_func")
+        modules = (module for chunk in chunks if self.is_pipelined for module in getattr(chunk, "modules", list)())
+        self.blocks = [module for module in modules if isinstance(module, TransformerBlock)]
+
+        self.reports: list[Any] = []
+        self.tokens = torch.zeros((), dtype=torch.int64, device=device.current_device())
+        self.forward_passes = 0
+        self.outbox: dict[Pass, list[Tensor | None]] = {}  # by the pass that made them
+        self.inbox: dict[Pass, list[Tensor | None]] = {}  # by the pass that needs them
+        self.in_flight: dict[Transfer, Message] = {}
+        # For each backward pass to come: the inputs, and the loss or the graph behind the outputs.
+        self.kept: dict[Pass, tuple[list[Tensor | None], Tensor | passes.OutputGraph | None]] = {}
+
+    def _shared_callback(self, name: str) -> Any:
+        """Megatron's programs set these on the first chunk's config only."""
+        return next((callback for config in self.configs if (callback := getattr(config, name)) is not None), None)
+
+    def _chunk_callback(self, name: str, chunk: int) -> Any:
+        callback = getattr(self.configs[chunk], name)
+        if callback is None and isinstance(shared := self._shared_callback(name), list | tuple):
+            callback = shared
+        return callback[chunk] if isinstance(callback, list | tuple) else callback
+
+    def run(self) -> list[Any]:
+        config = self.configs[0]
+        with (
+            closing_links_on_error() if self.is_pipelined else contextlib.nullcontext(),
+            router_losses_scaled_by(passes.router_loss_scale(config, self.scale_loss, self.schedule.microbatches)),
+        ):
+            for action in actions_of(self.schedule, self.rank):
+                if isinstance(action, Post):
+                    self._post(action)
+                elif isinstance(action, Wait):
+                    self._wait(action)
+                else:
+                    self._run_pass(action)
+        if not self.schedule.forward_only and (finalize := self._shared_callback("finalize_model_grads_func")):
+            finalize(self.chunks, self.tokens if config.calculate_per_token_loss else None)
+        return self.reports
+
+    def _post(self, action: Post) -> None:
+        for transfer in action.transfers:
+            if transfer.is_send:
+                self.in_flight[transfer] = self.boundaries.send(transfer, self.outbox.pop(transfer.source))
+            else:
+                self.in_flight[transfer] = self.boundaries.receive(transfer)
+
+    def _wait(self, action: Wait) -> None:
+        for transfer in action.transfers:
+            tensors = self.in_flight.pop(transfer).wait()
+            if not transfer.is_send:
+                self.inbox[transfer.target] = tensors
+
+    def _run_pass(self, step: Pass) -> None:
+        chunk = step.stage // self.schedule.ranks
+        is_forward, is_last = step.direction == "forward", step.microbatch == self.schedule.microbatches - 1
+        start_sync = self._chunk_callback("grad_sync_func", chunk) if self.is_pipelined else None
+        # Without a pipeline the last forward pass is outside no_sync too, as torch's own DDP needs.
+        syncs = is_last and start_sync is None and not (is_forward and self.is_pipelined)
+        no_sync = self._chunk_callback("no_sync_func", chunk) or getattr(self.chunks[chunk], "no_sync", None)
+        with (
+            self._virtual_rank(chunk),
+            watchdog.during(str(step)),
+            contextlib.nullcontext() if syncs or no_sync is None else no_sync(),
+        ):
+            (self._forward if is_forward else self._backward)(step, chunk)
+        if is_last and not is_forward and start_sync is not None:
+            start_sync(self.chunks[chunk].parameters())
+
+    @contextlib.contextmanager
+    def _virtual_rank(self, chunk: int) -> Iterator[None]:
+        outer = parallel_state.get_virtual_pipeline_model_parallel_rank()
+        if parallel_state.get_virtual_pipeline_model_parallel_world_size() is not None and self.is_pipelined:
+            parallel_state.set_virtual_pipeline_model_parallel_rank(chunk)
+        try:
+            yield
+        finally:
+            parallel_state.set_virtual_pipeline_model_parallel_rank(outer)
+
+    def _recomputes_fully(self, config: Any) -> bool | None:
+        """The step function's third argument, if it has asked for one."""
+        partial = config.num_microbatches_with_partial_activation_checkpoints
+        if partial is None or not self.is_pipelined:
+            return None
+        return self.forward_passes % (self.schedule.warm_up(self.rank) + 1) >= partial
+
+    def _forward(self, step: Pass, chunk: int) -> None:
+        config, trains = self.configs[chunk], not self.schedule.forward_only
+        inputs: list[Tensor | None] = [None] * len(self.boundaries.declared or [None])
+        if step.stage > 0:
+            inputs = passes.as_leaves(self.inbox.pop(step)) if trains else self.inbox.pop(step)
+        model, data_iterator, recompute = self.chunks[chunk], self.data_iterators[chunk], self._recomputes_fully(config)
+        output, loss_func = passes.run_step_function(
+            self.step_function, data_iterator, model, inputs, config, recompute
+        )
+        self.forward_passes += 1
+        root: Tensor | passes.OutputGraph | None
+        if step.stage == self.schedule.stages - 1:
+            root = self._loss(output, loss_func, config)
+        else:
+            self.outbox[step] = self.boundaries.checked_outputs(step, output)
+            root = passes.OutputGraph(self.outbox[step]) if trains else None
+        if trains:
+            self.kept[step._replace(direction="backward")] = inputs, root
+        for block in self.blocks:
+            block.set_input_tensor(None)
+
+    def _loss(self, output: Any, loss_func: Callable[..., Any], config: Any) -> Tensor | None:
+        if self.collect_non_loss_data:
+            self.reports.append(loss_func(output, non_loss_data=True))
+            return None
+        loss, tokens, report = passes.loss_and_report(output, loss_func, config, self.schedule.microbatches)
+        self.reports.append(report)
+        if config.calculate_per_token_loss:
+            self.tokens += tokens.to(self.tokens.dtype).reshape(()) if isinstance(tokens, Tensor) else int(tokens)
+        return loss
+
+    def _backward(self, step: Pass, chunk: int) -> None:
+        inputs, root = self.kept.pop(step)
+        if isinstance(root, passes.OutputGraph):
+            root.backward(self.inbox.pop(step))
+        elif root is not None:
+            (self.scale_loss(root) if self.scale_loss else root).backward()
+        if step.stage > 0:
+            self.outbox[step] = passes.take_gradients(inputs)

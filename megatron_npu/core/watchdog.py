@@ -1,0 +1,134 @@
+"""Knows what this rank waits for, and says so when the wait does not end.
+
+A wait on gloo blocks the host and raises. One on nccl or hccl only holds back the device's stream, so the host hangs
+somewhere else, and the backend ends the job without naming anything. A thread therefore watches the device's work.
+"""
+
+import contextlib
+import dataclasses
+import os
+import socket
+import sys
+import threading
+import time
+from collections.abc import Callable, Iterator
+
+import torch
+import torch.distributed as dist
+
+from megatron_npu.core import device
+from megatron_npu.errors import print_error
+
+_POLL_SECONDS = 0.25
+_MOST_LEAD_SECONDS = 30  # by which the report precedes the timeout, at which the backend may abort
+
+
+@dataclasses.dataclass(eq=False)
+class Watch:
+    description: str
+    is_done: Callable[[], bool]
+    timeout_seconds: float
+    started: float = dataclasses.field(default_factory=time.monotonic)
+    is_reported: bool = False
+
+
+_watches: dict[Watch, None] = {}  # oldest first
+_thread: threading.Thread | None = None
+_action = ""
+_blocked_on: str | None = None
+
+
+def this_rank() -> str:
+    return f"rank {dist.get_rank() if dist.is_initialized() else 0} on {socket.gethostname()}"
+
+
+@contextlib.contextmanager
+def during(action: str) -> Iterator[None]:
+    """Name the schedule's action in the description of each collective that it starts."""
+    global _action
+    outer, _action = _action, action
+    try:
+        yield
+    finally:
+        _action = outer
+
+
+def in_context(description: str) -> str:
+    return f"{description}, during {_action}" if _action else description
+
+
+@contextlib.contextmanager
+def blocked_on(description: str) -> Iterator[None]:
+    global _blocked_on
+    _blocked_on = description
+    try:
+        yield
+    finally:
+        _blocked_on = None
+
+
+def waiting_for() -> str | None:
+    """What holds up the device, or else the host. Any thread may ask."""
+    return next((watch.description for watch in _unfinished()), _blocked_on)
+
+
+def needs_watching(tensor: torch.Tensor, group: dist.ProcessGroup) -> bool:
+    """Never for gloo, whose work must not be polled: a receive stays incomplete until it is waited for."""
+    return not (tensor.is_cpu or tensor.is_meta) and dist.get_backend(group) not in ("gloo", "fake")
+
+
+def backend_timeout_seconds(group: dist.ProcessGroup, place: torch.device) -> float:
+    """For a group that someone else made. torch has no public way to ask."""
+    try:
+        return group._get_backend(place).options._timeout.total_seconds()
+    except (AttributeError, RuntimeError):
+        return float("inf")
+
+
+def watch(description: str, is_done: Callable[[], bool], timeout_seconds: float) -> Watch:
+    global _thread
+    if _thread is None or not _thread.is_alive():
+        _thread = threading.Thread(target=_patrol, args=[device.current_device()], name="watchdog", daemon=True)
+        _thread.start()
+    _watches[entry := Watch(description, is_done, timeout_seconds)] = None
+    return entry
+
+
+def follow_stream(entry: Watch) -> None:
+    """Once the stream waits for the work, watch an event behind it: the work itself would keep its tensors alive."""
+    event = torch.get_device_module(device.device_type()).Event()
+    event.record()
+    entry.is_done = event.query
+
+
+def _unfinished() -> Iterator[Watch]:
+    for entry in list(_watches):
+        with contextlib.suppress(RuntimeError):  # a device in error has finished nothing
+            if entry.is_done():
+                _watches.pop(entry, None)
+                continue
+        yield entry
+
+
+def _patrol(place: torch.device) -> None:
+    device.set_device(place.index or 0)  # a new thread starts on device 0
+    while True:
+        time.sleep(_POLL_SECONDS)
+        _inspect(list(_unfinished()))
+
+
+def _inspect(unfinished: list[Watch]) -> None:
+    for entry in unfinished:
+        age, timeout = time.monotonic() - entry.started, entry.timeout_seconds
+        if not entry.is_reported and age > timeout - min(timeout / 4, _MOST_LEAD_SECONDS):
+            # Later work is queued behind the first, so a few entries tell the whole story.
+            print_error(
+                f"{this_rank()} has waited {age:.0f} s for {'; and for '.join(w.description for w in unfinished[:4])}. "
+                f"The job ends after {timeout:.0f} s (--distributed-timeout-minutes): look for the first error in the "
+                "other ranks' logs"
+            )
+            for other in unfinished:
+                other.is_reported = True
+        elif age > timeout:
+            sys.stdout.flush()
+            os._exit(1)  # the main thread is inside the driver, where no exception reaches it
