@@ -2,6 +2,10 @@
 
 import argparse
 import itertools
+import multiprocessing
+import os
+import signal
+import threading
 from collections.abc import Iterator
 from typing import Any
 
@@ -33,6 +37,24 @@ class _MicroBatches(Dataset):
             return error
 
 
+def _outlive_sigterm(worker_id: int) -> None:
+    """Launchers signal a rank's loader processes too, and their death would fail the step that precedes the save.
+
+    Only the rank itself, as it exits, may end them that way.
+    """
+    if not hasattr(signal, "sigwaitinfo"):
+        return
+    signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
+    rank = getattr(multiprocessing.parent_process(), "pid", None)
+
+    def listen() -> None:
+        while signal.sigwaitinfo([signal.SIGTERM]).si_pid != rank:
+            pass
+        os._exit(0)
+
+    threading.Thread(target=listen, daemon=True).start()
+
+
 def micro_batches(samples: Any, consumed: int, args: argparse.Namespace) -> Iterator[Any]:
     """This rank's micro-batches from sample `consumed` on, starting again at the dataset's end.
 
@@ -44,6 +66,7 @@ def micro_batches(samples: Any, consumed: int, args: argparse.Namespace) -> Iter
         batch_size=None,
         sampler=itertools.count(consumed + data.rank * size, data.size * size),
         num_workers=2 * device.is_accelerator() if args.num_workers is None else args.num_workers,
+        worker_init_fn=_outlive_sigterm if args.save or args.exit_signal_handler else None,
         pin_memory=device.is_accelerator(),
         generator=torch.Generator(),  # or it would draw from the default one, and a resumed run would differ
     )

@@ -1,15 +1,16 @@
 """`pretrain`: set up, then step, log, evaluate and save."""
 
-import argparse
+import time
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch.distributed as dist
 
 from megatron_npu.core.enums import ModelType
-from megatron_npu.errors import ConfigError
+from megatron_npu.errors import ConfigError, DivergenceError
 from megatron_npu.training.arguments import ExtraArgsProvider
-from megatron_npu.training.checkpointing.checkpointer import check_save_folder, load_checkpoint, save_checkpoint
+from megatron_npu.training.checkpointing.checkpointer import Checkpointer
+from megatron_npu.training.checkpointing.leaving import ON_SIGNAL, ExitWatch
 from megatron_npu.training.failure import stopping_all_ranks, watching_other_ranks
 from megatron_npu.training.initialize import initialize_megatron
 from megatron_npu.training.logger import Logger
@@ -31,13 +32,13 @@ def pretrain(
     argv: Sequence[str] | None = None,
 ) -> None:
     """Train as the command line says. A user's mistake on any rank ends every rank with a message and status 2."""
-    owns_process_group = not dist.is_initialized()
+    owns_process_group, started = not dist.is_initialized(), time.monotonic()
     with stopping_all_ranks():
         if process_non_loss_data_func is not None:
             raise ConfigError("process_non_loss_data_func is not supported; report figures from the loss function")
         args = initialize_megatron(extra_args_provider, args_defaults, argv)
         with watching_other_ranks():
-            train(Run(args, train_valid_test_dataset_provider, model_provider, forward_step_func))
+            train(Run(args, train_valid_test_dataset_provider, model_provider, forward_step_func), started)
             dist.barrier()
     if owns_process_group:
         dist.destroy_process_group()
@@ -47,29 +48,47 @@ def _is_due(iteration: int, interval: int | None) -> bool:
     return bool(interval and iteration % interval == 0)
 
 
-def train(run: Run) -> None:
-    args: argparse.Namespace = run.args
+def train(run: Run, started: float | None = None) -> None:
+    """`started` is the `time.monotonic()` from which `--exit-duration-in-mins` counts."""
     print_rank_0(describe_run(run))
-    check_save_folder(run)
-    load_checkpoint(run)
+    checkpoints = Checkpointer(run)
+    checkpoints.load()
     logger = Logger(run)
+    if run.progress.iteration >= run.args.train_iters > 0:
+        print_rank_0(f"--train-iters {run.args.train_iters} is already reached; raise it to train further")
+    with ExitWatch(checkpoints.flags, started) as watch:
+        try:
+            reason = _loop(run, logger, checkpoints, watch)
+        except DivergenceError:  # on all ranks alike, so a save from before it can still be finished
+            checkpoints.close()
+            raise
+        checkpoints.close()
+    if reason:
+        print_rank_0(f"exiting at iteration {run.progress.iteration}, {reason}")
+        return
+    _evaluate(run, logger, "valid", is_final=True)
+    _evaluate(run, logger, "test", is_final=True)
 
-    def evaluate(split: str, is_final: bool = False) -> None:
-        if args.eval_iters and run.datasets[split] is not None:
-            logger.log_evaluation(run.evaluate(split), split, is_final)
 
-    if run.progress.iteration >= args.train_iters > 0:
-        print_rank_0(f"--train-iters {args.train_iters} is already reached; raise it to train further")
-    while run.progress.iteration < args.train_iters:
+def _loop(run: Run, logger: Logger, checkpoints: Checkpointer, watch: ExitWatch) -> str | None:
+    """Returns the reason for leaving, unless the run has reached its end."""
+    args, reason = run.args, None
+    while run.progress.iteration < args.train_iters and not reason:
         logger.timed_step()
         iteration = run.progress.iteration
+        reason = watch.reason(iteration)
         if _is_due(iteration, args.eval_interval):
-            evaluate("valid")
-        is_leaving = _is_due(iteration, args.exit_interval)
-        if args.save and (is_leaving or iteration == args.train_iters or _is_due(iteration, args.save_interval)):
-            save_checkpoint(run)
-        if is_leaving:
-            print_rank_0(f"exiting at iteration {iteration}, as --exit-interval asks")
-            return
-    evaluate("valid", is_final=True)
-    evaluate("test", is_final=True)
+            if reason == ON_SIGNAL:  # SIGKILL follows soon
+                run.pass_validation_samples()
+            else:
+                _evaluate(run, logger, "valid")
+        if reason or iteration == args.train_iters or _is_due(iteration, args.save_interval):
+            checkpoints.save()
+        else:
+            checkpoints.poll()
+    return reason
+
+
+def _evaluate(run: Run, logger: Logger, split: str, is_final: bool = False) -> None:
+    if run.args.eval_iters and run.datasets[split] is not None:
+        logger.log_evaluation(run.evaluate(split), split, is_final)

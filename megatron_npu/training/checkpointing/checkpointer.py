@@ -1,149 +1,208 @@
-"""When and where a run saves, and what it resumes from."""
+"""Puts a `Run` into a checkpoint, and takes it out of ours, Megatron's or a Hugging Face folder."""
 
 import dataclasses
-import os
-import random
-import shutil
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-import torch
-
-from megatron_npu.core import collectives, device, dist_checkpointing, parallel_state
-from megatron_npu.core.agreement import fail_together
-from megatron_npu.core.dist_checkpointing.serialization import get_default_save_sharded_strategy
-from megatron_npu.core.dist_checkpointing.strategies.fully_parallel import FullyParallelSaveStrategyWrapper
+from megatron_npu.core import device, dist_checkpointing, parallel_state
+from megatron_npu.core.dist_checkpointing import ranks
+from megatron_npu.core.dist_checkpointing.validation import StrictHandling
 from megatron_npu.core.optimizer_param_scheduler import SETTINGS
-from megatron_npu.core.rng import derive_seed, get_cuda_rng_tracker, model_parallel_cuda_manual_seed
+from megatron_npu.core.rng import derive_seed, model_parallel_cuda_manual_seed
 from megatron_npu.errors import CheckpointError
+from megatron_npu.options import from_flags
+from megatron_npu.training import hugging_face
+from megatron_npu.training.checkpoint_flags import CheckpointFlags
+from megatron_npu.training.checkpointing import folders
+from megatron_npu.training.checkpointing.architecture import check_architecture, plain_args
+from megatron_npu.training.checkpointing.layer_numbers import renumber_as_stored
+from megatron_npu.training.checkpointing.origin import Origin, find_origin
+from megatron_npu.training.checkpointing.random_state import restore_random_state, sharded_random_state
+from megatron_npu.training.checkpointing.together import on_all_ranks
+from megatron_npu.training.checkpointing.writer import CheckpointWriter
 from megatron_npu.training.run import Progress, Run
 from megatron_npu.training.utils import print_rank_0
 
-TRACKER = "latest_checkpointed_iteration.txt"
-
-
-def checkpoint_folder(root: str, iteration: int) -> Path:
-    return Path(root) / f"iter_{iteration:07d}"
-
-
-@contextmanager
-def _on_all_ranks(doing: str) -> Iterator[None]:
-    with fail_together():
-        try:
-            yield
-        except OSError as error:
-            raise CheckpointError(f"cannot {doing}: {error}. Check the path, its permissions and the disk") from error
-
-
-def _latest_checkpoint(root: str | None) -> Path | None:
-    tracker = Path(root or "") / TRACKER
-    if root is None or not tracker.is_file():
-        return None
-    text = tracker.read_text(errors="replace").strip()
-    if not text.isdecimal():
-        raise CheckpointError(f"{tracker} holds {text[:40]!r}; write the number of the iteration to load into it")
-    return checkpoint_folder(root, int(text))
-
-
-def _random_state() -> dist_checkpointing.ShardedObject:
-    state = {
-        "python": random.getstate(),
-        "numpy": np.random.get_state(),
-        "host": torch.get_rng_state(),
-        "device": device.default_generator().get_state(),
-        "streams": get_cuda_rng_tracker().get_states(),
-    }
-    world = collectives.world()
-    return dist_checkpointing.ShardedObject("rng_state", state, (world.size,), (world.rank,))
-
-
-def _restore_random_state(state: dict[str, Any]) -> None:
-    random.setstate(state["python"])
-    np.random.set_state(state["numpy"])
-    torch.set_rng_state(state["host"])
-    device.default_generator().set_state(state["device"])
-    get_cuda_rng_tracker().set_states(state["streams"])
+_NOT_WEIGHTS = ("optimizer.", "chained_", "rng_state", "rerun_state_machine")
 
 
 def _layout() -> dict[str, Any]:
     return {**dataclasses.asdict(parallel_state.get_topology()), "device": device.device_type()}
 
 
-def _sharded_state(run: Run) -> dict[str, Any]:
-    models = {f"model{index}": chunk.sharded_state_dict() for index, chunk in enumerate(run.model)}
-    return {**models, "optimizer": run.optimizer.sharded_state_dict(models)}
+class Checkpointer:
+    """Every rank must make the same calls. Without `--save`, those that concern saving do nothing."""
 
+    def __init__(self, run: Run) -> None:
+        self.run, self.flags = run, from_flags(CheckpointFlags, run.args)
+        self._files: dict[str, bytes] = {}
+        self._writer: CheckpointWriter | None = None
+        if self.flags.save:
+            export = hugging_face.export if self.flags.enable_mg2hf_convert else None
+            replicas = parallel_state.get_data_parallel_group(with_context_parallel=True)
+            self._writer = CheckpointWriter(self.flags, replicas, export)
 
-def check_save_folder(run: Run) -> None:
-    """Find out now, not after hours of training, that checkpoints cannot be written."""
-    if root := run.args.save:
-        with _on_all_ranks(f"write to --save {root}"):
-            Path(root).mkdir(parents=True, exist_ok=True)
-            probe = Path(root) / f".write_test_{run.args.rank}"
-            probe.touch()
-            probe.unlink()
+    def _models(self) -> dict[str, Any]:
+        return {f"model{index}": chunk.sharded_state_dict() for index, chunk in enumerate(self.run.model)}
 
+    def save(self) -> None:
+        if self._writer is None:
+            return
+        run, models = self.run, self._models()
+        state = {
+            **models,
+            "args": plain_args(run.args),
+            "hugging_face_files": self._files,
+            "iteration": run.progress.iteration,
+            "progress": dataclasses.asdict(run.progress),
+            "data_position": run.data_position(),
+            "opt_param_scheduler": run.scheduler.state_dict(),
+        }
+        if not self.flags.no_save_optim:
+            state["optimizer"] = run.optimizer.sharded_state_dict(models)
+        if not self.flags.no_save_rng:
+            state |= {"rng_state": sharded_random_state(), "layout": _layout()}
+        self._writer.save(state, run.progress.iteration)
 
-def save_checkpoint(run: Run) -> None:
-    """The tracker file moves on only once the checkpoint is complete."""
-    root, iteration = run.args.save, run.progress.iteration
-    folder, is_first = checkpoint_folder(root, iteration), run.args.rank == 0
-    with _on_all_ranks(f"replace {folder}"):
-        if is_first and folder.exists():  # left by a run that died before it moved the tracker
-            shutil.rmtree(folder)
-    state = {
-        **_sharded_state(run),
-        "rng_state": _random_state(),
-        "progress": dataclasses.asdict(run.progress),
-        "opt_param_scheduler": run.scheduler.state_dict(),
-        "layout": _layout(),
-    }
-    replicas = parallel_state.get_data_parallel_group(with_context_parallel=True)
-    dist_checkpointing.save(
-        state, folder, FullyParallelSaveStrategyWrapper(get_default_save_sharded_strategy(), replicas)
-    )
-    with _on_all_ranks(f"write {Path(root) / TRACKER}"):
-        if is_first:
-            with open(draft := Path(root) / f"{TRACKER}.tmp", "w") as file:
-                file.write(str(iteration))
-                file.flush()
-                os.fsync(file.fileno())
-            draft.replace(Path(root) / TRACKER)
-    print_rank_0(f"saved the checkpoint of iteration {iteration} to {folder}")
+    def poll(self) -> None:
+        if self._writer is not None:
+            self._writer.poll()
 
+    def close(self) -> None:
+        if self._writer is not None:
+            self._writer.close()
 
-def load_checkpoint(run: Run) -> None:
-    """Resume from `--save` if it holds a checkpoint, else from `--load`."""
-    args = run.args
-    with _on_all_ranks("read the checkpoint"):
-        folder = _latest_checkpoint(args.save) or _latest_checkpoint(args.load)
-        if folder is None and args.exit_on_missing_checkpoint:
+    def load(self) -> None:
+        """Resume from `--save` if it holds a checkpoint, else start from `--load`."""
+        flags, position = self.flags, None
+        if origin := find_origin(flags):
+            position = self._load_checkpoint(origin)
+        elif flags.load and self._is_hugging_face(flags.load):
+            self._load_hugging_face(flags.load)
+        elif flags.exit_on_missing_checkpoint or flags.enable_hf2mg_convert:
+            flag = "--enable-hf2mg-convert" if flags.enable_hf2mg_convert else "--exit-on-missing-checkpoint"
             raise CheckpointError(
-                f"--load {args.load} has no {TRACKER}; fix the path, or drop --exit-on-missing-checkpoint"
+                f"--load {flags.load or '(not given)'} has neither a {folders.TRACKER} nor a Hugging Face config.json "
+                f"with weights, and there is no checkpoint in --save; fix the path, or drop {flag}"
             )
-        common = dist_checkpointing.load_common_state_dict(folder) if folder else {}
-    if folder is None:
-        if args.load:
-            print_rank_0(f"--load {args.load} holds no checkpoint, so training starts from random weights")
-        return
+        elif flags.load:
+            print_rank_0(f"--load {flags.load} holds no checkpoint, so training starts from random weights")
+        if changes := self.run.resume_data(position):
+            print_rank_0("the data blend or its length has changed:" + "".join(f"\n  {line}" for line in changes))
+        if self._writer is not None:
+            self._choose_files()
+            self._writer.continue_from(origin)
 
-    is_same_layout = common["layout"] == _layout()
-    state = dist_checkpointing.load(
-        {**_sharded_state(run), **({"rng_state": _random_state()} if is_same_layout else {})}, folder
-    )
-    for index, chunk in enumerate(run.model):
-        chunk.load_state_dict(state[f"model{index}"])
-    run.optimizer.load_state_dict(state["optimizer"])
-    run.scheduler.load_state_dict(stored := state["opt_param_scheduler"])
-    run.progress = Progress(**state["progress"])
-    print_rank_0(f"resumed from {folder}, at iteration {run.progress.iteration}")
-    if changes := [f"{n} {stored[n]} -> {now}" for n in SETTINGS if (now := getattr(run.scheduler, n)) != stored[n]]:
-        print_rank_0(f"the schedule follows the flags, which have changed (steps count samples): {', '.join(changes)}")
-    if is_same_layout:
-        _restore_random_state(state["rng_state"])
-    else:
-        model_parallel_cuda_manual_seed(derive_seed(args.seed, run.progress.iteration))
-        print_rank_0("the layout has changed, so dropout draws from new random streams")
+    def _is_hugging_face(self, path: str) -> bool:
+        with on_all_ranks(f"read --load {path}"):
+            is_here = hugging_face.is_hugging_face_folder(path)
+        if len(set(found := ranks.gather_on_all(is_here))) > 1:
+            raise CheckpointError(f"rank {found.index(False)} finds no model in --load {path}; copy it to every node")
+        return is_here
+
+    def _load_hugging_face(self, path: str) -> None:
+        hugging_face.load_weights(self.run.model, Path(path), self.run.args)
+        self.run.optimizer.reload_model_params()
+        with on_all_ranks(f"read --load {path}"):
+            self._files = hugging_face.read_assets(Path(path))
+        print_rank_0(f"loaded the weights of the Hugging Face model {path}; the optimizer starts afresh")
+
+    def _choose_files(self) -> None:
+        flags = self.flags
+        with on_all_ranks("read the Hugging Face config and tokenizer"):
+            # A resumed run's script may still name a folder that has gone.
+            if flags.hf_cfg_dir and (Path(flags.hf_cfg_dir).is_dir() or not self._files):
+                if not (Path(flags.hf_cfg_dir) / "config.json").is_file():
+                    raise CheckpointError(f"--hf-cfg-dir {flags.hf_cfg_dir} has no config.json; fix the path")
+                self._files = hugging_face.read_assets(Path(flags.hf_cfg_dir))
+            if not any(name.startswith(("tokenizer", "vocab")) for name in self._files):
+                self._files = hugging_face.assets_for(self.run.args) | self._files
+            if flags.enable_mg2hf_convert:
+                hugging_face.check_exportable(self.run.args)
+
+    def _load_checkpoint(self, origin: Origin) -> dict[str, Any] | None:
+        """Returns the data position."""
+        run, flags, common, folder = self.run, self.flags, origin.common, origin.folder
+        is_ours, is_initial = "progress" in common, not origin.is_resumed
+        is_from_zero = (is_initial and flags.finetune) or folder.name == folders.RELEASE
+        takes_state = is_ours and not is_from_zero
+        takes_optimizer = takes_state and "optimizer" in common and not (is_initial and flags.no_load_optim)
+        takes_streams = takes_state and common.get("layout") == _layout() and not (is_initial and flags.no_load_rng)
+        for change in check_architecture(common.get("args"), run.args, f"the checkpoint {folder}", takes_state):
+            print_rank_0(f"warning: {change}")
+        state = self._read(origin, takes_optimizer, takes_streams)
+        self._files = common.get("hugging_face_files") or {}
+
+        if takes_state:
+            run.progress = Progress(**common["progress"])
+            self._resume_schedule(common["opt_param_scheduler"])
+            print_rank_0(f"resumed from {folder}, at iteration {run.progress.iteration}")
+        else:
+            if not is_from_zero:
+                self._take_upstream_progress(common)
+            print_rank_0(
+                f"loaded the weights of {folder}, and starting at iteration {run.progress.iteration} and sample "
+                f"{run.progress.consumed_train_samples} with a fresh optimizer"
+            )
+        given = [
+            f"--{name.replace('_', '-')}" for name in ("finetune", "no_load_optim", "no_load_rng") if vars(flags)[name]
+        ]
+        if origin.is_resumed and given:
+            print_rank_0(f"--save holds this run's checkpoint, so it resumes in full, in spite of {', '.join(given)}")
+        if takes_state and not takes_optimizer:
+            cause = "--no-load-optim is given" if "optimizer" in common else "the checkpoint has no optimizer state"
+            print_rank_0(f"warning: {cause}, so the run goes on with a fresh optimizer")
+        if takes_streams:
+            restore_random_state(state["rng_state"])
+        elif run.progress.iteration:
+            model_parallel_cuda_manual_seed(derive_seed(run.args.seed, run.progress.iteration))
+            has_moved = takes_state and common.get("layout") not in (None, _layout())
+            print_rank_0("the layout has changed, so " * has_moved + "dropout draws from new random streams")
+        return common.get("data_position") if takes_state else None
+
+    def _read(self, origin: Origin, takes_optimizer: bool, takes_streams: bool) -> dict[str, Any]:
+        run, request, folder = self.run, self._models(), origin.folder
+        if run.args.noop_layers or getattr(origin.common.get("args"), "noop_layers", None):
+            renumber_as_stored(request, folder)
+        if takes_optimizer:
+            has_ema = "ema_updates" in origin.common["optimizer"]
+            request["optimizer"] = run.optimizer.sharded_state_dict(dict(request), is_loading=True, with_ema=has_ema)
+            if run.args.optimizer_selection == "fused_ema_adamw" and not has_ema:
+                print_rank_0("the checkpoint has no moving average of the weights, so that starts from them now")
+        if takes_streams:
+            request["rng_state"] = sharded_random_state()
+        state, unused, lacking = dist_checkpointing.load(request, folder, strict=StrictHandling.RETURN_ALL)
+        with on_all_ranks(f"load {folder}"):
+            if lacking and all(key.startswith("optimizer.") for key in lacking):
+                raise CheckpointError(
+                    f"{folder} lacks '{min(lacking)}', so it was saved with another optimizer; use that one, or give "
+                    "the checkpoint as --load with --no-load-optim and a new --save"
+                )
+            # A weight that is left over means another model, as surely as one that is lacking.
+            StrictHandling.RAISE_ALL.report(
+                folder, {key for key in unused if not key.startswith(_NOT_WEIGHTS)}, lacking
+            )
+        for index, chunk in enumerate(run.model):
+            chunk.load_state_dict(state[f"model{index}"])
+        if takes_optimizer:
+            run.optimizer.load_state_dict(state["optimizer"])
+        else:
+            run.optimizer.reload_model_params()
+        return state
+
+    def _resume_schedule(self, stored: dict[str, Any]) -> None:
+        scheduler = self.run.scheduler
+        scheduler.load_state_dict(stored)
+        if changes := [f"{n} {stored[n]} -> {now}" for n in SETTINGS if (now := getattr(scheduler, n)) != stored[n]]:
+            print_rank_0(
+                f"the schedule follows the flags, which have changed (steps count samples): {', '.join(changes)}"
+            )
+
+    def _take_upstream_progress(self, common: dict[str, Any]) -> None:
+        run, stored = self.run, common.get("args")
+        iteration = common["iteration"] if isinstance(common.get("iteration"), int) else 0
+        batch = getattr(stored, "global_batch_size", None) or run.args.global_batch_size
+        consumed = getattr(stored, "consumed_train_samples", None)
+        consumed = iteration * batch if consumed is None else consumed
+        run.progress = Progress(iteration, consumed, getattr(stored, "consumed_valid_samples", None) or 0)
+        run.scheduler.load_state_dict({"num_steps": consumed} | (common.get("opt_param_scheduler") or {}))

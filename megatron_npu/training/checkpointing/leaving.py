@@ -1,0 +1,44 @@
+"""When a run stops before its end. The ranks agree on it, since a signal or a clock reaches each at another time."""
+
+import signal
+import threading
+import time
+from typing import Any
+
+from megatron_npu.core.dist_checkpointing import ranks
+from megatron_npu.training.checkpoint_flags import CheckpointFlags
+
+ON_SIGNAL = "as SIGTERM asks"
+
+
+class ExitWatch:
+    """While it is open, SIGTERM waits for the end of the step, if there is anything to save."""
+
+    def __init__(self, flags: CheckpointFlags, started: float | None = None) -> None:
+        self.flags, self._started = flags, time.monotonic() if started is None else started
+        self._heeds_signal = bool(flags.save or flags.exit_signal_handler)
+        self._is_signalled = False
+        self._previous_handler: Any = None
+
+    def __enter__(self) -> "ExitWatch":
+        if self._heeds_signal and threading.current_thread() is threading.main_thread():
+            self._previous_handler = signal.signal(signal.SIGTERM, self._note_signal) or signal.SIG_DFL
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if self._previous_handler is not None:
+            signal.signal(signal.SIGTERM, self._previous_handler)
+
+    def _note_signal(self, *_: object) -> None:
+        self._is_signalled = True
+
+    def reason(self, iteration: int) -> str | None:
+        """Why to leave now, if at all. All ranks must call it after each step."""
+        if self._heeds_signal and not ranks.holds_on_all(not self._is_signalled):
+            return ON_SIGNAL
+        if self.flags.exit_interval and iteration % self.flags.exit_interval == 0:
+            return "as --exit-interval asks"
+        minutes = self.flags.exit_duration_in_mins
+        if minutes and not ranks.holds_on_all(time.monotonic() - self._started < 60 * minutes):
+            return "as --exit-duration-in-mins asks"
+        return None

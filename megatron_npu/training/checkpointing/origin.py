@@ -1,0 +1,71 @@
+"""Which checkpoint a run starts from, and how much of it counts."""
+
+import dataclasses
+from pathlib import Path
+from typing import Any
+
+from megatron_npu.core import dist_checkpointing
+from megatron_npu.core.dist_checkpointing import ranks
+from megatron_npu.errors import CheckpointError
+from megatron_npu.training.checkpoint_flags import CheckpointFlags
+from megatron_npu.training.checkpointing import folders
+from megatron_npu.training.checkpointing.together import on_all_ranks
+from megatron_npu.training.utils import print_rank_0
+
+
+@dataclasses.dataclass(frozen=True)
+class Origin:
+    folder: Path
+    common: dict[str, Any]
+    is_resumed: bool  # it is this run's own, from --save, and so --finetune and --no-load-* have had their turn
+
+
+def find_origin(flags: CheckpointFlags) -> Origin | None:
+    """The checkpoint in `--save` if there is one, else that in `--load`. All ranks must call it."""
+    with on_all_ranks("read the checkpoint"):
+        origin = _from_save(flags) or _from_load(flags)
+    names = ranks.gather_on_all(origin and (origin.folder.name, origin.common.get("progress")))
+    if strays := [rank for rank, name in enumerate(names) if name != names[0]]:
+        first, other = (name[0] if name else "no checkpoint" for name in (names[0], names[strays[0]]))
+        raise CheckpointError(
+            f"rank 0 finds {first} to load, and rank {strays[0]} {other}; give every node the same --load, whole"
+        )
+    return origin
+
+
+def _from_save(flags: CheckpointFlags) -> Origin | None:
+    if flags.save is None or (folder := folders.latest_checkpoint(flags.save)) is None:
+        return None
+    if flags.ckpt_step is not None and folders.iteration_of(folder) != flags.ckpt_step:
+        if _stored_ckpt_step(folder) == flags.ckpt_step:
+            print_rank_0(
+                f"{folder} was trained on from --ckpt-step {flags.ckpt_step}, so the run does not go back again; "
+                f"to make it, write {flags.ckpt_step} into {Path(flags.save) / folders.TRACKER}"
+            )
+        else:
+            folder = _chosen(flags.save, flags.ckpt_step)
+    common = dist_checkpointing.load_common_state_dict(folder)
+    return Origin(folder, common, is_resumed="progress" in common)
+
+
+def _stored_ckpt_step(folder: Path) -> int | None:
+    try:
+        return dist_checkpointing.load_common_state_dict(folder).get("ckpt_step")
+    except CheckpointError:  # damage to the latest checkpoint is a reason to choose another
+        return None
+
+
+def _from_load(flags: CheckpointFlags) -> Origin | None:
+    if flags.ckpt_step is None:
+        folder = folders.latest_checkpoint(flags.load)
+    elif root := flags.load or flags.save:
+        folder = _chosen(root, flags.ckpt_step)
+    else:
+        raise CheckpointError("--ckpt-step needs a folder to choose from; give --load or --save")
+    return None if folder is None else Origin(folder, dist_checkpointing.load_common_state_dict(folder), False)
+
+
+def _chosen(root: str, step: int) -> Path:
+    if not (folder := folders.checkpoint_folder(root, step)).is_dir():
+        raise CheckpointError(f"--ckpt-step is {step}, but {folders.describe_choice(root)}; choose one that is there")
+    return folder

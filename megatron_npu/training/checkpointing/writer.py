@@ -1,0 +1,145 @@
+"""Writes a run's checkpoints, so that the tracker always names a complete one. Every rank must make the same calls."""
+
+import functools
+import time
+import uuid
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch.distributed as dist
+
+from megatron_npu.core import dist_checkpointing
+from megatron_npu.core.dist_checkpointing import ranks
+from megatron_npu.core.dist_checkpointing.serialization import get_default_save_sharded_strategy
+from megatron_npu.core.dist_checkpointing.staging import release_staging_buffers
+from megatron_npu.core.dist_checkpointing.strategies.async_utils import AsyncCallsQueue, AsyncRequest
+from megatron_npu.core.dist_checkpointing.strategies.fully_parallel import FullyParallelSaveStrategyWrapper
+from megatron_npu.errors import CheckpointError
+from megatron_npu.training.checkpoint_flags import CheckpointFlags
+from megatron_npu.training.checkpointing import folders
+from megatron_npu.training.checkpointing.origin import Origin
+from megatron_npu.training.checkpointing.together import on_all_ranks
+from megatron_npu.training.utils import print_rank_0
+
+_VISIBLE_WITHIN_SECONDS = 3
+_POLL_SECONDS = 0.02
+
+
+class CheckpointWriter:
+    """`replicas` share the writing. `export(checkpoint, folder)` runs on rank 0, in a thread, after each save."""
+
+    def __init__(
+        self,
+        flags: CheckpointFlags,
+        replicas: dist.ProcessGroup | None = None,
+        export: Callable[[Path, Path], Any] | None = None,
+    ) -> None:
+        assert flags.save is not None
+        self.flags, self.root, self._export = flags, Path(flags.save), export
+        self._strategy = FullyParallelSaveStrategyWrapper(get_default_save_sharded_strategy(), replicas)
+        self._queue = AsyncCallsQueue()
+        self._base: int | None = None
+        self._check_folder()
+        self._announce()
+
+    def _check_folder(self) -> None:
+        """Find out now, not after hours of training, that checkpoints cannot be written."""
+        name = f".write_test_{ranks.gather_on_all(uuid.uuid4().hex)[0]}"
+        own = self.root / f"{name}_{ranks.rank()}"
+        with on_all_ranks(f"write to --save {self.root}"):
+            self.root.mkdir(parents=True, exist_ok=True)
+            own.touch()
+        try:
+            with on_all_ranks(f"read --save {self.root}"):
+                deadline = time.monotonic() + _VISIBLE_WITHIN_SECONDS
+                while not (self.root / f"{name}_0").exists():
+                    if time.monotonic() > deadline:
+                        raise CheckpointError(
+                            f"rank {ranks.rank()} does not see what rank 0 writes to --save {self.root}. A checkpoint "
+                            "in pieces on several nodes could not be resumed or exported, so even with "
+                            "--no-shared-storage, give a --save that every node mounts"
+                        )
+                    time.sleep(_POLL_SECONDS)
+        finally:
+            own.unlink(missing_ok=True)
+
+    def _announce(self) -> None:
+        flags, keep = self.flags, self.flags.keep_last_n_checkpoints
+        print_rank_0(
+            f"checkpoints go to {self.root} in the torch_dist format"
+            + ("" if flags.ckpt_format == "torch_dist" else f" (not --ckpt-format {flags.ckpt_format})")
+            + ", which any layout resumes from"
+            + (", in the background" if flags.async_save else "")
+            + (f"; the newest {keep} are kept" if keep else "")
+        )
+        if flags.no_save_optim:
+            print_rank_0(
+                "warning: --no-save-optim leaves the optimizer out of checkpoints, so an interrupted run cannot go on "
+                "as it would have; drop the flag unless only the weights matter"
+            )
+        if flags.no_save_rng:
+            print_rank_0("warning: with --no-save-rng, dropout draws from new random streams after an interruption")
+
+    def continue_from(self, origin: Origin | None) -> None:
+        """Say which checkpoint has been loaded. Later ones in the folder belong to a history that the run has left."""
+        if origin is None or not origin.is_resumed or (base := folders.iteration_of(origin.folder)) is None:
+            return
+        self._base = base
+        if ranks.rank() == 0 and (later := [str(n) for n in folders.own_checkpoints(self.root) if n > base]):
+            shelf = self.root / folders.SET_ASIDE
+            print_rank_0(f"the next save moves the later checkpoints, of iterations {', '.join(later)}, to {shelf}")
+
+    def save(self, state: dict[str, Any], iteration: int) -> None:
+        self.wait()
+        folder = folders.checkpoint_folder(self.root, iteration)
+        with on_all_ranks(f"make room for {folder}"):
+            for moved in folders.make_room(self.root, self._base, iteration) if ranks.rank() == 0 else ():
+                print_rank_0(f"kept what an earlier run saved as {moved}; delete it when it is no longer needed")
+        request = dist_checkpointing.save(
+            {**state, "ckpt_step": self.flags.ckpt_step},
+            folder,
+            self._strategy,
+            async_sharded_save=self.flags.async_save,
+            require_finite=True,
+        )
+        if request is None:
+            self._publish(folder, iteration)
+        else:
+            request.add_finalize_fn(functools.partial(self._publish, folder, iteration))
+            self._queue.schedule_async_request(request)
+
+    def _publish(self, folder: Path, iteration: int) -> None:
+        with on_all_ranks(f"write {self.root / folders.TRACKER}"):
+            if ranks.rank() == 0:
+                folders.write_tracker(self.root, iteration)
+                print_rank_0(f"saved the checkpoint of iteration {iteration} to {folder}")
+                self._prune(iteration)
+        self._base = iteration
+        if self._export is not None:
+            out = folders.export_folder(self.root, iteration)
+            report = functools.partial(print_rank_0, f"exported iteration {iteration} to {out}")
+            export = self._export if ranks.rank() == 0 else None
+            self._queue.schedule_async_request(AsyncRequest(export, (folder, out), [report]))
+
+    def _prune(self, iteration: int) -> None:
+        try:
+            for old in folders.prune(self.root, iteration, self.flags.keep_last_n_checkpoints):
+                print_rank_0(f"deleted {old}, as --keep-last-n-checkpoints asks")
+        except OSError as error:
+            print_rank_0(f"warning: cannot delete old checkpoints from {self.root}: {error}")
+
+    def poll(self) -> None:
+        """Publish what has been written in the background. With nothing under way, this makes no collective call."""
+        self._queue.maybe_finalize_async_calls()
+
+    def wait(self) -> None:
+        # By polling, since a rank that blocked in a collective would time out during another's long export.
+        while self._queue.get_num_unfinalized_calls():
+            if not self._queue.maybe_finalize_async_calls():
+                time.sleep(_POLL_SECONDS)
+
+    def close(self) -> None:
+        self.wait()
+        self._queue.close()
+        release_staging_buffers()
