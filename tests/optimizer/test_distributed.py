@@ -82,7 +82,7 @@ class LateGather:
 
 
 def check_late_gathers():
-    settings = {**MOE, **OVERLAP, **SHARED, **OVERLAPPED, "ep": 2}
+    settings = {**MOE, **OVERLAP, **SHARED, **OVERLAPPED, "ep": 2, "bucket_size": 1}
     prompt, late, log = Trainer({**settings, "overlap_param_gather": False}), Trainer(settings), []
     (model,) = late.model
     for bucket in model.buckets:

@@ -222,6 +222,18 @@ def test_the_average_can_be_shown_and_restarted():
     assert optimizer.ema_updates == 0 and torch.equal(state_of(optimizer)[0]["ema_params"], params[0])
 
 
+@pytest.mark.parametrize("reuse", [False, True])
+def test_a_parameter_larger_than_a_batch_is_updated_whole(reuse):
+    value, grad = torch.randn(2, 1100, 1001, generator=torch.Generator().manual_seed(0)).bfloat16().float()
+    adam = {"adam_beta1": BETAS[0], "adam_beta2": BETAS[1], "adam_eps": EPS, "clip_grad": 0}
+    params, optimizer = bare([value.bfloat16()], bf16=True, reuse_fp32_param=reuse, lr=LR, weight_decay=DECAY, **adam)
+    formula = Formula(value)
+    for _ in range(2):
+        step_with(optimizer, params, [grad])
+        formula.adam(grad.double())
+    assert_close(state_of(optimizer)[0]["fp32_param"], formula.p, "the master")
+
+
 def test_the_work_of_a_step_does_not_grow_with_the_number_of_parameters():
     def activity(count):
         _, optimizer = bare([torch.ones(4, 4).bfloat16()] * count, bf16=True, **EMA)

@@ -17,6 +17,12 @@ def round_up(size: int, multiple: int = ALIGNMENT) -> int:
     return -(-size // multiple) * multiple
 
 
+def staggered_zeros(like: Tensor, dtype: torch.dtype, slot: int) -> Tensor:
+    """Large host blocks all start alike within a page, and a kernel that walks several then fights for cache sets."""
+    shift = 3 * ALIGNMENT * slot if like.is_cpu and len(like) >= 2**20 else 0
+    return like.new_zeros(shift + len(like), dtype=dtype)[shift:]
+
+
 @dataclasses.dataclass(eq=False)
 class Bucket:
     """A stretch of a buffer that one collective serves. If it is sharded, each rank of `group` owns an equal part."""
@@ -80,7 +86,7 @@ class FlatBuffer:
             for (param, start), stop in zip(starts.items(), [*starts.values(), len(weights)][1:], strict=True):
                 weights[start + param.numel() : stop].zero_()
                 param.data = _view(weights, start, param).copy_(param.detach())
-        self.grads = torch.zeros_like(self.weights, dtype=grad_dtype)
+        self.grads = staggered_zeros(self.weights, grad_dtype, slot=1)
         parts = zip(layouts, self.weights.split(sizes), self.grads.split(sizes), strict=True)
         self.buckets = [Bucket(*part, group, is_sharded) for part in parts]
         for bucket in self.buckets:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn import Parameter
 
-from megatron_npu.core.distributed.flat_buffer import Bucket, round_up
+from megatron_npu.core.distributed.flat_buffer import Bucket, round_up, staggered_zeros
 
 MASTER = "fp32_param"
 _PIECE = 2**24  # elements; bounds the temporaries of a conversion
@@ -19,11 +19,13 @@ class BucketState:
 
     def __init__(self, bucket: Bucket, names: Sequence[str]) -> None:
         self.bucket, self.weights, self.grads = bucket, bucket.weights[bucket.owned], bucket.grads[bucket.owned]
-        self.flats = {name: self._new_flat() for name in names}
+        self.flats: dict[str, Tensor] = {}
+        for name in names:
+            self.flats[name] = self._new_flat()
         self._allocate_master()
 
     def _new_flat(self) -> Tensor:
-        return torch.zeros_like(self.weights, dtype=torch.float32)
+        return staggered_zeros(self.weights, torch.float32, slot=2 + len(self.flats))
 
     def _allocate_master(self) -> None:
         self.flats[MASTER] = self.weights if self.weights.dtype == torch.float32 else self._new_flat()

@@ -32,7 +32,7 @@ Piece = tuple[BucketState, slice]
 StepOutcome = tuple[bool, float | None, None]
 
 EMA = "ema_params"
-_CPU_BATCH = 2**19  # elements; what one kernel has written is still in the cache for the next
+_CPU_BATCH = 2**20  # elements; what one kernel has written is still in the cache for the next
 _WIDENED_BATCH = 2**26  # elements; bounds the fp32 temporaries of 16-bit gradients and of residuals
 
 
@@ -215,7 +215,7 @@ class MegatronOptimizer:
         for leaf in leaves(model_sharded_state_dict):
             if isinstance(leaf, Entry) and leaf.data is not None and leaf.data.is_contiguous():
                 entries.setdefault((leaf.data.data_ptr(), leaf.data.shape), leaf)
-        result = self._counters() | {"state": {}}
+        result: ShardedStateDict = {**self._counters(), "state": {}}
         if not with_ema:
             result.pop("ema_updates", None)
         for number, param, state, span in self._owned_params():
