@@ -30,7 +30,8 @@ def picture(schedule: Schedule) -> str:
     rows = "\n".join("".join(_row(schedule, rank)) for rank in range(schedule.ranks))
     return (
         f'<svg xmlns="http://www.w3.org/2000/svg" width="{width}" height="{schedule.ranks * ROW}" font-size="12" '
-        f'font-family="sans-serif" text-anchor="middle">\n<rect width="100%" height="100%" fill="white"/>\n{rows}\n</svg>\n'
+        f'font-family="sans-serif" text-anchor="middle">\n'
+        f'<rect width="100%" height="100%" fill="white"/>\n{rows}\n</svg>\n'
     )
 
 

@@ -141,7 +141,7 @@ def test_receives_are_posted_ahead_of_an_earlier_pass():
 
 @pytest.mark.parametrize("arguments", [(4, 2, 2), (2, 5, 2), (4, 8, 2, 2), (2, 0)])
 def test_what_cannot_be_scheduled_is_refused(arguments):
-    with pytest.raises(ConfigError, match="micro-?batch"):
+    with pytest.raises(ConfigError, match=r"micro-?batch"):
         Schedule(*arguments)
 
 

@@ -134,3 +134,10 @@ def test_the_command_prints_the_figures_of_one_rank(model, layouts):
     expected = pytest.approx(figures(pretrain_on(1, model)), rel=1e-4)
     for world, layout in layouts:
         assert figures(pretrain_on(world, f"{model} {layout}")) == expected, layout
+
+
+@pytest.mark.parametrize("precision", ["--bf16", "--fp16 --initial-loss-scale 256"])
+def test_16_bit_virtual_stages_follow_one_rank(precision):
+    flags = f"{FLAGS} {precision} --train-iters 2"
+    actual = figures(pretrain_on(2, f"{flags} {PP} 2 --num-virtual-stages-per-pipeline-rank 2"))
+    assert actual == pytest.approx(figures(pretrain_on(1, flags)), rel=0.01)

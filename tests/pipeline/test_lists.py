@@ -197,3 +197,47 @@ def ring_exchanges():
 
 def test_both_directions_stay_apart_when_both_neighbours_are_one_rank():
     run_on_ranks(4, ring_exchanges)
+
+
+class Scale(torch.nn.Module):
+    def __init__(self, config):
+        super().__init__()
+        self.config, self.weight, self.seen = config, torch.nn.Parameter(torch.tensor(3.0)), []
+
+    def set_input_tensor(self, tensors):
+        self.inputs = tensors
+
+    def forward(self, batch):
+        if parallel_state.is_pipeline_first_stage():
+            return batch * self.weight, batch
+        self.seen.append(self.inputs[1])
+        return (self.inputs[0] * self.weight).sum()
+
+
+def megatrons_other_settings():
+    recomputes, synced = [], []
+    config = tiny_config(
+        pp=2,
+        use_multiparameter_pipeline_model_parallel=True,
+        pipeline_tensor_shapes=[{"shape": (1,), "dtype": torch.float32}, None],
+        variable_seq_lengths=True,
+        num_microbatches_with_partial_activation_checkpoints=1,
+        enable_autocast=True,
+        autocast_dtype=torch.bfloat16,
+        grad_sync_func=lambda params: synced.append(next(params).grad.item()),
+    )
+    use_layout(config)
+
+    def step(data_iterator, model, recompute):
+        assert (torch.ones(1, 1) @ torch.ones(1, 1)).dtype == torch.bfloat16
+        recomputes.append(recompute)
+        return model(next(data_iterator)), lambda loss: (loss, {})
+
+    model, data = Scale(config), (torch.ones(length) for length in (1, 2, 3, 6))
+    schedules.get_forward_backward_func()(forward_step_func=step, data_iterator=data, model=model, num_microbatches=4)
+    return recomputes, synced, model.seen
+
+
+def test_unsent_slots_partial_recomputation_autocast_and_grad_sync_func():
+    first, last = run_on_ranks(2, megatrons_other_settings)
+    assert first == ([False, True, False, True], [9.0], []) and last == ([False] * 4, [9.0], [None] * 4)
