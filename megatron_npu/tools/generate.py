@@ -90,7 +90,8 @@ def continue_tokens(
 def _build(args: argparse.Namespace, dtype: torch.dtype) -> GPTModel:
     """The model of `args` on one device. A CPU computes in float32, which is its fastest."""
     values = vars(parse_args(argv=[])) | {k: v for k, v in vars(args).items() if k not in _TRAINING_ONLY}
-    values.update(perform_initialization=False, params_dtype=torch.float32 if device.device_type() == "cpu" else dtype)
+    values.update(perform_initialization=False, gradient_accumulation_fusion=False)
+    values.update(params_dtype=torch.float32 if device.device_type() == "cpu" else dtype)
     return build_gpt(argparse.Namespace(**values)).to(device.current_device()).eval()
 
 

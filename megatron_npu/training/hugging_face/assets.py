@@ -2,6 +2,7 @@
 
 import argparse
 import fnmatch
+import os
 import tempfile
 from collections.abc import Iterable, Mapping
 from pathlib import Path
@@ -22,7 +23,10 @@ _HUGGING_FACE_TOKENIZERS = ("HuggingFaceTokenizer", "PretrainedFromHF")
 
 
 def is_hugging_face_folder(path: str | Path | None) -> bool:
-    return path is not None and (Path(path) / CONFIG).is_file()
+    """A folder of checkpoints is not one, even if someone has copied a config into it."""
+    from megatron_npu.training.checkpointing.folders import TRACKER  # that package imports this one
+
+    return path is not None and os.path.isfile(Path(path) / CONFIG) and not (Path(path) / TRACKER).exists()
 
 
 def has_tokenizer(folder: str | Path) -> bool:
