@@ -5,7 +5,7 @@ import dataclasses
 import difflib
 import types
 import typing
-from collections.abc import Callable, Container, Iterator, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 from typing import Any, Literal, NoReturn, TypeVar
 
 from megatron_npu.errors import ConfigError, raise_config_problems
@@ -76,6 +76,20 @@ def value_problems(config: Any, values: Any = None, skip: Container[str] = ()) -
             yield f"{flag} is {value}; use more than {spec.above}"
         if spec.most is not None and not value <= spec.most:
             yield f"{flag} is {value}; use {spec.most} or less"
+
+
+def above_level(config: Any, level: int, values: Any = None) -> dict[str, dataclasses.Field[Any]]:
+    """The features that are on, in an instance or in `values`, though their optimization level is above `level`."""
+    fields = (field for field, spec in options_of(config) if spec.level > level)
+    return {field.name: field for field in fields if getattr(values or config, field.name) != off_value(field)}
+
+
+def off_value(field: dataclasses.Field[Any]) -> Any:
+    return False if isinstance(field.default, bool) else field.default
+
+
+def describe_switched_off(level: int, fields: Iterable[dataclasses.Field[Any]]) -> str:
+    return f"--optimization-level {level} turns off " + ", ".join(f"--{f.name.replace('_', '-')}" for f in fields)
 
 
 class FlagParser(argparse.ArgumentParser):

@@ -3,6 +3,7 @@
 from megatron_npu.core import dist_checkpointing, parallel_state, tensor_parallel
 from megatron_npu.core.distributed import DistributedDataParallel
 from megatron_npu.core.features import FeatureConfig
+from megatron_npu.core.inference_params import InferenceParams
 from megatron_npu.core.model_parallel_config import ModelParallelConfig
 
 mpu = parallel_state
@@ -10,6 +11,7 @@ mpu = parallel_state
 __all__ = [
     "DistributedDataParallel",
     "FeatureConfig",
+    "InferenceParams",
     "ModelParallelConfig",
     "dist_checkpointing",
     "mpu",

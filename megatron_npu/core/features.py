@@ -20,6 +20,9 @@ def whole_numbers(text: str) -> tuple[int, ...]:
 class FeatureConfig:
     """Stands at `TransformerConfig.features`, which checks the rules when it is built."""
 
+    optimization_level: Literal[0, 1, 2] = option(
+        2, "0: plain ops. 1: fused ops. 2: overlap and memory savers too. The result is the same."
+    )
     gemm_gradient_accumulation_fusion: bool = option(
         False, "Add the experts' weight gradients straight into the fp32 main_grad.", level=1
     )
@@ -64,6 +67,10 @@ class FeatureConfig:
     moe_permutation_async_comm: bool = option(False, "The dispatchers' transfers are always asynchronous.", inert=True)
     moe_allgather_overlap_comm: bool = option(False, "Only the all-to-all dispatchers overlap.", inert=True)
     use_ascend_mc2: bool = option(False, "Collectives and matmuls run as separate kernels.", inert=True)
+
+    @property
+    def fuses_ops(self) -> bool:
+        return self.optimization_level >= 1
 
     def __post_init__(self) -> None:
         for name in ("num_layer_list", "noop_layers"):  # MindSpeed's programs give these as text

@@ -6,6 +6,8 @@ from typing import Any
 
 import torch
 
+from megatron_npu.core import parallel_state
+from megatron_npu.core.context_parallel import own_positions
 from megatron_npu.core.sharding import Initializer
 
 
@@ -28,3 +30,14 @@ def get_attr_wrapped_model(model: Any, attr: str, allow_none: bool = True, retur
 
 def get_model_config(model: torch.nn.Module) -> Any:
     return get_attr_wrapped_model(model, "config", allow_none=False)
+
+
+def get_batch_on_this_cp_rank(batch: dict[str, Any]) -> dict[str, Any]:
+    """This rank's positions of each tensor [b, s, ...], and its rows of an `attention_mask` [b, 1, s, s]."""
+    group = parallel_state.get_group("cp")
+    return {
+        name: own_positions(value, 2 if name == "attention_mask" else 1, group)
+        if isinstance(value, torch.Tensor) and value.dim() > 1
+        else value
+        for name, value in batch.items()
+    }

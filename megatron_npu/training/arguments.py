@@ -15,7 +15,16 @@ from megatron_npu.core.optimizer import OptimizerConfig
 from megatron_npu.core.topology import Topology, divisibility_problems
 from megatron_npu.core.transformer.transformer_config import TransformerConfig
 from megatron_npu.errors import ConfigError, raise_config_problems
-from megatron_npu.options import FlagParser, flags_of, from_flags, options_of, value_problems
+from megatron_npu.options import (
+    FlagParser,
+    above_level,
+    describe_switched_off,
+    flags_of,
+    from_flags,
+    off_value,
+    options_of,
+    value_problems,
+)
 from megatron_npu.training import flags
 from megatron_npu.training.checkpoint_flags import CheckpointFlags
 from megatron_npu.training.model_setup import check_optimizer_flags
@@ -132,6 +141,15 @@ def validate_args(args: argparse.Namespace, world_size: int) -> None:
         except ConfigError as error:
             problems += error.problems
     raise_config_problems([*problems, *_sequence_problems(args), *_data_problems(args)])
+    _apply_optimization_level(args)
+
+
+def _apply_optimization_level(args: argparse.Namespace) -> None:
+    """After the rules, so that a launch that is valid at one level is valid at all."""
+    level = args.optimization_level
+    if off := {name: f for group in OPTION_GROUPS for name, f in above_level(group, level, args).items()}:
+        vars(args).update({name: off_value(field) for name, field in off.items()})
+        args.notices.append(describe_switched_off(level, off.values()))
 
 
 def _derive(args: argparse.Namespace) -> None:
@@ -184,12 +202,15 @@ def _check_layout(args: argparse.Namespace) -> None:
 
 
 def _check_model(args: argparse.Namespace) -> None:
+    if args.rope_scaling_type and not args.low_freq_factor < args.high_freq_factor:
+        raise ConfigError(f"--high-freq-factor must be above --low-freq-factor {args.low_freq_factor}; raise it")
     if args.context_parallel_size > 1 and args.context_parallel_algo != "ulysses_cp_algo":
         args.notices.append(f"--context-parallel-algo {args.context_parallel_algo} runs as Ulysses, with equal results")
     if args.num_query_groups and not args.group_query_attention:
         args.notices.append("--num-query-groups does nothing without --group-query-attention")
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
+        warnings.filterwarnings("ignore", "--optimization-level")  # told below, with the features of other configs
         config = core_transformer_config_from_args(args)
     # Start-up tells of a rule's warning once. With its consequence on `args`, later configs have none to give.
     args.notices += [str(warning.message) for warning in caught]

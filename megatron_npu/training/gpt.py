@@ -1,5 +1,6 @@
 """The model, the data and the loss of GPT pre-training, as the flags describe them."""
 
+import argparse
 import functools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -7,19 +8,29 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from megatron_npu.core import device
+from megatron_npu.core import device, parallel_state
 from megatron_npu.core.datasets.blended_megatron_dataset_builder import BlendedMegatronDatasetBuilder
 from megatron_npu.core.datasets.gpt_dataset import GPTDataset, GPTDatasetConfig, MockGPTDataset
 from megatron_npu.core.datasets.utils import get_blend_from_list
+from megatron_npu.core.models.common.embeddings.rotary_pos_embedding import Llama3Scaling
 from megatron_npu.core.models.gpt import GPTModel
 from megatron_npu.core.models.gpt.gpt_layer_specs import get_gpt_decoder_block_spec
+from megatron_npu.core.packed_seq_params import PackedSeqParams
+from megatron_npu.core.tensor_parallel import reduce_from_tensor_model_parallel_region
+from megatron_npu.core.utils import get_batch_on_this_cp_rank
 from megatron_npu.training.arguments import core_transformer_config_from_args
 from megatron_npu.training.global_vars import get_args, get_tokenizer
 
 
 def model_provider(pre_process: bool = True, post_process: bool = True, layer_spec: Any = None) -> GPTModel:
-    args = get_args()
+    return build_gpt(get_args(), pre_process, post_process, layer_spec)
+
+
+def build_gpt(
+    args: argparse.Namespace, pre_process: bool = True, post_process: bool = True, layer_spec: Any = None
+) -> GPTModel:
     config = core_transformer_config_from_args(args)
+    factors = args.rope_scaling_factor, args.low_freq_factor, args.high_freq_factor
     return GPTModel(
         config,
         layer_spec or get_gpt_decoder_block_spec(config),
@@ -31,6 +42,8 @@ def model_provider(pre_process: bool = True, post_process: bool = True, layer_sp
         position_embedding_type=args.position_embedding_type,
         rotary_percent=args.rotary_percent,
         rotary_base=args.rotary_base,
+        rope_scaling=args.rope_scaling_type == "llama3"
+        and Llama3Scaling(*factors, args.original_max_position_embeddings),
         seq_len_interpolation_factor=args.rotary_seq_len_interpolation_factor,
     )
 
@@ -53,24 +66,30 @@ def datasets_provider(sample_counts: Sequence[int]) -> list[Any]:
         reset_position_ids=args.reset_position_ids,
         reset_attention_mask=args.reset_attention_mask,
         eod_mask_loss=args.eod_mask_loss,
-        create_attention_mask=args.reset_attention_mask,
+        create_attention_mask=False,  # documents are kept apart by their lengths, with no square mask
     )
     dataset_class = MockGPTDataset if args.mock_data else GPTDataset
     return BlendedMegatronDatasetBuilder(dataset_class, list(sample_counts), lambda: True, config).build()
 
 
-def get_batch(data_iterator: Iterator[dict[str, Tensor]]) -> dict[str, Tensor]:
-    """The next micro-batch, on the device. Every rank reads its own, so nothing is broadcast."""
-    return {name: device.to_device(tensor) for name, tensor in next(data_iterator).items()}
+def get_batch(data_iterator: Iterator[dict[str, Tensor]]) -> dict[str, Any]:
+    """This rank's positions of the next micro-batch, on the device. Every rank reads its own: nothing is broadcast."""
+    whole = next(data_iterator)
+    batch: dict[str, Any] = {name: device.to_device(part) for name, part in get_batch_on_this_cp_rank(whole).items()}
+    if get_args().reset_attention_mask:
+        batch["packed_seq_params"] = PackedSeqParams.from_tokens(whole["tokens"], get_tokenizer().eod)
+    return batch
 
 
 def loss_func(loss_mask: Tensor, losses: Tensor) -> tuple[Tensor, Tensor, dict[str, Tensor]]:
-    """The summed loss, its tokens, and what to log: a pair is logged as its total over its count."""
-    total, tokens = (losses.float() * loss_mask).sum(), loss_mask.sum()
-    return total, tokens.to(torch.int64), {"lm loss": torch.stack([total.detach(), tokens])}
+    """The micro-batch's summed loss, its tokens, and what to log: a pair is logged as its total over its count."""
+    own = torch.stack([(losses.float() * loss_mask).sum(), loss_mask.sum()])
+    pair = reduce_from_tensor_model_parallel_region(own, parallel_state.get_group("cp"))
+    return pair[0], pair[1].detach().to(torch.int64), {"lm loss": pair.detach()}
 
 
 def forward_step(data_iterator: Iterator[dict[str, Tensor]], model: Any) -> tuple[Tensor, Callable[..., Any]]:
     batch = get_batch(data_iterator)
-    output = model(batch["tokens"], batch["position_ids"], batch.get("attention_mask"), labels=batch["labels"])
+    inputs = batch["tokens"], batch["position_ids"], batch.get("attention_mask")
+    output = model(*inputs, labels=batch["labels"], packed_seq_params=batch.get("packed_seq_params"))
     return output, functools.partial(loss_func, batch["loss_mask"])

@@ -1,6 +1,7 @@
 """With one seed, the printed figures do not depend on the layout or on the fast paths."""
 
 import functools
+import re
 
 import pytest
 
@@ -51,3 +52,30 @@ def test_recompute_replays_dropout_and_jitter(recompute):
     plain = figures(pretrain_on(2, noisy))
     assert plain != pytest.approx(on_one_rank(MOE), rel=1e-3)
     assert figures(pretrain_on(2, f"{noisy} --recompute-granularity {recompute}")) == pytest.approx(plain, rel=1e-5)
+
+
+CP = "--context-parallel-size 2"
+
+
+@pytest.mark.parametrize("documents", ["", "--reset-attention-mask --reset-position-ids --eod-mask-loss"])
+@pytest.mark.parametrize(("world", "layout"), [(2, CP), (4, f"{CP} {EP} {OVERLAP}"), (4, f"{CP} {TP}")])
+def test_context_parallelism(world, layout, documents):
+    flags = f"{MOE} {documents}" + (" --calculate-per-token-loss" if documents else "")
+    log = pretrain_on(world, f"{flags} {layout} --context-parallel-algo megatron_cp_algo")
+    assert "megatron_cp_algo runs as Ulysses" in log
+    assert figures(log) == pytest.approx(on_one_rank(flags), rel=1e-4)
+
+
+def test_resetting_the_attention_mask_changes_the_loss():
+    assert on_one_rank(f"{MOE} --reset-attention-mask") != pytest.approx(on_one_rank(MOE), rel=1e-4)
+
+
+@pytest.mark.parametrize("level", [0, 1])
+def test_a_lower_optimization_level_names_what_it_turns_off_and_changes_no_result(level):
+    flags = f"{MOE} {EP} {FAST} {OVERLAP} --moe-zero-memory level0 --overlap-grad-reduce --optimization-level {level}"
+    log = pretrain_on(2, flags)
+    (features,), (off,) = re.findall("features: (.*)", log), re.findall("turns off (.*)", log)
+    for flag in ("--moe-alltoall-overlap-comm", "--moe-zero-memory", "--overlap-grad-reduce"):
+        assert flag in off and flag not in features
+    assert ("--gemm-gradient-accumulation-fusion" in off) == (level == 0)
+    assert figures(log) == pytest.approx(on_one_rank(MOE), rel=1e-4)

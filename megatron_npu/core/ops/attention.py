@@ -1,5 +1,6 @@
 """Scaled dot-product attention that keeps no sequence x sequence tensor for backward."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -46,11 +47,22 @@ def attention(
     causal: bool = True,
     mask: Tensor | None = None,
     dropout: float = 0.0,
+    documents: Sequence[int] | None = None,
 ) -> Tensor:
     """Attend on [s, b, heads, d]; key and value may have fewer heads.
 
-    A `mask` [b, 1, s, s] hides where it is True, and replaces the causal one.
+    A `mask` [b, 1, s, s] hides where it is True, and replaces the causal one. `documents` are the lengths of
+    runs that attend only to themselves, over the batch's sequences laid end to end. Causal queries that are fewer
+    than the keys stand at their end.
     """
+    if documents is not None:
+        runs = (x.transpose(0, 1).flatten(0, 1).unsqueeze(1).split(list(documents)) for x in (query, key, value))
+        parts = [attention(*run, scale=scale, causal=causal, dropout=dropout) for run in zip(*runs, strict=True)]
+        return torch.cat(parts).squeeze(1).unflatten(0, (query.shape[1], -1)).transpose(0, 1)
+    if causal and mask is None and len(query) < len(key):
+        causal = False
+        if len(query) > 1:
+            mask = query.new_ones(len(query), len(key), dtype=torch.bool).triu_(len(key) - len(query) + 1)
     # torch keeps a float copy of a mask, and the scores when it has no fused kernel. Attend again rather than that.
     keeps_a_square = mask is not None or (query.is_cpu and (dropout > 0 or query.shape[-1] != value.shape[-1]))
     if keeps_a_square and any(tensor.requires_grad for tensor in (query, key, value)):

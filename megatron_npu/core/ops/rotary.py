@@ -32,3 +32,9 @@ class _Rotary(torch.autograd.Function):
 def rotary(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
     """Turn x [s, b, heads, d] by tables [s, 1, 1, r] whose two halves are equal."""
     return _Rotary.apply(x, cos.to(x.dtype), sin.to(x.dtype))
+
+
+def plain_rotary(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    turned, rest = x.tensor_split([cos.shape[-1]], -1)
+    low, high = turned.tensor_split(2, -1)
+    return torch.cat([turned * cos.to(x.dtype) + torch.cat([-high, low], -1) * sin.to(x.dtype), rest], -1)

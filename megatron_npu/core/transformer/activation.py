@@ -9,6 +9,7 @@ from torch import Tensor
 
 from megatron_npu.core.fusions.fused_bias_swiglu import weighted_bias_swiglu_impl
 from megatron_npu.core.ops.swiglu import swiglu_backward
+from megatron_npu.core.transformer.transformer_config import TransformerConfig
 
 
 @dataclasses.dataclass(frozen=True)
@@ -17,13 +18,18 @@ class Activation:
 
     function: Callable[[Tensor], Tensor]
     gated: bool
+    fused: bool = True
+
+    @classmethod
+    def of(cls, config: TransformerConfig) -> "Activation":
+        return cls(config.activation_func, config.gated_linear_unit, config.features.fuses_ops)
 
     @property
-    def is_swiglu(self) -> bool:
-        return self.gated and self.function is F.silu
+    def is_fused_swiglu(self) -> bool:
+        return self.fused and self.gated and self.function is F.silu
 
     def __call__(self, hidden: Tensor, weights: Tensor | None = None) -> Tensor:
-        if self.is_swiglu:
+        if self.is_fused_swiglu:
             return weighted_bias_swiglu_impl(hidden, None, weights)
         if self.gated:
             gate, up = hidden.chunk(2, dim=-1)
@@ -34,7 +40,7 @@ class Activation:
 
     def backward(self, grad: Tensor, hidden: Tensor, weights: Tensor | None) -> tuple[Tensor, Tensor | None, Tensor]:
         """The gradients of `hidden` and `weights`, and the forward result, for hand-written backward passes."""
-        if self.is_swiglu:
+        if self.is_fused_swiglu:
             return swiglu_backward(grad, hidden, weights)
         inputs = [tensor.detach().requires_grad_() for tensor in (hidden, weights) if tensor is not None]
         with torch.enable_grad():

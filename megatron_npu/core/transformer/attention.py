@@ -7,7 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from megatron_npu.core.ops.rotary import rotary
+from megatron_npu.core.inference_params import InferenceParams
+from megatron_npu.core.ops.rotary import plain_rotary, rotary
+from megatron_npu.core.packed_seq_params import PackedSeqParams
 from megatron_npu.core.sharding import set_sharding, sharding_of
 from megatron_npu.core.tensor_parallel.random import checkpoint
 from megatron_npu.core.topology import divisibility_problems
@@ -16,7 +18,7 @@ from megatron_npu.core.transformer.identity_op import IdentityOp
 from megatron_npu.core.transformer.module import MegatronModule
 from megatron_npu.core.transformer.spec_utils import build_module
 from megatron_npu.core.transformer.transformer_config import TransformerConfig
-from megatron_npu.errors import ConfigError, raise_config_problems
+from megatron_npu.errors import raise_config_problems
 
 
 @dataclasses.dataclass
@@ -97,17 +99,18 @@ class SelfAttention(MegatronModule):
         hidden_states: Tensor,
         attention_mask: Tensor | None,
         *,
-        inference_context: Any = None,
+        inference_context: InferenceParams | None = None,
         rotary_pos_emb: Tensor | None = None,
         attention_bias: Tensor | None = None,
-        packed_seq_params: Any = None,
+        packed_seq_params: PackedSeqParams | None = None,
     ) -> tuple[Tensor, Tensor | None]:
-        if inference_context is not None:
-            raise ConfigError("attention keeps no KV cache; pass the whole sequence and no inference_context")
         query, key, value = self.get_query_key_value_tensors(hidden_states)
         if rotary_pos_emb is not None:
             cos, sin = rotary_pos_emb.cos(), rotary_pos_emb.sin()
-            query, key = rotary(query, cos, sin), rotary(key, cos, sin)
+            turn = rotary if self.config.features.fuses_ops else plain_rotary
+            query, key = turn(query, cos, sin), turn(key, cos, sin)
+        if inference_context is not None:
+            key, value = inference_context.extend(self.layer_number, key, value)
         attend = functools.partial(
             self.core_attention,
             attention_mask=attention_mask,

@@ -1,11 +1,13 @@
 """The core of attention, between the projections."""
 
 import contextlib
-from typing import Any
+import functools
 
 from torch import Tensor
 
+from megatron_npu.core.context_parallel import ulysses_attention
 from megatron_npu.core.ops.attention import attention
+from megatron_npu.core.packed_seq_params import PackedSeqParams
 from megatron_npu.core.rng import activation_noise
 from megatron_npu.core.transformer.enums import AttnMaskType
 from megatron_npu.core.transformer.module import MegatronModule
@@ -25,8 +27,7 @@ class DotProductAttention(MegatronModule):
         cp_comm_type: str | None = None,
     ) -> None:
         super().__init__(config)
-        if config.group("cp").size > 1:
-            raise ConfigError("attention does not support context parallelism; use --context-parallel-size 1")
+        self.context_group = config.group("cp")
         self.layer_number, self.attn_mask_type = layer_number, attn_mask_type
         self.dropout = config.attention_dropout if attention_dropout is None else attention_dropout
         self.softmax_scale = softmax_scale or config.softmax_scale or config.kv_channels**-0.5
@@ -39,15 +40,23 @@ class DotProductAttention(MegatronModule):
         attention_mask: Tensor | None,
         attn_mask_type: AttnMaskType | None = None,
         attention_bias: Tensor | None = None,
-        packed_seq_params: Any = None,
+        packed_seq_params: PackedSeqParams | None = None,
     ) -> Tensor:
-        """[s, b, heads, d] -> [s, b, heads * d]. True in the mask means hidden."""
-        if attention_bias is not None or packed_seq_params is not None:
-            raise ConfigError("attention_bias and packed_seq_params are not supported; pass an attention_mask")
-        causal = (attn_mask_type or self.attn_mask_type) is AttnMaskType.causal
+        """[s, b, heads, d] -> [s, b, heads * d]. True in the mask means hidden; packed documents replace it."""
+        if attention_bias is not None:
+            raise ConfigError("attention_bias is not supported; pass an attention_mask")
+        documents = None if packed_seq_params is None else packed_seq_params.document_lengths
+        if documents and sum(documents) != (tokens := len(query) * self.context_group.size * query.shape[1]):
+            raise ConfigError(f"cu_seqlens_q ends at {sum(documents)}; make it cover all {tokens} tokens of the batch")
         dropout = self.dropout if self.training else 0.0
+        attend = functools.partial(
+            attention,
+            scale=self.softmax_scale,
+            causal=(attn_mask_type or self.attn_mask_type) is AttnMaskType.causal,
+            mask=attention_mask,
+            dropout=dropout,
+            documents=documents,
+        )
         with activation_noise(is_split=True) if dropout else contextlib.nullcontext():
-            context = attention(
-                query, key, value, scale=self.softmax_scale, causal=causal, mask=attention_mask, dropout=dropout
-            )
-        return context.flatten(2)
+            name = f"attention layer {self.layer_number}"
+            return ulysses_attention(attend, query, key, value, self.context_group, name).flatten(2)

@@ -28,7 +28,7 @@ class MLP(MegatronModule):
         ffn_hidden_size: int | None = None,
     ) -> None:
         super().__init__(config)
-        self.activation = Activation(config.activation_func, config.gated_linear_unit)
+        self.activation = Activation.of(config)
         self.recomputes_activation = config.features.recompute_activation_function or (
             is_expert and config.recomputes("moe_act")
         )

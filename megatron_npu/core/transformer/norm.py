@@ -5,7 +5,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from megatron_npu.core.initialization import new_parameter
-from megatron_npu.core.ops.norm import rms_norm
+from megatron_npu.core.ops.norm import plain_rms_norm, rms_norm
 from megatron_npu.core.sharding import describe
 from megatron_npu.core.transformer.module import MegatronModule
 from megatron_npu.core.transformer.transformer_config import TransformerConfig
@@ -24,5 +24,5 @@ class Norm(MegatronModule):
 
     def forward(self, x: Tensor) -> Tensor:
         if self.bias is None:
-            return rms_norm(x, self.weight, self.eps)
+            return (rms_norm if self.config.features.fuses_ops else plain_rms_norm)(x, self.weight, self.eps)
         return F.layer_norm(x, self.weight.shape, self.weight, self.bias, self.eps)

@@ -85,6 +85,7 @@ class TransformerBlock(MegatronModule):
 
     def forward(self, hidden_states: Tensor | None, attention_mask: Tensor | None, **layer_inputs: Any) -> Tensor:
         hidden = hidden_states if self.pre_process else self.input_tensor
+        self.input_tensor = None  # or it would outlive its micro-batch
         if hidden is None:
             raise RuntimeError("the block has no input; on a later pipeline stage call set_input_tensor first")
         inputs = {"attention_mask": attention_mask, **layer_inputs}

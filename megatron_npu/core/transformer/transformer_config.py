@@ -2,6 +2,7 @@
 
 import ast
 import dataclasses
+import warnings
 from collections.abc import Callable, Iterator
 from typing import Literal
 
@@ -15,7 +16,7 @@ from megatron_npu.core.topology import divisibility_problems
 from megatron_npu.core.transformer.stage_layers import stage_problems
 from megatron_npu.core.utils import init_method_normal, scaled_init_method_normal
 from megatron_npu.errors import raise_config_problems
-from megatron_npu.options import option, value_problems
+from megatron_npu.options import above_level, describe_switched_off, off_value, option, value_problems
 
 _RECOMPUTE_MODULES = ("core_attn", "mlp", "moe", "moe_act")
 
@@ -99,7 +100,7 @@ class TransformerConfig(ModelParallelConfig):
         "allgather", "How tokens reach their experts."
     )
     moe_shared_expert_intermediate_size: int | None = option(None, "Inner width of an MLP for every token.", least=1)
-    moe_shared_expert_overlap: bool = option(False, "Run the shared expert while tokens travel.")
+    moe_shared_expert_overlap: bool = option(False, "Run the shared expert while tokens travel.", level=2)
     moe_router_topk: int = option(2, "Experts per token.", least=1)
     moe_router_score_function: Literal["softmax", "sigmoid"] = option("softmax", "How logits become scores.")
     moe_router_pre_softmax: bool = option(False, "Take the softmax over all experts, before the top-k.")
@@ -137,9 +138,20 @@ class TransformerConfig(ModelParallelConfig):
         raise_config_problems([*value_problems(self), *value_problems(self.features)])
         problems = [*self._derive_sizes(), *apply_rules(self), *self._size_problems(), *self._moe_problems()]
         raise_config_problems(problems)
+        self._apply_optimization_level()
         self.init_method = self.init_method or init_method_normal(self.init_method_std)
         if self.output_layer_init_method is None:
             self.output_layer_init_method = scaled_init_method_normal(self.init_method_std, self.num_layers)
+
+    def _apply_optimization_level(self) -> None:
+        level = self.features.optimization_level
+        own, added = above_level(self, level), above_level(self.features, level)
+        if level < 1:
+            self.gradient_accumulation_fusion = False
+        if own or added:
+            warnings.warn(describe_switched_off(level, [*own.values(), *added.values()]), stacklevel=4)
+            vars(self).update({name: off_value(field) for name, field in own.items()})
+            self.features = dataclasses.replace(self.features, **{name: off_value(f) for name, f in added.items()})
 
     def recomputes(self, module: str) -> bool:
         """Whether selective recompute covers `module`."""

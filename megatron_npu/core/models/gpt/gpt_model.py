@@ -7,10 +7,14 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
+from megatron_npu.core import collectives
+from megatron_npu.core.context_parallel import in_order, own_positions
 from megatron_npu.core.enums import ModelType
+from megatron_npu.core.inference_params import InferenceParams
 from megatron_npu.core.initialization import initialized_by_name
 from megatron_npu.core.models.common.embeddings.language_model_embedding import LanguageModelEmbedding
-from megatron_npu.core.models.common.embeddings.rotary_pos_embedding import RotaryEmbedding
+from megatron_npu.core.models.common.embeddings.rotary_pos_embedding import Llama3Scaling, RotaryEmbedding
+from megatron_npu.core.packed_seq_params import PackedSeqParams
 from megatron_npu.core.sharding import set_sharding, sharding_of
 from megatron_npu.core.tensor_parallel.cross_entropy import vocab_parallel_cross_entropy
 from megatron_npu.core.tensor_parallel.layers import ColumnParallelLinear
@@ -40,27 +44,30 @@ class GPTModel(MegatronModule):
         position_embedding_type: PositionEmbeddingType = "learned_absolute",
         rotary_percent: float = 1.0,
         rotary_base: float = 10000,
-        rope_scaling: bool = False,
+        rope_scaling: bool | Llama3Scaling = False,
         rope_scaling_factor: float = 8.0,
         scatter_embedding_sequence_parallel: bool = True,
         seq_len_interpolation_factor: float | None = None,
         mtp_block_spec: ModuleSpec | None = None,
     ) -> None:
         super().__init__(config)
-        if fp16_lm_cross_entropy or rope_scaling or mtp_block_spec is not None:
-            raise ConfigError(
-                "fp16_lm_cross_entropy, rope_scaling and mtp_block_spec are not supported; leave them off"
-            )
+        if fp16_lm_cross_entropy or mtp_block_spec is not None:
+            raise ConfigError("fp16_lm_cross_entropy and mtp_block_spec are not supported; leave them off")
         if position_embedding_type not in ("learned_absolute", "rope", "none"):
             raise ConfigError(f"position_embedding_type is {position_embedding_type!r}; use learned_absolute or rope")
         self.vocab_size, self.max_sequence_length = vocab_size, max_sequence_length
         self.pre_process, self.post_process, self.parallel_output = pre_process, post_process, parallel_output
         self.share_embeddings_and_output_weights = share_embeddings_and_output_weights
         self.position_embedding_type, self.model_type = position_embedding_type, ModelType.encoder_or_decoder
-        self.sequence_shares = config.group("tp").size if config.sequence_parallel else 1
+        self.context_group = config.group("cp")
+        self.sequence_shares = self.context_group.size * (config.group("tp").size if config.sequence_parallel else 1)
         if position_embedding_type == "rope":
             self.rotary_pos_emb = RotaryEmbedding(
-                config.kv_channels, rotary_percent, seq_len_interpolation_factor, rotary_base
+                config.kv_channels,
+                rotary_percent,
+                seq_len_interpolation_factor=seq_len_interpolation_factor,
+                rotary_base=rotary_base,
+                scaling=Llama3Scaling(rope_scaling_factor) if rope_scaling is True else rope_scaling or None,
             )
         with initialized_by_name(self, config):
             if pre_process:
@@ -119,22 +126,29 @@ class GPTModel(MegatronModule):
         attention_mask: Tensor | None,
         decoder_input: Tensor | None = None,
         labels: Tensor | None = None,
-        inference_context: Any = None,
-        packed_seq_params: Any = None,
+        inference_context: InferenceParams | None = None,
+        packed_seq_params: PackedSeqParams | None = None,
         extra_block_kwargs: dict[str, Any] | None = None,
         runtime_gather_output: bool | None = None,
         *,
+        inference_params: InferenceParams | None = None,
         loss_mask: Tensor | None = None,
     ) -> Tensor:
         """The loss per token [b, s] if there are labels, else logits [b, s, vocabulary]; before the last stage, the
         hidden states. An `attention_mask` of None is the causal one. `loss_mask` is for the caller to apply."""
         if decoder_input is None and self.pre_process:
             decoder_input = self.embedding(input_ids, position_ids)
+        cache, first_states = (
+            inference_context or inference_params,
+            decoder_input if self.pre_process else self.decoder.input_tensor,
+        )
+        if cache is not None and self.context_group.size > 1:
+            raise ConfigError("a KV cache cannot be combined with context parallelism; generate with a size of 1")
         hidden_states = self.decoder(
             decoder_input,
-            _unless_causal(attention_mask),
-            rotary_pos_emb=self._rotary_angles(decoder_input if self.pre_process else self.decoder.input_tensor),
-            inference_context=inference_context,
+            _unless_causal(self._with_all_rows(attention_mask)),
+            rotary_pos_emb=self._rotary_angles(first_states, cache.sequence_len_offset if cache else 0),
+            inference_context=cache,
             packed_seq_params=packed_seq_params,
             **(extra_block_kwargs or {}),
         )
@@ -149,10 +163,19 @@ class GPTModel(MegatronModule):
             return self.compute_language_model_loss(labels, logits, overwrite_logits=True)
         return (logits if gather else self._without_padding(logits)).transpose(0, 1).contiguous()
 
-    def _rotary_angles(self, hidden_states: Tensor | None) -> Tensor | None:
+    def _with_all_rows(self, mask: Tensor | None) -> Tensor | None:
+        """`get_batch_on_this_cp_rank` cuts the mask's rows, but Ulysses attends on the whole sequence."""
+        if mask is None or self.context_group.size == 1 or mask.shape[-2] in (1, mask.shape[-1]):
+            return mask
+        rows = collectives.all_gather(mask.movedim(-2, 0), self.context_group, "the attention mask").wait()
+        return in_order(rows, self.context_group.size).movedim(0, -2)
+
+    def _rotary_angles(self, hidden_states: Tensor | None, offset: int) -> Tensor | None:
+        """They need not restart in a packed document: attention sees only differences of positions."""
         if self.position_embedding_type != "rope" or hidden_states is None:
             return None
-        return self.rotary_pos_emb(len(hidden_states) * self.sequence_shares, device=hidden_states.device)
+        angles = self.rotary_pos_emb(len(hidden_states) * self.sequence_shares, offset, hidden_states.device)
+        return own_positions(angles, 0, self.context_group)
 
     def _without_padding(self, logits: Tensor) -> Tensor:
         width = logits.shape[-1]

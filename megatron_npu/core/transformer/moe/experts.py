@@ -83,7 +83,7 @@ class GroupedMLP(MegatronModule):
             ExpertWeight(weight, functools.partial(Tensor.view, size=shape))
             for weight, shape in zip((self.weight1, self.weight2), self._matrix_shapes, strict=True)
         )
-        activation = Activation(config.activation_func, config.gated_linear_unit)
+        activation = Activation.of(config)
         fused = config.features.gemm_gradient_accumulation_fusion
         return ExpertKernel(fc1, fc2, activation, fused, config.moe_apply_probs_on_input)
 

@@ -1,0 +1,31 @@
+"""The keys and values of the tokens so far, for generating text."""
+
+import torch
+from torch import Tensor
+
+from megatron_npu.errors import ConfigError
+
+
+class InferenceParams:
+    """Pass it to the model as `inference_context`, and add the tokens' length to `sequence_len_offset` afterwards."""
+
+    def __init__(self, max_batch_size: int, max_sequence_length: int) -> None:
+        self.max_batch_size, self.max_sequence_length = max_batch_size, max_sequence_length
+        self.sequence_len_offset = 0
+        self.key_value_memory_dict: dict[int, list[Tensor]] = {}
+
+    @torch.no_grad()
+    def extend(self, layer_number: int, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
+        """Store a layer's new [s, b, groups, d], and return all that it has so far."""
+        start, end, batch = self.sequence_len_offset, self.sequence_len_offset + len(key), key.shape[1]
+        if end > self.max_sequence_length or batch > self.max_batch_size:
+            raise ConfigError(
+                f"{batch} sequences of {end} tokens do not fit a cache for {self.max_batch_size} of "
+                f"{self.max_sequence_length}; make a larger InferenceParams"
+            )
+        if layer_number not in self.key_value_memory_dict:
+            size = (self.max_sequence_length, self.max_batch_size)
+            self.key_value_memory_dict[layer_number] = [x.new_zeros(*size, *x.shape[2:]) for x in (key, value)]
+        keys, values = self.key_value_memory_dict[layer_number]
+        keys[start:end, :batch], values[start:end, :batch] = key, value
+        return keys[:end, :batch], values[:end, :batch]
