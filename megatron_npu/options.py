@@ -3,6 +3,7 @@
 import argparse
 import dataclasses
 import difflib
+import sys
 import types
 import typing
 from collections.abc import Callable, Container, Iterable, Iterator, Sequence
@@ -114,6 +115,11 @@ class FlagParser(argparse.ArgumentParser):
         if unknown:
             raise ConfigError(f"{unknown[0]!r} belongs to no flag; remove it, or put the flag it is for before it")
         return args
+
+    def typed_options(self, argv: Sequence[str] | None = None) -> set[str]:
+        """The names of the options that the command line sets, be it to their defaults."""
+        flags = (word.split("=")[0] for word in (sys.argv[1:] if argv is None else argv))
+        return {self._option_string_actions[flag].dest for flag in flags if flag in self._option_string_actions}
 
     def describe_unknown(self, flag: str) -> str:
         nearest = difflib.get_close_matches(flag.replace("_", "-"), self._option_string_actions, n=1)

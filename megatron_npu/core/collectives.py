@@ -113,19 +113,19 @@ def broadcast(tensor: Tensor, group: Group, what: str = "a broadcast") -> Pendin
     return Pending(tensor) if group.size == 1 else _start(what, group, dist.broadcast, tensor, src=group.ranks[0])
 
 
-def all_gather(tensor: Tensor, group: Group, what: str = "an all-gather") -> Pending:
+def all_gather(tensor: Tensor, group: Group, what: str = "an all-gather", out: Tensor | None = None) -> Pending:
     """Join the ranks' tensors along the first axis."""
     if group.size == 1:
-        return Pending(tensor)
-    joined = tensor.new_empty(group.size * tensor.shape[0], *tensor.shape[1:])
+        return Pending(tensor if out is None else out.copy_(tensor))
+    joined = tensor.new_empty(group.size * tensor.shape[0], *tensor.shape[1:]) if out is None else out
     return _start(what, group, _all_gather, joined, tensor.detach().contiguous())
 
 
-def reduce_scatter(tensor: Tensor, group: Group, what: str = "a reduce-scatter") -> Pending:
+def reduce_scatter(tensor: Tensor, group: Group, what: str = "a reduce-scatter", out: Tensor | None = None) -> Pending:
     """Sum over the ranks, and keep this rank's share of the first axis."""
     if group.size == 1:
-        return Pending(tensor)
-    share = tensor.new_empty(tensor.shape[0] // group.size, *tensor.shape[1:])
+        return Pending(tensor if out is None else out.copy_(tensor))
+    share = tensor.new_empty(tensor.shape[0] // group.size, *tensor.shape[1:]) if out is None else out
     return _start(what, group, _reduce_scatter, share, tensor.detach().contiguous())
 
 

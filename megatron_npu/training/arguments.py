@@ -12,6 +12,7 @@ import torch.nn.functional as F
 from megatron_npu.core.distributed import DistributedDataParallelConfig
 from megatron_npu.core.features import FeatureConfig
 from megatron_npu.core.optimizer import OptimizerConfig
+from megatron_npu.core.pipeline_parallel.orders import Schedule
 from megatron_npu.core.topology import Topology, divisibility_problems
 from megatron_npu.core.transformer.transformer_config import TransformerConfig
 from megatron_npu.errors import ConfigError, raise_config_problems
@@ -25,7 +26,7 @@ from megatron_npu.options import (
     options_of,
     value_problems,
 )
-from megatron_npu.training import flags
+from megatron_npu.training import flags, hugging_face
 from megatron_npu.training.checkpoint_flags import CheckpointFlags
 from megatron_npu.training.model_setup import check_optimizer_flags
 from megatron_npu.training.schedule import build_scheduler
@@ -82,7 +83,10 @@ def parse_args(
     if extra_args_provider is not None:
         extra_args_provider(parser)
     parser.set_defaults(**{_ALIASES.get(name, name): value for name, value in (args_defaults or {}).items()})
-    return parser.parse_flags(argv)
+    args = parser.parse_flags(argv)
+    if args.load and hugging_face.is_hugging_face_folder(args.load):
+        hugging_face.apply_model_flags(args, parser.typed_options(argv))
+    return args
 
 
 def inert_flags(args: argparse.Namespace) -> list[str]:
@@ -199,6 +203,8 @@ def _check_layout(args: argparse.Namespace) -> None:
             f"{args.micro_batch_size} x {args.data_parallel_size} data-parallel ranks; use a multiple of {per_round}"
         )
     args.num_microbatches = args.global_batch_size // per_round
+    chunks, group_size = args.virtual_pipeline_model_parallel_size or 1, args.microbatch_group_size_per_vp_stage
+    Schedule(args.pipeline_model_parallel_size, args.num_microbatches, chunks, group_size)  # checks the count
 
 
 def _check_model(args: argparse.Namespace) -> None:

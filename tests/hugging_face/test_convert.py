@@ -18,7 +18,7 @@ from megatron_npu.training.hugging_face.stored import StoredModel
 from tests.data import vocabularies
 from tests.hugging_face.models import CASES, TOKENS, convert, random_model, refusal, reopened, tensors_in
 from tests.launcher import run_on_ranks
-from tests.training.commands import EP, MOE, TP, launch, pretrain_on
+from tests.training.commands import EP, MOE, TP, launch, pretrain_on, refusal_on
 
 
 def assert_same_logits(exported, checkpoint, ema=False):
@@ -81,8 +81,11 @@ def test_twelve_trained_experts_reach_transformers(flags, model_type, tmp_path):
 
 
 def test_a_run_from_a_folder_exports_that_folder_again(saved, tmp_path):
-    original, same = saved("qwen3_moe"), "--ffn-hidden-size 48 --rotary-base 10000 --norm-epsilon 1e-6"
-    pretrain_on(2, f"{MOE} {same} {EP} --moe-ffn-hidden-size 12 --lr 0 --load {original} --save {tmp_path / 'run'}")
+    original = saved("qwen3_moe")
+    run = f"--seq-length 16 --micro-batch-size 2 --train-iters 2 --eval-iters 0 --lr 0 {EP} --load {original}"
+    run += " --mock-data --tokenizer-type NullTokenizer --vocab-size 60"
+    assert "--num-layers" in refusal_on(2, f"{run} --num-layers 7")
+    pretrain_on(2, f"{run} --save {tmp_path / 'run'}")
     back = convert(tmp_path / "run", tmp_path / "back", "hf")
     torch.testing.assert_close(tensors_in(back), tensors_in(original), rtol=0, atol=0)
     assert hugging_face.read_assets(back) == hugging_face.read_assets(original)

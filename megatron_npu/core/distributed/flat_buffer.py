@@ -50,12 +50,12 @@ class Bucket:
             self.grads.mul_(scale)
         what = "a bucket of gradients"
         if self.is_sharded:
-            return collectives._start(what, self.group, collectives._reduce_scatter, self.grads[self.owned], self.grads)
+            return collectives.reduce_scatter(self.grads, self.group, what, out=self.grads[self.owned])
         return collectives.all_reduce(self.grads, self.group, what=what)
 
     def start_gather(self) -> Pending:
         what = "a bucket of updated weights"
-        return collectives._start(what, self.group, collectives._all_gather, self.weights, self.weights[self.owned])
+        return collectives.all_gather(self.weights[self.owned], self.group, what, out=self.weights)
 
 
 class FlatBuffer:

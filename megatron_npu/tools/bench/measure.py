@@ -18,7 +18,7 @@ Flags = TypeVar("Flags")
 
 @dataclasses.dataclass
 class BenchFlags:
-    rounds: int = option(5, "Timed rounds of each side.", least=1)
+    rounds: int = option(10, "Timed rounds of each side.", least=1)
     bf16: bool = option(False, "Use bf16 on a CPU too. An accelerator always does.")
 
     @property

@@ -81,6 +81,9 @@ class Team:
         return self
 
     def __exit__(self, *exception: object) -> None:
+        for pipe in self._pipes:
+            pipe.close()  # an idle rank then leaves by itself
         for process in self._processes:
+            process.join(0 if exception[0] else 10)
             process.kill()
             process.join()

@@ -104,7 +104,7 @@ class Checkpointer:
         hugging_face.load_weights(self.run.model, Path(path), self.run.args)
         self.run.optimizer.reload_model_params()
         with on_all_ranks(f"read --load {path}"):
-            self._files = hugging_face.read_assets(Path(path))
+            self._files = hugging_face.read_assets(Path(path)) | hugging_face.assets_for(self.run.args)
         print_rank_0(f"loaded the weights of the Hugging Face model {path}; the optimizer starts afresh")
 
     def _choose_files(self) -> None:
