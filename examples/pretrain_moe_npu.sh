@@ -3,7 +3,7 @@
 # Flags given to this script come last, and so win. Run it again to resume.
 #
 #   DATA_PATH, TOKENIZER_MODEL    your .bin/.idx prefix (or a blend), and a SentencePiece model or Hugging Face folder
-#   OUTPUT_DIR                    where the sample corpus and the checkpoints go (default: outputs/pretrain_moe)
+#   OUTPUT_DIR                    where the sample corpus and the checkpoints go (default: under outputs/)
 #   NPROC_PER_NODE, NNODES, NODE_RANK, MASTER_ADDR, MASTER_PORT    as for torchrun
 set -euo pipefail
 
@@ -28,7 +28,8 @@ NODE_RANK=${NODE_RANK:-0}
 MASTER_ADDR=${MASTER_ADDR:-127.0.0.1}
 MASTER_PORT=${MASTER_PORT:-6000}
 WORLD_SIZE=$((NPROC_PER_NODE * NNODES))
-OUTPUT_DIR=${OUTPUT_DIR:-$ROOT/outputs/pretrain_moe}
+# Your own data gets a folder of its own, so that it does not resume from the sample run.
+OUTPUT_DIR=${OUTPUT_DIR:-$ROOT/outputs/pretrain_moe${DATA_PATH:+_$(cksum <<<"$DATA_PATH" | cut -d' ' -f1)}}
 
 if [[ -z ${DATA_PATH:-} ]]; then
     CORPUS=$OUTPUT_DIR/data

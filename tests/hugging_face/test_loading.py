@@ -21,7 +21,8 @@ from megatron_npu.training.hugging_face.weight_files import WeightFiles
 from tests.hugging_face.models import CASES, TOKENS, flags_for, random_model, tensors_in
 from tests.launcher import run_on_ranks
 
-RUN = "--seq-length 16 --micro-batch-size 1 --train-iters 1 --lr 1 --mock-data --tokenizer-type NullTokenizer"
+RUN = """--seq-length 16 --micro-batch-size 1 --global-batch-size 2 --train-iters 1 --lr 1 --mock-data
+    --tokenizer-type NullTokenizer"""
 
 
 def weights_of(folder):
