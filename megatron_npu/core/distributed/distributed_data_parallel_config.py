@@ -13,6 +13,11 @@ class DistributedDataParallelConfig:
     )
     use_distributed_optimizer: bool = option(False, "Divide the optimizer's state and work among the replicas.")
     overlap_param_gather: bool = option(False, "Gather its updated weights behind the next forward pass.", level=2)
+    # Megatron's programs pass these. The optimizer always refuses gradients that are not finite, and the other two
+    # only choose between ways to the same result.
+    check_for_nan_in_grad: bool = False
+    average_in_collective: bool = False
+    align_param_gather: bool = False
 
     def __post_init__(self) -> None:
         problems = list(value_problems(self))

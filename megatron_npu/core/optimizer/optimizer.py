@@ -205,11 +205,17 @@ class MegatronOptimizer:
         return {**self._counters(), "state": tensors}
 
     def sharded_state_dict(
-        self, model_sharded_state_dict: ShardedStateDict, is_loading: bool = False, *, with_ema: bool = True
+        self,
+        model_sharded_state_dict: ShardedStateDict,
+        is_loading: bool = False,
+        sharding_type: str | None = None,
+        *,
+        with_ema: bool = True,
     ) -> ShardedStateDict:
         """Each tensor is cut as the model's entry for its parameter is, under `optimizer.state.NAME.KEY`.
 
         To load a state whose common part has no `ema_updates`, pass `with_ema=False`: the average then starts anew.
+        Whichever of Megatron's `sharding_type`s is named, the result loads on any layout.
         """
         entries: dict[tuple, Entry] = {}
         for leaf in leaves(model_sharded_state_dict):

@@ -1,5 +1,5 @@
 import dataclasses
-from typing import Literal
+from typing import Any, Literal
 
 import torch
 
@@ -28,6 +28,9 @@ class OptimizerConfig:
     bf16: bool = False
     fp16: bool = False
     params_dtype: torch.dtype = torch.float32
+    # Megatron's programs pass these. The step is not timed here.
+    timers: Any = None
+    barrier_with_L1_time: bool = False
 
     @property
     def has_dynamic_loss_scale(self) -> bool:
