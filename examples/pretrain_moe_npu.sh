@@ -95,7 +95,10 @@ MOE_ARGS=(
 
 PARALLEL_ARGS=(--tensor-model-parallel-size 1)
 if ((WORLD_SIZE % 2 == 0)); then
-    PARALLEL_ARGS+=(--expert-model-parallel-size 2 --moe-alltoall-overlap-comm)
+    PARALLEL_ARGS+=(--expert-model-parallel-size 2)
+    # No flag turns the overlap off again, so leave it out where the caller's flags rule it out.
+    NO_OVERLAP='--expert-model-parallel-size[ =]1 |--moe-token-dispatcher-type[ =](allgather|alltoall_seq) '
+    [[ "$* " =~ $NO_OVERLAP ]] || PARALLEL_ARGS+=(--moe-alltoall-overlap-comm)
 fi
 
 TRAINING_ARGS=(

@@ -176,6 +176,7 @@ RULES: tuple[Rule, ...] = (
     Requires(given("moe_apply_probs_on_input"), equals("moe_router_topk", 1)),
     Requires(given("moe_router_group_topk"), given("moe_router_num_groups")),
     Requires(given("moe_pad_expert_input_to_capacity"), _CAPACITY),
+    Implies(_MULTIPARAMETER, "deallocate_pipeline_outputs", lambda c: False),
     Excludes(_MULTIPARAMETER, given("moe_fb_overlap")),
     Excludes(_MULTIPARAMETER, equals("schedules_method", "dualpipev")),
     Requires(given("pipeline_tensor_shapes", "pipeline_tensor_shapes"), _MULTIPARAMETER),
@@ -183,6 +184,7 @@ RULES: tuple[Rule, ...] = (
     Requires(_REUSE, given("bf16")),
     Excludes(_REUSE, equals("optimizer_selection", "fused_ema_adamw")),
     Excludes(_REUSE, given("swap_optimizer")),
+    Requires(given("recompute_modules"), given("recompute_granularity", "--recompute-granularity selective")),
     Requires(equals("recompute_granularity", "full"), given("recompute_method")),
     Requires(equals("recompute_granularity", "full"), given("recompute_num_layers")),
 )

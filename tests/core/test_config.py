@@ -50,6 +50,8 @@ WIDTH = "moe_shared_expert_intermediate_size"
         ({"moe_router_num_groups": 4, "moe_router_group_topk": 1}, "at least 2 experts"),
         ({"moe_pad_expert_input_to_capacity": True}, "needs --moe-expert-capacity-factor"),
         ({"moe_router_load_balancing_type": "sinkhorn"}, "use one of aux_loss, seq_aux_loss, none"),
+        ({"moe_expert_capacity_factor": 0.0}, "would drop every token"),
+        ({"rotary_interleaved": True}, "not supported; leave it at False"),
         ({"moe_layer_freq": [1]}, "2 zeros and ones"),
     ],
 )

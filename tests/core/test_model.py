@@ -5,8 +5,11 @@ import torch
 
 from megatron_npu.core import dist_checkpointing, parallel_state
 from megatron_npu.core.distributed import DistributedDataParallel, DistributedDataParallelConfig
+from megatron_npu.core.models.gpt import GPTModel
+from megatron_npu.core.models.gpt.gpt_layer_specs import get_gpt_layer_local_spec
 from megatron_npu.core.sharding import sharding_of
 from megatron_npu.core.tensor_parallel import ColumnParallelLinear, model_parallel_cuda_manual_seed
+from megatron_npu.core.transformer.enums import AttnMaskType
 from megatron_npu.core.transformer.moe.moe_layer import MoELayer
 from megatron_npu.errors import ConfigError
 from tests import reference
@@ -92,6 +95,37 @@ def test_a_mask_between_documents_is_honoured():
     mask[1, :, 3:, :3] = True
     expected, _ = reference.gpt(randomize([model]), config, TOKENS, TOKENS, mask)
     assert_close(model(TOKENS, None, mask, labels=TOKENS), expected, "the loss")
+
+
+@pytest.mark.parametrize(
+    ("kind", "mask"),
+    [
+        (AttnMaskType.padding, torch.ones(2, 1, LENGTH, LENGTH, dtype=torch.bool).triu(1)),
+        (AttnMaskType.causal, torch.zeros(2, 1, 1, LENGTH, dtype=torch.bool)),
+    ],
+    ids=["a causal mask on a padding spec", "a mask of keys on a causal spec"],
+)
+def test_the_future_stays_hidden(kind, mask):
+    spec = get_gpt_layer_local_spec(qk_layernorm=True)
+    spec.submodules.self_attention.params["attn_mask_type"] = kind
+    model = GPTModel(config := tiny_config(), spec, VOCABULARY, LENGTH, position_embedding_type="rope")
+    expected, _ = reference.gpt(randomize([model]), config, TOKENS, TOKENS)
+    assert_close(model(TOKENS, None, mask, labels=TOKENS), expected, "the loss")
+
+
+def test_a_label_beyond_the_vocabulary_is_refused_and_a_negative_one_has_no_loss():
+    model = tiny_gpt(tiny_config())
+    with pytest.raises(RuntimeError, match="a label is outside"):
+        model(TOKENS, None, None, labels=TOKENS + VOCABULARY)
+    losses = model(TOKENS, None, None, labels=torch.full_like(TOKENS, -100))
+    losses.sum().backward()
+    assert not losses.any() and not model.output_layer.weight.grad.any()
+
+
+def test_recompute_refuses_autograd_grad_rather_than_lose_gradients():
+    model = tiny_gpt(tiny_config(recompute_granularity="full", recompute_method="uniform", recompute_num_layers=1))
+    with pytest.raises(ConfigError, match="call backward"):
+        torch.autograd.grad(model(TOKENS, None, None, labels=TOKENS).sum(), list(model.parameters()), allow_unused=True)
 
 
 def test_an_id_beyond_the_embedding_is_refused():

@@ -6,6 +6,7 @@ import re
 import pytest
 import torch
 
+from megatron_npu.core import parallel_state
 from megatron_npu.core.distributed import DistributedDataParallel, DistributedDataParallelConfig
 from megatron_npu.core.transformer.moe.moe_layer import MoELayer
 from tests.counting import kept_for_backward, watching
@@ -79,15 +80,17 @@ def bytes_kept(settings):
     """Those that autograd is given, and those of all float tensors that the pass leaves alive."""
 
     def alive():
+        torch.distributed.barrier(parallel_state.get_expert_model_parallel_group())  # gloo lets go of its messages
         gc.collect()
         tensors = (item for item in gc.get_objects() if type(item) is torch.Tensor and item.is_floating_point())
-        return {tensor.untyped_storage().data_ptr(): tensor.untyped_storage().nbytes() for tensor in tensors}
+        # Holding the storages keeps their addresses from being used again.
+        return {tensor.untyped_storage().data_ptr(): tensor.untyped_storage() for tensor in tensors}
 
     _, layer, _ = build_layer({**SIZES, **OVERLAP, "moe_aux_loss_coeff": 0, "moe_z_loss_coeff": None, **settings})
     x, before = tokens(), alive()
     with kept_for_backward(layer) as kept:
         output, _ = layer(x)
-    held = sum(size for address, size in alive().items() if address not in before)
+    held = sum(storage.nbytes() for address, storage in alive().items() if address not in before)
     del output
     return sum(kept.values()), held
 

@@ -35,8 +35,7 @@ def test_every_dispatcher_also_when_experts_or_ranks_get_no_tokens(layout, path)
     run_on_ranks(world, check_layer, {**chosen, "num_moe_experts": sizes["ep"] * sizes.get("tp", 1)})
     run_on_ranks(world, check_layer, {**chosen, "num_moe_experts": 8}, starved=[5])
     run_on_ranks(world, check_layer, {**chosen, "num_moe_experts": 8}, starved=range(4))
-    if "allgather" not in path:
-        run_on_ranks(world, check_layer, {**chosen, **SHARED}, lengths=(0, 3))
+    run_on_ranks(world, check_layer, {**chosen, **SHARED}, lengths=(0, 3))
 
 
 @pytest.mark.parametrize("level", ["disable", "level0", "level1"])
@@ -104,7 +103,7 @@ def layers(draw):
     if "overlap" in path:
         chosen["moe_overlap_groups"] = draw(st.none() | st.integers(1, 9))
         chosen["moe_zero_memory"] = draw(st.sampled_from(["disable", "level0", "level1"]))
-    lengths = [draw(st.integers(1, 9)), *([] if "allgather" in path else draw(st.lists(st.integers(0, 9), max_size=3)))]
+    lengths = [draw(st.integers(1, 9)), *draw(st.lists(st.integers(0, 9), max_size=3))]
     starved = draw(st.sets(st.integers(0, experts - 1), max_size=experts - topk))
     return world, chosen, lengths, starved, (), draw(st.integers(0, 1000))
 

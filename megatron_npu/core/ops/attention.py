@@ -33,18 +33,19 @@ def attention(
 ) -> Tensor:
     """Attend on [s, b, heads, d]; key and value may have fewer heads.
 
-    A `mask` [b, 1, s, s] hides where it is True, and replaces the causal one. `documents` are the lengths of
-    runs that attend only to themselves, over the batch's sequences laid end to end. Causal queries that are fewer
-    than the keys stand at their end.
+    A `mask` [b, 1, s, s] hides where it is True, and replaces the causal one; [b, 1, 1, s] hides keys beside it.
+    `documents` are the lengths of runs that attend only to themselves, over the batch's sequences laid end to end.
+    Causal queries that are fewer than the keys stand at their end.
     """
     if documents is not None:
         runs = (x.transpose(0, 1).flatten(0, 1).unsqueeze(1).split(list(documents)) for x in (query, key, value))
         parts = [attention(*run, scale=scale, causal=causal, dropout=dropout) for run in zip(*runs, strict=True)]
         return torch.cat(parts).squeeze(1).unflatten(0, (query.shape[1], -1)).transpose(0, 1)
-    if causal and mask is None and len(query) < len(key):
+    if causal and (len(query) < len(key) if mask is None else mask.shape[-2] == 1):
         causal = False
         if len(query) > 1:
-            mask = query.new_ones(len(query), len(key), dtype=torch.bool).triu_(len(key) - len(query) + 1)
+            future = query.new_ones(len(query), len(key), dtype=torch.bool).triu_(len(key) - len(query) + 1)
+            mask = future if mask is None else mask | future
     is_short = query.is_cpu and SHORTEST <= len(query) <= LONGEST
     if is_short and causal and mask is None and not dropout and (wide := widen_if_slow(query)).dtype == torch.float32:
         return short_causal_attention(wide, key.float(), value.float(), scale).to(query.dtype)

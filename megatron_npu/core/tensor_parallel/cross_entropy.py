@@ -73,10 +73,15 @@ def vocab_parallel_cross_entropy(
     vocab_size: int | None = None,
     overwrite_logits: bool = False,
 ) -> Tensor:
-    """The fp32 loss of each token, from logits [..., vocabulary / tp].
+    """The fp32 loss of each token, from logits [..., vocabulary / tp]. A negative label has none.
 
     Columns from `vocab_size` on are padding, and stay out of the softmax. `overwrite_logits` saves a copy of them.
     """
     group = group or parallel_state.get_group("tp")
     vocab_size = vocab_size or vocab_parallel_logits.shape[-1] * group.size
-    return _CrossEntropy.apply(vocab_parallel_logits, target, label_smoothing, group, vocab_size, overwrite_logits)
+    torch._assert_async(
+        (target < vocab_size).all(),
+        f"a label is outside the vocabulary of {vocab_size}; use the tokenizer that made the data, or a larger size",
+    )
+    losses = _CrossEntropy.apply(vocab_parallel_logits, target, label_smoothing, group, vocab_size, overwrite_logits)
+    return losses.masked_fill(target < 0, 0)

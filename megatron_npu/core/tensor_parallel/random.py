@@ -37,7 +37,8 @@ class _Checkpoint(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, function: Callable[..., Any], anchor: Tensor, *args: Any) -> Any:
-        ctx.function = function
+        ctx.function, kind = function, device.device_type()
+        ctx.autocast = kind, torch.get_autocast_dtype(kind), torch.is_autocast_enabled(kind)
         ctx.random = (
             torch.get_rng_state(),
             device.default_generator().get_state(),
@@ -49,11 +50,15 @@ class _Checkpoint(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
+        if not torch.autograd._is_checkpoint_valid():
+            raise ConfigError(
+                "recompute gives parameters their gradients in `.grad`; call backward(), not autograd.grad"
+            )
         args = [
             other if tensor is None else tensor.detach().requires_grad_(tensor.requires_grad)
             for tensor, other in zip(ctx.saved_tensors, ctx.others, strict=True)
         ]
-        with _replaying(*ctx.random), torch.enable_grad():
+        with _replaying(*ctx.random), torch.enable_grad(), torch.autocast(*ctx.autocast):
             outputs = ctx.function(*args)
         pairs = zip(outputs if isinstance(outputs, tuple) else (outputs,), grads, strict=True)
         if live := [(output, grad) for output, grad in pairs if isinstance(output, Tensor) and output.requires_grad]:

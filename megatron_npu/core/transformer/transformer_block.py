@@ -14,6 +14,7 @@ from megatron_npu.core.transformer.norm import Norm
 from megatron_npu.core.transformer.spec_utils import ModuleSpec, build_module
 from megatron_npu.core.transformer.stage_layers import stage_layers
 from megatron_npu.core.transformer.transformer_config import TransformerConfig
+from megatron_npu.errors import ConfigError
 
 
 @dataclasses.dataclass
@@ -51,6 +52,8 @@ class TransformerBlock(MegatronModule):
         elif isinstance(spec.submodules, TransformerBlockSubmodules):
             parts = spec.submodules
         else:
+            if config.num_moe_experts and (config.features.first_k_dense_replace or 0) > 0:
+                raise ConfigError("first_k_dense_replace needs a spec for each layer; use get_gpt_decoder_block_spec")
             parts = TransformerBlockSubmodules([spec] * len(indices), Norm)
         self.layers = _Layers(
             NoopTransformerLayer()

@@ -14,6 +14,7 @@ from megatron_npu.core.model_parallel_config import ModelParallelConfig
 from megatron_npu.core.sharding import Initializer
 from megatron_npu.core.topology import divisibility_problems
 from megatron_npu.core.transformer.stage_layers import stage_problems
+from megatron_npu.core.transformer.upstream_fields import KernelHints, UnbuiltFields
 from megatron_npu.core.utils import init_method_normal, scaled_init_method_normal
 from megatron_npu.errors import raise_config_problems
 from megatron_npu.options import above_level, describe_switched_off, off_value, option, value_problems
@@ -45,7 +46,7 @@ def layer_pattern(text: str) -> int | list[int]:
 
 
 @dataclasses.dataclass
-class TransformerConfig(ModelParallelConfig):
+class TransformerConfig(ModelParallelConfig, UnbuiltFields, KernelHints):
     """A field typed without None, whose default is None, is derived from the others when it is not given."""
 
     num_layers: int = option(0, "Transformer layers.", least=1)
@@ -124,12 +125,10 @@ class TransformerConfig(ModelParallelConfig):
     # Megatron's switches between kernels of equal result. Each op here has one form.
     attention_softmax_in_fp32: bool = option(False, "The softmax of attention is always in fp32.", inert=True)
     masked_softmax_fusion: bool = option(True, "Attention is always fused.", inert=True)
-    bias_activation_fusion: bool = False
     bias_dropout_fusion: bool = option(True, "Bias and dropout are separate ops.", inert=True)
     apply_rope_fusion: bool = option(True, "RoPE is always one op.", flags=["--no-rope-fusion"], inert=True)
     moe_permute_fusion: bool = option(False, "The permutation is always one op.", inert=True)
     moe_use_legacy_grouped_gemm: bool = option(False, "There is one GroupedMLP.", inert=True)
-    persist_layer_norm: bool = False
 
     features: FeatureConfig = dataclasses.field(default_factory=FeatureConfig)
 
@@ -137,7 +136,7 @@ class TransformerConfig(ModelParallelConfig):
         super().__post_init__()
         raise_config_problems([*value_problems(self), *value_problems(self.features)])
         problems = [*self._derive_sizes(), *apply_rules(self), *self._size_problems(), *self._moe_problems()]
-        raise_config_problems(problems)
+        raise_config_problems([*problems, *self._unbuilt_problems()])
         self._apply_optimization_level()
         self.init_method = self.init_method or init_method_normal(self.init_method_std)
         if self.output_layer_init_method is None:
@@ -195,7 +194,9 @@ class TransformerConfig(ModelParallelConfig):
         if self.num_query_groups != self.num_attention_heads:
             yield from divisibility_problems(*groups, *tp)
         pattern = self.moe_layer_freq
-        if pattern == 0 or (isinstance(pattern, list) and (len(pattern) != self.num_layers or set(pattern) - {0, 1})):
+        if (isinstance(pattern, int) and pattern < 1 and pattern != -1) or (
+            isinstance(pattern, list) and (len(pattern) != self.num_layers or set(pattern) - {0, 1})
+        ):
             yield f"--moe-layer-freq is {pattern}; give a number above 0, or {self.num_layers} zeros and ones"
         elif not all(self.is_moe_layer(index) or self.is_noop(index) for index in range(self.num_layers)):
             yield from divisibility_problems("--ffn-hidden-size", self.ffn_hidden_size, *tp)
@@ -218,6 +219,8 @@ class TransformerConfig(ModelParallelConfig):
             yield from divisibility_problems(*experts, "--expert-model-parallel-size", ep)
             width = ("--moe-ffn-hidden-size", self.moe_ffn_hidden_size)
             yield from divisibility_problems(*width, "--expert-tensor-parallel-size", etp)
+        if (factor := self.moe_expert_capacity_factor) is not None and not factor > 0:
+            yield f"--moe-expert-capacity-factor {factor} would drop every token; use more than 0, or leave it out"
         if topk > self.num_moe_experts:
             yield f"--moe-router-topk {topk} is more than --num-experts {self.num_moe_experts}; lower it"
         groups, chosen = self.moe_router_num_groups, self.moe_router_group_topk

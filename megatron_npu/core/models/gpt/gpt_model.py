@@ -18,6 +18,7 @@ from megatron_npu.core.packed_seq_params import PackedSeqParams
 from megatron_npu.core.sharding import set_sharding, sharding_of
 from megatron_npu.core.tensor_parallel.cross_entropy import vocab_parallel_cross_entropy
 from megatron_npu.core.tensor_parallel.layers import ColumnParallelLinear
+from megatron_npu.core.transformer.enums import AttnMaskType
 from megatron_npu.core.transformer.module import MegatronModule
 from megatron_npu.core.transformer.spec_utils import ModuleSpec
 from megatron_npu.core.transformer.transformer_block import TransformerBlock, TransformerBlockSubmodules
@@ -83,6 +84,8 @@ class GPTModel(MegatronModule):
             )
             if post_process:
                 self.output_layer = self._build_output_layer()
+        kinds = {module.attn_mask_type for module in self.decoder.modules() if hasattr(module, "attn_mask_type")}
+        self._is_causal = kinds == {AttnMaskType.causal}
         if share_embeddings_and_output_weights and pre_process:
             # Two layers contribute to its gradient, which Megatron's wrapper must be told.
             self.embedding.word_embeddings.weight.zero_out_wgrad = post_process  # type: ignore[attr-defined]
@@ -144,9 +147,10 @@ class GPTModel(MegatronModule):
         )
         if cache is not None and self.context_group.size > 1:
             raise ConfigError("a KV cache cannot be combined with context parallelism; generate with a size of 1")
+        mask = self._with_all_rows(attention_mask)
         hidden_states = self.decoder(
             decoder_input,
-            _unless_causal(self._with_all_rows(attention_mask)),
+            _unless_causal(mask) if self._is_causal else mask,
             rotary_pos_emb=self._rotary_angles(first_states, cache.sequence_len_offset if cache else 0),
             inference_context=cache,
             packed_seq_params=packed_seq_params,

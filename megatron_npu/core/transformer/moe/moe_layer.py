@@ -4,6 +4,7 @@ import dataclasses
 from typing import Any
 
 import torch
+import torch.utils.checkpoint
 from torch import Tensor
 
 from megatron_npu.core import parallel_state
@@ -96,7 +97,10 @@ class MoELayer(MegatronModule):
             trip.leave(self.experts(*trip.arrive())[0])
         if shared is None:
             return trip.land().view_as(hidden_states)
-        extra = checkpoint(shared, False, hidden_states) if inner is None else shared.finish(inner, hidden_states)
+        if inner is None:  # torch's kind, which unlike ours also serves autograd.grad
+            extra = torch.utils.checkpoint.checkpoint(shared, hidden_states, use_reentrant=False)
+        else:
+            extra = shared.finish(inner, hidden_states)
         return trip.land().view_as(hidden_states) + extra
 
     def forward(self, hidden_states: Tensor) -> tuple[Tensor, None]:

@@ -4,6 +4,7 @@ import abc
 from collections.abc import Sequence
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from megatron_npu.core import collectives
@@ -46,16 +47,22 @@ class MoETokenDispatcher(abc.ABC):
 
 
 class MoEAllGatherTokenDispatcher(MoETokenDispatcher):
-    """Every rank gets all tokens, of which each must have the same number, and picks out those of its experts."""
+    """Every rank gets all tokens, and picks out those of its experts."""
 
     def token_permutation(
         self, hidden_states: Tensor, probs: Tensor, routing_map: Tensor
     ) -> tuple[Tensor, Tensor, Tensor]:
         group, own = self.placement.everyone, slice(self.local_expert_indices[0], self.local_expert_indices[-1] + 1)
-        tokens = gather_from_sequence_parallel_region(hidden_states.flatten(0, -2), group=group)
+        tokens, what = hidden_states.flatten(0, -2), f"the routing of {self.name}"
+        # The one wait for the device: rows per expert, and the most tokens that any rank has.
+        counts = collectives.all_gather(F.pad(routing_map.sum(0), (0, 1), value=len(tokens))[None], group, what).wait()
+        *own_counts, most = torch.cat([counts[:, own].sum(0), counts[:, -1].amax(0, keepdim=True)]).tolist()
+        if len(tokens) < most:  # an all-gather takes equal parts; the filling is routed nowhere
+            tokens, probs, routing_map = (F.pad(x, (0, 0, 0, most - len(x))) for x in (tokens, probs, routing_map))
+        tokens = gather_from_sequence_parallel_region(tokens, group=group)
         probs = gather_from_sequence_parallel_region(probs, group=group)[:, own]
-        routing_map = collectives.all_gather(routing_map, group, f"the routing of {self.name}").wait()[:, own]
-        groups = RowGroups(routing_map.sum(0).tolist(), tokens.device)
+        routing_map = collectives.all_gather(routing_map, group, what).wait()[:, own]
+        groups = RowGroups(own_counts, tokens.device)
         token_of_row, expert_of_row = chosen_pairs(routing_map, sum(groups.counts))
         self._shape, self._permutation = hidden_states.shape, Permutation.build(token_of_row, routing_map)
         row_probs = probs.reshape(-1).index_select(0, token_of_row * self.num_local_experts + expert_of_row)
@@ -63,11 +70,12 @@ class MoEAllGatherTokenDispatcher(MoETokenDispatcher):
 
     def _combine(self, output: Tensor) -> Tensor:
         partial = unpermute(output, self._permutation)
-        return reduce_scatter_to_sequence_parallel_region(partial, self.placement.everyone).view(self._shape)
+        own = reduce_scatter_to_sequence_parallel_region(partial, self.placement.everyone)
+        return own[: self._shape[:-1].numel()].view(self._shape)
 
 
 class MoEAlltoAllTokenDispatcher(MoETokenDispatcher):
-    """Each row goes only to the ranks of its expert. Ranks may have different numbers of tokens."""
+    """Each row goes only to the ranks of its expert."""
 
     def depart(
         self,
