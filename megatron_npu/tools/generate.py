@@ -96,7 +96,7 @@ def _build(args: argparse.Namespace, dtype: torch.dtype) -> GPTModel:
 
 
 def load_stored(stored: StoredModel) -> GPTModel:
-    model = _build(stored.args, next(iter(stored.weights.values())).dtype)
+    model = _build(stored.args, stored.dtype)
     state = model.sharded_state_dict()
     weights = [leaf for leaf in nesting.leaves(state) if isinstance(leaf, ShardedTensor | ShardedTensorFactory)]
     failure = f"{stored.folder} does not hold the standard GPT model of its flags"

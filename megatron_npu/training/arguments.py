@@ -1,4 +1,4 @@
-"""From the command line to checked settings, before any process group or file is touched."""
+"""From the command line to checked settings, before any process group exists."""
 
 import argparse
 import dataclasses
@@ -28,6 +28,7 @@ from megatron_npu.options import (
 )
 from megatron_npu.training import flags, hugging_face
 from megatron_npu.training.checkpoint_flags import CheckpointFlags
+from megatron_npu.training.checkpointing.stored_flags import apply_stored_flags
 from megatron_npu.training.model_setup import check_optimizer_flags
 from megatron_npu.training.schedule import build_scheduler
 from megatron_npu.training.tokenizer import TokenizerConfig
@@ -86,6 +87,8 @@ def parse_args(
     args = parser.parse_flags(argv)
     if args.load and hugging_face.is_hugging_face_folder(args.load):
         hugging_face.apply_model_flags(args, parser.typed_options(argv))
+    else:
+        apply_stored_flags(args, parser.typed_options(argv))
     return args
 
 

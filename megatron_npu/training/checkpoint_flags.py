@@ -28,7 +28,7 @@ class CheckpointFlags:
     load: str | None = option(None, "What to start from if --save holds nothing: ours, Megatron's or Hugging Face's.")
     ckpt_step: int | None = option(None, "Start from this iteration, not the latest. A run goes back once.", least=0)
     finetune: bool = option(False, "Take only the weights of --load, and count steps and samples from 0.")
-    no_load_optim: bool = option(False, "Do not take the optimizer's state from --load.")
+    no_load_optim: bool = option(False, "Take neither the optimizer's state nor the schedule's from --load.")
     no_load_rng: bool = option(False, "Do not take the random streams from --load.")
     exit_on_missing_checkpoint: bool = option(False, "Stop if there is nothing to load, instead of starting afresh.")
     iterations_to_skip: list[int] = option([], "Pass over the samples of these iterations, as the log numbers them.")

@@ -67,10 +67,29 @@ def test_finetuning_takes_the_weights_and_counts_from_zero(root, tmp_path):
     torch.testing.assert_close(weights(tmp_path / "new/iter_0000001"), rounded, rtol=0, atol=0)
 
 
+def test_a_load_that_gives_no_weights_does_not_pass_unnoticed(root, tmp_path):
+    flags = f"{NOISY} --load {tmp_path}/mistyped --finetune"
+    assert "or drop --finetune" in refusal_on(1, f"{flags} --save {tmp_path}/new")
+    assert "mistyped is not used" in pretrain_on(1, f"{flags} --save {root}")
+    assert "is not used" not in pretrain_on(1, f"{NOISY} --load {root}/ --save {root}")
+
+
+@pytest.mark.parametrize(
+    "optimizer",
+    ["--optimizer sgd", "--optimizer-selection fused_ema_adamw --bf16", "--optimizer-selection fused_torch_adamw"],
+)
+def test_a_checkpoint_from_before_the_first_step_resumes(root, tmp_path, optimizer):
+    flags = f"{NOISY} --load {root} --finetune --train-iters 2 {optimizer}"
+    pretrain_on(1, f"{flags} --save {tmp_path}/new --train-iters 0 --async-save")
+    assert saved(tmp_path / "new") == (0, [0])
+    assert figures(pretrain_on(1, f"{flags} --save {tmp_path}/new")) == figures(pretrain_on(1, flags))
+
+
 def test_each_no_load_flag_leaves_out_its_own_part(root, unbroken):
     expected = figures(unbroken)
     fresh = figures(log := pretrain_on(1, f"{NOISY} --load {root} --ckpt-step 3 --no-load-optim"))
-    assert "fresh optimizer" in log
+    assert "fresh optimizer" in log and "schedule starts again" in log
+    assert fresh[4, "learning rate"] == expected[1, "learning rate"] != expected[4, "learning rate"]
     assert fresh[4, "lm loss"] == expected[4, "lm loss"] and fresh[5, "lm loss"] != expected[5, "lm loss"]
     reseeded = figures(pretrain_on(1, f"{NOISY} --load {root} --ckpt-step 3 --no-load-rng"))
     assert reseeded[4, "lm loss"] != expected[4, "lm loss"]

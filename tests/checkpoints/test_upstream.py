@@ -11,7 +11,9 @@ import torch
 from safetensors.torch import load_file
 
 from megatron_npu.core import dist_checkpointing
+from megatron_npu.errors import CheckpointError
 from megatron_npu.training.checkpointing.folders import write_tracker
+from megatron_npu.training.hugging_face.stored import StoredModel
 from tests.dist_checkpointing.helpers import Touches
 from tests.training.commands import EP, FAST, MOE, TP, figures, logged_steps, pretrain_on, refusal_on
 
@@ -22,11 +24,11 @@ MODEL = f"{MOE} --num-layers 3 --vocab-size 63 --moe-shared-expert-intermediate-
 def source(tmp_path_factory):
     """The weights after two steps, and the steps that follow with a fresh optimizer."""
     root = tmp_path_factory.mktemp("source")
-    pretrain_on(1, f"{MODEL} --save {root} --exit-interval 2")
+    pretrain_on(1, f"{MODEL} --save {root} --exit-interval 2 --no-save-optim")
     tensors = dist_checkpointing.load_plain_tensors(root / "iter_0000002")
     weights = {key: value for key, value in tensors.items() if key.endswith((".weight", ".bias"))}
     weights = {key: value for key, value in weights.items() if not key.startswith("optimizer")}
-    return weights, figures(pretrain_on(1, f"{MODEL} --load {root} --no-load-optim"))
+    return weights, figures(pretrain_on(1, f"{MODEL} --load {root}"))
 
 
 def share(name, whole, rank, size):
@@ -47,6 +49,7 @@ def expert_entries(name, matrices, style):
 
 
 def write_rank_files(root, weights, tp=1, pp=1, ep=1, chunks=1, noop=None, style="sequential", extend=False, **more):
+    flags = more.pop("flags", {})
     slots = [0, 1, 2]
     if noop is not None:
         slots.insert(noop, None)
@@ -75,6 +78,7 @@ def write_rank_files(root, weights, tp=1, pp=1, ep=1, chunks=1, noop=None, style
             **{"tensor_model_parallel_size": tp, "pipeline_model_parallel_size": pp, "expert_model_parallel_size": ep},
             **{"num_layers": len(slots), "noop_layers": None if noop is None else str(noop), "num_experts": 4},
             **{"swiglu": True, "moe_tp_extend_ep": extend, "consumed_train_samples": 16, "num_attention_heads": 4},
+            **flags,
         )
         state |= {"iteration": 2, "checkpoint_version": 3.0, "rng_state": [{"np": np.random.get_state()}], **more}
         folder = root / "iter_0000002" / (f"mp_rank_{t:02d}" + f"_{p:03d}" * (pp > 1) + f"_{e:03d}" * (ep > 1))
@@ -113,6 +117,42 @@ def test_rank_files_that_are_lacking_damaged_or_of_another_model_are_refused(sou
     assert f"{file} cannot be used: it fails its checksum" in refusal_on(2, flags)
     file.unlink()
     assert "expert rank 1" in refusal_on(1, flags)
+
+
+def test_maths_that_we_lack_is_refused_by_name(source, tmp_path):
+    names = ["rotary_interleaved", "apply_layernorm_1p", "squared_relu", "geglu", "sliding_window"]
+    flags = dict.fromkeys([*names, "apply_residual_connection_post_layernorm"], True) | {"window_size": (4, 0)}
+    write_rank_files(tmp_path / "on", source[0], flags=flags)
+    message = refusal_on(1, f"{MODEL} --load {tmp_path}/on --finetune")
+    assert all(f"--{name.replace('_', '-')}," in message for name in flags)
+    write_rank_files(tmp_path / "off", source[0], flags=dict.fromkeys(flags, False))
+    assert "loaded the weights" in pretrain_on(1, f"{MODEL} --load {tmp_path}/off --train-iters 0")
+
+
+def test_megatrons_rope_scaling_is_llama3s(source, tmp_path):
+    write_rank_files(tmp_path, source[0], flags={"use_rope_scaling": True, "rope_scaling_factor": 32.0})
+    flags = f"{MODEL} --load {tmp_path} --train-iters 0"
+    assert "--rope-scaling-type is not given, but was llama3" in refusal_on(1, flags)
+    assert "is 8.0, but was 32.0" in refusal_on(1, f"{flags} --rope-scaling-type llama3")
+    assert "loaded the weights" in pretrain_on(1, f"{flags} --rope-scaling-type llama3 --rope-scaling-factor 32")
+
+
+def test_a_run_without_steps_saves_what_it_loaded_as_convert_advises(source, tmp_path):
+    write_rank_files(tmp_path / "theirs", source[0])
+    with pytest.raises(CheckpointError, match="--train-iters 0 --load"):
+        StoredModel(tmp_path / "theirs/iter_0000002")
+    flags = f"{MODEL} --load {tmp_path}/theirs --save {tmp_path}/ours"
+    pretrain_on(2, f"{flags} --train-iters 0 --use-distributed-optimizer")
+    stored = StoredModel(tmp_path / "ours/iter_0000002")
+    torch.testing.assert_close({key: stored.read(key) for key in stored.weights}, source[0], rtol=0, atol=0)
+    assert "saved the checkpoint" not in pretrain_on(1, f"{flags} --train-iters 0")
+    assert figures(pretrain_on(1, flags)) == pytest.approx(source[1], rel=1e-4)
+
+
+def test_no_load_optim_leaves_out_megatrons_schedule(source, tmp_path):
+    write_rank_files(tmp_path, source[0])
+    log = pretrain_on(1, f"{MODEL} --load {tmp_path} --no-load-optim --train-iters 3")
+    assert "schedule starts again" in log and figures(log)[3, "learning rate"] == 1e-2
 
 
 def test_no_code_runs_from_a_rank_file(source, tmp_path):

@@ -91,6 +91,14 @@ def test_a_run_from_a_folder_exports_that_folder_again(saved, tmp_path):
     assert hugging_face.read_assets(back) == hugging_face.read_assets(original)
 
 
+def test_the_config_names_the_dtype_that_the_run_trained_in(tmp_path):
+    random_model("qwen2").bfloat16().save_pretrained(tmp_path / "original")
+    run = "--seq-length 16 --micro-batch-size 2 --train-iters 0 --eval-iters 0 --lr 1 --mock-data"
+    run += f" --tokenizer-type NullTokenizer --vocab-size 60 --load {tmp_path}/original --save {tmp_path}/run"
+    pretrain_on(1, run)
+    assert reopened(convert(tmp_path / "run", tmp_path / "out", "hf")).dtype == torch.float32
+
+
 def test_a_run_from_scratch_carries_its_tokenizer(tmp_path):
     tokenizer = " ".join(vocabularies.as_flags(vocabularies.hugging_face(tmp_path)))
     expected = hugging_face.read_assets(tmp_path / "hf")

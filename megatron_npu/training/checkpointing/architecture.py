@@ -21,10 +21,17 @@ _WITH_EXPERTS = (
     *("moe_router_topk_scaling_factor", "moe_router_num_groups", "moe_router_group_topk"),
     *("moe_router_enable_expert_bias", "shared_expert_gate", "moe_apply_probs_on_input"),
 )
-_WITH_ROPE = ("rotary_percent", "rotary_interleaved")
+_WITH_ROPE = ("rotary_percent",)
 # Training for a longer context changes these on purpose.
 _ROPE_REACH = ("rotary_base", "rotary_seq_len_interpolation_factor", "rope_scaling_type")
 _ROPE_SCALING = ("rope_scaling_factor", "original_max_position_embeddings", "low_freq_factor", "high_freq_factor")
+# What Megatron or MindSpeed can compute, and our model cannot.
+_LACKING = (
+    *("rotary_interleaved", "apply_layernorm_1p", "squared_relu", "geglu"),
+    *("apply_residual_connection_post_layernorm", "window_size", "sliding_window"),
+)
+# What Megatron's --use-rope-scaling stands for.
+_LLAMA3 = {"rope_scaling_type": "llama3"} | dict(zip(_ROPE_SCALING, (8.0, 8192, 1.0, 4.0), strict=True))
 _UPSTREAM_NAMES = {"num_experts": "num_moe_experts", "norm_epsilon": "layernorm_epsilon"}
 
 
@@ -56,6 +63,10 @@ def _in_effect(args: argparse.Namespace) -> dict[str, Any]:
         values["num_query_groups"] = values.get("num_query_groups") or 1
     if values.get("use_rotary_position_embeddings"):
         values["position_embedding_type"] = "rope"
+    if values.get("use_rope_scaling") and not values.get("rope_scaling_type"):
+        values |= _LLAMA3 | {"rope_scaling_factor": values.get("rope_scaling_factor") or _LLAMA3["rope_scaling_factor"]}
+    elif "use_rope_scaling" in values:
+        values.setdefault("rope_scaling_type", None)
     if values.get("add_bias_linear"):
         values["add_qkv_bias"] = True
     is_renormalised = values.get("norm_topk_prob") and values.get("moe_router_topk") != 1
@@ -86,13 +97,16 @@ def _differences(stored: dict[str, Any], given: dict[str, Any], names: tuple[str
     return found
 
 
-def check_architecture(stored_args: Any, args: argparse.Namespace, source: str, is_same_run: bool) -> list[str]:
+def check_architecture(
+    stored_args: Any, args: argparse.Namespace, source: str, is_same_run: bool, is_ours: bool = False
+) -> list[str]:
     """Refuse flags that describe another model than the stored one. Returns notes on what --finetune may change."""
     if not isinstance(stored_args, argparse.Namespace):
         return []
     stored, given = _in_effect(stored_args), _in_effect(args)
     fixed: tuple[str, ...] = _ALWAYS
-    tunable: tuple[str, ...] = ("padded_vocab_size",) if is_same_run else ()
+    # Megatron's padding depends on its layout.
+    tunable: tuple[str, ...] = ("padded_vocab_size",) if is_same_run or is_ours else ()
     if stored.get("num_moe_experts") and given["num_moe_experts"]:
         fixed += _WITH_EXPERTS
         fixed = tuple(name for name in fixed if name != "ffn_hidden_size")  # unused, or else shown by the shapes
@@ -100,6 +114,12 @@ def check_architecture(stored_args: Any, args: argparse.Namespace, source: str, 
         fixed += _WITH_ROPE
         tunable += _ROPE_REACH + (_ROPE_SCALING if stored.get("rope_scaling_type") else ())
     problems = [f"{text}for {source}; give that model's flags" for text in _differences(stored, given, fixed)]
+    problems += [
+        f"{source} was trained with --{name.replace('_', '-')}, which is not supported, so its weights would compute "
+        "something else here; load a model without it"
+        for name in _LACKING
+        if stored.get(name) and not given.get(name)  # a user's program may add the flag, and the model for it
+    ]
     changes = [f"{text}for {source}" for text in _differences(stored, given, tunable)]
     if is_same_run or not args.finetune:
         advice = "give that model's flags, or start a new --save from it with --load and --finetune"

@@ -46,6 +46,9 @@ class Checkpointer:
         return {f"model{index}": chunk.sharded_state_dict() for index, chunk in enumerate(self.run.model)}
 
     def save(self) -> None:
+        self._save(self.run.data_position())
+
+    def _save(self, position: dict[str, Any] | None) -> None:
         if self._writer is None:
             return
         run, models = self.run, self._models()
@@ -55,7 +58,7 @@ class Checkpointer:
             "hugging_face_files": self._files,
             "iteration": run.progress.iteration,
             "progress": dataclasses.asdict(run.progress),
-            "data_position": run.data_position(),
+            "data_position": position,
             "opt_param_scheduler": run.scheduler.state_dict(),
         }
         if not self.flags.no_save_optim:
@@ -73,17 +76,17 @@ class Checkpointer:
             self._writer.close()
 
     def load(self) -> None:
-        """Resume from `--save` if it holds a checkpoint, else start from `--load`."""
-        flags, position = self.flags, None
+        """Resume from a checkpoint in `--save`, or else start from `--load`, which is saved if no step is due."""
+        flags, position, is_from_load = self.flags, None, False
         if origin := find_origin(flags):
-            position = self._load_checkpoint(origin)
+            position, is_from_load = self._load_checkpoint(origin), not origin.is_in_save
         elif flags.load and self._is_hugging_face(flags.load):
             self._load_hugging_face(flags.load)
-        elif flags.exit_on_missing_checkpoint or flags.enable_hf2mg_convert:
-            flag = "--enable-hf2mg-convert" if flags.enable_hf2mg_convert else "--exit-on-missing-checkpoint"
+            is_from_load = True
+        elif needs := self._flags_that_need_weights():
             raise CheckpointError(
                 f"--load {flags.load or '(not given)'} has neither a {folders.TRACKER} nor a Hugging Face config.json "
-                f"with weights, and there is no checkpoint in --save; fix the path, or drop {flag}"
+                f"with weights, and there is no checkpoint in --save; fix the path, or drop {needs}"
             )
         elif flags.load:
             print_rank_0(f"--load {flags.load} holds no checkpoint, so training starts from random weights")
@@ -92,6 +95,17 @@ class Checkpointer:
         if self._writer is not None:
             self._choose_files()
             self._writer.continue_from(origin)
+            if is_from_load and self.run.progress.iteration >= self.run.args.train_iters:
+                self._save(position)
+
+    def _flags_that_need_weights(self) -> str:
+        flags = self.flags
+        given = {
+            "--enable-hf2mg-convert": flags.enable_hf2mg_convert,
+            "--exit-on-missing-checkpoint": flags.exit_on_missing_checkpoint,
+            "--finetune": flags.finetune and flags.load,
+        }
+        return " and ".join(flag for flag, is_given in given.items() if is_given)
 
     def _is_hugging_face(self, path: str) -> bool:
         with on_all_ranks(f"read --load {path}"):
@@ -118,28 +132,31 @@ class Checkpointer:
             if not any(name.startswith(("tokenizer", "vocab")) for name in self._files):
                 self._files = hugging_face.assets_for(self.run.args) | self._files
             if flags.enable_mg2hf_convert:
-                hugging_face.check_exportable(self.run.args)
+                hugging_face.check_exportable(self.run.args, self._files)
 
     def _load_checkpoint(self, origin: Origin) -> dict[str, Any] | None:
         """Returns the data position."""
         run, flags, common, folder = self.run, self.flags, origin.common, origin.folder
-        is_ours, is_initial = "progress" in common, not origin.is_resumed
+        is_ours, is_initial = "hugging_face_files" in common, not origin.is_resumed  # a conversion has no progress
         is_from_zero = (is_initial and flags.finetune) or folder.name == folders.RELEASE
-        takes_state = is_ours and not is_from_zero
-        takes_optimizer = takes_state and "optimizer" in common and not (is_initial and flags.no_load_optim)
+        takes_state = "progress" in common and not is_from_zero
+        takes_schedule = not (is_initial and flags.no_load_optim)
+        takes_optimizer = takes_state and takes_schedule and "optimizer" in common
         takes_streams = takes_state and common.get("layout") == _layout() and not (is_initial and flags.no_load_rng)
-        for change in check_architecture(common.get("args"), run.args, f"the checkpoint {folder}", takes_state):
+        source = f"the checkpoint {folder}"
+        for change in check_architecture(common.get("args"), run.args, source, takes_state, is_ours):
             print_rank_0(f"warning: {change}")
         state = self._read(origin, takes_optimizer, takes_streams)
         self._files = common.get("hugging_face_files") or {}
 
         if takes_state:
             run.progress = Progress(**common["progress"])
-            self._resume_schedule(common["opt_param_scheduler"])
+            if takes_schedule:
+                self._resume_schedule(common["opt_param_scheduler"])
             print_rank_0(f"resumed from {folder}, at iteration {run.progress.iteration}")
         else:
             if not is_from_zero:
-                self._take_upstream_progress(common)
+                self._take_upstream_progress(common, takes_schedule)
             print_rank_0(
                 f"loaded the weights of {folder}, and starting at iteration {run.progress.iteration} and sample "
                 f"{run.progress.consumed_train_samples} with a fresh optimizer"
@@ -152,6 +169,8 @@ class Checkpointer:
         if takes_state and not takes_optimizer:
             cause = "--no-load-optim is given" if "optimizer" in common else "the checkpoint has no optimizer state"
             print_rank_0(f"warning: {cause}, so the run goes on with a fresh optimizer")
+        if run.progress.iteration and not takes_schedule:
+            print_rank_0("warning: with --no-load-optim, the learning-rate schedule starts again, warm-up included")
         if takes_streams:
             restore_random_state(state["rng_state"])
         elif run.progress.iteration:
@@ -198,11 +217,12 @@ class Checkpointer:
                 f"the schedule follows the flags, which have changed (steps count samples): {', '.join(changes)}"
             )
 
-    def _take_upstream_progress(self, common: dict[str, Any]) -> None:
+    def _take_upstream_progress(self, common: dict[str, Any], takes_schedule: bool) -> None:
         run, stored = self.run, common.get("args")
         iteration = common["iteration"] if isinstance(common.get("iteration"), int) else 0
         batch = getattr(stored, "global_batch_size", None) or run.args.global_batch_size
         consumed = getattr(stored, "consumed_train_samples", None)
         consumed = iteration * batch if consumed is None else consumed
         run.progress = Progress(iteration, consumed, getattr(stored, "consumed_valid_samples", None) or 0)
-        run.scheduler.load_state_dict({"num_steps": consumed} | (common.get("opt_param_scheduler") or {}))
+        if takes_schedule:
+            run.scheduler.load_state_dict({"num_steps": consumed} | (common.get("opt_param_scheduler") or {}))

@@ -18,6 +18,7 @@ class Origin:
     folder: Path
     common: dict[str, Any]
     is_resumed: bool  # it is this run's own, from --save, and so --finetune and --no-load-* have had their turn
+    is_in_save: bool = False
 
 
 def find_origin(flags: CheckpointFlags) -> Origin | None:
@@ -45,7 +46,9 @@ def _from_save(flags: CheckpointFlags) -> Origin | None:
         else:
             folder = _chosen(flags.save, flags.ckpt_step)
     common = dist_checkpointing.load_common_state_dict(folder)
-    return Origin(folder, common, is_resumed="progress" in common)
+    if flags.load and Path(flags.load).resolve() not in (Path(flags.save).resolve(), folder.resolve()):
+        print_rank_0(f"--load {flags.load} is not used, since --save holds {folder}; to start from it, change --save")
+    return Origin(folder, common, is_resumed="progress" in common, is_in_save=True)
 
 
 def _stored_ckpt_step(folder: Path) -> int | None:

@@ -89,6 +89,8 @@ class CheckpointWriter:
         if ranks.rank() == 0 and (later := [str(n) for n in folders.own_checkpoints(self.root) if n > base]):
             shelf = self.root / folders.SET_ASIDE
             print_rank_0(f"the next save moves the later checkpoints, of iterations {', '.join(later)}, to {shelf}")
+        if self._export is not None and not ranks.gather_on_all(folders.export_folder(self.root, base).exists())[0]:
+            self._start_export(origin.folder, base)
 
     def save(self, state: dict[str, Any], iteration: int) -> None:
         self.wait()
@@ -117,10 +119,25 @@ class CheckpointWriter:
                 self._prune(iteration)
         self._base = iteration
         if self._export is not None:
-            out = folders.export_folder(self.root, iteration)
-            report = functools.partial(print_rank_0, f"exported iteration {iteration} to {out}")
-            export = self._export if ranks.rank() == 0 else None
-            self._queue.schedule_async_request(AsyncRequest(export, (folder, out), [report]))
+            self._start_export(folder, iteration)
+
+    def _start_export(self, folder: Path, iteration: int) -> None:
+        out = folders.export_folder(self.root, iteration)
+        outcome = f"exported iteration {iteration} to {out}"
+
+        def export() -> None:
+            nonlocal outcome
+            assert self._export is not None
+            try:
+                self._export(folder, out)
+            except Exception as error:  # the checkpoint is safe, and the run is worth more than a copy of it
+                outcome = (
+                    f"warning: iteration {iteration} was not exported: {error}\n"
+                    f"To try again: megatron-npu convert --load-dir {folder} --save-dir {out} --to hf"
+                )
+
+        request = AsyncRequest(export if ranks.rank() == 0 else None, (), [lambda: print_rank_0(outcome)])
+        self._queue.schedule_async_request(request)
 
     def _prune(self, iteration: int) -> None:
         try:

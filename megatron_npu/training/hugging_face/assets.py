@@ -1,8 +1,10 @@
 """The small files that travel with a model: its config, tokenizer, chat template and generation config."""
 
 import argparse
+import atexit
 import fnmatch
 import os
+import shutil
 import tempfile
 from collections.abc import Iterable, Mapping
 from pathlib import Path
@@ -68,6 +70,20 @@ def write_assets(files: Mapping[str, bytes], folder: Path) -> None:
             raise CheckpointError(f"the checkpoint carries a file named {name!r}, which is no part of a model")
         (folder / name).parent.mkdir(exist_ok=True)
         (folder / name).write_bytes(content)
+
+
+def use_tokenizer(args: argparse.Namespace, folder: str | Path) -> None:
+    args.tokenizer_type = "HuggingFaceTokenizer"
+    args.tokenizer_model = args.tokenizer_model or args.tokenizer_name_or_path or str(folder)
+
+
+def restore_tokenizer(args: argparse.Namespace, files: Mapping[str, bytes]) -> None:
+    """Unless `args` chooses a tokenizer, point it at a copy of the one in `files`, which lasts as the process does."""
+    if args.tokenizer_type is None and any(name in files for name in _VOCABULARIES):
+        folder = Path(tempfile.mkdtemp(prefix="tokenizer_"))
+        atexit.register(shutil.rmtree, folder, ignore_errors=True)
+        write_assets(files, folder)
+        use_tokenizer(args, folder)
 
 
 def carried_tokenizer(args: argparse.Namespace, files: Mapping[str, bytes]) -> MegatronTokenizer:

@@ -127,16 +127,33 @@ def _as_typed(args: argparse.Namespace, name: str) -> str:
 def apply_model_flags(args: argparse.Namespace, given: set[str]) -> None:
     """Fill the model flags from the folder `args.load`. `given` names the options that the user typed, which stay."""
     model = ModelConfig.of_folder(args.load)
-    options, noops = dict(model.options), getattr(args, "noop_layers", None) or ()
+    _fill(args, model.options, given)
+    raise_config_problems(model.contradictions(args, given))
+    if getattr(args, "tokenizer_type", None) is None and assets.has_tokenizer(args.load):
+        assets.use_tokenizer(args, args.load)
+
+
+def restore_model_flags(args: argparse.Namespace, stored: argparse.Namespace, given: set[str]) -> None:
+    """As `apply_model_flags`, from the flags of a run or conversion that had it applied. Loading checks `given`."""
+    architecture = Architecture.of(stored)
+    names = {name for name, value in vars(architecture).items() if value is not None}
+    names |= {*stored.hugging_face_options, "norm_topk_prob"}
+    options = {name: value for name, value in vars(stored).items() if name in names}
+    options["num_layers"] = architecture.num_layers  # no-op layers belong to the layout, which may change
+    if pattern := architecture.moe_layer_freq:
+        options["moe_layer_freq"] = 1 if all(pattern) else pattern
+    _fill(args, options, given)
+
+
+def _fill(args: argparse.Namespace, options: dict[str, Any], given: set[str]) -> None:
+    """`options` describe the model without no-op layers. Checkpoints keep the list of their names."""
+    options, noops = dict(options), getattr(args, "noop_layers", None) or ()
     options["num_layers"] += len(set(noops))
     if isinstance(options.get("moe_layer_freq"), list):
         kinds = iter(options["moe_layer_freq"])
         options["moe_layer_freq"] = [0 if slot in noops else next(kinds, 0) for slot in range(options["num_layers"])]
     vars(args).update({name: value for name, value in options.items() if name not in given})
-    raise_config_problems(model.contradictions(args, given))
-    if getattr(args, "tokenizer_type", None) is None and assets.has_tokenizer(args.load):
-        args.tokenizer_type = "HuggingFaceTokenizer"
-        args.tokenizer_model = args.tokenizer_model or args.tokenizer_name_or_path or str(args.load)
+    args.hugging_face_options = sorted(options)
 
 
 def _describe(family: Family, args: argparse.Namespace) -> Config:
@@ -192,6 +209,8 @@ def config_for(args: argparse.Namespace, carried: ModelConfig | None = None) -> 
     return nearest
 
 
-def check_exportable(args: argparse.Namespace) -> None:
-    """Raises now what an export of this run's checkpoints would."""
-    config_for(argparse.Namespace(**vars(args) | {"padded_vocab_size": args.padded_vocab_size or 1}))
+def check_exportable(args: argparse.Namespace, files: dict[str, bytes] | None = None) -> None:
+    """Raises now what an export of this run's checkpoints would, if they carry `files`."""
+    text = (files or {}).get(assets.CONFIG)
+    carried = ModelConfig.parse(text, "the config.json to export (--hf-cfg-dir sets it)") if text else None
+    config_for(argparse.Namespace(**vars(args) | {"padded_vocab_size": args.padded_vocab_size or 1}), carried)

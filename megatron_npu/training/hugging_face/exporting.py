@@ -55,16 +55,21 @@ def _config_and_files(stored: StoredModel) -> tuple[ModelConfig, dict[str, bytes
     text = stored.files.get(assets.CONFIG)
     carried = ModelConfig.parse(text, f"the config.json in {stored.folder}") if text else None
     model = config_for(stored.args, carried)
-    if carried and model.config == carried.config:
-        return model, stored.files
     config = model.config if carried and model.family is carried.family else model.config | _run_facts(stored)
+    if stored.is_from_run:  # transformers casts the weights to the config's dtype
+        config = config | {key: _dtype_name(stored) for key in ("dtype", "torch_dtype") if config.get(key)}
+    if carried and config == carried.config:
+        return model, stored.files
     return model, stored.files | {assets.CONFIG: (json.dumps(config, indent=2, sort_keys=True) + "\n").encode()}
+
+
+def _dtype_name(stored: StoredModel) -> str:
+    return str(stored.dtype).removeprefix("torch.")
 
 
 def _run_facts(stored: StoredModel) -> Config:
     """What a new config says besides the architecture. Without a token's id, transformers would assume its own."""
-    dtype = str(next(iter(stored.weights.values())).dtype).removeprefix("torch.")
-    facts: Config = {"torch_dtype": dtype, "bos_token_id": None, "eos_token_id": None}
+    facts: Config = {"torch_dtype": _dtype_name(stored), "bos_token_id": None, "eos_token_id": None}
     with contextlib.suppress(UserError):  # the weights are worth having even if the tokenizer has gone
         facts["eos_token_id"] = assets.carried_tokenizer(stored.args, stored.files).eod
     return facts

@@ -1,6 +1,7 @@
 """One of our checkpoints, read a tensor at a time by one process, with no collective."""
 
 import argparse
+import math
 from pathlib import Path
 
 import torch
@@ -22,11 +23,12 @@ class StoredModel:
         common = {} if opened is None or opened.is_upstream else opened.read_common()
         if opened is None or not isinstance(common.get("args"), argparse.Namespace):
             raise CheckpointError(
-                f"{folder} does not hold the flags of a megatron_npu run. Give it to `pretrain` as --load, with its "
-                "model flags, and use the checkpoint that this saves."
+                f"{folder} does not hold the flags of a megatron_npu run. Run `pretrain` with its model flags and "
+                f"`--train-iters 0 --load {folder} --save NEW`, and use NEW."
             )
         self.args: argparse.Namespace = common["args"]
         self.files: dict[str, bytes] = common.get("hugging_face_files") or {}
+        self.is_from_run = "progress" in common  # and not a conversion, whose tensors are the original ones
         self._reader = Reader(opened)
         self.weights = {key: each for key, each in self._reader.tensors.items() if not key.startswith("optimizer.")}
         if ema and not any(key.startswith(EMA_PREFIX) for key in self._reader.tensors):
@@ -34,6 +36,11 @@ class StoredModel:
                 f"{folder} holds no EMA weights. Drop --ema, or train with --optimizer-selection fused_ema_adamw "
                 "and save the optimizer."
             )
+
+    @property
+    def dtype(self) -> torch.dtype:
+        """That of the largest weight, since routers and buffers may be kept in float32."""
+        return max(self.weights.values(), key=lambda weight: math.prod(weight.shape)).dtype
 
     def name_of(self, key: str) -> str:
         """Where a weight is stored. Buffers and frozen weights have no average, and come as they are."""
