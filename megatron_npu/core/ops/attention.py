@@ -1,6 +1,7 @@
 """Scaled dot-product attention that keeps no sequence x sequence tensor for backward."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -8,15 +9,32 @@ from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
 from megatron_npu.core.ops.matmul import widen_if_slow
-from megatron_npu.core.ops.short_attention import LONGEST, SHORTEST, short_causal_attention
+
+# torch's CPU kernel skips hidden keys only in tiles of 512, so up to here it does far more than the causal half.
+_SHORT_SEQUENCE = 1024
+_QUERY_BLOCK = 128
+
+
+def _causal_in_blocks(query: Tensor, key: Tensor, value: Tensor, **options: Any) -> Tensor:
+    """Each block of queries meets only the keys up to its end. Takes [b, heads, s, d], and gives [s, b, heads, d]."""
+    length, parts, end = query.shape[2], [], 0
+    hidden = query.new_full((_QUERY_BLOCK, length + _QUERY_BLOCK), -torch.inf).triu_(length + 1)
+    for block in query.split(_QUERY_BLOCK, 2):
+        start, end = end, end + block.shape[2]
+        mask = hidden[: end - start, length - start : length - start + end]
+        context = F.scaled_dot_product_attention(block, key[:, :, :end], value[:, :, :end], mask, **options)
+        parts.append(context.permute(2, 0, 1, 3))
+    return torch.cat(parts)
 
 
 def _attend(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, causal: bool, scale: float, dropout: float) -> Tensor:
     query, key, value = (widen_if_slow(tensor).permute(1, 2, 0, 3) for tensor in (q, k, v))
-    visible, is_grouped = None if mask is None else ~mask, q.shape[2] != k.shape[2]
-    context = F.scaled_dot_product_attention(
-        query, key, value, visible, dropout, causal and mask is None, scale=scale, enable_gqa=is_grouped
-    )
+    options: dict[str, Any] = {"dropout_p": dropout, "scale": scale, "enable_gqa": q.shape[2] != k.shape[2]}
+    causal = causal and mask is None
+    if causal and q.is_cpu and 2 * _QUERY_BLOCK < len(q) == len(k) <= _SHORT_SEQUENCE:
+        return _causal_in_blocks(query, key, value, **options).to(q.dtype)
+    visible = None if mask is None else ~mask
+    context = F.scaled_dot_product_attention(query, key, value, visible, is_causal=causal, **options)
     return context.permute(2, 0, 1, 3).to(q.dtype)
 
 
@@ -46,9 +64,6 @@ def attention(
         if len(query) > 1:
             future = query.new_ones(len(query), len(key), dtype=torch.bool).triu_(len(key) - len(query) + 1)
             mask = future if mask is None else mask | future
-    is_short = query.is_cpu and SHORTEST <= len(query) <= LONGEST
-    if is_short and causal and mask is None and not dropout and (wide := widen_if_slow(query)).dtype == torch.float32:
-        return short_causal_attention(wide, key.float(), value.float(), scale).to(query.dtype)
     # torch keeps a float copy of a mask, and the scores when it has no fused kernel. Attend again rather than that.
     keeps_a_square = mask is not None or (query.is_cpu and (dropout > 0 or query.shape[-1] != value.shape[-1]))
     if keeps_a_square and any(tensor.requires_grad for tensor in (query, key, value)):
