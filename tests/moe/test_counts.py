@@ -2,11 +2,11 @@
 
 import gc
 import re
+import time
 
 import pytest
 import torch
 
-from megatron_npu.core import parallel_state
 from megatron_npu.core.distributed import DistributedDataParallel, DistributedDataParallelConfig
 from megatron_npu.core.transformer.moe.moe_layer import MoELayer
 from tests.counting import kept_for_backward, watching
@@ -80,7 +80,6 @@ def bytes_kept(settings):
     """Those that autograd is given, and those of all float tensors that the pass leaves alive."""
 
     def alive():
-        torch.distributed.barrier(parallel_state.get_expert_model_parallel_group())  # gloo lets go of its messages
         gc.collect()
         tensors = (item for item in gc.get_objects() if type(item) is torch.Tensor and item.is_floating_point())
         # Holding the storages keeps their addresses from being used again.
@@ -90,9 +89,12 @@ def bytes_kept(settings):
     x, before = tokens(), alive()
     with kept_for_backward(layer) as kept:
         output, _ = layer(x)
-    held = sum(storage.nbytes() for address, storage in alive().items() if address not in before)
+    held = []
+    for _ in range(4):  # gloo's threads let go of a finished message only once they get the interpreter's lock
+        time.sleep(0.05)
+        held.append(sum(storage.nbytes() for address, storage in alive().items() if address not in before))
     del output
-    return sum(kept.values()), held
+    return sum(kept.values()), min(held)
 
 
 @pytest.mark.parametrize(("level", "floats"), [("disable", HIDDEN + 2 * WIDTH), ("level0", 2 * WIDTH), ("level1", 0)])
