@@ -8,6 +8,8 @@ from megatron_npu.core.rules import Condition, Excludes, Implies, Requires, Rule
 from megatron_npu.errors import ConfigError
 from megatron_npu.options import option
 
+BalancingType = Literal["aux_loss", "seq_aux_loss", "none"]
+
 
 def whole_numbers(text: str) -> tuple[int, ...]:
     """Read `0,7`."""
@@ -26,6 +28,11 @@ class FeatureConfig:
     gemm_gradient_accumulation_fusion: bool = option(
         False, "Add the experts' weight gradients straight into the fp32 main_grad.", level=1
     )
+    use_flash_attn: bool = option(False, "On an NPU, run attention in Ascend's fused kernel.", level=1)
+    use_fused_rmsnorm: bool = option(False, "On an NPU, run RMSNorm in Ascend's fused kernel.", level=1)
+    use_fused_swiglu: bool = option(False, "On an NPU, run SwiGLU in Ascend's fused kernel.", level=1)
+    use_fused_rotary_pos_emb: bool = option(False, "On an NPU, run RoPE in Ascend's fused kernel.", level=1)
+    use_ascend_mc2: bool = option(False, "Fuse the dense TP linears' matmuls with their collectives.", level=2)
     moe_alltoall_overlap_comm: bool = option(False, "Hide the MoE all-to-all behind the experts' compute.", level=2)
     moe_overlap_groups: int | None = option(
         None, "Pieces in which the overlap sends a layer's rows. Default: from the message size.", least=1, level=2
@@ -66,7 +73,6 @@ class FeatureConfig:
     schedules_method: Literal["dualpipev"] | None = option(None, "The pipeline runs 1F1B.", inert=True)
     moe_permutation_async_comm: bool = option(False, "The dispatchers' transfers are always asynchronous.", inert=True)
     moe_allgather_overlap_comm: bool = option(False, "Only the all-to-all dispatchers overlap.", inert=True)
-    use_ascend_mc2: bool = option(False, "Collectives and matmuls run as separate kernels.", inert=True)
 
     @property
     def fuses_ops(self) -> bool:

@@ -1,20 +1,16 @@
 """From the command line to checked settings, before any process group exists."""
 
 import argparse
-import dataclasses
-import warnings
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 
 from megatron_npu.core.distributed import DistributedDataParallelConfig
 from megatron_npu.core.features import FeatureConfig
 from megatron_npu.core.optimizer import OptimizerConfig
 from megatron_npu.core.pipeline_parallel.orders import Schedule
 from megatron_npu.core.topology import Topology, divisibility_problems
-from megatron_npu.core.transformer.transformer_config import TransformerConfig
 from megatron_npu.errors import ConfigError, raise_config_problems
 from megatron_npu.options import (
     FlagParser,
@@ -29,6 +25,8 @@ from megatron_npu.options import (
 from megatron_npu.training import flags, hugging_face
 from megatron_npu.training.checkpoint_flags import CheckpointFlags
 from megatron_npu.training.checkpointing.stored_flags import apply_stored_flags
+from megatron_npu.training.model_flags import MODEL_OPTION_GROUPS, check_model
+from megatron_npu.training.model_flags import core_transformer_config_from_args as core_transformer_config_from_args
 from megatron_npu.training.model_setup import check_optimizer_flags
 from megatron_npu.training.schedule import build_scheduler
 from megatron_npu.training.tokenizer import TokenizerConfig
@@ -36,8 +34,7 @@ from megatron_npu.training.tokenizer import TokenizerConfig
 ExtraArgsProvider = Callable[[argparse.ArgumentParser], argparse.ArgumentParser]
 
 OPTION_GROUPS: dict[type, str] = {
-    TransformerConfig: "transformer and layout",
-    flags.ModelFlags: "language model",
+    **MODEL_OPTION_GROUPS,
     FeatureConfig: "features",
     flags.RunFlags: "run",
     OptimizerConfig: "optimizer",
@@ -60,7 +57,6 @@ _REFUSED = {
     "--lr-decay-samples": "--lr-decay-iters",
     "--lr-warmup-samples": "--lr-warmup-iters",
     "--rampup-batch-size": "a fixed --global-batch-size",
-    "--multi-latent-attention": "--group-query-attention",
 }
 # Megatron's names for these on `args`.
 _ALIASES = {"num_experts": "num_moe_experts", "norm_epsilon": "layernorm_epsilon"}
@@ -98,20 +94,6 @@ def inert_flags(args: argparse.Namespace) -> list[str]:
     return [flags_of(field)[0] for field, spec in options if spec.inert and getattr(args, field.name) != field.default]
 
 
-def core_transformer_config_from_args(args: argparse.Namespace, config_class: type | None = None) -> TransformerConfig:
-    """Fields that a subclass adds are taken from `args` too."""
-    config_class = config_class or TransformerConfig
-    values = {field.name: getattr(args, field.name) for field in dataclasses.fields(config_class) if field.name in args}
-    values.update(
-        features=from_flags(FeatureConfig, args, pipeline_tensor_shapes=getattr(args, "pipeline_tensor_shapes", None)),
-        num_query_groups=(args.num_query_groups or 1) if args.group_query_attention else None,
-        gated_linear_unit=args.swiglu,
-        activation_func=F.silu if args.swiglu else F.gelu,
-        pipeline_dtype=args.params_dtype,
-    )
-    return config_class(**values)
-
-
 def topology_from_args(args: argparse.Namespace) -> Topology:
     return Topology(
         args.world_size,
@@ -138,7 +120,7 @@ def validate_args(args: argparse.Namespace, world_size: int) -> None:
     for check in (
         _check_virtual_stages,
         _check_layout,
-        _check_model,
+        check_model,
         _check_schedule,
         check_optimizer_flags,
         _check_checkpoints,
@@ -208,27 +190,6 @@ def _check_layout(args: argparse.Namespace) -> None:
     args.num_microbatches = args.global_batch_size // per_round
     chunks, group_size = args.virtual_pipeline_model_parallel_size or 1, args.microbatch_group_size_per_vp_stage
     Schedule(args.pipeline_model_parallel_size, args.num_microbatches, chunks, group_size)  # checks the count
-
-
-def _check_model(args: argparse.Namespace) -> None:
-    if args.rope_scaling_type and not args.low_freq_factor < args.high_freq_factor:
-        raise ConfigError(f"--high-freq-factor must be above --low-freq-factor {args.low_freq_factor}; raise it")
-    if args.context_parallel_size > 1 and args.context_parallel_algo != "ulysses_cp_algo":
-        args.notices.append(f"--context-parallel-algo {args.context_parallel_algo} runs as Ulysses, with equal results")
-    if args.num_query_groups and not args.group_query_attention:
-        args.notices.append("--num-query-groups does nothing without --group-query-attention")
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        warnings.filterwarnings("ignore", "--optimization-level")  # told below, with the features of other configs
-        config = core_transformer_config_from_args(args)
-    # Start-up tells of a rule's warning once. With its consequence on `args`, later configs have none to give.
-    args.notices += [str(warning.message) for warning in caught]
-    for name in ("moe_shared_expert_overlap", "kv_channels", "moe_ffn_hidden_size", "expert_tensor_parallel_size"):
-        setattr(args, name, getattr(config, name))
-    if args.position_embedding_type == "rope" and (width := int(config.kv_channels * args.rotary_percent)) % 2:
-        raise ConfigError(
-            f"RoPE turns pairs of channels, but would get {width}; change --kv-channels or --rotary-percent"
-        )
 
 
 def _check_schedule(args: argparse.Namespace) -> None:

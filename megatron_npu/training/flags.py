@@ -4,31 +4,7 @@ import dataclasses
 from typing import Literal
 
 from megatron_npu.options import option
-
-
-@dataclasses.dataclass
-class ModelFlags:
-    seq_length: int | None = option(None, "Tokens in a sample.", least=1)
-    max_position_embeddings: int | None = option(None, "The longest sequence. Default: --seq-length.", least=1)
-    position_embedding_type: Literal["learned_absolute", "rope", "none"] = option("learned_absolute", "Positions.")
-    use_rotary_position_embeddings: bool = option(False, "The same as --position-embedding-type rope.")
-    rotary_base: float = option(10000, "RoPE frequency j is base^(-2j/d).", above=0)
-    rotary_percent: float = option(1.0, "The share of each head's channels that RoPE turns.", least=0, most=1)
-    rotary_seq_len_interpolation_factor: float | None = option(None, "Divides the positions of RoPE.", above=0)
-    rope_scaling_type: Literal["llama3"] | None = option(None, "Slow RoPE's low frequencies, for longer sequences.")
-    rope_scaling_factor: float = option(8.0, "Divides those frequencies.", above=0)
-    original_max_position_embeddings: float = option(8192, "The longest sequence before that scaling, L.", above=0)
-    low_freq_factor: float = option(1.0, "Wavelengths above L over this are scaled in full.", above=0)
-    high_freq_factor: float = option(4.0, "Wavelengths below L over this are kept.", above=0)
-    group_query_attention: bool = option(False, "Make --num-query-groups count.")
-    swiglu: bool = option(False, "A gated SiLU in each MLP, instead of GELU.")
-    untie_embeddings_and_output_weights: bool = option(False, "Give the output layer a matrix of its own.")
-    make_vocab_size_divisible_by: int = option(128, "Round the vocabulary up to a multiple of this.", least=1)
-    padded_vocab_size: int | None = option(None, "Rows of the embedding, instead of that rounding.", least=1)
-    gradient_accumulation_fusion: bool = option(True, "Do not add dense gradients straight into main_grad.", level=1)
-    num_layers_per_virtual_pipeline_stage: int | None = option(None, "Interleave stages of this many layers.", least=1)
-    num_virtual_stages_per_pipeline_rank: int | None = option(None, "Or interleave this many stages a rank.", least=1)
-    recompute_activations: bool = option(False, "The same as --recompute-granularity selective.")
+from megatron_npu.training.model_flags import ModelFlags as ModelFlags
 
 
 @dataclasses.dataclass
@@ -99,10 +75,6 @@ class InertFlags:
 
     use_mcore_models: bool = option(False, "There is one model.", inert=True)
     transformer_impl: Literal["local", "transformer_engine"] | None = option(None, "There is one.", inert=True)
-    use_flash_attn: bool = option(False, "Attention is always fused.", inert=True)
-    use_fused_rmsnorm: bool = option(False, "RMSNorm is always one op.", inert=True)
-    use_fused_swiglu: bool = option(False, "SwiGLU is always one op.", inert=True)
-    use_fused_rotary_pos_emb: bool = option(False, "RoPE is always one op.", inert=True)
     bias_gelu_fusion: bool = option(True, "Bias and GELU are separate ops.", inert=True)
     bias_swiglu_fusion: bool = option(True, "Bias and SwiGLU are separate ops.", inert=True)
     create_attention_mask_in_dataloader: bool = option(True, "A mask is made only when it is needed.", inert=True)

@@ -9,7 +9,7 @@ from typing import Literal
 import torch.nn.functional as F
 from torch import Tensor
 
-from megatron_npu.core.features import FeatureConfig, apply_rules
+from megatron_npu.core.features import BalancingType, FeatureConfig, apply_rules
 from megatron_npu.core.model_parallel_config import ModelParallelConfig
 from megatron_npu.core.sharding import Initializer
 from megatron_npu.core.topology import divisibility_problems
@@ -97,6 +97,12 @@ class TransformerConfig(ModelParallelConfig, UnbuiltFields, KernelHints):
         least=1,
     )
     moe_grouped_gemm: bool = option(False, "Run all local experts in one grouped matmul per projection.")
+    moe_permute_fusion: bool = option(
+        False,
+        "On an NPU, order tokens by expert and back in Ascend's fused kernels.",
+        flags=["--moe-permute-fusion", "--use-fused-moe-token-permute-and-unpermute"],
+        level=1,
+    )
     moe_token_dispatcher_type: Literal["allgather", "alltoall", "alltoall_seq"] = option(
         "allgather", "How tokens reach their experts."
     )
@@ -111,7 +117,7 @@ class TransformerConfig(ModelParallelConfig, UnbuiltFields, KernelHints):
     moe_router_dtype: Literal["fp32", "fp64"] | None = option(None, "Precision of the router. Default: the model's.")
     moe_router_enable_expert_bias: bool = option(False, "Balance the load by a bias on the choice of experts.")
     moe_router_bias_update_rate: float = option(1e-3, "The step of that bias.", least=0)
-    moe_router_load_balancing_type: Literal["aux_loss", "seq_aux_loss", "none"] = option(
+    moe_router_load_balancing_type: BalancingType = option(
         "aux_loss", "Balance each micro-batch, each sequence, or nothing."
     )
     moe_aux_loss_coeff: float = option(0.0, "Weight of the balance loss.", least=0)
@@ -127,7 +133,6 @@ class TransformerConfig(ModelParallelConfig, UnbuiltFields, KernelHints):
     masked_softmax_fusion: bool = option(True, "Attention is always fused.", inert=True)
     bias_dropout_fusion: bool = option(True, "Bias and dropout are separate ops.", inert=True)
     apply_rope_fusion: bool = option(True, "RoPE is always one op.", flags=["--no-rope-fusion"], inert=True)
-    moe_permute_fusion: bool = option(False, "The permutation is always one op.", inert=True)
     moe_use_legacy_grouped_gemm: bool = option(False, "There is one GroupedMLP.", inert=True)
 
     features: FeatureConfig = dataclasses.field(default_factory=FeatureConfig)

@@ -7,7 +7,7 @@ from typing import Any
 from megatron_npu.core.features import FeatureConfig
 from megatron_npu.core.transformer.transformer_config import TransformerConfig
 from megatron_npu.options import flags_of, options_of
-from megatron_npu.training.flags import ModelFlags
+from megatron_npu.training.model_flags import ModelFlags
 
 OPTIONS = {
     field.name: field for group in (TransformerConfig, ModelFlags, FeatureConfig) for field, _ in options_of(group)
