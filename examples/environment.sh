@@ -14,7 +14,7 @@ has_modules() {
 }
 
 # shellcheck disable=SC2206
-needed=(megatron_npu torch numpy sentencepiece tiktoken safetensors tqdm ${NEEDED_MODULES:-})
+needed=(megatron_npu torch numpy sentencepiece tiktoken safetensors tqdm yaml ${NEEDED_MODULES:-})
 if has_modules "$BASE_PYTHON" "${needed[@]}" && [[ -z ${ALWAYS_VENV:-} ]]; then
     PYTHON=$BASE_PYTHON
 else

@@ -13,7 +13,12 @@ COMMANDS = {
     "preprocess": "tokenize text into .bin and .idx files",
     "convert": "turn a checkpoint into a Hugging Face folder, or back",
     "generate": "sample text from a checkpoint",
+    "plan": "check a launch, and size its memory and traffic, with no device",
+    "verify": "shrink a launch, and compare its gradients with a serial run's",
+    "fsdp2": "train a Hugging Face model as it is, from a YAML file",
+    "doctor": "check the installation, each kernel and each collective",
     "bench": "measure speed on this machine",
+    "upstream": "compare with a Megatron tree, or port a project's imports",
 }
 
 
