@@ -12,8 +12,8 @@ from hypothesis import strategies as st
 
 from megatron_npu.core.datasets.indexed_dataset import IndexedDataset
 from megatron_npu.errors import DataError
-from megatron_npu.tools import records
 from megatron_npu.tools.preprocess import main
+from megatron_npu.training.preprocessing import records
 from megatron_npu.training.tokenizer import TokenizerConfig, build_tokenizer
 from tests.data.corpora import build, random_documents, read_corpus
 from tests.data.vocabularies import TEXTS, as_flags, hugging_face, sentence_piece, tiktoken_file

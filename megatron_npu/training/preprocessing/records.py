@@ -1,0 +1,244 @@
+"""Streams the records of raw corpus files: JSON lines and arrays, plain text, parquet, gzip, and folders of them."""
+
+import codecs
+import gzip
+import importlib
+import io
+import itertools
+import json
+import logging
+import os
+import re
+import zlib
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from typing import IO, Any, NamedTuple, NoReturn
+
+from megatron_npu.errors import ConfigError, DataError
+
+logger = logging.getLogger(__name__)
+
+MAX_RECORD_CHARACTERS = 64 * 2**20
+_READ_CHARACTERS = 2**16
+_JSON, _TEXT, _PARQUET = (".jsonl", ".json", ".ndjson"), (".txt", ".text"), (".parquet",)
+_FORMATS = "JSON lines, a JSON array, plain text (.txt) or parquet, in UTF-8, gzipped or not"
+# UTF-32's little-endian mark starts with UTF-16's, so it comes first.
+_BYTE_ORDER_MARKS = {
+    "utf-32": (codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE),
+    "utf-16": (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE),
+}
+_SPACE = re.compile("[\\s\ufeff]*")  # Files joined with `cat` have byte order marks in the middle.
+
+Placed = tuple[str, Any]  # "line 3" or "row 3", and what stands there
+
+
+class Record(NamedTuple):
+    place: str
+    """The file and line, for messages."""
+    texts: list[list[str]]
+    """For each key, the sequences of the document; a string is one sequence."""
+
+
+def find_files(inputs: Sequence[str]) -> list[Path]:
+    """The files named, with each folder replaced by the corpus files under it, in order of name."""
+    files = []
+    for path in map(Path, inputs):
+        if os.path.isdir(path):
+            files += _files_under(path)
+        elif os.path.isfile(path):
+            files.append(path)
+        else:
+            fault = "is not a regular file" if os.path.exists(path) else "does not exist"
+            raise DataError(f"{path} {fault}; give --input a file or a folder of {_FORMATS}")
+    return files
+
+
+def _files_under(folder: Path) -> list[Path]:
+    def refuse(error: OSError) -> NoReturn:
+        raise DataError(f"cannot read {error.filename}: {error.strerror}; check its permissions")
+
+    found = []
+    for parent, folders, names in os.walk(folder, onerror=refuse, followlinks=True):
+        folders[:] = [name for name in folders if not name.startswith(".")]
+        found += [Path(parent, name) for name in names if not name.startswith(".")]
+    files = sorted(path for path in found if _extension(path) in _JSON + _TEXT + _PARQUET)
+    if not files:
+        raise DataError(f"{folder} holds no corpus; put {', '.join(_JSON + _TEXT + _PARQUET)} files in it")
+    if others := sorted(set(found) - set(files)):
+        names_shown = ", ".join(path.name for path in others[:5])
+        logger.warning(f"leaving out {len(others)} files of other kinds in {folder}, such as {names_shown}")
+    return files
+
+
+def _extension(path: Path) -> str:
+    return Path(path.name.lower().removesuffix(".gz")).suffix
+
+
+def read_records(path: Path, keys: Sequence[str], on_progress: Callable[[int], None]) -> Iterator[Record]:
+    """The records of one file. `on_progress` hears, before each, how many of the file's bytes are read."""
+    place = None
+    try:
+        with path.open("rb") as file:
+            for place, value in _read_values(file, path, keys):
+                on_progress(file.tell())
+                yield _make_record(f"{path}, {place}", value, keys)
+    except (EOFError, zlib.error, gzip.BadGzipFile, UnicodeError) as error:
+        raise DataError(
+            f"{path} is truncated or damaged after {place or 'the start'} ({error}); copy the file again"
+        ) from None
+    except OSError as error:
+        raise DataError(f"cannot read {path}: {error.strerror}; check the file and its permissions") from None
+    if place is None:
+        logger.warning(f"{path} holds no records")
+
+
+def _read_values(file: Any, path: Path, keys: Sequence[str]) -> Iterator[Placed]:
+    if file.peek(2).startswith(b"\x1f\x8b"):
+        file = gzip.GzipFile(fileobj=file)
+    head = file.read(4096)
+    file.seek(0)
+    extension = _extension(path)
+    if extension in _PARQUET or (head.startswith(b"PAR1") and extension not in _TEXT):
+        yield from _read_parquet(file, path, keys)
+        return
+    encoding = next((name for name, marks in _BYTE_ORDER_MARKS.items() if head.startswith(marks)), "utf-8-sig")
+    start = head.decode(encoding, errors="ignore").lstrip()
+    # Prose may start with a bracket too, but not with a bracket and a key.
+    is_json = extension in _JSON or re.match(r'(\[\s*)?\{\s*"[^"\n]*"\s*:', start)
+    if not (is_json or extension in (*_TEXT, ".md", "")):
+        raise DataError(f"{path} is in no format that can be read; convert it to {_FORMATS}")
+    if "\0" in start:
+        raise DataError(f"{path} holds NUL bytes, as binary files and UTF-16 do; convert it to {_FORMATS}")
+    # Bad bytes become lone surrogates, so that they are found later, in a record whose line is known.
+    with io.TextIOWrapper(file, encoding, errors="surrogateescape") as text:
+        yield from _JsonScanner(text, path) if is_json else _read_lines(text, path)
+
+
+def _too_long(path: Path, number: int, unit: str = "line") -> DataError:
+    return DataError(f"{path}, {unit} {number}: the record has over {MAX_RECORD_CHARACTERS} characters; split it up")
+
+
+def _read_lines(text: IO[str], path: Path) -> Iterator[Placed]:
+    for number, line in enumerate(iter(lambda: text.readline(MAX_RECORD_CHARACTERS + 1), ""), 1):
+        if len(line := line.removesuffix("\n")) > MAX_RECORD_CHARACTERS:
+            raise _too_long(path, number)
+        if line.strip():
+            yield f"line {number}", line
+
+
+class _JsonScanner:
+    """JSON values one after another, however they are spread over lines. An outermost array gives its items."""
+
+    def __init__(self, text: IO[str], path: Path) -> None:
+        self._text, self._path = text, path
+        self._buffer, self._position, self._line = "", 0, 1
+        self._decode = json.JSONDecoder().raw_decode
+
+    def __iter__(self) -> Iterator[Placed]:
+        while symbol := self._next_symbol():
+            if symbol == "[":
+                yield from self._items()
+            else:
+                yield self._value()
+
+    def _items(self) -> Iterator[Placed]:
+        self._position += 1
+        while (symbol := self._next_symbol()) != "]":
+            if not symbol:
+                self._refuse("the file ends inside an array", "copy it again, or close the array")
+            yield self._value()
+            if (symbol := self._next_symbol()) == ",":
+                self._position += 1
+            elif symbol not in ("]", ""):
+                self._refuse(f"{symbol!r} follows an item of the array", "put a comma between the items")
+        self._position += 1
+
+    def _value(self) -> Placed:
+        while True:
+            try:
+                value, end = self._decode(self._buffer, self._position)
+                break
+            except json.JSONDecodeError as error:
+                # Where the buffer cuts a valid record, the fault is an open string or lies in its last token.
+                if error.msg.startswith("Unterminated string") or len(self._buffer) - error.pos < 16:
+                    if len(self._buffer) - self._position > MAX_RECORD_CHARACTERS:
+                        raise _too_long(self._path, self._line) from None
+                    if self._read_more():
+                        continue
+                self._refuse(f"not valid JSON ({error.msg.removesuffix(' at')})")
+            except (RecursionError, ValueError) as error:
+                self._refuse(f"not readable as JSON ({error})")
+        if end - self._position > MAX_RECORD_CHARACTERS:
+            raise _too_long(self._path, self._line)
+        place = f"line {self._line}"
+        self._move_to(end)
+        return place, value
+
+    def _next_symbol(self) -> str:
+        """Skip white space, and give the next character; at the end of the file, an empty string."""
+        while True:
+            space = _SPACE.match(self._buffer, self._position)
+            assert space is not None
+            self._move_to(space.end())
+            if self._position < len(self._buffer) or not self._read_more():
+                return self._buffer[self._position : self._position + 1]
+
+    def _move_to(self, position: int) -> None:
+        self._line += self._buffer.count("\n", self._position, position)
+        self._position = position
+
+    def _read_more(self) -> bool:
+        rest = self._buffer[self._position :]
+        more = self._text.read(max(_READ_CHARACTERS, len(rest)))  # Doubling keeps a long record linear in time.
+        self._buffer, self._position = rest + more, 0
+        return bool(more)
+
+    def _refuse(self, problem: str, fix: str = "correct or remove the record") -> NoReturn:
+        raise DataError(f"{self._path}, line {self._line}: {problem}; {fix}") from None
+
+
+def _read_parquet(file: IO[bytes], path: Path, keys: Sequence[str]) -> Iterator[Placed]:
+    try:
+        pyarrow, parquet = importlib.import_module("pyarrow"), importlib.import_module("pyarrow.parquet")
+    except ImportError:
+        raise ConfigError(f"reading {path} needs pyarrow; run: pip install 'megatron-npu[hf]'") from None
+    try:
+        table = parquet.ParquetFile(file, buffer_size=2**20, pre_buffer=False)
+        if missing := [key for key in keys if key not in table.schema_arrow.names]:
+            raise DataError(
+                f"{path} has no column {missing[0]!r}; set --json-keys to some of {table.schema_arrow.names}"
+            )
+        batches = table.iter_batches(batch_size=64, columns=list(keys), use_threads=False)
+        for number, row in enumerate(itertools.chain.from_iterable(batch.to_pylist() for batch in batches), 1):
+            if sum(len(value) for value in row.values() if isinstance(value, str)) > MAX_RECORD_CHARACTERS:
+                raise _too_long(path, number, "row")
+            yield f"row {number}", row
+    except (pyarrow.ArrowException, OSError) as error:
+        raise DataError(f"{path} is not an intact parquet file ({error}); copy it again") from None
+
+
+def _make_record(place: str, value: Any, keys: Sequence[str]) -> Record:
+    if isinstance(value, str):
+        if len(keys) > 1:
+            raise DataError(f"{place}: the record is plain text, with no keys; give --json-keys one name")
+        value = {keys[0]: value}
+    if not isinstance(value, dict):
+        raise DataError(f'{place}: the record is {value!r:.40}; write it as an object, like {{"{keys[0]}": "..."}}')
+    texts = []
+    for key in keys:
+        if key not in value:
+            raise DataError(
+                f"{place}: the record has no key {key!r}, only {list(value)!r:.200}; correct it, or set --json-keys"
+            )
+        sequences = value[key] if isinstance(value[key], list) else [value[key]]
+        if not all(isinstance(sequence, str) for sequence in sequences):
+            raise DataError(f"{place}: {key!r} is {value[key]!r:.40}, not text; correct or remove the record")
+        try:
+            "".join(sequences).encode()
+        except UnicodeEncodeError as error:
+            raise DataError(
+                f"{place}: the text is not valid UTF-8 at character {error.start + 1}; "
+                "save the file as UTF-8, or remove the record"
+            ) from None
+        texts.append(sequences)
+    return Record(place, texts)
