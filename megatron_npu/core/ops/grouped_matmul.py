@@ -10,6 +10,7 @@ from torch import Tensor
 
 from megatron_npu.core import device
 from megatron_npu.core.ops.matmul import add_matmul_, matmul
+from megatron_npu.core.ops.npu import grouped_matmul as ascend
 
 _FEW_ROWS = 384
 
@@ -36,11 +37,26 @@ class RowGroups:
         tensor.host_counts = self.counts  # type: ignore[attr-defined]
         return tensor
 
+    def _running_totals(self, dtype: torch.dtype) -> Tensor:
+        ends = torch.tensor(list(itertools.accumulate(self.counts)), dtype=dtype, device="cpu")
+        return device.to_device(ends, self.device)
+
     @functools.cached_property
     def ends(self) -> Tensor:
         """Running totals, on the device."""
-        ends = torch.tensor(list(itertools.accumulate(self.counts)), dtype=torch.int32, device="cpu")
-        return device.to_device(ends, self.device)
+        return self._running_totals(torch.int32)
+
+    @functools.cached_property
+    def wide_ends(self) -> Tensor:
+        """The same in int64, for Ascend's kernels."""
+        return self._running_totals(torch.int64)
+
+    def zero_the_empty_(self, per_expert: Tensor) -> Tensor:
+        """Kernels may leave the [K, N] of an expert without rows unwritten."""
+        if all(self.counts):
+            return per_expert
+        is_empty = device.to_device(torch.tensor([not count for count in self.counts], device="cpu"), self.device)
+        return per_expert.masked_fill_(is_empty[:, None, None], 0)
 
     def occupied(self) -> Iterator[tuple[int, slice]]:
         """Each expert that has rows, and their range."""
@@ -86,8 +102,10 @@ def _in_pairs(rows: Tensor, weights: Tensor, groups: RowGroups) -> Tensor:
     return product
 
 
-def grouped_matmul(rows: Tensor, weights: Tensor, groups: RowGroups) -> Tensor:
+def grouped_matmul(rows: Tensor, weights: Tensor, groups: RowGroups, *, npu_kernel: bool = False) -> Tensor:
     """[rows, K] x [experts, K, N] -> [rows, N]. `weights` may be a transposed view."""
+    if npu_kernel and ascend.takes(rows, weights, weights.shape):
+        return ascend.grouped_matmul(rows, weights, groups.wide_ends)
     if rows.is_cpu and rows.dtype == torch.float32 and torch.get_num_threads() > 1:
         return _in_pairs(rows, weights, groups)
     if _kernel_takes(rows, weights):
@@ -98,7 +116,46 @@ def grouped_matmul(rows: Tensor, weights: Tensor, groups: RowGroups) -> Tensor:
     return product
 
 
-def add_grouped_weight_grad_(total: Tensor, rows: Tensor, grad_output: Tensor, groups: RowGroups) -> None:
-    """total[e] += rows_e.T @ grad_output_e, for a total of [experts, K, N]."""
-    for expert, own in groups.occupied():
-        add_matmul_(total[expert], rows[own].t(), grad_output[own])
+def add_weight_grad_with_torch_(total: Tensor, rows: Tensor, grad_output: Tensor, groups: RowGroups) -> None:
+    """In one call of torch's grouped matmul, which rounds the product to the inputs' dtype."""
+    total.add_(groups.zero_the_empty_(torch.nn.functional.grouped_mm(rows.t(), grad_output, offs=groups.ends)))
+
+
+def _add_weight_grad_on_npu_(total: Tensor, rows: Tensor, grad_output: Tensor, groups: RowGroups) -> None:
+    total, rows, grad_output = ascend.as_stored(total, rows, grad_output)
+    if ascend.accumulates(total, rows):
+        ascend.add_weight_grad_(total, rows, grad_output, groups.wide_ends)
+    else:
+        total.add_(groups.zero_the_empty_(ascend.weight_grad(rows, grad_output, groups.wide_ends)))
+
+
+def add_grouped_weight_grad_(
+    total: Tensor, rows: Tensor, grad_output: Tensor, groups: RowGroups, *, npu_kernel: bool = False
+) -> None:
+    """total[e] += rows_e.T @ grad_output_e, for a total of [experts, K, N], which may be a transposed view."""
+    if npu_kernel and ascend.takes(rows, grad_output, total.shape):
+        _add_weight_grad_on_npu_(total, rows, grad_output, groups)
+    elif rows.is_cuda and total.dtype == rows.dtype and all(_kernel_takes(x, total) for x in (rows, grad_output)):
+        add_weight_grad_with_torch_(total, rows, grad_output, groups)
+    else:
+        for expert, own in groups.occupied():
+            add_matmul_(total[expert], rows[own].t(), grad_output[own])
+
+
+class GroupedProducts:
+    """The three products of a grouped linear layer. A subclass computes them in another number format."""
+
+    npu_kernel = True
+
+    def __init__(self, npu_kernel: bool = True) -> None:
+        self.npu_kernel = npu_kernel
+
+    def forward(self, rows: Tensor, weights: Tensor, groups: RowGroups) -> Tensor:
+        return grouped_matmul(rows, weights, groups, npu_kernel=self.npu_kernel)
+
+    def input_grad(self, grad_output: Tensor, weights: Tensor, groups: RowGroups) -> Tensor:
+        """`weights` is [experts, in, out], as in `forward`."""
+        return grouped_matmul(grad_output, weights.mT, groups, npu_kernel=self.npu_kernel)
+
+    def add_weight_grad_(self, total: Tensor, rows: Tensor, grad_output: Tensor, groups: RowGroups) -> None:
+        add_grouped_weight_grad_(total, rows, grad_output, groups, npu_kernel=self.npu_kernel)

@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from megatron_npu.core import device
+from megatron_npu.core.ops.npu import grouped_matmul as ascend
 
 
 def widen_if_slow(tensor: Tensor) -> Tensor:
@@ -25,6 +26,8 @@ def add_matmul_(total: Tensor, left: Tensor, right: Tensor) -> None:
         total.addmm_(left, right)
     elif total.dtype != torch.float32:
         total.add_(left.float() @ right.float())
+    elif ascend.takes_dense(total, left, right):
+        ascend.add_dense_(total, left, right)
     elif device.has_widening_matmul(left):
         torch.addmm(total, left, right, out_dtype=torch.float32, out=total)
     else:

@@ -3,8 +3,11 @@
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 from torch.autograd.function import once_differentiable
+
+from megatron_npu.core.ops.npu import norm as ascend
 
 
 def at_least_fp32(tensor: Tensor) -> Tensor:
@@ -37,7 +40,12 @@ class _RMSNorm(torch.autograd.Function):
         return grad_x.to(x.dtype), grad_weight.to(weight.dtype), None
 
 
-def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
+def rms_norm(x: Tensor, weight: Tensor, eps: float, *, npu_kernel: bool = False) -> Tensor:
+    if npu_kernel and ascend.takes(x, weight):
+        return ascend.rms_norm(x, weight, eps)
+    # Older versions of torch compose it from plain ops, and so does any for unequal dtypes.
+    if x.is_cuda and x.dtype == weight.dtype and hasattr(torch.ops.aten, "_fused_rms_norm_backward"):
+        return F.rms_norm(x, weight.shape, weight, eps).to(x.dtype)
     return _RMSNorm.apply(x, weight, eps)
 
 

@@ -7,9 +7,15 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
+from megatron_npu.core.ops.npu import swiglu as ascend
 
-def swiglu_backward(grad: Tensor, hidden: Tensor, weights: Tensor | None) -> tuple[Tensor, Tensor | None, Tensor]:
+
+def swiglu_backward(
+    grad: Tensor, hidden: Tensor, weights: Tensor | None, *, npu_kernel: bool = False
+) -> tuple[Tensor, Tensor | None, Tensor]:
     """The gradients of `hidden` and `weights`, and the forward result, which comes almost for free."""
+    if npu_kernel and ascend.takes(hidden):
+        return ascend.swiglu_backward(grad, hidden, weights)
     gate, up = hidden.chunk(2, dim=-1)
     grad_hidden = hidden.new_empty(hidden.shape)
     grad_gate, grad_up = grad_hidden.chunk(2, dim=-1)
@@ -43,6 +49,10 @@ class _SwiGLU(torch.autograd.Function):
         return grad_hidden, grad_weights, None
 
 
-def swiglu(hidden: Tensor, weights: Tensor | None = None, stored_dtype: torch.dtype | None = None) -> Tensor:
+def swiglu(
+    hidden: Tensor, weights: Tensor | None = None, stored_dtype: torch.dtype | None = None, *, npu_kernel: bool = False
+) -> Tensor:
     """Keeps only its inputs for backward, `hidden` as `stored_dtype`. `weights` is [..., 1]."""
+    if npu_kernel and ascend.takes(hidden):
+        return ascend.SwiGLU.apply(hidden, weights, stored_dtype or hidden.dtype)
     return _SwiGLU.apply(hidden, weights, stored_dtype or hidden.dtype)

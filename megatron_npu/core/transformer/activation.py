@@ -7,8 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from megatron_npu.core.fusions.fused_bias_swiglu import weighted_bias_swiglu_impl
-from megatron_npu.core.ops.swiglu import swiglu_backward
+from megatron_npu.core.ops.swiglu import swiglu, swiglu_backward
 from megatron_npu.core.transformer.transformer_config import TransformerConfig
 
 
@@ -19,10 +18,12 @@ class Activation:
     function: Callable[[Tensor], Tensor]
     gated: bool
     fused: bool = True
+    npu_kernel: bool = False
 
     @classmethod
     def of(cls, config: TransformerConfig) -> "Activation":
-        return cls(config.activation_func, config.gated_linear_unit, config.features.fuses_ops)
+        features = config.features
+        return cls(config.activation_func, config.gated_linear_unit, features.fuses_ops, features.use_fused_swiglu)
 
     @property
     def is_fused_swiglu(self) -> bool:
@@ -30,7 +31,8 @@ class Activation:
 
     def __call__(self, hidden: Tensor, weights: Tensor | None = None) -> Tensor:
         if self.is_fused_swiglu:
-            return weighted_bias_swiglu_impl(hidden, None, weights)
+            weights = None if weights is None else weights.reshape(*hidden.shape[:-1], 1)
+            return swiglu(hidden, weights, npu_kernel=self.npu_kernel)
         if self.gated:
             gate, up = hidden.chunk(2, dim=-1)
             result = self.function(gate) * up
@@ -41,7 +43,7 @@ class Activation:
     def backward(self, grad: Tensor, hidden: Tensor, weights: Tensor | None) -> tuple[Tensor, Tensor | None, Tensor]:
         """The gradients of `hidden` and `weights`, and the forward result, for hand-written backward passes."""
         if self.is_fused_swiglu:
-            return swiglu_backward(grad, hidden, weights)
+            return swiglu_backward(grad, hidden, weights, npu_kernel=self.npu_kernel)
         inputs = [tensor.detach().requires_grad_() for tensor in (hidden, weights) if tensor is not None]
         with torch.enable_grad():
             result = self(*inputs)

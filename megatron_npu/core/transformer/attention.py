@@ -21,6 +21,13 @@ from megatron_npu.core.transformer.transformer_config import TransformerConfig
 from megatron_npu.errors import raise_config_problems
 
 
+def apply_rotary(config: TransformerConfig, x: Tensor, cos: Tensor, sin: Tensor, scale: float = 1.0) -> Tensor:
+    """RoPE on [s, b, heads, d], in the version that the config selects. `scale` multiplies the turned channels."""
+    if not config.features.fuses_ops:
+        return plain_rotary(x, cos, sin, scale)
+    return rotary(x, cos, sin, scale, npu_kernel=config.features.use_fused_rotary_pos_emb)
+
+
 @dataclasses.dataclass
 class SelfAttentionSubmodules:
     linear_qkv: Any = None
@@ -107,8 +114,7 @@ class SelfAttention(MegatronModule):
         query, key, value = self.get_query_key_value_tensors(hidden_states)
         if rotary_pos_emb is not None:
             cos, sin = rotary_pos_emb.cos(), rotary_pos_emb.sin()
-            turn = rotary if self.config.features.fuses_ops else plain_rotary
-            query, key = turn(query, cos, sin), turn(key, cos, sin)
+            query, key = apply_rotary(self.config, query, cos, sin), apply_rotary(self.config, key, cos, sin)
         if inference_context is not None:
             key, value = inference_context.extend(self.layer_number, key, value)
         attend = functools.partial(

@@ -42,7 +42,7 @@ class DotProductAttention(MegatronModule):
         attention_bias: Tensor | None = None,
         packed_seq_params: PackedSeqParams | None = None,
     ) -> Tensor:
-        """[s, b, heads, d] -> [s, b, heads * d]. True in the mask means hidden; packed documents replace it."""
+        """[s, b, heads, d] -> [s, b, heads * value's d]. True in the mask means hidden; packed documents replace it."""
         if attention_bias is not None:
             raise ConfigError("attention_bias is not supported; pass an attention_mask")
         documents = None if packed_seq_params is None else packed_seq_params.document_lengths
@@ -56,6 +56,7 @@ class DotProductAttention(MegatronModule):
             mask=attention_mask,
             dropout=dropout,
             documents=documents,
+            npu_kernel=self.config.features.use_flash_attn,
         )
         with activation_noise(is_split=True) if dropout else contextlib.nullcontext():
             name = f"attention layer {self.layer_number}"

@@ -23,6 +23,8 @@ class Norm(MegatronModule):
         self.bias = new_parameter(config, shape, describe(shape, has_partial_grad=partial)) if has_bias else None
 
     def forward(self, x: Tensor) -> Tensor:
-        if self.bias is None:
-            return (rms_norm if self.config.features.fuses_ops else plain_rms_norm)(x, self.weight, self.eps)
-        return F.layer_norm(x, self.weight.shape, self.weight, self.bias, self.eps)
+        if self.bias is not None:
+            return F.layer_norm(x, self.weight.shape, self.weight, self.bias, self.eps)
+        if not self.config.features.fuses_ops:
+            return plain_rms_norm(x, self.weight, self.eps)
+        return rms_norm(x, self.weight, self.eps, npu_kernel=self.config.features.use_fused_rmsnorm)

@@ -4,6 +4,7 @@ import dataclasses
 import functools
 import itertools
 import math
+from collections.abc import Iterator
 
 import numpy as np
 import torch
@@ -12,7 +13,7 @@ from torch import Tensor
 from megatron_npu.core import collectives, device
 from megatron_npu.core.collectives import Pending
 from megatron_npu.core.ops.grouped_matmul import RowGroups
-from megatron_npu.core.ops.permute import Permutation, chosen_pairs
+from megatron_npu.core.ops.permute import Permutation, chosen_pairs, most_copies
 from megatron_npu.core.transformer.moe.expert_kernel import Batch
 from megatron_npu.core.transformer.moe.overlap_groups import (
     default_group_count,
@@ -75,13 +76,21 @@ class ExchangePlan:
 
     Rows leave in the order (group, owner, expert, token), so that each group is one message to each owner.
     Their probs are small, and go in one message for all groups. `groups` None picks a count from the message size.
+    `npu_kernel` has Ascend's kernels copy and sum the rows.
     """
 
     def __init__(
-        self, routing_map: Tensor, placement: ExpertPlacement, groups: int | None, row_bytes: int, name: str
+        self,
+        routing_map: Tensor,
+        placement: ExpertPlacement,
+        groups: int | None,
+        row_bytes: int,
+        name: str,
+        *,
+        npu_kernel: bool = False,
     ) -> None:
         self.name, place = name, routing_map.device
-        sent, arriving, most_rows = self._exchange_counts(routing_map, placement)
+        sent, arriving, most_rows, copies = self._exchange_counts(routing_map, placement, npu_kernel)
         groups = groups or default_group_count(most_rows * row_bytes // placement.owners.size)
         cuts = group_cuts(sent.shape[1], groups)
         sent, arriving = split_counts(sent, cuts), split_counts(arriving, cuts)
@@ -101,18 +110,29 @@ class ExchangePlan:
         self.probs_index = tokens * routing_map.shape[1] + experts_of_rows
         if (by_group := reorder_blocks(sent, (1, 0, 2))) is not None:
             tokens = tokens.index_select(0, device.to_device(torch.from_numpy(by_group), place))
-        self.permutation = Permutation.build(tokens, routing_map)
+        self.permutation = Permutation.build(tokens, routing_map, npu_kernel=npu_kernel, most_copies=copies)
 
-    def _exchange_counts(self, routing_map: Tensor, placement: ExpertPlacement) -> tuple[np.ndarray, np.ndarray, int]:
-        """Rows to send [owner, expert], rows to come [shard, source, expert], and the most that any rank sends."""
+    def outgoing(self, tokens: Tensor) -> Iterator[Tensor]:
+        """The rows of each group in turn."""
+        return self.permutation.spread_in_parts(tokens, self.sent_rows)
+
+    def _exchange_counts(
+        self, routing_map: Tensor, placement: ExpertPlacement, counts_copies: bool
+    ) -> tuple[np.ndarray, np.ndarray, int, int]:
+        """Rows to send [owner, expert], rows to come [shard, source, expert], and the most that any rank sends.
+
+        Last, if asked for, the most that one of our tokens has.
+        """
         owners, shards = placement.owners.size, placement.shards.size
         counts = routing_map.sum(0).view(owners, -1)
         message = torch.cat([counts, counts.sum().expand(owners, 1)], 1).unsqueeze(1).repeat(1, shards, 1).flatten(0, 1)
         one_each = [1] * placement.everyone.size
         what = f"the token counts of {self.name}"
         answer = collectives.all_to_all(message, one_each, one_each, placement.everyone, what).wait()
-        ours, theirs = np.array(torch.stack([message, answer]).tolist()).reshape(2, owners, shards, -1)
-        return ours[:, 0, :-1], theirs[..., :-1].swapaxes(0, 1), int(theirs[..., -1].max())
+        copies = most_copies(routing_map) if counts_copies else counts.new_zeros(1)
+        known = np.array(torch.cat([message.flatten(), answer.flatten(), copies]).tolist())
+        ours, theirs = known[:-1].reshape(2, owners, shards, -1)
+        return ours[:, 0, :-1], theirs[..., :-1].swapaxes(0, 1), int(theirs[..., -1].max()), int(known[-1])
 
 
 def _consecutive(sizes: list[int]) -> list[slice]:
@@ -131,8 +151,7 @@ class Shuttle:
     def _what(self, direction: str, group: int) -> str:
         return f"{self.cargo} {direction} the experts of {self.plan.name} (part {group + 1} of {len(self.plan.legs)})"
 
-    def send(self, group: int, tokens: Tensor) -> None:
-        rows = self.plan.permutation.spread(tokens, self.plan.sent_rows[group])
+    def send(self, group: int, rows: Tensor) -> None:
         self._outbound[group] = self.plan.legs[group].start(rows, self._what("going to", group))
 
     def receive(self, group: int) -> Tensor:

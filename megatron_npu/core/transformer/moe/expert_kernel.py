@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from megatron_npu.core.ops.grouped_matmul import RowGroups, add_grouped_weight_grad_, grouped_matmul
+from megatron_npu.core.ops.grouped_matmul import GroupedProducts, RowGroups
 from megatron_npu.core.ops.main_grad import grad_after_fusion, main_grad_of
 from megatron_npu.core.transformer.activation import Activation
 
@@ -36,6 +36,7 @@ class ExpertKernel:
     activation: Activation
     fused: bool = False  # weight gradients go to main_grad, not to autograd
     probs_on_input: bool = False
+    products: GroupedProducts = dataclasses.field(default_factory=GroupedProducts)
 
     @property
     def parameters(self) -> tuple[Tensor, Tensor]:
@@ -45,11 +46,11 @@ class ExpertKernel:
         return (rows * probs).to(rows.dtype) if self.probs_on_input and probs is not None else rows
 
     def expand(self, rows: Tensor, probs: Tensor | None, batch: Batch) -> Tensor:
-        return grouped_matmul(self.weighted_input(rows, probs), _matrices(self.fc1, batch), batch.groups)
+        return self.products.forward(self.weighted_input(rows, probs), _matrices(self.fc1, batch), batch.groups)
 
     def contract(self, hidden: Tensor, probs: Tensor | None, batch: Batch) -> Tensor:
         activated = self.activation(hidden, None if self.probs_on_input else probs)
-        return grouped_matmul(activated, _matrices(self.fc2, batch), batch.groups)
+        return self.products.forward(activated, _matrices(self.fc2, batch), batch.groups)
 
 
 def _matrices(weight: ExpertWeight, batch: Batch) -> Tensor:
@@ -74,11 +75,11 @@ class ExpertBackward:
     ) -> tuple[Tensor, Tensor | None]:
         """The gradients of the rows and of their probs."""
         kernel = self.kernel
-        grad_activated = grouped_matmul(grad, _matrices(kernel.fc2, batch).mT, batch.groups)
+        grad_activated = kernel.products.input_grad(grad, _matrices(kernel.fc2, batch), batch.groups)
         weights = None if kernel.probs_on_input else probs
         grad_hidden, grad_probs, activated = kernel.activation.backward(grad_activated, hidden, weights)
         del grad_activated
-        grad_rows = grouped_matmul(grad_hidden, _matrices(kernel.fc1, batch).mT, batch.groups)
+        grad_rows = kernel.products.input_grad(grad_hidden, _matrices(kernel.fc1, batch), batch.groups)
         if kernel.probs_on_input and probs is not None:
             grad_probs = (grad_rows * rows).sum(-1, keepdim=True, dtype=probs.dtype)
             grad_rows.mul_(probs)
@@ -89,7 +90,7 @@ class ExpertBackward:
     def flush(self) -> None:
         while self.deferred:
             total, inputs, grad, batch = self.deferred.pop()
-            add_grouped_weight_grad_(total, inputs, grad, batch.groups)
+            self.kernel.products.add_weight_grad_(total, inputs, grad, batch.groups)
 
     def finish(self) -> list[Tensor | None]:
         """What autograd gets for the two weights."""

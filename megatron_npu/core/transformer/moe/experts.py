@@ -9,7 +9,7 @@ from torch.nn import Parameter
 
 from megatron_npu.core import parallel_state
 from megatron_npu.core.initialization import new_parameter
-from megatron_npu.core.ops.grouped_matmul import RowGroups
+from megatron_npu.core.ops.grouped_matmul import GroupedProducts, RowGroups
 from megatron_npu.core.sharding import Box, Initializer, Sharding, set_sharding, sharding_of
 from megatron_npu.core.topology import divisibility_problems
 from megatron_npu.core.transformer.activation import Activation
@@ -85,7 +85,8 @@ class GroupedMLP(MegatronModule):
         )
         activation = Activation.of(config)
         fused = config.features.gemm_gradient_accumulation_fusion
-        return ExpertKernel(fc1, fc2, activation, fused, config.moe_apply_probs_on_input)
+        products = GroupedProducts(npu_kernel=config.features.fuses_ops)
+        return ExpertKernel(fc1, fc2, activation, fused, config.moe_apply_probs_on_input, products)
 
     def forward(
         self,

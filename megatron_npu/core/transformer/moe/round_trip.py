@@ -56,8 +56,8 @@ class _Depart(torch.autograd.Function):
     def forward(ctx: Any, transfers: _Transfers, tokens: Tensor, probs: Tensor) -> Tensor:
         ctx.transfers = transfers
         transfers.send_probs(probs)
-        for group in transfers.groups:  # all at once, so that the link never idles
-            transfers.rows.send(group, tokens)
+        for group, rows in enumerate(transfers.plan.outgoing(tokens)):  # all at once, so that the link never idles
+            transfers.rows.send(group, rows)
         return tokens.new_empty(0)
 
     @staticmethod
@@ -140,10 +140,12 @@ class _Land(torch.autograd.Function):
     @once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[None, Tensor, None]:
         transfers, (tokens,), grad = ctx.transfers, ctx.saved_tensors, grad.contiguous()
+        resent = None if tokens is None else transfers.plan.outgoing(tokens)
+        grads = transfers.plan.outgoing(grad)
         for group in transfers.groups:
-            if tokens is not None:
-                transfers.resent.send(group, tokens)
-            transfers.grads.send(group, grad)
+            if resent is not None:
+                transfers.resent.send(group, next(resent))
+            transfers.grads.send(group, next(grads))
         return None, grad.new_empty(0), None
 
 

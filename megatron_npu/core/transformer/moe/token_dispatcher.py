@@ -9,7 +9,7 @@ from torch import Tensor
 
 from megatron_npu.core import collectives
 from megatron_npu.core.ops.grouped_matmul import RowGroups
-from megatron_npu.core.ops.permute import Permutation, chosen_pairs, permute, unpermute
+from megatron_npu.core.ops.permute import Permutation, chosen_pairs, most_copies, permute, unpermute
 from megatron_npu.core.tensor_parallel.mappings import (
     gather_from_sequence_parallel_region,
     reduce_scatter_to_sequence_parallel_region,
@@ -54,9 +54,10 @@ class MoEAllGatherTokenDispatcher(MoETokenDispatcher):
     ) -> tuple[Tensor, Tensor, Tensor]:
         group, own = self.placement.everyone, slice(self.local_expert_indices[0], self.local_expert_indices[-1] + 1)
         tokens, what = hidden_states.flatten(0, -2), f"the routing of {self.name}"
-        # The one wait for the device: rows per expert, and the most tokens that any rank has.
-        counts = collectives.all_gather(F.pad(routing_map.sum(0), (0, 1), value=len(tokens))[None], group, what).wait()
-        *own_counts, most = torch.cat([counts[:, own].sum(0), counts[:, -1].amax(0, keepdim=True)]).tolist()
+        # The one wait for the device: rows per expert, the most rows of one token, and the most tokens of one rank.
+        message = F.pad(torch.cat([routing_map.sum(0), most_copies(routing_map)]), (0, 1), value=len(tokens))
+        counts = collectives.all_gather(message[None], group, what).wait()
+        *own_counts, copies, most = torch.cat([counts[:, own].sum(0), counts[:, -2:].amax(0)]).tolist()
         if len(tokens) < most:  # an all-gather takes equal parts; the filling is routed nowhere
             tokens, probs, routing_map = (F.pad(x, (0, 0, 0, most - len(x))) for x in (tokens, probs, routing_map))
         tokens = gather_from_sequence_parallel_region(tokens, group=group)
@@ -64,7 +65,8 @@ class MoEAllGatherTokenDispatcher(MoETokenDispatcher):
         routing_map = collectives.all_gather(routing_map, group, what).wait()[:, own]
         groups = RowGroups(own_counts, tokens.device)
         token_of_row, expert_of_row = chosen_pairs(routing_map, sum(groups.counts))
-        self._shape, self._permutation = hidden_states.shape, Permutation.build(token_of_row, routing_map)
+        self._shape, fused = hidden_states.shape, self.config.moe_permute_fusion
+        self._permutation = Permutation.build(token_of_row, routing_map, npu_kernel=fused, most_copies=copies)
         row_probs = probs.reshape(-1).index_select(0, token_of_row * self.num_local_experts + expert_of_row)
         return permute(tokens, self._permutation), groups.as_tensor(), row_probs
 
@@ -87,7 +89,8 @@ class MoEAlltoAllTokenDispatcher(MoETokenDispatcher):
     ) -> RoundTrip:
         """Start the transfers and return at once. `groups` None picks a count from the message size."""
         tokens = hidden_states.flatten(0, -2)
-        plan = ExchangePlan(routing_map, self.placement, groups, tokens.shape[1] * tokens.element_size(), self.name)
+        row_bytes, fused = tokens.shape[1] * tokens.element_size(), self.config.moe_permute_fusion
+        plan = ExchangePlan(routing_map, self.placement, groups, row_bytes, self.name, npu_kernel=fused)
         return RoundTrip(plan, tokens, probs, zero_memory)
 
     def token_permutation(
