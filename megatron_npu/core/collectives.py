@@ -1,18 +1,25 @@
-"""Collectives without autograd. In a group of one rank they cost nothing and need no process group."""
+"""Collectives without autograd. In a group of one rank they cost nothing and need no process group.
+
+They keep to what HCCL has on every device, so that a run on a CPU finds what would fail on an NPU.
+"""
 
 import dataclasses
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from megatron_npu.core import watchdog
-from megatron_npu.errors import CommunicationError
+from megatron_npu.core import device, watchdog
+from megatron_npu.errors import CommunicationError, ConfigError
 
 # torch 2.13 renamed these two, and warns about the old names.
 _all_gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
 _reduce_scatter = getattr(dist, "reduce_scatter_single", None) or dist.reduce_scatter_tensor
+
+_REDUCIBLE = (torch.float32, torch.bfloat16, torch.float16, torch.int64, torch.int32, torch.int16, torch.int8)
+_REDUCTIONS = (dist.ReduceOp.SUM, dist.ReduceOp.MAX, dist.ReduceOp.MIN)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -39,13 +46,20 @@ class Group:
         return self
 
 
+ALONE = Group("alone")
+
+
 def world() -> Group:
     return Group.of(dist.group.WORLD) if dist.group.WORLD is not None else Group("world")
 
 
 @dataclasses.dataclass
 class Pending:
-    """A tensor that a transfer is still filling."""
+    """A tensor that a transfer is still filling. Keep this, and write to neither of its tensors, until `wait`.
+
+    On an accelerator the transfer runs on the backend's stream, and `wait` makes the current stream wait for it. From
+    then on the allocator may reuse both tensors, as whatever it puts there is queued behind that wait.
+    """
 
     tensor: Tensor
     work: dist.Work | None = None
@@ -73,12 +87,35 @@ def _lost(description: str, error: RuntimeError) -> CommunicationError:
     )
 
 
+def _check_reduction(what: str, tensor: Tensor, op: Any, any_dtype: bool) -> None:
+    multiplies = op == dist.ReduceOp.PRODUCT and tensor.dtype not in (torch.bfloat16, torch.int16)
+    if not (multiplies or any(op == known for known in _REDUCTIONS)):
+        raise ConfigError(
+            f"cannot start {what}: HCCL has no {getattr(op, 'name', op)} of {tensor.dtype}; use SUM, MAX or MIN, "
+            "and for a mean divide the sum"
+        )
+    is_users_choice = any_dtype and tensor.dtype != torch.bool and tensor.device.type != "npu"
+    if tensor.dtype not in _REDUCIBLE and not is_users_choice:
+        raise ConfigError(f"cannot start {what}: HCCL does not reduce {tensor.dtype}; use float32 or int32")
+
+
+def _for_the_wire(tensor: Tensor, group: Group, description: str) -> Tensor:
+    if not tensor.is_contiguous():
+        raise ConfigError(f"cannot start {description}: HCCL and NCCL take only contiguous tensors; pass a copy")
+    if tensor.is_cpu and device.is_accelerator() and "cpu" not in dist.get_backend_config(group.handle):
+        raise ConfigError(f"cannot start {description}: its tensor is on the host; move it to the device")
+    # Masks and 8-bit floats travel as bytes.
+    is_opaque = tensor.dtype == torch.bool or (tensor.is_floating_point() and tensor.itemsize == 1)
+    return tensor.view(torch.uint8) if is_opaque else tensor
+
+
 def _launch(
-    description: str, group: Group, call: Callable[..., Any], result: Tensor, *rest: Any, **options: Any
+    description: str, group: Group, call: Callable[..., Any], result: Tensor, *rest: Tensor, **options: Any
 ) -> Pending:
+    tensors = [_for_the_wire(tensor, group, description) for tensor in (result, *rest)]
     try:
         with watchdog.blocked_on(description):  # a device's communicator connects at its first use
-            work = call(result, *rest, group=group.handle, **options)
+            work = call(*tensors, group=group.handle, **options)
     except RuntimeError as error:
         raise _lost(description, error) from error
     pending = Pending(result, work, description, rest[0] if rest else None)
@@ -103,9 +140,17 @@ def receive(tensor: Tensor, peer: int, group: Group, description: str) -> Pendin
     return _launch(description, group, dist.irecv, tensor, src=peer)
 
 
-def all_reduce(tensor: Tensor, group: Group, op: Any = dist.ReduceOp.SUM, what: str = "an all-reduce") -> Pending:
-    """Reduce a contiguous tensor in place."""
-    return Pending(tensor) if group.size == 1 else _start(what, group, dist.all_reduce, tensor, op=op)
+def all_reduce(
+    tensor: Tensor, group: Group, op: Any = dist.ReduceOp.SUM, what: str = "an all-reduce", *, any_dtype: bool = False
+) -> Pending:
+    """Reduce a contiguous tensor in place.
+
+    `any_dtype` is for tensors whose dtype the user has chosen: a float64 model is refused only on an NPU.
+    """
+    if group.size == 1:
+        return Pending(tensor)
+    _check_reduction(what, tensor, op, any_dtype)
+    return _start(what, group, dist.all_reduce, tensor, op=op)
 
 
 def broadcast(tensor: Tensor, group: Group, what: str = "a broadcast") -> Pending:
@@ -121,10 +166,13 @@ def all_gather(tensor: Tensor, group: Group, what: str = "an all-gather", out: T
     return _start(what, group, _all_gather, joined, tensor.detach().contiguous())
 
 
-def reduce_scatter(tensor: Tensor, group: Group, what: str = "a reduce-scatter", out: Tensor | None = None) -> Pending:
-    """Sum over the ranks, and keep this rank's share of the first axis."""
+def reduce_scatter(
+    tensor: Tensor, group: Group, what: str = "a reduce-scatter", out: Tensor | None = None, *, any_dtype: bool = False
+) -> Pending:
+    """Sum over the ranks, and keep this rank's share of the first axis. `any_dtype` is as for `all_reduce`."""
     if group.size == 1:
         return Pending(tensor if out is None else out.copy_(tensor))
+    _check_reduction(what, tensor, dist.ReduceOp.SUM, any_dtype)
     share = tensor.new_empty(tensor.shape[0] // group.size, *tensor.shape[1:]) if out is None else out
     return _start(what, group, _reduce_scatter, share, tensor.detach().contiguous())
 

@@ -7,6 +7,7 @@ import importlib
 import importlib.util
 import os
 import platform
+import re
 import resource
 import sys
 from collections.abc import Iterator
@@ -16,20 +17,40 @@ from typing import Any
 import torch
 
 from megatron_npu.errors import ConfigError
+from megatron_npu.installation import explain_npu_failure
 
 DEVICE_VARIABLE = "MEGATRON_NPU_DEVICE"
 _BACKENDS = {"npu": "hccl", "cuda": "nccl", "cpu": "gloo"}  # in order of preference
+# Dense 16-bit TFLOP/s by the card's name; the first match counts. A 910C is two devices, each named Ascend910_93xx.
+_PEAK_TFLOPS = {
+    r"910B[12]|910_93[89]": 376.0,
+    r"910B3": 313.0,
+    r"910B4|910_93[67]": 280.0,
+    r"\bA[18]00\b": 312.0,
+    r"\bH[18]00 PCIe": 756.0,
+    r"\bH[128]00 NVL": 835.0,
+    r"\bG?H[128]00\b": 989.0,
+    r"\bH20\b": 148.0,
+    r"\bB200\b": 2250.0,
+}
+_NPU_PROFILE_LEVELS = {"level_none": "Level_none", "level0": "Level0", "level1": "Level1", "level2": "Level2"}
+
+
+@functools.cache
+def _why_no_npu() -> str | None:
+    if importlib.util.find_spec("torch_npu") is None:
+        return "torch_npu is not installed. Install CANN, its driver and the torch_npu that matches your torch"
+    try:
+        importlib.import_module("torch_npu")
+    except Exception as error:  # which kind depends on its version, and on what part of CANN is missing
+        return explain_npu_failure(error)
+    if not torch.get_device_module("npu").is_available():
+        return "torch_npu finds no NPU. Check `npu-smi info` and ASCEND_RT_VISIBLE_DEVICES"
+    return None
 
 
 def _is_available(kind: str) -> bool:
-    if kind == "npu":
-        if importlib.util.find_spec("torch_npu") is None:
-            return False
-        try:
-            importlib.import_module("torch_npu")
-        except ImportError:  # installed, but CANN is not
-            return False
-    return bool(getattr(torch, kind).is_available())
+    return _why_no_npu() is None if kind == "npu" else bool(getattr(torch, kind).is_available())
 
 
 @functools.cache
@@ -41,9 +62,16 @@ def device_type() -> str:
     if forced not in _BACKENDS:
         raise ConfigError(f"{DEVICE_VARIABLE} is {forced!r}; use one of {', '.join(_BACKENDS)}, or unset it")
     if not _is_available(forced):
-        needs = "torch_npu, CANN (source its set_env.sh) and a driver" if forced == "npu" else "a CUDA build of torch"
-        raise ConfigError(f"{DEVICE_VARIABLE}={forced}, but no such device is usable: it needs {needs}. Or unset it")
+        why = _why_no_npu() if forced == "npu" else "it needs a GPU, its driver and a CUDA build of torch"
+        raise ConfigError(f"{DEVICE_VARIABLE}={forced}, but no such device is usable: {why}. Or unset the variable")
     return forced
+
+
+def unused_npu_notice() -> str | None:
+    """Says why, where torch_npu is installed and yet another device was chosen, though nobody asked for that."""
+    if os.environ.get(DEVICE_VARIABLE) or device_type() == "npu" or importlib.util.find_spec("torch_npu") is None:
+        return None
+    return f"running on {device_type()}: {_why_no_npu()}"
 
 
 def is_accelerator() -> bool:
@@ -55,6 +83,7 @@ def _runtime() -> Any:
 
 
 def distributed_backend() -> str:
+    """The device's own, whatever a script asks for: `nccl` means HCCL on an NPU."""
     return _BACKENDS[device_type()]
 
 
@@ -78,6 +107,13 @@ def synchronize() -> None:
     _runtime().synchronize()
 
 
+def record_event() -> Any:
+    """Its `query()` turns true once an accelerator has done all that the current stream now holds."""
+    event = _runtime().Event()
+    event.record()
+    return event
+
+
 def to_device(tensor: torch.Tensor, target: torch.device | None = None) -> torch.Tensor:
     """Copy a host tensor without waiting for the work that the device has queued."""
     target = target or current_device()
@@ -96,6 +132,11 @@ def device_name() -> str:
     if is_accelerator():
         return _runtime().get_device_name()
     return f"{_cpu_info('model name') or platform.machine()} ({torch.backends.cpu.get_cpu_capability()})"
+
+
+def peak_tflops(name: str | None = None) -> float | None:
+    """The dense 16-bit peak of the present device, or of the card of that name. None if it is not known."""
+    return next((peak for card, peak in _PEAK_TFLOPS.items() if re.search(card, name or device_name())), None)
 
 
 @functools.cache
@@ -165,3 +206,48 @@ def peak_memory_bytes() -> int:
     if status.exists():  # unlike ru_maxrss, this does not inherit the parent's peak
         return next(int(line.split()[1]) * 1024 for line in status.read_text().splitlines() if line.startswith("VmHWM"))
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+
+
+def peak_reserved_bytes() -> int | None:
+    """The most that an accelerator's allocator has held, gaps included. HCCL's and NCCL's buffers come on top."""
+    return _runtime().max_memory_reserved() if is_accelerator() else None
+
+
+def describe() -> str:
+    """The kind, the name, the memory and the backend."""
+    memory = f" with {_runtime().mem_get_info()[1] / 2**30:.0f} GiB" if is_accelerator() else ""
+    return f"{device_type()}, {device_name()}{memory}, {distributed_backend()}"
+
+
+def profiler(
+    folder: str,
+    worker: str,
+    *,
+    with_host: bool,
+    level: str,
+    export_type: str,
+    data_simplification: bool,
+    **detail: bool,
+) -> Any:
+    """Records from `start()`, and writes into `folder` at `stop()`. `detail` is what both profilers take alike."""
+    tools: Any = torch.profiler
+    extra = {}
+    if device_type() == "npu":
+        tools = importlib.import_module("torch_npu.profiler")
+        extra["experimental_config"] = tools._ExperimentalConfig(
+            profiler_level=getattr(tools.ProfilerLevel, _NPU_PROFILE_LEVELS[level]),
+            aic_metrics=tools.AiCMetrics.PipeUtilization
+            if level in ("level1", "level2")
+            else tools.AiCMetrics.AiCoreNone,
+            export_type=export_type,
+            data_simplification=data_simplification,
+        )
+    # Shapes, stacks and allocations belong to the host's ops.
+    kinds = {device_type(), "cpu"} if with_host or any(detail.values()) else {device_type()}
+    return tools.profile(
+        activities=[getattr(tools.ProfilerActivity, kind.upper()) for kind in sorted(kinds)],
+        schedule=lambda step: tools.ProfilerAction.RECORD,  # with a schedule, the trace marks each step
+        on_trace_ready=tools.tensorboard_trace_handler(folder, worker),
+        **detail,
+        **extra,
+    )

@@ -96,9 +96,7 @@ def watch(description: str, is_done: Callable[[], bool], timeout_seconds: float)
 
 def follow_stream(entry: Watch) -> None:
     """Once the stream waits for the work, watch an event behind it: the work itself would keep its tensors alive."""
-    event = torch.get_device_module(device.device_type()).Event()
-    event.record()
-    entry.is_done = event.query
+    entry.is_done = device.record_event().query
 
 
 def _unfinished() -> Iterator[Watch]:

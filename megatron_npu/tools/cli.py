@@ -6,6 +6,7 @@ from collections.abc import Sequence
 
 from megatron_npu import __version__
 from megatron_npu.errors import USER_ERROR_STATUS, ConfigError, UserError, print_error
+from megatron_npu.installation import explaining_torch_import
 
 # Each is a module of this package with `main(argv)`, imported only when it is asked for.
 COMMANDS = {
@@ -35,7 +36,8 @@ def main(argv: Sequence[str] | None = None) -> None:
         elif command == "--version":
             print(__version__)
         elif command in COMMANDS:
-            importlib.import_module(f"{__package__}.{command}").main(flags)
+            with explaining_torch_import():
+                importlib.import_module(f"{__package__}.{command}").main(flags)
         else:
             raise ConfigError(f"unknown command {command!r}; use one of {', '.join(COMMANDS)}")
     except UserError as error:

@@ -2,17 +2,36 @@
 
 import math
 import time
+from collections.abc import Sequence
 from datetime import datetime
 
 from megatron_npu.core import device
 from megatron_npu.core.transformer.moe.metrics import MoEMetrics, collect_moe_metrics
+from megatron_npu.options import from_flags
 from megatron_npu.training.flops import flops_per_token
 from megatron_npu.training.losses import LossTotals, mean_losses
+from megatron_npu.training.profiling import ProfileFlags, Profiler
 from megatron_npu.training.run import Run, StepResult
 from megatron_npu.training.tensorboard import open_board
 from megatron_npu.training.utils import print_rank_last
 
 Field = tuple[str, float, str]  # name, value, format
+
+
+def step_line(iteration: int, total: int, fields: Sequence[Field]) -> str:
+    head = f" [{datetime.now():%Y-%m-%d %H:%M:%S.%f}] iteration {iteration:8d}/{total:8d} |"
+    return head + "".join(f" {name}: {value:{form}} |" for name, value, form in fields)
+
+
+def device_fields(teraflops: float, peak_tflops: float | None) -> list[Field]:
+    """Speed and memory. MFU comes with the peak that it is a share of, and is left out without one."""
+    fields: list[Field] = [("TFLOP/s per device", teraflops, ".3f")]
+    if peak_tflops:
+        fields += [("MFU (%)", 100 * teraflops / peak_tflops, ".2f"), ("peak TFLOP/s", peak_tflops, "g")]
+    fields.append(("peak memory (MiB)", device.peak_memory_bytes() / 2**20, ".0f"))
+    if (reserved := device.peak_reserved_bytes()) is not None:
+        fields.append(("peak reserved (MiB)", reserved / 2**20, ".0f"))
+    return fields
 
 
 def _expert_health(moe: MoEMetrics) -> list[Field]:
@@ -30,11 +49,15 @@ class Logger:
     def __init__(self, run: Run) -> None:
         self.run, self.board = run, open_board(run.args.tensorboard_dir)
         self.flops_per_token = flops_per_token(run.config, run.args.padded_vocab_size, run.args.seq_length)
+        flags = from_flags(ProfileFlags, run.args) if hasattr(run.args, "profile") else ProfileFlags()
+        self.peak_tflops = flags.peak_tflops or device.peak_tflops()
+        self.profiler = Profiler(flags, run.progress.iteration, run.args.train_iters)
         self._steps: list[StepResult] = []
         self._seconds = 0.0
 
     def timed_step(self) -> None:
         """Train one step, and print a line if one is due. Evaluating and saving do not count in its time."""
+        self.profiler.before_step(self.run.progress.iteration)
         start = time.perf_counter()
         self._steps.append(self.run.train_step())
         is_due = self.run.progress.iteration % self.run.args.log_interval == 0
@@ -44,6 +67,10 @@ class Logger:
         if is_due:
             self._log_steps()
             self._steps, self._seconds = [], 0.0
+        self.profiler.after_step(self.run.progress.iteration)
+
+    def close(self) -> None:
+        self.profiler.close()
 
     def _log_steps(self) -> None:
         args, progress, last = self.run.args, self.run.progress, self._steps[-1]
@@ -60,16 +87,14 @@ class Logger:
             ("global batch size", args.global_batch_size, "5d"),
             *((name, value, ".6E") for name, value in {**losses, **(moe.losses if moe else {})}.items()),
             ("loss scale", self.run.optimizer.get_loss_scale().item(), ".1f"),
-            *([] if last.grad_norm is None else [("grad norm", last.grad_norm, _seven_digits(last.grad_norm))]),
+            *([] if last.grad_norm is None else [("grad norm", last.grad_norm, seven_digits(last.grad_norm))]),
             ("number of skipped iterations", sum(step.is_skipped for step in self._steps), "3d"),
             ("number of nan iterations", sum(not math.isfinite(step.grad_norm or 0) for step in self._steps), "3d"),
             ("tokens/s", tokens_per_second, ".0f"),
-            ("TFLOP/s per device", teraflops, ".3f"),
-            ("peak memory (MiB)", device.peak_memory_bytes() / 2**20, ".0f"),
+            *device_fields(teraflops, self.peak_tflops),
             *(_expert_health(moe) if moe else []),
         ]
-        head = f" [{datetime.now():%Y-%m-%d %H:%M:%S.%f}] iteration {progress.iteration:8d}/{args.train_iters:8d} |"
-        print_rank_last(head + "".join(f" {name}: {value:{form}} |" for name, value, form in fields))
+        print_rank_last(step_line(progress.iteration, args.train_iters, fields))
         if self.board is not None:
             self.board.write({name: value for name, value, _ in fields}, progress.iteration, moe)
 
@@ -84,7 +109,7 @@ class Logger:
             self.board.write({f"{key} {name}": value for key, value in losses.items()}, iteration)
 
 
-def _seven_digits(value: float) -> str:
+def seven_digits(value: float) -> str:
     """A format without an exponent, which readers of Megatron's line do not expect here."""
     leading_zeros = -math.floor(math.log10(value)) if 0 < value < 1 else 0
     return f".{6 + leading_zeros}f"

@@ -49,10 +49,7 @@ def describe_run(run: Run) -> str:
         sizes += f"; {args.moe_token_dispatcher_type} dispatcher"
     half = "bf16" if args.bf16 else "fp16" if args.fp16 else None
     rows = [
-        (
-            "device",
-            f"{layout.world_size} x {device.device_type()}, {device.device_name()}, {device.distributed_backend()}",
-        ),
+        ("device", f"{layout.world_size} x {device.describe()}"),
         ("layout", sizes),
         ("model", model),
         ("precision", f"{half}, with fp32 gradients and master weights" if half else "fp32"),
@@ -62,7 +59,7 @@ def describe_run(run: Run) -> str:
         ),
         ("features", " ".join(_active_features(run)) or "none"),
         *([("no effect", " ".join(inert))] if (inert := inert_flags(args)) else []),
-        *(("warning", notice) for notice in args.notices),
+        *(("warning", notice) for notice in [*args.notices, device.unused_npu_notice()] if notice),
     ]
     heading = f"megatron_npu {__version__} on torch {torch.__version__}"
     return heading + "".join(f"\n  {name + ':':<11}{text}" for name, text in rows)

@@ -6,14 +6,14 @@ import torch
 from torch import Tensor
 from torch.nn import Parameter
 
-from megatron_npu.core.collectives import Group
+from megatron_npu.core.collectives import ALONE, Group
 from megatron_npu.core.initialization import new_parameter
 from megatron_npu.core.model_parallel_config import ModelParallelConfig
 from megatron_npu.core.ops.embedding import embedding
 from megatron_npu.core.sharded_module import ShardedModule
 from megatron_npu.core.sharding import Initializer, describe
 from megatron_npu.core.tensor_parallel import mappings
-from megatron_npu.core.tensor_parallel.linear import linear
+from megatron_npu.core.tensor_parallel.linear import linear, scattered_linear
 from megatron_npu.core.topology import divisibility_problems
 from megatron_npu.errors import ConfigError, raise_config_problems
 
@@ -44,6 +44,19 @@ def _vocabulary_parameter(config: ModelParallelConfig, size: int, width: int, in
     """Padded with rows that are in no box, so that any vocabulary divides."""
     shape = (-(-size // config.group("tp").size), width)
     return _split_parameter(config, shape, 0, unpadded_size=size, is_vocabulary=True, initializer=initializer)
+
+
+def _uses_mc2(config: ModelParallelConfig, group: Group, is_expert: bool) -> bool:
+    features = getattr(config, "features", None)  # a bare ModelParallelConfig has none
+    is_wanted = features is not None and features.use_ascend_mc2
+    return is_wanted and config.sequence_parallel and group.size > 1 and not is_expert
+
+
+def keep_out_of_mc2(module: torch.nn.Module) -> None:
+    """For a shared expert, whose linears are dense ones but run while the dispatcher's transfers are under way."""
+    for layer in module.modules():
+        if isinstance(layer, ColumnParallelLinear | RowParallelLinear):
+            layer.uses_mc2 = False
 
 
 class VocabParallelEmbedding(ShardedModule):
@@ -112,6 +125,7 @@ class ColumnParallelLinear(ShardedModule):
         self.group = config.group("etp" if is_expert else "tp")
         self.communicates = not (is_expert or disable_grad_reduce)
         self.sequence_parallel = config.sequence_parallel and self.communicates
+        self.uses_mc2 = self.communicates and _uses_mc2(config, self.group, is_expert)
         width = -(-output_size // self.group.size) if is_vocabulary else _share(output_size, self.group, stride)
         self.output_size_per_partition = width
         self.weight: Parameter | None = None
@@ -133,8 +147,9 @@ class ColumnParallelLinear(ShardedModule):
             input_,
             weight,
             fused=self.config.gradient_accumulation_fusion,
-            group=self.group if self.communicates else Group("alone"),
+            group=self.group if self.communicates else ALONE,
             sequence_parallel=self.sequence_parallel,
+            mc2=self.uses_mc2,
         )
         if self.bias is not None and not self.skip_bias_add:
             output = output + self.bias
@@ -165,6 +180,7 @@ class RowParallelLinear(ShardedModule):
         self.input_is_parallel, self.skip_bias_add, self.is_expert = input_is_parallel, skip_bias_add, is_expert
         self.group = config.group("etp" if is_expert else "tp")
         self.sequence_parallel = config.sequence_parallel and self.group.size > 1
+        self.uses_mc2 = _uses_mc2(config, self.group, is_expert)
         if self.sequence_parallel and not input_is_parallel:
             raise ConfigError("under sequence parallelism a RowParallelLinear needs input_is_parallel=True")
         self.input_size_per_partition = _share(input_size, self.group, stride)
@@ -173,14 +189,21 @@ class RowParallelLinear(ShardedModule):
         record = describe((output_size,), is_expert=is_expert, has_partial_grad=self.sequence_parallel)
         self.bias = new_parameter(config, (output_size,), record) if bias else None
 
+    def _summed_product(self, x: Tensor) -> Tensor:
+        fused = self.config.gradient_accumulation_fusion
+        if self.uses_mc2:
+            return scattered_linear(x, self.weight, self.group, fused=fused)
+        partial = linear(x, self.weight, fused=fused)
+        if self.is_expert:
+            return partial
+        if self.sequence_parallel:
+            return mappings.reduce_scatter_to_sequence_parallel_region(partial, self.group)
+        return mappings.reduce_from_tensor_model_parallel_region(partial, self.group)
+
     def forward(self, input_: Tensor) -> tuple[Tensor, Tensor | None]:
         if not self.input_is_parallel:
             input_ = mappings.scatter_to_tensor_model_parallel_region(input_, self.group)
-        output = linear(input_, self.weight, fused=self.config.gradient_accumulation_fusion)
-        if self.sequence_parallel and not self.is_expert:
-            output = mappings.reduce_scatter_to_sequence_parallel_region(output, self.group)
-        elif not self.is_expert:
-            output = mappings.reduce_from_tensor_model_parallel_region(output, self.group)
+        output = self._summed_product(input_)
         if self.bias is not None and not self.skip_bias_add:
             output = output + self.bias
         return output, self.bias if self.skip_bias_add else None

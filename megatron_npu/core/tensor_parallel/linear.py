@@ -1,4 +1,4 @@
-"""x @ weight.T, with the collectives of a column-parallel layer hidden behind the matmuls of its backward pass."""
+"""x @ weight.T, with the collectives of a split layer hidden behind its matmuls."""
 
 from typing import Any
 
@@ -7,50 +7,105 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from megatron_npu.core import collectives
-from megatron_npu.core.collectives import Group
+from megatron_npu.core.collectives import ALONE, Group
 from megatron_npu.core.ops.main_grad import grad_after_fusion, main_grad_of
 from megatron_npu.core.ops.matmul import add_matmul_, matmul
+from megatron_npu.core.tensor_parallel.mappings import check_divides
+from megatron_npu.core.tensor_parallel.mc2 import all_gather_matmul, matmul_reduce_scatter
 
-_ALONE = Group("alone")
+
+def _rows(x: Tensor) -> Tensor:
+    return x.reshape(-1, x.shape[-1])
+
+
+def _shaped(rows: Tensor, length: int, like: Tensor) -> Tensor:
+    # Detached, since autograd lets nobody change in place a view that a Function returns.
+    return rows.view(length, *like.shape[1:-1], rows.shape[1]).detach()
+
+
+def _weight_grad(parameter: Tensor | None, grad_rows: Tensor, input_rows: Tensor) -> Tensor | None:
+    """Given the `parameter`, it goes into that one's `main_grad`."""
+    if parameter is None:
+        return matmul(grad_rows.t(), input_rows)
+    add_matmul_(main_grad_of(parameter), grad_rows.t(), input_rows)
+    return grad_after_fusion(parameter)
 
 
 class _Linear(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Tensor, fused: bool, group: Group, sequence_parallel: bool) -> Tensor:
+    def forward(
+        ctx: Any, x: Tensor, weight: Tensor, fused: bool, group: Group, sequence_parallel: bool, mc2: bool
+    ) -> Tensor:
         # Only this rank's share of the sequence is kept; backward gathers it again.
         ctx.save_for_backward(x if ctx.needs_input_grad[1] else None, weight)
         ctx.parameter, ctx.group, ctx.sequence_parallel = weight if fused else None, group, sequence_parallel
+        ctx.mc2 = mc2
+        if mc2:
+            return _shaped(all_gather_matmul(_rows(x), weight.t(), group)[0], group.size * len(x), x)
         whole = collectives.all_gather(x, group).wait() if sequence_parallel else x
         output = whole.new_empty(*whole.shape[:-1], len(weight))
-        matmul(whole.reshape(-1, whole.shape[-1]), weight.t(), out=output.view(-1, len(weight)))
+        matmul(_rows(whole), weight.t(), out=output.view(-1, len(weight)))
         return output
 
     @staticmethod
     @once_differentiable
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, Tensor | None, None, None, None]:
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        """The gather travels during the input's gradient, and that one's sum during the weight's."""
         x, weight = ctx.saved_tensors
-        rows = grad.reshape(-1, len(weight))
+        rows, group = _rows(grad), ctx.group
+        if ctx.mc2 and x is None:  # a frozen weight leaves no second matmul to hide behind
+            grad_x = _shaped(matmul_reduce_scatter(rows, weight, group), len(grad) // group.size, grad)
+            return grad_x, None, None, None, None, None
         gathering = reducing = grad_weight = None
         if x is not None:
-            gathering = collectives.all_gather(x, ctx.group if ctx.sequence_parallel else _ALONE)
+            gathering = collectives.all_gather(x, group if ctx.sequence_parallel else ALONE)
         if ctx.needs_input_grad[0]:
             reduce = collectives.reduce_scatter if ctx.sequence_parallel else collectives.all_reduce
-            reducing = reduce(matmul(rows, weight).view(*grad.shape[:-1], weight.shape[1]), ctx.group)
+            reducing = reduce(matmul(rows, weight).view(*grad.shape[:-1], weight.shape[1]), group, any_dtype=True)
         if gathering is not None:
-            inputs = gathering.wait().reshape(-1, weight.shape[1])
-            if ctx.parameter is None:
-                grad_weight = matmul(rows.t(), inputs)
-            else:
-                add_matmul_(main_grad_of(ctx.parameter), rows.t(), inputs)
-                grad_weight = grad_after_fusion(ctx.parameter)
-        return None if reducing is None else reducing.wait(), grad_weight, None, None, None
+            grad_weight = _weight_grad(ctx.parameter, rows, _rows(gathering.wait()))
+        return None if reducing is None else reducing.wait(), grad_weight, None, None, None, None
+
+
+class _ScatteredLinear(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor, fused: bool, group: Group) -> Tensor:
+        ctx.save_for_backward(x if ctx.needs_input_grad[1] else None, weight)
+        ctx.parameter, ctx.group = weight if fused else None, group
+        return _shaped(matmul_reduce_scatter(_rows(x), weight.t(), group), len(x) // group.size, x)
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        x, weight = ctx.saved_tensors
+        grad_x = grad_weight = whole = None
+        if ctx.needs_input_grad[0]:
+            product, whole = all_gather_matmul(_rows(grad), weight, ctx.group, keep_gathered=x is not None)
+            grad_x = _shaped(product, ctx.group.size * len(grad), grad)
+        if x is not None:
+            whole = collectives.all_gather(_rows(grad), ctx.group).wait() if whole is None else whole
+            grad_weight = _weight_grad(ctx.parameter, whole, _rows(x))
+        return grad_x, grad_weight, None, None
 
 
 def linear(
-    x: Tensor, weight: Tensor, *, fused: bool = False, group: Group = _ALONE, sequence_parallel: bool = False
+    x: Tensor,
+    weight: Tensor,
+    *,
+    fused: bool = False,
+    group: Group = ALONE,
+    sequence_parallel: bool = False,
+    mc2: bool = False,
 ) -> Tensor:
     """`group` splits the weight's rows, so it sums the input's gradient; `sequence_parallel` splits x over it too.
 
-    `fused` adds the weight's gradient straight into its `main_grad`.
+    `fused` adds the weight's gradient straight into its `main_grad`. `mc2` fuses the gather of x with the matmul.
     """
-    return _Linear.apply(x, weight, fused and weight.is_leaf, group, sequence_parallel)
+    mc2 = mc2 and sequence_parallel and group.size > 1
+    return _Linear.apply(x, weight, fused and weight.is_leaf, group, sequence_parallel, mc2)
+
+
+def scattered_linear(x: Tensor, weight: Tensor, group: Group, *, fused: bool = False) -> Tensor:
+    """`group` splits the weight's columns; each rank gets its share of the summed sequence. Fused as by MC2."""
+    check_divides(x, 0, group)
+    return _ScatteredLinear.apply(x, weight, fused and weight.is_leaf, group)

@@ -21,10 +21,10 @@ def _keep(x: Tensor, group: Group) -> Tensor:
 
 def _sum(x: Tensor, group: Group) -> Tensor:
     # A copy, since a gradient may be shared with another branch of the graph.
-    return collectives.all_reduce(x.clone(memory_format=torch.contiguous_format), group).wait()
+    return collectives.all_reduce(x.clone(memory_format=torch.contiguous_format), group, any_dtype=True).wait()
 
 
-def _check_divides(x: Tensor, axis: int, group: Group) -> None:
+def check_divides(x: Tensor, axis: int, group: Group) -> None:
     if x.shape[axis] % group.size:
         raise ConfigError(
             f"a {'sequence' if axis == 0 else 'width'} of {x.shape[axis]} cannot be split over {group.size} "
@@ -33,12 +33,12 @@ def _check_divides(x: Tensor, axis: int, group: Group) -> None:
 
 
 def _split_first(x: Tensor, group: Group) -> Tensor:
-    _check_divides(x, 0, group)
+    check_divides(x, 0, group)
     return x.chunk(group.size)[group.rank].clone(memory_format=torch.contiguous_format)
 
 
 def _split_last(x: Tensor, group: Group) -> Tensor:
-    _check_divides(x, -1, group)
+    check_divides(x, -1, group)
     return x.chunk(group.size, -1)[group.rank].contiguous()
 
 
@@ -51,8 +51,8 @@ def _gather_last(x: Tensor, group: Group) -> Tensor:
 
 
 def _sum_and_split_first(x: Tensor, group: Group) -> Tensor:
-    _check_divides(x, 0, group)
-    return collectives.reduce_scatter(x, group).wait()
+    check_divides(x, 0, group)
+    return collectives.reduce_scatter(x, group, any_dtype=True).wait()
 
 
 class _Mapping(torch.autograd.Function):
