@@ -56,27 +56,36 @@ def options_of(config: Any) -> Iterator[tuple[dataclasses.Field[Any], Option]]:
     return ((field, field.metadata["option"]) for field in dataclasses.fields(config) if "option" in field.metadata)
 
 
+def flag_of_name(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
 def flags_of(field: dataclasses.Field[Any]) -> tuple[str, ...]:
     negation = "no-" if field.default is True else ""
-    return field.metadata["option"].flags or (f"--{negation}{field.name.replace('_', '-')}",)
+    return field.metadata["option"].flags or (flag_of_name(negation + field.name),)
 
 
 def value_problems(config: Any, values: Any = None, skip: Container[str] = ()) -> Iterator[str]:
     """Options that are out of bounds or not among the choices: of an instance, or of a class with these `values`."""
+    return (problem for field, problem in bad_values(config, values) if field.name not in skip)
+
+
+def bad_values(config: Any, values: Any = None) -> Iterator[tuple[dataclasses.Field[Any], str]]:
+    """As `value_problems`, with the field of each."""
     hints = typing.get_type_hints(config if isinstance(config, type) else type(config))
     for field, spec in options_of(config):
         value, flag, hint = getattr(values or config, field.name), flags_of(field)[0], _without_none(hints[field.name])
-        if value is None or field.name in skip:
+        if value is None:
             continue
         if typing.get_origin(hint) is Literal and value not in typing.get_args(hint):
-            yield f"{flag} is {value!r}; use one of {', '.join(map(str, typing.get_args(hint)))}"
+            yield field, f"{flag} is {value!r}; use one of {', '.join(map(str, typing.get_args(hint)))}"
         # Written as `not (ok)` so that NaN is out of bounds too.
         if spec.least is not None and not value >= spec.least:
-            yield f"{flag} is {value}; use {spec.least} or more"
+            yield field, f"{flag} is {value}; use {spec.least} or more"
         if spec.above is not None and not value > spec.above:
-            yield f"{flag} is {value}; use more than {spec.above}"
+            yield field, f"{flag} is {value}; use more than {spec.above}"
         if spec.most is not None and not value <= spec.most:
-            yield f"{flag} is {value}; use {spec.most} or less"
+            yield field, f"{flag} is {value}; use {spec.most} or less"
 
 
 def above_level(config: Any, level: int, values: Any = None) -> dict[str, dataclasses.Field[Any]]:
@@ -90,7 +99,7 @@ def off_value(field: dataclasses.Field[Any]) -> Any:
 
 
 def describe_switched_off(level: int, fields: Iterable[dataclasses.Field[Any]]) -> str:
-    return f"--optimization-level {level} turns off " + ", ".join(f"--{f.name.replace('_', '-')}" for f in fields)
+    return f"--optimization-level {level} turns off " + ", ".join(flag_of_name(field.name) for field in fields)
 
 
 class FlagParser(argparse.ArgumentParser):
@@ -100,21 +109,35 @@ class FlagParser(argparse.ArgumentParser):
         super().__init__(prog=prog, description=description, **{"allow_abbrev": False, **kwargs})
         self._declared: set[str] = set()
 
-    def add_options(self, config_class: type, title: str) -> None:
-        """Add a flag for each option of a dataclass. A name that two classes share is one flag."""
+    def add_options(self, config_class: type, title: str, checks_choices: bool = True) -> None:
+        """Add a flag for each option of a dataclass. A name that two classes share is one flag.
+
+        Without `checks_choices`, a wrong choice is left for `value_problems` to report, along with all else.
+        """
         group, hints = self.add_argument_group(title), typing.get_type_hints(config_class)
         for field, spec in options_of(config_class):
             if field.name not in self._declared:
                 self._declared.add(field.name)
-                group.add_argument(*flags_of(field), dest=field.name, **_argument(field, spec, hints[field.name]))
+                argument = _argument(field, spec, hints[field.name])
+                if "choices" in argument and not checks_choices:
+                    argument["metavar"] = "{" + ",".join(map(str, argument.pop("choices"))) + "}"
+                group.add_argument(*flags_of(field), dest=field.name, **argument)
+
+    def knows(self, flag: str) -> bool:
+        return flag in self._option_string_actions
 
     def parse_flags(self, argv: Sequence[str] | None = None) -> argparse.Namespace:
         args, unknown = self.parse_known_args(argv)
         flags = [word.split("=")[0] for word in unknown if word.startswith("--")]
-        raise_config_problems(map(self.describe_unknown, flags))
+        if flags:
+            raise_config_problems([*map(self.describe_unknown, flags), *self.known_problems(args)])
         if unknown:
             raise ConfigError(f"{unknown[0]!r} belongs to no flag; remove it, or put the flag it is for before it")
         return args
+
+    def known_problems(self, args: argparse.Namespace) -> Iterable[str]:
+        """What to report along with unknown flags, so that one edit can fix all."""
+        return ()
 
     def typed_options(self, argv: Sequence[str] | None = None) -> set[str]:
         """The names of the options that the command line sets, be it to their defaults."""

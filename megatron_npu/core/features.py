@@ -1,14 +1,25 @@
 """What we add to Megatron's TransformerConfig, and the one table of rules between settings."""
 
 import dataclasses
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any, Literal
 
 from megatron_npu.core.rules import Condition, Excludes, Implies, Requires, Rule, above, equals, given
 from megatron_npu.errors import ConfigError
 from megatron_npu.options import option
 
-BalancingType = Literal["aux_loss", "seq_aux_loss", "none"]
+BalancingType = Literal["aux_loss", "seq_aux_loss", "none", "pai_megatron_aux_loss", "softmax_topk"]
+# MindSpeed-LLM's two balancing types also say how tokens are routed.
+ROUTING_OF_TYPE: dict[str, dict[str, Any]] = {
+    "softmax_topk": {"moe_router_pre_softmax": True},
+    "pai_megatron_aux_loss": {
+        "moe_router_pre_softmax": True,
+        "norm_topk_prob": False,
+        "moe_router_num_groups": None,
+        "moe_router_group_topk": None,
+        "moe_router_topk_scaling_factor": None,
+    },
+}
 
 
 def whole_numbers(text: str) -> tuple[int, ...]:
@@ -29,6 +40,9 @@ class FeatureConfig:
         False, "Add the experts' weight gradients straight into the fp32 main_grad.", level=1
     )
     use_flash_attn: bool = option(False, "On an NPU, run attention in Ascend's fused kernel.", level=1)
+    pad_attention_values: bool = option(
+        False, "For a CANN whose fused attention refuses unequal head sizes: pad the values with zeros.", level=1
+    )
     use_fused_rmsnorm: bool = option(False, "On an NPU, run RMSNorm in Ascend's fused kernel.", level=1)
     use_fused_swiglu: bool = option(False, "On an NPU, run SwiGLU in Ascend's fused kernel.", level=1)
     use_fused_rotary_pos_emb: bool = option(False, "On an NPU, run RoPE in Ascend's fused kernel.", level=1)
@@ -48,7 +62,16 @@ class FeatureConfig:
     n_shared_experts: int | None = option(None, "Width of the shared expert, in routed experts.", least=0)
     shared_expert_gate: bool = option(False, "Multiply the shared expert's output by a learned sigmoid gate.")
     first_k_dense_replace: int | None = option(None, "The first layers that are dense, whatever --moe-layer-freq says.")
-    norm_topk_prob: bool = option(False, "Divide the weights of a token's chosen experts by their sum.")
+    norm_topk_prob: bool = option(
+        False, "Divide a token's chosen weights by their sum. The flag counts under aux_loss and softmax_topk."
+    )
+    seq_aux: bool = option(False, "Under balancing type none, balance each sequence, on scores that include the bias.")
+    fix_router: bool = option(False, "For benchmarks: a rank's token t goes to experts (t * topk + j) % experts.")
+    moe_fb_overlap: bool = option(False, "Runs as --moe-alltoall-overlap-comm, which hides the same traffic.", level=2)
+    loss_compute_mode: Literal["default", "chunk"] = option(
+        "default", "chunk: keep no logits, and compute them again in backward.", level=2
+    )
+    loss_chunk_size: int = option(1024, "Tokens at a time under --loss-compute-mode chunk.", least=1)
 
     use_multiparameter_pipeline_model_parallel: bool = option(False, "Stages pass a list of tensors, not just one.")
     # That list: {"shape": ..., "dtype": ...} or None for each entry. Without it, shapes are learnt from what is sent.
@@ -68,8 +91,11 @@ class FeatureConfig:
     reuse_fp32_param: bool = option(False, "Keep each bf16 weight inside its fp32 master weight.", level=2)
     swap_optimizer: bool = option(False, "Keep the optimizer's state on the host between steps.", level=2)
     swap_optimizer_times: int = option(16, "Pieces in which that state visits the device; 0 is all at once.", least=0)
+    o2_gradient: bool = option(
+        False, "Accumulate and reduce gradients in bf16.", flags=["--o2-gradient", "--grad-reduce-in-bf16"]
+    )
+    o2_optimizer: bool = option(False, "Keep Adam's two moments in bf16 between steps.")
 
-    moe_fb_overlap: bool = option(False, "Use --moe-alltoall-overlap-comm, which hides the same traffic.", inert=True)
     schedules_method: Literal["dualpipev"] | None = option(None, "The pipeline runs 1F1B.", inert=True)
     moe_permutation_async_comm: bool = option(False, "The dispatchers' transfers are always asynchronous.", inert=True)
     moe_allgather_overlap_comm: bool = option(False, "Only the all-to-all dispatchers overlap.", inert=True)
@@ -111,9 +137,34 @@ _REUSE = given("reuse_fp32_param")
 _SHARED_WIDTH = "moe_shared_expert_intermediate_size"
 _SHARED = given(_SHARED_WIDTH, "a shared expert (--moe-shared-expert-intermediate-size or --n-shared-experts)")
 _SHARED_COUNT = Condition("--n-shared-experts", _counts_shared_experts)
+_BALANCING = "moe_router_load_balancing_type"
+_O2_GRADIENT = given("o2_gradient")
+CAN_OVERLAP = Condition(
+    "EP above 1, --moe-grouped-gemm and the alltoall dispatcher, and neither --moe-tp-extend-ep nor --use-ascend-mc2",
+    lambda c: (_EP & _GROUPED & _ALLTOALL).holds(c) and not (_EXTEND | _MC2).holds(c),
+)
+
+
+def _routing_rules() -> Iterator[Rule]:
+    for kind, settings in ROUTING_OF_TYPE.items():
+        yield Requires(equals(_BALANCING, kind), equals("moe_router_score_function", "softmax"))
+        for name, value in settings.items():
+            yield Implies(equals(_BALANCING, kind), name, _constant(value))
+
+
+def _constant(value: object) -> Callable[[Any], object]:
+    return lambda config: value
+
 
 # In order: an `Implies` comes before the rules that read what it sets.
 RULES: tuple[Rule, ...] = (
+    *_routing_rules(),
+    Implies(
+        Condition("--moe-fb-overlap", (given("moe_fb_overlap") & CAN_OVERLAP).holds),
+        "moe_alltoall_overlap_comm",
+        lambda c: True,
+        warn=True,
+    ),
     Implies(
         Condition("--n-shared-experts", lambda c: _counts_shared_experts(c) and not _SHARED.holds(c)),
         _SHARED_WIDTH,
@@ -187,6 +238,10 @@ RULES: tuple[Rule, ...] = (
     Excludes(_MULTIPARAMETER, equals("schedules_method", "dualpipev")),
     Requires(given("pipeline_tensor_shapes", "pipeline_tensor_shapes"), _MULTIPARAMETER),
     Excludes(given("variable_seq_lengths") & _MOE, equals("moe_token_dispatcher_type", "allgather", "alltoall_seq")),
+    Requires(_O2_GRADIENT, given("bf16")),
+    # Both fusions add into fp32.
+    Implies(_O2_GRADIENT, "gradient_accumulation_fusion", lambda c: False),
+    Implies(_O2_GRADIENT, "gemm_gradient_accumulation_fusion", lambda c: False),
     Requires(_REUSE, given("bf16")),
     Excludes(_REUSE, equals("optimizer_selection", "fused_ema_adamw")),
     Excludes(_REUSE, given("swap_optimizer")),

@@ -5,6 +5,8 @@ import warnings
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
+from megatron_npu.options import flag_of_name
+
 
 @dataclasses.dataclass(frozen=True)
 class Condition:
@@ -24,21 +26,19 @@ def _setting(config: Any, name: str) -> Any:
     return getattr(config.features if hasattr(config.features, name) else config, name)
 
 
-def _flag(name: str) -> str:
-    return "--" + name.replace("_", "-")
-
-
 def given(name: str, text: str | None = None) -> Condition:
     """A switch is on, or a value is set."""
-    return Condition(text or _flag(name), lambda c: (value := _setting(c, name)) is not None and value is not False)
+    return Condition(
+        text or flag_of_name(name), lambda c: (value := _setting(c, name)) is not None and value is not False
+    )
 
 
 def equals(name: str, *values: object) -> Condition:
-    return Condition(f"{_flag(name)} {' or '.join(map(str, values))}", lambda c: _setting(c, name) in values)
+    return Condition(f"{flag_of_name(name)} {' or '.join(map(str, values))}", lambda c: _setting(c, name) in values)
 
 
 def above(name: str, bound: int) -> Condition:
-    return Condition(f"{_flag(name)} above {bound}", lambda c: _setting(c, name) > bound)
+    return Condition(f"{flag_of_name(name)} above {bound}", lambda c: _setting(c, name) > bound)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -75,7 +75,7 @@ class Implies:
             else:
                 setattr(config, self.name, value)
             if self.warn:
-                warnings.warn(f"{self.when.text} turns on {_flag(self.name)}", stacklevel=2)
+                warnings.warn(f"{self.when.text} turns on {flag_of_name(self.name)}", stacklevel=2)
         return ()
 
 

@@ -1,6 +1,7 @@
 """From the command line to checked settings, before any process group exists."""
 
 import argparse
+import dataclasses
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -15,19 +16,24 @@ from megatron_npu.errors import ConfigError, raise_config_problems
 from megatron_npu.options import (
     FlagParser,
     above_level,
+    bad_values,
     describe_switched_off,
+    flag_of_name,
     flags_of,
     from_flags,
     off_value,
     options_of,
-    value_problems,
 )
 from megatron_npu.training import flags, hugging_face
 from megatron_npu.training.checkpoint_flags import CheckpointFlags
 from megatron_npu.training.checkpointing.stored_flags import apply_stored_flags
+from megatron_npu.training.foreign_flags import add_foreign_flags, ignored_foreign_flags, refusals
+from megatron_npu.training.hugging_face.config import ModelConfig
 from megatron_npu.training.model_flags import MODEL_OPTION_GROUPS, check_model
 from megatron_npu.training.model_flags import core_transformer_config_from_args as core_transformer_config_from_args
 from megatron_npu.training.model_setup import check_optimizer_flags
+from megatron_npu.training.profiling import ProfileFlags
+from megatron_npu.training.routing_flags import derive_moe_flags, settle_routing
 from megatron_npu.training.schedule import build_scheduler
 from megatron_npu.training.tokenizer import TokenizerConfig
 
@@ -41,32 +47,35 @@ OPTION_GROUPS: dict[type, str] = {
     flags.ScheduleFlags: "learning rate",
     DistributedDataParallelConfig: "data parallelism",
     flags.DataFlags: "data",
+    flags.RawDataFlags: "raw data",
     TokenizerConfig: "tokenizer",
     CheckpointFlags: "checkpoints",
     flags.LogFlags: "logging",
+    ProfileFlags: "profiling and MFU",
+    flags.SpellingFlags: "other spellings",
     flags.InertFlags: "accepted, without effect",
 }
-_REQUIRED = (
-    *("num_layers", "hidden_size", "num_attention_heads", "seq_length"),
-    *("micro_batch_size", "train_iters", "lr", "tokenizer_type"),
-)
-# Flags that change results in Megatron, and what comes nearest here.
-_REFUSED = {
-    "--fp8-format": "--bf16",
-    "--train-samples": "--train-iters",
-    "--lr-decay-samples": "--lr-decay-iters",
-    "--lr-warmup-samples": "--lr-warmup-iters",
-    "--rampup-batch-size": "a fixed --global-batch-size",
-}
+_SIZES = ("num_layers", "hidden_size", "num_attention_heads")  # 0 until they are given
+_REQUIRED = (*_SIZES, "seq_length", "micro_batch_size", "train_iters", "lr", "tokenizer_type")
 # Megatron's names for these on `args`.
 _ALIASES = {"num_experts": "num_moe_experts", "norm_epsilon": "layernorm_epsilon"}
+# MindSpeed-LLM's names of the families whose `model_type` is spelled otherwise.
+_MODEL_TYPES = {"llama2": "llama", "qwen25": "qwen2", "deepseek2-lite": "deepseek_v2", "deepseek3": "deepseek_v3"}
 
 
 class _Parser(FlagParser):
-    def describe_unknown(self, flag: str) -> str:
-        if flag in _REFUSED:
-            return f"{flag} is not supported; the nearest is {_REFUSED[flag]}"
-        return super().describe_unknown(flag)
+    def known_problems(self, args: argparse.Namespace) -> list[str]:
+        return [*refusals(args), *(problem for _, problem in _bad_values(args))]
+
+
+def build_parser(extra_args_provider: ExtraArgsProvider | None = None) -> FlagParser:
+    parser = _Parser("megatron-npu pretrain", "Train a GPT or Mixture-of-Experts model.")
+    for config_class, title in OPTION_GROUPS.items():
+        parser.add_options(config_class, title, checks_choices=False)
+    if extra_args_provider is not None:
+        extra_args_provider(parser)
+    add_foreign_flags(parser)
+    return parser
 
 
 def parse_args(
@@ -74,24 +83,38 @@ def parse_args(
     args_defaults: dict[str, Any] | None = None,
     argv: Sequence[str] | None = None,
 ) -> argparse.Namespace:
-    parser = _Parser("megatron-npu pretrain", "Train a GPT or Mixture-of-Experts model.")
-    for config_class, title in OPTION_GROUPS.items():
-        parser.add_options(config_class, title)
-    if extra_args_provider is not None:
-        extra_args_provider(parser)
+    parser = build_parser(extra_args_provider)
     parser.set_defaults(**{_ALIASES.get(name, name): value for name, value in (args_defaults or {}).items()})
     args = parser.parse_flags(argv)
+    args.parse_notices = []
+    _prefer_old_expert_width(args, argv)
+    given = parser.typed_options(argv) | settle_routing(args)
     if args.load and hugging_face.is_hugging_face_folder(args.load):
-        hugging_face.apply_model_flags(args, parser.typed_options(argv))
+        hugging_face.apply_model_flags(args, given)
+        _compare_model_type(args)
     else:
-        apply_stored_flags(args, parser.typed_options(argv))
+        apply_stored_flags(args, given)
     return args
+
+
+def _prefer_old_expert_width(args: argparse.Namespace, argv: Sequence[str] | None) -> None:
+    """As in MindSpeed-LLM, the old spelling wins wherever it stands."""
+    parser = FlagParser(add_help=False)
+    parser.add_argument("--moe-intermediate-size", dest="width", type=int, default=args.moe_ffn_hidden_size)
+    args.moe_ffn_hidden_size = parser.parse_known_args(argv)[0].width
+
+
+def _compare_model_type(args: argparse.Namespace) -> None:
+    named, found = args.model_type_hf, ModelConfig.of_folder(args.load).family.model_type
+    if named and _MODEL_TYPES.get(named, named.replace("-", "_")) != found:
+        args.parse_notices.append(f"--model-type-hf is {named}, but --load holds a {found} model and is read as one")
 
 
 def inert_flags(args: argparse.Namespace) -> list[str]:
     """The flags that were given and do nothing."""
     options = (pair for config_class in OPTION_GROUPS for pair in options_of(config_class))
-    return [flags_of(field)[0] for field, spec in options if spec.inert and getattr(args, field.name) != field.default]
+    own = [flags_of(field)[0] for field, spec in options if spec.inert and getattr(args, field.name) != field.default]
+    return own + ignored_foreign_flags(args)
 
 
 def topology_from_args(args: argparse.Namespace) -> Topology:
@@ -106,15 +129,15 @@ def topology_from_args(args: argparse.Namespace) -> Topology:
 
 
 def validate_args(args: argparse.Namespace, world_size: int) -> None:
-    """Fill in what follows from other flags, and report all that is wrong in one error."""
+    """Fill in what follows from other flags, and report all that is wrong in one error. No path needs to exist."""
     args.world_size = world_size
-    missing = [
-        name for name in _REQUIRED if getattr(args, name) is None or (name in _REQUIRED[:3] and not getattr(args, name))
-    ]
-    problems = [f"--{name.replace('_', '-')} is required; give it a value" for name in missing]
-    for config_class in OPTION_GROUPS:
-        problems += value_problems(config_class, args, skip=missing)
-    raise_config_problems(problems)
+    missing, bad = _missing(args), _bad_values(args)
+    problems = [f"{flag_of_name(name)} is required; give it a value" for name in missing]
+    problems += [*refusals(args), *(problem for _, problem in bad)]
+    for field, _ in bad:  # so that the rules between the other flags can still be checked
+        setattr(args, field.name, field.default)
+    if set(_missing(args)) - {"tokenizer_type"}:
+        raise_config_problems(problems)
 
     _derive(args)
     for check in (
@@ -124,6 +147,8 @@ def validate_args(args: argparse.Namespace, world_size: int) -> None:
         _check_schedule,
         check_optimizer_flags,
         _check_checkpoints,
+        _check_profile,
+        _check_positions,
     ):
         try:
             check(args)
@@ -131,6 +156,15 @@ def validate_args(args: argparse.Namespace, world_size: int) -> None:
             problems += error.problems
     raise_config_problems([*problems, *_sequence_problems(args), *_data_problems(args)])
     _apply_optimization_level(args)
+
+
+def _missing(args: argparse.Namespace) -> list[str]:
+    return [name for name in _REQUIRED if getattr(args, name) is None or (name in _SIZES and not getattr(args, name))]
+
+
+def _bad_values(args: argparse.Namespace) -> list[tuple[dataclasses.Field[Any], str]]:
+    missing = _missing(args)
+    return [pair for group in OPTION_GROUPS for pair in bad_values(group, args) if pair[0].name not in missing]
 
 
 def _apply_optimization_level(args: argparse.Namespace) -> None:
@@ -142,7 +176,7 @@ def _apply_optimization_level(args: argparse.Namespace) -> None:
 
 
 def _derive(args: argparse.Namespace) -> None:
-    args.notices = []
+    args.notices = list(args.parse_notices)
     if args.noop_layers and args.num_layer_list:
         args.num_layer_list = None
         args.notices.append("--noop-layers cancels --num-layer-list")
@@ -156,6 +190,19 @@ def _derive(args: argparse.Namespace) -> None:
         args.ffn_hidden_size = max(8 * args.hidden_size // 3 // 64, 1) * 64 if args.swiglu else 4 * args.hidden_size
     for alias, name in _ALIASES.items():
         setattr(args, alias, getattr(args, name))
+    args.notices += [*derive_moe_flags(args), *_substitutions(args)]
+
+
+def _substitutions(args: argparse.Namespace) -> Iterator[str]:
+    """Where another way leads to the result that a flag asks for."""
+    if args.schedules_method:
+        yield f"--schedules-method {args.schedules_method} runs as 1F1B, with equal results and a larger bubble"
+    if args.save and args.ckpt_format != "torch_dist":
+        yield f"--ckpt-format {args.ckpt_format} is read, but --save gets torch_dist, which loads on any layout"
+    if args.attention_mask_type == "general":
+        yield "--attention-mask-type general masks the same tokens as causal, so no square mask is built"
+    if args.manual_gc_interval and not args.manual_gc:
+        yield "--manual-gc-interval does nothing without --manual-gc"
 
 
 def _check_virtual_stages(args: argparse.Namespace) -> None:
@@ -176,6 +223,15 @@ def _check_virtual_stages(args: argparse.Namespace) -> None:
 
 def _check_checkpoints(args: argparse.Namespace) -> None:
     from_flags(CheckpointFlags, args)
+
+
+def _check_profile(args: argparse.Namespace) -> None:
+    from_flags(ProfileFlags, args)
+
+
+def _check_positions(args: argparse.Namespace) -> None:
+    if not args.add_position_embedding and args.position_embedding_type == "learned_absolute":
+        raise ConfigError("--no-position-embedding needs --position-embedding-type rope or none; set one of them")
 
 
 def _check_layout(args: argparse.Namespace) -> None:

@@ -16,9 +16,13 @@ class RunFlags:
     eval_interval: int | None = option(None, "Steps between validations. One also ends the run.", least=0)
     eval_iters: int = option(100, "Global batches per validation or test; 0 turns both off.", least=0)
     check_for_nan_in_loss_and_grad: bool = option(True, "Skip a step whose gradients are not finite, and go on.")
-    distributed_backend: Literal["nccl", "hccl", "gloo"] | None = option(None, "The device decides.", inert=True)
+    distributed_backend: Literal["nccl", "hccl", "gloo"] | None = option(
+        None, "Each means the device's own: hccl on an NPU, nccl on a GPU, gloo on a CPU."
+    )
     distributed_timeout_minutes: float = option(10, "How long a rank waits for the others.", above=0)
     local_rank: int | None = option(None, "Set by torch.distributed.launch.", flags=["--local-rank", "--local_rank"])
+    manual_gc: bool = option(False, "Turn off automatic garbage collection, so that no rank pauses alone.")
+    manual_gc_interval: int = option(0, "Steps between its collections on all ranks; 0 is none.", least=0)
 
 
 @dataclasses.dataclass
@@ -49,7 +53,9 @@ class ScheduleFlags:
 
 @dataclasses.dataclass
 class DataFlags:
-    data_path: list[str] | None = option(None, "Prefixes of .bin/.idx pairs, each optionally after a weight.")
+    data_path: list[str] | None = option(
+        None, "Prefixes of .bin/.idx pairs, or raw files or folders; each may follow a weight."
+    )
     split: str | None = option(None, "Shares of --data-path for training, validation and test, such as 98,2,0.")
     train_data_path: list[str] | None = option(None, "As --data-path, for training alone.")
     valid_data_path: list[str] | None = option(None, "As --data-path, for validation alone.")
@@ -58,8 +64,35 @@ class DataFlags:
     data_cache_path: str | None = option(None, "The folder for sample indices. Default: beside the data.")
     reset_position_ids: bool = option(False, "Count positions from 0 again in each document.")
     reset_attention_mask: bool = option(False, "Let a token attend only within its own document.")
+    attention_mask_type: Literal["causal", "general"] = option(
+        "causal", "Both mask later tokens, and other documents with --reset-attention-mask."
+    )
     eod_mask_loss: bool = option(False, "Take no loss at end-of-document tokens.")
     num_workers: int | None = option(None, "Loader processes per rank. Default: 2, or 0 on a CPU.", least=0)
+
+
+@dataclasses.dataclass
+class RawDataFlags:
+    """For a data path that is a raw file or folder, which is tokenized at the first start."""
+
+    handler_name: str = option("GeneralPretrainHandler", "How a record becomes a document: its text, as it is.")
+    json_keys: list[str] = option(["text"], "The one field of each record to tokenize.")
+    append_eod: bool = option(False, "End each document with the end-of-document token.")
+    workers: int = option(1, "Processes that tokenize.", least=1)
+    output_prefix: str | None = option(None, "Where the tokens are kept. Default: --data-cache-path, or by the input.")
+
+
+@dataclasses.dataclass
+class SpellingFlags:
+    """Other names for what we have, or for what always holds here."""
+
+    use_mcore_models: bool = option(False, "The model is always Megatron Core's.")
+    accumulate_allreduce_grads_in_fp32: bool = option(False, "Gradients are in fp32 unless --o2-gradient is given.")
+    add_position_embedding: bool = option(
+        True, "No table of positions; goes with --position-embedding-type rope.", flags=["--no-position-embedding"]
+    )
+    router_gating_in_fp32: bool = option(False, "The same as --moe-router-dtype fp32.")
+    topk_softmax_in_fp32: bool = option(False, "Routing weights are always chosen and normalised in fp32.")
 
 
 @dataclasses.dataclass
@@ -73,7 +106,6 @@ class LogFlags:
 class InertFlags:
     """Flags of Megatron and MindSpeed that only choose between ways to the same result."""
 
-    use_mcore_models: bool = option(False, "There is one model.", inert=True)
     transformer_impl: Literal["local", "transformer_engine"] | None = option(None, "There is one.", inert=True)
     bias_gelu_fusion: bool = option(True, "Bias and GELU are separate ops.", inert=True)
     bias_swiglu_fusion: bool = option(True, "Bias and SwiGLU are separate ops.", inert=True)

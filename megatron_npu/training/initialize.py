@@ -46,6 +46,18 @@ def initialize_megatron(
     validate_args(args, _world_size())
     initialize_distributed(args.distributed_timeout_minutes, args.local_rank)
     args.rank = dist.get_rank()
+    if args.distributed_backend == "gloo" and (backend := device.distributed_backend()) != "gloo":
+        args.notices.append(f"--distributed-backend gloo runs as {backend}; MEGATRON_NPU_DEVICE=cpu trains on the CPU")
+    initialize_groups(args)
+    with fail_together():
+        tokenizer = build_tokenizer(args)
+    set_vocab_size(args, tokenizer.vocab_size)
+    set_global_variables(args, tokenizer)
+    set_seeds(args.seed)
+    return args
+
+
+def initialize_groups(args: argparse.Namespace) -> None:
     parallel_state.destroy_model_parallel()
     parallel_state.initialize_model_parallel(
         args.tensor_model_parallel_size,
@@ -56,17 +68,18 @@ def initialize_megatron(
         expert_tensor_parallel_size=args.expert_tensor_parallel_size,
         distributed_timeout_minutes=args.distributed_timeout_minutes,
     )
-    with fail_together():
-        tokenizer = build_tokenizer(args)
+
+
+def set_vocab_size(args: argparse.Namespace, tokenizer_size: int) -> None:
     # Ids must come from the tokenizer, unless the user has asked for an embedding of another size.
-    args.data_vocab_size = args.padded_vocab_size or tokenizer.vocab_size
+    args.data_vocab_size = args.padded_vocab_size or tokenizer_size
     # Not rounded by TP as well, as Megatron does: the extra rows would make the loss depend on the layout.
     multiple = args.make_vocab_size_divisible_by
-    args.padded_vocab_size = args.padded_vocab_size or -(-tokenizer.vocab_size // multiple) * multiple
-    set_global_variables(args, tokenizer)
+    args.padded_vocab_size = args.padded_vocab_size or -(-tokenizer_size // multiple) * multiple
 
-    random.seed(args.seed)
-    np.random.seed(args.seed)
-    torch.manual_seed(args.seed)
-    model_parallel_cuda_manual_seed(args.seed)
-    return args
+
+def set_seeds(seed: int) -> None:
+    random.seed(seed)
+    np.random.seed(seed)
+    torch.manual_seed(seed)
+    model_parallel_cuda_manual_seed(seed)

@@ -19,7 +19,7 @@ ModelProvider = Callable[..., torch.nn.Module]
 
 
 def ddp_config_from_args(args: argparse.Namespace) -> DistributedDataParallelConfig:
-    return from_flags(DistributedDataParallelConfig, args, grad_reduce_in_fp32=True)
+    return from_flags(DistributedDataParallelConfig, args, grad_reduce_in_fp32=not args.o2_gradient)
 
 
 def optimizer_config_from_args(args: argparse.Namespace) -> OptimizerConfig:
@@ -32,6 +32,13 @@ def check_optimizer_flags(args: argparse.Namespace) -> None:
     config, features = optimizer_config_from_args(args), from_flags(FeatureConfig, args)
     raise_config_problems(optimizer_problems(config, ddp_config_from_args(args), features))
     args.notices += _unused_flags(args, config)
+    if args.o2_gradient and args.gemm_gradient_accumulation_fusion:
+        args.gemm_gradient_accumulation_fusion = False
+        args.notices.append("--o2-gradient turns off --gemm-gradient-accumulation-fusion, which adds into fp32")
+    if args.o2_optimizer and args.optimizer == "adam" and args.adam_beta2 > 1 - 2**-8:
+        args.notices.append(
+            f"--o2-optimizer rounds away most of the decay of --adam-beta2 {args.adam_beta2}; 0.99 or less is safe"
+        )
 
 
 def _unused_flags(args: argparse.Namespace, config: OptimizerConfig) -> Iterator[str]:
@@ -39,6 +46,7 @@ def _unused_flags(args: argparse.Namespace, config: OptimizerConfig) -> Iterator
     needs = [
         (scaling, config.has_dynamic_loss_scale, "a dynamic loss scale (--fp16 without --loss-scale)"),
         (("adam_beta1", "adam_beta2", "adam_eps", "optimizer_selection"), args.optimizer == "adam", "--optimizer adam"),
+        (("o2_optimizer",), args.optimizer == "adam", "--optimizer adam"),
         (("sgd_momentum",), args.optimizer == "sgd", "--optimizer sgd"),
         (("ema_decay",), args.optimizer_selection == "fused_ema_adamw", "--optimizer-selection fused_ema_adamw"),
         (("swap_optimizer_times",), args.swap_optimizer, "--swap-optimizer"),
@@ -56,7 +64,9 @@ def build_model(model_provider: ModelProvider, args: argparse.Namespace) -> list
     for index in range(count) if count else [None]:
         parallel_state.set_virtual_pipeline_model_parallel_rank(index)
         first, last = parallel_state.is_pipeline_first_stage(), parallel_state.is_pipeline_last_stage()
-        module = model_provider(pre_process=first, post_process=last).to(device.current_device())
+        module = model_provider(pre_process=first, post_process=last)
+        if torch.get_default_device().type != "meta":  # `plan` builds without memory
+            module.to(device.current_device())
         config = get_model_config(module)
         if args.bf16 or args.fp16:
             module = Float16Module(config, module)

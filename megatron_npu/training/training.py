@@ -1,7 +1,9 @@
 """`pretrain`: set up, then step, log, evaluate and save."""
 
+import contextlib
+import gc
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch.distributed as dist
@@ -48,6 +50,19 @@ def _is_due(iteration: int, interval: int | None) -> bool:
     return bool(interval and iteration % interval == 0)
 
 
+@contextlib.contextmanager
+def _manual_collection(is_wanted: bool) -> Iterator[None]:
+    if not (is_wanted and gc.isenabled()):
+        yield
+        return
+    gc.disable()
+    gc.collect()
+    try:
+        yield
+    finally:
+        gc.enable()
+
+
 def train(run: Run, started: float | None = None) -> None:
     """`started` is the `time.monotonic()` from which `--exit-duration-in-mins` counts."""
     print_rank_0(describe_run(run))
@@ -56,7 +71,11 @@ def train(run: Run, started: float | None = None) -> None:
     logger = Logger(run)
     if run.progress.iteration >= run.args.train_iters > 0:
         print_rank_0(f"--train-iters {run.args.train_iters} is already reached; raise it to train further")
-    with ExitWatch(checkpoints.flags, started) as watch:
+    with (
+        ExitWatch(checkpoints.flags, started) as watch,
+        contextlib.closing(logger),
+        _manual_collection(run.args.manual_gc),
+    ):
         try:
             reason = _loop(run, logger, checkpoints, watch)
         except DivergenceError:  # on all ranks alike, so a save from before it can still be finished
@@ -76,6 +95,8 @@ def _loop(run: Run, logger: Logger, checkpoints: Checkpointer, watch: ExitWatch)
     while run.progress.iteration < args.train_iters and not reason:
         logger.timed_step()
         iteration = run.progress.iteration
+        if args.manual_gc and _is_due(iteration, args.manual_gc_interval):
+            gc.collect()
         reason = watch.reason(iteration)
         if _is_due(iteration, args.eval_interval):
             if reason == ON_SIGNAL:  # SIGKILL follows soon

@@ -58,7 +58,7 @@ class DistributedDataParallel(ModuleWrapper):
 
     def _build_buffers(self, params: list[Parameter], bucket_size: int | None) -> list[FlatBuffer]:
         features = getattr(self.config, "features", None)
-        in_fp32 = (
+        in_fp32 = not (features is not None and features.o2_gradient) and (
             self.ddp_config.grad_reduce_in_fp32
             or self.config.gradient_accumulation_fusion
             or (features is not None and features.gemm_gradient_accumulation_fusion)
@@ -82,6 +82,7 @@ class DistributedDataParallel(ModuleWrapper):
         while not hasattr(model, "shared_embedding_or_output_weight") and hasattr(model, "module"):
             model = model.module
         is_tied = getattr(model, "share_embeddings_and_output_weights", False)
+        is_tied = is_tied or getattr(model, "embeds_on_last_stage", False)  # multi-token prediction's copy
         if not is_tied or parallel_state.get_group("embedding").size == 1:
             return None
         weight = model.shared_embedding_or_output_weight()

@@ -50,8 +50,8 @@ class Bucket:
             self.grads.mul_(scale)
         what = "a bucket of gradients"
         if self.is_sharded:
-            return collectives.reduce_scatter(self.grads, self.group, what, out=self.grads[self.owned])
-        return collectives.all_reduce(self.grads, self.group, what=what)
+            return collectives.reduce_scatter(self.grads, self.group, what, out=self.grads[self.owned], any_dtype=True)
+        return collectives.all_reduce(self.grads, self.group, what=what, any_dtype=True)
 
     def start_gather(self) -> Pending:
         what = "a bucket of updated weights"

@@ -1,7 +1,7 @@
 """What the optimizer keeps for the part of a bucket that this rank owns, and where it keeps it."""
 
 import itertools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Container, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -15,17 +15,20 @@ _PIECE = 2**24  # elements; bounds the temporaries of a conversion
 
 
 class BucketState:
-    """Flat fp32 tensors by name, on the weights' device. Weights that are fp32 are their own master."""
+    """Flat tensors by name, on the weights' device. Weights that are fp32 are their own master.
 
-    def __init__(self, bucket: Bucket, names: Sequence[str]) -> None:
+    Those named in `narrow` are kept in bf16. Updates and checkpoints see them in fp32, like the others.
+    """
+
+    def __init__(self, bucket: Bucket, names: Sequence[str], narrow: Container[str] = ()) -> None:
         self.bucket, self.weights, self.grads = bucket, bucket.weights[bucket.owned], bucket.grads[bucket.owned]
         self.flats: dict[str, Tensor] = {}
         for name in names:
-            self.flats[name] = self._new_flat()
+            self.flats[name] = self._new_flat(torch.bfloat16 if name in narrow else torch.float32)
         self._allocate_master()
 
-    def _new_flat(self) -> Tensor:
-        return staggered_zeros(self.weights, torch.float32, slot=2 + len(self.flats))
+    def _new_flat(self, dtype: torch.dtype = torch.float32) -> Tensor:
+        return staggered_zeros(self.weights, dtype, slot=2 + len(self.flats))
 
     def _allocate_master(self) -> None:
         self.flats[MASTER] = self.weights if self.weights.dtype == torch.float32 else self._new_flat()
@@ -39,15 +42,22 @@ class BucketState:
 
     def fetch(self, span: slice) -> dict[str, Tensor]:
         """The tensors for an update to change in place; `store` then takes them back, and writes the weights."""
-        return {name: flat[span] for name, flat in self.flats.items()}
+        return {name: flat[span].float() for name, flat in self.flats.items()}
 
     def store(self, span: slice, tensors: dict[str, Tensor]) -> None:
+        self._store_weights(span, tensors[MASTER])
+        for name, flat in self.flats.items():
+            if flat.dtype != torch.float32:
+                flat[span].copy_(tensors[name])
+
+    def _store_weights(self, span: slice, master: Tensor) -> None:
         if self.flats[MASTER] is not self.weights:
-            self.weights[span].copy_(tensors[MASTER])
+            self.weights[span].copy_(master)
 
     def tensors(self, span: slice) -> dict[str, Tensor]:
         """For a checkpoint: on any device, and not always views."""
-        return {name: flat[span] for name, flat in self.flats.items()}
+        views = {name: flat[span] for name, flat in self.flats.items()}
+        return {name: view if view.dtype == torch.float32 else _on_host(view).float() for name, view in views.items()}
 
     def set_master(self, span: slice, values: Tensor) -> None:
         self.weights[span].copy_(self.flats[MASTER][span].copy_(values))
@@ -55,24 +65,33 @@ class BucketState:
     def reload_master(self) -> None:
         self.flats[MASTER].copy_(self.weights)
 
+    def held_bytes(self) -> tuple[int, int]:
+        """On the device and on the host, beyond the model's own weights."""
+        return sum(flat.nbytes for flat in self.flats.values() if flat is not self.weights), 0
+
 
 class SwappedState(BucketState):
     """Keeps its tensors on the host, and lends the device a copy of the span that is being updated."""
 
-    def _new_flat(self) -> Tensor:
-        return torch.zeros(len(self.weights), dtype=torch.float32, device="cpu", pin_memory=not self.weights.is_cpu)
+    def _new_flat(self, dtype: torch.dtype = torch.float32) -> Tensor:
+        if self.weights.is_meta:
+            return super()._new_flat(dtype)
+        return torch.zeros(len(self.weights), dtype=dtype, device="cpu", pin_memory=not self.weights.is_cpu)
 
     def fetch(self, span: slice) -> dict[str, Tensor]:
         return {
-            name: flat[span].to(self.weights.device, non_blocking=True, copy=flat is not self.weights)
+            name: flat[span].to(self.weights.device, non_blocking=True, copy=flat is not self.weights).float()
             for name, flat in self.flats.items()
         }
 
     def store(self, span: slice, tensors: dict[str, Tensor]) -> None:
-        super().store(span, tensors)
+        self._store_weights(span, tensors[MASTER])
         for name, flat in self.flats.items():
             if flat is not self.weights:
-                flat[span].copy_(tensors[name], non_blocking=True)
+                flat[span].copy_(tensors[name].to(flat.dtype), non_blocking=True)
+
+    def held_bytes(self) -> tuple[int, int]:
+        return 0, sum(super().held_bytes())
 
 
 class ResidualState(BucketState):
@@ -93,7 +112,7 @@ class ResidualState(BucketState):
         master.view(torch.int32).add_(self.residuals[span].int().masked_fill_(is_wrapped, 2**15))
         return master
 
-    def _split(self, span: slice, master: Tensor) -> None:
+    def _store_weights(self, span: slice, master: Tensor) -> None:
         distances = master.view(torch.int32) - self.weights[span].copy_(master).float().view(torch.int32)
         is_wrapped = (distances == 2**15).view(-1, 8)
         self.wrapped[span.start // 8 : span.stop // 8] = (is_wrapped * self._bits).sum(1, dtype=torch.uint8)
@@ -102,22 +121,26 @@ class ResidualState(BucketState):
     def fetch(self, span: slice) -> dict[str, Tensor]:
         return {**super().fetch(span), MASTER: self._join(span)}
 
-    def store(self, span: slice, tensors: dict[str, Tensor]) -> None:
-        self._split(span, tensors[MASTER])
-
     def tensors(self, span: slice) -> dict[str, Tensor]:
-        master = torch.cat([self._join(piece).cpu() for piece in _aligned_pieces(span)])
+        master = torch.cat([_on_host(self._join(piece)) for piece in _aligned_pieces(span)])
         return {**super().tensors(span), MASTER: master[: span.stop - span.start]}
 
     def set_master(self, span: slice, values: Tensor) -> None:
         for piece, part in zip(_aligned_pieces(span), values.split(_PIECE), strict=True):
             master = self._join(piece)
             master[: len(part)].copy_(part)
-            self._split(piece, master)
+            self._store_weights(piece, master)
 
     def reload_master(self) -> None:
         self.residuals.zero_()
         self.wrapped.zero_()
+
+    def held_bytes(self) -> tuple[int, int]:
+        return sum(super().held_bytes()) + self.residuals.nbytes + self.wrapped.nbytes, 0
+
+
+def _on_host(tensor: Tensor) -> Tensor:
+    return tensor if tensor.is_meta else tensor.cpu()
 
 
 def cut(span: slice, size: int) -> Iterator[slice]:

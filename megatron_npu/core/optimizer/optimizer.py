@@ -32,8 +32,9 @@ Piece = tuple[BucketState, slice]
 StepOutcome = tuple[bool, float | None, None]
 
 EMA = "ema_params"
+_MOMENTS = ("exp_avg", "exp_avg_sq")
 _CPU_BATCH = 2**20  # elements; what one kernel has written is still in the cache for the next
-_WIDENED_BATCH = 2**26  # elements; bounds the fp32 temporaries of 16-bit gradients and of residuals
+_WIDENED_BATCH = 2**26  # elements; bounds the fp32 temporaries of 16-bit gradients and moments, and of residuals
 
 
 class MegatronOptimizer:
@@ -57,15 +58,17 @@ class MegatronOptimizer:
         self.reload_model_params()
 
     def _new_state(self, bucket: Bucket) -> BucketState:
-        names = ["momentum_buffer"] if self.config.optimizer == "sgd" else ["exp_avg", "exp_avg_sq"]
+        names = ["momentum_buffer"] if self.config.optimizer == "sgd" else [*_MOMENTS]
         names += [EMA] if self.has_ema else []
+        narrow = _MOMENTS if self.features.o2_optimizer else ()
         if self.features.reuse_fp32_param and bucket.weights.dtype == torch.bfloat16:
-            return ResidualState(bucket, names)
-        return (SwappedState if self.features.swap_optimizer else BucketState)(bucket, names)
+            return ResidualState(bucket, names, narrow)
+        return (SwappedState if self.features.swap_optimizer else BucketState)(bucket, names, narrow)
 
     def _batch_size(self) -> int:
         limits = [_CPU_BATCH if self._device.type == "cpu" else sys.maxsize]
-        if self.features.reuse_fp32_param or any(state.grads.dtype != torch.float32 for state in self._states):
+        has_narrow_state = self.features.reuse_fp32_param or self.features.o2_optimizer
+        if has_narrow_state or any(state.grads.dtype != torch.float32 for state in self._states):
             limits.append(_WIDENED_BATCH)
         if self.features.swap_optimizer and (times := self.features.swap_optimizer_times):
             limits.append(sum(len(state.weights) for state in self._states) // times or 1)
@@ -85,6 +88,11 @@ class MegatronOptimizer:
                     batches[index][-1].append((state, span))
                     room[index] -= span.stop - span.start
         return batches
+
+    def held_bytes(self) -> tuple[int, int]:
+        """This rank's state between steps: on the device, and on the host."""
+        sizes = [state.held_bytes() for state in self._states]
+        return sum(size for size, _ in sizes), sum(size for _, size in sizes)
 
     def get_loss_scale(self) -> Tensor:
         return torch.full((1,), self.grad_scaler.scale, dtype=torch.float32, device=self._device)
@@ -220,12 +228,12 @@ class MegatronOptimizer:
         entries: dict[tuple, Entry] = {}
         for leaf in leaves(model_sharded_state_dict):
             if isinstance(leaf, Entry) and leaf.data is not None and leaf.data.is_contiguous():
-                entries.setdefault((leaf.data.data_ptr(), leaf.data.shape), leaf)
+                entries.setdefault(_place(leaf.data), leaf)
         result: ShardedStateDict = {**self._counters(), "state": {}}
         if not with_ema:
             result.pop("ema_updates", None)
         for number, param, state, span in self._owned_params():
-            if (entry := entries.get((param.data_ptr(), param.shape))) is None:
+            if (entry := entries.get(_place(param))) is None:
                 raise CheckpointError(
                     f"a parameter of shape {tuple(param.shape)} is not in the model's sharded_state_dict, so its "
                     "optimizer state has no name; make the parameter itself the data of one entry"
@@ -266,6 +274,13 @@ class MegatronOptimizer:
         if self.grad_scaler.is_dynamic and "grad_scaler" in state_dict:
             self.grad_scaler.load_state_dict(state_dict["grad_scaler"])
         self._share_weights(force_sync=True)
+
+
+def _place(tensor: Tensor) -> tuple:
+    """Equal for views of the same elements, also on `meta`, where there are no addresses."""
+    if tensor.is_meta:
+        return tensor.untyped_storage()._cdata, tensor.storage_offset(), tensor.shape
+    return tensor.data_ptr(), tensor.shape
 
 
 def _tensors(param: Parameter, state: BucketState, span: slice) -> dict[str, Tensor]:

@@ -1,5 +1,6 @@
 """Puts a `Run` into a checkpoint, and takes it out of ours, Megatron's or a Hugging Face folder."""
 
+import argparse
 import dataclasses
 from pathlib import Path
 from typing import Any
@@ -20,6 +21,7 @@ from megatron_npu.training.checkpointing.origin import Origin, find_origin
 from megatron_npu.training.checkpointing.random_state import restore_random_state, sharded_random_state
 from megatron_npu.training.checkpointing.together import on_all_ranks
 from megatron_npu.training.checkpointing.writer import CheckpointWriter
+from megatron_npu.training.routing_flags import routing_in_effect
 from megatron_npu.training.run import Progress, Run
 from megatron_npu.training.utils import print_rank_0
 
@@ -144,7 +146,10 @@ class Checkpointer:
         takes_optimizer = takes_state and takes_schedule and "optimizer" in common
         takes_streams = takes_state and common.get("layout") == _layout() and not (is_initial and flags.no_load_rng)
         source = f"the checkpoint {folder}"
-        for change in check_architecture(common.get("args"), run.args, source, takes_state, is_ours):
+        stored = common.get("args")
+        if not is_ours and isinstance(stored, argparse.Namespace):  # ours hold the routing that was in effect
+            stored = argparse.Namespace(**vars(stored) | routing_in_effect(stored))
+        for change in check_architecture(stored, run.args, source, takes_state, is_ours):
             print_rank_0(f"warning: {change}")
         state = self._read(origin, takes_optimizer, takes_streams)
         self._files = common.get("hugging_face_files") or {}

@@ -7,8 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from megatron_npu.core import collectives
-from megatron_npu.core.collectives import Group
+from megatron_npu.core import collectives, device
 from megatron_npu.core.initialization import new_parameter
 from megatron_npu.core.rng import activation_noise
 from megatron_npu.core.sharding import describe
@@ -33,12 +32,14 @@ class TopKRouter(MegatronModule):
         super().__init__(config)
         if config.num_moe_experts is None:
             raise ConfigError("a router needs experts; set num_moe_experts")
+        if config.moe_router_dtype == "fp64" and device.device_type() == "npu":
+            raise ConfigError("an NPU has no float64; use --moe-router-dtype fp32")
         self.num_experts, self.topk = config.num_moe_experts, config.moe_router_topk
         self.layer_number: int | None = None
         self.sharers, self.context_size = config.group("tp-cp"), config.group("cp").size
         # Megatron's alltoall_seq fills the experts' capacity from the tokens of all TP ranks.
         is_gathered = config.moe_token_dispatcher_type == "alltoall_seq" and config.sequence_parallel
-        self.capacity_sharers = config.group("tp") if is_gathered else Group("alone")
+        self.capacity_sharers = config.group("tp") if is_gathered else collectives.ALONE
         shape = (self.num_experts, config.hidden_size)
         record = describe(shape, has_partial_grad=config.sequence_parallel, initializer=config.init_method)
         self.weight = new_parameter(config, shape, record)
@@ -88,10 +89,12 @@ class TopKRouter(MegatronModule):
     def _learn(self, probs: Tensor, logits: Tensor, chosen: Tensor, kept: Tensor, sequences: int) -> Tensor:
         """Count the routing, and tie the router's losses to `probs`."""
         config, losses, terms = self.config, {}, []
-        if config.moe_aux_loss_coeff and config.moe_router_load_balancing_type != "none":
-            counted, runs = (chosen, 1) if config.moe_router_load_balancing_type == "aux_loss" else (kept, sequences)
+        kind = config.moe_router_load_balancing_type
+        per_sequence = kind == "seq_aux_loss" or (kind == "none" and config.features.seq_aux)
+        if config.moe_aux_loss_coeff and (per_sequence or kind in ("aux_loss", "pai_megatron_aux_loss")):
+            counted, runs = kept if kind == "seq_aux_loss" else chosen, sequences if per_sequence else 1
             shape = (len(logits) // max(runs, 1), runs, self.num_experts)
-            scores = balance_scores(logits, config).view(shape)
+            scores = balance_scores(logits, config, self.expert_bias).view(shape)
             losses["load_balancing_loss"] = balance_loss_part(scores, counted.view(shape), self.topk, self.sharers)
             terms.append(config.moe_aux_loss_coeff * losses["load_balancing_loss"])
         if config.moe_z_loss_coeff:

@@ -18,6 +18,17 @@ def _within_best_groups(selection: Tensor, groups: int, chosen_groups: int, topk
     return grouped.masked_fill(excluded.unsqueeze(-1), -torch.inf).flatten(1)
 
 
+def _choice(scores: Tensor, config: TransformerConfig, expert_bias: Tensor | None) -> Tensor:
+    """The experts of each token, [tokens, topk]."""
+    topk, (tokens, experts) = config.moe_router_topk, scores.shape
+    if config.features.fix_router:
+        return torch.arange(tokens * topk, device=scores.device).view(tokens, topk) % experts
+    selection = scores if expert_bias is None else scores + expert_bias
+    if config.moe_router_num_groups and config.moe_router_group_topk:
+        selection = _within_best_groups(selection, config.moe_router_num_groups, config.moe_router_group_topk, topk)
+    return selection.topk(topk, dim=-1).indices
+
+
 def choose_experts(logits: Tensor, config: TransformerConfig, expert_bias: Tensor | None) -> tuple[Tensor, Tensor]:
     """Weights, zero outside the choice, and the choice as a bool map."""
     topk, scores = config.moe_router_topk, at_least_fp32(logits)
@@ -27,11 +38,7 @@ def choose_experts(logits: Tensor, config: TransformerConfig, expert_bias: Tenso
     elif config.moe_router_pre_softmax:
         scores = scores.softmax(-1)
 
-    selection = scores.detach() if expert_bias is None else scores.detach() + expert_bias
-    if config.moe_router_num_groups and config.moe_router_group_topk:
-        selection = _within_best_groups(selection, config.moe_router_num_groups, config.moe_router_group_topk, topk)
-    chosen = selection.topk(topk, dim=-1).indices
-
+    chosen = _choice(scores.detach(), config, expert_bias)
     weights = scores.gather(1, chosen)
     if not is_sigmoid and not config.moe_router_pre_softmax:
         weights = weights.softmax(-1)
@@ -43,11 +50,13 @@ def choose_experts(logits: Tensor, config: TransformerConfig, expert_bias: Tenso
     return probs, torch.zeros_like(logits, dtype=torch.bool).scatter_(1, chosen, True)
 
 
-def balance_scores(logits: Tensor, config: TransformerConfig) -> Tensor:
+def balance_scores(logits: Tensor, config: TransformerConfig, expert_bias: Tensor | None = None) -> Tensor:
     """The share of each token that the balance loss credits to each expert."""
     if config.moe_router_score_function == "softmax":
         return at_least_fp32(logits).softmax(-1)
     scores = at_least_fp32(logits).sigmoid()
+    if config.moe_router_load_balancing_type == "none":  # --seq-aux
+        return _normalized(scores if expert_bias is None else scores + expert_bias)
     return _normalized(scores) if config.moe_router_topk > 1 else scores
 
 

@@ -1,0 +1,63 @@
+"""Gives a parser the flags of the two tables, ignored and refused, and judges those that a launch uses."""
+
+import argparse
+import dataclasses
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from megatron_npu.options import FlagParser
+from megatron_npu.training.ignored_flags import IGNORED
+from megatron_npu.training.refused_flags import REFUSED
+
+
+@dataclasses.dataclass(frozen=True)
+class ForeignFlag:
+    name: str
+    takes_values: bool
+    harmless_values: tuple[str, ...]
+    text: str  # why it does nothing, or what comes nearest
+    is_refused: bool
+
+    def passes(self, values: Sequence[str]) -> bool:
+        return not self.is_refused or (len(values) == 1 and _meaning(values[0]) in map(_meaning, self.harmless_values))
+
+
+def _meaning(value: str) -> float | str:
+    try:
+        return float(value)
+    except ValueError:
+        return value
+
+
+def _read(table: dict[str, str], is_refused: bool) -> Iterator[ForeignFlag]:
+    for text, row in table.items():
+        for name, mark, harmless in (word.partition("=") for word in row.split()):
+            yield ForeignFlag(name, bool(mark), tuple(filter(None, harmless.split("|"))), text, is_refused)
+
+
+FOREIGN_FLAGS = {flag.name: flag for flag in (*_read(IGNORED, False), *_read(REFUSED, True))}
+
+
+class _Note(argparse.Action):
+    def __call__(self, parser: Any, args: argparse.Namespace, values: Any, option_string: str | None = None) -> None:
+        args.foreign_flags = {**args.foreign_flags, option_string: list(values)}
+
+
+def add_foreign_flags(parser: FlagParser) -> None:
+    """They land in `args.foreign_flags`. Call this last: a flag that the user's program has declared stays its own."""
+    parser.set_defaults(foreign_flags={})
+    for name, flag in FOREIGN_FLAGS.items():
+        if not parser.knows(name):
+            nargs = "+" if flag.takes_values else 0
+            parser.add_argument(name, action=_Note, nargs=nargs, dest="foreign_flags", help=argparse.SUPPRESS)
+
+
+def ignored_foreign_flags(args: argparse.Namespace) -> list[str]:
+    return [name for name, values in args.foreign_flags.items() if FOREIGN_FLAGS[name].passes(values)]
+
+
+def refusals(args: argparse.Namespace) -> Iterator[str]:
+    for name, values in args.foreign_flags.items():
+        if not (flag := FOREIGN_FLAGS[name]).passes(values):
+            typed = " ".join([name, *values]) if flag.harmless_values else name
+            yield f"{typed} is not supported; the nearest is {flag.text}"

@@ -1,0 +1,51 @@
+"""Flags of Megatron and MindSpeed that cannot change a result and do nothing here. Start-up lists those given.
+
+A row is the reason, then its flags. `=` marks a flag that takes values.
+"""
+
+IGNORED: dict[str, str] = {
+    "TP collectives are not cut into pieces; --use-ascend-mc2 fuses them with their matmuls": """
+        --use-ascend-coc --coc-fused-kernel --coc-mode= --coc-parallel-num= --tp-comm-overlap --tp-comm-overlap-cfg=
+        --no-async-tensor-model-parallel-allreduce""",
+    "TP has one axis": "--tp-2d --tp-x= --tp-y=",
+    "Activations stay on the device; --recompute-granularity saves their memory": """
+        --swap-attention --swap-modules= --distribute-saved-activations --moe-unperm2-mem-optim
+        --moe-unperm2-mem-optim-swap --moe-zerc""",
+    "Layers are recomputed when their gradient arrives, and --recompute-num-layers counts per virtual stage": """
+        --recompute-in-advance --recompute-in-bubble --enable-recompute-layers-per-pp-rank --recompute-norm
+        --recompute-norm-num-layers= --recompute-activation-function-num-layers=""",
+    "Context parallelism runs as Ulysses, which repeats key and value heads where it must": """
+        --use-cp-send-recv-overlap --use-fused-ring-attention-update --ulysses-degree-in-cp= --cp-window-size=
+        --kv-head-repeat-before-uly-alltoall --cp-comm-type=""",
+    "Attention chooses its kernel and that kernel's axis order": "--shape-order= --attention-backend=",
+    "Queries, keys and values come from one matrix": "--no-enable-linear-qkv",
+    "The op has one form": """
+        --cross-entropy-loss-fusion --cross-entropy-fusion-impl= --no-persist-layer-norm --moe-router-fusion
+        --use-fused-moe-router""",
+    "These kernels belong to layers that we lack": """
+        --use-fused-lightning-indexer --use-fused-lightning-indexer-loss --use-sparse-flash-attn
+        --use-triton-gdn --mamba-chunk-size=""",
+    "Each rank reads its own micro-batches, unpadded, from mapped files": """
+        --enable-share-memory --tokenizer-padding-side= --no-mmap-bin-files --data-impl= --num-dataset-builder-threads=
+        --no-scatter-gather-tensors-in-pipeline""",
+    "Pipeline transfers always overlap, and gathers are not aligned across stages": """
+        --no-overlap-p2p-communication --overlap-p2p-communication-warmup-flush --use-ring-exchange-p2p
+        --no-align-grad-reduce --no-align-param-gather --overlap-param-gather-with-optimizer-step
+        --ddp-average-in-collective --ddp-pad-buckets-for-high-nccl-busbw --defer-embedding-wgrad-compute
+        --wgrad-deferral-limit=""",
+    "Process groups keep the backend's own settings": """
+        --hccl-op-mode= --hccl-group-buffer= --nccl-communicator-config-path= --disable-gloo-process-groups""",
+    "Cached device memory is kept, and no garbage is collected around an evaluation": """
+        --empty-unused-memory-level= --no-manual-gc-eval""",
+    "A checkpoint's format is detected, and all replicas share its writing": """
+        --auto-detect-ckpt-format --use-dist-ckpt --dist-ckpt-format= --ckpt-fully-parallel-save
+        --no-ckpt-fully-parallel-save --ckpt-fully-parallel-load --ckpt-assume-constant-structure""",
+    "The log line is fixed, and --tensorboard-dir gets all of its figures at --log-interval": """
+        --log-params-norm --log-num-zeros-in-grad --log-progress --log-straggler --logging-level= --timing-log-level=
+        --timing-log-option= --no-barrier-with-level-1-timing --tensorboard-log-interval= --tensorboard-queue-size=
+        --log-timers-to-tensorboard --log-memory-to-tensorboard --log-validation-ppl-to-tensorboard
+        --log-world-size-to-tensorboard --log-batch-size-to-tensorboard --no-log-loss-scale-to-tensorboard
+        --moe-per-layer-logging""",
+    "Nothing is sent to a logging service; use --tensorboard-dir": """
+        --wandb-project= --wandb-exp-name= --wandb-save-dir= --wandb-entity= --no-one-logger""",
+}

@@ -1,0 +1,69 @@
+"""MindSpeed-LLM's router flags, some of which count only under certain balancing types."""
+
+import argparse
+from collections.abc import Iterator
+from typing import Any
+
+from megatron_npu.core.dist_checkpointing import ranks
+from megatron_npu.core.features import CAN_OVERLAP, ROUTING_OF_TYPE
+from megatron_npu.errors import CheckpointError
+from megatron_npu.options import flag_of_name
+from megatron_npu.training.checkpointing.stored_flags import _own_common
+
+_READS_NORM_TOPK_PROB = ("aux_loss", "softmax_topk")
+
+
+def routing_in_effect(args: argparse.Namespace) -> dict[str, Any]:
+    """The options that the balancing type overrules, with the values that it gives them."""
+    kind = getattr(args, "moe_router_load_balancing_type", "aux_loss")
+    if kind in ROUTING_OF_TYPE:
+        return dict(ROUTING_OF_TYPE[kind])
+    # Other weights already add up to 1.
+    can_differ = getattr(args, "moe_router_pre_softmax", False) and getattr(args, "moe_router_topk", 2) > 1
+    is_softmax = getattr(args, "moe_router_score_function", "softmax") == "softmax"
+    return {"norm_topk_prob": False} if can_differ and is_softmax and kind not in _READS_NORM_TOPK_PROB else {}
+
+
+def settle_routing(args: argparse.Namespace) -> set[str]:
+    """Apply `routing_in_effect`. Returns the options that a loaded model's flags must not fill."""
+    fixed = routing_in_effect(args)
+    is_plain_type = args.moe_router_load_balancing_type not in ROUTING_OF_TYPE
+    if is_plain_type and fixed and args.norm_topk_prob and _checkpoint_divides_weights(args):
+        return set()  # A model goes on computing what it was trained to.
+    if dropped := [flag_of_name(name) for name, value in fixed.items() if getattr(args, name) and not value]:
+        args.parse_notices.append(
+            f"--moe-router-load-balancing-type {args.moe_router_load_balancing_type} does not read {', '.join(dropped)}"
+        )
+    vars(args).update(fixed)
+    return set() if is_plain_type else set(fixed)
+
+
+def _checkpoint_divides_weights(args: argparse.Namespace) -> bool:
+    try:
+        with ranks.reporting("read the checkpoint"):
+            stored = _own_common(args).get("args")
+    except CheckpointError:  # loading tells every rank
+        return False
+    return getattr(stored, "norm_topk_prob", False) and getattr(stored, "moe_router_pre_softmax", False)
+
+
+def derive_moe_flags(args: argparse.Namespace) -> Iterator[str]:
+    """Fills in what MindSpeed's spellings stand for, and yields what start-up should say about them."""
+    if args.router_gating_in_fp32:
+        args.moe_router_dtype = args.moe_router_dtype or "fp32"
+    width, count = args.moe_shared_expert_intermediate_size, args.n_shared_experts
+    if width and count and width != count * (args.moe_ffn_hidden_size or args.ffn_hidden_size):
+        args.n_shared_experts = None
+        yield f"--moe-shared-expert-intermediate-size {width} overrides --n-shared-experts {count}"
+    if args.moe_fb_overlap and CAN_OVERLAP.holds(argparse.Namespace(features=args)):
+        args.moe_alltoall_overlap_comm = True
+        yield "--moe-fb-overlap runs as --moe-alltoall-overlap-comm, which hides the same traffic within each layer"
+    elif args.moe_fb_overlap and not args.moe_alltoall_overlap_comm:
+        yield f"--moe-fb-overlap does nothing without {CAN_OVERLAP.text}"
+    if args.fix_router:
+        yield "--fix-router ignores the router's choice, so the loss is unreliable; use it only to measure speed"
+    kind = args.moe_router_load_balancing_type
+    if args.seq_aux and kind in _READS_NORM_TOPK_PROB:
+        yield "--seq-aux counts only under --moe-router-load-balancing-type none"
+    if args.moe_aux_loss_coeff and (kind == "softmax_topk" or (kind == "none" and not args.seq_aux)):
+        yield f"--moe-router-load-balancing-type {kind} has no balance loss for --moe-aux-loss-coeff to weigh"
