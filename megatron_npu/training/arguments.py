@@ -27,12 +27,14 @@ from megatron_npu.options import (
 from megatron_npu.training import flags, hugging_face
 from megatron_npu.training.checkpoint_flags import CheckpointFlags
 from megatron_npu.training.checkpointing.stored_flags import apply_stored_flags
-from megatron_npu.training.foreign_flags import add_foreign_flags, ignored_foreign_flags, refusals
+from megatron_npu.training.foreign_flags import ForeignFlags
 from megatron_npu.training.hugging_face.config import ModelConfig
+from megatron_npu.training.ignored_flags import IGNORED
 from megatron_npu.training.model_flags import MODEL_OPTION_GROUPS, check_model
 from megatron_npu.training.model_flags import core_transformer_config_from_args as core_transformer_config_from_args
 from megatron_npu.training.model_setup import check_optimizer_flags
 from megatron_npu.training.profiling import ProfileFlags
+from megatron_npu.training.refused_flags import REFUSED
 from megatron_npu.training.routing_flags import derive_moe_flags, settle_routing
 from megatron_npu.training.schedule import build_scheduler
 from megatron_npu.training.tokenizer import TokenizerConfig
@@ -55,6 +57,7 @@ OPTION_GROUPS: dict[type, str] = {
     flags.SpellingFlags: "other spellings",
     flags.InertFlags: "accepted, without effect",
 }
+FOREIGN_FLAGS = ForeignFlags(IGNORED, REFUSED)
 _SIZES = ("num_layers", "hidden_size", "num_attention_heads")  # 0 until they are given
 _REQUIRED = (*_SIZES, "seq_length", "micro_batch_size", "train_iters", "lr", "tokenizer_type")
 # Megatron's names for these on `args`.
@@ -65,7 +68,7 @@ _MODEL_TYPES = {"llama2": "llama", "qwen25": "qwen2", "deepseek2-lite": "deepsee
 
 class _Parser(FlagParser):
     def known_problems(self, args: argparse.Namespace) -> list[str]:
-        return [*refusals(args), *(problem for _, problem in _bad_values(args))]
+        return [*FOREIGN_FLAGS.refusals(args), *(problem for _, problem in _bad_values(args))]
 
 
 def build_parser(extra_args_provider: ExtraArgsProvider | None = None) -> FlagParser:
@@ -74,7 +77,7 @@ def build_parser(extra_args_provider: ExtraArgsProvider | None = None) -> FlagPa
         parser.add_options(config_class, title, checks_choices=False)
     if extra_args_provider is not None:
         extra_args_provider(parser)
-    add_foreign_flags(parser)
+    FOREIGN_FLAGS.add_to(parser)
     return parser
 
 
@@ -114,7 +117,7 @@ def inert_flags(args: argparse.Namespace) -> list[str]:
     """The flags that were given and do nothing."""
     options = (pair for config_class in OPTION_GROUPS for pair in options_of(config_class))
     own = [flags_of(field)[0] for field, spec in options if spec.inert and getattr(args, field.name) != field.default]
-    return own + ignored_foreign_flags(args)
+    return own + FOREIGN_FLAGS.ignored(args)
 
 
 def topology_from_args(args: argparse.Namespace) -> Topology:
@@ -133,7 +136,7 @@ def validate_args(args: argparse.Namespace, world_size: int) -> None:
     args.world_size = world_size
     missing, bad = _missing(args), _bad_values(args)
     problems = [f"{flag_of_name(name)} is required; give it a value" for name in missing]
-    problems += [*refusals(args), *(problem for _, problem in bad)]
+    problems += [*FOREIGN_FLAGS.refusals(args), *(problem for _, problem in bad)]
     for field, _ in bad:  # so that the rules between the other flags can still be checked
         setattr(args, field.name, field.default)
     if set(_missing(args)) - {"tokenizer_type"}:

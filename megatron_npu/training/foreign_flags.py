@@ -1,4 +1,4 @@
-"""Gives a parser the flags of the two tables, ignored and refused, and judges those that a launch uses."""
+"""Gives a parser the flags of two tables, ignored and refused, and judges those that a command line uses."""
 
 import argparse
 import dataclasses
@@ -6,8 +6,6 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from megatron_npu.options import FlagParser
-from megatron_npu.training.ignored_flags import IGNORED
-from megatron_npu.training.refused_flags import REFUSED
 
 
 @dataclasses.dataclass(frozen=True)
@@ -35,29 +33,30 @@ def _read(table: dict[str, str], is_refused: bool) -> Iterator[ForeignFlag]:
             yield ForeignFlag(name, bool(mark), tuple(filter(None, harmless.split("|"))), text, is_refused)
 
 
-FOREIGN_FLAGS = {flag.name: flag for flag in (*_read(IGNORED, False), *_read(REFUSED, True))}
-
-
 class _Note(argparse.Action):
     def __call__(self, parser: Any, args: argparse.Namespace, values: Any, option_string: str | None = None) -> None:
         args.foreign_flags = {**args.foreign_flags, option_string: list(values)}
 
 
-def add_foreign_flags(parser: FlagParser) -> None:
-    """They land in `args.foreign_flags`. Call this last: a flag that the user's program has declared stays its own."""
-    parser.set_defaults(foreign_flags={})
-    for name, flag in FOREIGN_FLAGS.items():
-        if not parser.knows(name):
-            nargs = "+" if flag.takes_values else 0
-            parser.add_argument(name, action=_Note, nargs=nargs, dest="foreign_flags", help=argparse.SUPPRESS)
+class ForeignFlags:
+    """The tables have the form of those in `ignored_flags.py` and `refused_flags.py`."""
 
+    def __init__(self, ignored: dict[str, str], refused: dict[str, str]) -> None:
+        self.flags = {flag.name: flag for flag in (*_read(ignored, False), *_read(refused, True))}
 
-def ignored_foreign_flags(args: argparse.Namespace) -> list[str]:
-    return [name for name, values in args.foreign_flags.items() if FOREIGN_FLAGS[name].passes(values)]
+    def add_to(self, parser: FlagParser) -> None:
+        """They land in `args.foreign_flags`. Call this last: a flag that a user's program declares stays its own."""
+        parser.set_defaults(foreign_flags={})
+        for name, flag in self.flags.items():
+            if not parser.knows(name):
+                nargs = "+" if flag.takes_values else 0
+                parser.add_argument(name, action=_Note, nargs=nargs, dest="foreign_flags", help=argparse.SUPPRESS)
 
+    def ignored(self, args: argparse.Namespace) -> list[str]:
+        return [name for name, values in args.foreign_flags.items() if self.flags[name].passes(values)]
 
-def refusals(args: argparse.Namespace) -> Iterator[str]:
-    for name, values in args.foreign_flags.items():
-        if not (flag := FOREIGN_FLAGS[name]).passes(values):
-            typed = " ".join([name, *values]) if flag.harmless_values else name
-            yield f"{typed} is not supported; the nearest is {flag.text}"
+    def refusals(self, args: argparse.Namespace) -> Iterator[str]:
+        for name, values in args.foreign_flags.items():
+            if not (flag := self.flags[name]).passes(values):
+                typed = " ".join([name, *values]) if flag.harmless_values else name
+                yield f"{typed} is not supported; the nearest is {flag.text}"

@@ -49,3 +49,11 @@ IGNORED: dict[str, str] = {
     "Nothing is sent to a logging service; use --tensorboard-dir": """
         --wandb-project= --wandb-exp-name= --wandb-save-dir= --wandb-entity= --no-one-logger""",
 }
+
+IGNORED_BY_PREPROCESS: dict[str, str] = {
+    "Only --split-sentences reads these; a text always keeps its newlines": "--keep-newlines --lang=",
+    "Every input is streamed, and nothing is cached": "--streaming --cache-dir=",
+    "A document is stored whole and unpadded": """
+        --seq-length= --make-vocab-size-divisible-by= --pad-vocab-size-to= --tokenizer-padding-side=""",
+    "--workers is used as given": "--find-optimal-num-workers --workers-to-check= --max-documents=",
+}

@@ -52,3 +52,13 @@ REFUSED: dict[str, str] = {
     "--moe-tp-extend-ep": "--moe-extended-tp",
     "--moe-token-dispatcher-type alltoall": "--moe-enable-deepep",
 }
+
+REFUSED_BY_PREPROCESS: dict[str, str] = {
+    "a list of sentences as the record's text, each of which becomes a sequence": "--split-sentences",
+    "plain text through --handler-name GeneralPretrainHandler": """
+        --prompt-type= --prompt-type-path= --map-keys= --pack --neat-pack --enable-thinking= --interleave-probs=
+        --mix-strategy= --dataset-additional-keys=""",
+    "the files themselves as --input": "--hf-datasets-params=",
+    "the one format, mmap": "--dataset-impl=mmap",
+    "the tokenizer as it is stored": "--tokenizer-not-use-fast --vocab-extra-ids=0",
+}

@@ -11,7 +11,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from megatron_npu.core.datasets.indexed_dataset import IndexedDataset
-from megatron_npu.errors import DataError
+from megatron_npu.errors import ConfigError, DataError
 from megatron_npu.tools.preprocess import main
 from megatron_npu.training.preprocessing import records
 from megatron_npu.training.tokenizer import TokenizerConfig, build_tokenizer
@@ -76,6 +76,9 @@ def test_vocabulary_of_150000_reads_back_unchanged(tmp_path):
         ("part-0001", LINES.encode()),
         ("a.txt", LINES.encode()),
         ("a.txt", "1 2 3\r\n\r\n4\r\n5 6".encode("utf-8-sig")),
+        ("a.csv", 'id,text\r\n7,"1 2\r\n3"\r\n\r\n8,4\r\n9,5 6'.encode("utf-8-sig")),
+        ("a.csv", b"text;id\n1 2 3;1,5\n4;\n5 6;\n"),
+        ("a.tsv.gz", gzip.compress(b"text\n1 2 3\n4\n5 6\n")),
         ("a.txt.gz", gzip.compress(b"1 2 3\n4\n5 6\n")),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
@@ -97,6 +100,38 @@ def test_parquet_is_read_and_its_faults_are_named(tmp_path):
     path.write_bytes(path.read_bytes()[:-20])
     with pytest.raises(DataError, match="not an intact parquet"):
         run(path, tmp_path)
+
+
+@pytest.mark.parametrize("writer", ["new_stream", "new_file"])
+def test_a_saved_arrow_dataset_is_read_without_its_bookkeeping(tmp_path, writer):
+    pyarrow = pytest.importorskip("pyarrow")
+    table, path = pyarrow.table({"id": [1, 2, 3], "text": ["1 2 3", "4", "5 6"]}), tmp_path / "in" / "data-0.arrow"
+    path.parent.mkdir()
+    with getattr(pyarrow.ipc, writer)(path, table.schema) as file:
+        file.write_table(table, max_chunksize=2)
+    for name in ("state.json", "dataset_info.json", "cache-1.arrow", "sizes.csv"):
+        (path.parent / name).write_text("{}")
+    assert read_corpus(run(path.parent, tmp_path)) == IDS
+    path.write_bytes(path.read_bytes()[:-20])
+    with pytest.raises(DataError, match="not an intact arrow"):
+        run(path, tmp_path)
+
+
+def test_the_flags_of_both_older_programs_are_honoured_or_named(tmp_path, capsys):
+    (tmp_path / "b.txt").write_text("4\n5 6")
+    (tmp_path / "a.txt").write_text("1 2 3")
+    flags = "--partitions 1 --n-subs 1 --keep-sequential-samples --keep-newlines --dataset-impl mmap --log-interval 5"
+    assert read_corpus(run(tmp_path / "*.txt", tmp_path, *flags.split())) == IDS
+    assert "no effect: --keep-newlines --dataset-impl" in capsys.readouterr().out
+    with pytest.raises(ConfigError, match=r"(?s)--split-sentences is not supported.*--dataset-impl lazy is not"):
+        run(tmp_path / "a.txt", tmp_path, "--split-sentences", "--dataset-impl", "lazy")
+
+    out = tmp_path / "out"
+    run(tmp_path / "a.txt", tmp_path, "--output-prefix", str(out / "d"))
+    run(tmp_path / "b.txt", tmp_path, "--json-keys", "title")
+    for _ in range(2):  # the second time, its own output lies among the parts
+        main(["--input", str(out), "--output-prefix", str(out / "all"), "--merge-group-keys", "text_document"])
+        assert read_corpus(out / "all_text_document") == [*IDS, IDS[0]]
 
 
 def test_folder_is_read_in_order_of_name(tmp_path, caplog):
@@ -166,7 +201,10 @@ def test_bad_record_is_named_and_the_earlier_output_survives(tmp_path, monkeypat
         ("a.jsonl", b"\n", "holds no text"),
         ("a.json", json.dumps(OBJECTS).encode()[:-1], "ends inside an array"),
         ("a.jsonl.gz", gzip.compress(LINES.encode())[:-9], "truncated"),
-        ("a.csv", b"id,text\n1,2\n", "convert it"),
+        ("a.xlsx", b"id,text\n1,2\n", "convert it"),
+        ("a.csv", b"id,body\n1,2\n", "no column 'text'"),
+        ("a.csv", b'id,text\n1,"2\n3"\n4,5,6\n', "line 4: the record has 3 fields"),
+        ("a.csv", b'\nid,text\n1,2\n3,"4\n5,6\n', "line 4: not valid CSV"),
         ("a.txt", "1 2".encode("utf-16-le"), "convert it"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",

@@ -2,7 +2,10 @@
 
 import contextlib
 import os
+import signal
+import sys
 import tempfile
+import threading
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -23,7 +26,7 @@ _BATCH_RECORDS = 1024
 
 @dataclass
 class PreprocessConfig:
-    input: list[str] = option(REQUIRED, "Files or folders of JSON lines, JSON arrays, plain text or parquet.")
+    input: list[str] = option(REQUIRED, "Files, folders or patterns of JSON, plain text, CSV, parquet or arrow.")
     output_prefix: str = option(REQUIRED, "Writes PREFIX_KEY_document.bin and .idx for each key.")
     json_keys: list[str] = option(["text"], "The fields of each record to tokenize.")
     append_eod: bool = option(False, "End each document with the end-of-document token.")
@@ -42,6 +45,9 @@ class PreprocessConfig:
         if not os.path.basename(self.output_prefix):
             problems.append(f"--output-prefix {self.output_prefix!r} has no file name; use {self.output_prefix}corpus")
         raise_config_problems(problems)
+
+    def prefix_of(self, key: str) -> str:
+        return f"{self.output_prefix}_{key}_document"
 
 
 @dataclass
@@ -78,26 +84,53 @@ def _read_batches(files: Sequence[Path], config: PreprocessConfig, bar: tqdm) ->
     bar.update(finished_bytes - bar.n)
 
 
-def preprocess(config: PreprocessConfig, tokenizer: MegatronTokenizer) -> list[Corpus]:
-    """Write one pair of files for each key. They appear, or replace earlier ones, only when all are complete."""
+def preprocess(
+    config: PreprocessConfig, tokenizer: MegatronTokenizer, stop: threading.Event | None = None
+) -> list[Corpus]:
+    """Write one pair of files for each key. Another thread may set `stop` to abandon them."""
     files, encoder = find_files(config.input), Encoder(tokenizer, config.append_eod)
-    corpora = [Corpus(f"{config.output_prefix}_{key}_document") for key in config.json_keys]
-    folder = Path(config.output_prefix).parent
+    corpora = [Corpus(config.prefix_of(key)) for key in config.json_keys]
+    with publishing(corpora) as drafts:
+        _write_drafts(files, config, encoder, corpora, drafts, stop or threading.Event())
+    return corpora
+
+
+@contextlib.contextmanager
+def publishing(corpora: Sequence[Corpus]) -> Iterator[list[str]]:
+    """Gives a prefix to write each corpus at. They appear, or replace earlier ones, only when all are complete."""
+    folder = Path(corpora[0].prefix).parent
     try:
         folder.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(prefix=".preprocess-", dir=folder) as scratch:
             drafts = [os.path.join(scratch, str(number)) for number in range(len(corpora))]
-            _write_drafts(files, config, encoder, corpora, drafts)
+            yield drafts
             for draft, corpus in zip(drafts, corpora, strict=True):
                 for path_of in (get_bin_path, get_idx_path):
                     os.replace(path_of(draft), path_of(corpus.prefix))
     except OSError as error:
         raise DataError(f"cannot write in {folder}: {error.strerror}; make room, or change --output-prefix") from None
-    return corpora
+
+
+@contextlib.contextmanager
+def exiting_on_sigterm() -> Iterator[None]:
+    """Schedulers stop a job with SIGTERM, which by default would leave the drafts behind."""
+    if threading.current_thread() is not threading.main_thread():
+        yield
+        return
+    previous = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGTERM, previous)
 
 
 def _write_drafts(
-    files: Sequence[Path], config: PreprocessConfig, encoder: Encoder, corpora: Sequence[Corpus], drafts: Sequence[str]
+    files: Sequence[Path],
+    config: PreprocessConfig,
+    encoder: Encoder,
+    corpora: Sequence[Corpus],
+    drafts: Sequence[str],
+    stop: threading.Event,
 ) -> None:
     with contextlib.ExitStack() as stack:
         builders = [
@@ -108,6 +141,8 @@ def _write_drafts(
         bar = stack.enter_context(tqdm(desc="tokenizing", total=total, unit="B", unit_scale=True, mininterval=1))
         batches = encode_batches(_read_batches(files, config, bar), encoder, config.workers, Path(drafts[0]).parent)
         for batch in stack.enter_context(contextlib.closing(batches)):
+            if stop.is_set():
+                raise DataError("tokenizing was stopped; start it again")
             for documents in batch:
                 for builder, corpus, document in zip(builders, corpora, documents, strict=True):
                     builder.add_document(document.ids, document.lengths)
@@ -116,5 +151,5 @@ def _write_drafts(
                     corpus.tokens += len(document.ids)
         for builder, corpus, draft, key in zip(builders, corpora, drafts, config.json_keys, strict=True):
             if not corpus.tokens:
-                raise DataError(f"{' '.join(map(str, config.input))} holds no text for {key!r}; check --input")
+                raise DataError(f"{' '.join(map(str, config.input)):.300} holds no text for {key!r}; check the input")
             builder.finalize(get_idx_path(draft))

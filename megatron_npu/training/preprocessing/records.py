@@ -1,27 +1,25 @@
-"""Streams the records of raw corpus files: JSON lines and arrays, plain text, parquet, gzip, and folders of them."""
+"""Streams the records of a raw corpus file: JSON lines and arrays, plain text or a table, gzipped or not."""
 
 import codecs
 import gzip
-import importlib
 import io
-import itertools
 import json
 import logging
-import os
 import re
 import zlib
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import IO, Any, NamedTuple, NoReturn
 
-from megatron_npu.errors import ConfigError, DataError
+from megatron_npu.errors import DataError
+from megatron_npu.training.preprocessing import tables
+from megatron_npu.training.preprocessing.files import ARROW, CSV, FORMATS, JSON, PARQUET, TEXT, extension_of
+from megatron_npu.training.preprocessing.files import find_files as find_files
 
 logger = logging.getLogger(__name__)
 
 MAX_RECORD_CHARACTERS = 64 * 2**20
 _READ_CHARACTERS = 2**16
-_JSON, _TEXT, _PARQUET = (".jsonl", ".json", ".ndjson"), (".txt", ".text"), (".parquet",)
-_FORMATS = "JSON lines, a JSON array, plain text (.txt) or parquet, in UTF-8, gzipped or not"
 # UTF-32's little-endian mark starts with UTF-16's, so it comes first.
 _BYTE_ORDER_MARKS = {
     "utf-32": (codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE),
@@ -39,49 +37,22 @@ class Record(NamedTuple):
     """For each key, the sequences of the document; a string is one sequence."""
 
 
-def find_files(inputs: Sequence[str]) -> list[Path]:
-    """The files named, with each folder replaced by the corpus files under it, in order of name."""
-    files = []
-    for path in map(Path, inputs):
-        if os.path.isdir(path):
-            files += _files_under(path)
-        elif os.path.isfile(path):
-            files.append(path)
-        else:
-            fault = "is not a regular file" if os.path.exists(path) else "does not exist"
-            raise DataError(f"{path} {fault}; give --input a file or a folder of {_FORMATS}")
-    return files
-
-
-def _files_under(folder: Path) -> list[Path]:
-    def refuse(error: OSError) -> NoReturn:
-        raise DataError(f"cannot read {error.filename}: {error.strerror}; check its permissions")
-
-    found = []
-    for parent, folders, names in os.walk(folder, onerror=refuse, followlinks=True):
-        folders[:] = [name for name in folders if not name.startswith(".")]
-        found += [Path(parent, name) for name in names if not name.startswith(".")]
-    files = sorted(path for path in found if _extension(path) in _JSON + _TEXT + _PARQUET)
-    if not files:
-        raise DataError(f"{folder} holds no corpus; put {', '.join(_JSON + _TEXT + _PARQUET)} files in it")
-    if others := sorted(set(found) - set(files)):
-        names_shown = ", ".join(path.name for path in others[:5])
-        logger.warning(f"leaving out {len(others)} files of other kinds in {folder}, such as {names_shown}")
-    return files
-
-
-def _extension(path: Path) -> str:
-    return Path(path.name.lower().removesuffix(".gz")).suffix
-
-
 def read_records(path: Path, keys: Sequence[str], on_progress: Callable[[int], None]) -> Iterator[Record]:
     """The records of one file. `on_progress` hears, before each, how many of the file's bytes are read."""
+    return (_make_record(place, value, keys) for place, value in read_values(path, keys, on_progress))
+
+
+def read_values(
+    path: Path, keys: Sequence[str] | None = None, on_progress: Callable[[int], None] | None = None
+) -> Iterator[Placed]:
+    """Each JSON value, line of text or table row, after its file and line. A table must have the columns `keys`."""
     place = None
     try:
         with path.open("rb") as file:
             for place, value in _read_values(file, path, keys):
-                on_progress(file.tell())
-                yield _make_record(f"{path}, {place}", value, keys)
+                if on_progress is not None:
+                    on_progress(file.tell())
+                yield f"{path}, {place}", value
     except (EOFError, zlib.error, gzip.BadGzipFile, UnicodeError) as error:
         raise DataError(
             f"{path} is truncated or damaged after {place or 'the start'} ({error}); copy the file again"
@@ -92,38 +63,59 @@ def read_records(path: Path, keys: Sequence[str], on_progress: Callable[[int], N
         logger.warning(f"{path} holds no records")
 
 
-def _read_values(file: Any, path: Path, keys: Sequence[str]) -> Iterator[Placed]:
+def _read_values(file: Any, path: Path, keys: Sequence[str] | None) -> Iterator[Placed]:
     if file.peek(2).startswith(b"\x1f\x8b"):
         file = gzip.GzipFile(fileobj=file)
     head = file.read(4096)
     file.seek(0)
-    extension = _extension(path)
-    if extension in _PARQUET or (head.startswith(b"PAR1") and extension not in _TEXT):
-        yield from _read_parquet(file, path, keys)
+    extension = extension_of(path)
+    if extension in PARQUET or (head.startswith(b"PAR1") and extension not in TEXT):
+        yield from _placed_rows(tables.read_parquet(file, path, keys), path, "row")
+        return
+    if extension in ARROW:
+        yield from _placed_rows(tables.read_arrow(file, path, keys), path, "row")
         return
     encoding = next((name for name, marks in _BYTE_ORDER_MARKS.items() if head.startswith(marks)), "utf-8-sig")
     start = head.decode(encoding, errors="ignore").lstrip()
     # Prose may start with a bracket too, but not with a bracket and a key.
-    is_json = extension in _JSON or re.match(r'(\[\s*)?\{\s*"[^"\n]*"\s*:', start)
-    if not (is_json or extension in (*_TEXT, ".md", "")):
-        raise DataError(f"{path} is in no format that can be read; convert it to {_FORMATS}")
+    is_json = extension in JSON or re.match(r'(\[\s*)?\{\s*"[^"\n]*"\s*:', start)
+    if not (is_json or extension in (*TEXT, *CSV, ".md", "")):
+        raise DataError(f"{path} is in no format that can be read; convert it to {FORMATS}")
     if "\0" in start:
-        raise DataError(f"{path} holds NUL bytes, as binary files and UTF-16 do; convert it to {_FORMATS}")
+        raise DataError(f"{path} holds NUL bytes, as binary files and UTF-16 do; convert it to {FORMATS}")
     # Bad bytes become lone surrogates, so that they are found later, in a record whose line is known.
     with io.TextIOWrapper(file, encoding, errors="surrogateescape") as text:
-        yield from _JsonScanner(text, path) if is_json else _read_lines(text, path)
+        if is_json:
+            yield from _JsonScanner(text, path)
+        elif extension in CSV:
+            rows = tables.read_csv(_bounded_lines(text, path), path, keys, MAX_RECORD_CHARACTERS)
+            yield from _placed_rows(rows, path, "line")
+        else:
+            yield from _read_lines(text, path)
 
 
 def _too_long(path: Path, number: int, unit: str = "line") -> DataError:
     return DataError(f"{path}, {unit} {number}: the record has over {MAX_RECORD_CHARACTERS} characters; split it up")
 
 
-def _read_lines(text: IO[str], path: Path) -> Iterator[Placed]:
+def _bounded_lines(text: IO[str], path: Path) -> Iterator[str]:
     for number, line in enumerate(iter(lambda: text.readline(MAX_RECORD_CHARACTERS + 1), ""), 1):
-        if len(line := line.removesuffix("\n")) > MAX_RECORD_CHARACTERS:
+        if len(line) - line.endswith("\n") > MAX_RECORD_CHARACTERS:
             raise _too_long(path, number)
+        yield line
+
+
+def _read_lines(text: IO[str], path: Path) -> Iterator[Placed]:
+    for number, line in enumerate(_bounded_lines(text, path), 1):
         if line.strip():
-            yield f"line {number}", line
+            yield f"line {number}", line.removesuffix("\n")
+
+
+def _placed_rows(rows: Iterator[tables.Row], path: Path, unit: str) -> Iterator[Placed]:
+    for number, row in rows:
+        if sum(len(value) for value in row.values() if isinstance(value, str)) > MAX_RECORD_CHARACTERS:
+            raise _too_long(path, number, unit)
+        yield f"{unit} {number}", row
 
 
 class _JsonScanner:
@@ -195,26 +187,6 @@ class _JsonScanner:
 
     def _refuse(self, problem: str, fix: str = "correct or remove the record") -> NoReturn:
         raise DataError(f"{self._path}, line {self._line}: {problem}; {fix}") from None
-
-
-def _read_parquet(file: IO[bytes], path: Path, keys: Sequence[str]) -> Iterator[Placed]:
-    try:
-        pyarrow, parquet = importlib.import_module("pyarrow"), importlib.import_module("pyarrow.parquet")
-    except ImportError:
-        raise ConfigError(f"reading {path} needs pyarrow; run: pip install 'megatron-npu[hf]'") from None
-    try:
-        table = parquet.ParquetFile(file, buffer_size=2**20, pre_buffer=False)
-        if missing := [key for key in keys if key not in table.schema_arrow.names]:
-            raise DataError(
-                f"{path} has no column {missing[0]!r}; set --json-keys to some of {table.schema_arrow.names}"
-            )
-        batches = table.iter_batches(batch_size=64, columns=list(keys), use_threads=False)
-        for number, row in enumerate(itertools.chain.from_iterable(batch.to_pylist() for batch in batches), 1):
-            if sum(len(value) for value in row.values() if isinstance(value, str)) > MAX_RECORD_CHARACTERS:
-                raise _too_long(path, number, "row")
-            yield f"row {number}", row
-    except (pyarrow.ArrowException, OSError) as error:
-        raise DataError(f"{path} is not an intact parquet file ({error}); copy it again") from None
 
 
 def _make_record(place: str, value: Any, keys: Sequence[str]) -> Record:

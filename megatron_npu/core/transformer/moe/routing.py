@@ -11,9 +11,9 @@ def _normalized(scores: Tensor) -> Tensor:
     return scores / (scores.sum(-1, keepdim=True) + 1e-20)
 
 
-def _within_best_groups(selection: Tensor, groups: int, chosen_groups: int, topk: int) -> Tensor:
+def _within_best_groups(selection: Tensor, groups: int, chosen_groups: int, counted: int) -> Tensor:
     grouped = selection.unflatten(1, (groups, -1))
-    merit = grouped.topk(topk // chosen_groups, dim=-1).values.sum(-1)
+    merit = grouped.topk(counted, dim=-1).values.sum(-1)
     excluded = torch.ones_like(merit, dtype=torch.bool).scatter_(1, merit.topk(chosen_groups, dim=-1).indices, False)
     return grouped.masked_fill(excluded.unsqueeze(-1), -torch.inf).flatten(1)
 
@@ -25,7 +25,8 @@ def _choice(scores: Tensor, config: TransformerConfig, expert_bias: Tensor | Non
         return torch.arange(tokens * topk, device=scores.device).view(tokens, topk) % experts
     selection = scores if expert_bias is None else scores + expert_bias
     if config.moe_router_num_groups and config.moe_router_group_topk:
-        selection = _within_best_groups(selection, config.moe_router_num_groups, config.moe_router_group_topk, topk)
+        counted = config.moe_router_group_score_topk or topk // config.moe_router_group_topk
+        selection = _within_best_groups(selection, config.moe_router_num_groups, config.moe_router_group_topk, counted)
     return selection.topk(topk, dim=-1).indices
 
 

@@ -1,0 +1,145 @@
+"""Tokenizes the raw files among a run's data paths, once, while the other ranks wait."""
+
+import argparse
+import concurrent.futures
+import dataclasses
+import hashlib
+import json
+import os
+import re
+import threading
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from megatron_npu.core import collectives, device
+from megatron_npu.core.agreement import fail_together
+from megatron_npu.core.datasets.indexed_dataset import get_bin_path, get_idx_path
+from megatron_npu.core.datasets.megatron_tokenizer import MegatronTokenizer
+from megatron_npu.core.datasets.utils import get_blend_from_list
+from megatron_npu.errors import ConfigError, DataError
+from megatron_npu.training.preprocessing.corpus import PreprocessConfig, exiting_on_sigterm, preprocess
+from megatron_npu.training.preprocessing.files import find_files
+
+_DATA_PATHS = ("data_path", "train_data_path", "valid_data_path", "test_data_path")
+_TOKENIZER_FILE = re.compile(r"(tokeniz|vocab|merges|special_tokens|added_tokens).*|.*\.(model|tiktoken)")
+_ROLL_CALL_SECONDS = 0.5
+
+
+def is_raw(path: str) -> bool:
+    is_indexed = os.path.exists(get_idx_path(path)) or path.endswith((".bin", ".idx"))
+    return os.path.exists(path) and not is_indexed
+
+
+def with_indexed_data(args: argparse.Namespace, tokenizer: MegatronTokenizer) -> argparse.Namespace:
+    """A copy of `args` whose data paths are all prefixes of pairs. Every rank must call it."""
+    blends = {name: words for name in _DATA_PATHS if (words := getattr(args, name))}
+    if not blends:
+        return args
+    with fail_together():
+        paths = [path for words in blends.values() for path in (get_blend_from_list(words) or [[]])[0]]
+        raw = [path for path in dict.fromkeys(paths) if is_raw(path)]
+        configs = [_config_for(path, args, tokenizer, is_only=len(raw) == 1) for path in raw]
+    prefixes = dict(zip(raw, indexed_prefixes(configs, tokenizer, args.no_shared_storage), strict=True))
+    replaced = {name: [prefixes.get(str(word).strip(), word) for word in words] for name, words in blends.items()}
+    return argparse.Namespace(**vars(args) | replaced)
+
+
+def _config_for(path: str, args: argparse.Namespace, tokenizer: MegatronTokenizer, is_only: bool) -> PreprocessConfig:
+    if len(args.json_keys) > 1:
+        raise ConfigError(f"training reads one field of {path}; give --json-keys one name")
+    source, prefix = Path(os.path.abspath(path)), args.output_prefix
+    if not (prefix and is_only):
+        # Named for all that decides the ids, so that runs which share the input never replace each other's tokens.
+        place = str(source) if prefix or args.data_cache_path else source.name
+        recipe = json.dumps([place, _fingerprint(tokenizer), args.append_eod], sort_keys=True)
+        name = f"{source.name.split('.')[0]}_{hashlib.sha256(recipe.encode()).hexdigest()[:8]}"
+        prefix = f"{prefix}_{name}" if prefix else os.path.join(args.data_cache_path or source.parent, name)
+    options = {name: getattr(args, name) for name in ("json_keys", "append_eod", "workers", "handler_name")}
+    return PreprocessConfig([path], prefix, **options)
+
+
+def indexed_prefixes(
+    configs: Sequence[PreprocessConfig], tokenizer: MegatronTokenizer, on_each_node: bool = False
+) -> list[str]:
+    """The pair of each config's first key, written unless it is current. Every rank must call it.
+
+    Rank 0 writes, and then one rank of each node that still sees none; with `on_each_node` they start together.
+    """
+
+    def refresh(stop: threading.Event) -> None:
+        for config in configs:
+            _refresh(config, tokenizer, stop)
+
+    if not dist.is_initialized() or dist.get_world_size() == 1:
+        with exiting_on_sigterm():
+            refresh(threading.Event())
+    else:
+        leads_node = os.environ.get("LOCAL_RANK") == "0"
+        is_first = dist.get_rank() == 0 or (on_each_node and leads_node)
+        for has_turn in (is_first, leads_node and not is_first):
+            _while_all_wait(refresh if has_turn else lambda stop: None)
+    return [config.prefix_of(config.json_keys[0]) for config in configs]
+
+
+def _while_all_wait(work: Callable[[threading.Event], None]) -> None:
+    """The work runs in a thread, and the ranks meet twice a second: no wait times out, yet a dead rank is noticed."""
+    stop = threading.Event()
+    with exiting_on_sigterm(), concurrent.futures.ThreadPoolExecutor(1) as pool:
+        task, is_busy = pool.submit(work, stop), True
+        try:
+            while is_busy:
+                concurrent.futures.wait([task], _ROLL_CALL_SECONDS)
+                state = 1 if not task.done() else 2 if task.exception() else 0
+                states = device.to_device(torch.tensor([state], dtype=torch.int32))
+                worst = collectives.all_reduce(states, collectives.world(), dist.ReduceOp.MAX, "the raw data's tokens")
+                is_busy = worst.wait().item() == 1
+            with fail_together():
+                if task.done():  # or else another rank has failed
+                    task.result()
+        finally:
+            stop.set()
+
+
+def _refresh(config: PreprocessConfig, tokenizer: MegatronTokenizer, stop: threading.Event) -> None:
+    prefix = config.prefix_of(config.json_keys[0])
+    stamp = Path(prefix).with_name(f".{Path(prefix).name}.source.json")
+    try:
+        files = [(path, path.stat()) for path in find_files(config.input)]
+        source = {
+            "files": [[path.name, status.st_size, status.st_mtime_ns] for path, status in files],
+            "input": [os.path.relpath(path, Path(prefix).parent) for path in config.input],
+            "tokenizer": _fingerprint(tokenizer),
+            "append_eod": config.append_eod,
+        }
+        if stamp.is_file() and stamp.read_bytes() == _describe(source, prefix):
+            return
+        print(f"tokenizing {' '.join(config.input)} into {prefix}; later starts reuse that", flush=True)
+        if stamp.is_file():
+            stamp.unlink()
+        preprocess(dataclasses.replace(config, input=[str(path) for path, _ in files]), tokenizer, stop)
+        stamp.write_bytes(_describe(source, prefix))
+    except OSError as error:
+        raise DataError(f"cannot use {error.filename}: {error.strerror}; fix that, or change --output-prefix") from None
+
+
+def _describe(source: dict[str, Any], prefix: str) -> bytes:
+    """The source, and enough of the output to notice that something else has replaced it."""
+    ends = []
+    for path in (get_bin_path(prefix), get_idx_path(prefix)):
+        if os.path.isfile(path):
+            with open(path, "rb") as file:
+                ends.append([os.path.getsize(path), hashlib.sha256(file.read(2**20)).hexdigest()])
+    return json.dumps({**source, "output": ends}, sort_keys=True).encode()
+
+
+def _fingerprint(tokenizer: MegatronTokenizer) -> dict[str, Any]:
+    """Its settings and the contents of its files, wherever those lie."""
+    contents = []
+    for path in map(Path, tokenizer.unique_identifiers["tokenizer_path"]):
+        files = sorted(each for each in path.glob("*") if _TOKENIZER_FILE.fullmatch(each.name)) or [path]
+        contents += [hashlib.sha256(each.read_bytes()).hexdigest() if each.is_file() else each.name for each in files]
+    return {**tokenizer.unique_identifiers, "tokenizer_path": contents, "size": tokenizer.vocab_size}
