@@ -8,8 +8,10 @@ import torch
 from megatron_npu.core import parallel_state
 from megatron_npu.core.distributed import DistributedDataParallel, DistributedDataParallelConfig, finalize_model_grads
 from megatron_npu.core.optimizer import OptimizerConfig, get_megatron_optimizer
+from megatron_npu.core.packed_seq_params import PackedSeqParams
 from megatron_npu.core.pipeline_parallel import get_forward_backward_func
 from megatron_npu.core.transformer.moe.metrics import collect_moe_metrics
+from megatron_npu.core.transformer.multi_token_prediction import collect_mtp_losses
 from megatron_npu.core.utils import get_batch_on_this_cp_rank
 from megatron_npu.training.gpt import loss_func
 from megatron_npu.training.losses import mean_losses, sum_reports
@@ -42,21 +44,37 @@ def micro_batches(count, seed):
     ]
 
 
+def with_documents(batch):
+    """Every fifth token id ends a document. The model gets their lengths, and the reference a mask."""
+    is_last = batch["tokens"] % 5 == 0
+    document = is_last.cumsum(1) - is_last.long()
+    apart = document[:, None, :, None] != document[:, None, None, :]
+    mask = apart | torch.ones(LENGTH, LENGTH, dtype=torch.bool).triu(1)
+    return {**batch, "attention_mask": mask, "packed_seq_params": PackedSeqParams.from_tokens(batch["tokens"] % 5, 0)}
+
+
 def forward_step(data_iterator, model):
     batch = get_batch_on_this_cp_rank(next(data_iterator))
-    output = model(batch["tokens"], batch["position_ids"], batch.get("attention_mask"), labels=batch["labels"])
+    packed = batch.get("packed_seq_params")
+    inputs = batch["tokens"], batch["position_ids"], None if packed else batch.get("attention_mask")
+    output = model(*inputs, labels=batch["labels"], loss_mask=batch["loss_mask"], packed_seq_params=packed)
     return output, functools.partial(loss_func, batch["loss_mask"])
 
 
-def reference_step(weights, config, batches, rotary_percent):
+def reference_step(weights, config, batches, rotary_percent, scaled=None):
     """Leaves the gradients on `weights`. Returns what should be logged, and the load of each MoE layer."""
     all_tokens = sum(batch["loss_mask"].sum() for batch in batches)
     logged, load = {"lm loss": 0.0}, 0
     for batch in batches:
         inputs = batch["tokens"], batch["labels"], batch.get("attention_mask"), batch["position_ids"]
-        losses, routings = reference.gpt(weights, config, *inputs, rotary_percent)
+        (losses, *further), routings = reference.gpt_at_each_depth(weights, config, *inputs, rotary_percent, scaled)
         total = (losses * batch["loss_mask"]).sum()
         extra = sum(reference.weighted_router_loss(router_losses, config) for router_losses, _ in routings)
+        for depth, ahead in enumerate(further, 1):
+            mask, name = reference.shifted(batch["loss_mask"], depth), f"mtp_{depth} loss"
+            summed, weight = (ahead * mask).sum(), config.mtp_loss_scaling_factor / len(further)
+            extra = extra + weight * summed / (losses.numel() if config.calculate_per_token_loss else mask.sum())
+            logged[name] = logged.get(name, 0) + (summed / mask.sum()).item() / len(batches)
         if config.calculate_per_token_loss:
             ((total + extra * losses.numel()) / all_tokens).backward()
         else:
@@ -86,8 +104,10 @@ def build_chunks(build):
     return chunks
 
 
-def check_training(settings, model_options=None, ddp_options=None, global_micro_batches=4, steps=2):
-    """Run on every rank."""
+def check_training(
+    settings, model_options=None, ddp_options=None, global_micro_batches=4, steps=2, packed=False, scaled=None
+):
+    """Run on every rank. `scaled` is the reference's form of a `rope_scaling` in `model_options`."""
     config = tiny_config(**settings, finalize_model_grads_func=finalize_model_grads)
     use_layout(config)
     modules = build_chunks(lambda: tiny_gpt(config, **(model_options or {})))
@@ -100,8 +120,11 @@ def check_training(settings, model_options=None, ddp_options=None, global_micro_
 
     for step in range(steps):
         batches = micro_batches(global_micro_batches, seed=step)
+        batches = list(map(with_documents, batches)) if packed else batches
         plain_optimizer.zero_grad()
-        logged, load = reference_step(weights, config, batches, (model_options or {}).get("rotary_percent", 1.0))
+        logged, load = reference_step(
+            weights, config, batches, (model_options or {}).get("rotary_percent", 1.0), scaled
+        )
         optimizer.zero_grad()
         reports = get_forward_backward_func()(
             forward_step_func=forward_step,
@@ -115,8 +138,10 @@ def check_training(settings, model_options=None, ddp_options=None, global_micro_
         checked = sum(assert_shards_equal(module, grads_of(weights), main_grad, tolerance) for module in modules)
         assert checked >= sum(len(list(module.parameters())) for module in modules)
         lm_loss = {"lm loss": logged.pop("lm loss")}
+        lm_loss |= {name: logged.pop(name) for name in list(logged) if name.startswith("mtp_")}
+        mtp_losses = collect_mtp_losses(config)
         if parallel_state.is_pipeline_last_stage(ignore_virtual=True):
-            assert mean_losses([sum_reports(reports)]) == pytest.approx(lm_loss, rel=1e-5)
+            assert mean_losses([sum_reports(reports)]) | mtp_losses == pytest.approx(lm_loss, rel=1e-5)
         if load is not None:
             metrics = collect_moe_metrics(model, config)
             assert metrics.losses == pytest.approx(logged, rel=1e-5)

@@ -10,7 +10,7 @@ from megatron_npu.core import FeatureConfig, parallel_state
 from megatron_npu.core.models.gpt import GPTModel
 from megatron_npu.core.models.gpt.gpt_layer_specs import get_gpt_decoder_block_spec
 from megatron_npu.core.sharding import global_name, sharding_of
-from megatron_npu.core.transformer import TransformerConfig
+from megatron_npu.core.transformer.transformer_config import MLATransformerConfig, TransformerConfig
 
 VOCABULARY = 37  # odd, so that TP has to pad it
 LENGTH = 8
@@ -44,6 +44,22 @@ MOE = {
     "moe_aux_loss_coeff": 0.5,
     "moe_z_loss_coeff": 0.1,
 }
+MLA = {
+    "multi_latent_attention": True,
+    "num_query_groups": None,
+    "q_lora_rank": 10,
+    "kv_lora_rank": 6,
+    "qk_head_dim": 3,
+    "qk_pos_emb_head_dim": 8,
+    "v_head_dim": 5,
+    "rotary_base": 20,
+    "rotary_scaling_factor": 4,
+    "max_position_embeddings": 64,
+    "beta_fast": 4,
+    "mscale": 1.5,
+    "mscale_all_dim": 0.5,
+}
+MTP = {"mtp_num_layers": 2, "mtp_loss_scaling_factor": 0.7}
 OVERLAP = {"moe_alltoall_overlap_comm": True, "moe_overlap_groups": 3}
 
 
@@ -54,7 +70,8 @@ def tiny_config(**settings):
     features = {
         field.name: settings.pop(field.name) for field in dataclasses.fields(FeatureConfig) if field.name in settings
     }
-    return TransformerConfig(**settings, features=FeatureConfig(**features))
+    config_class = MLATransformerConfig if settings.get("multi_latent_attention") else TransformerConfig
+    return config_class(**settings, features=FeatureConfig(**features))
 
 
 def use_layout(config):

@@ -13,10 +13,11 @@ def under(prefix, weights):
     return {name.removeprefix(prefix): value for name, value in weights.items() if name.startswith(prefix)}
 
 
-def norm(x, weights, name, config):
+def norm(x, weights, name, config, epsilon=None):
     if config.normalization == "LayerNorm":
         x = x - x.mean(-1, keepdim=True)
-    scaled = x / (x.square().mean(-1, keepdim=True) + config.layernorm_epsilon).sqrt() * weights[f"{name}.weight"]
+    epsilon = epsilon or config.layernorm_epsilon
+    scaled = x / (x.square().mean(-1, keepdim=True) + epsilon).sqrt() * weights[f"{name}.weight"]
     return scaled + weights.get(f"{name}.bias", 0)
 
 
@@ -32,14 +33,67 @@ def mlp(x, weights, config):
     return linear(config.activation_func(inner), weights, "linear_fc2")
 
 
-def rope(x, percent=1.0, base=10000):
+def gain(factor, mscale):
+    return 1 + 0.1 * mscale * math.log(factor) if factor > 1 else 1
+
+
+def yarn(width, base, factor, original, beta_fast=32, beta_slow=1, mscale=1, mscale_all_dim=0):
+    """Each pair's frequency, and what multiplies cos and sin."""
+    fast, slow = (width * math.log(original / (2 * math.pi * n)) / (2 * math.log(base)) for n in (beta_fast, beta_slow))
+    low, high = max(math.floor(fast), 0), min(math.ceil(slow), width - 1)
+    ramp = [min(max((i - low) / (high - low + 0.001 * (high == low)), 0), 1) for i in range(width // 2)]
+    frequencies = [base ** (-2 * i / width) * (1 - r + r / factor) for i, r in enumerate(ramp)]
+    return torch.tensor(frequencies), gain(factor, mscale) / gain(factor, mscale_all_dim)
+
+
+def rope(x, percent=1.0, base=10000, scaled=None):
+    """`scaled` is what `yarn` gives."""
     half = int(x.shape[-1] * percent) // 2
-    angles = (torch.arange(len(x))[:, None] * base ** (-torch.arange(half) / half))[:, None, None]
+    frequencies, magnitude = scaled or (base ** (-torch.arange(half) / half), 1)
+    angles = (torch.arange(len(x))[:, None] * frequencies)[:, None, None]
+    cos, sin = magnitude * angles.cos(), magnitude * angles.sin()
     low, high, rest = x[..., :half], x[..., half : 2 * half], x[..., 2 * half :]
-    return torch.cat([low * angles.cos() - high * angles.sin(), high * angles.cos() + low * angles.sin(), rest], -1)
+    return torch.cat([low * cos - high * sin, high * cos + low * sin, rest], -1)
 
 
-def attention(x, weights, config, mask, rotary_percent):
+def attend(query, key, value, scale, mask):
+    scores = torch.einsum("sbnd,tbnd->bnst", query, key) * scale
+    hidden = torch.ones(len(query), len(query), dtype=torch.bool).triu(1) if mask is None else mask
+    return torch.einsum("bnst,tbnd->sbnd", scores.masked_fill(hidden, -torch.inf).softmax(-1), value).flatten(2)
+
+
+def latent_attention(x, weights, config, mask):
+    plain, width, heads = config.qk_head_dim, config.qk_pos_emb_head_dim, (*x.shape[:2], config.num_attention_heads, -1)
+    factor = config.rotary_scaling_factor if config.rope_type == "yarn" else 1
+    settings = config.max_position_embeddings, config.beta_fast, config.beta_slow, config.mscale, config.mscale_all_dim
+
+    def turned(y):
+        y = torch.cat([y[..., 0::2], y[..., 1::2]], -1) if config.mla_rope_interleave else y
+        return rope(y, scaled=yarn(width, config.rotary_base, factor, *settings))
+
+    def expanded(latent, kind):
+        if config.qk_layernorm:
+            latent = norm(latent, weights, f"{kind}_layernorm", config, config.mla_norm_epsilon)
+        scale = (
+            math.sqrt(config.hidden_size / latent.shape[-1]) if getattr(config, f"enable_mla_scale_{kind}_lora") else 1
+        )
+        return scale * linear(latent, weights, f"linear_{kind}_up_proj").view(heads)
+
+    if config.q_lora_rank:
+        query = expanded(linear(x, weights, "linear_q_down_proj"), "q")
+    else:
+        query = linear(x, weights, "linear_q_proj").view(heads)
+    compressed = linear(x, weights, "linear_kv_down_proj")
+    mixed, shared_key = expanded(compressed[..., :-width], "kv"), turned(compressed[:, :, None, -width:])
+    query = torch.cat([query[..., :plain], turned(query[..., plain:])], -1)
+    key = torch.cat([mixed[..., :plain], shared_key.expand(heads)], -1)
+    scale = config.softmax_scale or gain(config.rotary_scaling_factor, config.mscale) ** 2 / math.sqrt(plain + width)
+    return linear(attend(query, key, mixed[..., plain:], scale, mask), weights, "linear_proj")
+
+
+def attention(x, weights, config, mask, rotary_percent, scaled=None):
+    if config.multi_latent_attention:
+        return latent_attention(x, weights, config, mask)
     length, batch, _ = x.shape
     per_group = config.num_attention_heads // config.num_query_groups
     mixed = linear(x, weights, "linear_qkv").view(length, batch, config.num_query_groups, per_group + 2, -1)
@@ -48,11 +102,8 @@ def attention(x, weights, config, mask, rotary_percent):
     if config.qk_layernorm:
         query, key = norm(query, weights, "q_layernorm", config), norm(key, weights, "k_layernorm", config)
     if rotary_percent:
-        query, key = rope(query, rotary_percent), rope(key, rotary_percent)
-    scores = torch.einsum("sbnd,tbnd->bnst", query, key) / math.sqrt(config.kv_channels)
-    hidden = torch.ones(length, length, dtype=torch.bool).triu(1) if mask is None else mask
-    context = torch.einsum("bnst,tbnd->sbnd", scores.masked_fill(hidden, -torch.inf).softmax(-1), value)
-    return linear(context.flatten(2), weights, "linear_proj")
+        query, key = rope(query, rotary_percent, scaled=scaled), rope(key, rotary_percent, scaled=scaled)
+    return linear(attend(query, key, value, 1 / math.sqrt(config.kv_channels), mask), weights, "linear_proj")
 
 
 def choose(logits, bias, config):
@@ -137,22 +188,40 @@ def moe(x, weights, config):
 
 def gpt(weights, config, tokens, labels, mask=None, position_ids=None, rotary_percent=1.0):
     """The loss per token [b, s], and for each MoE layer what `moe` gives beside its output."""
-    x = weights["embedding.word_embeddings.weight"][tokens]
+    losses, routings = gpt_at_each_depth(weights, config, tokens, labels, mask, position_ids, rotary_percent)
+    return losses[0], routings
+
+
+def shifted(rows, count):
+    return F.pad(rows[:, count:], (0, count))
+
+
+def gpt_at_each_depth(weights, config, tokens, labels, mask=None, position_ids=None, rotary_percent=1.0, scaled=None):
+    """As `gpt`, with a list of losses: the main one, and then MTP's."""
+    table, routings = weights["embedding.word_embeddings.weight"], []
+    x = table[tokens]
     if (positions := weights.get("embedding.position_embeddings.weight")) is not None:
         x, rotary_percent = x + positions[torch.arange(tokens.shape[1]) if position_ids is None else position_ids], 0
-    x, routings = x.transpose(0, 1), []
-    for index in range(config.num_layers):
-        if not (layer := under(f"decoder.layers.{index}.", weights)):
-            continue
+
+    def through(layer, x):
         normed = norm(x, layer, "input_layernorm", config)
-        x = x + attention(normed, under("self_attention.", layer), config, mask, rotary_percent)
+        x = x + attention(normed, under("self_attention.", layer), config, mask, rotary_percent, scaled)
         normed = norm(x, layer, "pre_mlp_layernorm", config)
-        if "mlp.router.weight" in layer:
-            output, *routing = moe(normed, under("mlp.", layer), config)
-            x = x + output
-            routings.append(routing)
-        else:
-            x = x + mlp(normed, under("mlp.", layer), config)
-    head = weights.get("output_layer.weight", weights["embedding.word_embeddings.weight"])
-    logits = norm(x, weights, "decoder.final_layernorm", config) @ head.T
-    return F.cross_entropy(logits.permute(1, 2, 0), labels, reduction="none"), routings
+        if "mlp.router.weight" not in layer:
+            return x + mlp(normed, under("mlp.", layer), config)
+        output, *routing = moe(normed, under("mlp.", layer), config)
+        routings.append(routing)
+        return x + output
+
+    x = x.transpose(0, 1)
+    for index in range(config.num_layers):
+        if layer := under(f"decoder.layers.{index}.", weights):
+            x = through(layer, x)
+    states = [norm(x, weights, "decoder.final_layernorm", config)]
+    for depth in range(config.mtp_num_layers or 0):
+        own, upcoming = under(f"mtp.layers.{depth}.", weights), table[shifted(tokens, depth + 1).t()]
+        both = torch.cat([norm(upcoming, own, "enorm", config), norm(states[-1], own, "hnorm", config)], -1)
+        x = through(under("transformer_layer.", own), linear(both, own, "eh_proj"))
+        states.append(norm(x, own, "final_layernorm", config))
+    logits = [(state @ weights.get("output_layer.weight", table).T).permute(1, 2, 0) for state in states]
+    return [F.cross_entropy(each, shifted(labels, d), reduction="none") for d, each in enumerate(logits)], routings

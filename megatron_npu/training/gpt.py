@@ -12,7 +12,6 @@ from megatron_npu.core import device, parallel_state
 from megatron_npu.core.datasets.blended_megatron_dataset_builder import BlendedMegatronDatasetBuilder
 from megatron_npu.core.datasets.gpt_dataset import GPTDataset, GPTDatasetConfig, MockGPTDataset
 from megatron_npu.core.datasets.utils import get_blend_from_list
-from megatron_npu.core.models.common.embeddings.rotary_pos_embedding import Llama3Scaling
 from megatron_npu.core.models.gpt import GPTModel
 from megatron_npu.core.models.gpt.gpt_layer_specs import get_gpt_decoder_block_spec
 from megatron_npu.core.packed_seq_params import PackedSeqParams
@@ -20,6 +19,8 @@ from megatron_npu.core.tensor_parallel import reduce_from_tensor_model_parallel_
 from megatron_npu.core.utils import get_batch_on_this_cp_rank
 from megatron_npu.training.arguments import core_transformer_config_from_args
 from megatron_npu.training.global_vars import get_args, get_tokenizer
+from megatron_npu.training.layer_spec import custom_layer_spec
+from megatron_npu.training.rope_flags import rope_scaling_from_args, with_one_rope_spelling
 
 
 def model_provider(pre_process: bool = True, post_process: bool = True, layer_spec: Any = None) -> GPTModel:
@@ -30,20 +31,18 @@ def build_gpt(
     args: argparse.Namespace, pre_process: bool = True, post_process: bool = True, layer_spec: Any = None
 ) -> GPTModel:
     config = core_transformer_config_from_args(args)
-    factors = args.rope_scaling_factor, args.low_freq_factor, args.high_freq_factor
     return GPTModel(
         config,
-        layer_spec or get_gpt_decoder_block_spec(config),
+        layer_spec or custom_layer_spec(args) or get_gpt_decoder_block_spec(config),
         vocab_size=args.padded_vocab_size,
         max_sequence_length=args.max_position_embeddings,
         pre_process=pre_process,
         post_process=post_process,
         share_embeddings_and_output_weights=not args.untie_embeddings_and_output_weights,
         position_embedding_type=args.position_embedding_type,
-        rotary_percent=args.rotary_percent,
+        rotary_percent=with_one_rope_spelling(args).rotary_percent,
         rotary_base=args.rotary_base,
-        rope_scaling=args.rope_scaling_type == "llama3"
-        and Llama3Scaling(*factors, args.original_max_position_embeddings),
+        rope_scaling=rope_scaling_from_args(args) or False,
         seq_len_interpolation_factor=args.rotary_seq_len_interpolation_factor,
     )
 
@@ -91,5 +90,6 @@ def loss_func(loss_mask: Tensor, losses: Tensor) -> tuple[Tensor, Tensor, dict[s
 def forward_step(data_iterator: Iterator[dict[str, Tensor]], model: Any) -> tuple[Tensor, Callable[..., Any]]:
     batch = get_batch(data_iterator)
     inputs = batch["tokens"], batch["position_ids"], batch.get("attention_mask")
-    output = model(*inputs, labels=batch["labels"], packed_seq_params=batch.get("packed_seq_params"))
+    for_mtp = {"loss_mask": batch["loss_mask"]} if get_args().mtp_num_layers else {}
+    output = model(*inputs, labels=batch["labels"], packed_seq_params=batch.get("packed_seq_params"), **for_mtp)
     return output, functools.partial(loss_func, batch["loss_mask"])

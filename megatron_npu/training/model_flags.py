@@ -3,14 +3,18 @@
 import argparse
 import dataclasses
 import warnings
-from typing import Literal
+from collections.abc import Iterator
+from typing import Any, Literal
 
 import torch.nn.functional as F
 
 from megatron_npu.core.features import FeatureConfig
-from megatron_npu.core.transformer.transformer_config import TransformerConfig
-from megatron_npu.errors import ConfigError
-from megatron_npu.options import from_flags, option
+from megatron_npu.core.transformer.rotary_embedding import yarn_gain
+from megatron_npu.core.transformer.transformer_config import LatentOptions, MLATransformerConfig, TransformerConfig
+from megatron_npu.errors import ConfigError, raise_config_problems
+from megatron_npu.options import flags_of, from_flags, option, options_of
+from megatron_npu.training.layer_spec import custom_layer_spec
+from megatron_npu.training.rope_flags import RopeFlags, check_rope, with_one_rope_spelling
 
 
 @dataclasses.dataclass
@@ -19,14 +23,6 @@ class ModelFlags:
     max_position_embeddings: int | None = option(None, "The longest sequence. Default: --seq-length.", least=1)
     position_embedding_type: Literal["learned_absolute", "rope", "none"] = option("learned_absolute", "Positions.")
     use_rotary_position_embeddings: bool = option(False, "The same as --position-embedding-type rope.")
-    rotary_base: float = option(10000, "RoPE frequency j is base^(-2j/d).", above=0)
-    rotary_percent: float = option(1.0, "The share of each head's channels that RoPE turns.", least=0, most=1)
-    rotary_seq_len_interpolation_factor: float | None = option(None, "Divides the positions of RoPE.", above=0)
-    rope_scaling_type: Literal["llama3"] | None = option(None, "Slow RoPE's low frequencies, for longer sequences.")
-    rope_scaling_factor: float = option(8.0, "Divides those frequencies.", above=0)
-    original_max_position_embeddings: float = option(8192, "The longest sequence before that scaling, L.", above=0)
-    low_freq_factor: float = option(1.0, "Wavelengths above L over this are scaled in full.", above=0)
-    high_freq_factor: float = option(4.0, "Wavelengths below L over this are kept.", above=0)
     group_query_attention: bool = option(False, "Make --num-query-groups count.")
     swiglu: bool = option(False, "A gated SiLU in each MLP, instead of GELU.")
     untie_embeddings_and_output_weights: bool = option(False, "Give the output layer a matrix of its own.")
@@ -36,13 +32,53 @@ class ModelFlags:
     num_layers_per_virtual_pipeline_stage: int | None = option(None, "Interleave stages of this many layers.", least=1)
     num_virtual_stages_per_pipeline_rank: int | None = option(None, "Or interleave this many stages a rank.", least=1)
     recompute_activations: bool = option(False, "The same as --recompute-granularity selective.")
+    spec: list[str] | None = option(None, "MODULE NAME: a ModuleSpec to use for every layer.")
 
 
-MODEL_OPTION_GROUPS: dict[type, str] = {TransformerConfig: "transformer and layout", ModelFlags: "language model"}
+@dataclasses.dataclass
+class LatentFlags(LatentOptions):
+    q_lora_rank: int | None = option(None, "Width of the query latent. Default: queries have no latent.", least=1)
+    kv_lora_rank: int = option(32, "Width of the key and value latent.", least=1)
+    qk_head_dim: int = option(128, "Channels of a query or key head that RoPE leaves alone.", least=0)
+    qk_pos_emb_head_dim: int = option(64, "Channels of a query or key head that RoPE turns.", least=2)
+    v_head_dim: int = option(128, "Channels of a value head.", least=1)
+    mla_mm_split: bool = option(False, "Each up-projection is one matrix; split ones load into it.", inert=True)
+    mla_fa_without_pad: bool = option(False, "Values always go to attention at their own width.", inert=True)
+    mla_swap_core_attn_out: bool = option(False, "Attention's output stays on the device.", inert=True)
+    mla_up_proj_tp_overlap: bool = option(False, "The up-projections overlap as other linears do.", inert=True)
+    enable_mla_absorb: bool = option(False, "Keys and values are always expanded.", inert=True)
+
+
+MODEL_OPTION_GROUPS: dict[type, str] = {
+    TransformerConfig: "transformer and layout",
+    ModelFlags: "language model",
+    RopeFlags: "rotary positions",
+    LatentFlags: "latent attention",
+}
+
+
+def _latent_rope_fields(args: argparse.Namespace) -> dict[str, Any]:
+    """The flags scale scores by the gain of mscale_all_dim, where the config's own rule would take mscale's."""
+    rope = with_one_rope_spelling(args)
+    if rope.rope_scaling_type != "yarn" or not rope.rope_scaling_original_max_position_embeddings:
+        plain = {"rope_type": "rope", "rotary_scaling_factor": 1.0, "mscale": 1.0, "mscale_all_dim": 1.0}
+        return plain | {"rotary_percent": rope.rotary_percent}
+    gain = yarn_gain(rope.rope_scaling_factor, rope.rope_scaling_mscale_all_dim)
+    return {
+        "rope_type": "yarn",
+        "rotary_percent": rope.rotary_percent,
+        "rotary_scaling_factor": rope.rope_scaling_factor,
+        "max_position_embeddings": rope.rope_scaling_original_max_position_embeddings,
+        "mscale": rope.rope_scaling_mscale,
+        "mscale_all_dim": rope.rope_scaling_mscale_all_dim,
+        "softmax_scale": gain**2 * (args.qk_head_dim + args.qk_pos_emb_head_dim) ** -0.5,
+    }
 
 
 def core_transformer_config_from_args(args: argparse.Namespace, config_class: type | None = None) -> TransformerConfig:
     """Fields that a subclass adds are taken from `args` too."""
+    if config_class in (None, TransformerConfig) and getattr(args, "multi_latent_attention", False):
+        config_class = MLATransformerConfig
     config_class = config_class or TransformerConfig
     values = {field.name: getattr(args, field.name) for field in dataclasses.fields(config_class) if field.name in args}
     values.update(
@@ -52,12 +88,39 @@ def core_transformer_config_from_args(args: argparse.Namespace, config_class: ty
         activation_func=F.silu if args.swiglu else F.gelu,
         pipeline_dtype=args.params_dtype,
     )
+    if issubclass(config_class, MLATransformerConfig):
+        values.update(_latent_rope_fields(args))
     return config_class(**values)
 
 
 def check_model(args: argparse.Namespace) -> None:
-    if args.rope_scaling_type and not args.low_freq_factor < args.high_freq_factor:
-        raise ConfigError(f"--high-freq-factor must be above --low-freq-factor {args.low_freq_factor}; raise it")
+    problems: list[str] = []
+    for check in (_check_config, check_rope, _check_layers):
+        try:
+            check(args)
+        except ConfigError as error:
+            problems += error.problems
+    raise_config_problems(problems)
+
+
+def _check_layers(args: argparse.Namespace) -> None:
+    args.notices += _unused_flags(args)
+    if custom_layer_spec(args) and args.num_moe_experts and (args.moe_layer_freq != 1 or args.first_k_dense_replace):
+        raise ConfigError("--spec gives one kind of layer for all; drop --moe-layer-freq and --first-k-dense-replace")
+    if args.mtp_num_layers and args.position_embedding_type == "learned_absolute":
+        raise ConfigError("--mtp-num-layers cannot be combined with learned positions; set --position-embedding-type")
+
+
+def _unused_flags(args: argparse.Namespace) -> Iterator[str]:
+    latent = [field for field, spec in options_of(LatentFlags) if not spec.inert]
+    mtp = [field for field, _ in options_of(TransformerConfig) if field.name.startswith(("mtp_loss", "mtp_mem"))]
+    for fields, need in ((latent, "multi_latent_attention"), (mtp, "mtp_num_layers")):
+        given = [flags_of(field)[0] for field in fields if getattr(args, field.name) != field.default]
+        if given and not getattr(args, need):
+            yield f"without --{need.replace('_', '-')} there is no use for {', '.join(given)}"
+
+
+def _check_config(args: argparse.Namespace) -> None:
     if args.context_parallel_size > 1 and args.context_parallel_algo != "ulysses_cp_algo":
         args.notices.append(f"--context-parallel-algo {args.context_parallel_algo} runs as Ulysses, with equal results")
     if args.num_query_groups and not args.group_query_attention:
@@ -70,7 +133,3 @@ def check_model(args: argparse.Namespace) -> None:
     args.notices += [str(warning.message) for warning in caught]
     for name in ("moe_shared_expert_overlap", "kv_channels", "moe_ffn_hidden_size", "expert_tensor_parallel_size"):
         setattr(args, name, getattr(config, name))
-    if args.position_embedding_type == "rope" and (width := int(config.kv_channels * args.rotary_percent)) % 2:
-        raise ConfigError(
-            f"RoPE turns pairs of channels, but would get {width}; change --kv-channels or --rotary-percent"
-        )

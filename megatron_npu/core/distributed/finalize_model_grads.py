@@ -41,7 +41,8 @@ def _sum_partial_grads(model: Sequence[Any]) -> None:
             if sharding.has_partial_grad and sharding.tensor_group.size > 1 and len(grad := chunk.owned_grad(param)):
                 partial[sharding.tensor_group].append(grad)
     for group, grads in partial.items():
-        total = collectives.all_reduce(torch.cat(grads), group, what="the gradients of replicated weights").wait()
+        what = "the gradients of replicated weights"
+        total = collectives.all_reduce(torch.cat(grads), group, what=what, any_dtype=True).wait()
         torch._foreach_copy_(grads, total.split([len(grad) for grad in grads]))
 
 
@@ -49,7 +50,7 @@ def _sum_tied_embedding_grads(model: Sequence[Any]) -> None:
     ends, is_first = parallel_state.get_group("embedding"), parallel_state.get_group("pp").rank == 0
     chunk = model[0 if is_first else -1]
     if (weight := chunk.weight_tied_across_stages()) is not None and len(grad := chunk.owned_grad(weight)):
-        collectives.all_reduce(grad, ends, what="the gradient of the tied embedding").wait()
+        collectives.all_reduce(grad, ends, what="the gradient of the tied embedding", any_dtype=True).wait()
 
 
 def _update_expert_bias(model: Sequence[Any]) -> None:

@@ -10,6 +10,7 @@ from megatron_npu.core import parallel_state
 from megatron_npu.core.pipeline_parallel import p2p_communication, passes
 from megatron_npu.core.pipeline_parallel.shapes import as_tensors
 from megatron_npu.core.transformer.moe.losses import MoEAuxLossAutoScaler
+from megatron_npu.core.transformer.multi_token_prediction import MTPLossAutoScaler
 
 
 def forward_step(
@@ -31,7 +32,8 @@ def forward_step(
     output, loss_func = passes.run_step_function(
         forward_step_func, data_iterator, model, inputs, config, checkpoint_activations_microbatch
     )
-    MoEAuxLossAutoScaler.set_loss_scale(passes.router_loss_scale(config, config.grad_scale_func, num_microbatches))
+    for scaler in (MoEAuxLossAutoScaler, MTPLossAutoScaler):
+        scaler.set_loss_scale(passes.router_loss_scale(config, config.grad_scale_func, num_microbatches))
     if not parallel_state.is_pipeline_last_stage():
         if isinstance(output, list | tuple):
             return list(output), tokens

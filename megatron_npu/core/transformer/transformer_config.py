@@ -19,7 +19,7 @@ from megatron_npu.core.utils import init_method_normal, scaled_init_method_norma
 from megatron_npu.errors import raise_config_problems
 from megatron_npu.options import above_level, describe_switched_off, off_value, option, value_problems
 
-_RECOMPUTE_MODULES = ("core_attn", "mlp", "moe", "moe_act")
+_RECOMPUTE_MODULES = ("core_attn", "mlp", "moe", "moe_act", "mla_up_proj")
 
 
 def layer_pattern(text: str) -> int | list[int]:
@@ -137,11 +137,20 @@ class TransformerConfig(ModelParallelConfig, UnbuiltFields, KernelHints):
 
     features: FeatureConfig = dataclasses.field(default_factory=FeatureConfig)
 
+    _: dataclasses.KW_ONLY
+    moe_router_group_score_topk: int | None = option(
+        None, "Rank a group of experts by this many of its best scores. Default: top-k / group top-k.", least=1
+    )
+    multi_latent_attention: bool = option(False, "DeepSeek's attention, with queries, keys and values from latents.")
+    mtp_num_layers: int | None = option(None, "Layers after the stack that each predict one token further.", least=0)
+    mtp_loss_scaling_factor: float = option(0.1, "Weight of the mean of those layers' losses.", least=0)
+    mtp_mem_efficient_logits: bool = option(False, "Compute those layers' logits again in backward.", level=2)
+
     def __post_init__(self) -> None:
         super().__post_init__()
         raise_config_problems([*value_problems(self), *value_problems(self.features)])
         problems = [*self._derive_sizes(), *apply_rules(self), *self._size_problems(), *self._moe_problems()]
-        raise_config_problems([*problems, *self._unbuilt_problems()])
+        raise_config_problems([*problems, *self._latent_problems(), *self._unbuilt_problems()])
         self._apply_optimization_level()
         self.init_method = self.init_method or init_method_normal(self.init_method_std)
         if self.output_layer_init_method is None:
@@ -167,7 +176,9 @@ class TransformerConfig(ModelParallelConfig, UnbuiltFields, KernelHints):
         return index in (self.features.noop_layers or ())
 
     def is_moe_layer(self, index: int) -> bool:
-        """For a global layer index, from 0."""
+        """For a global layer index, from 0. MTP's layers count on from `num_layers`, and are like the last layer."""
+        if index >= self.num_layers:
+            index = max((real for real in range(self.num_layers) if not self.is_noop(real)), default=0)
         if self.num_moe_experts is None or index < (self.features.first_k_dense_replace or 0) or self.is_noop(index):
             return False
         pattern = self.moe_layer_freq
@@ -183,6 +194,14 @@ class TransformerConfig(ModelParallelConfig, UnbuiltFields, KernelHints):
         self.moe_ffn_hidden_size = self.moe_ffn_hidden_size or self.ffn_hidden_size
         if self.moe_expert_capacity_factor is not None and self.moe_expert_capacity_factor < 0:
             self.moe_expert_capacity_factor = None
+        if self.mtp_loss_scaling_factor is None:  # Megatron's default
+            self.mtp_loss_scaling_factor = TransformerConfig.mtp_loss_scaling_factor
+
+    def _latent_problems(self) -> Iterator[str]:
+        if self.multi_latent_attention:
+            yield "multi_latent_attention needs the fields of an MLATransformerConfig; build one of those"
+        elif "mla_up_proj" in (self.recompute_modules or ()):
+            yield "--recompute-modules mla_up_proj needs --multi-latent-attention; set that, or drop the first"
 
     def _size_problems(self) -> Iterator[str]:
         tp = ("--tensor-model-parallel-size", self.tensor_model_parallel_size)
@@ -205,6 +224,8 @@ class TransformerConfig(ModelParallelConfig, UnbuiltFields, KernelHints):
             yield f"--moe-layer-freq is {pattern}; give a number above 0, or {self.num_layers} zeros and ones"
         elif not all(self.is_moe_layer(index) or self.is_noop(index) for index in range(self.num_layers)):
             yield from divisibility_problems("--ffn-hidden-size", self.ffn_hidden_size, *tp)
+        if self.mtp_num_layers:
+            yield from divisibility_problems("with --mtp-num-layers, --hidden-size", self.hidden_size, *tp)
         if shared := self.moe_shared_expert_intermediate_size:
             yield from divisibility_problems("--moe-shared-expert-intermediate-size", shared, *tp)
         if unknown := set(self.recompute_modules or ()).difference(_RECOMPUTE_MODULES):
@@ -236,3 +257,65 @@ class TransformerConfig(ModelParallelConfig, UnbuiltFields, KernelHints):
                     f"--moe-router-group-topk {chosen} does not fit: keep it within --moe-router-num-groups {groups} "
                     f"and --moe-router-topk {topk}, and that many groups must hold at least {topk} experts"
                 )
+            if (self.moe_router_group_score_topk or 0) > (size := self.num_moe_experts // groups):
+                yield f"--moe-router-group-score-topk is more than the {size} experts of a group; lower it"
+
+
+@dataclasses.dataclass(kw_only=True)
+class LatentOptions:
+    """What MindSpeed and Hugging Face add to latent attention."""
+
+    mla_rope_interleave: bool = option(True, "MLA's RoPE pairs channel j with j + r/2, instead of its neighbour.")
+    mla_norm_epsilon: float | None = option(
+        None, "The epsilon of the latents' norms. Default: --norm-epsilon.", above=0
+    )
+    enable_mla_scale_q_lora: bool = option(False, "Multiply the query latent by sqrt(hidden size / its width).")
+    enable_mla_scale_kv_lora: bool = option(False, "Multiply the key and value latent likewise.")
+    recompute_mla_up_proj: bool = option(False, "Keep only the latents; expand and attend again in backward.", level=2)
+
+
+@dataclasses.dataclass
+class MLATransformerConfig(TransformerConfig, LatentOptions):
+    """With Megatron's defaults, which are not those of the flags. RoPE is set here, and not by the model.
+
+    Scores are scaled by yarn_gain(rotary_scaling_factor, mscale)^2 / sqrt(a query's width), or by `softmax_scale`.
+    """
+
+    multi_latent_attention: bool = option(True, "Whether the standard specs build latent attention.")
+    normalization: Literal["LayerNorm", "RMSNorm"] = option("RMSNorm", "The kind of every norm.")
+    q_lora_rank: int | None = option(512, "Width of the query latent; None projects queries directly.", least=1)
+    kv_lora_rank: int = option(512, "Width of the key and value latent.", least=1)
+    qk_head_dim: int = option(128, "Channels of a query or key head that RoPE leaves alone.", least=0)
+    qk_pos_emb_head_dim: int = option(64, "Channels of a query or key head that RoPE turns.", least=2)
+    v_head_dim: int = option(128, "Channels of a value head.", least=1)
+    rope_type: Literal["rope", "yarn"] = option("yarn", "Plain RoPE, or YaRN.")
+    rotary_base: float = option(10000, "RoPE frequency j is base^(-2j/r).", above=1)
+    rotary_percent: float = 1.0
+    rotary_scaling_factor: float = option(40, "Divides YaRN's slow frequencies.", above=0)
+    max_position_embeddings: int = option(4096, "The longest sequence before that scaling.", least=1)
+    beta_fast: float = option(32, "Pairs that turn this often within that length are kept.", above=0)
+    beta_slow: float = option(1, "Pairs that turn this seldom are scaled in full.", above=0)
+    mscale: float = option(0.707, "Cos and sin are multiplied by this one's gain.")
+    mscale_all_dim: float = option(0.707, "And divided by this one's.", least=0)
+
+    def __post_init__(self) -> None:
+        if self.multi_latent_attention:
+            self.kv_channels = self.kv_channels or self.v_head_dim  # unused, so the heads need not divide the width
+        super().__post_init__()
+
+    def recomputes(self, module: str) -> bool:
+        return (module == "mla_up_proj" and self.recompute_mla_up_proj) or super().recomputes(module)
+
+    def _latent_problems(self) -> Iterator[str]:
+        if not self.multi_latent_attention:
+            return
+        if self.qk_pos_emb_head_dim % 2:
+            yield f"--qk-pos-emb-head-dim is {self.qk_pos_emb_head_dim}; RoPE turns pairs, so make it even"
+        if self.rotary_percent != 1:
+            yield "--rotary-percent is not for --multi-latent-attention; set --qk-pos-emb-head-dim instead"
+        if self.num_query_groups != self.num_attention_heads:
+            yield "--multi-latent-attention gives each head its own key and value; drop --group-query-attention"
+        if self.add_qkv_bias:
+            yield "--multi-latent-attention has no bias in its queries, keys and values; drop --add-qkv-bias"
+        if self.enable_mla_scale_q_lora and self.q_lora_rank is None:
+            yield "--enable-mla-scale-q-lora needs --q-lora-rank; set that, or drop the first"

@@ -13,7 +13,7 @@ from megatron_npu.core.transformer.identity_op import IdentityOp
 from megatron_npu.core.transformer.mlp import MLP
 from megatron_npu.core.transformer.module import MegatronModule
 from megatron_npu.core.transformer.spec_utils import build_module
-from megatron_npu.core.transformer.stage_layers import get_transformer_layer_offset
+from megatron_npu.core.transformer.stage_layers import get_transformer_layer_offset as get_transformer_layer_offset
 from megatron_npu.core.transformer.transformer_config import TransformerConfig
 
 

@@ -13,8 +13,6 @@ class UnbuiltFields:
     layernorm_zero_centered_gamma: bool = False
     apply_residual_connection_post_layernorm: bool = False
     fp32_residual_connection: bool = False
-    multi_latent_attention: bool = False
-    mtp_num_layers: int | None = None
     window_size: tuple[int, int] | None = None
     fp8: str | None = None
     account_for_embedding_in_pipeline_split: bool = False

@@ -5,13 +5,10 @@ import dataclasses
 from typing import Any
 
 from megatron_npu.core.features import FeatureConfig
-from megatron_npu.core.transformer.transformer_config import TransformerConfig
 from megatron_npu.options import flags_of, options_of
-from megatron_npu.training.model_flags import ModelFlags
+from megatron_npu.training.model_flags import MODEL_OPTION_GROUPS
 
-OPTIONS = {
-    field.name: field for group in (TransformerConfig, ModelFlags, FeatureConfig) for field, _ in options_of(group)
-}
+OPTIONS = {field.name: field for group in (*MODEL_OPTION_GROUPS, FeatureConfig) for field, _ in options_of(group)}
 LLAMA3_SCALING = ("rope_scaling_factor", "low_freq_factor", "high_freq_factor", "original_max_position_embeddings")
 # The other options that decide a field of Architecture.
 ALSO_SET_BY = {

@@ -39,7 +39,7 @@ def export(checkpoint_folder: str | Path, out_folder: str | Path, ema: bool = Fa
             for name, shape in link.their_shapes.items()
         }
         values = (part for key, link in links.items() for part in _take_apart(stored.read(key), link))
-        with _published(Path(out_folder).resolve()) as draft:
+        with published(Path(out_folder).resolve()) as draft:
             write_weights(draft, contents, values)
             assets.write_assets(files, draft)
 
@@ -76,7 +76,7 @@ def _run_facts(stored: StoredModel) -> Config:
 
 
 @contextlib.contextmanager
-def _published(folder: Path) -> Iterator[Path]:
+def published(folder: Path) -> Iterator[Path]:
     if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
         raise CheckpointError(f"{folder} exists and is not an empty folder. Export to another one, or delete it first.")
     draft = folder.with_name(f".{folder.name}.unfinished")

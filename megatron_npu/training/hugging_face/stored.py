@@ -3,6 +3,7 @@
 import argparse
 import math
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
@@ -10,6 +11,9 @@ from torch import Tensor
 from megatron_npu.core.dist_checkpointing import directory
 from megatron_npu.core.dist_checkpointing.boxes import find_miscovered
 from megatron_npu.errors import CheckpointError
+
+if TYPE_CHECKING:
+    from megatron_npu.core.dist_checkpointing.storage import Reader
 
 EMA_PREFIX = "optimizer.state.ema_params."
 
@@ -48,12 +52,19 @@ class StoredModel:
 
     def read(self, key: str) -> Tensor:
         """A whole weight, in its own dtype."""
-        name = self.name_of(key)
-        shape, _, chunks = self._reader.tensors[name]
-        if shape != self.weights[key].shape or find_miscovered(((0,) * len(shape), shape), chunks):
-            raise directory.damaged(self.folder / directory.INDEX, f"its chunks do not make up '{name}'")
-        whole, sizes = torch.empty(shape, dtype=self.weights[key].dtype), dict(chunks)
-        for (_, offset), chunk in self._reader.read((name, offset) for offset in sizes):
-            assert offset is not None
-            whole[tuple(slice(start, start + n) for start, n in zip(offset, sizes[offset], strict=True))] = chunk
-        return whole
+        name, weight = self.name_of(key), self.weights[key]
+        if self._reader.tensors[name].shape != weight.shape:
+            raise directory.damaged(self.folder / directory.INDEX, f"'{name}' is not of its weight's shape")
+        return read_whole(self._reader, name, self.folder).to(weight.dtype)
+
+
+def read_whole(reader: "Reader", name: str, folder: Path) -> Tensor:
+    """A stored tensor, in its stored dtype."""
+    shape, dtype, chunks = reader.tensors[name]
+    if find_miscovered(((0,) * len(shape), shape), chunks):
+        raise directory.damaged(folder / directory.INDEX, f"its chunks do not make up '{name}'")
+    whole, sizes = torch.empty(shape, dtype=dtype), dict(chunks)
+    for (_, offset), chunk in reader.read((name, offset) for offset in sizes):
+        assert offset is not None
+        whole[tuple(slice(start, start + n) for start, n in zip(offset, sizes[offset], strict=True))] = chunk
+    return whole

@@ -1,6 +1,7 @@
 """GPTModel: embedding, decoder and output layer."""
 
 import dataclasses
+import functools
 from collections.abc import Sequence
 from typing import Any, Literal
 
@@ -13,23 +14,33 @@ from megatron_npu.core.enums import ModelType
 from megatron_npu.core.inference_params import InferenceParams
 from megatron_npu.core.initialization import initialized_by_name
 from megatron_npu.core.models.common.embeddings.language_model_embedding import LanguageModelEmbedding
-from megatron_npu.core.models.common.embeddings.rotary_pos_embedding import Llama3Scaling, RotaryEmbedding
+from megatron_npu.core.models.gpt.gpt_layer_specs import get_gpt_mtp_block_spec
 from megatron_npu.core.packed_seq_params import PackedSeqParams
 from megatron_npu.core.sharding import set_sharding, sharding_of
 from megatron_npu.core.tensor_parallel.cross_entropy import vocab_parallel_cross_entropy
 from megatron_npu.core.tensor_parallel.layers import ColumnParallelLinear
+from megatron_npu.core.tensor_parallel.output_loss import output_loss
 from megatron_npu.core.transformer.enums import AttnMaskType
 from megatron_npu.core.transformer.module import MegatronModule
+from megatron_npu.core.transformer.multi_latent_attention import latent_rotary_embedding
+from megatron_npu.core.transformer.multi_token_prediction import (
+    MultiTokenPredictionBlock,
+    MultiTokenPredictionBlockSubmodules,
+)
+from megatron_npu.core.transformer.rotary_embedding import Llama3Scaling, RopeScaling, RotaryEmbedding
 from megatron_npu.core.transformer.spec_utils import ModuleSpec
 from megatron_npu.core.transformer.transformer_block import TransformerBlock, TransformerBlockSubmodules
-from megatron_npu.core.transformer.transformer_config import TransformerConfig
+from megatron_npu.core.transformer.transformer_config import MLATransformerConfig, TransformerConfig
 from megatron_npu.errors import ConfigError
 
 PositionEmbeddingType = Literal["learned_absolute", "rope", "none"]
 
 
 class GPTModel(MegatronModule):
-    """`vocab_size` need not divide by TP: rows added to make it divide stay out of the softmax and of checkpoints."""
+    """`vocab_size` need not divide by TP: rows added to make it divide stay out of the softmax and of checkpoints.
+
+    With `config.mtp_num_layers` and no `mtp_block_spec`, MTP's layers are like the decoder's last one.
+    """
 
     def __init__(
         self,
@@ -45,15 +56,17 @@ class GPTModel(MegatronModule):
         position_embedding_type: PositionEmbeddingType = "learned_absolute",
         rotary_percent: float = 1.0,
         rotary_base: float = 10000,
-        rope_scaling: bool | Llama3Scaling = False,
+        rope_scaling: bool | RopeScaling = False,
         rope_scaling_factor: float = 8.0,
         scatter_embedding_sequence_parallel: bool = True,
         seq_len_interpolation_factor: float | None = None,
-        mtp_block_spec: ModuleSpec | None = None,
+        mtp_block_spec: ModuleSpec | MultiTokenPredictionBlockSubmodules | None = None,
     ) -> None:
         super().__init__(config)
-        if fp16_lm_cross_entropy or mtp_block_spec is not None:
-            raise ConfigError("fp16_lm_cross_entropy and mtp_block_spec are not supported; leave them off")
+        if fp16_lm_cross_entropy:
+            raise ConfigError("fp16_lm_cross_entropy is not supported; leave it off")
+        if config.mtp_num_layers and position_embedding_type == "learned_absolute":
+            raise ConfigError("mtp_num_layers cannot be combined with learned positions; use rope")
         if position_embedding_type not in ("learned_absolute", "rope", "none"):
             raise ConfigError(f"position_embedding_type is {position_embedding_type!r}; use learned_absolute or rope")
         self.vocab_size, self.max_sequence_length = vocab_size, max_sequence_length
@@ -62,16 +75,22 @@ class GPTModel(MegatronModule):
         self.position_embedding_type, self.model_type = position_embedding_type, ModelType.encoder_or_decoder
         self.context_group = config.group("cp")
         self.sequence_shares = self.context_group.size * (config.group("tp").size if config.sequence_parallel else 1)
-        if position_embedding_type == "rope":
+        self.embeds_on_last_stage = bool(config.mtp_num_layers)
+        self.mtp_process = post_process and (self.embeds_on_last_stage or mtp_block_spec is not None)
+        self.has_embedding = pre_process or self.mtp_process
+        scaling = Llama3Scaling(rope_scaling_factor) if rope_scaling is True else rope_scaling or None
+        if isinstance(config, MLATransformerConfig) and config.multi_latent_attention:
+            self.rotary_pos_emb = latent_rotary_embedding(config, scaling, seq_len_interpolation_factor)
+        elif position_embedding_type == "rope":
             self.rotary_pos_emb = RotaryEmbedding(
                 config.kv_channels,
                 rotary_percent,
                 seq_len_interpolation_factor=seq_len_interpolation_factor,
                 rotary_base=rotary_base,
-                scaling=Llama3Scaling(rope_scaling_factor) if rope_scaling is True else rope_scaling or None,
+                scaling=scaling,
             )
         with initialized_by_name(self, config):
-            if pre_process:
+            if self.has_embedding:
                 self.embedding = LanguageModelEmbedding(
                     config,
                     vocab_size,
@@ -79,16 +98,24 @@ class GPTModel(MegatronModule):
                     position_embedding_type,
                     scatter_to_sequence_parallel=scatter_embedding_sequence_parallel,
                 )
+                if not pre_process:
+                    _mark_as_copy(self.embedding.word_embeddings.weight)
             self.decoder = TransformerBlock(
                 config, transformer_layer_spec, pre_process=pre_process, post_process=post_process
             )
+            if self.mtp_process:
+                if (mtp_spec := mtp_block_spec or get_gpt_mtp_block_spec(config, transformer_layer_spec)) is None:
+                    raise ConfigError("MTP belongs on the last pipeline stage; set post_process only there")
+                self.mtp = MultiTokenPredictionBlock(config, mtp_spec)
             if post_process:
                 self.output_layer = self._build_output_layer()
         kinds = {module.attn_mask_type for module in self.decoder.modules() if hasattr(module, "attn_mask_type")}
         self._is_causal = kinds == {AttnMaskType.causal}
-        if share_embeddings_and_output_weights and pre_process:
-            # Two layers contribute to its gradient, which Megatron's wrapper must be told.
+        # Several layers contribute to these gradients, which Megatron's wrapper must be told.
+        if self.has_embedding and (share_embeddings_and_output_weights or self.mtp_process):
             self.embedding.word_embeddings.weight.zero_out_wgrad = post_process  # type: ignore[attr-defined]
+        if self.mtp_process and self.output_layer.weight is not None:
+            self.output_layer.weight.zero_out_wgrad = True  # type: ignore[attr-defined]
 
     def _build_output_layer(self) -> ColumnParallelLinear:
         assert self.config.init_method is not None
@@ -100,17 +127,17 @@ class GPTModel(MegatronModule):
             init_method=self.config.init_method,
             bias=False,
             gather_output=not self.parallel_output,
-            skip_weight_param_allocation=is_tied and self.pre_process,
+            skip_weight_param_allocation=is_tied and self.has_embedding,
             is_vocabulary=True,
         )
         if is_tied and layer.weight is not None:
             # Under the embedding's name, this copy starts with the embedding's values and loads from its entry.
             self.global_names = {"output_layer": "embedding.word_embeddings"}
-            set_sharding(layer.weight, dataclasses.replace(sharding_of(layer.weight), is_tied_copy=True))
+            _mark_as_copy(layer.weight)
         return layer
 
     def shared_embedding_or_output_weight(self) -> Tensor | None:
-        if self.pre_process:
+        if self.has_embedding:
             return self.embedding.word_embeddings.weight
         return self.output_layer.weight if self.post_process else None
 
@@ -138,7 +165,8 @@ class GPTModel(MegatronModule):
         loss_mask: Tensor | None = None,
     ) -> Tensor:
         """The loss per token [b, s] if there are labels, else logits [b, s, vocabulary]; before the last stage, the
-        hidden states. An `attention_mask` of None is the causal one. `loss_mask` is for the caller to apply."""
+        hidden states. An `attention_mask` of None is the causal one. `loss_mask` is for the caller to apply to
+        those losses; here it masks MTP's, which join in backward."""
         if decoder_input is None and self.pre_process:
             decoder_input = self.embedding(input_ids, position_ids)
         cache, first_states = (
@@ -148,24 +176,68 @@ class GPTModel(MegatronModule):
         if cache is not None and self.context_group.size > 1:
             raise ConfigError("a KV cache cannot be combined with context parallelism; generate with a size of 1")
         mask = self._with_all_rows(attention_mask)
-        hidden_states = self.decoder(
-            decoder_input,
-            _unless_causal(mask) if self._is_causal else mask,
-            rotary_pos_emb=self._rotary_angles(first_states, cache.sequence_len_offset if cache else 0),
-            inference_context=cache,
-            packed_seq_params=packed_seq_params,
+        mask = _unless_causal(mask) if self._is_causal else mask
+        layer_inputs = {
+            **self._rotary_inputs(first_states, cache.sequence_len_offset if cache else 0),
+            "inference_context": cache,
+            "packed_seq_params": packed_seq_params,
             **(extra_block_kwargs or {}),
-        )
+        }
+        hidden_states = self.decoder(decoder_input, mask, **layer_inputs)
         if not self.post_process:
             return hidden_states
-        weight = self.shared_embedding_or_output_weight() if self.share_embeddings_and_output_weights else None
-        gather = labels is None and (
-            not self.parallel_output if runtime_gather_output is None else runtime_gather_output
-        )
-        logits, _ = self.output_layer(hidden_states, weight=weight, runtime_gather_output=gather)
         if labels is not None:
-            return self.compute_language_model_loss(labels, logits, overwrite_logits=True)
+            if self.mtp_process and (self.training or torch.is_grad_enabled()):
+                if input_ids is None:
+                    raise ConfigError("MTP embeds the tokens again; pass input_ids on the last pipeline stage too")
+                hidden_states = self.mtp(
+                    *(input_ids, position_ids, hidden_states, mask, labels),
+                    loss_mask=loss_mask,
+                    embedding=self.embedding,
+                    token_losses=functools.partial(self.token_losses, recompute=self.config.mtp_mem_efficient_logits),
+                    extra_block_kwargs=layer_inputs,
+                )
+            return self.token_losses(hidden_states, labels)
+        gather = not self.parallel_output if runtime_gather_output is None else runtime_gather_output
+        logits, _ = self.output_layer(hidden_states, weight=self._tied_weight(), runtime_gather_output=gather)
         return (logits if gather else self._without_padding(logits)).transpose(0, 1).contiguous()
+
+    def _tied_weight(self) -> Tensor | None:
+        return self.shared_embedding_or_output_weight() if self.share_embeddings_and_output_weights else None
+
+    def token_losses(self, hidden_states: Tensor, labels: Tensor, recompute: bool = False) -> Tensor:
+        """Hidden states [s, b, h] and labels [b, s] give the loss of each token, [b, s]: the main one, or MTP's.
+
+        With `recompute`, no logits are kept for backward.
+        """
+        layer, tied, features = self.output_layer, self._tied_weight(), self.config.features
+        weight = layer.weight if tied is None else tied
+        if weight is None or not (features.fuses_ops and self._has_standard_head()):
+            logits, _ = layer(hidden_states, weight=tied, runtime_gather_output=False)
+            return self.compute_language_model_loss(labels, logits, overwrite_logits=True)
+        losses = output_loss(
+            hidden_states,
+            weight,
+            labels.t(),
+            group=layer.group,
+            vocab_size=self.vocab_size,
+            sequence_parallel=layer.sequence_parallel,
+            fused=self.config.gradient_accumulation_fusion,
+            recompute_size=features.loss_chunk_size if recompute or features.loss_compute_mode == "chunk" else None,
+        )
+        return losses.t().contiguous()
+
+    def _has_standard_head(self) -> bool:
+        """Whether nothing of a user's would miss the logits. Our own hooks wait for weights, as the model's have."""
+        layer = self.output_layer
+        kinds = layer._forward_pre_hooks, layer._forward_hooks, layer._backward_pre_hooks, layer._backward_hooks
+        origins = (getattr(hook, "__module__", "") for hooks in kinds for hook in hooks.values())
+        return (
+            getattr(layer.forward, "__func__", None) is ColumnParallelLinear.forward
+            and getattr(self.compute_language_model_loss, "__func__", None) is GPTModel.compute_language_model_loss
+            and layer.bias is None
+            and all(origin.startswith("megatron_npu.core.distributed") for origin in origins)
+        )
 
     def _with_all_rows(self, mask: Tensor | None) -> Tensor | None:
         """`get_batch_on_this_cp_rank` cuts the mask's rows, but Ulysses attends on the whole sequence."""
@@ -174,12 +246,14 @@ class GPTModel(MegatronModule):
         rows = collectives.all_gather(mask.movedim(-2, 0), self.context_group, "the attention mask").wait()
         return in_order(rows, self.context_group.size).movedim(0, -2)
 
-    def _rotary_angles(self, hidden_states: Tensor | None, offset: int) -> Tensor | None:
-        """They need not restart in a packed document: attention sees only differences of positions."""
-        if self.position_embedding_type != "rope" or hidden_states is None:
-            return None
-        angles = self.rotary_pos_emb(len(hidden_states) * self.sequence_shares, offset, hidden_states.device)
-        return own_positions(angles, 0, self.context_group)
+    def _rotary_inputs(self, hidden_states: Tensor | None, offset: int) -> dict[str, Any]:
+        """The angles need not restart in a packed document: attention sees only differences of positions."""
+        if (rope := getattr(self, "rotary_pos_emb", None)) is None or hidden_states is None:
+            return {"rotary_pos_emb": None}
+        angles = rope(len(hidden_states) * self.sequence_shares, offset, hidden_states.device)
+        inputs = {"rotary_pos_emb": own_positions(angles, 0, self.context_group)}
+        # Only where it is needed, so that a user's attention need not know of it.
+        return inputs if (scale := getattr(rope, "magnitude", 1)) == 1 else {**inputs, "rotary_scale": scale}
 
     def _without_padding(self, logits: Tensor) -> Tensor:
         width = logits.shape[-1]
@@ -195,6 +269,10 @@ class GPTModel(MegatronModule):
             logits, labels.t(), group=group, vocab_size=self.vocab_size, overwrite_logits=overwrite_logits
         )
         return losses.t().contiguous()
+
+
+def _mark_as_copy(weight: Tensor) -> None:
+    set_sharding(weight, dataclasses.replace(sharding_of(weight), is_tied_copy=True))
 
 
 def _unless_causal(mask: Tensor | None) -> Tensor | None:

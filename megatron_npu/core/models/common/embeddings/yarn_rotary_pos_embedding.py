@@ -1,0 +1,5 @@
+"""Megatron's place for YarnRotaryEmbedding."""
+
+from megatron_npu.core.transformer.rotary_embedding import YarnRotaryEmbedding
+
+__all__ = ["YarnRotaryEmbedding"]

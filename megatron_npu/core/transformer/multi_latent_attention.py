@@ -1,0 +1,217 @@
+"""DeepSeek's attention: queries, keys and values are expanded from narrow latents, and all heads share a rotary key."""
+
+import dataclasses
+import functools
+import math
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from megatron_npu.core.context_parallel import own_positions
+from megatron_npu.core.inference_params import InferenceParams
+from megatron_npu.core.initialization import new_parameter
+from megatron_npu.core.packed_seq_params import PackedSeqParams
+from megatron_npu.core.sharding import Initializer, describe
+from megatron_npu.core.tensor_parallel import mappings
+from megatron_npu.core.tensor_parallel.layers import ColumnParallelLinear
+from megatron_npu.core.tensor_parallel.linear import linear
+from megatron_npu.core.tensor_parallel.random import checkpoint
+from megatron_npu.core.transformer.attention import apply_rotary
+from megatron_npu.core.transformer.enums import AttnMaskType
+from megatron_npu.core.transformer.identity_op import IdentityOp
+from megatron_npu.core.transformer.module import MegatronModule
+from megatron_npu.core.transformer.rotary_embedding import RopeScaling, RotaryEmbedding, YarnScaling, yarn_gain
+from megatron_npu.core.transformer.spec_utils import build_module
+from megatron_npu.core.transformer.transformer_config import MLATransformerConfig, TransformerConfig
+from megatron_npu.errors import ConfigError
+
+
+@dataclasses.dataclass
+class MLASelfAttentionSubmodules:
+    linear_q_proj: Any = None
+    linear_q_down_proj: Any = None
+    linear_q_up_proj: Any = None
+    linear_kv_down_proj: Any = None
+    linear_kv_up_proj: Any = None
+    core_attention: Any = None
+    linear_proj: Any = None
+    q_layernorm: Any = None
+    kv_layernorm: Any = None
+
+
+class DownProjection(MegatronModule):
+    """Whole on every TP rank, which projects its own share of the sequence: only the narrow latent has to travel."""
+
+    def __init__(
+        self, input_size: int, output_size: int, *, config: TransformerConfig, init_method: Initializer, **unused: Any
+    ) -> None:
+        super().__init__(config)
+        shape = (output_size, input_size)
+        record = describe(shape, has_partial_grad=config.sequence_parallel, initializer=init_method)
+        self.weight = new_parameter(config, shape, record)
+
+    def forward(self, input_: Tensor) -> tuple[Tensor, None]:
+        return linear(input_, self.weight, fused=self.config.gradient_accumulation_fusion), None
+
+
+def latent_rotary_embedding(
+    config: MLATransformerConfig, scaling: RopeScaling | None = None, interpolation: float | None = None
+) -> RotaryEmbedding:
+    """The config's RoPE. A `scaling` replaces its YaRN."""
+    if scaling is None and config.rope_type == "yarn":
+        reach = config.rotary_scaling_factor, config.max_position_embeddings, config.rotary_base
+        scaling = YarnScaling(*reach, config.beta_fast, config.beta_slow, config.mscale, config.mscale_all_dim)
+    width, base = config.qk_pos_emb_head_dim, config.rotary_base
+    return RotaryEmbedding(width, 1.0, seq_len_interpolation_factor=interpolation, rotary_base=base, scaling=scaling)
+
+
+class MLASelfAttention(MegatronModule):
+    config: MLATransformerConfig
+
+    def __init__(
+        self,
+        config: MLATransformerConfig,
+        submodules: MLASelfAttentionSubmodules,
+        layer_number: int,
+        attn_mask_type: AttnMaskType = AttnMaskType.padding,
+        cp_comm_type: str | None = None,
+    ) -> None:
+        if not isinstance(config, MLATransformerConfig):
+            raise ConfigError("a spec with latent attention needs an MLATransformerConfig (--multi-latent-attention)")
+        super().__init__(config)
+        self.layer_number, self.attn_mask_type = layer_number, attn_mask_type
+        self.tensor_group, self.context_group = config.group("tp"), config.group("cp")
+        self.recomputes_core, self.recomputes_up = config.recomputes("core_attn"), config.recomputes("mla_up_proj")
+        self.q_head_dim = config.qk_head_dim + config.qk_pos_emb_head_dim
+        gain = yarn_gain(config.rotary_scaling_factor, config.mscale)
+        self.softmax_scale = config.softmax_scale or gain**2 / math.sqrt(self.q_head_dim)
+        self.rotary_pos_emb = latent_rotary_embedding(config)
+
+        hidden, heads = config.hidden_size, config.num_attention_heads
+        q_rank, kv_rank = config.q_lora_rank, config.kv_lora_rank
+        if q_rank is None:
+            self.linear_q_proj = self._projection(submodules.linear_q_proj, hidden, heads * self.q_head_dim)
+        else:
+            self.linear_q_down_proj = self._projection(submodules.linear_q_down_proj, hidden, q_rank)
+            self.q_layernorm = self._latent_norm(submodules.q_layernorm, q_rank)
+            self.linear_q_up_proj = self._projection(submodules.linear_q_up_proj, q_rank, heads * self.q_head_dim)
+        narrow, wide = kv_rank + config.qk_pos_emb_head_dim, heads * (config.qk_head_dim + config.v_head_dim)
+        self.linear_kv_down_proj = self._projection(submodules.linear_kv_down_proj, hidden, narrow)
+        self.kv_layernorm = self._latent_norm(submodules.kv_layernorm, kv_rank)
+        self.linear_kv_up_proj = self._projection(submodules.linear_kv_up_proj, kv_rank, wide)
+        self.core_attention = build_module(
+            submodules.core_attention,
+            config=config,
+            layer_number=layer_number,
+            attn_mask_type=attn_mask_type,
+            attention_type="self",
+            softmax_scale=self.softmax_scale,
+        )
+        self.linear_proj = build_module(
+            submodules.linear_proj,
+            heads * config.v_head_dim,
+            hidden,
+            config=config,
+            init_method=config.output_layer_init_method,
+            bias=config.add_bias_linear,
+            input_is_parallel=True,
+            skip_bias_add=True,
+            is_expert=False,
+        )
+
+    def _projection(self, spec: Any, inputs: int, outputs: int) -> torch.nn.Module:
+        options = {"gather_output": False, "bias": False, "skip_bias_add": False, "is_expert": False}
+        return build_module(spec, inputs, outputs, config=self.config, init_method=self.config.init_method, **options)
+
+    def _latent_norm(self, spec: Any, width: int) -> torch.nn.Module:
+        eps = self.config.mla_norm_epsilon or self.config.layernorm_epsilon
+        return build_module(spec or IdentityOp, config=self.config, hidden_size=width, eps=eps)
+
+    def _compress(self, projection: torch.nn.Module, hidden_states: Tensor) -> Tensor:
+        """The whole latent of this rank's tokens."""
+        latent, _ = projection(hidden_states)
+        if isinstance(projection, ColumnParallelLinear):  # as specs written for Megatron have it
+            latent = mappings.gather_from_tensor_model_parallel_region(latent, self.tensor_group)
+            if self.config.sequence_parallel:
+                latent = mappings.scatter_to_sequence_parallel_region(latent, self.tensor_group)
+        return latent
+
+    def _latents(self, hidden_states: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """What queries are made from, what keys and values are made from, and the rotary key [s, b, 1, r]."""
+        config, for_query = self.config, hidden_states
+        if config.q_lora_rank is not None:
+            for_query = self.q_layernorm(self._compress(self.linear_q_down_proj, hidden_states))
+            if config.enable_mla_scale_q_lora:
+                for_query = for_query * math.sqrt(config.hidden_size / config.q_lora_rank)
+        compressed = self._compress(self.linear_kv_down_proj, hidden_states)
+        latent, rotary_key = compressed.split([config.kv_lora_rank, config.qk_pos_emb_head_dim], -1)
+        latent = self.kv_layernorm(latent.contiguous())
+        if config.enable_mla_scale_kv_lora:
+            latent = latent * math.sqrt(config.hidden_size / config.kv_lora_rank)
+        # Each rank's heads give a part of its gradient, and either move sums those.
+        if config.sequence_parallel:
+            rotary_key = mappings.gather_from_sequence_parallel_region(rotary_key, group=self.tensor_group)
+        else:
+            rotary_key = mappings.copy_to_tensor_model_parallel_region(rotary_key, self.tensor_group)
+        return for_query, latent, rotary_key.unsqueeze(2)
+
+    def _turn(self, cos: Tensor, sin: Tensor, scale: float, x: Tensor) -> Tensor:
+        if self.config.mla_rope_interleave:  # scores do not depend on the channels' order, so they stay reordered
+            x = x.unflatten(-1, (-1, 2)).transpose(-1, -2).flatten(-2)
+        return apply_rotary(self.config, x, cos, sin, scale)
+
+    def _expand(
+        self, for_query: Tensor, latent: Tensor, rotary_key: Tensor, turn: Callable[[Tensor], Tensor]
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        """Queries, keys and values, each [s, b, local heads, its width]."""
+        config, plain = self.config, self.config.qk_head_dim
+        query, _ = (self.linear_q_proj if config.q_lora_rank is None else self.linear_q_up_proj)(for_query)
+        query, rotary_query = query.unflatten(-1, (-1, self.q_head_dim)).split([plain, config.qk_pos_emb_head_dim], -1)
+        mixed, _ = self.linear_kv_up_proj(latent)
+        key, value = mixed.unflatten(-1, (-1, plain + config.v_head_dim)).split([plain, config.v_head_dim], -1)
+        rotary_key = turn(rotary_key).expand(-1, -1, key.shape[2], -1)
+        query = torch.cat([query, turn(rotary_query)], -1)
+        # A copy, or attention would keep the keys' half of `mixed` alive until backward.
+        return query, torch.cat([key, rotary_key], -1), value.contiguous()
+
+    def _own_angles(self, rotary_key: Tensor, cache: InferenceParams | None) -> Tensor:
+        length, offset = len(rotary_key) * self.context_group.size, cache.sequence_len_offset if cache else 0
+        return own_positions(self.rotary_pos_emb(length, offset, rotary_key.device), 0, self.context_group)
+
+    def forward(
+        self,
+        hidden_states: Tensor,
+        attention_mask: Tensor | None,
+        *,
+        inference_context: InferenceParams | None = None,
+        rotary_pos_emb: Tensor | None = None,
+        rotary_scale: float = 1.0,
+        attention_bias: Tensor | None = None,
+        packed_seq_params: PackedSeqParams | None = None,
+    ) -> tuple[Tensor, Tensor | None]:
+        """A model makes the angles once for all layers. Without them, they are made here from the config."""
+        latents = self._latents(hidden_states)
+        if rotary_pos_emb is None:
+            rotary_pos_emb = self._own_angles(latents[2], inference_context)
+            rotary_scale = self.rotary_pos_emb.magnitude
+        turn = functools.partial(self._turn, rotary_pos_emb.cos(), rotary_pos_emb.sin(), rotary_scale)
+        attend = functools.partial(
+            self.core_attention,
+            attention_mask=attention_mask,
+            attn_mask_type=self.attn_mask_type,
+            attention_bias=attention_bias,
+            packed_seq_params=packed_seq_params,
+        )
+
+        def expand_and_attend(for_query: Tensor, latent: Tensor, rotary_key: Tensor) -> Tensor:
+            query, key, value = self._expand(for_query, latent, rotary_key, turn)
+            if inference_context is not None:
+                key, value = inference_context.extend(self.layer_number, key, value)
+            if self.recomputes_core and not self.recomputes_up:
+                return checkpoint(attend, False, query, key, value)
+            return attend(query, key, value)
+
+        context = checkpoint(expand_and_attend, False, *latents) if self.recomputes_up else expand_and_attend(*latents)
+        return self.linear_proj(context)
