@@ -110,11 +110,12 @@ class SelfAttention(MegatronModule):
         rotary_pos_emb: Tensor | None = None,
         attention_bias: Tensor | None = None,
         packed_seq_params: PackedSeqParams | None = None,
+        rotary_scale: float = 1.0,
     ) -> tuple[Tensor, Tensor | None]:
         query, key, value = self.get_query_key_value_tensors(hidden_states)
         if rotary_pos_emb is not None:
             cos, sin = rotary_pos_emb.cos(), rotary_pos_emb.sin()
-            query, key = apply_rotary(self.config, query, cos, sin), apply_rotary(self.config, key, cos, sin)
+            query, key = (apply_rotary(self.config, x, cos, sin, rotary_scale) for x in (query, key))
         if inference_context is not None:
             key, value = inference_context.extend(self.layer_number, key, value)
         attend = functools.partial(

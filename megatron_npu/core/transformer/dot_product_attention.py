@@ -57,6 +57,7 @@ class DotProductAttention(MegatronModule):
             dropout=dropout,
             documents=documents,
             npu_kernel=self.config.features.use_flash_attn,
+            pad_values=self.config.features.pad_attention_values,
         )
         with activation_noise(is_split=True) if dropout else contextlib.nullcontext():
             name = f"attention layer {self.layer_number}"

@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import warnings
 from collections.abc import Sequence
 from typing import Any
 
@@ -38,6 +39,15 @@ def _causal_pattern(device: torch.device) -> Tensor:
     """The causal modes take this one mask, whatever the length."""
     with torch.inference_mode(False):  # it outlives the call, and a later one may keep it for backward
         return torch.ones(2048, 2048, dtype=torch.bool, device=device).triu_(1)
+
+
+@functools.cache
+def _knows_narrow_values(kernel: Any) -> bool:
+    """Asks this torch_npu's shape rule. That of 2.7.1.post4 makes the output as wide as the query."""
+    wide, narrow = (torch.empty(1, 1, width, dtype=torch.bfloat16, device="meta") for width in (192, 128))
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # the rule takes its caller for torch.compile
+        return kernel(wide, wide, narrow, 1, "SBH")[0].shape == narrow.shape
 
 
 def _causal(query: Tensor, key: Tensor) -> dict[str, Any]:
@@ -94,7 +104,7 @@ def attention(
 ) -> Tensor:
     """`documents` replace the mask, and the mask replaces `causal`. As here, True means hidden to the kernel."""
     width, options = value.shape[-1], dict[str, Any](scale=scale, keep_prob=1 - dropout)
-    if pad_values and width < query.shape[-1]:
+    if width < query.shape[-1] and (pad_values or not _knows_narrow_values(torch.ops.npu.npu_fusion_attention.default)):
         value = F.pad(value, (0, query.shape[-1] - width))
     if documents is not None:
         if causal:

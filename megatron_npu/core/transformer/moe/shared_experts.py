@@ -5,6 +5,7 @@ from torch import Tensor
 
 from megatron_npu.core.initialization import new_parameter
 from megatron_npu.core.sharding import describe
+from megatron_npu.core.tensor_parallel.layers import keep_out_of_mc2
 from megatron_npu.core.tensor_parallel.linear import linear
 from megatron_npu.core.transformer.mlp import MLP, MLPSubmodules
 from megatron_npu.core.transformer.transformer_config import TransformerConfig
@@ -15,6 +16,7 @@ class SharedExpertMLP(MLP):
 
     def __init__(self, config: TransformerConfig, submodules: MLPSubmodules, gate: bool = False) -> None:
         super().__init__(config, submodules, ffn_hidden_size=config.moe_shared_expert_intermediate_size)
+        keep_out_of_mc2(self)
         self.gate_weight = None
         if gate or config.features.shared_expert_gate:
             shape = (1, config.hidden_size)
