@@ -5,6 +5,8 @@ from megatron_npu.core.distributed import DistributedDataParallel
 from megatron_npu.core.features import FeatureConfig
 from megatron_npu.core.inference_params import InferenceParams
 from megatron_npu.core.model_parallel_config import ModelParallelConfig
+from megatron_npu.core.package_info import __version__
+from megatron_npu.core.timers import Timers
 
 mpu = parallel_state
 
@@ -13,6 +15,8 @@ __all__ = [
     "FeatureConfig",
     "InferenceParams",
     "ModelParallelConfig",
+    "Timers",
+    "__version__",
     "dist_checkpointing",
     "mpu",
     "parallel_state",

@@ -2,7 +2,9 @@
 
 import dataclasses
 import weakref
+from collections.abc import Sequence
 from datetime import timedelta
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -10,6 +12,7 @@ import torch.distributed as dist
 from megatron_npu.core import collectives, device
 from megatron_npu.core.collectives import Group
 from megatron_npu.core.topology import DEFAULT_ORDER, Topology
+from megatron_npu.core.topology import RankGenerator as RankGenerator
 from megatron_npu.errors import ConfigError
 
 _AXES = (
@@ -31,6 +34,19 @@ _state = _State()
 _handles: weakref.WeakKeyDictionary[dist.ProcessGroup, dict[tuple, dist.ProcessGroup]] = weakref.WeakKeyDictionary()
 # Links that a failed pipeline step has left with messages in flight.
 closed_links: weakref.WeakSet[dist.ProcessGroup] = weakref.WeakSet()
+
+
+def create_group(
+    ranks: Sequence[int] | None = None,
+    timeout: timedelta | None = None,
+    backend: str | None = None,
+    pg_options: Any = None,
+    use_local_synchronization: bool = False,
+    group_desc: str | None = None,
+) -> dist.ProcessGroup:
+    """A group of your own; every rank must create it. `nccl` means the device's own backend."""
+    backend = device.distributed_backend() if backend == "nccl" else backend
+    return dist.new_group(ranks, timeout, backend, pg_options, use_local_synchronization, group_desc)
 
 
 def _create_groups(name: str, members: list[list[int]], timeout: timedelta) -> Group:
@@ -90,6 +106,10 @@ def initialize_model_parallel(
     nccl_communicator_config_path: str | None = None,
     distributed_timeout_minutes: float = 30,
     order: str = DEFAULT_ORDER,
+    encoder_tensor_model_parallel_size: int = 0,
+    encoder_pipeline_model_parallel_size: int | None = 0,
+    get_embedding_ranks: None = None,
+    get_position_embedding_ranks: None = None,
     create_gloo_process_groups: bool = True,
 ) -> None:
     """Create the process groups of a layout. Nothing here needs gloo side groups, so none are made."""
@@ -101,6 +121,10 @@ def initialize_model_parallel(
         "hierarchical_context_parallel_sizes": hierarchical_context_parallel_sizes is not None,
         "num_distributed_optimizer_instances": num_distributed_optimizer_instances != 1,
         "nccl_communicator_config_path": nccl_communicator_config_path is not None,
+        "encoder_tensor_model_parallel_size": bool(encoder_tensor_model_parallel_size),
+        "encoder_pipeline_model_parallel_size": bool(encoder_pipeline_model_parallel_size),
+        "get_embedding_ranks": get_embedding_ranks is not None,
+        "get_position_embedding_ranks": get_position_embedding_ranks is not None,
     }
     if given := [name for name, is_given in unsupported.items() if is_given]:
         raise ConfigError(f"initialize_model_parallel does not support {', '.join(given)}; leave the default")
@@ -249,6 +273,9 @@ def get_expert_data_parallel_group(check_initialized: bool = True) -> dist.Proce
     return _handle("edp", check_initialized)
 
 
+get_data_modulo_expert_parallel_group = get_expert_data_parallel_group
+
+
 def get_expert_data_parallel_world_size() -> int:
     return get_group("edp").size
 
@@ -257,15 +284,18 @@ def get_expert_data_parallel_rank() -> int:
     return get_group("edp").rank
 
 
-def get_data_parallel_group(with_context_parallel: bool = False) -> dist.ProcessGroup | None:
+def get_data_parallel_group(
+    with_context_parallel: bool = False, partial_data_parallel: bool = False
+) -> dist.ProcessGroup | None:
+    """There is one distributed optimizer over all replicas, so its partial group is the whole one."""
     return _handle("dp-cp" if with_context_parallel else "dp")
 
 
-def get_data_parallel_world_size(with_context_parallel: bool = False) -> int:
+def get_data_parallel_world_size(with_context_parallel: bool = False, partial_data_parallel: bool = False) -> int:
     return get_group("dp-cp" if with_context_parallel else "dp").size
 
 
-def get_data_parallel_rank(with_context_parallel: bool = False) -> int:
+def get_data_parallel_rank(with_context_parallel: bool = False, partial_data_parallel: bool = False) -> int:
     return get_group("dp-cp" if with_context_parallel else "dp").rank
 
 
@@ -281,6 +311,10 @@ def get_model_parallel_group() -> dist.ProcessGroup | None:
     return _handle("tp-pp")
 
 
+def get_model_parallel_src_rank() -> int:
+    return get_group("tp-pp").ranks[0]
+
+
 def get_expert_tensor_model_pipeline_parallel_group() -> dist.ProcessGroup | None:
     return _handle("etp-ep-pp")
 
@@ -293,7 +327,7 @@ def get_tensor_model_parallel_src_rank() -> int:
     return get_group("tp").ranks[0]
 
 
-def get_context_parallel_global_ranks() -> list[int]:
+def get_context_parallel_global_ranks(check_initialized: bool = True) -> list[int]:
     return list(get_group("cp").ranks)
 
 

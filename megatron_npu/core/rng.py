@@ -68,11 +68,20 @@ class CudaRNGStatesTracker:
 _tracker = CudaRNGStatesTracker()
 
 
-def get_cuda_rng_tracker() -> CudaRNGStatesTracker:
+def get_cuda_rng_tracker(
+    use_te_rng_tracker: bool = False, inference_rng_tracker: bool = False, use_cudagraphable_rng: bool = False
+) -> CudaRNGStatesTracker:
+    """Megatron's switches choose between its trackers, here and below. We have one, which serves them all."""
     return _tracker
 
 
-def model_parallel_cuda_manual_seed(seed: int) -> None:
+def get_expert_parallel_rng_tracker_name() -> str:
+    return EXPERT_PARALLEL_STREAM
+
+
+def model_parallel_cuda_manual_seed(
+    seed: int, te_rng_tracker: bool = False, inference_rng_tracker: bool = False, use_cudagraphable_rng: bool = False
+) -> None:
     """Seed initial weights, the device's default generator and every stream. Give all ranks the same seed."""
     tensor, stage, data = (parallel_state.get_group(axes).rank for axes in ("tp", "pp", "dp-cp"))
     device.default_generator().manual_seed(seed)

@@ -86,6 +86,9 @@ class ShardedModule(torch.nn.Module):
         """`state_dict()`'s keys, each with its place under a global name. Children may override this."""
         return _walk(self, prefix, sharded_offsets, metadata)
 
+    def state_dict_for_save_checkpoint(self, prefix: str = "", keep_vars: bool = False) -> dict[str, Any]:
+        return self.state_dict(prefix=prefix, keep_vars=keep_vars)
+
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any, **kwargs: Any) -> None:
         # Megatron's state dicts have an empty entry of this name for each linear layer.
         if type(self).set_extra_state is torch.nn.Module.set_extra_state:
@@ -106,6 +109,9 @@ class ModuleWrapper(torch.nn.Module):
 
     def state_dict(self, *args: Any, **kwargs: Any) -> Any:
         return self.module.state_dict(*args, **kwargs)
+
+    def state_dict_for_save_checkpoint(self, prefix: str = "", keep_vars: bool = False) -> dict[str, Any]:
+        return self.state_dict(prefix=prefix, keep_vars=keep_vars)
 
     def load_state_dict(self, *args: Any, **kwargs: Any) -> Any:
         return self.module.load_state_dict(*args, **kwargs)

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from megatron_npu.errors import raise_config_problems
+from megatron_npu.errors import ConfigError, raise_config_problems
 
 DEFAULT_ORDER = "tp-cp-ep-dp-pp"
 _EXPERT_AXES = {"tp": "etp", "ep": "ep", "dp": "edp", "pp": "pp"}
@@ -81,7 +81,35 @@ class Topology:
             names = [axis for axis in order if axis != "ep"]
         else:
             names = [_EXPERT_AXES[axis] for axis in order if axis != "cp"]
-        grid = np.arange(self.world_size).reshape([getattr(self, name) for name in names])
-        inner = sorted(names.index(axis) for axis in wanted)
-        grid = np.moveaxis(grid, inner, range(-len(inner), 0))
-        return grid.reshape(-1, math.prod(getattr(self, axis) for axis in wanted)).tolist()
+        return _groups({name: getattr(self, name) for name in names}, wanted).tolist()
+
+
+def _groups(sizes: dict[str, int], wanted: list[str]) -> np.ndarray:
+    """A row for each group. `sizes` lists the axes from the one with the most distant ranks."""
+    grid = np.arange(math.prod(sizes.values())).reshape(list(sizes.values()))
+    inner = sorted(list(sizes).index(axis) for axis in wanted)
+    return np.moveaxis(grid, inner, range(-len(inner), 0)).reshape(-1, math.prod(sizes[axis] for axis in wanted))
+
+
+class RankGenerator:
+    """One grid of ranks from `rank_offset`, for groups of your own. `order` may leave out the axes of size 1."""
+
+    def __init__(self, tp: int, ep: int, dp: int, pp: int, cp: int, order: str, rank_offset: int = 0) -> None:
+        self.tp, self.ep, self.dp, self.pp, self.cp, self.rank_offset = tp, ep, dp, pp, cp, rank_offset
+        self.name_to_size = {"tp": tp, "pp": pp, "dp": dp, "ep": ep, "cp": cp}
+        self.world_size = math.prod(self.name_to_size.values())
+        axes = order.lower().split("-")
+        axes += [axis for axis, size in self.name_to_size.items() if axis not in axes and size == 1]
+        if sorted(axes) != sorted(self.name_to_size):
+            raise ConfigError(f"the rank order {order!r} must name each axis above 1 once, of {self.name_to_size}")
+        self.order, self.ordered_size = "-".join(axes), [self.name_to_size[axis] for axis in axes]
+
+    def get_mask(self, order: str, token: str) -> list[bool]:
+        return [axis in token.split("-") for axis in order.split("-")]
+
+    def get_ranks(self, token: str) -> list[list[int]]:
+        """Every set of ranks that differ only along the token's axes, such as "tp" or "dp-cp"."""
+        if not set(wanted := token.split("-")) <= set(self.name_to_size):
+            raise ConfigError(f"{token!r} names an unknown axis; join any of {', '.join(self.name_to_size)} with -")
+        sizes = {axis: self.name_to_size[axis] for axis in self.order.split("-")[::-1]}
+        return (_groups(sizes, wanted) + self.rank_offset).tolist()

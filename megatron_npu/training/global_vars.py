@@ -1,15 +1,17 @@
-"""The flags and the tokenizer of the present run, for the callbacks that `pretrain` is given."""
+"""The flags, the tokenizer and the timers of the present run, for the callbacks that `pretrain` is given."""
 
 import argparse
 from typing import Any
 
+from megatron_npu.core.timers import Timers
 from megatron_npu.errors import ConfigError
 
 _run: dict[str, Any] = {}
 
 
 def set_global_variables(args: argparse.Namespace, tokenizer: Any) -> None:
-    _run.update(args=args, tokenizer=tokenizer)
+    timers = Timers(getattr(args, "timing_log_level", 0), getattr(args, "timing_log_option", "minmax"))
+    _run.update(args=args, tokenizer=tokenizer, timers=timers)
 
 
 def _get(name: str) -> Any:
@@ -24,3 +26,8 @@ def get_args() -> argparse.Namespace:
 
 def get_tokenizer() -> Any:
     return _get("tokenizer")
+
+
+def get_timers() -> Timers:
+    """For your own sections: the loop neither starts nor prints any."""
+    return _get("timers")

@@ -4,6 +4,7 @@ torch.distributed.checkpoint takes a second to import, so the modules that need 
 """
 
 import os
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -28,6 +29,7 @@ def save(
     common_strategy: tuple[str, int] | None = None,
     validate_access_integrity: bool = True,
     async_sharded_save: bool = False,
+    preprocess_common_before_consistancy_check: Callable[[StateDict], StateDict] | None = None,
     *,
     require_finite: bool = False,
 ) -> AsyncRequest | None:
@@ -35,7 +37,8 @@ def save(
 
     `validate_access_integrity` refuses shards that leave a hole or overlap. With `async_sharded_save` the state is
     copied to the host, and the checkpoint is written by the returned request, which all ranks must then schedule.
-    With `require_finite`, a NaN or an infinity in a sharded tensor fails the save.
+    With `require_finite`, a NaN or an infinity in a sharded tensor fails the save. The other leaves are not compared
+    between ranks, so nothing needs `preprocess_common_before_consistancy_check`.
     """
     from megatron_npu.core.dist_checkpointing.saving import Save
 
@@ -117,8 +120,7 @@ def check_is_distributed_checkpoint(checkpoint_dir: PathLike) -> bool:
 
 
 def get_default_save_sharded_strategy(backend: str = "torch_dist", version: int = 1) -> TorchDistSaveShardedStrategy:
-    _check_backend((backend, version), "torch_dist")
-    return TorchDistSaveShardedStrategy()
+    return TorchDistSaveShardedStrategy(backend, version)
 
 
 def get_default_load_sharded_strategy(checkpoint_dir: PathLike) -> TorchDistLoadShardedStrategy:

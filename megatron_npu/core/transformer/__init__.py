@@ -2,10 +2,11 @@
 
 from megatron_npu.core.transformer.module import MegatronModule
 from megatron_npu.core.transformer.spec_utils import ModuleSpec, build_module
-from megatron_npu.core.transformer.transformer_config import TransformerConfig
+from megatron_npu.core.transformer.transformer_config import MLATransformerConfig, TransformerConfig
 from megatron_npu.core.transformer.transformer_layer import TransformerLayer, TransformerLayerSubmodules
 
 __all__ = [
+    "MLATransformerConfig",
     "MegatronModule",
     "ModuleSpec",
     "TransformerConfig",

@@ -3,6 +3,7 @@
 import dataclasses
 import importlib
 import inspect
+from collections.abc import Sequence
 from typing import Any
 
 
@@ -13,13 +14,22 @@ class ModuleSpec:
     submodules: Any = None
 
 
+def import_module(module_path: Sequence[str]) -> Any:
+    """What (module, name) names."""
+    module, name = module_path
+    return getattr(importlib.import_module(module), name)
+
+
+def get_module(spec_or_module: Any, **kwargs: Any) -> Any:
+    """The class or function that a spec names."""
+    module = spec_or_module.module if isinstance(spec_or_module, ModuleSpec) else spec_or_module
+    return import_module(module) if isinstance(module, tuple) else module
+
+
 def build_module(spec_or_module: Any, *args: Any, **kwargs: Any) -> Any:
     """Construct what a spec or a class describes. A plain function is returned as it is."""
     spec = spec_or_module if isinstance(spec_or_module, ModuleSpec) else ModuleSpec(spec_or_module)
-    module = spec.module
-    if isinstance(module, tuple):
-        module = getattr(importlib.import_module(module[0]), module[1])
-    if inspect.isfunction(module):
+    if inspect.isfunction(module := get_module(spec)):
         return module
     if spec.submodules is not None:
         kwargs["submodules"] = spec.submodules

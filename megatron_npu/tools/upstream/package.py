@@ -97,6 +97,7 @@ class Module:
             names += [str(item.value) for item in listed.elts if isinstance(item, ast.Constant)]
         if self.is_package:
             names += [name for name, target in self.imported.items() if self.package.owns(target) and name[0] != "_"]
+            names = [name for name in names if name != self.package.name]  # a side effect of `import PACKAGE.x`
             for module in self._starred():
                 names += [] if module.name in seen else module.public_names(seen | {self.name})
         return list(dict.fromkeys(names))

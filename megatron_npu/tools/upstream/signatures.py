@@ -2,6 +2,7 @@
 
 import ast
 import dataclasses
+import re
 from collections.abc import Callable, Iterator
 
 
@@ -69,7 +70,5 @@ def breaks(old: Signature, new: Signature) -> Iterator[tuple[str, str]]:
 
 
 def _same_value(first: str, second: str) -> bool:
-    try:
-        return first == second or ast.literal_eval(first) == ast.literal_eval(second)
-    except (ValueError, SyntaxError, TypeError):
-        return False
+    """1 and 1.0 are the same, within an expression too."""
+    return re.sub(r"(?<=\d)\.0\b", "", first) == re.sub(r"(?<=\d)\.0\b", "", second)

@@ -30,7 +30,18 @@ def describe(definition: Definition) -> Entry:
         return _describe_class(definition)
     if isinstance(node, Function):
         return _describe_function(module, node, skip=0)
+    if isinstance(node, ast.Call) and (made := _made_by(module.find(dotted(node.func) or "?"))):
+        return describe(made)
     return Entry("module") if node is None else Entry("value", code=ast.dump(node))
+
+
+def _made_by(factory: Definition | None) -> Definition | None:
+    """The inner function that a function ends by returning."""
+    if factory is None or not isinstance(factory.node, Function) or not isinstance(factory.node.body[-1], ast.Return):
+        return None
+    name = dotted(factory.node.body[-1].value)
+    inner = (node for node in factory.node.body if isinstance(node, Function) and node.name == name)
+    return next((Definition(factory.module, node.name, node) for node in inner), None)
 
 
 def _decorators(node: Function | ast.ClassDef) -> dict[str, ast.expr]:

@@ -4,9 +4,26 @@ from collections.abc import Callable
 
 from megatron_npu.core.dist_checkpointing.boxes import Box
 from megatron_npu.core.dist_checkpointing.mapping import is_main_replica
+from megatron_npu.errors import CheckpointError
 
 
 class TorchDistSaveShardedStrategy:
+    """The arguments after `version` tune Megatron's writer, and change nothing here."""
+
+    def __init__(
+        self,
+        backend: str = "torch_dist",
+        version: int = 1,
+        keep_only_main_replica: bool = True,
+        thread_count: int = 2,
+        cached_metadata: bool = False,
+        separation_hint: str | None = None,
+    ) -> None:
+        if (backend, version) != ("torch_dist", 1):
+            raise CheckpointError(
+                f"The checkpoint strategy {(backend, version)!r} is not supported; use ('torch_dist', 1)."
+            )
+
     def choose_writes(self, boxes: list[Box]) -> list[Box]:
         """Those of this rank's boxes that it writes. Every rank calls this."""
         return [box for box in boxes if is_main_replica(box.shard.replica_id)]

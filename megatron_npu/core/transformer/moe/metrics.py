@@ -1,6 +1,7 @@
 """Expert health. Routers keep totals on the device; they are fetched together when something is logged."""
 
 import dataclasses
+import weakref
 from collections.abc import Iterable
 
 import numpy as np
@@ -11,11 +12,14 @@ from megatron_npu.core import collectives, device
 from megatron_npu.core.transformer.moe.placement import ExpertPlacement
 from megatron_npu.core.transformer.transformer_config import TransformerConfig
 
-_LOSSES = ("load_balancing_loss", "z_loss")
+LOSSES = ("load_balancing_loss", "z_loss")
+# For Megatron's `track_moe_metrics`, which is given no model.
+tallies_in_use: "weakref.WeakSet[RouterTally]" = weakref.WeakSet()
 
 
 class RouterTally:
     def __init__(self) -> None:
+        self.layer_number: int | None = None
         self.clear()
 
     def clear(self) -> None:
@@ -24,6 +28,7 @@ class RouterTally:
 
     def add(self, losses: dict[str, Tensor], chosen: Tensor, kept: Tensor) -> None:
         self.passes += 1
+        tallies_in_use.add(self)
         for name, value in {**losses, "chosen": chosen, "kept": kept}.items():
             self.totals[name] = value.detach() + self.totals.get(name, 0)
 
@@ -61,13 +66,14 @@ def collect_moe_metrics(model: Iterable[torch.nn.Module], config: TransformerCon
     if config.num_moe_experts is None:
         return None
     place = device.current_device()
-    counts = torch.zeros(2, config.num_layers, config.num_moe_experts, dtype=torch.int64, device=place)
-    sums = torch.zeros(len(_LOSSES), 2, device=place)  # each loss, and the micro-batches that it is a part of
+    depth = config.num_layers + (config.mtp_num_layers or 0)
+    counts = torch.zeros(2, depth, config.num_moe_experts, dtype=torch.int64, device=place)
+    sums = torch.zeros(len(LOSSES), 2, device=place)  # each loss, and the micro-batches that it is a part of
     for router in (module for chunk in model for module in chunk.modules()):
         if isinstance(tally := getattr(router, "tally", None), RouterTally) and tally.passes:
             layer = (getattr(router, "layer_number", None) or 1) - 1
             counts[:, layer] += torch.stack([tally.totals["chosen"], tally.totals["kept"]])
-            for row, name in zip(sums, _LOSSES, strict=True):
+            for row, name in zip(sums, LOSSES, strict=True):
                 if name in tally.totals:
                     row[0] += tally.totals[name]
                     row[1] += tally.passes / config.group("tp-cp").size
@@ -78,7 +84,7 @@ def collect_moe_metrics(model: Iterable[torch.nn.Module], config: TransformerCon
     if len(layers) == 0:
         return None
     return MoEMetrics(
-        losses={name: total / passes for name, (total, passes) in zip(_LOSSES, totals, strict=True) if passes},
+        losses={name: total / passes for name, (total, passes) in zip(LOSSES, totals, strict=True) if passes},
         layers=layers.tolist(),
         load=kept[layers],
         rank_load=kept[layers].reshape(len(layers), ExpertPlacement.of(config).owners.size, -1).sum(2),

@@ -1,0 +1,71 @@
+"""Lets a plain torch optimizer train a wrapped model, as Megatron's quick start has it.
+
+The wrapper keeps gradients in `main_grad`, where such an optimizer would find none and silently change nothing.
+"""
+
+import functools
+import weakref
+from typing import Any
+
+import torch
+from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
+
+from megatron_npu.core import collectives
+from megatron_npu.errors import ConfigError
+
+_loans: "weakref.WeakSet[GradientLoan]" = weakref.WeakSet()
+
+
+class GradientLoan:
+    """During such a step each `grad` is the `main_grad`; the next forward pass then starts from zero.
+
+    A program that sets `grad` itself is left alone.
+    """
+
+    def __init__(self, wrapper: Any) -> None:
+        self._wrapper = weakref.ref(wrapper)
+        self._held = {param for bucket in wrapper.buckets for param in bucket.starts}
+        self._lent: list[Any] = []
+        self._spent: list[Any] = []
+        _loans.add(self)
+        _watch_optimizers()
+
+    def lend(self, optimizer: torch.optim.Optimizer) -> None:
+        params = [param for group in optimizer.param_groups for param in group["params"] if param in self._held]
+        if (wrapper := self._wrapper()) is None or not params or any(param.grad is not None for param in params):
+            return
+        if wrapper.ddp_config.use_distributed_optimizer:
+            raise ConfigError(
+                "use_distributed_optimizer leaves a rank only part of each gradient; turn it off, or build the "
+                "optimizer with get_megatron_optimizer"
+            )
+        if not wrapper._is_reduced and collectives.world().size > 1:
+            raise ConfigError("the gradients are not complete yet; call finalize_model_grads([model]) before step()")
+        for param in params:
+            param.grad = param.main_grad.to(param.dtype)
+        if not self._spent:
+            self._next_forward = wrapper.module.register_forward_pre_hook(self._start_afresh)
+        self._lent, self._spent = params, self._spent + params
+
+    def take_back(self) -> None:
+        while self._lent:
+            self._lent.pop().grad = None
+
+    def _start_afresh(self, *_: Any) -> None:
+        while self._spent:
+            self._spent.pop().main_grad.zero_()
+        self._next_forward.remove()
+
+
+@functools.cache
+def _watch_optimizers() -> None:
+    def before_step(optimizer: torch.optim.Optimizer, *_: Any) -> None:
+        for loan in list(_loans):
+            loan.lend(optimizer)
+
+    def after_step(*_: Any) -> None:
+        for loan in list(_loans):
+            loan.take_back()
+
+    register_optimizer_step_pre_hook(before_step)
+    register_optimizer_step_post_hook(after_step)

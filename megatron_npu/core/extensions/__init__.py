@@ -1,0 +1,1 @@
+"""Names that programs written for Megatron import from its ties to other libraries."""
