@@ -7,6 +7,7 @@ from datetime import datetime
 
 from megatron_npu.core import device
 from megatron_npu.core.transformer.moe.metrics import MoEMetrics, collect_moe_metrics
+from megatron_npu.core.transformer.multi_token_prediction import collect_mtp_losses
 from megatron_npu.options import from_flags
 from megatron_npu.training.flops import flops_per_token
 from megatron_npu.training.losses import LossTotals, mean_losses
@@ -49,7 +50,7 @@ class Logger:
     def __init__(self, run: Run) -> None:
         self.run, self.board = run, open_board(run.args.tensorboard_dir)
         self.flops_per_token = flops_per_token(run.config, run.args.padded_vocab_size, run.args.seq_length)
-        flags = from_flags(ProfileFlags, run.args) if hasattr(run.args, "profile") else ProfileFlags()
+        flags = from_flags(ProfileFlags, run.args)
         self.peak_tflops = flags.peak_tflops or device.peak_tflops()
         self.profiler = Profiler(flags, run.progress.iteration, run.args.train_iters)
         self._steps: list[StepResult] = []
@@ -78,6 +79,7 @@ class Logger:
         tokens_per_second = args.global_batch_size * args.seq_length / seconds
         teraflops = tokens_per_second * self.flops_per_token / args.world_size / 1e12
         losses = mean_losses([step.losses for step in self._steps if not step.is_skipped])
+        losses |= collect_mtp_losses(self.run.config)
         moe = collect_moe_metrics(self.run.model, self.run.config)
         fields: list[Field] = [
             ("consumed samples", progress.consumed_train_samples, "12d"),

@@ -1,0 +1,86 @@
+"""Training and checkpoints ask of a process group only what HCCL has."""
+
+import contextlib
+import io
+
+import pytest
+import torch
+import torch.distributed as dist
+
+from megatron_npu.core import collectives
+from megatron_npu.errors import ConfigError
+from megatron_npu.training import gpt
+from megatron_npu.training.initialize import initialize_megatron
+from megatron_npu.training.run import Run
+from megatron_npu.training.training import train
+from tests.device.hccl import Recorder, assert_hccl_supports
+from tests.launcher import run_on_ranks
+from tests.training.commands import EP, MOE, OVERLAP, TP, logged_steps
+
+RUN = f"""{MOE} --bf16 --distributed-backend nccl --use-distributed-optimizer --global-batch-size 4 --eval-iters 1
+    --moe-router-score-function sigmoid --moe-router-enable-expert-bias"""
+PP = "--pipeline-model-parallel-size 2"
+
+
+def record(launches, forward_step=gpt.forward_step):
+    with Recorder() as recorder, contextlib.redirect_stdout(io.StringIO()) as log:
+        for flags in launches:
+            train(Run(initialize_megatron(argv=flags.split()), gpt.datasets_provider, gpt.model_provider, forward_step))
+    return recorder.calls, log.getvalue()
+
+
+def test_steps_saves_and_loads_keep_to_hccl(tmp_path):
+    stored = f"{RUN} --save {tmp_path} --load {tmp_path}"
+    gathered = "--moe-token-dispatcher-type allgather --moe-expert-capacity-factor 1 --calculate-per-token-loss"
+    launches = [
+        f"{stored} --train-iters 1 {TP} {PP} {EP} --expert-tensor-parallel-size 1 {OVERLAP} --async-save",
+        f"{stored} --train-iters 2 {TP} {EP} --context-parallel-size 2 --use-ascend-mc2 {gathered}",
+    ]
+    calls, logs = zip(*run_on_ranks(4, record, launches), strict=True)
+    calls = set().union(*calls)
+    assert list(logged_steps("".join(logs))) == [1, 2]
+    kinds = {"allreduce", "allgather_base", "reduce_scatter_base", "alltoall_base", "send", "recv", "gather"}
+    assert kinds <= {call.name for call in calls}
+    assert {"SUM", "MAX", "MIN"} <= {call.reduction for call in calls}
+    assert_hccl_supports(calls)
+
+
+def step_with_a_float64_sum(data_iterator, model):
+    dist.all_reduce(torch.ones(1, dtype=torch.float64))
+    return gpt.forward_step(data_iterator, model)
+
+
+def test_a_float64_all_reduce_is_found():
+    calls, _ = run_on_ranks(2, record, [f"{RUN} --train-iters 1 --eval-iters 0"], step_with_a_float64_sum)[0]
+    with pytest.raises(AssertionError, match=r"HCCL lacks \[Call\(name='allreduce', dtype=torch.float64[^(]*\)\]"):
+        assert_hccl_supports(calls)
+
+
+def check_refusals_and_lifetimes():
+    world, ones = collectives.world(), torch.ones(2, 2)
+    for message, start in [
+        ("does not reduce torch.float64", lambda: collectives.all_reduce(ones.double(), world)),
+        ("does not reduce torch.float64", lambda: collectives.reduce_scatter(ones.double(), world)),
+        ("does not reduce torch.bool", lambda: collectives.all_reduce(ones.bool(), world, any_dtype=True)),
+        ("no AVG", lambda: collectives.all_reduce(ones, world, dist.ReduceOp.AVG)),
+        ("no BOR", lambda: collectives.all_reduce(ones.int(), world, dist.ReduceOp.BOR)),
+        ("no PRODUCT of torch.bfloat16", lambda: collectives.all_reduce(ones.bfloat16(), world, dist.ReduceOp.PRODUCT)),
+        ("contiguous", lambda: collectives.all_reduce(ones.t(), world)),
+    ]:
+        with pytest.raises(ConfigError, match=message):
+            start()
+    assert collectives.all_reduce(3 * ones, world, dist.ReduceOp.PRODUCT).wait().eq(9).all()
+    assert collectives.all_reduce(ones.double(), world, any_dtype=True).wait().eq(2).all()
+    with Recorder() as recorder:
+        mask = collectives.all_gather(torch.tensor([world.rank == 1]), world).wait()
+    assert mask.dtype == torch.bool and mask.tolist() == [False, True]
+    assert_hccl_supports(recorder.calls)
+
+    # What travels is a copy that nothing else holds: it must live until the wait, and no longer.
+    pending = collectives.all_to_all(ones.t(), [1, 1], [1, 1], world)
+    assert pending.source.is_contiguous() and pending.source.data_ptr() != ones.data_ptr()
+    assert pending.wait().eq(1).all() and pending.source is None and pending.work is None
+
+
+def test_collectives_refuse_what_hccl_lacks():
+    run_on_ranks(2, check_refusals_and_lifetimes)
