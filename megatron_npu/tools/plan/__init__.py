@@ -1,0 +1,62 @@
+"""`megatron-npu plan`: checks a launch, and sizes its memory and traffic, with no data, tokenizer or device."""
+
+import contextlib
+import dataclasses
+import json
+import os
+import sys
+from collections.abc import Sequence
+from typing import Any
+
+from megatron_npu.core.device import DEVICE_VARIABLE
+from megatron_npu.errors import ConfigError, raise_config_problems
+from megatron_npu.options import FlagParser, option, value_problems
+from megatron_npu.tools.plan.launch import Launch
+from megatron_npu.tools.plan.planning import make_plan
+from megatron_npu.tools.plan.report import GIB, as_text, describe_plan, describe_suggestions
+from megatron_npu.tools.plan.suggest import plan_of_any_layout, suggest
+
+_SUGGESTIONS = 8
+
+
+@dataclasses.dataclass
+class PlanFlags:
+    world_size: int | None = option(None, "Ranks of the launch. Default: the fewest that hold its layout.", least=1)
+    json: bool = option(False, "Print one JSON object, and nothing else.")
+    device_memory_gb: float | None = option(None, "GiB that tensors may fill on one device.", above=0, most=2**20)
+    suggest: bool = option(False, "Rank the layouts that fit --device-memory-gb.")
+    devices_per_node: int = option(8, "Devices joined by fast links, for that ranking.", least=1)
+
+    def __post_init__(self) -> None:
+        raise_config_problems(value_problems(self))
+        if self.suggest and self.device_memory_gb is None:
+            raise ConfigError("--suggest needs --device-memory-gb; give the memory of one device")
+
+
+def _report(flags: PlanFlags, launch: Launch) -> dict[str, Any]:
+    try:
+        plan = make_plan(launch)
+    except ConfigError as error:
+        if not flags.suggest or (other := plan_of_any_layout(launch, flags.devices_per_node)) is None:
+            raise
+        plan = dataclasses.replace(other, assumptions=[f"another layout, as the given one fails: {error}"])
+        plan.assumptions.extend(other.assumptions)
+    report = describe_plan(plan)
+    if flags.device_memory_gb is not None:
+        memory = round(flags.device_memory_gb * GIB)
+        report |= {"device_memory_bytes": memory, "fits": plan.peak_bytes <= memory}
+        if flags.suggest:
+            found = suggest(launch, plan, memory, flags.devices_per_node, _SUGGESTIONS)
+            report["suggestions"] = describe_suggestions(found, launch)
+    return report
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    parser = FlagParser("megatron-npu plan", "Check and size a launch. All other flags are those of `pretrain`.")
+    parser.add_options(PlanFlags, "plan")
+    own, words = parser.parse_known_args(argv)
+    flags = PlanFlags(**vars(own))
+    os.environ[DEVICE_VARIABLE] = "cpu"  # a device that is present may be busy
+    with contextlib.redirect_stdout(sys.stderr):  # a --spec of the user's may print
+        report = _report(flags, Launch(tuple(words), flags.world_size))
+    print(json.dumps(report, indent=2) if flags.json else as_text(report))

@@ -1,0 +1,88 @@
+"""Builds one rank of a launch as training does, on `meta` tensors and torch's fake process group, and weighs it."""
+
+import contextlib
+import dataclasses
+import importlib
+import math
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import torch
+import torch.distributed as dist
+
+from megatron_npu.core import parallel_state
+from megatron_npu.core.distributed import DistributedDataParallel
+from megatron_npu.core.optimizer import MegatronOptimizer
+from megatron_npu.core.sharding import global_name, sharding_of
+from megatron_npu.tools.plan.launch import Launch
+from megatron_npu.training import gpt
+from megatron_npu.training.initialize import initialize_megatron
+from megatron_npu.training.model_setup import build_model, build_optimizer
+
+
+class Weight(NamedTuple):
+    """A logical tensor of the whole model."""
+
+    elements: int
+    is_expert: bool
+    is_split: bool
+
+
+@dataclasses.dataclass(frozen=True)
+class Holdings:
+    """What a rank holds between steps: parameters by count, the rest in bytes."""
+
+    dense_parameters: int
+    expert_parameters: int
+    weights: int
+    gradients: int
+    optimizer: int
+    optimizer_on_host: int
+
+
+@contextlib.contextmanager
+def built_on_meta(launch: Launch, rank: int) -> Iterator[tuple[list[DistributedDataParallel], MegatronOptimizer]]:
+    """The chunks and the optimizer of one rank of a detached launch. This process must be in no process group."""
+    importlib.import_module("torch.testing._internal.distributed.fake_pg")  # registers the backend
+    assert launch.world_size is not None
+    dist.init_process_group("fake", store=dist.HashStore(), rank=rank, world_size=launch.world_size)
+    try:
+        args = initialize_megatron(argv=launch.words)
+        with torch.device("meta"):
+            model = build_model(gpt.model_provider, args)
+            optimizer = build_optimizer(model, args)
+        yield model, optimizer
+    finally:
+        parallel_state.destroy_model_parallel()
+        dist.destroy_process_group()
+
+
+def named_tensors(chunk: DistributedDataParallel) -> Iterator[tuple[str, torch.Tensor]]:
+    """A chunk's parameters and stored buffers, under the names that they have on every layout."""
+    model = chunk.module
+    while hasattr(model, "module"):
+        model = model.module
+    stored = chunk.state_dict()
+    for name, tensor in (*model.named_parameters(), *model.named_buffers()):
+        if name in stored:
+            yield global_name(model, name), tensor
+
+
+def weigh_stages(launch: Launch, stages: int) -> tuple[list[Holdings], dict[str, Weight]]:
+    """The holdings of each pipeline stage's first rank, and the model's logical tensors by name."""
+    assert launch.world_size is not None
+    holdings, weights = [], {}
+    for rank in range(0, launch.world_size, launch.world_size // stages):
+        with built_on_meta(launch, rank) as (model, optimizer):
+            local = [0, 0]
+            for name, tensor in (pair for chunk in model for pair in named_tensors(chunk)):
+                if isinstance(tensor, torch.nn.Parameter):
+                    record = sharding_of(tensor)
+                    local[record.is_expert] += tensor.numel()
+                    weights[name] = Weight(math.prod(record.global_shape), record.is_expert, record.is_split)
+            buffers = [buffer for chunk in model for buffer in chunk.flat_buffers]
+            frozen = sum(param.nbytes for chunk in model for param in chunk.parameters() if not param.requires_grad)
+            weight_bytes = frozen + sum(buffer.weights.nbytes for buffer in buffers)
+            gradient_bytes = sum(buffer.grads.nbytes for buffer in buffers)
+            holdings.append(Holdings(local[0], local[1], weight_bytes, gradient_bytes, *optimizer.held_bytes()))
+    return holdings, weights

@@ -1,0 +1,122 @@
+"""A command line of `pretrain` as a value: checked with no file or device, and edited by option name."""
+
+import argparse
+import dataclasses
+import functools
+import itertools
+import math
+import re
+import shlex
+from collections.abc import Iterator
+from typing import Any
+
+from megatron_npu.errors import ConfigError
+from megatron_npu.options import flags_of, options_of
+from megatron_npu.training.arguments import OPTION_GROUPS, parse_args, validate_args
+from megatron_npu.training.checkpoint_flags import CheckpointFlags
+from megatron_npu.training.tokenizer import TokenizerConfig
+
+_DATA_PATHS = ("data_path", "train_data_path", "valid_data_path", "test_data_path", "data_cache_path", "split")
+# A run needs these, but they have no bearing on its size or on how its gradients are computed.
+_STAND_INS = {"train_iters": 1_000_000, "lr": 1.0, "tokenizer_type": "NullTokenizer"}
+
+
+@functools.cache
+def option_fields() -> dict[str, dataclasses.Field[Any]]:
+    """As in the parser, the first class that declares a name gives its flags."""
+    return {field.name: field for group in reversed(OPTION_GROUPS) for field, _ in options_of(group)}
+
+
+def option_names(*config_classes: type) -> list[str]:
+    return [field.name for config_class in config_classes for field, _ in options_of(config_class)]
+
+
+def flag_of(name: str) -> str:
+    return flags_of(option_fields()[name])[0]
+
+
+def _words(name: str, value: Any) -> list[str]:
+    field = option_fields()[name]
+    if value is None or isinstance(value, bool):
+        return [flag_of(name)] if value is not None and value != bool(field.default) else []
+    if isinstance(value, list) and field.metadata["option"].parse is None:
+        return [flag_of(name), *map(str, value)] if value else []
+    text = ",".join(map(str, value)) if isinstance(value, tuple) else str(value).replace(" ", "")
+    return [flag_of(name), text]
+
+
+@dataclasses.dataclass(frozen=True)
+class Launch:
+    words: tuple[str, ...] = ()
+    world_size: int | None = None  # None: the fewest ranks that hold the layout
+
+    def __str__(self) -> str:
+        return shlex.join(self.words)
+
+    def _clauses(self) -> Iterator[tuple[str, tuple[str, ...]]]:
+        """Each flag, and its words."""
+        starts = [index for index, word in enumerate(self.words) if word.startswith("--") or index == 0]
+        for start, end in itertools.pairwise([*starts, len(self.words)]):
+            yield self.words[start].split("=")[0], self.words[start:end]
+
+    def _without_flags(self, flags: set[str]) -> "Launch":
+        kept = (word for flag, words in self._clauses() if flag not in flags for word in words)
+        return Launch(tuple(kept), self.world_size)
+
+    def changed(self, **values: Any) -> "Launch":
+        """None, and the default of a switch, take an option out."""
+        rest = self._without_flags({flag for name in values for flag in flags_of(option_fields()[name])})
+        added = (word for name, value in values.items() for word in _words(name, value))
+        return Launch((*rest.words, *added), self.world_size)
+
+    def without(self, *names: str) -> "Launch":
+        return self.changed(**dict.fromkeys(names))
+
+    def on(self, world_size: int) -> "Launch":
+        return Launch(self.words, world_size)
+
+    def parsed(self) -> argparse.Namespace:
+        return parse_args(argv=self.words)
+
+    def completed(self) -> tuple["Launch", list[str]]:
+        """With stand-ins for what training needs and a study of the launch does not; and the flags that it lacks."""
+        try:
+            args = self.parsed()
+        except ConfigError as error:
+            raise self._with_broken_rules(error) from None
+        missing = {name: value for name, value in _STAND_INS.items() if getattr(args, name) is None}
+        if not (args.mock_data or any(getattr(args, name) for name in _DATA_PATHS[:4])):
+            missing["data_path"] = ["DATA"]
+        return self.changed(**missing), [flag_of(name) for name in missing]
+
+    def checked(self) -> argparse.Namespace:
+        """The settings that a run would have. Raises one error with all that is wrong."""
+        args = self.parsed()
+        validate_args(args, self.world_size or _fewest_ranks(args))
+        return args
+
+    def _with_broken_rules(self, error: ConfigError) -> ConfigError:
+        """Unknown flags stop the parser before the rules are checked, so look again without them."""
+        unknown = set(re.findall(r"unknown flag (--[^\s;]+)", str(error)))
+        try:
+            if unknown & {flag for flag, _ in self._clauses()}:
+                self._without_flags(unknown).completed()[0].checked()
+        except ConfigError as later:
+            return ConfigError(*dict.fromkeys([*error.problems, *later.problems]))
+        return error
+
+    def detached(self, vocab_size: int) -> "Launch":
+        """The same model on generated tokens, reading and writing no file."""
+        args = self.parsed()
+        filled = {name: getattr(args, name) for name in getattr(args, "hugging_face_options", None) or ()}
+        stored = set(option_names(CheckpointFlags)) - {"optimizer_selection"}
+        explicit = self.changed(**{name: value for name, value in filled.items() if name in option_fields()})
+        return explicit.without(*stored, *_DATA_PATHS, *option_names(TokenizerConfig), "tensorboard_dir").changed(
+            mock_data=True, tokenizer_type="NullTokenizer", vocab_size=vocab_size - 1
+        )
+
+
+def _fewest_ranks(args: argparse.Namespace) -> int:
+    tp = args.tensor_model_parallel_size
+    experts = (args.expert_tensor_parallel_size or tp) * args.expert_model_parallel_size
+    return max(math.lcm(tp * args.context_parallel_size, experts) * args.pipeline_model_parallel_size, 1)

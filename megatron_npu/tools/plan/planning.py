@@ -1,0 +1,84 @@
+"""From a launch to its plan."""
+
+import argparse
+import dataclasses
+import warnings
+from typing import Any
+
+from megatron_npu.core.pipeline_parallel.orders import Schedule
+from megatron_npu.core.topology import Topology
+from megatron_npu.errors import UserError
+from megatron_npu.tools.plan.build import Weight, weigh_stages
+from megatron_npu.tools.plan.launch import Launch
+from megatron_npu.tools.plan.stages import Stage, plan_stages
+from megatron_npu.training.arguments import core_transformer_config_from_args, inert_flags, topology_from_args
+from megatron_npu.training.global_vars import get_args
+from megatron_npu.training.tokenizer import build_tokenizer
+
+ASSUMED_VOCABULARY = 131072
+
+
+@dataclasses.dataclass(frozen=True)
+class Plan:
+    args: argparse.Namespace
+    config: Any
+    layout: Topology
+    schedule: Schedule
+    weights: dict[str, Weight]
+    stages: list[Stage]
+    ignored_flags: list[str]
+    warnings: list[str]
+    assumptions: list[str]
+
+    def _count(self, is_mtp: bool, expert_share: float = 1) -> int:
+        own = (weight for name, weight in self.weights.items() if name.startswith("mtp.") == is_mtp)
+        return round(sum(weight.elements * (expert_share if weight.is_expert else 1) for weight in own))
+
+    @property
+    def parameters(self) -> int:
+        """Without multi-token prediction, as models are published."""
+        return self._count(is_mtp=False)
+
+    @property
+    def active_parameters(self) -> int:
+        return self._count(False, self.config.moe_router_topk / (self.config.num_moe_experts or 1))
+
+    @property
+    def mtp_parameters(self) -> int:
+        return self._count(is_mtp=True)
+
+    @property
+    def peak_bytes(self) -> int:
+        return max(stage.peak for stage in self.stages)
+
+
+def _vocabulary(args: argparse.Namespace) -> tuple[int, list[str]]:
+    """The number of ids, and what had to be assumed for it."""
+    if args.padded_vocab_size:
+        return args.padded_vocab_size, []
+    try:
+        return build_tokenizer(args).vocab_size, []
+    except UserError as error:
+        source = "as --vocab-size says" if args.vocab_size else "a guess that --padded-vocab-size would replace"
+        size = args.vocab_size or ASSUMED_VOCABULARY
+        return size, [f"a vocabulary of {size}, {source}; the tokenizer did not open: {error}"]
+
+
+def make_plan(given: Launch) -> Plan:
+    launch, missing = given.completed()
+    checked = launch.checked()
+    vocab_size, assumptions = _vocabulary(checked if "--tokenizer-type" not in missing else given.parsed())
+    if given.world_size is None:
+        assumptions.append(f"a world size of {checked.world_size}, the least for this layout; give --world-size")
+    layout = topology_from_args(checked)
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # those of the rules are among the notices
+        holdings, weights = weigh_stages(launch.detached(max(vocab_size, 2)).on(layout.world_size), layout.pp)
+        args = get_args()
+        config = core_transformer_config_from_args(args)
+    chunks = args.virtual_pipeline_model_parallel_size or 1
+    group_size = args.microbatch_group_size_per_vp_stage if chunks > 1 else None
+    schedule = Schedule(layout.pp, args.num_microbatches, chunks, group_size)
+    stages = plan_stages(config, args, layout, schedule, holdings)
+    notices = [*checked.notices, *([f"training also needs {', '.join(missing)}"] if missing else [])]
+    return Plan(args, config, layout, schedule, weights, stages, inert_flags(checked), notices, assumptions)

@@ -1,0 +1,127 @@
+"""A plan as JSON, and that JSON as text."""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any
+
+from megatron_npu.tools.plan.launch import Launch
+from megatron_npu.tools.plan.planning import Plan
+from megatron_npu.tools.plan.stages import Stage, bubble
+from megatron_npu.tools.plan.suggest import Suggestion
+
+GIB = 2**30
+_GROUP_NAMES = {"etp": "expert-TP", "edp": "expert-DP", "embedding": "embedding"}
+_MEMORY = ("weights", "gradients", "optimizer", "activations", "peak", "optimizer_on_host")
+
+
+def _stage_entry(stage: Stage, plan: Plan) -> dict[str, Any]:
+    held = stage.holdings
+    sizes = {**dataclasses.asdict(held), "activations": stage.activations, "peak": stage.peak}
+    return {
+        "layers": [index for chunk in stage.layers for index in chunk if not plan.config.is_noop(index)],
+        "parameters_per_rank": held.dense_parameters + held.expert_parameters,
+        "passes_in_flight": stage.in_flight,
+        **{f"{name}_bytes": sizes[name] for name in _MEMORY},
+        "sent_bytes": stage.sent,
+    }
+
+
+def describe_plan(plan: Plan) -> dict[str, Any]:
+    return {
+        "world_size": plan.layout.world_size,
+        "layout": {axis: getattr(plan.layout, axis) for axis in ("tp", "pp", "cp", "dp", "ep", "etp", "edp")},
+        "virtual_stages": plan.schedule.chunks,
+        "microbatches": plan.schedule.microbatches,
+        "vocabulary": plan.args.padded_vocab_size,
+        "parameters": plan.parameters,
+        "active_parameters": plan.active_parameters,
+        "mtp_parameters": plan.mtp_parameters,
+        "peak_bytes_per_rank": plan.peak_bytes,
+        "bubble": bubble(plan.schedule),
+        "stages": [_stage_entry(stage, plan) for stage in plan.stages],
+        "ignored_flags": plan.ignored_flags,
+        "warnings": plan.warnings,
+        "assumptions": plan.assumptions,
+    }
+
+
+def describe_suggestions(suggestions: Sequence[Suggestion], launch: Launch) -> list[dict[str, Any]]:
+    return [
+        {
+            "flags": str(Launch().changed(**each.choice.options())),
+            "argv": list(each.choice.applied_to(launch).words),
+            "peak_bytes_per_rank": each.peak_bytes,
+            "bubble": bubble(each.choice.schedule),
+            "relative_step_time": each.seconds_per_sample / suggestions[0].seconds_per_sample,
+        }
+        for each in suggestions
+    ]
+
+
+def _size(count: float) -> str:
+    unit, name = next((pair for pair in ((GIB, "GiB"), (2**20, "MiB")) if count >= pair[0]), (2**10, "KiB"))
+    return f"{count / unit:.1f} {name}" if count else "-"
+
+
+def _ranges(numbers: list[int]) -> str:
+    firsts = [number for number in numbers if number - 1 not in numbers]
+    lasts = [number for number in numbers if number + 1 not in numbers]
+    runs = [str(a) if a == b else f"{a}-{b}" for a, b in zip(firsts, lasts, strict=True)]
+    return ",".join(runs if len(runs) <= 4 else [*runs[:2], "...", runs[-1]]) or "none"
+
+
+def _table(title: str, rows: list[list[str]]) -> list[str]:
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return ["", title, *("".join(f"{cell:>{w + 2}}" for cell, w in zip(row, widths, strict=True)) for row in rows)]
+
+
+def _group_name(group: str) -> str:
+    return _GROUP_NAMES.get(group, group.upper())
+
+
+def _stage_tables(stages: list[dict[str, Any]]) -> list[str]:
+    kinds = [name for name in _MEMORY if any(stage[f"{name}_bytes"] for stage in stages)]
+    groups = [group for group in stages[0]["sent_bytes"] if any(stage["sent_bytes"][group] for stage in stages)]
+    memory = [["stage", "layers", "in flight", *(name.replace("_", " ") for name in kinds)]]
+    traffic = [["stage", *map(_group_name, groups)]]
+    for rank, stage in enumerate(stages):
+        sizes = (_size(stage[f"{name}_bytes"]) for name in kinds)
+        memory.append([str(rank), _ranges(stage["layers"]), str(stage["passes_in_flight"]), *sizes])
+        traffic.append([str(rank), *(_size(stage["sent_bytes"][group]) for group in groups)])
+    return _table("Memory of a rank", memory) + (_table("Sent by a rank in a step", traffic) if groups else [])
+
+
+def _suggestion_lines(report: dict[str, Any]) -> list[str]:
+    memory = _size(report["device_memory_bytes"])
+    if not report["suggestions"]:
+        return [
+            "",
+            f"No layout of {report['world_size']} ranks fits {memory}. Use more ranks, a smaller --micro-batch-size, "
+            "--swap-optimizer or --loss-compute-mode chunk.",
+        ]
+    lines = ["", f"Layouts that fit {memory}, the fastest first. Put these for your layout and recompute flags."]
+    for place, each in enumerate(report["suggestions"], 1):
+        figures = f"peak {_size(each['peak_bytes_per_rank'])}, bubble {each['bubble']:.1%}"
+        lines += [f"{place:3}. time x{each['relative_step_time']:.2f}, {figures}", f"     {each['flags']}"]
+    return lines
+
+
+def as_text(report: dict[str, Any]) -> str:
+    sizes = " ".join(f"{_group_name(axis)}={size}" for axis, size in report["layout"].items())
+    model = f"{report['parameters']:,} parameters, {report['active_parameters']:,} active"
+    model += f"; {report['mtp_parameters']:,} more for MTP" if report["mtp_parameters"] else ""
+    chunks = f", {report['virtual_stages']} virtual stages" if report["virtual_stages"] > 1 else ""
+    peak = f"{_size(report['peak_bytes_per_rank'])} of tensors on the fullest rank"
+    if "fits" in report:
+        peak += f"; {'fits' if report['fits'] else 'does NOT fit'} {_size(report['device_memory_bytes'])}"
+    rows = [
+        ("layout", f"{report['world_size']} ranks: {sizes}"),
+        ("model", f"{model}; vocabulary {report['vocabulary']}"),
+        ("step", f"{report['microbatches']} micro-batches{chunks}; bubble {report['bubble']:.1%}"),
+        ("peak", peak),
+        *([("no effect", " ".join(report["ignored_flags"]))] if report["ignored_flags"] else []),
+        *(("warning", text) for text in report["warnings"]),
+        *(("assumed", text) for text in report["assumptions"]),
+    ]
+    lines = [f"{name + ':':<11}{text}" for name, text in rows] + _stage_tables(report["stages"])
+    return "\n".join(lines + (_suggestion_lines(report) if "suggestions" in report else []))

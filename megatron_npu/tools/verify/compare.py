@@ -1,0 +1,98 @@
+"""Holds every rank's record against the serial one, in the order in which a fault would spread."""
+
+import dataclasses
+import re
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+
+from megatron_npu.tools.verify.record import Piece, Record
+
+# Relative errors in the L2 norm. Rounding in fp32 stays some 30 times below these.
+TOLERANCES = {"initial weight": 1e-6, "figure": 1e-4, "gradient": 1e-3, "update": 5e-3, "slope": 0.03}
+_NOISE_FLOOR = 1e-4  # of the largest tensor's size: some gradients are zero but for rounding
+
+
+@dataclasses.dataclass(frozen=True)
+class Finding:
+    kind: str
+    step: int
+    name: str
+    error: float
+    detail: str
+
+    @property
+    def differs(self) -> bool:
+        return not self.error <= TOLERANCES[self.kind]
+
+    def __str__(self) -> str:
+        what = self.name if self.kind == "figure" else f"the {self.kind} of {self.name}"
+        return f"{what} differs{f' in step {self.step}' if self.step else ''}: {self.detail}"
+
+
+def assemble(pieces: Sequence[Piece]) -> dict[str, np.ndarray]:
+    wholes = {piece.name: np.zeros(piece.global_shape) for piece in pieces}
+    for piece in pieces:
+        wholes[piece.name][piece.region] = piece.values
+    return wholes
+
+
+def in_backward_order(names: Sequence[str]) -> list[str]:
+    """From the loss towards the embedding, so that the first tensor that differs is the nearest to the cause."""
+    depth = {name: int(match[1]) for name in names if (match := re.match(r"decoder\.layers\.(\d+)\.", name))}
+    return sorted(names[::-1], key=lambda name: (name.startswith("embedding."), -depth.get(name, np.inf)))
+
+
+def _compare_tensors(
+    kind: str,
+    step: int,
+    by_rank: Sequence[Sequence[Piece]],
+    expected: dict[str, np.ndarray],
+    origin: dict[str, np.ndarray] | None = None,
+) -> Iterator[Finding]:
+    """Each replica is compared. With an `origin`, errors are measured against the distance from it."""
+    found: dict[str, list[tuple[int, Piece]]] = {name: [] for name in expected}
+    for rank, pieces in enumerate(by_rank):
+        for piece in pieces:
+            found.setdefault(piece.name, []).append((rank, piece))
+    starts = origin or {name: np.zeros_like(whole) for name, whole in expected.items()}
+    sizes = {name: float(np.linalg.norm(whole - starts[name])) for name, whole in expected.items()}
+    floor = _NOISE_FLOOR * max(sizes.values()) + 1e-30
+    for name in in_backward_order(list(found)):
+        if name not in expected or any(piece.global_shape != expected[name].shape for _, piece in found[name]):
+            yield Finding(kind, step, name, np.inf, "the serial model has no tensor of this name and shape")
+            continue
+        is_covered, worst = np.zeros(expected[name].shape, bool), Finding(kind, step, name, 0, "")
+        for rank, piece in found[name]:
+            is_covered[piece.region] |= piece.is_held
+            start = starts[name][piece.region]
+            ours, serial = ((x - start)[piece.is_held] for x in (piece.values, expected[name][piece.region]))
+            error = float(np.linalg.norm(ours - serial)) / max(sizes[name], floor)
+            if not error <= worst.error and not np.isnan(worst.error):
+                ratio = np.linalg.norm(ours) / (np.linalg.norm(serial) + 1e-30)
+                detail = (
+                    f"relative error {error:.1e} on rank {rank}, where its norm is {ratio:.4g} times the serial one"
+                )
+                worst = Finding(kind, step, name, error, detail)
+        yield worst if is_covered.all() else Finding(kind, step, name, np.inf, "no rank holds some of its elements")
+
+
+def _compare_figures(step: int, by_rank: Sequence[dict[str, float]], expected: dict[str, float]) -> Iterator[Finding]:
+    for name, serial in expected.items():
+        values = np.array([figures[name] for figures in by_rank if name in figures] or [np.nan])
+        value = values[np.abs(values - serial).argmax()]
+        yield Finding("figure", step, name, abs(value - serial) / (abs(serial) or 1), f"{value:.7g}, not {serial:.7g}")
+
+
+def compare(records: Sequence[Record], serial: Record) -> Iterator[Finding]:
+    origin = assemble(serial.initial_weights)
+    yield from _compare_tensors("initial weight", 0, [record.initial_weights for record in records], origin)
+    for number, expected in enumerate(serial.steps, 1):
+        steps = [record.steps[number - 1] for record in records]
+        *losses, norm = _compare_figures(number, [step.figures for step in steps], expected.figures)
+        yield from losses
+        yield from _compare_tensors(
+            "gradient", number, [step.gradients for step in steps], assemble(expected.gradients)
+        )
+        yield norm
+        yield from _compare_tensors("update", number, [s.weights for s in steps], assemble(expected.weights), origin)

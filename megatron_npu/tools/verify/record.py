@@ -1,0 +1,93 @@
+"""Trains one rank as `pretrain` does, and records its part of every loss, gradient and weight."""
+
+import dataclasses
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from megatron_npu.core.sharding import sharding_of
+from megatron_npu.core.transformer.moe.metrics import collect_moe_metrics
+from megatron_npu.core.transformer.multi_token_prediction import collect_mtp_losses
+from megatron_npu.core.utils import get_model_config
+from megatron_npu.tools.plan.build import named_tensors
+from megatron_npu.tools.plan.launch import Launch
+from megatron_npu.training import gpt
+from megatron_npu.training.initialize import initialize_megatron
+from megatron_npu.training.losses import mean_losses
+from megatron_npu.training.run import Run
+
+
+class Piece(NamedTuple):
+    """A box of a logical tensor. `is_held` is false where another rank has the complete value."""
+
+    name: str
+    global_shape: tuple[int, ...]
+    region: tuple[slice, ...]
+    values: np.ndarray
+    is_held: np.ndarray
+
+
+@dataclasses.dataclass
+class Step:
+    figures: dict[str, float]  # the losses, and the norm
+    expert_load: np.ndarray | None
+    gradients: list[Piece]
+    weights: list[Piece]  # after the update
+
+
+@dataclasses.dataclass
+class Record:
+    initial_weights: list[Piece]
+    steps: list[Step]
+
+
+def _pieces(name: str, tensor: Tensor, values: Tensor, is_held: Tensor) -> Iterator[Piece]:
+    record, values = sharding_of(tensor), values.detach().cpu()
+    for box in record.boxes:
+        yield Piece(name, record.global_shape, box.region, box.view(values).numpy().copy(), box.view(is_held).numpy())
+
+
+def _weights(run: Run) -> list[Piece]:
+    tensors = (pair for chunk in run.model for pair in named_tensors(chunk))
+    return [piece for name, x in tensors for piece in _pieces(name, x, x, torch.ones(x.shape, dtype=torch.bool))]
+
+
+def _gradients(run: Run) -> Iterator[Piece]:
+    param: Any
+    for chunk in run.model:
+        for name, param in named_tensors(chunk):
+            if param.requires_grad:
+                owned, is_held = chunk.owned_grad(param), torch.zeros(param.shape, dtype=torch.bool)
+                start = max(owned.storage_offset() - param.main_grad.storage_offset(), 0)
+                is_held.view(-1)[start : start + len(owned)] = True
+                yield from _pieces(name, param, param.main_grad, is_held)
+
+
+def start_run(launch: Launch) -> Run:
+    return Run(initialize_megatron(argv=launch.words), gpt.datasets_provider, gpt.model_provider, gpt.forward_step)
+
+
+def record_training(launch: Launch) -> Record:
+    run, gradients = start_run(launch), []
+    finalize = run.config.finalize_model_grads_func
+
+    def finalize_and_record(*args: Any, **kwargs: Any) -> None:
+        finalize(*args, **kwargs)
+        gradients.append(list(_gradients(run)))  # now, since clipping overwrites them
+
+    for chunk in run.model:
+        get_model_config(chunk).finalize_model_grads_func = finalize_and_record
+    record = Record(_weights(run), [])
+    for _ in range(run.args.train_iters):
+        result = run.train_step()
+        figures, moe = mean_losses([result.losses]), collect_moe_metrics(run.model, run.config)
+        figures |= {
+            **(moe.losses if moe else {}),
+            **collect_mtp_losses(run.config),
+            "grad norm": result.grad_norm or 0.0,
+        }
+        record.steps.append(Step(figures, moe.load if moe else None, gradients.pop(), _weights(run)))
+    return record

@@ -1,0 +1,195 @@
+"""Shrinks a launch to a toy model on a few ranks that has the same features, and makes its plain serial twin."""
+
+import argparse
+import dataclasses
+import math
+from collections.abc import Iterator
+from typing import Any
+
+from megatron_npu.core.topology import Topology
+from megatron_npu.options import options_of
+from megatron_npu.tools.plan.launch import Launch, flag_of, option_names
+from megatron_npu.training.arguments import OPTION_GROUPS, topology_from_args
+from megatron_npu.training.flags import LogFlags, ScheduleFlags
+
+MOST_RANKS = 8
+STEPS = 3
+_VOCABULARY, _EXPERTS, _EXPERT_WIDTH = 61, 8, 16  # a vocabulary that no TP divides
+_SIZES = {"hidden_size": 32, "ffn_hidden_size": 48, "num_attention_heads": 4, "seq_length": 32}
+_LATENT_SIZES = {"kv_lora_rank": 16, "qk_head_dim": 8, "qk_pos_emb_head_dim": 4, "v_head_dim": 6}
+# Weights that make every term matter, and an epsilon that keeps Adam from magnifying the rounding of tiny gradients.
+_TRAINING = {"train_iters": STEPS, "init_method_std": 0.15, "lr": 2e-3, "lr_decay_style": "constant", "adam_eps": 1e-3}
+# Auxiliary losses at their real weights would be lost in the rounding of the main loss's gradient.
+_LOSS_WEIGHTS = {"moe_aux_loss_coeff": 0.1, "moe_z_loss_coeff": 0.03}
+
+_NOISE = "its random numbers depend on the layout"
+_DROPPING = "which tokens are dropped depends on the layout"
+_HALF = "the comparison is in fp32"
+_SWITCHED_OFF = {
+    **dict.fromkeys(("hidden_dropout", "attention_dropout", "moe_input_jitter_eps"), _NOISE),
+    **dict.fromkeys(("moe_expert_capacity_factor", "moe_pad_expert_input_to_capacity"), _DROPPING),
+    **dict.fromkeys(("bf16", "fp16", "reuse_fp32_param", "loss_scale", "o2_gradient", "o2_optimizer"), _HALF),
+}
+_STAGING = (
+    *("num_layers_per_virtual_pipeline_stage", "num_virtual_stages_per_pipeline_rank", "num_layer_list"),
+    *("num_layers_in_first_pipeline_stage", "num_layers_in_last_pipeline_stage", "microbatch_group_size_per_vp_stage"),
+)
+# Beside the options that have an optimization level, these choose a way to the same result.
+_NOT_PLAIN = (
+    *("sequence_parallel", "use_distributed_optimizer", "moe_token_dispatcher_type", "moe_grouped_gemm"),
+    *("recompute_granularity", "recompute_method", "recompute_num_layers", "recompute_modules", "moe_tp_extend_ep"),
+    *("recompute_activations", "moe_layer_recompute", "use_multiparameter_pipeline_model_parallel"),
+    *("variable_seq_lengths", "schedules_method", "moe_allgather_overlap_comm"),
+)
+
+
+@dataclasses.dataclass(frozen=True)
+class Shrunk:
+    layouts: list[Launch]  # which together hold every kind of parallelism
+    serial: Launch
+    shallow: Launch  # the serial one with few layers and samples, whose loss is the plain sum of its logged terms
+    switched_off: dict[str, str]  # flag and reason
+
+
+def _small_layouts(real: Topology) -> list[Topology]:
+    """Two ranks for each kind that is in use. Without the pipeline they always fit, and so do all but the replicas."""
+    tp, cp, dp, ep, etp, edp = (min(getattr(real, axis), 2) for axis in ("tp", "cp", "dp", "ep", "etp", "edp"))
+    width = max(tp * cp * dp, etp * ep * edp)
+    if real.pp == 1 or 2 * width <= MOST_RANKS:
+        pp = min(real.pp, 3, MOST_RANKS // width)  # a middle stage too, if there is room
+        return [Topology(width * pp, tp, pp, cp, ep, etp)]
+    return [Topology(MOST_RANKS, tp, 1, cp, ep, etp), Topology(MOST_RANKS, tp, 2, cp, ep, etp)]
+
+
+def _layout_options(layout: Topology) -> dict[str, Any]:
+    return {
+        "tensor_model_parallel_size": layout.tp,
+        "pipeline_model_parallel_size": layout.pp,
+        "context_parallel_size": layout.cp,
+        "expert_model_parallel_size": layout.ep,
+        "expert_tensor_parallel_size": layout.etp,
+    }
+
+
+def _staging(args: argparse.Namespace, ranks: int) -> tuple[int, dict[str, Any]]:
+    """The number of layers, and how they are dealt out. With two in a chunk, one can be recomputed and one not."""
+    if ranks == 1:
+        return 4 if args.noop_layers else 3, {}
+    if args.num_layer_list:
+        counts = (1, 3, 2)[:ranks]
+        return sum(counts), {"num_layer_list": counts}
+    chunks = 2 if args.virtual_pipeline_model_parallel_size else 1
+    sizes = {"num_layers_in_first_pipeline_stage": chunks, "num_layers_in_last_pipeline_stage": 3 * chunks}
+    options = {name: size for name, size in sizes.items() if getattr(args, name) is not None}
+    layers = sum(options.values()) + 2 * chunks * (ranks - len(options))
+    if chunks > 1:
+        options["num_virtual_stages_per_pipeline_rank"] = chunks
+        if (args.microbatch_group_size_per_vp_stage or 0) > args.pipeline_model_parallel_size:
+            options["microbatch_group_size_per_vp_stage"] = 2 * ranks
+    return layers, options
+
+
+def _layer_options(args: argparse.Namespace, layers: int) -> Iterator[tuple[str, Any]]:
+    yield "num_layers", layers
+    noops = args.noop_layers or ()
+    yield "noop_layers", (*[0] * (0 in noops), *[layers - 1] * any(noops)) or None
+    if (args.first_k_dense_replace or 0) > 0:
+        yield "first_k_dense_replace", 1 + (0 in noops)
+    if isinstance(pattern := args.moe_layer_freq, list):
+        yield "moe_layer_freq", [pattern[0], *(int(all(pattern) or index % 3 > 0) for index in range(1, layers))]
+    else:
+        yield "moe_layer_freq", min(pattern, 2)
+    limits = {"recompute_num_layers": 2 if args.recompute_method == "uniform" else 1, "mtp_num_layers": 2}
+    for name, most in {**limits, "moe_zero_memory_num_layers": 1, "micro_batch_size": 2}.items():
+        if getattr(args, name) is not None:
+            yield name, min(getattr(args, name), most)
+
+
+def _attention_options(args: argparse.Namespace) -> Iterator[tuple[str, Any]]:
+    share = 1.0 if args.rotary_percent == 1 else 0.5
+    channels = 8 if (args.kv_channels or 0) * args.num_attention_heads == args.hidden_size else 16
+    yield from {"rotary_percent": share, "partial_rotary_factor": None}.items()
+    if args.group_query_attention:
+        groups = args.num_query_groups or 1
+        yield "num_query_groups", 4 if groups == args.num_attention_heads else min(groups, 2)
+    if args.multi_latent_attention:
+        yield from {**_LATENT_SIZES, "q_lora_rank": args.q_lora_rank and 24, "kv_channels": None}.items()
+    else:
+        yield "kv_channels", channels
+    if args.rope_scaling_type == "longrope":
+        pairs = (_LATENT_SIZES["qk_pos_emb_head_dim"] if args.multi_latent_attention else int(channels * share)) // 2
+        yield from ((name, (getattr(args, name) * pairs)[:pairs]) for name in ("long_factor", "short_factor"))
+    # The scalings of RoPE read the longest sequence, and only a learned table grows with it.
+    is_learned = args.position_embedding_type == "learned_absolute"
+    yield "max_position_embeddings", None if is_learned else max(args.max_position_embeddings, _SIZES["seq_length"])
+
+
+def _expert_options(args: argparse.Namespace) -> Iterator[tuple[str, Any]]:
+    if not args.num_moe_experts:
+        return
+    topk = min(args.moe_router_topk, 3)
+    yield from {"num_moe_experts": _EXPERTS, "moe_ffn_hidden_size": _EXPERT_WIDTH, "moe_router_topk": topk}.items()
+    yield from ((name, weight) for name, weight in _LOSS_WEIGHTS.items() if getattr(args, name))
+    if args.n_shared_experts or args.moe_shared_expert_intermediate_size:
+        yield "n_shared_experts", args.n_shared_experts and 2
+        yield "moe_shared_expert_intermediate_size", args.moe_shared_expert_intermediate_size and 2 * _EXPERT_WIDTH
+    if args.moe_router_num_groups:
+        chosen = args.moe_router_group_topk and min(args.moe_router_group_topk, 2)
+        yield "moe_router_num_groups", 1 if args.moe_router_num_groups == 1 else 2 * (chosen or 1)
+        yield "moe_router_group_topk", chosen
+        yield "moe_router_group_score_topk", args.moe_router_group_score_topk and 2
+
+
+def _piece_options(args: argparse.Namespace) -> Iterator[tuple[str, Any]]:
+    """What is cut by size would stay whole in a toy."""
+    if args.overlap_grad_reduce or args.overlap_param_gather:
+        yield "bucket_size", 4096
+    if args.moe_alltoall_overlap_comm:
+        yield "moe_overlap_groups", min(args.moe_overlap_groups or 3, 3)
+    if args.loss_compute_mode == "chunk" or args.mtp_mem_efficient_logits:
+        yield "loss_chunk_size", 12
+
+
+def _microbatches(args: argparse.Namespace, layout: Topology) -> int:
+    """Enough to reach the steady state of the schedule."""
+    return layout.pp * 2 if args.virtual_pipeline_model_parallel_size else layout.pp + 1
+
+
+def _plain(toy: Launch) -> Launch:
+    levelled = [field.name for group in OPTION_GROUPS for field, spec in options_of(group) if spec.level]
+    return toy.without(*levelled, *_NOT_PLAIN, *_layout_options(Topology(1))).changed(optimization_level=0).on(1)
+
+
+def _shallow(serial: Launch, args: argparse.Namespace) -> Launch:
+    options = dict(_layer_options(args, _staging(args, 1)[0]))
+    shallow = serial.changed(
+        **options, global_batch_size=2 * options["micro_batch_size"], moe_router_bias_update_rate=0
+    )
+    return shallow.without("eod_mask_loss", "calculate_per_token_loss")
+
+
+def shrink(launch: Launch, args: argparse.Namespace) -> Shrunk:
+    """`args` are the checked settings of `launch`."""
+    real = topology_from_args(args)
+    if not args.num_moe_experts:
+        real = dataclasses.replace(real, expert_tp=None)
+    layouts = _small_layouts(real)
+    layers, staging = _staging(args, layouts[-1].pp)
+    options = dict(_layer_options(args, layers))
+    batch = options["micro_batch_size"] * math.lcm(*(each.dp * _microbatches(args, each) for each in layouts))
+    options.update([*_attention_options(args), *_expert_options(args), *_piece_options(args)])
+
+    off = {name: reason for name, reason in _SWITCHED_OFF.items() if getattr(args, name)}
+    unrelated = ("padded_vocab_size", "min_lr", "perform_initialization", "eval_interval")
+    toy = launch.detached(_VOCABULARY).without(*option_names(ScheduleFlags, LogFlags), *unrelated, *_STAGING, *off)
+    toy = toy.changed(**_SIZES, **_TRAINING, **options, global_batch_size=batch, make_vocab_size_divisible_by=1)
+    toy = toy.changed(hidden_dropout=0, attention_dropout=0, eval_iters=0, num_workers=0)
+    return Shrunk(
+        [
+            toy.changed(**_layout_options(each), **(staging if each.pp > 1 else {})).on(each.world_size)
+            for each in layouts
+        ],
+        _plain(toy),
+        _shallow(_plain(toy), args),
+        {flag_of(name): reason for name, reason in off.items()},
+    )
