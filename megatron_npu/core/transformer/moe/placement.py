@@ -2,7 +2,7 @@
 
 import dataclasses
 
-from megatron_npu.core.collectives import Group
+from megatron_npu.core.collectives import ALONE, Group
 from megatron_npu.core.topology import divisibility_problems
 from megatron_npu.core.transformer.transformer_config import TransformerConfig
 from megatron_npu.errors import raise_config_problems
@@ -18,7 +18,7 @@ class ExpertPlacement:
     def of(cls, config: TransformerConfig) -> "ExpertPlacement":
         owners, everyone = config.group("ep"), config.group("etp-ep")
         if config.features.moe_tp_extend_ep:
-            return cls(everyone, Group("alone"), everyone)
+            return cls(everyone, ALONE, everyone)
         return cls(owners, config.group("etp"), everyone)
 
     def local_experts(self, num_experts: int) -> range:

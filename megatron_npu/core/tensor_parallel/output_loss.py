@@ -1,0 +1,104 @@
+"""The output layer and its cross entropy as one op, over chunks of tokens."""
+
+import dataclasses
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd.function import once_differentiable
+
+from megatron_npu.core import collectives
+from megatron_npu.core.collectives import Group
+from megatron_npu.core.ops.main_grad import grad_after_fusion, main_grad_of
+from megatron_npu.core.ops.matmul import add_matmul_, matmul
+from megatron_npu.core.tensor_parallel.cross_entropy import losses_and_gradient_, require_known_labels
+
+# Each chunk reads and writes the whole gradient of the weight, so smaller ones would wait for memory.
+_KEPT_CHUNK = 4096
+
+
+@dataclasses.dataclass(frozen=True)
+class _Head:
+    group: Group
+    vocab_size: int
+    sequence_parallel: bool
+    chunk_size: int
+
+    def chunks(self, hidden: Tensor) -> tuple[Tensor, ...]:
+        whole = collectives.all_gather(hidden, self.group).wait() if self.sequence_parallel else hidden
+        return whole.reshape(-1, whole.shape[-1]).split(self.chunk_size)
+
+    def evaluate(self, chunk: Tensor, weight: Tensor, labels: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """The losses, and their gradient by the logits as a numerator and a divisor per row."""
+        rows = matmul(chunk, weight.t())
+        losses, divisor = losses_and_gradient_(rows, labels, self.group, self.vocab_size)
+        return losses, rows, divisor
+
+
+class _OutputLoss(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, hidden: Tensor, weight: Tensor, labels: Tensor, head: _Head, fused: bool, keep: bool) -> Any:
+        flat_labels, losses, kept = labels.reshape(-1), [], []
+        for chunk, own_labels in zip(head.chunks(hidden), flat_labels.split(head.chunk_size), strict=True):
+            own_losses, *gradient = head.evaluate(chunk, weight, own_labels)
+            losses.append(own_losses)
+            kept += gradient if keep else []
+            del gradient  # before the next chunk's logits are made
+        ctx.save_for_backward(hidden, weight, flat_labels, *kept)
+        ctx.head, ctx.parameter = head, weight if fused else None
+        return torch.cat(losses).view(labels.shape)
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        head, (hidden, weight, labels, *kept) = ctx.head, ctx.saved_tensors
+        wants_hidden, wants_weight = ctx.needs_input_grad[:2]
+        chunks, size, sink = head.chunks(hidden), head.chunk_size, None
+        if wants_weight and ctx.parameter is not None:
+            sink = main_grad_of(ctx.parameter)
+        elif wants_weight:
+            sink = torch.zeros_like(weight, dtype=grad.dtype if len(chunks) > 1 else weight.dtype)
+        grad_hidden = hidden.new_empty(len(labels), hidden.shape[-1])
+        pieces = zip(chunks, labels.split(size), grad.reshape(-1, 1).split(size), grad_hidden.split(size), strict=True)
+        for index, (chunk, own_labels, own_grad, grad_chunk) in enumerate(pieces):
+            rows, divisor = kept[2 * index : 2 * index + 2] or head.evaluate(chunk, weight, own_labels)[1:]
+            # Scaling the narrow factors spares a pass over the logits, but would leave the range of fp16.
+            scale = own_grad / divisor
+            if rows.dtype == torch.float16:
+                rows, scale = rows.mul_(scale), torch.ones_like(scale)
+            if wants_hidden:
+                matmul(rows, weight, out=grad_chunk).mul_(scale)
+            if sink is not None:
+                add_matmul_(sink, rows.t(), (chunk * scale).to(chunk.dtype))
+            del rows
+        grad_weight = None
+        if sink is not None:
+            grad_weight = sink.to(weight.dtype) if ctx.parameter is None else grad_after_fusion(ctx.parameter)
+        if not wants_hidden:
+            return None, grad_weight, None, None, None, None
+        reduce = collectives.reduce_scatter if head.sequence_parallel else collectives.all_reduce
+        reducing = reduce(grad_hidden.view(-1, *hidden.shape[1:]), head.group, any_dtype=True)
+        return reducing.wait(), grad_weight, None, None, None, None
+
+
+def output_loss(
+    hidden: Tensor,
+    weight: Tensor,
+    labels: Tensor,
+    *,
+    group: Group,
+    vocab_size: int,
+    sequence_parallel: bool = False,
+    fused: bool = False,
+    recompute_size: int | None = None,
+) -> Tensor:
+    """The fp32 loss of each token, from hidden [s, b, h], weight [vocabulary / tp, h] and labels [s, b].
+
+    A negative label has none. One number per token and word is kept for backward, in the model's dtype. With
+    `recompute_size` none is: the logits are computed again, for that many tokens at a time, at the cost of a fourth
+    matmul. `fused` adds the weight's gradient into its `main_grad`.
+    """
+    require_known_labels(labels, vocab_size)
+    head = _Head(group, vocab_size, sequence_parallel, recompute_size or _KEPT_CHUNK)
+    keep = not recompute_size and torch.is_grad_enabled() and (hidden.requires_grad or weight.requires_grad)
+    return _OutputLoss.apply(hidden, weight, labels, head, fused and weight.is_leaf, keep).masked_fill(labels < 0, 0)
