@@ -14,7 +14,7 @@ from megatron_npu.core.distributed import DistributedDataParallel, DistributedDa
 from megatron_npu.core.transformer import TransformerConfig, build_module
 from megatron_npu.core.transformer.moe.moe_layer import MoESubmodules
 from megatron_npu.options import option
-from megatron_npu.tools.bench.measure import BenchFlags, LargeMatmul, alternate, parse_bench_flags, print_table
+from megatron_npu.tools.bench.measure import BenchFlags, Figure, LargeMatmul, alternate, parse_bench_flags, print_table
 from megatron_npu.tools.bench.team import Team
 from megatron_npu.tools.bench.workloads import MODEL_HELP, Workload, workload_named
 
@@ -93,3 +93,5 @@ def main(argv: Sequence[str]) -> None:
         rows.append([name, f"{1000 * best / work.micro_batches:.1f}", timings[team].spread, *speed, *sizes])
     print_table(rows)
     print(f"one large matmul: {limit_rate / 1e9:.0f} GFLOP/s (spread {timings[limit].spread})")
+    share = base.results[0][0] / timings[base].best / limit_rate
+    flags.record([Figure("GroupedMLP: share of the matmul rate", share, least=0.7)])

@@ -1,25 +1,54 @@
 """Taking turns at being timed, and printing the outcome."""
 
 import dataclasses
+import json
 import statistics
 from collections.abc import Callable, Hashable, Mapping, Sequence
+from pathlib import Path
 from typing import TypeVar
 
 import torch
 
 from megatron_npu.core import device
 from megatron_npu.core.ops.matmul import matmul
-from megatron_npu.errors import raise_config_problems
+from megatron_npu.errors import ConfigError, raise_config_problems
 from megatron_npu.options import FlagParser, from_flags, option, value_problems
 
 Side = TypeVar("Side", bound=Hashable)
 Flags = TypeVar("Flags")
 
 
+@dataclasses.dataclass(frozen=True)
+class Figure:
+    """A ratio and its target, which is one of `least` and `most`."""
+
+    name: str
+    value: float
+    least: float | None = None
+    most: float | None = None
+
+    @property
+    def target(self) -> float:
+        return self.least or self.most or 0
+
+    @property
+    def is_met(self) -> bool:
+        """To the two decimals that are printed."""
+        return round(self.value, 2) <= self.target if self.least is None else round(self.value, 2) >= self.target
+
+
 @dataclasses.dataclass
 class BenchFlags:
     rounds: int = option(10, "Timed rounds of each side.", least=1)
     bf16: bool = option(False, "Use bf16 on a CPU too. An accelerator always does.")
+    json: str | None = option(None, "A file for the main ratios and their targets.")
+
+    def record(self, figures: Sequence[Figure]) -> None:
+        try:
+            if self.json:
+                Path(self.json).write_text(json.dumps([dataclasses.asdict(figure) for figure in figures], indent=1))
+        except OSError as error:
+            raise ConfigError(f"cannot write to --json {self.json}: {error}; name another file") from error
 
     @property
     def dtype(self) -> torch.dtype:

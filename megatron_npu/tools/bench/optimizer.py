@@ -15,7 +15,7 @@ from megatron_npu.core import dist_checkpointing
 from megatron_npu.core.dist_checkpointing.strategies.async_utils import AsyncCallsQueue, AsyncRequest
 from megatron_npu.errors import ConfigError
 from megatron_npu.options import option
-from megatron_npu.tools.bench.measure import BenchFlags, Timing, alternate, parse_bench_flags, print_table
+from megatron_npu.tools.bench.measure import BenchFlags, Figure, Timing, alternate, parse_bench_flags, print_table
 from megatron_npu.tools.bench.team import Team
 from megatron_npu.tools.bench.trainers import CLIP, LEARNING_RATE, WEIGHT_DECAY, OurTrainer
 from megatron_npu.tools.bench.workloads import MODEL_HELP, Workload, workload_named
@@ -110,7 +110,15 @@ def main(argv: Sequence[str]) -> None:
         steps = alternate({ours: lambda: timed("our_step"), peer: lambda: timed("torch_step")}, flags.rounds)
         print(flags.heading(1, team.threads))
         _print_timings("ms/step", steps)
-        print(f"speed over torch: {steps[peer].best / steps[ours].best:.2f}x")
+        lead = steps[peer].best / steps[ours].best
+        print(f"speed over torch: {lead:.2f}x")
         saves = alternate({"asynchronous save": stall, "blocking save": lambda: timed("blocking_save")}, flags.rounds)
         _print_timings("ms of stall", saves)
-        print(f"stall over a blocking save: {saves['asynchronous save'].best / saves['blocking save'].best:.2f}x")
+    stall_share = saves["asynchronous save"].best / saves["blocking save"].best
+    print(f"stall over a blocking save: {stall_share:.2f}x")
+    flags.record(
+        [
+            Figure("optimizer: speed over torch", lead, least=1.2),
+            Figure("asynchronous save: stall over a blocking one", stall_share, most=0.25),
+        ]
+    )

@@ -19,7 +19,7 @@ from megatron_npu.errors import ConfigError
 from megatron_npu.options import option
 from megatron_npu.tools.bench import slow_link, timeline
 from megatron_npu.tools.bench.experts import moe_config
-from megatron_npu.tools.bench.measure import BenchFlags, Timing, alternate, parse_bench_flags, print_table
+from megatron_npu.tools.bench.measure import BenchFlags, Figure, Timing, alternate, parse_bench_flags, print_table
 from megatron_npu.tools.bench.team import Team
 from megatron_npu.tools.bench.workloads import Workload, workload_named
 
@@ -105,6 +105,7 @@ class _Bench:
     def hidden_share(self) -> None:
         slow_columns = ["off, slow", "on, slow", "hidden", "net"] if self.link else []
         rows = [["seconds (spread)", "off", "on", "on/off", *slow_columns]]
+        figures = []
         for base in (Case(name, shared) for name in ("alltoall", "alltoall_seq") for shared in (False, True)):
             sides = [(on, slow) for slow in ((False, True) if self.link else (False,)) for on in (False, True)]
             times = self.compare({(on, slow): (dataclasses.replace(base, overlap=on), slow) for on, slow in sides})
@@ -112,9 +113,14 @@ class _Bench:
             cells = [_cell(timing) for timing in times.values()]
             name = base.dispatcher + (", shared expert" if base.shared else "")
             # `net` gives the overlap no credit for what it gains on the plain link, where smaller pieces fit the cache.
-            hidden = [f"{1 - (slow[1] - fast) / (slow[0] - off):.0%}" for fast in (off, on) if slow]
-            rows.append([name, *cells[:2], f"{on / off:.2f}x", *cells[2:], *hidden])
+            hidden = [1 - (slow[1] - fast) / (slow[0] - off) for fast in (off, on) if slow]
+            rows.append([name, *cells[:2], f"{on / off:.2f}x", *cells[2:], *(f"{share:.0%}" for share in hidden)])
+            if hidden:
+                figures.append(Figure(f"overlap, {name}: share hidden", hidden[0], least=0.85 if base.shared else 0.75))
+            else:
+                figures.append(Figure(f"overlap, {name}: time on over off", on / off, most=1.05))
         print_table(rows)
+        self.flags.record(figures)
 
     def zero_memory(self) -> None:
         cases = {
@@ -127,6 +133,8 @@ class _Bench:
         slowest = times["recompute the layer"].best
         rows = [[name, _cell(timing), f"{timing.best / slowest:.2f}x"] for name, timing in times.items()]
         print_table([["", "seconds (spread)", "over recompute"], *rows])
+        levels = {level: times[level].best / slowest for level in ("level0", "level1")}
+        self.flags.record([Figure(f"{level}: time over recompute", ratio, most=1) for level, ratio in levels.items()])
 
     def draw(self, path: str) -> None:
         traces = {}

@@ -13,7 +13,7 @@ from megatron_npu.core import FeatureConfig, device, parallel_state
 from megatron_npu.core.pipeline_parallel import get_forward_backward_func
 from megatron_npu.core.transformer import TransformerConfig
 from megatron_npu.options import option
-from megatron_npu.tools.bench.measure import BenchFlags, alternate, parse_bench_flags, print_table
+from megatron_npu.tools.bench.measure import BenchFlags, Figure, alternate, parse_bench_flags, print_table
 from megatron_npu.tools.bench.team import Team
 from megatron_npu.tools.bench.workloads import MODEL_HELP, Workload, workload_named
 
@@ -90,3 +90,9 @@ def main(argv: Sequence[str]) -> None:
     print(f"predicted, with a bubble of {bubble:.1%}: {alone * (1 + bubble):.3f} s")
     print(f"step time over the prediction: {one / alone / (1 + bubble):.2f}x")
     print(f"4 tensors over the same bytes in 1: {four / one:.2f}x")
+    flags.record(
+        [
+            Figure("pipeline: time over the prediction", one / alone / (1 + bubble), most=1.1),
+            Figure("pipeline: 4 tensors over 1", four / one, most=1.05),
+        ]
+    )

@@ -8,10 +8,11 @@ from typing import Literal
 
 from megatron_npu.errors import ConfigError
 from megatron_npu.options import option
-from megatron_npu.tools.bench.measure import BenchFlags, LargeMatmul, alternate, parse_bench_flags, print_table
+from megatron_npu.tools.bench.measure import BenchFlags, Figure, LargeMatmul, alternate, parse_bench_flags, print_table
+from megatron_npu.tools.bench.peers import fastest_setting
 from megatron_npu.tools.bench.team import Team
 from megatron_npu.tools.bench.trainers import OurTrainer, PeerTrainer
-from megatron_npu.tools.bench.workloads import MODEL_HELP, Workload, workload_named
+from megatron_npu.tools.bench.workloads import MODEL_HELP, workload_named
 
 PEER_SETTINGS = {
     "grouped_mm": ("grouped_mm", False),
@@ -28,39 +29,19 @@ class StepFlags(BenchFlags):
     peer_settings: list[str] = option(list(PEER_SETTINGS), "The settings of transformers to choose the fastest from.")
 
 
-def _peer(flags: StepFlags, work: Workload, setting: str) -> Team:
-    return Team(flags.ranks, functools.partial(PeerTrainer, work, flags.dtype, *PEER_SETTINGS[setting]))
-
-
-def _fastest_peer_setting(flags: StepFlags, work: Workload) -> str:
-    if unknown := set(flags.peer_settings).difference(PEER_SETTINGS):
-        raise ConfigError(f"--peer-settings has {', '.join(unknown)}; choose among {', '.join(PEER_SETTINGS)}")
-    if len(flags.peer_settings) == 1:
-        return flags.peer_settings[0]
-    seconds = {}
-    for setting in flags.peer_settings:
-        with _peer(flags, work, setting) as peer:
-            try:
-                seconds[setting] = alternate({setting: peer.time}, 2)[setting].best
-                print(f"transformers, {setting}: {work.tokens_per_step / seconds[setting]:.0f} tokens/s", flush=True)
-            except (RuntimeError, EOFError) as error:
-                print(
-                    f"transformers, {setting}: does not run here ({str(error).strip().splitlines()[-1:]})", flush=True
-                )
-    if not seconds:
-        raise ConfigError("transformers runs in none of its settings; install a version of 5 or later that fits torch")
-    return min(seconds, key=seconds.__getitem__)
-
-
 def main(argv: Sequence[str]) -> None:
     flags = parse_bench_flags(StepFlags, "step", __doc__, argv)
     if importlib.util.find_spec("transformers") is None:
         raise ConfigError("this benchmark compares with transformers; run `pip install 'transformers>=5'`")
     work = workload_named(flags.model)
-    setting = _fastest_peer_setting(flags, work)
+
+    def peer_team(setting: tuple[str, bool]) -> Team:
+        return Team(flags.ranks, functools.partial(PeerTrainer, work, flags.dtype, *setting))
+
+    setting = fastest_setting("transformers", PEER_SETTINGS, flags.peer_settings, peer_team, work)
     with (
         Team(flags.ranks, functools.partial(OurTrainer, work, flags.dtype)) as ours,
-        _peer(flags, work, setting) as peer,
+        peer_team(PEER_SETTINGS[setting]) as peer,
         Team(flags.ranks, functools.partial(LargeMatmul, flags.dtype)) as limit,
     ):
         teams = {"megatron_npu": ours, f"transformers, {setting}": peer}
@@ -74,5 +55,14 @@ def main(argv: Sequence[str]) -> None:
         rows.append([name, f"{best:.3f}", timings[team].spread, *speed, memory])
     print_table(rows)
     print(f"one large matmul: {limit_rate / 1e9:.0f} GFLOP/s (spread {timings[limit].spread})")
-    print(f"speed over transformers: {timings[peer].best / timings[ours].best:.2f}x")
-    print(f"peak memory over transformers: {ours.peak_bytes / peer.peak_bytes:.2f}x")
+    lead, memory_share = timings[peer].best / timings[ours].best, ours.peak_bytes / peer.peak_bytes
+    print(f"speed over transformers: {lead:.2f}x")
+    print(f"peak memory over transformers: {memory_share:.2f}x")
+    name, is_alone = "step, 1 rank" if flags.ranks == 1 else f"step, {flags.ranks} ranks", flags.ranks == 1
+    flags.record(
+        [
+            Figure(f"{name}: speed over transformers", lead, least=1.35 if is_alone else 1.25),
+            Figure(f"{name}: share of the matmul rate", flops / timings[ours].best / limit_rate, least=0.75),
+            Figure(f"{name}: peak memory over transformers", memory_share, most=0.85 if is_alone else 0.6),
+        ]
+    )

@@ -1,0 +1,62 @@
+"""Time a training step with ten times the sequence length, the experts or the micro-batches."""
+
+import contextlib
+import dataclasses
+import functools
+from collections.abc import Sequence
+from typing import Literal
+
+import torch
+
+from megatron_npu.core import device
+from megatron_npu.options import option
+from megatron_npu.tools.bench.measure import BenchFlags, Figure, alternate, parse_bench_flags, print_table
+from megatron_npu.tools.bench.team import Team
+from megatron_npu.tools.bench.trainers import OurTrainer
+from megatron_npu.tools.bench.workloads import MODEL_HELP, Workload, workload_named
+
+
+@dataclasses.dataclass
+class ScalingFlags(BenchFlags):
+    model: Literal["reference", "qwen3-30b-a3b", "tiny"] | None = option(None, MODEL_HELP)
+
+
+class _Trainer:
+    def __init__(self, work: Workload, dtype: torch.dtype) -> None:
+        self.memory_before = device.peak_memory_bytes()
+        self.trainer = OurTrainer(work, dtype)
+        self.parameters = sum(param.numel() for param in self.trainer.run.model[0].parameters())
+
+    def step(self) -> tuple[float, int, int]:
+        """Returns its FLOPs, the parameters, and the most memory that the run has added."""
+        return self.trainer.step(), self.parameters, device.peak_memory_bytes() - self.memory_before
+
+
+def main(argv: Sequence[str]) -> None:
+    flags = parse_bench_flags(ScalingFlags, "scaling", __doc__, argv)
+    work = workload_named(flags.model)
+    # Small enough that each can grow tenfold on one device.
+    base = dataclasses.replace(work, layers=1, micro_batches=1, experts=max(work.experts // 4, 2 * work.topk))
+    cases = {
+        "base": base,
+        "10x sequence length": dataclasses.replace(base, length=10 * base.length),
+        "10x experts": dataclasses.replace(base, experts=10 * base.experts),
+        "10x micro-batches": dataclasses.replace(base, micro_batches=10),
+    }
+    with contextlib.ExitStack() as stack:
+        teams = {
+            name: stack.enter_context(Team(1, functools.partial(_Trainer, case, flags.dtype)))
+            for name, case in cases.items()
+        }
+        timings = alternate({name: team.time for name, team in teams.items()}, flags.rounds)
+    print(flags.heading(1, teams["base"].threads))
+    rows, figures = [["", "s/step", "spread", "time", "FLOPs", "parameters", "memory"]], []
+    for name, team in teams.items():
+        time = timings[name].best / timings["base"].best
+        flops, parameters, memory = (a / max(b, 1) for a, b in zip(*team.results, *teams["base"].results, strict=True))
+        ratios = (f"{ratio:.2f}x" for ratio in (time, flops, parameters, memory))
+        rows.append([name, f"{timings[name].best:.3f}", timings[name].spread, *ratios])
+        if name != "base":
+            figures.append(Figure(f"{name}: time over FLOPs or parameters", time / max(flops, parameters), most=1))
+    print_table(rows)
+    flags.record(figures)
