@@ -1,5 +1,10 @@
 """Pre-train a GPT or Mixture-of-Experts model. Copy this file to change the model, the loss or the data."""
 
+if __name__ == "__main__":
+    from megatron_npu.installation import exit_unless_torch_imports
+
+    exit_unless_torch_imports()  # names the cause where torch_npu is installed and CANN is not
+
 from collections.abc import Callable, Iterator
 from typing import Any
 

@@ -14,7 +14,7 @@ has_modules() {
 }
 
 # shellcheck disable=SC2206
-needed=(megatron_npu torch numpy sentencepiece tiktoken safetensors tqdm yaml ${NEEDED_MODULES:-})
+needed=(megatron_npu torch numpy sentencepiece tiktoken safetensors tqdm yaml packaging ${NEEDED_MODULES:-})
 if has_modules "$BASE_PYTHON" "${needed[@]}" && [[ -z ${ALWAYS_VENV:-} ]]; then
     PYTHON=$BASE_PYTHON
 else
@@ -34,4 +34,9 @@ for folder in site.getsitepackages() + [site.getusersitepackages()] * bool(site.
         torch_version=$("$PYTHON" -c 'from importlib.metadata import version; print(version("torch"))' 2>/dev/null || echo 2.13.0)
         "$PYTHON" -m pip install --quiet "torch==$torch_version" --editable "$ROOT${EXTRAS:+[$EXTRAS]}"
     fi
+fi
+
+# torch_npu without CANN breaks `import torch`, and torchrun with it.
+if has_modules "$PYTHON" torch_npu; then
+    "$PYTHON" -c 'from megatron_npu.installation import exit_unless_torch_imports; exit_unless_torch_imports()' || exit
 fi

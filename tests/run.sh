@@ -4,4 +4,12 @@ set -euo pipefail
 
 source "$(dirname "${BASH_SOURCE[0]}")/environment.sh"
 cd "$ROOT"
+
+# The contract tests read operator schemas from these. They stay off sys.path: without CANN they break `import torch`.
+for version in 2.13.0 2.7.1.post4; do
+    folder=${MEGATRON_NPU_WHEEL_DIR:-$ROOT/.venv/torch-npu}/torch-npu-$version
+    [[ -d $folder/torch_npu ]] || "$PYTHON" -m pip install --quiet --no-deps --no-compile --target "$folder" "torch-npu==$version" ||
+        [[ -z ${NEEDS_TORCH_NPU:-} ]]
+done
+
 exec "$PYTHON" -m pytest "$@"
