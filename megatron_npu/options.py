@@ -74,7 +74,7 @@ def bad_values(config: Any, values: Any = None) -> Iterator[tuple[dataclasses.Fi
     """As `value_problems`, with the field of each."""
     hints = typing.get_type_hints(config if isinstance(config, type) else type(config))
     for field, spec in options_of(config):
-        value, flag, hint = getattr(values or config, field.name), flags_of(field)[0], _without_none(hints[field.name])
+        value, flag, hint = getattr(values or config, field.name), flags_of(field)[0], without_none(hints[field.name])
         if value is None:
             continue
         if typing.get_origin(hint) is Literal and value not in typing.get_args(hint):
@@ -86,6 +86,18 @@ def bad_values(config: Any, values: Any = None) -> Iterator[tuple[dataclasses.Fi
             yield field, f"{flag} is {value}; use more than {spec.above}"
         if spec.most is not None and not value <= spec.most:
             yield field, f"{flag} is {value}; use {spec.most} or less"
+
+
+def unbuilt(default: Any, nearest: str | None = None) -> Any:
+    """A field of Megatron's for something that we lack. `unbuilt_problems` accepts only its default."""
+    return dataclasses.field(default=default, kw_only=True, metadata={"unbuilt": nearest})
+
+
+def unbuilt_problems(config: Any) -> Iterator[str]:
+    for field in dataclasses.fields(config):
+        if "unbuilt" in field.metadata and getattr(config, field.name) != field.default:
+            nearest = f", and use {other}" if (other := field.metadata["unbuilt"]) else ""
+            yield f"{field.name} is not supported; leave it at {field.default}{nearest}"
 
 
 def above_level(config: Any, level: int, values: Any = None) -> dict[str, dataclasses.Field[Any]]:
@@ -158,14 +170,14 @@ def from_flags(config_class: type[Config], args: argparse.Namespace, **overrides
     return config_class(**{**values, **overrides})
 
 
-def _without_none(hint: Any) -> Any:
+def without_none(hint: Any) -> Any:
     if typing.get_origin(hint) in (typing.Union, types.UnionType):
         return next(member for member in typing.get_args(hint) if member is not type(None))
     return hint
 
 
 def _argument(field: dataclasses.Field[Any], spec: Option, hint: Any) -> dict[str, Any]:
-    hint, help = _without_none(hint), ("No effect. " if spec.inert else "") + spec.help.replace("%", "%%")
+    hint, help = without_none(hint), ("No effect. " if spec.inert else "") + spec.help.replace("%", "%%")
     if hint is bool:
         return {"action": "store_false" if field.default else "store_true", "help": help}
     default = field.default if field.default_factory is dataclasses.MISSING else field.default_factory()

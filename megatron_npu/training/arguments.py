@@ -59,7 +59,7 @@ OPTION_GROUPS: dict[type, str] = {
 }
 FOREIGN_FLAGS = ForeignFlags(IGNORED, REFUSED)
 _SIZES = ("num_layers", "hidden_size", "num_attention_heads")  # 0 until they are given
-_REQUIRED = (*_SIZES, "seq_length", "micro_batch_size", "train_iters", "lr", "tokenizer_type")
+REQUIRED_OPTIONS = (*_SIZES, "seq_length", "micro_batch_size", "train_iters", "lr", "tokenizer_type")
 # Megatron's names for these on `args`.
 _ALIASES = {"num_experts": "num_moe_experts", "norm_epsilon": "layernorm_epsilon"}
 # MindSpeed-LLM's names of the families whose `model_type` is spelled otherwise.
@@ -76,6 +76,7 @@ def build_parser(extra_args_provider: ExtraArgsProvider | None = None) -> FlagPa
     for config_class, title in OPTION_GROUPS.items():
         parser.add_options(config_class, title, checks_choices=False)
     if extra_args_provider is not None:
+        parser.conflict_handler = "resolve"  # a program's own flag keeps working when a release adds one of that name
         extra_args_provider(parser)
     FOREIGN_FLAGS.add_to(parser)
     return parser
@@ -162,7 +163,9 @@ def validate_args(args: argparse.Namespace, world_size: int) -> None:
 
 
 def _missing(args: argparse.Namespace) -> list[str]:
-    return [name for name in _REQUIRED if getattr(args, name) is None or (name in _SIZES and not getattr(args, name))]
+    return [
+        name for name in REQUIRED_OPTIONS if getattr(args, name) is None or (name in _SIZES and not getattr(args, name))
+    ]
 
 
 def _bad_values(args: argparse.Namespace) -> list[tuple[dataclasses.Field[Any], str]]:

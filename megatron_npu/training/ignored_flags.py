@@ -41,8 +41,8 @@ IGNORED: dict[str, str] = {
         --auto-detect-ckpt-format --use-dist-ckpt --dist-ckpt-format= --ckpt-fully-parallel-save
         --no-ckpt-fully-parallel-save --ckpt-fully-parallel-load --ckpt-assume-constant-structure""",
     "The log line is fixed, and --tensorboard-dir gets all of its figures at --log-interval": """
-        --log-params-norm --log-num-zeros-in-grad --log-progress --log-straggler --logging-level= --timing-log-level=
-        --timing-log-option= --no-barrier-with-level-1-timing --tensorboard-log-interval= --tensorboard-queue-size=
+        --log-params-norm --log-num-zeros-in-grad --log-progress --log-straggler --logging-level=
+        --no-barrier-with-level-1-timing --tensorboard-log-interval= --tensorboard-queue-size=
         --log-timers-to-tensorboard --log-memory-to-tensorboard --log-validation-ppl-to-tensorboard
         --log-world-size-to-tensorboard --log-batch-size-to-tensorboard --no-log-loss-scale-to-tensorboard
         --moe-per-layer-logging""",

@@ -63,6 +63,8 @@ def derive_moe_flags(args: argparse.Namespace) -> Iterator[str]:
     if args.fix_router:
         yield "--fix-router ignores the router's choice, so the loss is unreliable; use it only to measure speed"
     kind = args.moe_router_load_balancing_type
+    if args.norm_topk_prob and args.moe_router_topk == 1:
+        yield "--norm-topk-prob leaves a token's only weight as it is, since a weight of 1 would give no gradient"
     if args.seq_aux and kind in _READS_NORM_TOPK_PROB:
         yield "--seq-aux counts only under --moe-router-load-balancing-type none"
     if args.moe_aux_loss_coeff and (kind == "softmax_topk" or (kind == "none" and not args.seq_aux)):

@@ -16,6 +16,7 @@ from megatron_npu.core.dist_checkpointing.mapping import ShardedStateDict
 from megatron_npu.core.distributed.distributed_data_parallel_config import DistributedDataParallelConfig
 from megatron_npu.core.distributed.flat_buffer import FlatBuffer
 from megatron_npu.core.distributed.param_gather import ParamGather
+from megatron_npu.core.distributed.torch_optimizers import GradientLoan
 from megatron_npu.core.sharded_module import ModuleWrapper
 from megatron_npu.core.sharding import sharding_of
 from megatron_npu.errors import ConfigError
@@ -55,6 +56,7 @@ class DistributedDataParallel(ModuleWrapper):
         self._syncs, self._is_reduced = True, False
         self._forget_reductions()
         self._accumulators = [self._watch(param) for param in params]
+        self._loan = GradientLoan(self)
 
     def _build_buffers(self, params: list[Parameter], bucket_size: int | None) -> list[FlatBuffer]:
         features = getattr(self.config, "features", None)

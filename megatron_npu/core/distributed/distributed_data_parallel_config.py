@@ -1,7 +1,7 @@
 import dataclasses
 
 from megatron_npu.errors import raise_config_problems
-from megatron_npu.options import option, value_problems
+from megatron_npu.options import option, unbuilt, unbuilt_problems, value_problems
 
 
 @dataclasses.dataclass
@@ -13,14 +13,25 @@ class DistributedDataParallelConfig:
     )
     use_distributed_optimizer: bool = option(False, "Divide the optimizer's state and work among the replicas.")
     overlap_param_gather: bool = option(False, "Gather its updated weights behind the next forward pass.", level=2)
-    # Megatron's programs pass these. The optimizer always refuses gradients that are not finite, and the other two
+    # Megatron's programs pass these. The optimizer always refuses gradients that are not finite, and the others
     # only choose between ways to the same result.
     check_for_nan_in_grad: bool = False
     average_in_collective: bool = False
     align_param_gather: bool = False
+    check_for_large_grads: bool = False
+    pad_buckets_for_high_nccl_busbw: bool = False
+    gradient_reduce_div_fusion: bool = True
+    suggested_communication_unit_size: int | None = None
+    preserve_fp32_weights: bool = True
+    keep_fp8_transpose_cache_when_using_custom_fsdp: bool = False
+
+    num_distributed_optimizer_instances: int = unbuilt(1)
+    fp8_param_gather: bool = unbuilt(False)
+    use_custom_fsdp: bool = unbuilt(False, "use_distributed_optimizer")
+    data_parallel_sharding_strategy: str = unbuilt("no_shard", "use_distributed_optimizer")
 
     def __post_init__(self) -> None:
-        problems = list(value_problems(self))
+        problems = [*value_problems(self), *unbuilt_problems(self)]
         if self.overlap_param_gather and not self.use_distributed_optimizer:
             problems.append("--overlap-param-gather needs --use-distributed-optimizer; set that, or drop the first")
         raise_config_problems(problems)

@@ -4,7 +4,7 @@ from typing import Any, Literal
 import torch
 
 from megatron_npu.errors import raise_config_problems
-from megatron_npu.options import option, value_problems
+from megatron_npu.options import option, unbuilt, unbuilt_problems, value_problems
 
 
 @dataclasses.dataclass
@@ -28,13 +28,31 @@ class OptimizerConfig:
     bf16: bool = False
     fp16: bool = False
     params_dtype: torch.dtype = torch.float32
-    # Megatron's programs pass these. The step is not timed here.
+    # Megatron's programs pass these. The step is not timed here, and the others only choose between ways to it.
     timers: Any = None
     barrier_with_L1_time: bool = False
+    overlap_param_gather_with_optimizer_step: bool = False
+    optimizer_offload_fraction: float = 0.0
+    use_torch_optimizer_for_cpu_offload: bool = False
+    overlap_cpu_optimizer_d2h_h2d: bool = False
+    pin_cpu_grads: bool = True
+    pin_cpu_params: bool = True
+    config_logger_dir: str = ""
+
+    decoupled_lr: float | None = unbuilt(None, "scale_lr_cond")
+    decoupled_min_lr: float | None = unbuilt(None, "scale_lr_cond")
+    use_precision_aware_optimizer: bool = unbuilt(False, "the feature o2_optimizer")
+    main_grads_dtype: torch.dtype = unbuilt(torch.float32, "the feature o2_gradient")
+    main_params_dtype: torch.dtype = unbuilt(torch.float32, "the feature reuse_fp32_param")
+    exp_avg_dtype: torch.dtype = unbuilt(torch.float32, "the feature o2_optimizer")
+    exp_avg_sq_dtype: torch.dtype = unbuilt(torch.float32, "the feature o2_optimizer")
+    optimizer_cpu_offload: bool = unbuilt(False, "the feature swap_optimizer")
+    log_num_zeros_in_grad: bool = unbuilt(False)
 
     @property
     def has_dynamic_loss_scale(self) -> bool:
         return self.fp16 and self.loss_scale is None
 
     def __post_init__(self) -> None:
-        raise_config_problems(value_problems(self))
+        self.min_lr = self.min_lr or 0.0  # Megatron's default is None
+        raise_config_problems([*value_problems(self), *unbuilt_problems(self)])

@@ -1,12 +1,12 @@
 """The tokenizer flags, and the tokenizer that they describe."""
 
 import argparse
-from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal, get_args
 
 from megatron_npu.core.datasets.megatron_tokenizer import MegatronTokenizer
-from megatron_npu.errors import ConfigError, DataError, raise_config_problems
+from megatron_npu.core.tokenizers.null_tokenizer import NullTokenizer as NullTokenizer
+from megatron_npu.errors import ConfigError, raise_config_problems
 from megatron_npu.options import option, options_of, value_problems
 from megatron_npu.training.tokenizer.byte_pair import GPT2BPETokenizer, TikTokenizer
 from megatron_npu.training.tokenizer.hugging_face import HuggingFaceTokenizer
@@ -48,33 +48,6 @@ class TokenizerConfig:
 
     def __post_init__(self) -> None:
         raise_config_problems(value_problems(self))
-
-
-class NullTokenizer(MegatronTokenizer):
-    """Text is ids with spaces between them. The id `vocab_size`, one past the ordinary ones, ends a document."""
-
-    def __init__(self, vocab_size: int) -> None:
-        super().__init__(vocab_size=vocab_size)
-        self._eod = int(vocab_size)
-
-    def tokenize(self, text: str) -> list[int]:
-        try:
-            return [int(word) for word in text.split()]
-        except ValueError as error:
-            raise DataError(
-                f"NullTokenizer reads ids with spaces between them ({error}); for text, choose another --tokenizer-type"
-            ) from None
-
-    def detokenize(self, ids: Sequence[int]) -> str:
-        return " ".join(str(int(token)) for token in ids)
-
-    @property
-    def vocab_size(self) -> int:
-        return self._eod + 1
-
-    @property
-    def eod(self) -> int:
-        return self._eod
 
 
 _NullTokenizer = NullTokenizer  # The name that programs written for Megatron import.

@@ -59,7 +59,7 @@ class TopKRouter(MegatronModule):
         return self
 
     def set_layer_number(self, layer_number: int | None) -> None:
-        self.layer_number = layer_number
+        self.layer_number = self.tally.layer_number = layer_number
 
     def gating(self, input: Tensor) -> Tensor:
         dtype = _DTYPES.get(self.config.moe_router_dtype or "", input.dtype)
