@@ -35,6 +35,14 @@ def _active_features(run: Run) -> list[str]:
     return [flags_of(field)[0] + ("" if isinstance(value, bool) else f" {value}") for field, value in given]
 
 
+def _precision(run: Run) -> str:
+    args = run.args
+    weights = "bf16" if args.bf16 else "fp16" if args.fp16 else "fp32"
+    if weights != "fp32":
+        weights += f", with {'bf16 gradients and fp32' if args.o2_gradient else 'fp32 gradients and'} master weights"
+    return weights + ("; bf16 moments" if args.o2_optimizer else "")
+
+
 def describe_run(run: Run) -> str:
     """Every rank must call this."""
     args, layout = run.args, parallel_state.get_topology()
@@ -47,12 +55,11 @@ def describe_run(run: Run) -> str:
         model += f" ({active:,} active); top-{args.moe_router_topk} of {args.num_moe_experts} experts"
         sizes += f" EP={layout.ep} expert-TP={layout.etp} expert-DP={layout.edp}"
         sizes += f"; {args.moe_token_dispatcher_type} dispatcher"
-    half = "bf16" if args.bf16 else "fp16" if args.fp16 else None
     rows = [
         ("device", f"{layout.world_size} x {device.describe()}"),
         ("layout", sizes),
         ("model", model),
-        ("precision", f"{half}, with fp32 gradients and master weights" if half else "fp32"),
+        ("precision", _precision(run)),
         (
             "batch",
             f"{args.global_batch_size} x {args.seq_length} tokens, in {args.num_microbatches} micro-batches per rank",

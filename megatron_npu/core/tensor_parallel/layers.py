@@ -13,6 +13,16 @@ from megatron_npu.core.ops.embedding import embedding
 from megatron_npu.core.sharded_module import ShardedModule
 from megatron_npu.core.sharding import Initializer, describe
 from megatron_npu.core.tensor_parallel import mappings
+from megatron_npu.core.tensor_parallel.functional import (
+    copy_tensor_model_parallel_attributes as copy_tensor_model_parallel_attributes,
+)
+from megatron_npu.core.tensor_parallel.functional import linear_with_frozen_weight as linear_with_frozen_weight
+from megatron_npu.core.tensor_parallel.functional import (
+    linear_with_grad_accumulation_and_async_allreduce as linear_with_grad_accumulation_and_async_allreduce,
+)
+from megatron_npu.core.tensor_parallel.functional import (
+    param_is_not_tensor_parallel_duplicate as param_is_not_tensor_parallel_duplicate,
+)
 from megatron_npu.core.tensor_parallel.linear import linear, scattered_linear
 from megatron_npu.core.topology import divisibility_problems
 from megatron_npu.errors import ConfigError, raise_config_problems
@@ -25,6 +35,10 @@ def set_tensor_model_parallel_attributes(tensor: Any, is_parallel: bool, dim: in
 def set_defaults_if_not_set_tensor_model_parallel_attributes(tensor: Tensor) -> None:
     for name, default in {"tensor_model_parallel": False, "partition_dim": -1, "partition_stride": 1}.items():
         setattr(tensor, name, getattr(tensor, name, default))
+
+
+def _refuse_given(**arguments: bool) -> None:
+    raise_config_problems(f"{name} is not supported; leave the default" for name, given in arguments.items() if given)
 
 
 def _share(size: int, group: Group, stride: int = 1) -> int:
@@ -118,8 +132,16 @@ class ColumnParallelLinear(ShardedModule):
         tp_comm_buffer_name: str | None = None,
         disable_grad_reduce: bool = False,
         is_vocabulary: bool = False,
+        keep_master_weight_for_test: bool = False,
+        embedding_activation_buffer: None = None,
+        grad_output_buffer: None = None,
     ) -> None:
         super().__init__()
+        _refuse_given(
+            keep_master_weight_for_test=keep_master_weight_for_test,
+            embedding_activation_buffer=embedding_activation_buffer is not None,
+            grad_output_buffer=grad_output_buffer is not None,
+        )
         self.config, self.input_size, self.output_size = config, input_size, output_size
         self.gather_output, self.skip_bias_add = gather_output, skip_bias_add
         self.group = config.group("etp" if is_expert else "tp")
@@ -174,8 +196,10 @@ class RowParallelLinear(ShardedModule):
         stride: int = 1,
         is_expert: bool = False,
         tp_comm_buffer_name: str | None = None,
+        keep_master_weight_for_test: bool = False,
     ) -> None:
         super().__init__()
+        _refuse_given(keep_master_weight_for_test=keep_master_weight_for_test)
         self.config, self.input_size, self.output_size = config, input_size, output_size
         self.input_is_parallel, self.skip_bias_add, self.is_expert = input_is_parallel, skip_bias_add, is_expert
         self.group = config.group("etp" if is_expert else "tp")

@@ -1,6 +1,7 @@
 """Differentiable moves between a whole tensor and the ranks' shares of it. Each is a pair: forward, and backward."""
 
-from collections.abc import Callable
+import functools
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -55,6 +56,27 @@ def _sum_and_split_first(x: Tensor, group: Group) -> Tensor:
     return collectives.reduce_scatter(x, group, any_dtype=True).wait()
 
 
+def _own_rows(x: Tensor, group: Group, sizes: Sequence[int]) -> Tensor:
+    return x.split(list(sizes))[group.rank].clone(memory_format=torch.contiguous_format)
+
+
+def _gather_rows(x: Tensor, group: Group, sizes: Sequence[int]) -> Tensor:
+    return collectives.all_to_all(torch.cat([x] * group.size), [len(x)] * group.size, sizes, group).wait()
+
+
+def _sum_and_split_rows(x: Tensor, group: Group, sizes: Sequence[int]) -> Tensor:
+    parts = collectives.all_to_all(x, sizes, [sizes[group.rank]] * group.size, group).wait()
+    return parts.view(group.size, sizes[group.rank], *x.shape[1:]).sum(0)
+
+
+def _sequence_moves(sizes: Sequence[int] | None) -> Sequence[Move]:
+    """Gather, sum and split, and split: of equal shares, or of each rank's number of rows."""
+    if sizes is None:
+        return _gather_first, _sum_and_split_first, _split_first
+    rows = [int(size) for size in sizes]
+    return [functools.partial(move, sizes=rows) for move in (_gather_rows, _sum_and_split_rows, _own_rows)]
+
+
 class _Mapping(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, group: Group, forward: Move, backward: Move) -> Tensor:
@@ -92,11 +114,22 @@ def scatter_to_sequence_parallel_region(input_: Tensor, group: AnyGroup = None) 
 
 
 def gather_from_sequence_parallel_region(
-    input_: Tensor, tensor_parallel_output_grad: bool = True, group: AnyGroup = None
+    input_: Tensor,
+    tensor_parallel_output_grad: bool = True,
+    group: AnyGroup = None,
+    output_split_sizes: Sequence[int] | None = None,
+    use_global_buffer: bool = False,
 ) -> Tensor:
     """`tensor_parallel_output_grad` says that each rank goes on to compute only part of the gradient."""
-    return _map(input_, group, _gather_first, _sum_and_split_first if tensor_parallel_output_grad else _split_first)
+    gather, sum_and_split, split = _sequence_moves(output_split_sizes)
+    return _map(input_, group, gather, sum_and_split if tensor_parallel_output_grad else split)
 
 
-def reduce_scatter_to_sequence_parallel_region(input_: Tensor, group: AnyGroup = None) -> Tensor:
-    return _map(input_, group, _sum_and_split_first, _gather_first)
+def reduce_scatter_to_sequence_parallel_region(
+    input_: Tensor,
+    group: AnyGroup = None,
+    input_split_sizes: Sequence[int] | None = None,
+    use_global_buffer: bool = False,
+) -> Tensor:
+    gather, sum_and_split, _ = _sequence_moves(input_split_sizes)
+    return _map(input_, group, sum_and_split, gather)

@@ -20,6 +20,7 @@ from megatron_npu.tools.doctor.report import Finding, Table
 TABLE = Table({"collective": 36, "dtype": 8, "MiB": 7, "GB/s": 8})
 MC2_TABLE = Table({"MC2": 36, "dtype": 8, "error": 7, "speed-up": 8, "kernel": 44})
 
+_COMBINE: dict[str, Callable[..., Tensor]] = {"SUM": torch.add, "MAX": torch.maximum, "MIN": torch.minimum}
 Trial = tuple[Callable[[], Tensor], Tensor]  # a transfer, and what its first run must give
 
 
@@ -46,7 +47,7 @@ class _Trials:
         return own, functools.reduce(combine, (self._values(rank, count) for rank in ranks))
 
     def all_reduce(self, op: str = "SUM") -> Trial:
-        own, expected = self._terms({"SUM": torch.add, "MAX": torch.maximum, "MIN": torch.minimum}[op])
+        own, expected = self._terms(_COMBINE[op])
         return lambda: collectives.all_reduce(own, self.group, getattr(dist.ReduceOp, op)).wait(), expected
 
     def reduce_scatter(self, in_place: bool = False) -> Trial:
