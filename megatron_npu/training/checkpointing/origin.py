@@ -1,6 +1,7 @@
 """Which checkpoint a run starts from, and how much of it counts."""
 
 import dataclasses
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -21,10 +22,10 @@ class Origin:
     is_in_save: bool = False
 
 
-def find_origin(flags: CheckpointFlags) -> Origin | None:
+def find_origin(flags: CheckpointFlags, say: Callable[[str], None] = print_rank_0) -> Origin | None:
     """The checkpoint in `--save` if there is one, else that in `--load`. All ranks must call it."""
     with on_all_ranks("read the checkpoint"):
-        origin = _from_save(flags) or _from_load(flags)
+        origin = _from_save(flags, say) or _from_load(flags)
     names = ranks.gather_on_all(origin and (origin.folder.name, origin.common.get("progress")))
     if strays := [rank for rank, name in enumerate(names) if name != names[0]]:
         first, other = (name[0] if name else "no checkpoint" for name in (names[0], names[strays[0]]))
@@ -34,12 +35,12 @@ def find_origin(flags: CheckpointFlags) -> Origin | None:
     return origin
 
 
-def _from_save(flags: CheckpointFlags) -> Origin | None:
+def _from_save(flags: CheckpointFlags, say: Callable[[str], None]) -> Origin | None:
     if flags.save is None or (folder := folders.latest_checkpoint(flags.save)) is None:
         return None
     if flags.ckpt_step is not None and folders.iteration_of(folder) != flags.ckpt_step:
         if _stored_ckpt_step(folder) == flags.ckpt_step:
-            print_rank_0(
+            say(
                 f"{folder} was trained on from --ckpt-step {flags.ckpt_step}, so the run does not go back again; "
                 f"to make it, write {flags.ckpt_step} into {Path(flags.save) / folders.TRACKER}"
             )
@@ -47,7 +48,7 @@ def _from_save(flags: CheckpointFlags) -> Origin | None:
             folder = _chosen(flags.save, flags.ckpt_step)
     common = dist_checkpointing.load_common_state_dict(folder)
     if flags.load and Path(flags.load).resolve() not in (Path(flags.save).resolve(), folder.resolve()):
-        print_rank_0(f"--load {flags.load} is not used, since --save holds {folder}; to start from it, change --save")
+        say(f"--load {flags.load} is not used, since --save holds {folder}; to start from it, change --save")
     return Origin(folder, common, is_resumed="progress" in common, is_in_save=True)
 
 

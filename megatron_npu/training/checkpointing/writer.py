@@ -34,9 +34,10 @@ class CheckpointWriter:
         flags: CheckpointFlags,
         replicas: dist.ProcessGroup | None = None,
         export: Callable[[Path, Path], Any] | None = None,
+        say: Callable[[str], None] = print_rank_0,
     ) -> None:
         assert flags.save is not None
-        self.flags, self.root, self._export = flags, Path(flags.save), export
+        self.flags, self.root, self._export, self._say = flags, Path(flags.save), export, say
         self._strategy = FullyParallelSaveStrategyWrapper(get_default_save_sharded_strategy(), replicas)
         self._queue = AsyncCallsQueue()
         self._base: int | None = None
@@ -66,7 +67,7 @@ class CheckpointWriter:
 
     def _announce(self) -> None:
         flags, keep = self.flags, self.flags.keep_last_n_checkpoints
-        print_rank_0(
+        self._say(
             f"checkpoints go to {self.root} in the torch_dist format"
             + ("" if flags.ckpt_format == "torch_dist" else f" (not --ckpt-format {flags.ckpt_format})")
             + ", which any layout resumes from"
@@ -74,12 +75,12 @@ class CheckpointWriter:
             + (f"; the newest {keep} are kept" if keep else "")
         )
         if flags.no_save_optim:
-            print_rank_0(
+            self._say(
                 "warning: --no-save-optim leaves the optimizer out of checkpoints, so an interrupted run cannot go on "
                 "as it would have; drop the flag unless only the weights matter"
             )
         if flags.no_save_rng:
-            print_rank_0("warning: with --no-save-rng, dropout draws from new random streams after an interruption")
+            self._say("warning: with --no-save-rng, dropout draws from new random streams after an interruption")
 
     def continue_from(self, origin: Origin | None) -> None:
         """Say which checkpoint has been loaded. Later ones in the folder belong to a history that the run has left."""
@@ -88,7 +89,7 @@ class CheckpointWriter:
         self._base = base
         if ranks.rank() == 0 and (later := [str(n) for n in folders.own_checkpoints(self.root) if n > base]):
             shelf = self.root / folders.SET_ASIDE
-            print_rank_0(f"the next save moves the later checkpoints, of iterations {', '.join(later)}, to {shelf}")
+            self._say(f"the next save moves the later checkpoints, of iterations {', '.join(later)}, to {shelf}")
         if self._export is not None and not ranks.gather_on_all(folders.export_folder(self.root, base).exists())[0]:
             self._start_export(origin.folder, base)
 
@@ -97,7 +98,7 @@ class CheckpointWriter:
         folder = folders.checkpoint_folder(self.root, iteration)
         with on_all_ranks(f"make room for {folder}"):
             for moved in folders.make_room(self.root, self._base, iteration) if ranks.rank() == 0 else ():
-                print_rank_0(f"kept what an earlier run saved as {moved}; delete it when it is no longer needed")
+                self._say(f"kept what an earlier run saved as {moved}; delete it when it is no longer needed")
         request = dist_checkpointing.save(
             {**state, "ckpt_step": self.flags.ckpt_step},
             folder,
@@ -115,7 +116,7 @@ class CheckpointWriter:
         with on_all_ranks(f"write {self.root / folders.TRACKER}"):
             if ranks.rank() == 0:
                 folders.write_tracker(self.root, iteration)
-                print_rank_0(f"saved the checkpoint of iteration {iteration} to {folder}")
+                self._say(f"saved the checkpoint of iteration {iteration} to {folder}")
                 self._prune(iteration)
         self._base = iteration
         if self._export is not None:
@@ -136,15 +137,15 @@ class CheckpointWriter:
                     f"To try again: megatron-npu convert --load-dir {folder} --save-dir {out} --to hf"
                 )
 
-        request = AsyncRequest(export if ranks.rank() == 0 else None, (), [lambda: print_rank_0(outcome)])
+        request = AsyncRequest(export if ranks.rank() == 0 else None, (), [lambda: self._say(outcome)])
         self._queue.schedule_async_request(request)
 
     def _prune(self, iteration: int) -> None:
         try:
             for old in folders.prune(self.root, iteration, self.flags.keep_last_n_checkpoints):
-                print_rank_0(f"deleted {old}, as --keep-last-n-checkpoints asks")
+                self._say(f"deleted {old}, as --keep-last-n-checkpoints asks")
         except OSError as error:
-            print_rank_0(f"warning: cannot delete old checkpoints from {self.root}: {error}")
+            self._say(f"warning: cannot delete old checkpoints from {self.root}: {error}")
 
     def poll(self) -> None:
         """Publish what has been written in the background. With nothing under way, this makes no collective call."""

@@ -1,0 +1,131 @@
+"""Time the FSDP2 engine with EP beside plain `fully_shard` on the same transformers model, in its fastest setting."""
+
+import dataclasses
+import functools
+import importlib.util
+from collections.abc import Sequence
+from typing import Any, Literal
+
+import torch
+import torch.distributed as dist
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+
+from megatron_npu.core import device
+from megatron_npu.core.fsdp2 import FSDPPlanConfig, ParallelEngine, ParallelEngineConfig
+from megatron_npu.errors import ConfigError
+from megatron_npu.options import option
+from megatron_npu.tools.bench.measure import BenchFlags, alternate, parse_bench_flags, print_table
+from megatron_npu.tools.bench.peers import fastest_setting
+from megatron_npu.tools.bench.team import Team
+from megatron_npu.tools.bench.trainers import CLIP, LEARNING_RATE, WEIGHT_DECAY, RandomSamples, transformers_model
+from megatron_npu.tools.bench.workloads import MODEL_HELP, Workload, workload_named
+
+
+@dataclasses.dataclass(frozen=True)
+class Setting:
+    """With `keeps_weights`, gathered weights last from forward to backward; with `reduces_once`, for the whole step."""
+
+    experts: str = "grouped_mm"
+    keeps_weights: bool = False
+    reduces_once: bool = False
+
+
+PEER_SETTINGS = {
+    "grouped_mm": Setting(),
+    "grouped_mm-kept": Setting(keeps_weights=True),
+    "grouped_mm-once": Setting(keeps_weights=True, reduces_once=True),
+    "eager": Setting("eager"),
+}
+
+
+@dataclasses.dataclass
+class FSDP2Flags(BenchFlags):
+    model: Literal["reference", "qwen3-30b-a3b", "tiny"] | None = option(None, MODEL_HELP)
+    ranks: Literal[2, 4] = option(2, "Ranks that share the step. Both sides shard over all; ours with EP too.")
+    peer_settings: list[str] = option(list(PEER_SETTINGS), "The settings of fully_shard to choose the fastest from.")
+
+
+class _Trainer:
+    """What the sides share: the batches, fp32 master weights, torch's fused AdamW and the allocator's setting."""
+
+    def __init__(self, work: Workload, model: Any) -> None:
+        self.work, self.model, self.samples, self.consumed = work, model.train(), RandomSamples(work, 2**31), 0
+        self.optimizer = torch.optim.AdamW(model.parameters(), LEARNING_RATE, weight_decay=WEIGHT_DECAY, fused=True)
+        device.keep_freed_memory()
+
+    def before_micro_batch(self, is_last: bool) -> None:
+        pass
+
+    def clip(self) -> None:
+        torch.nn.utils.clip_grad_norm_(self.model.parameters(), CLIP)
+
+    def step(self) -> None:
+        work = self.work
+        own = range(dist.get_rank(), work.micro_batches, dist.get_world_size())
+        for index in own:
+            first = self.consumed + index * work.micro_batch
+            ids = device.to_device(torch.stack([self.samples[first + i]["tokens"] for i in range(work.micro_batch)]))
+            self.before_micro_batch(index == own[-1])
+            (self.model(input_ids=ids, labels=ids).loss / len(own)).backward()
+        self.consumed += work.micro_batches * work.micro_batch
+        self.clip()
+        self.optimizer.step()
+        self.optimizer.zero_grad()
+
+
+class EngineTrainer(_Trainer):
+    """The engine with its default plans."""
+
+    def __init__(self, work: Workload, dtype: torch.dtype) -> None:
+        torch.manual_seed(0)
+        config = ParallelEngineConfig(
+            fully_shard_parallel_size=dist.get_world_size(),
+            expert_parallel_size=dist.get_world_size(),
+            fsdp_plan=FSDPPlanConfig(param_dtype=dtype, reduce_dtype=torch.float32),
+        )
+        super().__init__(work, ParallelEngine(config, transformers_model(work, "grouped_mm")))
+
+    def clip(self) -> None:
+        self.model.clip_grad_norm_(CLIP)
+
+
+class FullyShardTrainer(_Trainer):
+    def __init__(self, work: Workload, dtype: torch.dtype, setting: Setting) -> None:
+        torch.manual_seed(0)
+        self.setting, model = setting, transformers_model(work, setting.experts)
+        mesh = init_device_mesh(device.device_type(), (dist.get_world_size(),))
+        policy = MixedPrecisionPolicy(dtype, torch.float32)
+        for module in (*model.model.layers, model):
+            fully_shard(module, mesh=mesh, mp_policy=policy, reshard_after_forward=not setting.keeps_weights)
+        super().__init__(work, model)
+
+    def before_micro_batch(self, is_last: bool) -> None:
+        if self.setting.reduces_once:
+            self.model.set_requires_gradient_sync(is_last)
+            self.model.set_reshard_after_backward(is_last)
+
+
+def main(argv: Sequence[str]) -> None:
+    flags = parse_bench_flags(FSDP2Flags, "fsdp2", __doc__, argv)
+    if importlib.util.find_spec("transformers") is None:
+        raise ConfigError("this benchmark runs a transformers model; run `pip install 'transformers>=5'`")
+    work = workload_named(flags.model)
+
+    def peer_team(setting: Setting) -> Team:
+        return Team(flags.ranks, functools.partial(FullyShardTrainer, work, flags.dtype, setting))
+
+    name = fastest_setting("fully_shard", PEER_SETTINGS, flags.peer_settings, peer_team, work)
+    with (
+        Team(flags.ranks, functools.partial(EngineTrainer, work, flags.dtype)) as ours,
+        peer_team(PEER_SETTINGS[name]) as peer,
+    ):
+        timings = alternate({team: team.time for team in (ours, peer)}, flags.rounds)
+    print(flags.heading(flags.ranks, ours.threads))
+    rows = [["", "s/step", "spread", "tokens/s", "peak MiB per rank"]]
+    for side, team in {f"ParallelEngine, EP={flags.ranks}": ours, f"fully_shard, {name}": peer}.items():
+        best, memory = timings[team].best, f"{team.peak_bytes / 2**20:.0f}"
+        rows.append([side, f"{best:.3f}", timings[team].spread, f"{work.tokens_per_step / best:.0f}", memory])
+    print_table(rows)
+    print(f"speed over fully_shard: {timings[peer].best / timings[ours].best:.2f}x")
+    print(f"peak memory over fully_shard: {ours.peak_bytes / peer.peak_bytes:.2f}x")

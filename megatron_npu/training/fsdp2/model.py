@@ -1,0 +1,140 @@
+"""Finds the Hugging Face model and its tokenizer, and puts the model under the engine."""
+
+import copy
+import os
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from megatron_npu.core.agreement import fail_together
+from megatron_npu.core.fsdp2 import (
+    EPPlanConfig,
+    FSDPPlanConfig,
+    ParallelEngine,
+    ParallelEngineConfig,
+    QuantizeConfig,
+    TPPlanConfig,
+)
+from megatron_npu.core.fsdp2.quantization import quantization_problems
+from megatron_npu.errors import CheckpointError, ConfigError, raise_config_problems
+from megatron_npu.training.fsdp2.settings import ModelSettings, Settings
+from megatron_npu.training.hugging_face.assets import CONFIG, has_tokenizer
+from megatron_npu.training.tokenizer.hugging_face import HuggingFaceTokenizer
+
+
+def _one_line(error: Exception) -> str:
+    return " ".join(str(error).split())
+
+
+class Pretrained:
+    """The folder that the keys name. Nothing is downloaded."""
+
+    def __init__(self, keys: ModelSettings) -> None:
+        try:
+            import transformers
+            from huggingface_hub import try_to_load_from_cache
+        except ImportError as error:
+            raise ConfigError(f"fsdp2 needs transformers ({error}); run: pip install 'megatron-npu[hf]'") from None
+        self.keys, self._models, name = keys, transformers.AutoModelForCausalLM, keys.model_name_or_path
+        try:
+            found = os.path.join(name, CONFIG) if os.path.exists(name) else try_to_load_from_cache(name, CONFIG)
+        except ValueError:  # not the name of a repository
+            found = None
+        if not isinstance(found, str) or not os.path.isfile(found):
+            raise ConfigError(
+                f"model.model_name_or_path is {name}, which is neither a folder with a {CONFIG} nor in the Hugging "
+                f"Face cache; fix the path, or run: hf download {name}"
+            )
+        self.folder = Path(found).parent
+        try:
+            self.config = transformers.AutoConfig.from_pretrained(self.folder, trust_remote_code=keys.trust_remote_code)
+        except Exception as error:  # a config's checks raise errors of many kinds
+            hint = "set model.trust_remote_code" if "trust_remote_code" in str(error) else "correct the file"
+            raise ConfigError(f"transformers cannot read {found}: {_one_line(error)}; {hint}") from None
+        if getattr(self.config, "quantization_config", None):
+            raise ConfigError(f"{found} describes quantised weights, which cannot be trained; use a bf16 copy")
+
+    def tokenizer(self, is_needed: bool) -> HuggingFaceTokenizer | None:
+        if not (is_needed or self.keys.tokenizer_name_or_path or has_tokenizer(self.folder)):
+            return None
+        return HuggingFaceTokenizer(self.keys.tokenizer_name_or_path or str(self.folder), self.keys.trust_remote_code)
+
+    def on_meta(self) -> Any:
+        try:
+            with torch.device("meta"):
+                return self._models.from_config(
+                    copy.deepcopy(self.config), dtype=torch.float32, trust_remote_code=self.keys.trust_remote_code
+                )
+        except ValueError as error:
+            raise ConfigError(f"{self.folder} is no causal language model: {_one_line(error)[:200]}") from None
+
+    def loaded(self) -> Any:
+        from transformers import logging
+
+        logging.disable_progress_bar()  # or each rank would draw one
+        try:
+            model, report = self._models.from_pretrained(
+                self.folder,
+                dtype=torch.float32,
+                trust_remote_code=self.keys.trust_remote_code,
+                output_loading_info=True,
+            )
+        except Exception as error:  # a damaged file can raise almost anything
+            raise CheckpointError(
+                f"transformers cannot load {self.folder}: {_one_line(error)[:400]}; download the weights again, or "
+                "set model.train_from_scratch"
+            ) from None
+        if missing := sorted(report["missing_keys"]):
+            raise CheckpointError(f"{self.folder} lacks {len(missing)} weights, such as {missing[0]}; copy it again")
+        return model
+
+
+def engine_config(settings: Settings) -> ParallelEngineConfig:
+    model, parallel = settings.model, settings.parallel
+    config = ParallelEngineConfig(
+        fully_shard_parallel_size=parallel.fsdp_size,
+        fsdp_plan=FSDPPlanConfig(
+            ignored_modules=parallel.ignored_modules,
+            apply_modules={pattern: {} for pattern in parallel.fsdp_modules} if parallel.fsdp_modules else None,
+            param_dtype=parallel.param_dtype,
+            reduce_dtype=parallel.reduce_dtype,
+            num_to_forward_prefetch=parallel.num_to_forward_prefetch,
+            num_to_backward_prefetch=parallel.num_to_backward_prefetch,
+            reshard_after_forward=parallel.reshard_after_forward,
+        ),
+        tensor_parallel_size=parallel.tp_size,
+        tp_plan=TPPlanConfig(colwise_parallel=parallel.tp_colwise, rowwise_parallel=parallel.tp_rowwise),
+        context_parallel_size=parallel.cp_size,
+        context_parallel_type=parallel.cp_type,
+        expert_parallel_size=parallel.ep_size,
+        expert_fully_shard_parallel_size=parallel.ep_fsdp_size,
+        ep_plan=EPPlanConfig(
+            apply_modules=parallel.ep_modules,
+            dispatcher=parallel.ep_dispatcher,
+            apply_efsdp_modules=parallel.ep_fsdp_modules,
+        ),
+        recompute=parallel.recompute,
+        recompute_plan=parallel.recompute_modules or [],
+        quantization_plan=QuantizeConfig(
+            quant_format=model.quant_format,
+            quant_recipe=model.quant_recipe,
+            block_size=model.quant_block_size,
+            quant_apply_modules=model.quant_apply_modules,
+            quant_ignored_modules=model.quant_ignored_modules,
+            converters=model.converters,
+        ),
+    )
+    raise_config_problems(quantization_problems(config.quantization_plan) if model.quant_recipe else ())
+    return config
+
+
+def build_engine(config: ParallelEngineConfig, pretrained: Pretrained, seed: int) -> ParallelEngine:
+    """New weights are always drawn on `meta`, so that the key for it cannot change them."""
+    keys = pretrained.keys
+    torch.manual_seed(seed)
+    is_meta = keys.train_from_scratch or keys.init_model_with_meta_device
+    with fail_together():
+        model = pretrained.on_meta() if is_meta else pretrained.loaded()
+    weights = str(pretrained.folder) if is_meta and not keys.train_from_scratch else None
+    return ParallelEngine(config, model, "meta" if is_meta else "cpu", weights).train()

@@ -1,0 +1,171 @@
+"""A run: its engine, optimizer, data and progress, and one step of training."""
+
+import dataclasses
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from megatron_npu.core import collectives, device
+from megatron_npu.core.agreement import fail_together
+from megatron_npu.core.optimizer.adamw import AdamW
+from megatron_npu.core.optimizer_param_scheduler import OptimizerParamScheduler
+from megatron_npu.core.rng import derive_seed
+from megatron_npu.errors import ConfigError, DivergenceError
+from megatron_npu.training.fsdp2.data import NO_LOSS, build_samples, collate, find_source
+from megatron_npu.training.fsdp2.model import Pretrained, build_engine, engine_config
+from megatron_npu.training.fsdp2.settings import Settings
+
+
+@dataclasses.dataclass
+class Progress:
+    iteration: int = 0
+    consumed_train_samples: int = 0
+
+
+@dataclasses.dataclass(frozen=True)
+class StepResult:
+    losses: dict[str, float]
+    grad_norm: float
+    learning_rate: float
+    tokens: float
+
+
+class Run:
+    def __init__(self, settings: Settings) -> None:
+        self.settings, self.progress = settings, Progress()
+        training, config = settings.training, engine_config(settings)
+        self.global_batch = (
+            training.per_device_train_batch_size * training.gradient_accumulation_steps * self._data_size()
+        )
+        # The data comes first: its mistakes are the commonest, and a large model takes minutes to build.
+        with fail_together():
+            self.source, self.pretrained = find_source(settings), Pretrained(settings.model)
+            self.tokenizer = self.pretrained.tokenizer(is_needed=bool(self.source.files))
+        text = self.pretrained.config.get_text_config()
+        self._has_router_loss = bool(getattr(text, "output_router_logits", False))
+        self._router_coefficient = getattr(text, "router_aux_loss_coef", 0.0)
+        self._is_packed = bool(settings.data.packing) and not self.source.is_joined
+        if self._is_packed and self._has_router_loss:
+            raise ConfigError(
+                "with data.packing, the router's loss would count padding; turn it off, or set output_router_logits "
+                "to false in config.json"
+            )
+        self.samples = build_samples(settings, self.source, self.tokenizer, text.vocab_size, self.global_batch)
+        self.total_steps = training.max_steps if training.max_steps > 0 else self._steps_of_epochs()
+        self.engine = build_engine(config, self.pretrained, training.seed)
+        self.optimizer = self._build_optimizer()
+        self.scheduler = self._build_scheduler()
+        self.seed_dropout()
+        device.keep_freed_memory()
+
+    def _data_size(self) -> int:
+        parallel, world = self.settings.parallel, collectives.world().size
+        if world % (parallel.tp_size * parallel.cp_size):
+            raise ConfigError(
+                f"parallel.tp_size {parallel.tp_size} x parallel.cp_size {parallel.cp_size} does not divide the "
+                f"{world} ranks; change the sizes, or start more ranks with torchrun"
+            )
+        return world // (parallel.tp_size * parallel.cp_size)
+
+    def _steps_of_epochs(self) -> int:
+        training, batches = self.settings.training, self.samples.per_epoch / self.global_batch
+        steps = training.num_train_epochs * (math.floor(batches) if training.dataloader_drop_last else batches)
+        return max(math.ceil(round(steps, 6)), 1)
+
+    def _build_optimizer(self) -> AdamW:
+        training = self.settings.training
+        groups: dict[bool, list[Tensor]] = {True: [], False: []}
+        for name, param in self.engine.model.named_parameters():
+            if param.requires_grad:
+                groups[param.ndim > 1 and not name.endswith("bias")].append(param)
+        return AdamW(
+            [{"params": params, "wd_mult": float(decays)} for decays, params in groups.items()],
+            betas=(training.adam_beta1, training.adam_beta2),
+            eps=training.adam_epsilon,
+        )
+
+    def _build_scheduler(self) -> OptimizerParamScheduler:
+        """It counts steps here, so the rate is a function of the step and of the keys as they now are."""
+        training = self.settings.training
+        return OptimizerParamScheduler(
+            self.optimizer,
+            init_lr=0.0,
+            max_lr=training.lr,
+            min_lr=training.min_lr,
+            lr_warmup_steps=math.ceil(round(training.warmup_ratio * self.total_steps, 6)),
+            lr_decay_steps=self.total_steps,
+            lr_decay_style=training.lr_scheduler_type,
+            start_wd=training.weight_decay,
+            end_wd=training.weight_decay,
+            wd_incr_steps=self.total_steps,
+            wd_incr_style="constant",
+        )
+
+    def seed_dropout(self) -> None:
+        """Tensor-parallel ranks hold the same activations, and must drop the same ones."""
+        place = self.engine.data_rank, self.engine.parallel_state.get_cp_rank()
+        torch.manual_seed(derive_seed(self.settings.training.seed, self.progress.iteration, place))
+
+    def _micro_batches(self) -> list[dict[str, Tensor]]:
+        """Consecutive samples form a micro-batch, and ranks take turns, so every layout sees the same ones."""
+        size, consumed = self.settings.training.per_device_train_batch_size, self.progress.consumed_train_samples
+        firsts = range(
+            consumed + self.engine.data_rank * size, consumed + self.global_batch, self.engine.data_size * size
+        )
+        return [collate([self.samples[first + index] for index in range(size)]) for first in firsts]
+
+    def _inputs(self, batch: dict[str, Tensor]) -> dict[str, Any]:
+        names = ["input_ids", "labels"]
+        if self._is_packed:  # transformers keeps apart the records that these mark, if there is no mask
+            names.append("position_ids")
+        elif self._has_router_loss and not batch["attention_mask"].all():
+            names.append("attention_mask")
+        inputs = {name: device.to_device(batch[name]) for name in names}
+        # With no true `labels`, a model that overlooks `shift_labels` has no loss, rather than a wrong one.
+        return {**inputs, "shift_labels": inputs["labels"], "labels": torch.full_like(inputs["labels"], NO_LOSS)}
+
+    def _sum_over_data(self, values: Tensor) -> list[float]:
+        return collectives.all_reduce(values, self.engine.data_group).wait().tolist()
+
+    def train_step(self) -> StepResult:
+        """The loss is the mean over all the tokens of the global batch that take loss."""
+        batches, engine = self._micro_batches(), self.engine
+        counts = sum(torch.stack([(each["labels"] != NO_LOSS).sum(), each["attention_mask"].sum()]) for each in batches)
+        targets, tokens = self._sum_over_data(device.to_device(torch.as_tensor(counts, dtype=torch.int32)))
+        totals = torch.zeros(2, device=device.current_device())
+        for batch in batches:
+            output = engine(**self._inputs(batch), num_items_in_batch=targets / len(batches))
+            loss, router_loss = output.loss, getattr(output, "aux_loss", None)
+            del output  # the logits
+            (loss / len(batches)).backward()
+            totals[0] += loss.detach()
+            if router_loss is not None:
+                totals[1] += router_loss.detach()
+        norm = float(engine.clip_grad_norm_(self.settings.training.max_grad_norm or math.inf))
+        whole, router = self._sum_over_data(totals / (len(batches) * engine.data_size))
+        losses = {"lm loss": whole - self._router_coefficient * router}
+        self._require_finite(losses["lm loss"], norm)
+        if self._has_router_loss:
+            losses["load_balancing_loss"] = router
+        result = StepResult(losses, norm, self.scheduler.get_lr(), tokens)
+        self.optimizer.step()
+        self.optimizer.zero_grad()
+        self.scheduler.step(1)
+        self.progress.iteration += 1
+        self.progress.consumed_train_samples += self.global_batch
+        return result
+
+    def _require_finite(self, loss: float, norm: float) -> None:
+        if self.progress.iteration == 0 and not loss > 0:
+            raise ConfigError(
+                f"the first loss is {loss}: the weights are not finite, or {type(self.engine.model).__name__}.forward "
+                "does not pass `shift_labels` and `num_items_in_batch` on to transformers' loss function"
+            )
+        for name, value in {"loss": loss, "gradient norm": norm}.items():
+            if not math.isfinite(value):
+                raise DivergenceError(
+                    f"the {name} is {value} at iteration {self.progress.iteration + 1}. That step was not applied. "
+                    "Resume from the last checkpoint with a lower training.lr or a larger training.warmup_ratio"
+                )
