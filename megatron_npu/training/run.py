@@ -11,6 +11,7 @@ import torch
 
 from megatron_npu.core import device
 from megatron_npu.core.agreement import fail_together
+from megatron_npu.core.datasets.blended_megatron_dataset_builder import built_on_every_rank
 from megatron_npu.core.datasets.index_cache import build_in_turns
 from megatron_npu.core.datasets.position import ResumedDataset, has_positions
 from megatron_npu.core.pipeline_parallel import get_forward_backward_func
@@ -52,7 +53,8 @@ class Run:
         self.args, self.forward_step_func, self.progress = args, forward_step_func, Progress()
         self.forward_backward = get_forward_backward_func()
         # The data comes first: its mistakes are the commonest, and a large model takes minutes to build.
-        self.datasets = dict(zip(SPLITS, datasets_provider(samples_needed(args)), strict=True))
+        with built_on_every_rank():
+            self.datasets = dict(zip(SPLITS, datasets_provider(samples_needed(args)), strict=True))
         self._check_training_data()
         self._iterators: dict[str, list[Iterator[Any] | None]] = {}
         self.model = build_model(model_provider, args)

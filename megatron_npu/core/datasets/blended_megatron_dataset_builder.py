@@ -1,8 +1,10 @@
 """Builds the training, validation and test datasets that a config describes."""
 
+import contextlib
+import contextvars
 import logging
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -18,6 +20,17 @@ from megatron_npu.errors import ConfigError, DataError
 logger = logging.getLogger(__name__)
 
 TopLevelDataset = BlendedDataset | MegatronDataset
+_is_built_everywhere = contextvars.ContextVar("is_built_everywhere", default=False)
+
+
+@contextlib.contextmanager
+def built_on_every_rank() -> Iterator[None]:
+    """Overrules `is_built_on_rank`, for a loop in which each rank reads its own samples."""
+    token = _is_built_everywhere.set(True)
+    try:
+        yield
+    finally:
+        _is_built_everywhere.reset(token)
 
 
 class BlendedMegatronDatasetBuilder:
@@ -41,7 +54,8 @@ class BlendedMegatronDatasetBuilder:
         """A dataset for each split, or None where it has no data or this rank builds none. All ranks must call it."""
         if not (dist.is_available() and dist.is_initialized()):
             return self._build_splits()
-        return build_in_turns(lambda: self._build_splits() if self.is_built_on_rank() else [None] * len(Split))
+        is_built = _is_built_everywhere.get() or self.is_built_on_rank()
+        return build_in_turns(lambda: self._build_splits() if is_built else [None] * len(Split))
 
     def _build_splits(self) -> list[TopLevelDataset | None]:
         self._corpora: dict[str | None, LowLevelDataset] = {}

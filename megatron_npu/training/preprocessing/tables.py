@@ -22,7 +22,10 @@ def _pyarrow(path: Path, module: str = "pyarrow") -> Any:
 
 def _columns(path: Path, names: list[str], keys: Sequence[str] | None) -> list[str]:
     if missing := [key for key in keys or () if key not in names]:
-        raise DataError(f"{path} has no column {missing[0]!r}; set --json-keys to some of {names!r:.200}")
+        raise DataError(
+            f"{path} has no column {missing[0]!r}; set --json-keys to some of {names!r:.200}, or, in a CSV file, "
+            "make the first line name the columns"
+        )
     if twice := [key for key in keys or () if names.count(key) > 1]:
         raise DataError(f"{path} has two columns named {twice[0]!r}; rename one")
     return list(keys or names)
@@ -61,7 +64,8 @@ def read_csv(lines: Iterator[str], path: Path, keys: Sequence[str] | None, field
     """The first row names the columns. The commonest of comma, tab and semicolon in it parts them."""
     blank, first = next(((number, line) for number, line in enumerate(lines) if line.strip()), (0, ""))
     delimiter = max("\t,;" if ".tsv" in path.name.lower() else ",\t;", key=first.count)
-    reader = csv.reader(itertools.chain([first], lines), delimiter=delimiter, strict=True)
+    is_spaced = f"{delimiter} " in first
+    reader = csv.reader(itertools.chain([first], lines), delimiter=delimiter, skipinitialspace=is_spaced, strict=True)
     names: list[str] = []
     while True:
         number = blank + reader.line_num + 1
@@ -74,7 +78,7 @@ def read_csv(lines: Iterator[str], path: Path, keys: Sequence[str] | None, field
             csv.field_size_limit(previous_limit)
         if fields is None:
             return
-        if len(fields) < 2 and not "".join(fields).strip():
+        if not "".join(fields).strip():
             continue
         if not names:
             _columns(path, names := [name.strip() for name in fields], keys)
