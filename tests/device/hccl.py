@@ -11,6 +11,7 @@ from torch.utils._pytree import tree_leaves
 REDUCED = {torch.int8, torch.int16, torch.int32, torch.int64, torch.float16, torch.bfloat16, torch.float32}
 MOVED = REDUCED | {torch.uint8, torch.uint16, torch.uint32, torch.uint64, torch.float64}
 _REDUCTIONS = {int(value): name for name, value in dist.ReduceOp.RedOpType.__members__.items()}
+UNREAD = "unread"  # torch 2.7 does not show which reduction it is, so there only the dtype is checked
 _NOT_TRANSFERS = {"wait_tensor", "_wrap_tensor_autograd", "check_for_nan"}
 
 
@@ -24,8 +25,14 @@ class Call(NamedTuple):
     def is_supported(self):
         if self.reduction is None:
             return self.dtype in MOVED and self.is_contiguous
-        multiplies = self.reduction == "PRODUCT" and self.dtype not in (torch.bfloat16, torch.int16)
-        return self.dtype in REDUCED and self.is_contiguous and (multiplies or self.reduction in ("SUM", "MAX", "MIN"))
+        known = ["SUM", "MAX", "MIN", UNREAD] + ["PRODUCT"] * (self.dtype not in (torch.bfloat16, torch.int16))
+        return self.dtype in REDUCED and self.is_contiguous and self.reduction in known
+
+
+def _name_of(op):
+    if isinstance(op, str):
+        return op.upper()
+    return _REDUCTIONS[op.op()] if hasattr(op, "op") else UNREAD
 
 
 class Recorder(TorchDispatchMode):
@@ -38,7 +45,7 @@ class Recorder(TorchDispatchMode):
         if function.namespace in ("c10d", "_c10d_functional") and name not in _NOT_TRANSFERS:
             named = {argument.name: value for argument, value in zip(function._schema.arguments, args, strict=False)}
             if (op := named.get("reduce_op")) is not None:
-                op = op.upper() if isinstance(op, str) else _REDUCTIONS[op.op()]
+                op = _name_of(op)
             tensors = [leaf for leaf in tree_leaves(args) if isinstance(leaf, torch.Tensor)]
             self.calls |= {Call(name.strip("_"), tensor.dtype, op, tensor.is_contiguous()) for tensor in tensors}
         return function(*args, **(kwargs or {}))

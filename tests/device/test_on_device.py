@@ -50,7 +50,7 @@ def test_ops_and_collectives(kind, ranks):
 @pytest.mark.parametrize(
     "ranks, flags",
     [
-        pytest.param(1, "--swap-optimizer --recompute-activations", id="fp32"),
+        pytest.param(1, "--swap-optimizer --use-distributed-optimizer --recompute-activations", id="fp32"),
         pytest.param(1, "--bf16", id="bf16"),
         pytest.param(2, f"--bf16 {EP} {OVERLAP} --use-distributed-optimizer --overlap-grad-reduce", id="overlap"),
         pytest.param(2, f"--bf16 {TP} --use-ascend-mc2", id="mc2"),
