@@ -1,0 +1,146 @@
+"""Modules that stand in for transformers' experts, with the same parameters, and send tokens to their owners."""
+
+import abc
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from megatron_npu.core.collectives import ALONE
+from megatron_npu.core.fsdp2.parallel_state import ParallelState
+from megatron_npu.core.fsdp2.tensors import all_rows, local, own_rows, split_parameter, with_scaled_gradient
+from megatron_npu.core.ops.grouped_matmul import GroupedProducts
+from megatron_npu.core.transformer.activation import Activation
+from megatron_npu.core.transformer.moe.exchange import ExchangePlan
+from megatron_npu.core.transformer.moe.expert_kernel import ExpertKernel, ExpertWeight
+from megatron_npu.core.transformer.moe.placement import ExpertPlacement
+from megatron_npu.core.transformer.moe.round_trip import RoundTrip
+
+_WEIGHTS = {"gate_up_proj", "down_proj"}, {"up_proj", "down_proj"}
+
+
+def is_stacked_experts(module: nn.Module) -> bool:
+    """Whether it is two stacks of matrices, with or without biases, under transformers' experts interface."""
+    names = {name for name, _ in module.named_parameters()}
+    return hasattr(module, "_apply_gate") and any(names in (w, w | {f"{n}_bias" for n in w}) for w in _WEIGHTS)
+
+
+class RoutedExperts(nn.Module, abc.ABC):
+    """With a `state`, the experts are spread over its expert meshes. Without, they are dense parameters of a layer.
+
+    Attributes that it lacks, such as `act_fn`, are those of the module that it replaces.
+    """
+
+    def __init__(self, original: nn.Module, name: str, state: ParallelState | None, dtype: torch.dtype | None) -> None:
+        super().__init__()
+        self.name, self.compute_dtype, self.is_spread = name, dtype, state is not None
+        self.owners, self.sharers = (ALONE, ALONE) if state is None else (state.group("ep"), state.group("tp"))
+        self._is_in_by_out = getattr(original, "is_transposed", False)
+        self.num_experts = len(next(original.parameters()))
+        for key, whole in list(original.named_parameters(recurse=False)):
+            delattr(original, key)
+            self.register_parameter(key, whole if state is None else split_parameter(whole, state.mesh("ep"), 0))
+        for key, child in original.named_children():
+            self.register_module(key, child)
+        self.train(original.training)
+        vars(self)["_original"] = original  # outside the tree of modules
+
+    def __getattr__(self, name: str) -> Any:
+        try:
+            return super().__getattr__(name)
+        except AttributeError:
+            if name.startswith("__") or "_original" not in vars(self):
+                raise
+            return getattr(self._original, name)
+
+    @abc.abstractmethod
+    def _run(self, tokens: Tensor, choices: Tensor, weights: Tensor) -> Tensor: ...
+
+    def forward(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
+        """[T, H], [T, K] and [T, K] give [T, H]. TP ranks have the same tokens, so each sends a share of them."""
+        tokens, choices, weights = (own_rows(x, self.sharers) for x in (hidden_states, top_k_index, top_k_weights))
+        # An expert's gradient is a sum over ep ranks, and FSDP averages it over the other W / ep. It must be a mean
+        # over W / tp. Scaling what flows through this module is cheaper than scaling the weights' gradients.
+        scale = self.sharers.size / self.owners.size
+        output = self._run(with_scaled_gradient(tokens, 1 / scale), choices, with_scaled_gradient(weights, 1 / scale))
+        if scale != 1 and output.requires_grad:
+            output.register_hook(lambda grad: grad * scale)
+        return all_rows(output, len(hidden_states), self.sharers)
+
+    def _own(self, key: str) -> Tensor:
+        parameter = local(getattr(self, key))
+        return parameter.to(self.compute_dtype or parameter.dtype)
+
+    def _weight(self, key: str) -> ExpertWeight:
+        return ExpertWeight(self._own(key), (lambda stack: stack) if self._is_in_by_out else (lambda stack: stack.mT))
+
+    @property
+    def _first(self) -> str:
+        return "gate_up_proj" if "gate_up_proj" in self._parameters else "up_proj"
+
+    @property
+    def _activate(self) -> Callable[[Tensor], Tensor]:
+        return self._original._apply_gate if self._first == "gate_up_proj" else self.act_fn
+
+    def _depart(self, tokens: Tensor, choices: Tensor, weights: Tensor, groups: int | None) -> RoundTrip:
+        shape = len(tokens), self.num_experts
+        routing_map = choices.new_zeros(shape, dtype=torch.bool).scatter_(1, choices, True)
+        probs = weights.new_zeros(shape).scatter_add(1, choices, weights)
+        placement, row_bytes = ExpertPlacement(self.owners, ALONE, self.owners), tokens.shape[1] * tokens.itemsize
+        plan = ExchangePlan(routing_map, placement, groups, row_bytes, self.name, npu_kernel=True)
+        return RoundTrip(plan, tokens, probs)
+
+
+def _is_swiglu(activate: Callable[[Tensor], Tensor], width: int) -> bool:
+    """By its values, which also show a clamp or interleaved columns."""
+    ramp = torch.linspace(-2, 3, width, dtype=torch.float32, device="cpu")
+    hidden = torch.stack([ramp, -ramp, 1e4 * ramp, -1e4 * ramp])
+    (gate, up), result = hidden.chunk(2, -1), activate(hidden)
+    return result.shape == gate.shape and torch.allclose(result, F.silu(gate) * up, rtol=1e-6, atol=1e-7)
+
+
+class ParallelExperts(RoutedExperts):
+    """Grouped matmuls, overlapped with the transfers. `products` says in which number format."""
+
+    def __init__(self, original: nn.Module, name: str, state: ParallelState | None, dtype: torch.dtype | None) -> None:
+        super().__init__(original, name, state, dtype)
+        self.products = GroupedProducts()
+        width = getattr(self, self._first).shape[2 if self._is_in_by_out else 1]
+        is_swiglu = self._first == "gate_up_proj" and _is_swiglu(self._activate, width)
+        self.activation = Activation(F.silu if is_swiglu else self._activate, gated=is_swiglu, npu_kernel=True)
+
+    def _run(self, tokens: Tensor, choices: Tensor, weights: Tensor) -> Tensor:
+        fc1, fc2 = self._weight(self._first), self._weight("down_proj")
+        trip = self._depart(tokens.to(fc1.parameter.dtype), choices, weights, None if self.owners.size > 1 else 1)
+        trip.pipeline(ExpertKernel(fc1, fc2, self.activation, products=self.products))
+        return trip.land().to(tokens.dtype)
+
+
+class BiasedExperts(RoutedExperts):
+    """One expert at a time, with no overlap: the grouped matmuls have no bias."""
+
+    def _projections(self, key: str) -> list[tuple[Tensor, Tensor]]:
+        weight = self._weight(key)
+        return list(zip(weight.matrices(weight.parameter).unbind(), self._own(f"{key}_bias").unbind(), strict=True))
+
+    def _run(self, tokens: Tensor, choices: Tensor, weights: Tensor) -> Tensor:
+        first, second = self._projections(self._first), self._projections("down_proj")
+        trip = self._depart(tokens.to(first[0][0].dtype), choices, weights, 1)
+        rows, counts, probs = trip.arrive()
+        outputs = [
+            torch.addmm(bias2, self._activate(torch.addmm(bias1, own, weight1)), weight2)
+            for own, (weight1, bias1), (weight2, bias2) in zip(rows.split(counts.tolist()), first, second, strict=True)
+        ]
+        trip.leave((torch.cat(outputs) * probs.unsqueeze(1)).to(rows.dtype))
+        return trip.land().to(tokens.dtype)
+
+
+class CustomExperts(RoutedExperts):
+    """Calls `dispatcher(ep_group, module, tokens, choices, weights)`, which needs no scale factor of its own."""
+
+    dispatcher: Callable[..., Tensor]
+
+    def _run(self, tokens: Tensor, choices: Tensor, weights: Tensor) -> Tensor:
+        return self.dispatcher(self.owners.handle, self, tokens, choices, weights)

@@ -1,0 +1,91 @@
+"""Giving a model its first values: rank 0's for one built on the CPU, and a rank's own share for one built on meta."""
+
+import itertools
+import re
+import warnings
+from collections.abc import Mapping
+from pathlib import Path
+
+import torch
+from torch import Tensor, nn
+
+from megatron_npu.core import collectives, device
+from megatron_npu.core.agreement import fail_together
+from megatron_npu.core.fsdp2.initial_values import InitialValues
+from megatron_npu.core.fsdp2.stored_weights import StoredWeights
+from megatron_npu.core.fsdp2.structure import parameter_names
+from megatron_npu.errors import CheckpointError
+
+
+@torch.no_grad()
+def copy_from_first_rank(model: nn.Module) -> None:
+    """Ranks that drew different weights would otherwise stay different for ever. One tensor at a time."""
+    for tensor in itertools.chain(model.parameters(), model.buffers()):
+        staged = tensor.detach().to(device.current_device()).contiguous()
+        tensor.copy_(collectives.broadcast(staged, collectives.world(), "the first weights").wait())
+
+
+class MetaModel:
+    """Built before the model is cut up; `materialize` comes after."""
+
+    def __init__(self, model: nn.Module, weights_path: str | Path | None) -> None:
+        self._model, self._stored = model, None
+        if weights_path is not None:
+            with fail_together():
+                self._stored = StoredWeights(Path(weights_path), getattr(model, "base_model_prefix", ""))
+        if callable(tie := getattr(model, "tie_weights", None)):
+            tie()
+        self._real_buffers = {name: b for name, b in model.named_buffers(remove_duplicate=False) if not b.is_meta}
+        for parameter, names in parameter_names(model).items():
+            dtype = torch.float32 if parameter.is_floating_point() else parameter.dtype
+            master = nn.Parameter(torch.empty(parameter.shape, dtype=dtype, device="meta"), parameter.requires_grad)
+            for owner, _, key in (name.rpartition(".") for name in names):
+                model.get_submodule(owner).register_parameter(key, master)
+        self._initial = InitialValues(model)
+
+    @torch.no_grad()
+    def materialize(self) -> None:
+        model, place = self._model, device.current_device()
+        seed = torch.tensor([torch.initial_seed() % 2**63], dtype=torch.int64, device=place)
+        first_seed = int(collectives.broadcast(seed, collectives.world(), "the seed").wait())
+        model.to_empty(device=place)
+        with fail_together():
+            by_owner: dict[str, dict[str, Tensor]] = {}
+            for name, tensor in self._read().items():
+                owner, _, key = name.rpartition(".")
+                by_owner.setdefault(owner, {})[key] = tensor
+            for owner, tensors in by_owner.items():
+                self._initial.fill(owner, tensors, first_seed)
+
+    def _read(self) -> dict[str, Tensor]:
+        """Fill what the files or the built model have a value for, and return the rest."""
+        stored, rest = self._stored, dict[str, Tensor]()
+        for parameter, names in parameter_names(self._model).items():
+            if stored is None or not stored.fill(names, parameter):
+                rest[names[0]] = parameter
+        missing = dict(rest)
+        for name, buffer in self._model.named_buffers(remove_duplicate=False):
+            if stored is not None and stored.fill([name], buffer):
+                continue
+            if name in self._real_buffers:
+                buffer.copy_(self._real_buffers[name])
+            else:
+                rest[name] = buffer
+        if stored is not None and missing:
+            self._report(stored, missing)
+        return rest
+
+    def _report(self, stored: StoredWeights, missing: Mapping[str, Tensor]) -> None:
+        """A new head may be missing. A tensor whose layer has unknown ones in the files is there by another name."""
+        if len(missing) == len(list(self._model.parameters())):
+            raise CheckpointError(f"{stored.folder} has none of the model's weights. Check weights_path and the model.")
+        for name in missing:
+            layer = re.match(r".*?\.[0-9]+\.", name)
+            prefixes = tuple(stored.spellings(layer[0])) if layer else ()
+            if unknown := sorted(key for key in stored.unread if key.startswith(prefixes)):
+                raise CheckpointError(
+                    f"{stored.folder} lacks {name}, and has {unknown[0]}, which the model lacks. Load this model with "
+                    "from_pretrained, which knows its old names, and use init_device='cpu'."
+                )
+        listed = ", ".join(itertools.islice(missing, 8)) + ", ..." * (len(missing) > 8)
+        warnings.warn(f"{stored.folder} lacks {len(missing)} parameters, which start at random: {listed}", stacklevel=2)

@@ -1,0 +1,218 @@
+"""Context parallelism for a transformers model, through its attention interface and hooks on its base model.
+
+The base model sees this rank's run of the sequence. What surrounds it sees the whole, but for the logits of a loss.
+"""
+
+import copy
+import dataclasses
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from megatron_npu.core import collectives
+from megatron_npu.core.collectives import Group
+from megatron_npu.core.context_parallel import ulysses_attention
+from megatron_npu.core.fsdp2.config import CPPlanConfig, PlanError
+from megatron_npu.core.fsdp2.parallel_state import ParallelState
+from megatron_npu.core.fsdp2.structure import text_config
+from megatron_npu.core.fsdp2.tensors import all_rows, with_length, with_scaled_gradient
+from megatron_npu.core.ops.attention import attention
+from megatron_npu.core.topology import divisibility_problems
+
+_IMPLEMENTATION = "megatron_npu_ulysses"
+_UNSUPPORTED_ARGUMENTS = {"s_aux": "sinks", "softcap": "capped scores", "position_bias": "a position bias"}
+
+
+def _refusal(what: str) -> PlanError:
+    return PlanError(f"context parallelism does not support {what}; set context_parallel_size to 1")
+
+
+class _Split:
+    """One batch's sequences, padded at the end so that each rank has an equal run. Attention gets it as a kwarg."""
+
+    def __init__(self, group: Group, positions: Tensor, padding: Tensor | None, may_be_packed: bool) -> None:
+        self.group, (self.batch, self.length) = group, positions.shape
+        self.share = -(-self.length // group.size)
+        self.attention_calls = 0
+        self._hidden_keys = None if padding is None or padding.all() else ~padding.bool()[:, None, None]
+        self._starts = F.pad(positions.diff() != 1, (1, 0), value=True)
+        self._documents = None
+        if may_be_packed and len(firsts := self._starts.flatten().nonzero().flatten()) > self.batch:
+            self._documents = firsts.diff(append=firsts.new_full((1,), positions.numel())).tolist()
+        self._windows: dict[int, Tensor] = {}
+
+    def own(self, whole: Tensor, filling: int = 0) -> Tensor:
+        """[b, s, ...] -> [b, share, ...]"""
+        run = whole[:, self.group.rank * self.share :][:, : self.share]
+        return F.pad(run, (0, 0) * (run.ndim - 2) + (0, self.share - run.shape[1]), value=filling).contiguous()
+
+    def whole(self, own: Tensor) -> Tensor:
+        """The reverse. Every rank gets the same gradient and keeps its part, so FSDP's mean must become a sum."""
+        runs = with_scaled_gradient(own, self.group.size).transpose(0, 1)
+        return all_rows(runs, self.length, self.group).transpose(0, 1).contiguous()
+
+    def visibility(self, window: int | None) -> dict[str, Any]:
+        """The arguments of `attention`. Only a window needs a square mask."""
+        if window is None or window >= self.length:
+            return {"mask": self._hidden_keys, "documents": self._documents}
+        if window not in self._windows:
+            square = self._starts.new_ones(1, 1, self.length, self.length)
+            hidden = square.triu(1) | square.tril(-window)
+            if self._documents is not None:
+                document = self._starts.cumsum(1)[:, None]
+                hidden = hidden | (document.unsqueeze(-1) != document.unsqueeze(-2))
+            self._windows[window] = hidden if self._hidden_keys is None else hidden | self._hidden_keys
+        return {"mask": self._windows[window]}
+
+
+@dataclasses.dataclass
+class _Window:
+    """Stands where the model would pass a mask, which it would make for a rank's run alone."""
+
+    size: int | None
+
+
+def _make_mask(*, local_size: int | None = None, use_vmap: bool = False, **_: Any) -> _Window:
+    if use_vmap:
+        raise _refusal("a model that adds rules of its own to the causal mask")
+    return _Window(local_size)
+
+
+def _attend(
+    module: nn.Module,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attention_mask: _Window | None,
+    dropout: float = 0.0,
+    scaling: float | None = None,
+    sequence_split: _Split | None = None,
+    **others: Any,
+) -> tuple[Tensor, None]:
+    """transformers' attention interface: [b, heads, s, d] in, and [b, s, heads, d] out."""
+    if (split := sequence_split) is None or not isinstance(attention_mask, _Window):
+        raise _refusal(f"{type(module).__name__}, which does not get the model's keyword arguments and mask")
+    if others.get("is_causal") is False or not getattr(module, "is_causal", True):
+        raise _refusal("attention that is not causal")
+    for argument, what in _UNSUPPORTED_ARGUMENTS.items():
+        if others.get(argument) is not None:
+            raise _refusal(f"attention with {what}")
+    split.attention_calls += 1
+    options = {"scale": scaling or query.shape[-1] ** -0.5, "dropout": dropout, **split.visibility(attention_mask.size)}
+
+    def attend(*inputs: Tensor) -> Tensor:
+        return with_length(attention(*(x[: split.length] for x in inputs), npu_kernel=True, **options), len(inputs[0]))
+
+    q, k, v = (x.permute(2, 0, 1, 3) for x in (query, key, value))
+    name = f"layer {getattr(module, 'layer_idx', '')}"
+    return ulysses_attention(attend, q, k, v, split.group, name, contiguous=True).transpose(0, 1).contiguous(), None
+
+
+def _unsupported_parts(model: nn.Module, config: Any) -> Iterator[str]:
+    if not hasattr(model, "set_attn_implementation") or config is not model.config:
+        yield f"{type(model).__name__}, which is not a transformers model of text alone"
+        return
+    for kind in sorted(set(getattr(config, "layer_types", None) or ()) - {"full_attention", "sliding_attention"}):
+        yield f"layers of type {kind}"
+    if getattr(config, "attn_logit_softcapping", None) or getattr(config, "attn_temperature_tuning", None):
+        yield "attention with capped or tuned scores"
+    for name, module in model.named_modules():
+        if isinstance(module, nn.Conv1d):
+            yield f"convolutions along the sequence ({name})"
+        if getattr(module, "sinks", None) is not None:
+            yield f"attention with sinks ({name})"
+        if any(kind in str(getattr(module, "rope_type", "")) for kind in ("dynamic", "longrope")):
+            yield f"rotary frequencies that depend on the length ({name})"
+
+
+class Ulysses:
+    """Sets the model up when it is built. The model gets a config of its own, as others may share the present one."""
+
+    def __init__(self, model: Any, plan: CPPlanConfig, state: ParallelState) -> None:
+        config, tp, self.group, self.plan = text_config(model), state.sizes["tp"], state.group("cp"), plan
+        if part := next(_unsupported_parts(model, config), None):
+            raise _refusal(part)
+        divisor = "context_parallel_size" + " x tensor_parallel_size" * (tp > 1)
+        for problem in divisibility_problems(
+            "num_attention_heads", config.num_attention_heads, divisor, self.group.size * tp
+        ):
+            raise PlanError(problem)
+
+        from transformers import AttentionInterface, AttentionMaskInterface
+
+        AttentionInterface.register(_IMPLEMENTATION, _attend)
+        AttentionMaskInterface.register(_IMPLEMENTATION, _make_mask)
+        private = copy.deepcopy(config)
+        for module in model.modules():
+            if vars(module).get("config") is config:
+                module.config = private
+        model.set_attn_implementation(_IMPLEMENTATION)
+        if private._attn_implementation != _IMPLEMENTATION:
+            raise _refusal(f"{type(model).__name__}, which does not use transformers' attention interface")
+
+        self._layers, self._keeps_own_logits = config.num_hidden_layers, False
+        self._split: _Split | None = None
+        model.base_model.register_forward_pre_hook(self._enter, with_kwargs=True)
+        model.base_model.register_forward_hook(self._leave, with_kwargs=True)
+        if model is not model.base_model and model.get_output_embeddings() is not None:
+            model.register_forward_pre_hook(self._note_labels, with_kwargs=True)
+            self._whole_loss, model.loss_function = model.loss_function, self._loss
+
+    def _note_labels(self, _: nn.Module, args: Any, kwargs: dict[str, Any]) -> None:
+        """Logits are the largest activation, so where they serve a loss, each rank has only its own."""
+        kept = kwargs.get("logits_to_keep", 0)
+        self._keeps_own_logits = kwargs.get("labels") is not None and isinstance(kept, int) and kept == 0
+
+    def _enter(self, _: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+        if len(args) > 1:
+            raise _refusal("a base model that is called with several positional arguments")
+        kwargs = {**kwargs, **dict(zip(["input_ids"], args, strict=False))}
+        if kwargs.get("use_cache") or any(kwargs.get(key) is not None for key in ("cache", "past_key_values")):
+            raise _refusal("a KV cache")
+        tokens = kwargs["inputs_embeds"] if kwargs.get("input_ids") is None else kwargs["input_ids"]
+        positions, padding = kwargs.get("position_ids"), kwargs.get("attention_mask")
+        if padding is not None and getattr(padding, "shape", None) != tokens.shape[:2]:
+            raise _refusal("an attention_mask that is not [batch, sequence]")
+        if self.plan.is_pack and (positions is None or padding is not None):
+            raise PlanError("cp_plan.is_pack needs position_ids that restart at each document, and no attention_mask")
+        may_be_packed = positions is not None and padding is None  # transformers' rule
+        if positions is None:
+            positions = torch.arange(tokens.shape[1], device=tokens.device)
+        positions = positions.expand(tokens.shape[:2])
+        split = self._split = _Split(self.group, positions, padding, may_be_packed)
+        cut = {
+            k: split.own(kwargs[k])
+            for k in ("input_ids", "inputs_embeds", "token_type_ids")
+            if k in kwargs and kwargs[k] is not None
+        }
+        changed = {"position_ids": split.own(positions), "attention_mask": None, "use_cache": False}
+        return (), {**kwargs, **cut, **changed, "sequence_split": split, "return_dict": True}
+
+    def _leave(self, _: nn.Module, args: Any, kwargs: dict[str, Any], output: Any) -> Any:
+        split: _Split = kwargs["sequence_split"]
+        if split.attention_calls < self._layers:
+            raise _refusal("layers that mix tokens by other means than attention")
+        if not self._keeps_own_logits:
+            output["last_hidden_state"] = split.whole(output["last_hidden_state"])
+        if output.get("hidden_states"):
+            output["hidden_states"] = tuple(x if x is None else split.whole(x) for x in output["hidden_states"])
+        if output.get("router_logits"):  # so that the model's own balancing loss is that of the whole micro-batch
+            by_sequence = torch.stack(output["router_logits"], 1).unflatten(0, (split.batch, split.share))
+            output["router_logits"] = split.whole(by_sequence).flatten(0, 1).unbind(1)
+        return output
+
+    def _loss(self, logits: Tensor, labels: Tensor, vocab_size: int, **options: Any) -> Tensor:
+        if not self._keeps_own_logits:
+            return self._whole_loss(logits, labels, vocab_size, **options)
+        assert self._split is not None
+        ignored, targets = options.get("ignore_index", -100), options.get("shift_labels")
+        targets = F.pad(labels[:, 1:], (0, 1), value=ignored) if targets is None else targets.view(labels.shape)
+        if options.get("num_items_in_batch") is None:
+            options["num_items_in_batch"] = (targets != ignored).sum().clamp(min=1)
+        own = options["shift_labels"] = self._split.own(targets, ignored)
+        part = self._whole_loss(logits, own, vocab_size, **options)
+        total = collectives.all_reduce(part.detach().reshape(1).clone(), self.group, what="the loss").wait()[0]
+        return total + self.group.size * (part - part.detach())  # FSDP averages over these ranks too
