@@ -11,7 +11,8 @@ from hypothesis import strategies as st
 from megatron_npu.core import parallel_state
 from megatron_npu.core.fusions.fused_bias_swiglu import weighted_bias_swiglu_impl
 from megatron_npu.core.ops.attention import attention
-from megatron_npu.core.ops.grouped_matmul import RowGroups, grouped_matmul
+from megatron_npu.core.ops.cases import CASES, TOLERANCES
+from megatron_npu.core.ops.grouped_matmul import RowGroups, add_weight_grad_with_torch_, grouped_matmul
 from megatron_npu.core.ops.norm import rms_norm
 from megatron_npu.core.tensor_parallel import vocab_parallel_cross_entropy
 from tests.launcher import run_on_ranks
@@ -76,6 +77,20 @@ def test_grouped_matmul(thread_count, counts, width, transposed):
     expected = torch.cat([own @ weight for own, weight in zip(rows.split(counts), weights, strict=True)])
     with threads(thread_count):
         assert_close(grouped_matmul(rows, weights, RowGroups.of(counts, rows)), expected, "the product")
+
+
+@pytest.mark.skipif(not hasattr(F, "grouped_mm"), reason="this torch has no grouped matmul")
+@given(st.lists(st.integers(0, 5), min_size=1, max_size=5).filter(any))
+def test_the_weight_gradient_that_cuda_uses(counts):
+    total, (rows, grad) = torch.randn(len(counts), 8, 8), torch.randn(2, sum(counts), 8)
+    expected = total + torch.stack([x.t() @ y for x, y in zip(rows.split(counts), grad.split(counts), strict=True)])
+    add_weight_grad_with_torch_(total, rows, grad, RowGroups.of(counts, rows))
+    assert_close(total, expected, "the sum")
+
+
+@pytest.mark.parametrize("case", CASES, ids=lambda case: case.name)
+def test_the_portable_side_of_each_case(case):
+    assert case.error("cpu", torch.float32) < TOLERANCES[torch.float32]
 
 
 def document_mask(length):
