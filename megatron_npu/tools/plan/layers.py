@@ -62,7 +62,7 @@ class LayerCosts:
         return Cost.of(self.stream if self.config.hidden_dropout else 0)
 
     def _core_attention(self, query: float, key: float, value: float, output: float, kept_inputs: float) -> Cost:
-        """The widths are those of all this rank's heads. `kept_inputs` is what they hold alive that nothing else does."""
+        """The widths are those of all this rank's heads. `kept_inputs` is what only attention holds alive."""
         config, length = self.config, self.args.seq_length
         heads, inputs = config.num_attention_heads / self.tp, self.column * (query + key + value)
         sent = (inputs + self.column * output) * others_share(self.cp)

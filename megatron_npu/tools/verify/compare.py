@@ -8,8 +8,8 @@ import numpy as np
 
 from megatron_npu.tools.verify.record import Piece, Record
 
-# Relative errors in the L2 norm. Rounding in fp32 stays some 30 times below these.
-TOLERANCES = {"initial weight": 1e-6, "figure": 1e-4, "gradient": 1e-3, "update": 5e-3, "slope": 0.03}
+# Relative errors in the L2 norm. Rounding in fp32 stays some 50 times below these.
+TOLERANCES = {"initial weight": 1e-6, "figure": 2e-5, "gradient": 2e-4, "update": 2e-3, "slope": 0.03}
 _NOISE_FLOOR = 1e-4  # of the largest tensor's size: some gradients are zero but for rounding
 
 
@@ -39,8 +39,9 @@ def assemble(pieces: Sequence[Piece]) -> dict[str, np.ndarray]:
 
 def in_backward_order(names: Sequence[str]) -> list[str]:
     """From the loss towards the embedding, so that the first tensor that differs is the nearest to the cause."""
+    backwards = names[::-1]  # the sort is stable
     depth = {name: int(match[1]) for name in names if (match := re.match(r"decoder\.layers\.(\d+)\.", name))}
-    return sorted(names[::-1], key=lambda name: (name.startswith("embedding."), -depth.get(name, np.inf)))
+    return sorted(backwards, key=lambda name: (name.startswith("embedding."), -depth.get(name, np.inf)))
 
 
 def _compare_tensors(

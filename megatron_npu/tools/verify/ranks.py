@@ -1,5 +1,6 @@
 """Runs a function on local gloo ranks, forked so that none imports torch again. A hang becomes an error."""
 
+import gc
 import importlib
 import multiprocessing
 import multiprocessing.connection
@@ -28,6 +29,7 @@ class RankFailure(Exception):
 
 def _serve(work: Callable[[], Any], rank: int, ranks: int, store: str, seconds: float, pipe: Any) -> None:
     os.dup2(sys.__stderr__.fileno() if sys.__stderr__ else 2, 1)  # what a rank prints is no part of the report
+    gc.freeze()  # or a collection would walk, and so copy, all that the parent has imported
     torch.set_num_threads(1)  # also, a forked child must not use its parent's pool of threads
     try:
         device.set_device(rank)

@@ -13,7 +13,7 @@ from megatron_npu.training.arguments import OPTION_GROUPS, topology_from_args
 from megatron_npu.training.flags import LogFlags, ScheduleFlags
 
 MOST_RANKS = 8
-STEPS = 3
+STEPS = 2  # the second starts from the gathered weights and the cleared buffers of the first
 _VOCABULARY, _EXPERTS, _EXPERT_WIDTH = 61, 8, 16  # a vocabulary that no TP divides
 _SIZES = {"hidden_size": 32, "ffn_hidden_size": 48, "num_attention_heads": 4, "seq_length": 32}
 _LATENT_SIZES = {"kv_lora_rank": 16, "qk_head_dim": 8, "qk_pos_emb_head_dim": 4, "v_head_dim": 6}

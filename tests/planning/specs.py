@@ -1,0 +1,33 @@
+"""Layers for `--spec` whose gradients are wrong on purpose."""
+
+import torch
+
+from megatron_npu.core.models.gpt.gpt_layer_specs import get_gpt_layer_local_spec
+from megatron_npu.core.transformer.norm import Norm
+
+
+class ForgetsItsPartners(Norm):
+    """Under sequence parallelism each rank sees a part of the gain's gradient, and nothing says so."""
+
+    def __init__(self, config, hidden_size, eps):
+        super().__init__(config, hidden_size, eps)
+        self.gain = torch.nn.Parameter(torch.ones(hidden_size))
+
+    def forward(self, x):
+        return super().forward(x) * self.gain
+
+
+class DoublesItsGradient(ForgetsItsPartners):
+    """On every layout alike."""
+
+    def forward(self, x):
+        return Norm.forward(self, x) * (2 * self.gain - self.gain.detach())
+
+
+def _with_norm(norm):
+    spec = get_gpt_layer_local_spec()
+    spec.submodules.pre_mlp_layernorm = norm
+    return spec
+
+
+partial, doubled = _with_norm(ForgetsItsPartners), _with_norm(DoublesItsGradient)
