@@ -57,7 +57,7 @@ def get_model_type(model: torch.nn.Module) -> Any:
     return get_attr_wrapped_model(model, "model_type")
 
 
-def unwrap_model(model: Any, module_instances: tuple[type, ...] | None = None) -> Any:
+def unwrap_model(model: Any, module_instances: Any = None) -> Any:
     """A model, or each of a list, without its wrappers: by default ours and torch's DistributedDataParallel."""
     if isinstance(model, list):
         return [unwrap_model(chunk, module_instances) for chunk in model]

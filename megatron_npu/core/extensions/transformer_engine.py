@@ -28,7 +28,7 @@ class TELayerNormColumnParallelLinear(ColumnParallelLinear):
         norm = Norm(config, input_size)
         self.layer_norm_weight, self.layer_norm_bias = norm.weight, norm.bias
 
-    def forward(self, x: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor | None]:
+    def forward(self, x: Tensor) -> tuple[Tensor, Tensor | None]:  # type: ignore[override]
         weight, bias, eps = self.layer_norm_weight, self.layer_norm_bias, self.config.layernorm_epsilon
         if bias is not None:
             normed = F.layer_norm(x, weight.shape, weight, bias, eps)
@@ -36,7 +36,7 @@ class TELayerNormColumnParallelLinear(ColumnParallelLinear):
             normed = rms_norm(x, weight, eps, npu_kernel=self.config.features.use_fused_rmsnorm)
         else:
             normed = plain_rms_norm(x, weight, eps)
-        return super().forward(normed, *args, **kwargs)
+        return super().forward(normed)
 
 
 class TEDotProductAttention(DotProductAttention):

@@ -101,7 +101,7 @@ def build_report(path: Path, since: Path | None = None, only: Iterable[str] = ()
         raise ConfigError(f"{path} has no module {' or '.join(only)}; give --only a name such as core.transformer")
     present = known & theirs.paths.keys()
     mirrored = present & ours.paths.keys()
-    report = {
+    report: dict[str, Any] = {
         "path": str(theirs.root),
         "version": _version(theirs),
         "mirrored_modules": sorted(mirrored),

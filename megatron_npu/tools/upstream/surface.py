@@ -76,7 +76,8 @@ def _value_text(module: Module, node: ast.expr) -> str:
 def _ancestors(definition: Definition, below: tuple[Definition, ...] = ()) -> tuple[list[Definition], set[str]]:
     """The class and its bases in the package, nearest first; and the names of its other bases."""
     assert isinstance(definition.node, ast.ClassDef)
-    classes, foreign = [definition], set()
+    classes = [definition]
+    foreign: set[str] = set()
     for base in definition.node.bases:
         name = dotted(base.value if isinstance(base, ast.Subscript) else base) or "?"
         found = definition.module.find(name)
@@ -103,9 +104,10 @@ def _describe_class(definition: Definition) -> Entry:
             fields |= own_fields
             signature = _signature_of_fields(fields, by_keyword=definition.name.endswith("Config"))
         for name, value in (pair for statement in statements(node.body) for pair in bound_by(statement)):
-            if isinstance(value, Function) and name in ("__init__", "__post_init__"):
+            if isinstance(value, Function) and name in ("__new__", "__init__", "__post_init__"):
                 code += _code(value) if ancestor is definition else ""
-                signature = _describe_function(module, value, skip=1).signature if name == "__init__" else signature
+                if name == "__init__" or (name == "__new__" and not (signature and signature.defaults)):
+                    signature = _describe_function(module, value, skip=1).signature
             elif name not in own_fields and (not name.startswith("_") or name in _PUBLIC_SPECIAL_METHODS):
                 members[name] = _describe_member(module, value, members)
     if "torch.autograd.Function" in foreign:  # called through `apply`, which takes no keywords
@@ -118,7 +120,9 @@ def _describe_member(module: Module, node: ast.AST, others: dict[str, Entry]) ->
         return others.get(dotted(node) or "") or Entry("value", code=ast.dump(node))
     if {"property", "cached_property"} & _decorators(node).keys():
         return Entry("value", code=_code(node))
-    return _describe_function(module, node, skip=0 if "staticmethod" in _decorators(node) else 1)
+    # Some of Megatron's static methods lack the decorator.
+    is_bound = any(first.arg in ("self", "cls") for first in [*node.args.posonlyargs, *node.args.args][:1])
+    return _describe_function(module, node, skip=int(is_bound and "staticmethod" not in _decorators(node)))
 
 
 def _set_on_self(node: ast.ClassDef) -> Iterator[str]:
@@ -147,7 +151,7 @@ def _fields(module: Module, node: ast.ClassDef) -> Iterator[tuple[str, tuple[str
 
 
 def _field_default(module: Module, value: ast.expr | None) -> str | None:
-    if isinstance(value, ast.Call) and _last_name(value.func) == "option" and value.args:
+    if isinstance(value, ast.Call) and _last_name(value.func) in ("option", "unbuilt") and value.args:
         value = None if _last_name(value.args[0]) == "REQUIRED" else value.args[0]
     elif isinstance(value, ast.Call) and _last_name(value.func) == "field":
         factory, value = _keywords(value).get("default_factory"), _keywords(value).get("default")
