@@ -200,13 +200,18 @@ def _derive(args: argparse.Namespace) -> None:
 
 
 def _substitutions(args: argparse.Namespace) -> Iterator[str]:
-    """Where another way leads to the result that a flag asks for."""
+    """Where a flag does not do quite what it does elsewhere."""
     if args.schedules_method:
         yield f"--schedules-method {args.schedules_method} runs as 1F1B, with equal results and a larger bubble"
     if args.save and args.ckpt_format != "torch_dist":
         yield f"--ckpt-format {args.ckpt_format} is read, but --save gets torch_dist, which loads on any layout"
     if args.attention_mask_type == "general":
         yield "--attention-mask-type general masks the same tokens as causal, so no square mask is built"
+    if args.reset_position_ids and args.position_embedding_type == "rope" and not args.reset_attention_mask:
+        yield (
+            "--reset-position-ids does not restart RoPE's angles, as in Megatron and unlike in MindSpeed-LLM; "
+            "with --reset-attention-mask the two agree"
+        )
     if args.manual_gc_interval and not args.manual_gc:
         yield "--manual-gc-interval does nothing without --manual-gc"
 

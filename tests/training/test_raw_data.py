@@ -45,6 +45,12 @@ def test_a_blend_of_raw_data_trains_as_its_pairs_do_and_is_tokenized_once(tmp_pa
     assert tokenizings("--vocab-size 70") == 2
 
 
+def test_what_training_leaves_beside_a_file_is_no_part_of_its_folder(tmp_path):
+    flags = f"{BASE} --train-iters 1 --split 1 --data-path"
+    expected = figures(pretrain_on(1, f"{flags} {write_raw(tmp_path / 'in' / 'a.jsonl')}"))
+    assert figures(pretrain_on(1, f"{flags} {tmp_path / 'in'}")) == expected
+
+
 def test_a_bad_record_stops_every_rank_and_leaves_nothing(tmp_path):
     (path := tmp_path / "a.jsonl").write_text('{"text": "1"}\n{"text": 2}\n')
     assert "a.jsonl, line 2" in refusal_on(2, f"{BASE} --split 1 --data-path {path}")

@@ -199,6 +199,17 @@ class MockGPTDataset(GPTDataset):
     A sample depends only on the seed, the split and its number, and not on how many were asked for.
     """
 
+    def __init__(
+        self,
+        dataset: Any,
+        dataset_path: str | None,
+        indices: np.ndarray,
+        num_samples: int | None,
+        index_split: Split,
+        config: GPTDatasetConfig,
+    ) -> None:
+        super().__init__(dataset, dataset_path, indices, num_samples, index_split, config)
+
     @staticmethod
     def build_low_level_dataset(dataset_path: str | None, config: GPTDatasetConfig) -> LowLevelDataset:
         return range(_MOCK_EPOCH)

@@ -15,8 +15,8 @@ logger = logging.getLogger(__name__)
 JSON, TEXT, CSV = (".jsonl", ".json", ".ndjson"), (".txt", ".text"), (".csv", ".tsv")
 PARQUET, ARROW = (".parquet",), (".arrow", ".feather")
 FORMATS = "JSON lines, a JSON array, plain text (.txt) or CSV, in UTF-8, or parquet or arrow; gzipped or not"
-# What Hugging Face's `datasets` keeps beside the data.
-_BOOKKEEPING = re.compile(r"(dataset_(info|infos|dict)|state)\.json|cache-.*\.arrow")
+# What Hugging Face's `datasets` and our index cache keep beside the data.
+_BOOKKEEPING = re.compile(r"(dataset_(info|infos|dict)|state)\.json|cache-.*\.arrow|\w{32}-.*-description\.json")
 
 
 def extension_of(path: Path) -> str:

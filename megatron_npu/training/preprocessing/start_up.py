@@ -30,8 +30,10 @@ _ROLL_CALL_SECONDS = 0.5
 
 
 def is_raw(path: str) -> bool:
-    is_indexed = os.path.exists(get_idx_path(path)) or path.endswith((".bin", ".idx"))
-    return os.path.exists(path) and not is_indexed
+    """A prefix may name a folder too, that of its index cache."""
+    if path.endswith((".bin", ".idx")) or os.path.exists(get_idx_path(path)) or os.path.exists(get_bin_path(path)):
+        return False
+    return os.path.exists(path) and [each.name for each in Path(path).glob("*")] != ["cache"]
 
 
 def with_indexed_data(args: argparse.Namespace, tokenizer: MegatronTokenizer) -> argparse.Namespace:
