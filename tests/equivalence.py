@@ -5,7 +5,7 @@ import functools
 import pytest
 import torch
 
-from megatron_npu.core import parallel_state
+from megatron_npu.core import collectives, parallel_state
 from megatron_npu.core.distributed import DistributedDataParallel, DistributedDataParallelConfig, finalize_model_grads
 from megatron_npu.core.optimizer import OptimizerConfig, get_megatron_optimizer
 from megatron_npu.core.packed_seq_params import PackedSeqParams
@@ -112,9 +112,10 @@ def check_training(
     use_layout(config)
     modules = build_chunks(lambda: tiny_gpt(config, **(model_options or {})))
     weights = randomize(modules)
+    is_sharded = (ddp_options or {}).get("use_distributed_optimizer", False)
     ddp_config = DistributedDataParallelConfig(**(ddp_options or {}))
     model = [DistributedDataParallel(config, ddp_config, module) for module in modules]
-    optimizer = get_megatron_optimizer(OptimizerConfig(**ADAM), model)
+    optimizer = get_megatron_optimizer(OptimizerConfig(**ADAM, use_distributed_optimizer=is_sharded), model)
     trained, plain_optimizer = reference_optimizer(weights)
     data = parallel_state.get_group("dp")
 
@@ -135,6 +136,9 @@ def check_training(
             micro_batch_size=MICRO_BATCH,
         )
         tolerance = 1e-5 * 10**step  # the weights have drifted by their own rounding
+        for chunk in model if is_sharded else ():  # each rank has only its own share of the gradients
+            for bucket in (bucket for bucket in chunk.buckets if bucket.is_sharded):
+                bucket.grads.copy_(collectives.all_gather(bucket.grads[bucket.owned].clone(), bucket.group).wait())
         checked = sum(assert_shards_equal(module, grads_of(weights), main_grad, tolerance) for module in modules)
         assert checked >= sum(len(list(module.parameters())) for module in modules)
         lm_loss = {"lm loss": logged.pop("lm loss")}

@@ -3,16 +3,23 @@
 import torch
 from torch import Tensor
 
+from megatron_npu.core.inference.base_context import BaseInferenceContext
 from megatron_npu.errors import ConfigError
 
 
-class InferenceParams:
+class InferenceParams(BaseInferenceContext):
     """Pass it to the model as `inference_context`, and add the tokens' length to `sequence_len_offset` afterwards."""
 
     def __init__(self, max_batch_size: int, max_sequence_length: int) -> None:
         self.max_batch_size, self.max_sequence_length = max_batch_size, max_sequence_length
         self.sequence_len_offset = 0
         self.key_value_memory_dict: dict[int, list[Tensor]] = {}
+
+    def is_static_batching(self) -> bool:
+        return True
+
+    def reset(self) -> None:
+        self.sequence_len_offset = 0
 
     @torch.no_grad()
     def extend(self, layer_number: int, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:

@@ -20,6 +20,7 @@ from megatron_npu.core.utils import get_batch_on_this_cp_rank
 from megatron_npu.training.arguments import core_transformer_config_from_args
 from megatron_npu.training.global_vars import get_args, get_tokenizer
 from megatron_npu.training.layer_spec import custom_layer_spec
+from megatron_npu.training.preprocessing.start_up import with_indexed_data
 from megatron_npu.training.rope_flags import rope_scaling_from_args, with_one_rope_spelling
 
 
@@ -49,7 +50,7 @@ def build_gpt(
 
 def datasets_provider(sample_counts: Sequence[int]) -> list[Any]:
     """The training, validation and test datasets; None for one that has no data."""
-    args = get_args()
+    args = with_indexed_data(get_args(), get_tokenizer())
     per_split = [
         get_blend_from_list(paths) for paths in (args.train_data_path, args.valid_data_path, args.test_data_path)
     ]

@@ -13,12 +13,13 @@ _IS_LATENT = {"qwen3_spec": False, "deepseek_spec": True}  # MindSpeed-LLM's spe
 
 def names_custom_spec(args: argparse.Namespace) -> bool:
     """Without importing it."""
-    return bool(spec := getattr(args, "spec", None)) and not spec[0].startswith(_MINDSPEED)
+    words = getattr(args, "spec", None) or ()
+    return len(words) == 2 and not words[0].startswith(_MINDSPEED)
 
 
 def custom_layer_spec(args: argparse.Namespace) -> ModuleSpec | TransformerBlockSubmodules | None:
     """None if the layers are the standard ones."""
-    if not (words := getattr(args, "spec", None)):
+    if not (words := getattr(args, "spec", None)) or list(words) == ["local"]:
         return None
     typed = f"--spec {' '.join(words)}"
     if len(words) != 2:

@@ -13,7 +13,7 @@ from megatron_npu.core.transformer.rotary_embedding import yarn_gain
 from megatron_npu.core.transformer.transformer_config import LatentOptions, MLATransformerConfig, TransformerConfig
 from megatron_npu.errors import ConfigError, raise_config_problems
 from megatron_npu.options import flags_of, from_flags, option, options_of
-from megatron_npu.training.layer_spec import custom_layer_spec
+from megatron_npu.training.layer_spec import custom_layer_spec, names_custom_spec
 from megatron_npu.training.rope_flags import RopeFlags, check_rope, with_one_rope_spelling
 
 
@@ -105,7 +105,9 @@ def check_model(args: argparse.Namespace) -> None:
 
 def _check_layers(args: argparse.Namespace) -> None:
     args.notices += _unused_flags(args)
-    if custom_layer_spec(args) and args.num_moe_experts and (args.moe_layer_freq != 1 or args.first_k_dense_replace):
+    if not names_custom_spec(args):  # a user's module is imported later, once it can call get_args()
+        custom_layer_spec(args)
+    elif args.num_moe_experts and (args.moe_layer_freq != 1 or args.first_k_dense_replace):
         raise ConfigError("--spec gives one kind of layer for all; drop --moe-layer-freq and --first-k-dense-replace")
     if args.mtp_num_layers and args.position_embedding_type == "learned_absolute":
         raise ConfigError("--mtp-num-layers cannot be combined with learned positions; set --position-embedding-type")

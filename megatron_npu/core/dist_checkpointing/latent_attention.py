@@ -1,4 +1,4 @@
-"""Finds latent attention's matrices in rank files, where Megatron and MindSpeed-LLM each cut and name them their way."""
+"""Finds latent attention's matrices in rank files, where Megatron and MindSpeed-LLM cut and name them differently."""
 
 import argparse
 import re
@@ -28,8 +28,8 @@ class _Run(NamedTuple):
 
 
 def _runs(module: str, args: argparse.Namespace) -> list[_Run]:
-    def size(name: str, *older: str) -> int:
-        return next((value for key in (name, *older) if (value := getattr(args, key, None))), 0)
+    def size(name: str) -> int:
+        return getattr(args, name, None) or 0
 
     def whole(name: str, rows: int) -> _Run:
         return _Run(name, rows, 0, rows)
@@ -38,7 +38,7 @@ def _runs(module: str, args: argparse.Namespace) -> list[_Run]:
         return [_Run(name, heads * width, head * width + first, rows) for head in range(heads)]
 
     heads, q_rank, value = size("num_attention_heads"), size("q_lora_rank"), size("v_head_dim")
-    plain, rotary = size("qk_nope_head_dim", "qk_head_dim"), size("qk_rope_head_dim", "qk_pos_emb_head_dim")
+    plain, rotary = size("qk_head_dim"), size("qk_pos_emb_head_dim")
     query = whole("linear_q_down_proj", q_rank) if q_rank else whole("linear_q_proj", heads * (plain + rotary))
     latent = whole("linear_kv_down_proj", size("kv_lora_rank") + rotary)
     return {
@@ -64,7 +64,7 @@ def parts(name: str, tensor: Tensor, tensor_rank: int, args: argparse.Namespace)
     if rows not in (len(tensor), len(tensor) * ranks):
         raise CheckpointError(
             f"'{name}' has {len(tensor)} rows on each of {ranks} TP ranks, but the stored flags of latent attention "
-            f"make {rows}. Convert that checkpoint to a Hugging Face folder with the tools that wrote it, and load that."
+            f"make {rows}. Convert it to a Hugging Face folder with the tools that wrote it, and load that."
         )
     found, start = [], 0 if rows == len(tensor) else -tensor_rank * len(tensor)  # of each run, within `tensor`
     for run in runs:

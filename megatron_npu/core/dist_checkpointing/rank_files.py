@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from megatron_npu.core.dist_checkpointing import pickles, ranks, upstream
+from megatron_npu.core.dist_checkpointing import latent_attention, pickles, ranks, upstream
 from megatron_npu.core.dist_checkpointing.boxes import Index
 from megatron_npu.core.dist_checkpointing.directory import RANK_FILE, damaged
 from megatron_npu.core.dist_checkpointing.storage import EntryId, StoredTensor
@@ -127,7 +127,11 @@ class RankFiles:
         }
 
     def _add(self, name: str, tensor: Tensor, place: _Place) -> None:
-        if match := _LEGACY_GROUPED.fullmatch(name):
+        is_latent = self._flag("multi_latent_attention")
+        if is_latent and (parts := latent_attention.parts(name, tensor, place.tensor, self._args)):
+            for key, shape, offset, part in parts:
+                self._add_chunk(key, shape, offset, part)
+        elif match := _LEGACY_GROUPED.fullmatch(name):
             # The stored shapes mislead: the memory is [experts, in, out].
             _, count = self._own_experts(place)
             shape = (count, tensor.shape[0], -1) if match[2] == "1" else (count, -1, tensor.shape[1])
@@ -163,13 +167,16 @@ class RankFiles:
                 (tuple((half * size + rank) * part.shape[axis] * (d == axis) for d in range(part.dim())), part)
                 for half, part in enumerate(tensor.chunk(2 if is_gated else 1, axis))
             ]
-        stored = self.tensors.setdefault(name, StoredTensor((*of, *shape), tensor.dtype, []))
-        if stored.shape != (*of, *shape):
-            raise damaged(self.path, f"its files disagree on the shape of '{name}'")
         for offset, part in pieces:
-            if (entry := (name, (*at, *offset))) not in self._chunks:  # else a replica
-                self._chunks[entry] = part[(None,) * len(at)]
-                stored.chunks.append((entry[1], tuple(self._chunks[entry].shape)))
+            self._add_chunk(name, (*of, *shape), (*at, *offset), part[(None,) * len(at)])
+
+    def _add_chunk(self, name: str, shape: Index, offset: Index, chunk: Tensor) -> None:
+        stored = self.tensors.setdefault(name, StoredTensor(shape, chunk.dtype, []))
+        if stored.shape != shape:
+            raise damaged(self.path, f"its files disagree on the shape of '{name}'")
+        if (name, offset) not in self._chunks:  # else a replica
+            self._chunks[name, offset] = chunk
+            stored.chunks.append((offset, tuple(chunk.shape)))
 
 
 def _open(file: Path) -> dict[str, Any]:

@@ -97,13 +97,15 @@ class MTPLossLoggingHelper:
 
     @staticmethod
     def track_mtp_metrics(
-        loss_scale: float,
         iteration: int,
         writer: Any,
         wandb_writer: Any = None,
         total_loss_dict: dict[str, Any] | None = None,
+        loss_scale: float | None = None,
     ) -> None:
-        """Report the sums times `loss_scale`, usually one over the micro-batches, and start afresh."""
+        """Report the means over the micro-batches, or else their sums times `loss_scale`, and start afresh."""
+        if loss_scale is None:
+            loss_scale = 1 / (MTPLossLoggingHelper.tracker.get("passes") or 1)
         MTPLossLoggingHelper.reduce_loss_in_tracker()
         for depth, total in enumerate(MTPLossLoggingHelper.tracker.get("values", ()), 1):
             name, loss = f"mtp_{depth} loss", total * loss_scale
@@ -120,8 +122,8 @@ def collect_mtp_losses(config: TransformerConfig) -> dict[str, float]:
     """Each depth's mean over the micro-batches since the last call. Every rank must call this."""
     losses: dict[str, Tensor] = {}
     is_last = parallel_state.is_pipeline_last_stage(ignore_virtual=True)
-    if config.mtp_num_layers and is_last and (passes := MTPLossLoggingHelper.tracker.get("passes")):
-        MTPLossLoggingHelper.track_mtp_metrics(1 / passes, 0, None, total_loss_dict=losses)
+    if config.mtp_num_layers and is_last and MTPLossLoggingHelper.tracker.get("passes"):
+        MTPLossLoggingHelper.track_mtp_metrics(0, None, total_loss_dict=losses)
     return {name: loss.item() for name, loss in losses.items()}
 
 

@@ -19,7 +19,7 @@ from megatron_npu.errors import ConfigError
 
 @dataclasses.dataclass
 class TransformerBlockSubmodules:
-    layer_specs: list[ModuleSpec]
+    layer_specs: list[ModuleSpec] = dataclasses.field(default_factory=list)
     layer_norm: Any = None
 
 

@@ -118,7 +118,8 @@ class TransformerConfig(ModelParallelConfig, UnbuiltFields, KernelHints):
     moe_router_enable_expert_bias: bool = option(False, "Balance the load by a bias on the choice of experts.")
     moe_router_bias_update_rate: float = option(1e-3, "The step of that bias.", least=0)
     moe_router_load_balancing_type: BalancingType = option(
-        "aux_loss", "Balance each micro-batch, each sequence, or nothing."
+        "aux_loss",
+        "Balance each micro-batch, each sequence, or nothing. The last two also choose from a softmax over all experts.",
     )
     moe_aux_loss_coeff: float = option(0.0, "Weight of the balance loss.", least=0)
     moe_z_loss_coeff: float | None = option(None, "Weight of the loss that keeps router logits small.", least=0)
@@ -129,7 +130,7 @@ class TransformerConfig(ModelParallelConfig, UnbuiltFields, KernelHints):
     moe_apply_probs_on_input: bool = option(False, "Weight an expert's input instead of its activation.")
 
     # Megatron's switches between kernels of equal result. Each op here has one form.
-    attention_softmax_in_fp32: bool = option(False, "The softmax of attention is always in fp32.", inert=True)
+    attention_softmax_in_fp32: bool = option(False, "The softmax of attention is always in fp32.")
     masked_softmax_fusion: bool = option(True, "Attention is always fused.", inert=True)
     bias_dropout_fusion: bool = option(True, "Bias and dropout are separate ops.", inert=True)
     apply_rope_fusion: bool = option(True, "RoPE is always one op.", flags=["--no-rope-fusion"], inert=True)
@@ -138,6 +139,7 @@ class TransformerConfig(ModelParallelConfig, UnbuiltFields, KernelHints):
     features: FeatureConfig = dataclasses.field(default_factory=FeatureConfig)
 
     _: dataclasses.KW_ONLY
+    config_logger_dir: str = ""
     moe_router_group_score_topk: int | None = option(
         None, "Rank a group of experts by this many of its best scores. Default: top-k / group top-k.", least=1
     )

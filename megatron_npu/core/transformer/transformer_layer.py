@@ -25,6 +25,8 @@ class TransformerLayerSubmodules:
     pre_mlp_layernorm: Any = IdentityOp
     mlp: Any = None
     mlp_bda: Any = get_bias_dropout_add
+    # Not read: checkpoints keep the modules' own names.
+    sharded_state_dict_keys_map: dict[str, str] = dataclasses.field(default_factory=dict)
 
 
 class TransformerLayer(MegatronModule):

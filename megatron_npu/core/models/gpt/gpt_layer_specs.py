@@ -70,8 +70,11 @@ def get_gpt_layer_local_spec(
     fp8: str | None = None,
     moe_use_legacy_grouped_gemm: bool | None = False,
     normalization: str | None = None,
+    qk_l2_norm: bool | None = False,
 ) -> ModuleSpec:
     """One spec for every layer. As in Megatron, the kind of norm that is built is the config's."""
+    if qk_l2_norm:
+        raise ConfigError("qk_l2_norm is not supported; use qk_layernorm")
     parts = TransformerLayerSubmodules(
         input_layernorm=Norm,
         self_attention=_attention_spec(bool(qk_layernorm), bool(multi_latent_attention)),
@@ -88,26 +91,32 @@ def get_gpt_layer_with_transformer_engine_spec(
     multi_latent_attention: bool | None = False,
     fp8: str | None = None,
     moe_use_legacy_grouped_gemm: bool | None = False,
+    qk_l2_norm: bool | None = False,
 ) -> ModuleSpec:
     """Our one layer, for programs that ask for Transformer Engine's. Its norms are modules of their own."""
-    return get_gpt_layer_local_spec(num_experts, moe_grouped_gemm, qk_layernorm, multi_latent_attention, fp8)
+    return get_gpt_layer_local_spec(
+        num_experts, moe_grouped_gemm, qk_layernorm, multi_latent_attention, fp8, qk_l2_norm=qk_l2_norm
+    )
 
 
-def _layer_spec(config: TransformerConfig, index: int) -> ModuleSpec:
+def _layer_spec(config: TransformerConfig, index: int, qk_l2_norm: bool | None = False) -> ModuleSpec:
     # A no-op layer's spec is never built, but MTP takes the stage's last one for the kind of the model's last layer.
     experts = (
         config.num_moe_experts if config.is_moe_layer(config.num_layers if config.is_noop(index) else index) else None
     )
     return get_gpt_layer_local_spec(
-        experts, config.moe_grouped_gemm, config.qk_layernorm, config.multi_latent_attention
+        experts, config.moe_grouped_gemm, config.qk_layernorm, config.multi_latent_attention, qk_l2_norm=qk_l2_norm
     )
 
 
 def get_gpt_decoder_block_spec(
-    config: TransformerConfig, use_transformer_engine: bool = False, normalization: str | None = None
+    config: TransformerConfig,
+    use_transformer_engine: bool = False,
+    normalization: str | None = None,
+    qk_l2_norm: bool | None = False,
 ) -> TransformerBlockSubmodules:
     """This stage's layers, each dense or MoE as `moe_layer_freq` and `first_k_dense_replace` say."""
-    return TransformerBlockSubmodules([_layer_spec(config, index) for index in stage_layers(config)], Norm)
+    return TransformerBlockSubmodules([_layer_spec(config, index, qk_l2_norm) for index in stage_layers(config)], Norm)
 
 
 def get_gpt_mtp_block_spec(

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from megatron_npu.core import collectives
+from megatron_npu.core.config_logger import has_config_logger_enabled, log_config_to_disk
 from megatron_npu.core.context_parallel import in_order, own_positions
 from megatron_npu.core.enums import ModelType
 from megatron_npu.core.inference_params import InferenceParams
@@ -63,6 +64,8 @@ class GPTModel(MegatronModule):
         mtp_block_spec: ModuleSpec | MultiTokenPredictionBlockSubmodules | None = None,
     ) -> None:
         super().__init__(config)
+        if has_config_logger_enabled(config):
+            log_config_to_disk(config, locals())
         if fp16_lm_cross_entropy:
             raise ConfigError("fp16_lm_cross_entropy is not supported; leave it off")
         if config.mtp_num_layers and position_embedding_type == "learned_absolute":
@@ -214,6 +217,8 @@ class GPTModel(MegatronModule):
         weight = layer.weight if tied is None else tied
         if weight is None or not (features.fuses_ops and self._has_standard_head()):
             logits, _ = layer(hidden_states, weight=tied, runtime_gather_output=False)
+            if self._overrides_loss():  # with Megatron's signature, and perhaps a further use for the logits
+                return self.compute_language_model_loss(labels, logits)
             return self.compute_language_model_loss(labels, logits, overwrite_logits=True)
         losses = output_loss(
             hidden_states,
@@ -227,6 +232,9 @@ class GPTModel(MegatronModule):
         )
         return losses.t().contiguous()
 
+    def _overrides_loss(self) -> bool:
+        return getattr(self.compute_language_model_loss, "__func__", None) is not GPTModel.compute_language_model_loss
+
     def _has_standard_head(self) -> bool:
         """Whether nothing of a user's would miss the logits. Our own hooks wait for weights, as the model's have."""
         layer = self.output_layer
@@ -234,7 +242,7 @@ class GPTModel(MegatronModule):
         origins = (getattr(hook, "__module__", "") for hooks in kinds for hook in hooks.values())
         return (
             getattr(layer.forward, "__func__", None) is ColumnParallelLinear.forward
-            and getattr(self.compute_language_model_loss, "__func__", None) is GPTModel.compute_language_model_loss
+            and not self._overrides_loss()
             and layer.bias is None
             and all(origin.startswith("megatron_npu.core.distributed") for origin in origins)
         )

@@ -48,7 +48,9 @@ class LanguageModelEmbedding(MegatronModule):
         )
         self.position_embeddings = _PositionEmbedding(config, max_sequence_length) if is_learned else None
 
-    def forward(self, input_ids: Tensor, position_ids: Tensor | None) -> Tensor:
+    def forward(self, input_ids: Tensor, position_ids: Tensor | None, tokentype_ids: None = None) -> Tensor:
+        if tokentype_ids is not None:
+            raise ConfigError("token type embeddings are not supported; leave tokentype_ids at None")
         hidden = self.word_embeddings(input_ids)
         if not self.word_embeddings.reduce_scatter_embeddings:
             if self.position_embeddings is not None:
