@@ -41,7 +41,9 @@ def write_model(folder, family, **settings):
     word_tokenizer().save_pretrained(folder)
     transformers = pytest.importorskip("transformers")
     torch.manual_seed(0)
-    config = transformers.AutoConfig.for_model(family, **SIZES | FAMILIES[family] | settings, initializer_range=0.2)
+    config = transformers.AutoConfig.for_model(
+        family, **SIZES | {"initializer_range": 0.2} | FAMILIES[family] | settings
+    )
     transformers.AutoModelForCausalLM.from_config(config).save_pretrained(folder)
     return folder
 

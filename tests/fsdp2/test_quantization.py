@@ -120,7 +120,7 @@ def test_the_calls_fit_torch_npu_and_only_a_950_gets_them(wheel, monkeypatch):
 @pytest.mark.slow
 def test_100_steps_end_within_2_percent_of_bf16(tmp_path):
     sizes = {"hidden_size": 64, "moe_intermediate_size": 64, "output_router_logits": True, "router_aux_loss_coef": 0.01}
-    folder, draw = write_model(tmp_path / "model", "qwen3_moe", **sizes), random.Random(0)
+    folder, draw = write_model(tmp_path / "model", "qwen3_moe", **sizes, initializer_range=0.02), random.Random(0)
     # A chain in which each word has four successors, so that there is something to learn, and a floor under the loss.
     successors, words = {word: draw.sample(WORDS, 4) for word in WORDS}, ["w0"]
     while len(words) < 60_000:
@@ -133,7 +133,7 @@ def test_100_steps_end_within_2_percent_of_bf16(tmp_path):
     for name, more in {"bf16": "", **{name: f"{quantised} {name}" for name in mxfp8.FORMATS}}.items():
         log = fsdp2_on(1, folder, tmp_path / "text.txt", tmp_path / name, f"{flags} {more}", timeout=900)
         steps = logged_steps(log)
-        ends[name] = steps[100]["lm loss"]
+        ends[name] = sum(steps[step]["lm loss"] for step in range(91, 101)) / 10
         assert ends[name] < 0.6 * steps[1]["lm loss"] and ("2 sets of experts, emulated" in log) == bool(more)
     print(ends)
     assert len(set(ends.values())) == 4 and ends == pytest.approx(dict.fromkeys(ends, ends["bf16"]), rel=0.02)

@@ -142,7 +142,7 @@ def test_indexed_files_are_read_in_order_on_request(tmp_path, data, llama):
         ("""--data.dataset '{"file_nam": "a"}'""", "the nearest valid one is data.dataset.file_name"),
         ("--data.template qwen3", "no named templates"),
         ("--data.cutoff_len 3", "raise data.cutoff_len"),
-        ("--parallel.tp_size 4", "parallel.tp_size 4"),
+        ("--parallel.tp_size 4", "parallel.fsdp_size x parallel.tp_size"),
         ("--training.resume_from_checkpoint nowhere", "holds no checkpoint"),
         ("--model.quant_recipe mxfp8 --model.quant_format HIF8", "'HIF8', for which no block rule"),
         ("--training.lr 1e30", "That step was not applied"),
@@ -171,3 +171,10 @@ def test_the_example_trains_and_resumes(tmp_path):
 
     first, second = example(10), example(20)
     assert (list(first), list(second)) == ([10], [20]) and second[20]["lm loss"] < first[10]["lm loss"]
+
+
+@pytest.mark.slow
+def test_the_benchmark_prints_its_ratio():
+    flags = "bench fsdp2 --model tiny --rounds 1 --peer-settings grouped_mm-once"
+    status, output = launch([sys.executable, "-m", "megatron_npu", *flags.split()], 600)
+    assert status == 0 and "speed over fully_shard" in output, output

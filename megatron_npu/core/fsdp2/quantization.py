@@ -18,6 +18,7 @@ from megatron_npu.core.ops.mxfp8 import BLOCK, FORMATS, Formats, MXGroupedProduc
 from megatron_npu.errors import ConfigError, raise_config_problems
 
 LINEARS, EXPERTS = "quantize.linear.mx", "quantize.moe.mx"
+_CONVERTED: dict[str, type[nn.Module]] = {LINEARS: nn.Linear, EXPERTS: RoutedExperts}
 
 
 class _Product(torch.autograd.Function):
@@ -68,7 +69,7 @@ def quantization_problems(plan: QuantizeConfig) -> Iterator[str]:
         yield f"quant_format is {plan.quant_format!r}{why}; use one of {', '.join(FORMATS)}"
     if plan.block_size != BLOCK:
         yield f"the quantisation's block size is {plan.block_size}; MXFP8 has only {BLOCK}"
-    if unknown := [converter for converter in plan.converters or () if converter not in (LINEARS, EXPERTS)]:
+    if unknown := [converter for converter in plan.converters or () if converter not in _CONVERTED]:
         yield f"converters has {unknown[0]!r}; use {LINEARS}, {EXPERTS} or both"
     if plan.extra_args:
         yield f"extra_args has {', '.join(map(str, plan.extra_args))}, and MXFP8 takes none; leave it empty"
@@ -76,10 +77,10 @@ def quantization_problems(plan: QuantizeConfig) -> Iterator[str]:
 
 def _chosen(model: nn.Module, plan: QuantizeConfig) -> dict[str, nn.Module]:
     """The linears and experts that the plan covers."""
-    patterns, converters = plan.quant_apply_modules, plan.converters or (LINEARS, EXPERTS)
+    patterns, converters = plan.quant_apply_modules, plan.converters or _CONVERTED
     inside = matching_modules(model, patterns, "quant_apply_modules") if patterns else layers_of(model) or {"": model}
     outside = matching_modules(model, plan.quant_ignored_modules or (), "quant_ignored_modules")
-    kinds = tuple(kind for name, kind in {LINEARS: nn.Linear, EXPERTS: RoutedExperts}.items() if name in converters)
+    kinds = tuple(_CONVERTED[name] for name in converters)
     return {
         name: module
         for name, module in model.named_modules()

@@ -1,5 +1,6 @@
 """Time the FSDP2 engine with EP beside plain `fully_shard` on the same transformers model, in its fastest setting."""
 
+import contextlib
 import dataclasses
 import functools
 import importlib.util
@@ -15,7 +16,7 @@ from megatron_npu.core import device
 from megatron_npu.core.fsdp2 import FSDPPlanConfig, ParallelEngine, ParallelEngineConfig
 from megatron_npu.errors import ConfigError
 from megatron_npu.options import option
-from megatron_npu.tools.bench.measure import BenchFlags, alternate, parse_bench_flags, print_table
+from megatron_npu.tools.bench.measure import BenchFlags, Figure, alternate, parse_bench_flags, print_table
 from megatron_npu.tools.bench.peers import fastest_setting
 from megatron_npu.tools.bench.team import Team
 from megatron_npu.tools.bench.trainers import CLIP, LEARNING_RATE, WEIGHT_DECAY, RandomSamples, transformers_model
@@ -24,7 +25,7 @@ from megatron_npu.tools.bench.workloads import MODEL_HELP, Workload, workload_na
 
 @dataclasses.dataclass(frozen=True)
 class Setting:
-    """With `keeps_weights`, gathered weights last from forward to backward; with `reduces_once`, for the whole step."""
+    """With `keeps_weights`, gathered weights last until backward; with `reduces_once`, a step reduces only once."""
 
     experts: str = "grouped_mm"
     keeps_weights: bool = False
@@ -54,8 +55,8 @@ class _Trainer:
         self.optimizer = torch.optim.AdamW(model.parameters(), LEARNING_RATE, weight_decay=WEIGHT_DECAY, fused=True)
         device.keep_freed_memory()
 
-    def before_micro_batch(self, is_last: bool) -> None:
-        pass
+    def micro_batch(self, is_last: bool) -> contextlib.AbstractContextManager[Any]:
+        return contextlib.nullcontext()
 
     def clip(self) -> None:
         torch.nn.utils.clip_grad_norm_(self.model.parameters(), CLIP)
@@ -66,8 +67,8 @@ class _Trainer:
         for index in own:
             first = self.consumed + index * work.micro_batch
             ids = device.to_device(torch.stack([self.samples[first + i]["tokens"] for i in range(work.micro_batch)]))
-            self.before_micro_batch(index == own[-1])
-            (self.model(input_ids=ids, labels=ids).loss / len(own)).backward()
+            with self.micro_batch(index == own[-1]):
+                (self.model(input_ids=ids, labels=ids).loss / len(own)).backward()
         self.consumed += work.micro_batches * work.micro_batch
         self.clip()
         self.optimizer.step()
@@ -75,16 +76,18 @@ class _Trainer:
 
 
 class EngineTrainer(_Trainer):
-    """The engine with its default plans."""
-
-    def __init__(self, work: Workload, dtype: torch.dtype) -> None:
+    def __init__(self, work: Workload, dtype: torch.dtype, setting: Setting) -> None:
         torch.manual_seed(0)
+        self.setting, reshards = setting, not setting.keeps_weights
         config = ParallelEngineConfig(
             fully_shard_parallel_size=dist.get_world_size(),
             expert_parallel_size=dist.get_world_size(),
-            fsdp_plan=FSDPPlanConfig(param_dtype=dtype, reduce_dtype=torch.float32),
+            fsdp_plan=FSDPPlanConfig(param_dtype=dtype, reduce_dtype=torch.float32, reshard_after_forward=reshards),
         )
-        super().__init__(work, ParallelEngine(config, transformers_model(work, "grouped_mm")))
+        super().__init__(work, ParallelEngine(config, transformers_model(work, setting.experts)))
+
+    def micro_batch(self, is_last: bool) -> contextlib.AbstractContextManager[Any]:
+        return self.model.no_sync() if self.setting.reduces_once and not is_last else contextlib.nullcontext()
 
     def clip(self) -> None:
         self.model.clip_grad_norm_(CLIP)
@@ -100,10 +103,11 @@ class FullyShardTrainer(_Trainer):
             fully_shard(module, mesh=mesh, mp_policy=policy, reshard_after_forward=not setting.keeps_weights)
         super().__init__(work, model)
 
-    def before_micro_batch(self, is_last: bool) -> None:
+    def micro_batch(self, is_last: bool) -> contextlib.AbstractContextManager[Any]:
         if self.setting.reduces_once:
             self.model.set_requires_gradient_sync(is_last)
             self.model.set_reshard_after_backward(is_last)
+        return contextlib.nullcontext()
 
 
 def main(argv: Sequence[str]) -> None:
@@ -116,9 +120,10 @@ def main(argv: Sequence[str]) -> None:
         return Team(flags.ranks, functools.partial(FullyShardTrainer, work, flags.dtype, setting))
 
     name = fastest_setting("fully_shard", PEER_SETTINGS, flags.peer_settings, peer_team, work)
+    setting = PEER_SETTINGS[name]  # ours then keeps weights and gradients as long as the peer does
     with (
-        Team(flags.ranks, functools.partial(EngineTrainer, work, flags.dtype)) as ours,
-        peer_team(PEER_SETTINGS[name]) as peer,
+        Team(flags.ranks, functools.partial(EngineTrainer, work, flags.dtype, setting)) as ours,
+        peer_team(setting) as peer,
     ):
         timings = alternate({team: team.time for team in (ours, peer)}, flags.rounds)
     print(flags.heading(flags.ranks, ours.threads))
@@ -127,5 +132,7 @@ def main(argv: Sequence[str]) -> None:
         best, memory = timings[team].best, f"{team.peak_bytes / 2**20:.0f}"
         rows.append([side, f"{best:.3f}", timings[team].spread, f"{work.tokens_per_step / best:.0f}", memory])
     print_table(rows)
-    print(f"speed over fully_shard: {timings[peer].best / timings[ours].best:.2f}x")
+    speed = timings[peer].best / timings[ours].best
+    print(f"speed over fully_shard: {speed:.2f}x")
     print(f"peak memory over fully_shard: {ours.peak_bytes / peer.peak_bytes:.2f}x")
+    flags.record([Figure(f"FSDP2, EP={flags.ranks}: speed over plain fully_shard", speed, least=1.2)])

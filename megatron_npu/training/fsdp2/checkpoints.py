@@ -65,7 +65,7 @@ class Checkpoints:
     def __init__(self, keys: TrainingSettings) -> None:
         self.flags = _flags(keys)
         self.writer, self.origin = CheckpointWriter(self.flags, say=_say), find_origin(self.flags, _say)
-        self.latest = self.origin and self.origin.folder
+        self.latest = self.origin.folder if self.origin else None
         if self.origin is None and keys.resume_from_checkpoint:
             raise CheckpointError(
                 f"training.resume_from_checkpoint is {keys.resume_from_checkpoint}, which holds no checkpoint; fix the "

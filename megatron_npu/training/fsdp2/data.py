@@ -54,7 +54,7 @@ def _paths_and_columns(dataset: Any) -> tuple[list[str], dict[str, str]]:
     if unknown := [key for key in dataset if key not in _DATASET_KEYS]:
         raise _unknown(str(unknown[0]), "data.dataset", _DATASET_KEYS)
     names, columns = dataset.get("file_name"), dataset.get("columns") or {}
-    paths = names if isinstance(names, list) else [names]
+    paths: list[Any] = names if isinstance(names, list) else [names]
     if not paths or not all(isinstance(path, str) for path in paths):
         raise ConfigError(f"data.dataset.file_name is {names!r:.60}; give a path, or a list of them")
     if not isinstance(columns, dict) or not all(isinstance(name, str) for name in columns.values()):

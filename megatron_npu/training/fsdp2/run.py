@@ -9,6 +9,7 @@ from torch import Tensor
 
 from megatron_npu.core import collectives, device
 from megatron_npu.core.agreement import fail_together
+from megatron_npu.core.fsdp2.parallel_state import mesh_sizes
 from megatron_npu.core.optimizer.adamw import AdamW
 from megatron_npu.core.optimizer_param_scheduler import OptimizerParamScheduler
 from megatron_npu.core.rng import derive_seed
@@ -36,9 +37,8 @@ class Run:
     def __init__(self, settings: Settings) -> None:
         self.settings, self.progress = settings, Progress()
         training, config = settings.training, engine_config(settings)
-        self.global_batch = (
-            training.per_device_train_batch_size * training.gradient_accumulation_steps * self._data_size()
-        )
+        data_size = mesh_sizes(config, collectives.world().size)["dp_fsdp"]
+        self.global_batch = training.per_device_train_batch_size * training.gradient_accumulation_steps * data_size
         # The data comes first: its mistakes are the commonest, and a large model takes minutes to build.
         with fail_together():
             self.source, self.pretrained = find_source(settings), Pretrained(settings.model)
@@ -59,15 +59,6 @@ class Run:
         self.scheduler = self._build_scheduler()
         self.seed_dropout()
         device.keep_freed_memory()
-
-    def _data_size(self) -> int:
-        parallel, world = self.settings.parallel, collectives.world().size
-        if world % (parallel.tp_size * parallel.cp_size):
-            raise ConfigError(
-                f"parallel.tp_size {parallel.tp_size} x parallel.cp_size {parallel.cp_size} does not divide the "
-                f"{world} ranks; change the sizes, or start more ranks with torchrun"
-            )
-        return world // (parallel.tp_size * parallel.cp_size)
 
     def _steps_of_epochs(self) -> int:
         training, batches = self.settings.training, self.samples.per_epoch / self.global_batch

@@ -12,8 +12,8 @@ Precision = Literal["bf16", "fp32"]
 _DERIVED = "Default: derived from the model."
 ALIASES = {"model.quant_recipe_name": "model.quant_recipe", "model.quant_converters": "model.converters"}
 
-# The code that this trainer shares with `pretrain` names flags in its messages.
-_KEYS_OF_FLAGS = {
+# Messages name `pretrain`'s flags and the engine's fields, since their code is shared.
+_KEYS = {
     "--save": "training.output_dir",
     "--load": "training.resume_from_checkpoint",
     "--ckpt-step": "the step of training.resume_from_checkpoint,",
@@ -29,11 +29,24 @@ _KEYS_OF_FLAGS = {
     "--output-prefix": "training.output_dir",
     "--json-keys": "the columns of data.dataset",
     "--vocab-size": "vocabulary",
+    "fully_shard_parallel_size": "parallel.fsdp_size",
+    "tensor_parallel_size": "parallel.tp_size",
+    "context_parallel_size": "parallel.cp_size",
+    "expert_parallel_size": "parallel.ep_size",
+    "expert_fully_shard_parallel_size": "parallel.ep_fsdp_size",
+    "fsdp_plan.apply_modules": "parallel.fsdp_modules",
+    "fsdp_plan.ignored_modules": "parallel.ignored_modules",
+    "tp_plan.colwise_parallel": "parallel.tp_colwise",
+    "tp_plan.rowwise_parallel": "parallel.tp_rowwise",
+    "ep_plan.apply_modules": "parallel.ep_modules",
+    "ep_plan.apply_efsdp_modules": "parallel.ep_fsdp_modules",
+    "ep_plan.dispatcher": "parallel.ep_dispatcher",
+    "recompute_plan": "parallel.recompute_modules",
 }
 
 
 def in_key_terms(message: str) -> str:
-    return re.sub(r"--[a-z][a-z-]*", lambda flag: _KEYS_OF_FLAGS.get(flag[0], flag[0]), message)
+    return re.sub(r"--[a-z][a-z-]*|\w+(\.\w+)?", lambda word: _KEYS.get(word[0], word[0]), message)
 
 
 @dataclasses.dataclass
