@@ -25,6 +25,7 @@ from megatron_npu.training.gpt import build_gpt
 from megatron_npu.training.hugging_face import assets
 from megatron_npu.training.hugging_face.stored import StoredModel
 from megatron_npu.training.hugging_face.tensors import check_shapes
+from megatron_npu.training.layer_spec import names_custom_spec
 from megatron_npu.training.tokenizer import TokenizerConfig, build_tokenizer
 
 # What belongs to a run's layout or to training, and goes back to its default.
@@ -35,6 +36,7 @@ _TRAINING_ONLY = {
     *("use_multiparameter_pipeline_model_parallel", "pipeline_tensor_shapes", "moe_tp_extend_ep"),
     *("moe_token_dispatcher_type", "moe_shared_expert_overlap"),
     *("moe_expert_capacity_factor", "moe_pad_expert_input_to_capacity", "moe_input_jitter_eps"),
+    *("o2_gradient", "o2_optimizer", "fix_router"),
 }
 
 
@@ -49,6 +51,7 @@ class GenerateFlags:
     greedy: bool = option(False, "Always take the likeliest token.")
     seed: int = option(1234, "Seeds the draws.", least=0, most=2**63 - 1)
     ema: bool = option(False, "Use the moving average of the weights.")
+    spec: list[str] | None = option(None, "The run's own --spec, if it had one. Giving it allows that code to run.")
 
 
 def choose_token(logits: Tensor, flags: GenerateFlags, generator: torch.Generator) -> int:
@@ -90,7 +93,7 @@ def continue_tokens(
 def _build(args: argparse.Namespace, dtype: torch.dtype) -> GPTModel:
     """The model of `args` on one device. A CPU computes in float32, which is its fastest."""
     values = vars(parse_args(argv=[])) | {k: v for k, v in vars(args).items() if k not in _TRAINING_ONLY}
-    values.update(perform_initialization=False, gradient_accumulation_fusion=False)
+    values.update(perform_initialization=False, gradient_accumulation_fusion=False, mtp_num_layers=None)
     values.update(params_dtype=torch.float32 if device.device_type() == "cpu" else dtype)
     return build_gpt(argparse.Namespace(**values)).to(device.current_device()).eval()
 
@@ -101,7 +104,8 @@ def load_stored(stored: StoredModel) -> GPTModel:
     weights = [leaf for leaf in nesting.leaves(state) if isinstance(leaf, ShardedTensor | ShardedTensorFactory)]
     failure = f"{stored.folder} does not hold the standard GPT model of its flags"
     built = dict.fromkeys((leaf.key for leaf in weights), ())
-    check_shapes(dict.fromkeys(stored.weights, ()), built, failure, "Generate with the program that built the model.")
+    needed = (key for key in stored.weights if not key.startswith("mtp."))
+    check_shapes(dict.fromkeys(needed, ()), built, failure, "Generate with the program that built the model.")
     for leaf in weights:
         leaf.key = stored.name_of(leaf.key)
     dist_checkpointing.load({"model": state}, stored.folder)
@@ -110,7 +114,7 @@ def load_stored(stored: StoredModel) -> GPTModel:
 
 def load_folder(args: argparse.Namespace) -> GPTModel:
     model = _build(args, torch.bfloat16)
-    hugging_face.load_weights([model], args.load, args)
+    hugging_face.load_weights([model], args.load, argparse.Namespace(**vars(args) | {"mtp_num_layers": None}))
     return model
 
 
@@ -148,6 +152,9 @@ def main(argv: Sequence[str] | None = None) -> None:
     elif flags.ema:
         raise ConfigError("--ema is for checkpoints, since a Hugging Face folder has one set of weights; drop it")
     args = stored.args if stored else flags_of_folder(flags.load)
+    if names_custom_spec(args) and not flags.spec:  # a checkpoint must not choose code to run
+        raise ConfigError(f"this model was trained with --spec {' '.join(args.spec)}; if you trust that, give it too")
+    args.spec = flags.spec
     files = stored.files if stored else hugging_face.read_assets(flags.load)
     tokenizer = _tokenizer(args, files, typed)
     prompt = list(tokenizer.tokenize(flags.prompt))

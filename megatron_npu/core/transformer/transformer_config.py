@@ -119,7 +119,7 @@ class TransformerConfig(ModelParallelConfig, UnbuiltFields, KernelHints):
     moe_router_bias_update_rate: float = option(1e-3, "The step of that bias.", least=0)
     moe_router_load_balancing_type: BalancingType = option(
         "aux_loss",
-        "Balance each micro-batch, each sequence, or nothing. The last two also choose from a softmax over all experts.",
+        "Balance each micro-batch, each sequence, or nothing. The last two also choose from a softmax over all.",
     )
     moe_aux_loss_coeff: float = option(0.0, "Weight of the balance loss.", least=0)
     moe_z_loss_coeff: float | None = option(None, "Weight of the loss that keeps router logits small.", least=0)

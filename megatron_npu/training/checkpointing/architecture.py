@@ -9,29 +9,29 @@ import torch
 from megatron_npu.errors import raise_config_problems
 from megatron_npu.options import flags_of, options_of
 from megatron_npu.training.arguments import OPTION_GROUPS
+from megatron_npu.training.hugging_face.architecture import LATENT_OPTIONS
+from megatron_npu.training.rope_flags import SCALING_OPTIONS, rope_translations
 
 # Most of these change no tensor's shape, so that the weights would load, and compute something else.
 _ALWAYS = (
     *("num_layers", "hidden_size", "num_attention_heads", "num_query_groups", "kv_channels", "ffn_hidden_size"),
     *("normalization", "layernorm_epsilon", "qk_layernorm", "swiglu", "add_bias_linear", "add_qkv_bias"),
     *("position_embedding_type", "untie_embeddings_and_output_weights", "num_moe_experts"),
+    *("multi_latent_attention", "mtp_num_layers"),
 )
 _WITH_EXPERTS = (
     *("moe_ffn_hidden_size", "moe_router_topk", "moe_router_score_function", "moe_router_pre_softmax"),
     *("moe_router_topk_scaling_factor", "moe_router_num_groups", "moe_router_group_topk"),
-    *("moe_router_enable_expert_bias", "shared_expert_gate", "moe_apply_probs_on_input"),
+    *("moe_router_enable_expert_bias", "shared_expert_gate", "moe_apply_probs_on_input", "moe_router_group_score_topk"),
 )
 _WITH_ROPE = ("rotary_percent",)
 # Training for a longer context changes these on purpose.
 _ROPE_REACH = ("rotary_base", "rotary_seq_len_interpolation_factor", "rope_scaling_type")
-_ROPE_SCALING = ("rope_scaling_factor", "original_max_position_embeddings", "low_freq_factor", "high_freq_factor")
 # What Megatron or MindSpeed can compute, and our model cannot.
 _LACKING = (
     *("rotary_interleaved", "apply_layernorm_1p", "squared_relu", "geglu"),
     *("apply_residual_connection_post_layernorm", "window_size", "sliding_window"),
 )
-# What Megatron's --use-rope-scaling stands for.
-_LLAMA3 = {"rope_scaling_type": "llama3"} | dict(zip(_ROPE_SCALING, (8.0, 8192, 1.0, 4.0), strict=True))
 _UPSTREAM_NAMES = {"num_experts": "num_moe_experts", "norm_epsilon": "layernorm_epsilon"}
 
 
@@ -63,10 +63,20 @@ def _in_effect(args: argparse.Namespace) -> dict[str, Any]:
         values["num_query_groups"] = values.get("num_query_groups") or 1
     if values.get("use_rotary_position_embeddings"):
         values["position_embedding_type"] = "rope"
-    if values.get("use_rope_scaling") and not values.get("rope_scaling_type"):
-        values |= _LLAMA3 | {"rope_scaling_factor": values.get("rope_scaling_factor") or _LLAMA3["rope_scaling_factor"]}
-    elif "use_rope_scaling" in values:
+    values |= rope_translations(argparse.Namespace(**values))
+    if "use_rope_scaling" in values:
         values.setdefault("rope_scaling_type", None)
+    values.update({name: tuple(values[name]) for name in ("long_factor", "short_factor") if values.get(name)})
+    if values.get("multi_latent_attention"):
+        values.pop("kv_channels", None)  # unused
+        values.setdefault("mla_rope_interleave", True)
+        if epsilon := values.get("mla_norm_epsilon") or values.get("layernorm_epsilon"):
+            values["mla_norm_epsilon"] = epsilon
+    if chosen := values.get("moe_router_group_topk"):
+        counted = values.get("moe_router_group_score_topk") or values.get("moe_router_topk", 0) // chosen
+        values["moe_router_group_score_topk"] = counted
+    else:
+        values.pop("moe_router_group_score_topk", None)
     if values.get("add_bias_linear"):
         values["add_qkv_bias"] = True
     is_renormalised = values.get("norm_topk_prob") and values.get("moe_router_topk") != 1
@@ -110,9 +120,11 @@ def check_architecture(
     if stored.get("num_moe_experts") and given["num_moe_experts"]:
         fixed += _WITH_EXPERTS
         fixed = tuple(name for name in fixed if name != "ffn_hidden_size")  # unused, or else shown by the shapes
-    if given["position_embedding_type"] == "rope":
+    if is_latent := stored.get("multi_latent_attention") and given.get("multi_latent_attention"):
+        fixed += LATENT_OPTIONS
+    if is_latent or given["position_embedding_type"] == "rope":
         fixed += _WITH_ROPE
-        tunable += _ROPE_REACH + (_ROPE_SCALING if stored.get("rope_scaling_type") else ())
+        tunable += _ROPE_REACH + SCALING_OPTIONS.get(stored.get("rope_scaling_type", ""), ())
     problems = [f"{text}for {source}; give that model's flags" for text in _differences(stored, given, fixed)]
     problems += [
         f"{source} was trained with --{name.replace('_', '-')}, which is not supported, so its weights would compute "

@@ -1,24 +1,30 @@
 """From config.json to model flags, and back."""
 
 import argparse
+import contextlib
 import json
-from collections.abc import Iterator
+import warnings
+from collections.abc import Container, Iterator
 from pathlib import Path
 from typing import Any
 
-from megatron_npu.errors import ConfigError, raise_config_problems
-from megatron_npu.training.hugging_face import assets
+from megatron_npu.core.weight_files import WeightFiles
+from megatron_npu.errors import CheckpointError, ConfigError, raise_config_problems
+from megatron_npu.training.hugging_face import assets, deepseek, families, rope
 from megatron_npu.training.hugging_face.architecture import (
     ALSO_SET_BY,
-    LLAMA3_SCALING,
     Architecture,
     flag,
     with_defaults,
 )
-from megatron_npu.training.hugging_face.families import FAMILIES, Config, Family
+from megatron_npu.training.hugging_face.families import Config, Family
+from megatron_npu.training.layer_spec import names_custom_spec
 
-_LLAMA3_KEYS = dict(zip(("factor", *LLAMA3_SCALING[1:]), LLAMA3_SCALING, strict=True))
-_FRACTIONAL = ("rms_norm_eps", "rope_theta", "attention_dropout", "factor", "low_freq_factor", "high_freq_factor")
+FAMILIES = (*families.FAMILIES, *deepseek.FAMILIES)
+_FRACTIONAL = (
+    *("rms_norm_eps", "rope_theta", "attention_dropout", "routed_scaling_factor"),
+    *("factor", "low_freq_factor", "high_freq_factor"),
+)
 _SWITCHES = ("attention_bias", "mlp_bias")
 
 
@@ -27,15 +33,17 @@ class ModelConfig:
 
     def __init__(self, config: Config, source: object) -> None:
         self.config, self.source = config, source
-        families = {family.model_type: family for family in FAMILIES}
-        if (model_type := str(config.get("model_type"))) not in families:
-            raise ConfigError(f"{source} has model_type {model_type!r}; the supported ones are {', '.join(families)}")
-        self.family = families[model_type]
+        known = {family.model_type: family for family in FAMILIES}
+        if (model_type := str(config.get("model_type"))) not in known:
+            raise ConfigError(f"{source} has model_type {model_type!r}; the supported ones are {', '.join(known)}")
+        self.family = known[model_type]
+        self.fp8_block: tuple[int, int] | None = None
         self.options: dict[str, Any] = {}
         try:
-            raise_config_problems(f"{source} {problem}" for problem in self._read())
-        except (TypeError, AttributeError, ZeroDivisionError) as error:
+            problems = [f"{source} {problem}" for problem in self._read()]
+        except (TypeError, AttributeError, ZeroDivisionError, ValueError) as error:
             raise ConfigError(f"{source} has a value of the wrong kind ({error}); restore the original") from error
+        raise_config_problems(problems)
         self.architecture = Architecture.of(with_defaults(self.options))
 
     @classmethod
@@ -52,13 +60,28 @@ class ModelConfig:
         path = Path(folder) / assets.CONFIG
         return cls.parse(assets.read_file(path), path)
 
+    @property
+    def may_have_mtp(self) -> bool:
+        return deepseek.MTP_KEY in self.family.defaults
+
+    def mtp_layers_in(self, names: Container[str]) -> int:
+        """The tensors decide, since transformers declares an MTP layer and saves none."""
+        count, first = 0, self.architecture.num_layers
+        while self.may_have_mtp and f"model.layers.{first + count}.eh_proj.weight" in names:
+            count += 1
+        return count
+
     def _read(self) -> Iterator[str]:
         """Fills `options`, and yields what we cannot do."""
         family, options = self.family, self.options
-        present = {family.aliases.get(key, key): value for key, value in self.config.items() if value is not None}
-        rope = present.get("rope_scaling") or present.get("rope_parameters") or {}
+        present = {
+            family.aliases.get(key, key): value
+            for key, value in self.config.items()
+            if value is not None or key in family.nullable
+        }
+        scaling = present.get("rope_scaling") or present.get("rope_parameters") or {}
         config = family.defaults | present
-        config |= {key: rope[key] for key in ("rope_theta", "partial_rotary_factor") if key in rope}
+        config |= {key: scaling[key] for key in ("rope_theta", "partial_rotary_factor") if key in scaling}
         config.setdefault("num_key_value_heads", config.get("num_attention_heads"))
         config.setdefault("head_dim", config.get("hidden_size", 0) // config.get("num_attention_heads", 1))
         if flaws := list(_value_problems(config, family.settings)):
@@ -70,30 +93,41 @@ class ModelConfig:
                 yield f"has different values for {keys}, which is not supported"
         options.update({name: not config[key] for key, name in family.opposites.items()})
         options.update(family.fixed | options)
+        yield from family.read_more(config, options)
         if family.moe_mlp:
             pattern = [int(family.is_moe_layer(config, layer)) for layer in range(options["num_layers"])]
             options["moe_layer_freq"] = 1 if all(pattern) else pattern
             if options["moe_router_topk"] == 1 and not options.get("moe_router_pre_softmax"):
                 yield "normalises the weight of a token's only expert, which is not supported"
-        yield from self._read_rope_scaling(rope)
+        yield from self._read_rope_scaling(scaling)
         for key, value in family.required.items():
             if config.get(key, value) != value:
                 yield f"has {key} {config[key]!r}, and only {value!r} is supported"
         if family.has_window(self.config):
             yield "has an active sliding_window, which is not supported; turn it off if no sequence is longer than it"
-        if "quantization_config" in config:
-            yield "describes a quantized model; load the unquantized one"
+        match config.get("quantization_config"):
+            case {"quant_method": "fp8", "weight_block_size": [int() as rows, int() as columns]} if (
+                min(rows, columns) > 0
+            ):
+                self.fp8_block = rows, columns
+            case quantization if quantization is not None:
+                yield "describes a quantized model; load the unquantized one, or one in FP8 with a weight_block_size"
 
-    def _read_rope_scaling(self, rope: Config) -> Iterator[str]:
-        kind = rope.get("rope_type", rope.get("type", "default"))
-        keys = {"default": {}, "llama3": _LLAMA3_KEYS, "linear": {"factor": "rotary_seq_len_interpolation_factor"}}
-        if kind not in keys:
-            yield f"has RoPE scaling of type {kind!r}; the supported ones are llama3 and linear"
+    def _read_rope_scaling(self, scaling: Config) -> Iterator[str]:
+        kind = scaling.get("rope_type", scaling.get("type", "default"))
+        if kind not in rope.KEYS:
+            yield f"has RoPE scaling of type {kind!r}; the supported ones are llama3, yarn and linear"
             return
-        yield from _value_problems(rope, keys[kind])
-        self.options.update({name: rope.get(key) for key, name in keys[kind].items()})
-        if kind == "llama3":
+        if kind == "yarn":
+            scaling = {"original_max_position_embeddings": self.options["max_position_embeddings"]} | scaling
+        if flaws := list(_value_problems(scaling, rope.KEYS[kind])):
+            yield from flaws
+            return
+        self.options.update({name: scaling[key] for key, name in rope.KEYS[kind].items()})
+        if kind in ("llama3", "yarn"):
             self.options["rope_scaling_type"] = kind
+        if kind == "yarn":
+            yield from rope.read_yarn(scaling, self.options)
 
     def contradictions(self, args: argparse.Namespace, given: set[str]) -> Iterator[str]:
         """A sentence for each difference from `args`. Those that `given` flags cause hide the ones that follow."""
@@ -127,7 +161,11 @@ def _as_typed(args: argparse.Namespace, name: str) -> str:
 def apply_model_flags(args: argparse.Namespace, given: set[str]) -> None:
     """Fill the model flags from the folder `args.load`. `given` names the options that the user typed, which stay."""
     model = ModelConfig.of_folder(args.load)
-    _fill(args, model.options, given)
+    options = dict(model.options)
+    with contextlib.suppress(CheckpointError):  # loading tells every rank
+        if model.may_have_mtp and (count := model.mtp_layers_in(WeightFiles(Path(args.load)).shapes)):
+            options["mtp_num_layers"] = count
+    _fill(args, options, given)
     raise_config_problems(model.contradictions(args, given))
     if getattr(args, "tokenizer_type", None) is None and assets.has_tokenizer(args.load):
         assets.use_tokenizer(args, args.load)
@@ -137,7 +175,7 @@ def restore_model_flags(args: argparse.Namespace, stored: argparse.Namespace, gi
     """As `apply_model_flags`, from the flags of a run or conversion that had it applied. Loading checks `given`."""
     architecture = Architecture.of(stored)
     names = {name for name, value in vars(architecture).items() if value is not None}
-    names |= {*stored.hugging_face_options, "norm_topk_prob"}
+    names |= {*stored.hugging_face_options, "norm_topk_prob", "mtp_num_layers"}
     options = {name: value for name, value in vars(stored).items() if name in names}
     options["num_layers"] = architecture.num_layers  # no-op layers belong to the layout, which may change
     if pattern := architecture.moe_layer_freq:
@@ -165,14 +203,8 @@ def _describe(family: Family, args: argparse.Namespace) -> Config:
     config = {key: values[name] for key, name in family.settings.items()}
     config |= {key: not values[name] for key, name in family.opposites.items()}
     config |= family.describe_dense_layers([i for i, is_moe in enumerate(values["moe_layer_freq"] or ()) if not is_moe])
-    config["rope_theta"], config["rope_scaling"] = float(architecture.rotary_base), None
-    if architecture.rope_scaling_type == "llama3":
-        scaling = {key: float(values[name]) for key, name in _LLAMA3_KEYS.items()}
-        length = {"original_max_position_embeddings": int(values["original_max_position_embeddings"])}
-        config["rope_scaling"] = {"rope_type": "llama3", **scaling, **length}
-    elif factor := architecture.rotary_seq_len_interpolation_factor:
-        config["rope_scaling"] = {"rope_type": "linear", "factor": float(factor)}
-    return config
+    config["rope_theta"], config["rope_scaling"] = float(architecture.rotary_base), rope.describe_scaling(architecture)
+    return config | family.describe_more(architecture)
 
 
 def _updated(carried: ModelConfig, args: argparse.Namespace) -> Config:
@@ -193,14 +225,33 @@ def _updated(carried: ModelConfig, args: argparse.Namespace) -> Config:
 def config_for(args: argparse.Namespace, carried: ModelConfig | None = None) -> ModelConfig:
     """A config that, read back, has the architecture of `args`."""
     architecture = Architecture.of(args)
+    if names_custom_spec(args):
+        raise ConfigError(
+            f"no Hugging Face family is known to compute what --spec {' '.join(args.spec)} does. If it is the standard "
+            "layer's function, run `pretrain` without it and with `--train-iters 0 --load RUN --save NEW`; export NEW"
+        )
     candidates = [_updated(carried, args)] if carried else []
-    for family in FAMILIES:
-        if bool(family.moe_mlp) == bool(architecture.num_moe_experts):
+    for family in deepseek.FAMILIES if architecture.multi_latent_attention else families.FAMILIES:
+        if architecture.multi_latent_attention or bool(family.moe_mlp) == bool(architecture.num_moe_experts):
             names = {"architectures": [family.class_name], "model_type": family.model_type, "hidden_act": "silu"}
             candidates.append(names | _describe(family, args))
-    models = [ModelConfig(config, "this model") for config in candidates]
+    models, refusals = [], []
+    for config in candidates:
+        try:
+            models.append(ModelConfig(config, "this model"))
+        except ConfigError as error:
+            refusals.append(error)
+    if not models:
+        raise refusals[0]
     nearest = min(models, key=lambda model: len(architecture.differences(model.architecture)))
-    if differences := architecture.differences(nearest.architecture):
+    differences = architecture.differences(nearest.architecture)
+    if epsilons := differences.pop("mla_norm_epsilon", None):
+        warnings.warn(
+            f"transformers norms MLA's latents with an epsilon of {epsilons[1]}, and this model with {epsilons[0]}, so "
+            f"its logits will differ a little there; --mla-norm-epsilon {epsilons[1]} trains a model that agrees",
+            stacklevel=2,
+        )
+    if differences:
         lacks = "; ".join(f"{n} {theirs}, not {ours} ({flag(n)})" for n, (ours, theirs) in differences.items())
         raise ConfigError(
             f"no supported Hugging Face family computes what this model does. The nearest, {nearest.family.model_type},"

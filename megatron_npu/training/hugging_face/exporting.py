@@ -4,6 +4,7 @@ import contextlib
 import json
 import os
 import shutil
+import warnings
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -15,9 +16,10 @@ from megatron_npu.errors import CheckpointError, UserError
 from megatron_npu.training.hugging_face import assets
 from megatron_npu.training.hugging_face.architecture import layer_slots
 from megatron_npu.training.hugging_face.config import ModelConfig, config_for
+from megatron_npu.training.hugging_face.deepseek import MTP_KEY
 from megatron_npu.training.hugging_face.families import Config
 from megatron_npu.training.hugging_face.stored import StoredModel
-from megatron_npu.training.hugging_face.tensors import Link, check_shapes, links_of
+from megatron_npu.training.hugging_face.tensors import Link, check_shapes, links_of, mtp_copies
 from megatron_npu.training.hugging_face.weight_files import write_weights
 
 
@@ -26,22 +28,31 @@ def export(checkpoint_folder: str | Path, out_folder: str | Path, ema: bool = Fa
     with ranks.reporting(f"export {checkpoint_folder} to {out_folder}"):
         stored = StoredModel(Path(checkpoint_folder), ema)
         model, files = _config_and_files(stored)
-        links = links_of(model.architecture, model.family.moe_mlp, layer_slots(stored.args))
+        weights, depths = stored.weights, _mtp_layers(stored)
+        if depths and not model.may_have_mtp:
+            warnings.warn(f"{model.family.model_type} has no MTP layers, so they are left out", stacklevel=2)
+            weights, depths = {key: tensor for key, tensor in weights.items() if not key.startswith("mtp.")}, 0
+        links = links_of(model.architecture, model.family.moe_mlp, layer_slots(stored.args), depths)
         check_shapes(
-            {key: tensor.shape for key, tensor in stored.weights.items()},
+            {key: tensor.shape for key, tensor in weights.items()},
             {key: link.shape for key, link in links.items()},
             f"{checkpoint_folder} cannot be exported as {model.family.model_type}",
             "Only the standard GPT model can be exported.",
         )
+        written, keys = list(links.items()), {name: key for key, link in links.items() for name in link.parts}
+        for copy, original in mtp_copies(model.architecture, depths).items():
+            written.append((keys[original], Link({copy: links[keys[original]].shape}, 1, None)))
         contents = {
-            name: (shape, stored.weights[key].dtype)
-            for key, link in links.items()
-            for name, shape in link.their_shapes.items()
+            name: (shape, weights[key].dtype) for key, link in written for name, shape in link.their_shapes.items()
         }
-        values = (part for key, link in links.items() for part in _take_apart(stored.read(key), link))
+        values = (part for key, link in written for part in _take_apart(stored.read(key), link))
         with published(Path(out_folder).resolve()) as draft:
             write_weights(draft, contents, values)
             assets.write_assets(files, draft)
+
+
+def _mtp_layers(stored: StoredModel) -> int:
+    return getattr(stored.args, "mtp_num_layers", None) or 0
 
 
 def _take_apart(whole: Tensor, link: Link) -> Iterator[Tensor]:
@@ -58,6 +69,11 @@ def _config_and_files(stored: StoredModel) -> tuple[ModelConfig, dict[str, bytes
     config = model.config if carried and model.family is carried.family else model.config | _run_facts(stored)
     if stored.is_from_run:  # transformers casts the weights to the config's dtype
         config = config | {key: _dtype_name(stored) for key in ("dtype", "torch_dtype") if config.get(key)}
+    config = {key: value for key, value in config.items() if key != "quantization_config"}
+    # A config that came declaring MTP layers without their weights may stay so.
+    had_mtp = "mtp_num_layers" in getattr(stored.args, "hugging_face_options", ())
+    if model.may_have_mtp and (_mtp_layers(stored) or had_mtp or not carried):
+        config[MTP_KEY] = _mtp_layers(stored)
     if carried and config == carried.config:
         return model, stored.files
     return model, stored.files | {assets.CONFIG: (json.dumps(config, indent=2, sort_keys=True) + "\n").encode()}

@@ -2,6 +2,7 @@
 
 import argparse
 import functools
+import warnings
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -17,7 +18,8 @@ from megatron_npu.training.hugging_face.architecture import layer_slots
 from megatron_npu.training.hugging_face.assets import read_assets
 from megatron_npu.training.hugging_face.config import ModelConfig
 from megatron_npu.training.hugging_face.families import EMBEDDING, OUTPUT, STACKED_EXPERTS, STACKED_MOE_MLP
-from megatron_npu.training.hugging_face.tensors import check_shapes, links_of
+from megatron_npu.training.hugging_face.quantized import BlockScaledFiles
+from megatron_npu.training.hugging_face.tensors import check_shapes, links_of, mtp_copies
 from megatron_npu.training.hugging_face.weight_files import WeightFiles
 
 _RECOMPUTED = ".rotary_emb.inv_freq"  # older versions of transformers saved it
@@ -29,11 +31,18 @@ class _Source:
     def __init__(self, folder: Path, args: argparse.Namespace) -> None:
         self.folder, model = folder, ModelConfig.of_folder(folder)
         raise_config_problems(model.contradictions(args, set()))
-        self.files = files = WeightFiles(folder)
+        self.files = files = BlockScaledFiles(folder, model.fp8_block) if model.fp8_block else WeightFiles(folder)
         is_stacked = any(name.endswith(STACKED_EXPERTS) for name in files.shapes)
         moe_mlp = STACKED_MOE_MLP if is_stacked else model.family.moe_mlp
-        self.links = links_of(model.architecture, moe_mlp, layer_slots(args))
-        expected = {name: shape for link in self.links.values() for name, shape in link.their_shapes.items()}
+        stored_depths = model.mtp_layers_in(files.shapes)
+        self.mtp_layers = min(stored_depths, getattr(args, "mtp_num_layers", None) or 0)  # those that are read
+        links = functools.partial(links_of, model.architecture, moe_mlp, layer_slots(args))
+        self.links = links(self.mtp_layers)
+        expected = {name: shape for link in links(stored_depths).values() for name, shape in link.their_shapes.items()}
+        copies = mtp_copies(model.architecture, stored_depths).items()
+        expected |= {copy: expected[original] for copy, original in copies if copy in files.shapes}
+        copies = mtp_copies(model.architecture, self.mtp_layers).items()
+        self._mtp_copies = {copy: original for copy, original in copies if copy in files.shapes}
         self._has_tied_copy = OUTPUT in files.shapes and OUTPUT not in expected
         if self._has_tied_copy:
             expected[OUTPUT] = expected[EMBEDDING]
@@ -55,6 +64,9 @@ class _Source:
                     f"{OUTPUT} in {self.folder} differs from {EMBEDDING}, yet config.json ties them. "
                     "Set tie_word_embeddings to false there."
                 )
+            for copy in [copy for copy, original in self._mtp_copies.items() if original == name]:
+                if not torch.equal(values, self.files.read(copy, region)):
+                    warnings.warn(f"{copy} in {self.folder} differs from {name}, which MTP uses here", stacklevel=2)
         self.files.release()
         return box
 
@@ -84,6 +96,14 @@ def load_weights(model_chunks: Sequence[Any], folder: str | Path, args: argparse
     with ranks.together(action):
         source = _Source(Path(folder), args)
         states = [chunk.sharded_state_dict() for chunk in model_chunks]
+        if (depths := getattr(args, "mtp_num_layers", None) or 0) > source.mtp_layers:
+            if not getattr(args, "perform_initialization", True):
+                raise CheckpointError(f"{folder} lacks MTP layers, which would stay zero. Drop --no-initialization.")
+            warnings.warn(
+                f"{folder} has {source.mtp_layers} MTP layers of {depths}; the rest start fresh", stacklevel=2
+            )
+            fresh = tuple(f"mtp.layers.{depth}." for depth in range(source.mtp_layers, depths))
+            states = [{name: leaf for name, leaf in state.items() if not name.startswith(fresh)} for state in states]
         own = {shard.key: tuple(shard.global_shape) for shard in _shards(states)}
     check_shapes(
         {key: shape for shapes in ranks.gather_on_all(own) for key, shape in shapes.items()},

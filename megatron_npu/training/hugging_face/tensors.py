@@ -8,7 +8,18 @@ from torch import Tensor
 
 from megatron_npu.errors import CheckpointError
 from megatron_npu.training.hugging_face.architecture import Architecture
-from megatron_npu.training.hugging_face.families import DENSE_MLP, EVERY_LAYER, OUTSIDE_LAYERS, Rule
+from megatron_npu.training.hugging_face.families import (
+    AROUND_MTP_LAYER,
+    ATTENTION,
+    BESIDE_EXPERTS,
+    DENSE_MLP,
+    EMBEDDING,
+    EVERY_LAYER,
+    LATENT_ATTENTION,
+    MTP_COPIES,
+    OUTSIDE_LAYERS,
+    Rule,
+)
 
 Shape = tuple[int, ...]
 _MOST_NAMED = 8
@@ -61,17 +72,39 @@ class Link:
                 ours += rows
 
 
-def links_of(architecture: Architecture, moe_mlp: tuple[Rule, ...], slots: Sequence[int]) -> dict[str, Link]:
+def links_of(
+    architecture: Architecture, moe_mlp: tuple[Rule, ...], slots: Sequence[int], mtp_layers: int = 0
+) -> dict[str, Link]:
     """By our key. `slots` has our number of each of their layers."""
+
+    def rules_of(layer: int) -> tuple[Rule, ...]:
+        is_moe = architecture.moe_layer_freq and architecture.moe_layer_freq[layer]
+        attention = LATENT_ATTENTION if architecture.multi_latent_attention else ATTENTION
+        return *EVERY_LAYER, *attention, *((*moe_mlp, *BESIDE_EXPERTS) if is_moe else DENSE_MLP)
+
     scopes: list[tuple[str, str, tuple[Rule, ...]]] = [("", "", OUTSIDE_LAYERS)]
-    for layer, slot in enumerate(slots):
-        mlp = moe_mlp if architecture.moe_layer_freq and architecture.moe_layer_freq[layer] else DENSE_MLP
-        scopes.append((f"decoder.layers.{slot}.", f"model.layers.{layer}.", (*EVERY_LAYER, *mlp)))
+    scopes += [
+        (f"decoder.layers.{slot}.", f"model.layers.{layer}.", rules_of(layer)) for layer, slot in enumerate(slots)
+    ]
+    for depth in range(mtp_layers):
+        ours, theirs = f"mtp.layers.{depth}.", f"model.layers.{len(slots) + depth}."
+        scopes += [(ours, theirs, AROUND_MTP_LAYER), (f"{ours}transformer_layer.", theirs, rules_of(-1))]
     return {
         ours + rule.ours: _link(rule, theirs, architecture)
         for ours, theirs, rules in scopes
         for rule in rules
         if rule.when is None or getattr(architecture, rule.when)
+    }
+
+
+def mtp_copies(architecture: Architecture, mtp_layers: int) -> dict[str, str]:
+    """The tensors that their MTP layers repeat, each with the name of its original."""
+    return {
+        f"model.layers.{architecture.num_layers + depth}.{copy}": (
+            original if architecture.untie_embeddings_and_output_weights else EMBEDDING
+        )
+        for depth in range(mtp_layers)
+        for copy, original in MTP_COPIES.items()
     }
 
 
