@@ -71,7 +71,7 @@ storage = st.sampled_from(["plain", "transposed", "strided"])
 def stored(matrices, how):
     if how == "strided":
         return torch.cat([matrices, matrices], -1)[..., : matrices.shape[-1]]
-    return matrices.mT.contiguous().mT if how == "transposed" else matrices.clone()
+    return matrices.mT.clone(memory_format=torch.contiguous_format).mT if how == "transposed" else matrices.clone()
 
 
 @few
@@ -314,6 +314,12 @@ def test_adamw(npu, dtype, is_unusual):
     for actual, expected in zip(ours, params, strict=True):
         assert_close(actual, expected, "a weight")
     assert (npu.calls["_fused_adamw_"], npu.fallbacks.total()) == ((3, 0) if dtype == torch.float32 else (0, 3))
+
+
+def test_a_turned_tensor_may_be_changed_in_place(npu):
+    (x,) = draw((3, 2, 1, 4))
+    rotary(x, torch.ones(3, 2, 1, 4), torch.zeros(3, 2, 1, 4), npu_kernel=True).mul_(2).sum().backward()
+    assert (x.grad == 2).all() and npu.calls["npu_rotary_mul"] == 2
 
 
 def test_rotary_and_swiglu_keep_no_more_than_their_portable_versions(npu):

@@ -29,7 +29,7 @@ def _turn(x: Tensor, cos: Tensor, sin: Tensor, scale: float) -> Tensor:
     turned = torch.ops.npu.npu_rotary_mul(part.view(len(cos), -1, *part.shape[2:]), cos, sin, rotary_mode="half")
     if scale != 1:  # the kernel is documented for tables in [-1, 1] only
         turned.mul_(scale)
-    turned = turned.view(part.shape)
+    turned = turned.view(part.shape).detach()  # autograd would bar changing a view in place
     return turned if width == x.shape[-1] else torch.cat([turned, x[..., width:]], -1)
 
 
