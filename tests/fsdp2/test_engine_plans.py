@@ -10,7 +10,6 @@ import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 from torch import nn
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from megatron_npu.core.fsdp2 import (
     CPPlanConfig,
@@ -25,6 +24,7 @@ from megatron_npu.core.fsdp2 import (
 )
 from megatron_npu.core.fsdp2.patterns import matches
 from megatron_npu.errors import ConfigError
+from tests.device.hccl import Recorder, assert_hccl_supports
 from tests.fsdp2.engine_cases import VOCABULARY, Training, engine_config, micro_batch, tiny_model, train_both
 from tests.launcher import run_on_ranks
 
@@ -70,6 +70,7 @@ def groups():
     assert (state.get_cp_rank(), state.get_cp_group_size()) == (dist.get_rank() // 2, state.get_cp_device_mesh().size())
     with pytest.warns(UserWarning, match="data_parallel_size is 2, but the other sizes leave 4"):
         ParallelState(engine_config(data_parallel_size=2))
+    assert ParallelState(engine_config(tp=2)).get_tp_group() is state.get_tp_group()
     names = ("dp", "fsdp", "tp", "edp", "efsdp", "ep", "dp_fsdp", "cp")
     return [dist.get_process_group_ranks(getattr(state, f"get_{name}_group")()) for name in names]
 
@@ -122,18 +123,6 @@ class Output:
     loss: torch.Tensor
 
 
-class Reductions(TorchDispatchMode):
-    def __init__(self):
-        super().__init__()
-        self.kinds = set()
-
-    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
-        for argument in args:
-            if isinstance(argument, torch.ScriptObject) and "ReduceOp" in str(argument._type()):
-                self.kinds.add(argument.op())
-        return function(*args, **(kwargs or {}))
-
-
 def toy_training(layout, optimizer):
     config = engine_config(**layout)
     before = copy.deepcopy(config)
@@ -142,9 +131,11 @@ def toy_training(layout, optimizer):
     assert config == before
     runs = []
     engine.model.layers[0].router.register_forward_hook(lambda *_: runs.append(1))
-    with Reductions() as reductions:
+    with Recorder() as recorder:
         engine(**micro_batch("plain", 0)).loss.backward()
-    assert reductions.kinds == {int(dist.ReduceOp.SUM)}
+        engine.clip_grad_norm_(1.0)
+    assert recorder.calls
+    assert_hccl_supports(recorder.calls)
     assert len(runs) == 1 + config.recompute
     layer = engine.model.layers[0]
     return [tuple(weight.to_local().shape) for weight in (layer.experts.down_proj, layer.mlp.up_proj.weight)]
@@ -154,11 +145,11 @@ def toy_training(layout, optimizer):
     ("layout", "optimizer", "shapes"),
     [
         ({"fsdp": 2, "ep": 2}, {"foreach": True}, [(2, 8, 4), (8, 8)]),
-        ({"fsdp": 2, "tp": 2, "ep": 2, "efsdp": 2, "recompute": True}, {"fused": True}, [(2, 4, 4), (4, 8)]),
+        ({"fsdp": 2, "tp": 2, "ep": 2, "efsdp": 2, "recompute": True}, {"foreach": True}, [(2, 4, 4), (4, 8)]),
         ({"fsdp": 4, "ep": 4, "fsdp_plan": FSDPPlanConfig(["*.mlp", "*.experts"])}, {}, [(1, 8, 4), (16, 8)]),
     ],
 )
-def test_a_plain_torch_model_is_sharded_and_reduced_by_sums_alone(layout, optimizer, shapes):
+def test_a_plain_torch_model_is_sharded_and_uses_only_collectives_that_hccl_has(layout, optimizer, shapes):
     assert run_on_ranks(4, toy_training, layout, optimizer) == [shapes] * 4
 
 

@@ -1,22 +1,28 @@
 """The engine's device meshes: three row-major views of the same ranks."""
 
 import functools
+import math
 import os
 import re
 import warnings
+import weakref
 from collections.abc import Callable
+from datetime import timedelta
 from typing import Any
 
+import torch
 import torch.distributed as dist
-from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
+from torch.distributed.device_mesh import DeviceMesh
 
-from megatron_npu.core import device
+from megatron_npu.core import device, watchdog
 from megatron_npu.core.collectives import Group
 from megatron_npu.core.fsdp2.config import ParallelEngineConfig
 from megatron_npu.core.topology import divisibility_problems
 from megatron_npu.errors import raise_config_problems
 
+# The last is the first with nothing sharded, for ignored modules.
 _VIEWS = (("dp", "fsdp", "tp"), ("edp", "efsdp", "ep"), ("dp_fsdp", "cp", "tp"), ("replica", "unsharded", "tp"))
+_GROUPS: weakref.WeakKeyDictionary[Any, dict[Any, dist.ProcessGroup]] = weakref.WeakKeyDictionary()  # by job
 _GETTER = re.compile(r"(is|get)_(dp|fsdp|tp|edp|efsdp|ep|dp_fsdp|cp)_(enable|group|group_size|rank|device_mesh)")
 
 
@@ -48,6 +54,25 @@ def _join_the_job() -> None:
     dist.init_process_group(device.distributed_backend(), **alone)
 
 
+def _own_group(name: str, rows: list[list[int]]) -> dist.ProcessGroup:
+    """A group holds threads and buffers until the job ends, so engines share them. All ranks make every row's."""
+    # On an accelerator each dimension has its own, as the transfers of one communicator wait for each other.
+    key = name if device.is_accelerator() and len(rows[0]) > 1 else "", tuple(map(tuple, rows))
+    world: Any = dist.group.WORLD
+    known = _GROUPS.setdefault(world, {})
+    if key not in known:
+        seconds = watchdog.backend_timeout_seconds(world, device.current_device())
+        timeout = None if math.isinf(seconds) else timedelta(seconds=seconds)
+        known[key], _ = dist.new_subgroups_by_enumeration(rows, timeout)
+    return known[key]
+
+
+def _view(sizes: dict[str, int]) -> DeviceMesh:
+    ranks = torch.arange(dist.get_world_size(), dtype=torch.int32, device="cpu").view(*sizes.values())
+    groups = [_own_group(name, ranks.movedim(axis, -1).flatten(0, -2).tolist()) for axis, name in enumerate(sizes)]
+    return DeviceMesh.from_group(groups, device.device_type(), ranks, mesh_dim_names=tuple(sizes))
+
+
 class ParallelState:
     """For each X of dp, fsdp, tp, edp, efsdp, ep, dp_fsdp and cp, it has `is_X_enable()`, `get_X_group()`,
     `get_X_group_size()`, `get_X_rank()` and `get_X_device_mesh()`. Each engine has its own.
@@ -59,18 +84,10 @@ class ParallelState:
         for name, dimension in (("data_parallel_size", "dp"), ("expert_data_parallel_size", "edp")):
             if (given := getattr(config, name)) not in (1, size := self.sizes[dimension]):
                 warnings.warn(f"{name} is {given}, but the other sizes leave {size}, which is used", stacklevel=3)
-        self._views: dict[tuple[str, ...], DeviceMesh] = {}
-        for names in _VIEWS[:3]:  # now, as all ranks must make their groups together
-            self._view(names)
-
-    def _view(self, names: tuple[str, ...]) -> DeviceMesh:
-        if names not in self._views:
-            shape = tuple(self.sizes[name] for name in names)
-            self._views[names] = init_device_mesh(device.device_type(), shape, mesh_dim_names=names)
-        return self._views[names]
+        self._views = {names: _view({name: self.sizes[name] for name in names}) for names in _VIEWS}
 
     def mesh(self, *dimensions: str) -> DeviceMesh:
-        return self._view(next(names for names in _VIEWS if set(dimensions) <= set(names)))[dimensions]
+        return next(view for names, view in self._views.items() if set(dimensions) <= set(names))[dimensions]
 
     def group(self, dimension: str) -> Group:
         handle = self.mesh(dimension).get_group()
