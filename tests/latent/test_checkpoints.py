@@ -1,4 +1,4 @@
-"""A DeepSeek-style run logs its MTP loss, resumes on another layout, loads from rank files, and leaves for Hugging Face."""
+"""A DeepSeek-style run resumes on another layout, loads from rank files, and leaves for Hugging Face."""
 
 import argparse
 import json
@@ -14,15 +14,17 @@ from megatron_npu.errors import CheckpointError
 from megatron_npu.tools.convert import find_checkpoint
 from megatron_npu.tools.generate import load_folder, load_stored
 from megatron_npu.training import hugging_face
+from megatron_npu.training.arguments import validate_args
 from megatron_npu.training.gpt import build_gpt
 from megatron_npu.training.hugging_face.stored import StoredModel
 from tests.hugging_face.models import TOKENS, command, convert, flags_for, refusal, tensors_in
 from tests.hugging_face.test_convert import altered
+from tests.hugging_face.test_loading import RUN
 from tests.latent.test_flags import LATENT, YARN
 from tests.training.commands import MOE, TP, figures, logged_steps, pretrain_on, refusal_on
 
-MODEL = f"""{MOE} {LATENT} --v-head-dim 6 --num-query-groups 4 {YARN} --rope-scaling-mscale-all-dim 0.5 --norm-epsilon 1e-6
-    --mtp-num-layers 1 --first-k-dense-replace 1 --n-shared-experts 1 --moe-router-score-function sigmoid
+MODEL = f"""{MOE} {LATENT} --v-head-dim 6 --num-query-groups 4 {YARN} --rope-scaling-mscale-all-dim 0.5
+    --norm-epsilon 1e-6 --mtp-num-layers 1 --first-k-dense-replace 1 --n-shared-experts 1 --moe-router-score-function sigmoid
     --moe-router-enable-expert-bias --moe-router-bias-update-rate 0.05 --vocab-size 63 --init-method-std 0.2
     --global-batch-size 4 --train-iters 3"""
 
@@ -32,12 +34,13 @@ def run(tmp_path_factory):
     """Two steps on a pipeline whose last stage ends with a no-op layer."""
     root = tmp_path_factory.mktemp("run")
     layout = "--pipeline-model-parallel-size 2 --num-layers 4 --noop-layers 0,3 --first-k-dense-replace 2"
-    return root, pretrain_on(2, f"{MODEL} {layout} --save {root} --exit-interval 2")
+    pretrain_on(2, f"{MODEL} {layout} --save {root} --exit-interval 2")
+    return root
 
 
 @pytest.fixture(scope="module")
 def exported(run, tmp_path_factory):
-    return convert(run[0], tmp_path_factory.mktemp("exported"), "hf")
+    return convert(run, tmp_path_factory.mktemp("exported"), "hf")
 
 
 def test_a_run_resumes_on_another_layout(tmp_path):
@@ -51,7 +54,7 @@ def test_a_run_resumes_on_another_layout(tmp_path):
 
 
 def test_mtp_takes_the_published_layout_and_comes_back(run, exported, tmp_path):
-    theirs, ours = tensors_in(exported), StoredModel(find_checkpoint(run[0]))
+    theirs, ours = tensors_in(exported), StoredModel(find_checkpoint(run))
     config = json.loads((exported / "config.json").read_text())
     assert (config["model_type"], config["num_hidden_layers"], config["num_nextn_predict_layers"]) == (
         "deepseek_v3",
@@ -70,7 +73,8 @@ def test_mtp_takes_the_published_layout_and_comes_back(run, exported, tmp_path):
     back = convert(convert(exported, tmp_path / "ours", "megatron"), tmp_path / "back", "hf")
     torch.testing.assert_close(tensors_in(back), theirs, rtol=0, atol=0)
 
-    model = build_gpt(args := flags_for(exported, "--mtp-num-layers 2 --use-cpu-initialization"))
+    validate_args(args := flags_for(exported, f"{RUN} --mtp-num-layers 2"), 1)
+    model = build_gpt(args)
     with pytest.warns(UserWarning, match="1 MTP layers of 2"):
         hugging_face.load_weights([model], exported, args)
     assert torch.equal(model.mtp.layers[0].eh_proj.weight, theirs["model.layers.2.eh_proj.weight"])
@@ -79,16 +83,16 @@ def test_mtp_takes_the_published_layout_and_comes_back(run, exported, tmp_path):
 def test_transformers_and_generate_compute_what_was_trained(run, exported):
     transformers = pytest.importorskip("transformers")
     theirs = transformers.AutoModelForCausalLM.from_pretrained(exported)
-    logits = load_stored(StoredModel(find_checkpoint(run[0])))(TOKENS, None, None)
+    logits = load_stored(StoredModel(find_checkpoint(run)))(TOKENS, None, None)
     assert (theirs(TOKENS).logits - logits).abs().max() <= 1e-4 * logits.abs().max()
-    text = command("generate", "--load", run[0], "--prompt", "1 2 3", "--greedy", "--max-new-tokens", 4)
+    text = command("generate", "--load", run, "--prompt", "1 2 3", "--greedy", "--max-new-tokens", 4)
     tokens = [int(word) for word in text.split()]
     assert len(tokens) > 3
     assert theirs(torch.tensor([tokens[:-1]])).logits[0, 2:].argmax(-1).tolist() == tokens[3:]
 
 
 def test_a_checkpoint_does_not_choose_the_code_that_runs(run, tmp_path):
-    custom = altered(run[0], tmp_path / "custom", spec=["some_module", "layer_spec"])
+    custom = altered(run, tmp_path / "custom", spec=["some_module", "layer_spec"])
     assert "give it too" in refusal("generate", "--load", custom, "--prompt", "1")
     assert "--spec some_module" in refusal(
         "convert", "--load-dir", custom, "--save-dir", tmp_path / "out", "--to", "hf"
