@@ -1,3 +1,4 @@
+import contextlib
 import os
 from pathlib import Path
 
@@ -7,6 +8,10 @@ from hypothesis import HealthCheck, settings
 from tests.launcher import close_pools
 
 os.environ["MEGATRON_NPU_DEVICE"] = "cpu"
+if hasattr(os, "SCHED_BATCH"):
+    # With more ranks than cores, a gloo thread that preempts its rank spins on a lock which that rank holds.
+    with contextlib.suppress(OSError):
+        os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
 
 settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, max_examples=25, suppress_health_check=list(HealthCheck)

@@ -12,4 +12,5 @@ for version in 2.13.0 2.7.1.post4; do
         [[ -z ${NEEDS_TORCH_NPU:-} ]]
 done
 
+"$PYTHON" -m compileall -q megatron_npu # where PYTHONDONTWRITEBYTECODE is set, each rank would compile it again
 exec "$PYTHON" -m pytest "$@"
