@@ -23,6 +23,9 @@ FAMILIES = {
     "qwen3_moe": {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 12, "router_aux_loss_coef": 0.1},
     "mixtral": {"num_local_experts": 4},
     "llama": {"tie_word_embeddings": True},
+    "gpt_oss": {"num_local_experts": 4, "num_experts_per_tok": 2, "head_dim": 8, "sliding_window": 4},
+    "glm4_moe": {"n_routed_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 12},
+    "gpt2": {"attn_pdrop": 0.0, "embd_pdrop": 0.0, "resid_pdrop": 0.0},
 }
 BASE = """--data.cutoff_len 24 --parallel.param_dtype fp32 --training.lr 1e-2 --training.max_steps 4
     --training.warmup_ratio 0 --training.per_device_train_batch_size 2"""

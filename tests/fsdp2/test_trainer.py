@@ -9,6 +9,7 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
+from megatron_npu.core.datasets.indexed_dataset import IndexedDatasetBuilder
 from megatron_npu.errors import UserError
 from tests.fsdp2.commands import fsdp2_on, word_tokenizer, write_model, write_records
 from tests.training.commands import figures, free_port, launch, logged_steps
@@ -33,7 +34,8 @@ def plain_fine_tuning(folder, data, steps=4, batch=8):
     """One record at a time, with no padding."""
     model, tokenizer = transformers.AutoModelForCausalLM.from_pretrained(folder).train(), word_tokenizer()
     records = [json.loads(line) for line in data.read_text().splitlines()] * 2
-    groups = [{"params": [p for p in model.parameters() if (p.ndim > 1) == decays]} for decays in (True, False)]
+    decays = {param: param.ndim > 1 and "bias" not in name for name, param in model.named_parameters()}
+    groups = [{"params": [param for param in decays if decays[param] == wanted]} for wanted in (True, False)]
     optimizer, found = torch.optim.AdamW([groups[0], groups[1] | {"weight_decay": 0}], betas=(0.9, 0.95)), {}
     for step in range(steps):
         losses = []
@@ -60,8 +62,12 @@ def plain_fine_tuning(folder, data, steps=4, batch=8):
         ("qwen3_moe", f"--parallel.fsdp_size 2 --parallel.tp_size 2 --parallel.ep_size 2 {ACCUMULATE} 2 {META}"),
         ("mixtral", "--parallel.fsdp_size 4 --parallel.ep_size 2 --parallel.ep_fsdp_size 2 --parallel.recompute"),
         ("llama", f"--parallel.fsdp_size 2 --parallel.cp_size 2 {ACCUMULATE} 2 {META}"),
+        *(
+            pytest.param(family, f"--parallel.fsdp_size 4 {more}", marks=pytest.mark.slow)
+            for family, more in {"gpt_oss": "--parallel.ep_size 2", "glm4_moe": META, "gpt2": META}.items()
+        ),
     ],
-    ids=["qwen3_moe", "mixtral", "llama"],
+    ids=lambda value: "" if " " in value else value,
 )
 def test_fine_tuning_and_its_export_equal_plain_transformers(tmp_path, data, family, layout):
     folder = write_model(tmp_path / "model", family)
@@ -132,6 +138,19 @@ def test_indexed_files_are_read_in_order_on_request(tmp_path, data, llama):
     expected = [model(window[None], labels=window[None]).loss.item() for window in windows]
     assert [step["lm loss"] for step in logged_steps(from_index).values()] == pytest.approx(expected * 2, rel=1e-5)
     assert figures(from_text) == figures(from_index)
+
+
+@pytest.mark.parametrize("blend", ["{0} {1}", "3 {0} 1 {1}"])
+def test_a_blend_resumes_beyond_its_first_epoch(tmp_path, llama, blend):
+    for name, documents in {"a": 3, "b": 2}.items():
+        builder = IndexedDatasetBuilder(f"{tmp_path}/{name}.bin")
+        for ids in torch.randint(50, (documents, 30), generator=torch.Generator().manual_seed(documents)):
+            builder.add_document(ids, [30])
+        builder.finalize(f"{tmp_path}/{name}.idx")
+    data, flags = blend.format(tmp_path / "a", tmp_path / "b"), "--training.save_steps 3 --training.max_steps 6"
+    unbroken = fsdp2_on(1, llama, data, tmp_path / "whole", flags)
+    flags += f" --training.resume_from_checkpoint {tmp_path}/whole/checkpoints/iter_0000003"
+    assert figures(fsdp2_on(1, llama, data, tmp_path / "resumed", flags)) == figures(unbroken, after=3)
 
 
 @pytest.mark.parametrize(

@@ -151,7 +151,7 @@ class Run:
     def _require_finite(self, loss: float, norm: float) -> None:
         if self.progress.iteration == 0 and not loss > 0:
             raise ConfigError(
-                f"the first loss is {loss}: the weights are not finite, or {type(self.engine.model).__name__}.forward "
+                f"the first loss is {loss}: the weights are not finite, or the model's forward "
                 "does not pass `shift_labels` and `num_items_in_batch` on to transformers' loss function"
             )
         for name, value in {"loss": loss, "gradient norm": norm}.items():

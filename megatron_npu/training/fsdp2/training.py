@@ -110,7 +110,7 @@ def _describe(run: Run) -> str:
     sizes = {name: size for name, size in vars(parallel).items() if name.endswith("_size")}
     weights = "new weights" if settings.model.train_from_scratch else "the weights"
     lines = [
-        f"model: {type(model).__name__} with {sum(param.numel() for param in model.parameters()):,} parameters in "
+        f"model: {model.config.model_type} with {sum(param.numel() for param in model.parameters()):,} parameters in "
         f"{parallel.param_dtype}, from {weights} of {run.pretrained.folder}",
         f"ranks: {collectives.world().size} x {device.describe()}; "
         + ", ".join(f"{name} {size}" for name, size in sizes.items()),
