@@ -43,9 +43,10 @@ FLAGS = {
 }
 ALL_KERNELS = dict.fromkeys(FLAGS, True)
 FUSED_GRADS = {"gradient_accumulation_fusion": True, "gemm_gradient_accumulation_fusion": True}
-LAYERS, EXPERTS, GROUPS = 2, 4, 2
+LAYERS, EXPERTS, GROUPS = 2, 8, 2  # two experts in a group: with one, counts are running totals too
 MODEL = {
     **MOE,
+    "num_moe_experts": EXPERTS,
     **{"num_layers": LAYERS, "hidden_size": 64, "moe_ffn_hidden_size": 32, "moe_shared_expert_intermediate_size": 32},
     **{"bf16": True, "params_dtype": torch.bfloat16, "ep": 2, "finalize_model_grads_func": finalize_model_grads},
 }
@@ -60,7 +61,7 @@ def decisive_weights(module):
     weights = {name: whole.detach() for name, whole in randomize([module]).items()}
     for name, whole in weights.items():
         if name.endswith("word_embeddings.weight"):
-            whole[:, :EXPERTS] = whole[:, :EXPERTS].argsort(1) * 0.4
+            whole[:, :EXPERTS] = whole[:, :EXPERTS].argsort(1) * 0.25
         elif whole.dim() > 1:
             whole *= 0.25
         if name.endswith(("linear_proj.weight", "linear_fc2.weight")):

@@ -17,12 +17,12 @@ LINE = (
 
 
 def test_the_line_is_megatrons_and_the_summary_names_layout_and_features():
-    log = pretrain_on(2, f"{MOE} {EP} {FAST} {OVERLAP} --n-shared-experts 1 --use-mcore-models --eval-iters 2")
+    log = pretrain_on(2, f"{MOE} {EP} {FAST} {OVERLAP} --n-shared-experts 1 --disable-gloo-group --eval-iters 2")
     assert len(re.findall(LINE, log)) == 1
     assert re.search(r" validation loss at iteration 5 on test set \| lm loss value: \S+ \| lm loss PPL: \S+ \| ", log)
     assert re.search(r"layout: +TP=1 PP=1 CP=1 DP=2 EP=2", log)
     assert re.search(r"features: .*--moe-grouped-gemm.*--moe-alltoall-overlap-comm", log)
-    assert re.search(r"no effect: +--use-mcore-models\n", log)
+    assert re.search(r"no effect: +--disable-gloo-group\n", log)
     assert log.count("turns on --moe-shared-expert-overlap") == 1
     first = logged_steps(log)[1]
     assert first["lm loss"] == pytest.approx(math.log(61), rel=0.02)

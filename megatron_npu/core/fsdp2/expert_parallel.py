@@ -67,7 +67,8 @@ def apply_expert_parallel(
         raise PlanError(*problems)
     if plan.dispatcher == "mc2" and ep > 1:
         warnings.warn("ep_plan.dispatcher 'mc2' runs as 'fused': transfers overlap the matmuls", stacklevel=3)
-    spread, dtype = {}, dtype_named(config.fsdp_plan.param_dtype)
+    spread: dict[str, RoutedExperts] = {}
+    dtype = dtype_named(config.fsdp_plan.param_dtype)
     for name, module in list(model.named_modules()):
         place = state if name in chosen else None
         replacement: RoutedExperts

@@ -35,7 +35,7 @@ class RoutedExperts(nn.Module, abc.ABC):
 
     def __init__(self, original: nn.Module, name: str, state: ParallelState | None, dtype: torch.dtype | None) -> None:
         super().__init__()
-        self.name, self.compute_dtype, self.is_spread = name, dtype, state is not None
+        self.name, self.compute_dtype = name, dtype
         self.owners, self.sharers = (ALONE, ALONE) if state is None else (state.group("ep"), state.group("tp"))
         self._is_in_by_out = getattr(original, "is_transposed", False)
         self.num_experts = len(next(original.parameters()))

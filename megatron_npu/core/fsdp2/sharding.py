@@ -107,7 +107,9 @@ def units_of(model: nn.Module) -> list[Any]:
 
 def _set_prefetch(model: nn.Module, plan: FSDPPlanConfig) -> None:
     """Counted in outermost units, each of which brings those inside it, such as its experts."""
-    units = {name: module for name, module in model.named_modules() if name and isinstance(module, FSDPModule)}
+    units: dict[str, Any] = {
+        name: module for name, module in model.named_modules() if name and isinstance(module, FSDPModule)
+    }
     families = [units_of(unit) for unit in outermost(units).values()]
     for index, (unit, *inner) in enumerate(families):
         if count := plan.num_to_forward_prefetch:

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 
 from megatron_npu.core.fsdp2.patterns import is_within
 
@@ -40,9 +40,9 @@ def layers_of(model: nn.Module) -> dict[str, nn.Module]:
     return dict(part for name, module in lists.items() for part in callable_parts(name, module))
 
 
-def parameter_names(model: nn.Module) -> dict[nn.Parameter, list[str]]:
+def parameter_names(model: nn.Module) -> dict[Tensor, list[str]]:
     """Tied weights have several."""
-    names: dict[nn.Parameter, list[str]] = {}
+    names: dict[Tensor, list[str]] = {}
     for name, parameter in model.named_parameters(remove_duplicate=False):
         names.setdefault(parameter, []).append(name)
     return names

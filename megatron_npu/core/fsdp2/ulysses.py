@@ -183,7 +183,7 @@ class Ulysses:
             positions = torch.arange(tokens.shape[1], device=tokens.device)
         positions = positions.expand(tokens.shape[:2])
         split = self._split = _Split(self.group, positions, padding, may_be_packed)
-        cut = {
+        cut: dict[str, Tensor] = {
             k: split.own(kwargs[k])
             for k in ("input_ids", "inputs_embeds", "token_type_ids")
             if k in kwargs and kwargs[k] is not None

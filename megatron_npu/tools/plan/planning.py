@@ -13,6 +13,7 @@ from megatron_npu.tools.plan.launch import Launch
 from megatron_npu.tools.plan.stages import Stage, plan_stages
 from megatron_npu.training.arguments import core_transformer_config_from_args, inert_flags, topology_from_args
 from megatron_npu.training.global_vars import get_args
+from megatron_npu.training.layer_spec import names_custom_spec
 from megatron_npu.training.tokenizer import build_tokenizer
 
 ASSUMED_VOCABULARY = 131072
@@ -70,6 +71,8 @@ def make_plan(given: Launch) -> Plan:
     vocab_size, assumptions = _vocabulary(checked if "--tokenizer-type" not in missing else given.parsed())
     if given.world_size is None:
         assumptions.append(f"a world size of {checked.world_size}, the least for this layout; give --world-size")
+    if names_custom_spec(checked):
+        assumptions.append("the activations and the traffic of a standard layer, for that of --spec")
     layout = topology_from_args(checked)
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # those of the rules are among the notices

@@ -109,8 +109,8 @@ def plan_stages(
         activations, in_flight = _fullest(schedule, rank, costs)
         if layout.pp > 1:  # a message on its way in, and one on its way out
             activations += 2 * model.stream
-        total = schedule.microbatches * sum(cost.forward + cost.backward for cost in costs)
-        sent = dict(zip(TOTALS, map(float, total), strict=True)) | _replica_traffic(args, layout, held)
+        whole = sum(costs, Cost()) * schedule.microbatches
+        sent = dict(zip(TOTALS, (whole.forward + whole.backward).tolist(), strict=True)) | _replica_traffic(args, layout, held)
         sent["pp"] = schedule.microbatches * model.stream * sum(2 - first - last for first, last in ends)
         sent["embedding"] = _embedding_traffic(config, args, layout) * (rank in (0, layout.pp - 1))
         flops, by_group = sent.pop("flops"), {group: round(size) for group, size in sent.items()}

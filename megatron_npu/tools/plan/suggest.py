@@ -142,7 +142,8 @@ class _Estimator:
     def _holdings(self, layout: Topology, rank: int, chunks: list[range]) -> Holdings:
         is_last = rank == layout.pp - 1
         has_copy = is_last and (self.plan.config.mtp_num_layers or not self.args.untie_embeddings_and_output_weights)
-        names = [*itertools.chain(*chunks), *["first"] * bool(rank == 0 or has_copy), *["last"] * is_last]
+        names: list[int | str] = [*itertools.chain(*chunks)]
+        names += ["first"] * bool(rank == 0 or has_copy) + ["last"] * is_last
         replicated, split, experts = map(
             sum, zip([0, 0, 0], *(self.parts.get(n, [0, 0, 0]) for n in names), strict=True)
         )

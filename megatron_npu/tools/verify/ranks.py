@@ -1,5 +1,6 @@
 """Runs a function on local gloo ranks, forked so that none imports torch again. A hang becomes an error."""
 
+import contextlib
 import gc
 import importlib
 import multiprocessing
@@ -27,10 +28,17 @@ class RankFailure(Exception):
     """A rank raised, died or hung."""
 
 
+def _yield_on_waking() -> None:
+    """gloo's threads spin on locks. With more ranks than cores, one that wakes must not displace the lock's holder."""
+    with contextlib.suppress(AttributeError, OSError):  # only Linux has this
+        os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+
+
 def _serve(work: Callable[[], Any], rank: int, ranks: int, store: str, seconds: float, pipe: Any) -> None:
     os.dup2(sys.__stderr__.fileno() if sys.__stderr__ else 2, 1)  # what a rank prints is no part of the report
     gc.freeze()  # or a collection would walk, and so copy, all that the parent has imported
     torch.set_num_threads(1)  # also, a forked child must not use its parent's pool of threads
+    _yield_on_waking()
     try:
         device.set_device(rank)
         dist.init_process_group(

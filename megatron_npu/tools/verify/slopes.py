@@ -42,7 +42,7 @@ class _SameChoices(TorchFunctionMode):
             self.choices.append(result.indices)
         indices, self.position = self.choices[self.position], self.position + 1
         axis = (kwargs or {}).get("dim", args[2] if len(args) > 2 else -1)
-        return torch.return_types.topk((args[0].gather(axis, indices), indices))  # type: ignore[call-arg, arg-type]
+        return torch.return_types.topk((args[0].gather(axis, indices), indices))
 
 
 class _Objective:
