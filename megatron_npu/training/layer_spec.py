@@ -13,7 +13,7 @@ _IS_LATENT = {"qwen3_spec": False, "deepseek_spec": True}  # MindSpeed-LLM's spe
 
 def names_custom_spec(args: argparse.Namespace) -> bool:
     """Without importing it."""
-    words = getattr(args, "spec", None) or ()
+    words = getattr(args, "spec", None) or []
     return len(words) == 2 and not words[0].startswith(_MINDSPEED)
 
 

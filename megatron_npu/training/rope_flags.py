@@ -92,7 +92,8 @@ def mscale_for_gain(factor: float, gain: float) -> float:
 
 def rope_translations(args: argparse.Namespace) -> dict[str, Any]:
     """What other spellings say of the options in effect. `args` may be unvalidated, an older run's, or Megatron's."""
-    values = {name: field.default for name, field in _FIELDS.items()} | {"multi_latent_attention": False}
+    values: dict[str, Any] = {name: field.default for name, field in _FIELDS.items()}
+    values["multi_latent_attention"] = False
     values |= {name: value for name, value in vars(args).items() if value is not None}
     kind, longest = values["rope_scaling_type"], values.get("max_position_embeddings") or values.get("seq_length")
     found: dict[str, Any] = {"rotary_percent": share} if (share := values["partial_rotary_factor"]) else {}

@@ -24,7 +24,8 @@ from tests.latent.test_flags import LATENT, YARN
 from tests.training.commands import MOE, TP, figures, logged_steps, pretrain_on, refusal_on
 
 MODEL = f"""{MOE} {LATENT} --v-head-dim 6 --num-query-groups 4 {YARN} --rope-scaling-mscale-all-dim 0.5
-    --norm-epsilon 1e-6 --mtp-num-layers 1 --first-k-dense-replace 1 --n-shared-experts 1 --moe-router-score-function sigmoid
+    --norm-epsilon 1e-6 --mtp-num-layers 1 --first-k-dense-replace 1 --n-shared-experts 1
+    --moe-router-score-function sigmoid
     --moe-router-enable-expert-bias --moe-router-bias-update-rate 0.05 --vocab-size 63 --init-method-std 0.2
     --global-batch-size 4 --train-iters 3"""
 

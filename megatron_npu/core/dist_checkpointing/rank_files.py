@@ -41,7 +41,7 @@ class RankFiles:
         self.path = path
         self._files = sorted(path.glob(f"mp_rank_*/{RANK_FILE}"))
         self._first = _open(self._files[0])
-        self._args = self._first.get("args")
+        self._args: Any = self._first.get("args")
         if not isinstance(self._args, argparse.Namespace):
             raise damaged(self._files[0], "it has no `args`, which say how the model was cut")
         self.tensors: dict[str, StoredTensor] = {}

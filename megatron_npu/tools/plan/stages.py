@@ -110,7 +110,8 @@ def plan_stages(
         if layout.pp > 1:  # a message on its way in, and one on its way out
             activations += 2 * model.stream
         whole = sum(costs, Cost()) * schedule.microbatches
-        sent = dict(zip(TOTALS, (whole.forward + whole.backward).tolist(), strict=True)) | _replica_traffic(args, layout, held)
+        sent = dict(zip(TOTALS, (whole.forward + whole.backward).tolist(), strict=True))
+        sent |= _replica_traffic(args, layout, held)
         sent["pp"] = schedule.microbatches * model.stream * sum(2 - first - last for first, last in ends)
         sent["embedding"] = _embedding_traffic(config, args, layout) * (rank in (0, layout.pp - 1))
         flops, by_group = sent.pop("flops"), {group: round(size) for group, size in sent.items()}

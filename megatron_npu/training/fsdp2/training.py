@@ -4,6 +4,7 @@ import statistics
 import time
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -105,7 +106,8 @@ def _fields(run: Run, steps: list[StepResult], seconds: float) -> list[Field]:
 
 
 def _describe(run: Run) -> str:
-    settings, model = run.settings, run.engine.model
+    settings = run.settings
+    model: Any = run.engine.model
     parallel, idle = settings.parallel, [*settings.without_effect(), *run.source.without_effect]
     sizes = {name: size for name, size in vars(parallel).items() if name.endswith("_size")}
     weights = "new weights" if settings.model.train_from_scratch else "the weights"
