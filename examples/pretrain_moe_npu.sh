@@ -3,10 +3,11 @@
 # Flags given to this script come last, and so win. Run it again to resume.
 #
 #   DATA_PATH, TOKENIZER_MODEL    your .bin/.idx prefix (or a blend), and a SentencePiece model or Hugging Face folder
-#   OUTPUT_DIR                    where the sample corpus and the checkpoints go (default: under outputs/)
+#   OUTPUT_DIR                    where the sample corpus, checkpoints and pictures go (default: under outputs/)
 #   NPROC_PER_NODE, NNODES, NODE_RANK, MASTER_ADDR, MASTER_PORT    as for torchrun
 set -euo pipefail
 
+EXTRAS=plot
 source "$(dirname "${BASH_SOURCE[0]}")/environment.sh"
 source "$ROOT/examples/machine.sh"
 
@@ -100,6 +101,11 @@ OUTPUT_ARGS=(
     --save "$OUTPUT_DIR/checkpoints"
     --save-interval 200
 )
+if has_modules "$PYTHON" matplotlib; then
+    OUTPUT_ARGS+=(--plot-dir "$OUTPUT_DIR")
+else
+    echo "For a loss curve and a picture of the expert load, run: $PYTHON -m pip install matplotlib"
+fi
 
 exec "$PYTHON" -m torch.distributed.run "${DISTRIBUTED_ARGS[@]}" "$ROOT/pretrain_gpt.py" \
     "${MODEL_ARGS[@]}" \

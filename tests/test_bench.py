@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from megatron_npu.tools.bench import slow_link
-from megatron_npu.tools.bench.measure import alternate
+from megatron_npu.tools.bench.measure import Figure, alternate
 from megatron_npu.tools.bench.trainers import OurTrainer, transformers_model
 from megatron_npu.tools.bench.workloads import WORKLOADS
 from tests.launcher import run_on_ranks
@@ -18,10 +18,10 @@ from tests.training.commands import launch
     ("flags", "report"),
     [
         ("step --peer-settings grouped_mm", r"speed over transformers: \d+\.\d\dx"),
-        ("experts", r"SequentialMLP .* \d+\.\d\dx"),
         ("overlap", r"alltoall_seq, shared expert .* \d+\.\d\dx"),
+        pytest.param("scaling", r"10x experts .* \d+\.\d\dx", marks=pytest.mark.slow),
     ],
-    ids=["step", "experts", "overlap"],
+    ids=["step", "overlap", "scaling"],
 )
 def test_a_benchmark_prints_its_ratios(flags, report):
     pytest.importorskip("transformers")
@@ -50,3 +50,17 @@ def test_the_link_is_shaped_only_in_a_namespace_of_our_own(monkeypatch):
     monkeypatch.setattr(slow_link.subprocess, "run", lambda *args, **kwargs: pytest.fail("touched an interface"))
     with pytest.raises(RuntimeError, match="not our own"):
         slow_link.Link()
+
+
+def test_one_command_writes_a_table_and_a_chart(tmp_path):
+    pytest.importorskip("matplotlib")
+    flags = f"--only experts --model tiny --rounds 1 --output-dir {tmp_path}"
+    status, output = launch([sys.executable, "-m", "megatron_npu", "bench", *flags.split()], 240)
+    assert status == 0 and re.search(r"SequentialMLP .* \d+\.\d\dx", output), output
+    assert re.search(r"\| \d+\.\d\d \| at least 0\.70 \| (yes|no) \|", (tmp_path / "benchmarks.md").read_text())
+    assert (tmp_path / "benchmarks.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_a_figure_is_held_against_its_own_side_of_the_target():
+    assert [Figure("", value, least=1.2).is_met for value in (1.19, 1.2)] == [False, True]
+    assert [Figure("", value, most=0.6).is_met for value in (0.6, 0.61)] == [True, False]

@@ -102,6 +102,9 @@ class LogFlags:
     timing_log_level: Literal[0, 1, 2] = option(0, "A program's own `get_timers()` timers run up to this level.")
     timing_log_option: Literal["max", "minmax", "all"] = option("minmax", "How those timers are shown over ranks.")
     tensorboard_dir: str | None = option(None, "The folder for TensorBoard: every logged figure, and the expert load.")
+    plot_dir: str | None = option(
+        None, "The folder for a loss curve and a picture of the expert load, drawn at the end."
+    )
 
 
 @dataclasses.dataclass

@@ -11,6 +11,7 @@ from megatron_npu.core.transformer.multi_token_prediction import collect_mtp_los
 from megatron_npu.options import from_flags
 from megatron_npu.training.flops import flops_per_token
 from megatron_npu.training.losses import LossTotals, mean_losses
+from megatron_npu.training.plots import open_plots
 from megatron_npu.training.profiling import ProfileFlags, Profiler
 from megatron_npu.training.run import Run, StepResult
 from megatron_npu.training.tensorboard import open_board
@@ -49,6 +50,7 @@ class Logger:
 
     def __init__(self, run: Run) -> None:
         self.run, self.board = run, open_board(run.args.tensorboard_dir)
+        self.plots = open_plots(run.args.plot_dir, run.progress.iteration)
         self.flops_per_token = flops_per_token(run.config, run.args.padded_vocab_size, run.args.seq_length)
         flags = from_flags(ProfileFlags, run.args)
         self.peak_tflops = flags.peak_tflops or device.peak_tflops()
@@ -72,6 +74,13 @@ class Logger:
 
     def close(self) -> None:
         self.profiler.close()
+        if self.plots is not None:
+            self.plots.draw()
+
+    def _record(self, figures: dict[str, float], moe: MoEMetrics | None = None) -> None:
+        for record in (self.board, self.plots):
+            if record is not None:
+                record.write(figures, self.run.progress.iteration, moe)
 
     def _log_steps(self) -> None:
         args, progress, last = self.run.args, self.run.progress, self._steps[-1]
@@ -97,8 +106,7 @@ class Logger:
             *(_expert_health(moe) if moe else []),
         ]
         print_rank_last(step_line(progress.iteration, args.train_iters, fields))
-        if self.board is not None:
-            self.board.write({name: value for name, value, _ in fields}, progress.iteration, moe)
+        self._record({name: value for name, value, _ in fields}, moe)
 
     def log_evaluation(self, steps: list[LossTotals], split: str, is_final: bool) -> None:
         losses, iteration = mean_losses(steps, by_count=True), self.run.progress.iteration
@@ -107,8 +115,7 @@ class Logger:
             f"{key} value: {value:.6E} | {key} PPL: {math.exp(min(20, value)):.6E} | " for key, value in losses.items()
         )
         print_rank_last(f" validation loss at iteration {iteration}{f' on {name} set' if is_final else ''} | {figures}")
-        if self.board is not None:
-            self.board.write({f"{key} {name}": value for key, value in losses.items()}, iteration)
+        self._record({f"{key} {name}": value for key, value in losses.items()})
 
 
 def seven_digits(value: float) -> str:

@@ -26,3 +26,4 @@ def test_the_example_learns_more_than_token_frequencies_and_resumes(tmp_path):
     shares = counts[counts > 0] / counts.sum()
     loss = float(re.search(r"on validation set \| lm loss value: (\S+)", second)[1])
     assert loss < -(shares * np.log(shares)).sum() - 0.5
+    assert all((tmp_path / name).read_bytes().startswith(b"\x89PNG") for name in ("loss.png", "expert-load.png"))
