@@ -19,7 +19,6 @@ from megatron_npu.training.checkpointing.architecture import check_architecture,
 from megatron_npu.training.checkpointing.layer_numbers import renumber_as_stored
 from megatron_npu.training.checkpointing.origin import Origin, find_origin
 from megatron_npu.training.checkpointing.random_state import restore_random_state, sharded_random_state
-from megatron_npu.training.checkpointing.together import on_all_ranks
 from megatron_npu.training.checkpointing.writer import CheckpointWriter
 from megatron_npu.training.routing_flags import routing_in_effect
 from megatron_npu.training.run import Progress, Run
@@ -110,7 +109,7 @@ class Checkpointer:
         return " and ".join(flag for flag, is_given in given.items() if is_given)
 
     def _is_hugging_face(self, path: str) -> bool:
-        with on_all_ranks(f"read --load {path}"):
+        with ranks.together(f"read --load {path}"):
             is_here = hugging_face.is_hugging_face_folder(path)
         if len(set(found := ranks.gather_on_all(is_here))) > 1:
             raise CheckpointError(f"rank {found.index(False)} finds no model in --load {path}; copy it to every node")
@@ -119,13 +118,13 @@ class Checkpointer:
     def _load_hugging_face(self, path: str) -> None:
         hugging_face.load_weights(self.run.model, Path(path), self.run.args)
         self.run.optimizer.reload_model_params()
-        with on_all_ranks(f"read --load {path}"):
+        with ranks.together(f"read --load {path}"):
             self._files = hugging_face.read_assets(Path(path)) | hugging_face.assets_for(self.run.args)
         print_rank_0(f"loaded the weights of the Hugging Face model {path}; the optimizer starts afresh")
 
     def _choose_files(self) -> None:
         flags = self.flags
-        with on_all_ranks("read the Hugging Face config and tokenizer"):
+        with ranks.together("read the Hugging Face config and tokenizer"):
             # A resumed run's script may still name a folder that has gone.
             if flags.hf_cfg_dir and (Path(flags.hf_cfg_dir).is_dir() or not self._files):
                 if not (Path(flags.hf_cfg_dir) / "config.json").is_file():
@@ -196,7 +195,7 @@ class Checkpointer:
         if takes_streams:
             request["rng_state"] = sharded_random_state()
         state, unused, lacking = dist_checkpointing.load(request, folder, strict=StrictHandling.RETURN_ALL)
-        with on_all_ranks(f"load {folder}"):
+        with ranks.together(f"load {folder}"):
             if lacking and all(key.startswith("optimizer.") for key in lacking):
                 raise CheckpointError(
                     f"{folder} lacks '{min(lacking)}', so it was saved with another optimizer; use that one, or give "

@@ -8,7 +8,6 @@ from typing import Any
 from megatron_npu.core import dist_checkpointing
 from megatron_npu.core.dist_checkpointing import nesting, ranks
 from megatron_npu.core.dist_checkpointing.mapping import ShardedBase
-from megatron_npu.training.checkpointing.together import on_all_ranks
 
 _LAYER = re.compile(r"decoder\.layers\.(\d+)(\..*)")
 
@@ -21,7 +20,7 @@ def renumber_as_stored(request: dict[str, Any], folder: Path) -> None:
     """Make the request's n-th layer with weights ask for the checkpoint's n-th. All ranks must call it."""
     entries = [leaf for leaf in nesting.leaves(request) if isinstance(leaf, ShardedBase)]
     ours = sorted(set().union(*ranks.gather_on_all(_numbers(entry.key for entry in entries))))
-    with on_all_ranks(f"read {folder}"):
+    with ranks.together(f"read {folder}"):
         # Megatron's stacked layers have no numbers in their keys.
         stored = sorted(_numbers(dist_checkpointing.load_tensors_metadata(folder))) or range(len(ours))
     if len(stored) == len(ours):  # else the load names what does not fit

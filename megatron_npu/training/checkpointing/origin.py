@@ -10,7 +10,6 @@ from megatron_npu.core.dist_checkpointing import ranks
 from megatron_npu.errors import CheckpointError
 from megatron_npu.training.checkpoint_flags import CheckpointFlags
 from megatron_npu.training.checkpointing import folders
-from megatron_npu.training.checkpointing.together import on_all_ranks
 from megatron_npu.training.utils import print_rank_0
 
 
@@ -24,7 +23,7 @@ class Origin:
 
 def find_origin(flags: CheckpointFlags, say: Callable[[str], None] = print_rank_0) -> Origin | None:
     """The checkpoint in `--save` if there is one, else that in `--load`. All ranks must call it."""
-    with on_all_ranks("read the checkpoint"):
+    with ranks.together("read the checkpoint"):
         origin = _from_save(flags, say) or _from_load(flags)
     names = ranks.gather_on_all(origin and (origin.folder.name, origin.common.get("progress")))
     if strays := [rank for rank, name in enumerate(names) if name != names[0]]:

@@ -19,7 +19,6 @@ from megatron_npu.errors import CheckpointError
 from megatron_npu.training.checkpoint_flags import CheckpointFlags
 from megatron_npu.training.checkpointing import folders
 from megatron_npu.training.checkpointing.origin import Origin
-from megatron_npu.training.checkpointing.together import on_all_ranks
 from megatron_npu.training.utils import print_rank_0
 
 _VISIBLE_WITHIN_SECONDS = 3
@@ -48,11 +47,11 @@ class CheckpointWriter:
         """Find out now, not after hours of training, that checkpoints cannot be written."""
         name = f".write_test_{ranks.gather_on_all(uuid.uuid4().hex)[0]}"
         own = self.root / f"{name}_{ranks.rank()}"
-        with on_all_ranks(f"write to --save {self.root}"):
+        with ranks.together(f"write to --save {self.root}"):
             self.root.mkdir(parents=True, exist_ok=True)
             own.touch()
         try:
-            with on_all_ranks(f"read --save {self.root}"):
+            with ranks.together(f"read --save {self.root}"):
                 deadline = time.monotonic() + _VISIBLE_WITHIN_SECONDS
                 while not (self.root / f"{name}_0").exists():
                     if time.monotonic() > deadline:
@@ -96,7 +95,7 @@ class CheckpointWriter:
     def save(self, state: dict[str, Any], iteration: int) -> None:
         self.wait()
         folder = folders.checkpoint_folder(self.root, iteration)
-        with on_all_ranks(f"make room for {folder}"):
+        with ranks.together(f"make room for {folder}"):
             for moved in folders.make_room(self.root, self._base, iteration) if ranks.rank() == 0 else ():
                 self._say(f"kept what an earlier run saved as {moved}; delete it when it is no longer needed")
         request = dist_checkpointing.save(
@@ -113,7 +112,7 @@ class CheckpointWriter:
             self._queue.schedule_async_request(request)
 
     def _publish(self, folder: Path, iteration: int) -> None:
-        with on_all_ranks(f"write {self.root / folders.TRACKER}"):
+        with ranks.together(f"write {self.root / folders.TRACKER}"):
             if ranks.rank() == 0:
                 folders.write_tracker(self.root, iteration)
                 self._say(f"saved the checkpoint of iteration {iteration} to {folder}")
