@@ -39,7 +39,16 @@ class Record(NamedTuple):
 
 def read_records(path: Path, keys: Sequence[str], on_progress: Callable[[int], None]) -> Iterator[Record]:
     """The records of one file. `on_progress` hears, before each, how many of the file's bytes are read."""
-    return (_make_record(place, value, keys) for place, value in read_values(path, keys, on_progress))
+    first_places: dict[type, str] = {}
+    for place, value in read_values(path, keys, on_progress):
+        record = _make_record(place, value, keys)
+        first_places.setdefault(type(value), place)
+        if len(first_places) > 1:  # a stray line, whose words must not pass for documents
+            raise DataError(
+                f"{first_places[str]}: the record is bare text, and others in the file are objects; "
+                f'write it as an object, like {{"{keys[0]}": "..."}}, or remove it'
+            )
+        yield record
 
 
 def read_values(

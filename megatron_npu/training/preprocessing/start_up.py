@@ -23,6 +23,7 @@ from megatron_npu.core.datasets.utils import get_blend_from_list
 from megatron_npu.errors import ConfigError, DataError
 from megatron_npu.training.preprocessing.corpus import PreprocessConfig, exiting_on_sigterm, preprocess
 from megatron_npu.training.preprocessing.files import find_files
+from megatron_npu.training.utils import print_rank_0
 
 _DATA_PATHS = ("data_path", "train_data_path", "valid_data_path", "test_data_path")
 _TOKENIZER_FILE = re.compile(r"(tokeniz|vocab|merges|special_tokens|added_tokens).*|.*\.(model|tiktoken)")
@@ -45,6 +46,8 @@ def with_indexed_data(args: argparse.Namespace, tokenizer: MegatronTokenizer) ->
         paths = [path for words in blends.values() for path in (get_blend_from_list(words) or [[]])[0]]
         raw = [path for path in dict.fromkeys(paths) if is_raw(path)]
         configs = [_config_for(path, args, tokenizer, is_only=len(raw) == 1) for path in raw]
+    if raw and not args.append_eod and (args.reset_attention_mask or args.reset_position_ids or args.eod_mask_loss):
+        print_rank_0(f"warning: without --append-eod nothing marks where the documents of {raw[0]} end; add that flag")
     prefixes = dict(zip(raw, indexed_prefixes(configs, tokenizer, args.no_shared_storage), strict=True))
     replaced = {name: [prefixes.get(str(word).strip(), word) for word in words] for name, words in blends.items()}
     return argparse.Namespace(**vars(args) | replaced)
