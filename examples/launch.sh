@@ -8,6 +8,9 @@
 #   OUTPUT_DIR         where the checkpoints go (default: under outputs/)
 #   NPROC_PER_NODE (default 8), NNODES, NODE_RANK, MASTER_ADDR, MASTER_PORT    as for torchrun
 
+if [[ ${1:-} != plan && $* != *--tokenizer-type* ]]; then
+    EXTRAS=hf NEEDED_MODULES=transformers
+fi
 source "$(dirname "${BASH_SOURCE[0]}")/environment.sh"
 
 export PYTORCH_NPU_ALLOC_CONF=${PYTORCH_NPU_ALLOC_CONF:-expandable_segments:True}

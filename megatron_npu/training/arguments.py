@@ -182,7 +182,7 @@ def _apply_optimization_level(args: argparse.Namespace) -> None:
 
 
 def _derive(args: argparse.Namespace) -> None:
-    args.notices = list(args.parse_notices)
+    args.notices = list(getattr(args, "parse_notices", ()))  # a program may have used the parser itself
     if args.noop_layers and args.num_layer_list:
         args.num_layer_list = None
         args.notices.append("--noop-layers cancels --num-layer-list")

@@ -21,7 +21,7 @@ from megatron_npu.training.arguments import core_transformer_config_from_args
 from megatron_npu.training.global_vars import get_args, get_tokenizer
 from megatron_npu.training.layer_spec import custom_layer_spec
 from megatron_npu.training.preprocessing.start_up import with_indexed_data
-from megatron_npu.training.rope_flags import rope_scaling_from_args, with_one_rope_spelling
+from megatron_npu.training.rope_flags import with_one_rope_spelling
 
 
 def model_provider(pre_process: bool = True, post_process: bool = True, layer_spec: Any = None) -> GPTModel:
@@ -43,8 +43,6 @@ def build_gpt(
         position_embedding_type=args.position_embedding_type,
         rotary_percent=with_one_rope_spelling(args).rotary_percent,
         rotary_base=args.rotary_base,
-        rope_scaling=rope_scaling_from_args(args) or False,
-        seq_len_interpolation_factor=args.rotary_seq_len_interpolation_factor,
     )
 
 

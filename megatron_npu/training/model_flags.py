@@ -14,7 +14,7 @@ from megatron_npu.core.transformer.transformer_config import LatentOptions, MLAT
 from megatron_npu.errors import ConfigError, raise_config_problems
 from megatron_npu.options import flags_of, from_flags, option, options_of
 from megatron_npu.training.layer_spec import custom_layer_spec, names_custom_spec
-from megatron_npu.training.rope_flags import RopeFlags, check_rope, with_one_rope_spelling
+from megatron_npu.training.rope_flags import RopeFlags, check_rope, rope_scaling_from_args, with_one_rope_spelling
 
 
 @dataclasses.dataclass
@@ -42,7 +42,6 @@ class LatentFlags(LatentOptions):
     qk_head_dim: int = option(128, "Channels of a query or key head that RoPE leaves alone.", least=0)
     qk_pos_emb_head_dim: int = option(64, "Channels of a query or key head that RoPE turns.", least=2)
     v_head_dim: int = option(128, "Channels of a value head.", least=1)
-    mla_mm_split: bool = option(False, "Each up-projection is one matrix; split ones load into it.", inert=True)
     mla_fa_without_pad: bool = option(False, "Values always go to attention at their own width.", inert=True)
     mla_swap_core_attn_out: bool = option(False, "Attention's output stays on the device.", inert=True)
     mla_up_proj_tp_overlap: bool = option(False, "The up-projections overlap as other linears do.", inert=True)
@@ -66,6 +65,7 @@ def _latent_rope_fields(args: argparse.Namespace) -> dict[str, Any]:
     gain = yarn_gain(rope.rope_scaling_factor, rope.rope_scaling_mscale_all_dim)
     return {
         "rope_type": "yarn",
+        "rope_scaling": None,  # the fields below say it
         "rotary_percent": rope.rotary_percent,
         "rotary_scaling_factor": rope.rope_scaling_factor,
         "max_position_embeddings": rope.rope_scaling_original_max_position_embeddings,
@@ -87,6 +87,7 @@ def core_transformer_config_from_args(args: argparse.Namespace, config_class: ty
         gated_linear_unit=args.swiglu,
         activation_func=F.silu if args.swiglu else F.gelu,
         pipeline_dtype=args.params_dtype,
+        rope_scaling=rope_scaling_from_args(args),
     )
     if issubclass(config_class, MLATransformerConfig):
         values.update(_latent_rope_fields(args))
@@ -107,7 +108,7 @@ def _check_layers(args: argparse.Namespace) -> None:
     args.notices += _unused_flags(args)
     if not names_custom_spec(args):  # a user's module is imported later, once it can call get_args()
         custom_layer_spec(args)
-    elif args.num_moe_experts and (args.moe_layer_freq != 1 or args.first_k_dense_replace):
+    elif args.num_moe_experts and (args.moe_layer_freq not in (1, -1) or (args.first_k_dense_replace or 0) > 0):
         raise ConfigError("--spec gives one kind of layer for all; drop --moe-layer-freq and --first-k-dense-replace")
     if args.mtp_num_layers and args.position_embedding_type == "learned_absolute":
         raise ConfigError("--mtp-num-layers cannot be combined with learned positions; set --position-embedding-type")

@@ -116,14 +116,15 @@ def with_one_rope_spelling(args: argparse.Namespace) -> argparse.Namespace:
 
 
 def rope_scaling_from_args(args: argparse.Namespace) -> RopeScaling | None:
+    """None also for flags that are incomplete, which `check_rope` reports."""
     args = with_one_rope_spelling(args)
     original = getattr(args, ORIGINAL_LENGTH)
     if args.rope_scaling_type == "llama3":
         return Llama3Scaling(*(getattr(args, name) for name in SCALING_OPTIONS["llama3"]))
-    if args.rope_scaling_type == "yarn":
+    if args.rope_scaling_type == "yarn" and original:
         gains = args.rope_scaling_mscale, args.rope_scaling_mscale_all_dim
         return YarnScaling(args.rope_scaling_factor, original, args.rotary_base, args.beta_fast, args.beta_slow, *gains)
-    if args.rope_scaling_type == "longrope":
+    if args.rope_scaling_type == "longrope" and original and args.long_factor and args.short_factor:
         is_long = args.seq_length > original
         divisors, scale = (args.long_factor, args.long_mscale) if is_long else (args.short_factor, args.short_mscale)
         stretch = max(args.max_position_embeddings / original, 1)

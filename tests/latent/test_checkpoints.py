@@ -35,7 +35,7 @@ def run(tmp_path_factory):
     """Two steps on a pipeline whose last stage ends with a no-op layer."""
     root = tmp_path_factory.mktemp("run")
     layout = "--pipeline-model-parallel-size 2 --num-layers 4 --noop-layers 0,3 --first-k-dense-replace 2"
-    pretrain_on(2, f"{MODEL} {layout} --save {root} --exit-interval 2")
+    pretrain_on(2, f"{MODEL} {layout} --mla-mm-split --save {root} --exit-interval 2")
     return root
 
 
@@ -47,11 +47,18 @@ def exported(run, tmp_path_factory):
 def test_a_run_resumes_on_another_layout(tmp_path):
     whole = pretrain_on(1, MODEL)
     pretrain_on(2, f"{MODEL} --pipeline-model-parallel-size 2 --save {tmp_path} --exit-interval 2")
-    resumed = pretrain_on(2, f"{MODEL} {TP} --use-distributed-optimizer --load {tmp_path}")
+    resumed = pretrain_on(2, f"{MODEL} {TP} --use-distributed-optimizer --mla-mm-split --load {tmp_path}")
     assert figures(resumed) == pytest.approx(figures(whole, after=2), rel=1e-4)
     assert logged_steps(resumed)[3]["mtp_1 loss"] == pytest.approx(logged_steps(whole)[3]["mtp_1 loss"], rel=1e-4)
     message = refusal_on(1, f"{MODEL} --load {tmp_path} --no-mla-rope-interleave --beta-fast 8")
     assert "--no-mla-rope-interleave" in message and "--beta-fast" in message
+
+
+def test_the_loss_scale_reaches_mtp_and_the_routers():
+    flags = f"{MODEL} --train-iters 1 --mtp-loss-scaling-factor 5 --moe-aux-loss-coeff 5 --loss-scale"
+    plain, scaled = (logged_steps(pretrain_on(1, f"{flags} {scale} --fp16"))[1] for scale in (1, 64))
+    assert scaled["loss scale"] == 64
+    assert scaled["grad norm"] == pytest.approx(plain["grad norm"], rel=1e-2)
 
 
 def test_mtp_takes_the_published_layout_and_comes_back(run, exported, tmp_path):

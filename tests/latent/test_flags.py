@@ -7,14 +7,16 @@ import torch
 
 from megatron_npu.core import InferenceParams
 from megatron_npu.core.models.common.embeddings import YarnRotaryEmbedding
+from megatron_npu.core.models.gpt import GPTModel
 from megatron_npu.core.models.gpt.gpt_layer_specs import get_gpt_layer_with_transformer_engine_spec
 from megatron_npu.core.transformer.multi_token_prediction import roll_tensor
+from megatron_npu.core.transformer.rotary_embedding import Llama3Scaling
 from megatron_npu.errors import ConfigError
-from megatron_npu.training.arguments import parse_args, validate_args
+from megatron_npu.training.arguments import core_transformer_config_from_args, parse_args, validate_args
 from megatron_npu.training.flops import flops_per_token
 from megatron_npu.training.gpt import build_gpt
 from tests import reference
-from tests.models import MLA, VOCABULARY, assert_close, randomize, tiny_config, tiny_gpt
+from tests.models import MLA, MTP, VOCABULARY, assert_close, randomize, tiny_config, tiny_gpt
 from tests.training.commands import DENSE
 
 ROPE = f"{DENSE} --position-embedding-type rope --padded-vocab-size 61"
@@ -56,6 +58,33 @@ def test_without_latent_attention_the_lengths_give_yarns_factor():
     assert any("factor" in notice and "3" in notice for notice in args.notices)
     megatrons = YarnRotaryEmbedding(8, scaling_factor=3, original_max_position_embeddings=64)
     torch.testing.assert_close(megatrons(2), (rope(2), magnitude))
+
+
+@pytest.mark.parametrize(
+    "flags",
+    [
+        "--rope-scaling-type llama3 --rope-scaling-factor 32 --original-max-position-embeddings 64",
+        "--use-rope-scaling --rope-scaling-factor 32 --original-max-position-embeddings 64",
+        f"{YARN} --max-position-embeddings 192",
+        "--rotary-seq-len-interpolation-factor 2",
+    ],
+)
+def test_scaling_reaches_a_model_that_is_built_as_megatrons_script_does(flags):
+    ours, args = build_gpt(checked(flags)), checked(flags)
+    options = {"position_embedding_type": "rope", "rope_scaling": args.use_rope_scaling}
+    ported = GPTModel(core_transformer_config_from_args(args), unnormed_layer, 61, 16, **options)
+    assert torch.equal(ported.rotary_pos_emb(4), ours.rotary_pos_emb(4))
+    assert not torch.equal(ported.rotary_pos_emb(4), build_gpt(checked("")).rotary_pos_emb(4))
+    if "32" in flags:
+        assert ported.rotary_pos_emb.scaling == Llama3Scaling(32, original_max_position_embeddings=64)
+
+
+def test_split_matrices_have_mindspeeds_names_and_the_same_initial_values():
+    whole, split = (build_gpt(checked(f"{LATENT} {flag}")) for flag in ("", "--mla-mm-split"))
+    joined, halves = (model.decoder.layers[1].self_attention for model in (whole, split))
+    for name, parts in {"q": ("qk_nope", "qk_rope"), "kv": ("kv_nope", "v")}.items():
+        heads = [halves.state_dict()[f"linear_{part}.weight"].unflatten(0, (4, -1)) for part in parts]
+        assert torch.equal(torch.cat(heads, 1).flatten(0, 1), getattr(joined, f"linear_{name}_up_proj").weight)
 
 
 @pytest.mark.parametrize(("original", "divisors", "magnitude"), [(16, [1, 2], 1.1), (4, [3, 4], math.sqrt(2))])
@@ -122,3 +151,16 @@ def test_latent_attention_continues_from_a_cache_and_turns_alone():
 def test_roll_tensor_fills_with_zeros():
     rolled, total = roll_tensor(torch.tensor([[1, 2, 3], [4, 5, 6]]))
     assert (rolled.tolist(), total) == ([[2, 3, 0], [5, 6, 0]], 16)
+
+
+def test_autocast_leaves_the_fused_losses_as_the_plain_ones():
+    tokens, results = torch.randint(VOCABULARY, (2, 8), generator=torch.Generator().manual_seed(0)), []
+    for model in (tiny_gpt(tiny_config(**MTP)) for _ in range(2)):
+        randomize([model])
+        if results:
+            model.output_layer.register_forward_hook(lambda *_: None)  # then the logits must be made
+        with torch.autocast("cpu", torch.bfloat16):
+            losses = model(tokens, None, None, labels=tokens)
+        losses.mean().backward()
+        results.append((losses, model.output_layer.weight.grad))
+    torch.testing.assert_close(*results)

@@ -24,11 +24,12 @@ SHARDED = {"use_distributed_optimizer": True, "overlap_grad_reduce": True, "buck
 FUSED = {"gradient_accumulation_fusion": True}
 FULL = {"recompute_granularity": "full", "recompute_method": "uniform", "recompute_num_layers": 1}
 VARIANTS = {"q_lora_rank": None, "mla_rope_interleave": False, "enable_mla_scale_kv_lora": True, "rope_type": "rope"}
+SPLIT = {"mla_mm_split": True}
 NO_SP = {"tp": 2, "sequence_parallel": False}
 CASES = {
     "plain ops": (1, {**DEEPSEEK, "optimization_level": 0, "enable_mla_scale_q_lora": True}, {}),
     "tp": (2, {**MLA, **MTP, **NO_SP, "mla_norm_epsilon": 0.1, "mtp_mem_efficient_logits": True}, {}),
-    "sp, cp, packed": (4, {**DEEPSEEK, "tp": 2, "cp": 2, "recompute_mla_up_proj": True}, {"packed": True}),
+    "sp, cp, packed": (4, {**DEEPSEEK, **SPLIT, "tp": 2, "cp": 2, "recompute_mla_up_proj": True}, {"packed": True}),
     "sp, ep, variants": (4, {**DEEPSEEK, **VARIANTS, **FULL, **FUSED, "tp": 2, "ep": 2}, {"model_options": TIED}),
     "pp, untied, sharded": (4, {**DEEPSEEK, **FUSED, "pp": 2, "ep": 2}, {"ddp_options": SHARDED}),
     "interleaved, tied, no-op, per token": (
@@ -59,7 +60,11 @@ LAYOUTS = [
     *[{}, {"tp": 2}, {"tp": 4}, {"cp": 4}, {"ep": 4}, {"ep": 2, "cp": 2, **OVERLAP}, {"tp": 2, "pp": 2}],
     *[{"pp": 4, "num_layers": 4}, {"pp": 2, "vpp": 2, "num_layers": 4}, {"pp": 2, "num_layer_list": [2, 0]}],
 ]
-EXTRAS = [{}, {**FULL, **FUSED, **VARIANTS}, {"recompute_granularity": "selective", "calculate_per_token_loss": True}]
+EXTRAS = [
+    SPLIT,
+    {**FULL, **FUSED, **VARIANTS},
+    {"recompute_granularity": "selective", "calculate_per_token_loss": True},
+]
 
 
 @pytest.mark.slow
@@ -70,7 +75,9 @@ def test_sweep(layout, extra):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("extra", [{}, VARIANTS, {"qk_layernorm": False, "normalization": "LayerNorm"}], ids=str)
+@pytest.mark.parametrize(
+    "extra", [{}, VARIANTS | SPLIT, {"qk_layernorm": False, "normalization": "LayerNorm"}], ids=str
+)
 def test_dense_sweep(extra):
     for layout in (NO_SP, {**NO_SP, "pp": 2}, {**NO_SP, "cp": 2, **FULL}, {"tp": 2, "add_bias_linear": True}):
         run_on_ranks(4, _check, {**MLA, **MTP, **layout, **extra}, {"ddp_options": SHARDED})

@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -13,7 +13,7 @@ from megatron_npu.core.context_parallel import own_positions
 from megatron_npu.core.inference_params import InferenceParams
 from megatron_npu.core.initialization import new_parameter
 from megatron_npu.core.packed_seq_params import PackedSeqParams
-from megatron_npu.core.sharding import Initializer, describe
+from megatron_npu.core.sharding import Box, Initializer, describe, set_sharding, sharding_of
 from megatron_npu.core.tensor_parallel import mappings
 from megatron_npu.core.tensor_parallel.layers import ColumnParallelLinear
 from megatron_npu.core.tensor_parallel.linear import linear
@@ -26,6 +26,12 @@ from megatron_npu.core.transformer.rotary_embedding import RopeScaling, RotaryEm
 from megatron_npu.core.transformer.spec_utils import build_module
 from megatron_npu.core.transformer.transformer_config import MLATransformerConfig, TransformerConfig
 from megatron_npu.errors import ConfigError
+
+# Under `mla_mm_split`, the matrices that give the two parts of each head of an up-projection.
+_HALVES = {
+    "linear_q_up_proj": ("linear_qk_nope", "linear_qk_rope"),
+    "linear_kv_up_proj": ("linear_kv_nope", "linear_v"),
+}
 
 
 @dataclasses.dataclass
@@ -91,16 +97,19 @@ class MLASelfAttention(MegatronModule):
 
         hidden, heads = config.hidden_size, config.num_attention_heads
         q_rank, kv_rank = config.q_lora_rank, config.kv_lora_rank
+        self.query_widths = config.qk_head_dim, config.qk_pos_emb_head_dim
+        self.key_value_widths = config.qk_head_dim, config.v_head_dim
+        self.global_names: dict[str, str] = {}
         if q_rank is None:
             self.linear_q_proj = self._projection(submodules.linear_q_proj, hidden, heads * self.q_head_dim)
         else:
             self.linear_q_down_proj = self._projection(submodules.linear_q_down_proj, hidden, q_rank)
             self.q_layernorm = self._latent_norm(submodules.q_layernorm, q_rank)
-            self.linear_q_up_proj = self._projection(submodules.linear_q_up_proj, q_rank, heads * self.q_head_dim)
-        narrow, wide = kv_rank + config.qk_pos_emb_head_dim, heads * (config.qk_head_dim + config.v_head_dim)
+            self._add_up_projection("linear_q_up_proj", submodules.linear_q_up_proj, q_rank, self.query_widths)
+        narrow = kv_rank + config.qk_pos_emb_head_dim
         self.linear_kv_down_proj = self._projection(submodules.linear_kv_down_proj, hidden, narrow)
         self.kv_layernorm = self._latent_norm(submodules.kv_layernorm, kv_rank)
-        self.linear_kv_up_proj = self._projection(submodules.linear_kv_up_proj, kv_rank, wide)
+        self._add_up_projection("linear_kv_up_proj", submodules.linear_kv_up_proj, kv_rank, self.key_value_widths)
         self.core_attention = build_module(
             submodules.core_attention,
             config=config,
@@ -124,6 +133,32 @@ class MLASelfAttention(MegatronModule):
     def _projection(self, spec: Any, inputs: int, outputs: int) -> torch.nn.Module:
         options = {"gather_output": False, "bias": False, "skip_bias_add": False, "is_expert": False}
         return build_module(spec, inputs, outputs, config=self.config, init_method=self.config.init_method, **options)
+
+    def _add_up_projection(self, name: str, spec: Any, inputs: int, widths: tuple[int, int]) -> None:
+        """Split or not, it is one logical tensor, so initial weights and checkpoints are the same."""
+        heads, total = self.config.num_attention_heads, sum(widths)
+        if not (self.config.mla_mm_split and all(widths)):
+            self.add_module(name, self._projection(spec, inputs, heads * total))
+            return
+        own_heads = heads // self.tensor_group.size
+        for half, first, width in zip(_HALVES[name], (0, widths[0]), widths, strict=True):
+            layer: Any = self._projection(spec, inputs, heads * width)
+            if not isinstance(layer, ColumnParallelLinear) or len(list(layer.parameters())) > 1:
+                raise ConfigError(f"--mla-mm-split needs a plain ColumnParallelLinear as {name}; drop the flag")
+            rows = range(self.tensor_group.rank * own_heads * total + first, heads * total, total)[:own_heads]
+            boxes = (Box(n * width * inputs, (width, inputs), (inputs, 1), (row, 0)) for n, row in enumerate(rows))
+            weight: Any = layer.weight
+            place = {"global_shape": (heads * total, inputs), "boxes": tuple(boxes)}
+            set_sharding(weight, dataclasses.replace(sharding_of(weight), **place))
+            self.add_module(half, layer)
+            self.global_names[half] = name
+
+    def _project_up(self, name: str, x: Tensor, widths: tuple[int, int]) -> Sequence[Tensor]:
+        """The two parts of each head, [s, b, local heads, its width]."""
+        if hasattr(self, name):
+            return getattr(self, name)(x)[0].unflatten(-1, (-1, sum(widths))).split(widths, -1)
+        halves = zip(_HALVES[name], widths, strict=True)
+        return [getattr(self, half)(x)[0].unflatten(-1, (-1, width)) for half, width in halves]
 
     def _latent_norm(self, spec: Any, width: int) -> torch.nn.Module:
         eps = self.config.mla_norm_epsilon or self.config.layernorm_epsilon
@@ -166,14 +201,12 @@ class MLASelfAttention(MegatronModule):
         self, for_query: Tensor, latent: Tensor, rotary_key: Tensor, turn: Callable[[Tensor], Tensor]
     ) -> tuple[Tensor, Tensor, Tensor]:
         """Queries, keys and values, each [s, b, local heads, its width]."""
-        config, plain = self.config, self.config.qk_head_dim
-        query, _ = (self.linear_q_proj if config.q_lora_rank is None else self.linear_q_up_proj)(for_query)
-        query, rotary_query = query.unflatten(-1, (-1, self.q_head_dim)).split([plain, config.qk_pos_emb_head_dim], -1)
-        mixed, _ = self.linear_kv_up_proj(latent)
-        key, value = mixed.unflatten(-1, (-1, plain + config.v_head_dim)).split([plain, config.v_head_dim], -1)
+        for_queries = "linear_q_proj" if self.config.q_lora_rank is None else "linear_q_up_proj"
+        query, rotary_query = self._project_up(for_queries, for_query, self.query_widths)
+        key, value = self._project_up("linear_kv_up_proj", latent, self.key_value_widths)
         rotary_key = turn(rotary_key).expand(-1, -1, key.shape[2], -1)
         query = torch.cat([query, turn(rotary_query)], -1)
-        # A copy, or attention would keep the keys' half of `mixed` alive until backward.
+        # A copy, or attention would keep the keys' half of an unsplit product alive until backward.
         return query, torch.cat([key, rotary_key], -1), value.contiguous()
 
     def _own_angles(self, rotary_key: Tensor, cache: InferenceParams | None) -> Tensor:

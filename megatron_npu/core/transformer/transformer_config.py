@@ -13,6 +13,7 @@ from megatron_npu.core.features import BalancingType, FeatureConfig, apply_rules
 from megatron_npu.core.model_parallel_config import ModelParallelConfig
 from megatron_npu.core.sharding import Initializer
 from megatron_npu.core.topology import divisibility_problems
+from megatron_npu.core.transformer.rotary_embedding import RopeScaling
 from megatron_npu.core.transformer.stage_layers import stage_problems
 from megatron_npu.core.transformer.upstream_fields import KernelHints, UnbuiltFields
 from megatron_npu.core.utils import init_method_normal, scaled_init_method_normal
@@ -140,6 +141,9 @@ class TransformerConfig(ModelParallelConfig, UnbuiltFields, KernelHints):
 
     _: dataclasses.KW_ONLY
     config_logger_dir: str = ""
+    # What GPTModel uses unless it is given its own, since scripts written for Megatron pass neither on from the flags.
+    rope_scaling: RopeScaling | None = None
+    rotary_seq_len_interpolation_factor: float | None = None
     moe_router_group_score_topk: int | None = option(
         None, "Rank a group of experts by this many of its best scores. Default: top-k / group top-k.", least=1
     )
@@ -273,6 +277,7 @@ class LatentOptions:
     )
     enable_mla_scale_q_lora: bool = option(False, "Multiply the query latent by sqrt(hidden size / its width).")
     enable_mla_scale_kv_lora: bool = option(False, "Multiply the key and value latent likewise.")
+    mla_mm_split: bool = option(False, "Hold each up-projection as two matrices. Checkpoints are the same.")
     recompute_mla_up_proj: bool = option(False, "Keep only the latents; expand and attend again in backward.", level=2)
 
 

@@ -8,7 +8,7 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
-from megatron_npu.core import collectives
+from megatron_npu.core import collectives, device
 from megatron_npu.core.config_logger import has_config_logger_enabled, log_config_to_disk
 from megatron_npu.core.context_parallel import in_order, own_positions
 from megatron_npu.core.enums import ModelType
@@ -81,7 +81,8 @@ class GPTModel(MegatronModule):
         self.embeds_on_last_stage = bool(config.mtp_num_layers)
         self.mtp_process = post_process and (self.embeds_on_last_stage or mtp_block_spec is not None)
         self.has_embedding = pre_process or self.mtp_process
-        scaling = Llama3Scaling(rope_scaling_factor) if rope_scaling is True else rope_scaling or None
+        scaling = _chosen_scaling(rope_scaling, rope_scaling_factor, config.rope_scaling)
+        seq_len_interpolation_factor = seq_len_interpolation_factor or config.rotary_seq_len_interpolation_factor
         if isinstance(config, MLATransformerConfig) and config.multi_latent_attention:
             self.rotary_pos_emb = latent_rotary_embedding(config, scaling, seq_len_interpolation_factor)
         elif position_embedding_type == "rope":
@@ -214,22 +215,23 @@ class GPTModel(MegatronModule):
         With `recompute`, no logits are kept for backward.
         """
         layer, tied, features = self.output_layer, self._tied_weight(), self.config.features
-        weight = layer.weight if tied is None else tied
+        weight = getattr(layer, "weight", None) if tied is None else tied
         if weight is None or not (features.fuses_ops and self._has_standard_head()):
             logits, _ = layer(hidden_states, weight=tied, runtime_gather_output=False)
             if self._overrides_loss():  # with Megatron's signature, and perhaps a further use for the logits
                 return self.compute_language_model_loss(labels, logits)
             return self.compute_language_model_loss(labels, logits, overwrite_logits=True)
-        losses = output_loss(
-            hidden_states,
-            weight,
-            labels.t(),
-            group=layer.group,
-            vocab_size=self.vocab_size,
-            sequence_parallel=layer.sequence_parallel,
-            fused=self.config.gradient_accumulation_fusion,
-            recompute_size=features.loss_chunk_size if recompute or features.loss_compute_mode == "chunk" else None,
-        )
+        with torch.autocast(device.device_type(), enabled=False):  # as every linear, it computes in its inputs' dtype
+            losses = output_loss(
+                hidden_states,
+                weight,
+                labels.t(),
+                group=layer.group,
+                vocab_size=self.vocab_size,
+                sequence_parallel=layer.sequence_parallel,
+                fused=self.config.gradient_accumulation_fusion,
+                recompute_size=features.loss_chunk_size if recompute or features.loss_compute_mode == "chunk" else None,
+            )
         return losses.t().contiguous()
 
     def _overrides_loss(self) -> bool:
@@ -277,6 +279,14 @@ class GPTModel(MegatronModule):
             logits, labels.t(), group=group, vocab_size=self.vocab_size, overwrite_logits=overwrite_logits
         )
         return losses.t().contiguous()
+
+
+def _chosen_scaling(given: bool | RopeScaling, factor: float, configured: RopeScaling | None) -> RopeScaling | None:
+    """True asks for Llama 3's, and the config says all of that which `factor` does not."""
+    if given is not True:
+        return given or configured
+    llama3 = configured if isinstance(configured, Llama3Scaling) else Llama3Scaling()
+    return llama3 if factor == Llama3Scaling.factor else dataclasses.replace(llama3, factor=factor)
 
 
 def _mark_as_copy(weight: Tensor) -> None:
