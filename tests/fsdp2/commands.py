@@ -25,6 +25,7 @@ FAMILIES = {
     "llama": {"tie_word_embeddings": True},
     "gpt_oss": {"num_local_experts": 4, "num_experts_per_tok": 2, "head_dim": 8, "sliding_window": 4},
     "glm4_moe": {"n_routed_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 12},
+    "lfm2": {"layer_types": ["conv", "full_attention"]},
     "gpt2": {"attn_pdrop": 0.0, "embd_pdrop": 0.0, "resid_pdrop": 0.0},
 }
 BASE = """--data.cutoff_len 24 --parallel.param_dtype fp32 --training.lr 1e-2 --training.max_steps 4

@@ -94,7 +94,7 @@ class Training:
         if self.counts_labels:
             batches[0][-1]["labels"].fill_(-100)
             count = sum((batch["labels"][:, 1:] != -100).sum() for row in batches for batch in row)
-            batches = [[{**batch, "num_items_in_batch": count} for batch in row] for row in batches]
+            batches = [[{**batch, "num_items_in_batch": count / ranks} for batch in row] for row in batches]
         return batches
 
 
@@ -113,9 +113,7 @@ def train_both(serial, config, training):
     ranks, tolerance = engine.data_size, training.tolerance
     for step in range(training.steps):
         for index, row in enumerate(training.batches(step, ranks), 1):
-            expected = [
-                serial(**batch, use_cache=False).loss * (ranks if training.counts_labels else 1) for batch in row
-            ]
+            expected = [serial(**batch, use_cache=False).loss for batch in row]
             (sum(expected) / ranks).backward()
             is_unsynced = training.skips_sync and index < training.micro_batches
             with engine.no_sync() if is_unsynced else contextlib.nullcontext():

@@ -85,6 +85,12 @@ def test_mistakes_are_named(read, content, message):
         read(content)
 
 
+def test_only_a_least_rate_that_was_given_can_be_too_high(read):
+    assert [read(CLEAN, "--training.lr", rate).training.min_lr for rate in ("5e-7", "1")] == [5e-7, 1e-6]
+    with pytest.raises(ConfigError, match=r"min_lr 0\.1 is above"):
+        read(CLEAN + "  min_lr: 0.1")
+
+
 def test_keys_that_do_nothing_are_listed(read):
     assert read(CLEAN).without_effect() == []
     (note,) = read(CLEAN, "--optimization.use_flash_attn").without_effect()

@@ -77,6 +77,11 @@ def test_ulysses_keeps_documents_windows_and_padding(cp, kind, window, length):
     run_on_ranks(cp, compare, "mixtral", layout, {"sliding_window": window, **AUX_LOSS}, kind=kind, length=length)
 
 
+@pytest.mark.parametrize("kind", ["plain", "padded", "packed"])
+def test_ulysses_keeps_attention_sinks(kind):
+    run_on_ranks(2, compare, "gpt_oss", {"fsdp": 2, "cp": 2, "ep": 2}, kind=kind, length=9)
+
+
 def whole_outputs():
     serial, engine = tiny_model("llama"), ParallelEngine(engine_config(cp=2, fsdp=2), tiny_model("llama"))
     tokens = micro_batch("plain", 0, 7)["input_ids"]

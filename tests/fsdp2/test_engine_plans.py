@@ -25,7 +25,15 @@ from megatron_npu.core.fsdp2 import (
 from megatron_npu.core.fsdp2.patterns import matches
 from megatron_npu.errors import ConfigError
 from tests.device.hccl import Recorder, assert_hccl_supports
-from tests.fsdp2.engine_cases import VOCABULARY, Training, engine_config, micro_batch, tiny_model, train_both
+from tests.fsdp2.engine_cases import (
+    VOCABULARY,
+    Training,
+    assert_close,
+    engine_config,
+    micro_batch,
+    tiny_model,
+    train_both,
+)
 from tests.launcher import run_on_ranks
 
 
@@ -153,6 +161,35 @@ def test_a_plain_torch_model_is_sharded_and_uses_only_collectives_that_hccl_has(
     assert run_on_ranks(4, toy_training, layout, optimizer) == [shapes] * 4
 
 
+class ListedExperts(nn.Module):
+    """The first value of a micro-batch picks one expert, so the ranks pick different ones."""
+
+    def __init__(self):
+        super().__init__()
+        self.experts = nn.ModuleList(nn.Linear(8, 8) for _ in range(3))
+
+    def forward(self, hidden):
+        return self.experts[int(1000 * hidden.detach()[0, 0]) % 3](hidden).view_as(hidden).add_(hidden)
+
+
+def idle_experts(layout):
+    serial = Toy().double()
+    serial.layers = nn.ModuleList(ListedExperts().double() for _ in range(3))
+    engine = ParallelEngine(engine_config(**layout), copy.deepcopy(serial))
+    engine(**micro_batch("plain", dist.get_rank())).loss.backward()
+    (sum(serial(**micro_batch("plain", rank)).loss for rank in range(2)) / 2).backward()
+    assert sum(expert.bias.grad is not None for layer in serial.layers for expert in layer.experts) > 3
+    for name, plain in serial.named_parameters():
+        expected = torch.zeros_like(plain) if plain.grad is None else plain.grad
+        assert_close(engine.model.get_parameter(name).grad, expected, name)
+    assert_close(engine.clip_grad_norm_(1.0).double(), nn.utils.clip_grad_norm_(serial.parameters(), 1.0), "the norm")
+
+
+@pytest.mark.parametrize("layout", [{"fsdp": 2}, {"recompute": True}], ids=str)
+def test_ranks_may_skip_different_experts_of_a_list(layout):
+    run_on_ranks(2, idle_experts, layout)
+
+
 def refusals():
     def refused(message, family="qwen3_moe", model=None, call=None, **layout):
         with pytest.raises(ConfigError, match=message):
@@ -174,7 +211,8 @@ def refusals():
     refused("but not its k_proj.weight", tp=2, tp_plan=TPPlanConfig(["*.q_proj", "*.v_proj"], ["*.o_proj"]))
     refused("are tied", model={"tie_word_embeddings": True}, tp=2, tp_plan=TPPlanConfig(["lm_head"]))
     refused("but not its sinks", "gpt_oss", tp=2, tp_plan=attention)
-    refused("attention with sinks", "gpt_oss", cp=2)
+    refused("capped or tuned scores", "gemma2", cp=2)
+    refused("its fused parts", "phi3", {"pad_token_id": 0}, tp=2, tp_plan=TPPlanConfig(["*up_proj"], ["*.down_proj"]))
     refused("depend on the length", model={"rope_parameters": {"rope_type": "dynamic", "factor": 2.0}}, cp=2)
     refused("a KV cache", cp=2, call={"use_cache": True})
     refused("is_pack needs position_ids", cp=2, cp_plan=CPPlanConfig(is_pack=True))

@@ -109,6 +109,7 @@ def test_a_run_goes_back_repeats_its_dropout_and_keeps_what_it_replaces(tmp_path
     assert load_file(out / "huggingface/model.safetensors")["model.norm.weight"].dtype == torch.bfloat16
     assert "exported" not in fsdp2_on(1, folder, data, out, flags)
     shutil.rmtree(out / "huggingface")
+    (out / "set_aside/huggingface").rename(out / "huggingface")  # as if the last run had been killed before its export
     assert "exported iteration 4" in fsdp2_on(1, folder, data, out, flags)
     write_records(data, seed=1)
     log = fsdp2_on(1, folder, data, out, f"{flags} --training.max_steps 5 --training.save_total_limit 1")
@@ -125,6 +126,28 @@ def test_packed_records_do_not_see_each_other(tmp_path, data, llama):
         (packed,) = logged_steps(log).values()
         assert packed["consumed samples"] == 2
         assert all(packed[name] == pytest.approx(apart[1][name], rel=1e-5) for name in ("lm loss", "grad norm"))
+
+
+def test_packing_is_refused_for_a_model_that_carries_one_record_into_the_next(tmp_path, data):
+    with pytest.raises(UserError, match="lets packed records see each other"):
+        fsdp2_on(1, write_model(tmp_path / "model", "lfm2"), data, tmp_path / "out", "--data.packing")
+
+
+@pytest.mark.parametrize("drops", [False, True])
+def test_epochs_and_their_learning_rate_count_samples_when_the_batch_changes(tmp_path, data, llama, drops):
+    def steps(name, batch, more=""):
+        flags = f"--training.per_device_train_batch_size {batch} --training.dataloader_drop_last {drops} {more}"
+        flags += " --training.max_steps -1 --training.num_train_epochs 1 --training.save_hf_weights false"
+        flags += f" --training.save_steps 3 --training.lr 1e-12 --data.max_samples {21 if drops else 20}"
+        return list(logged_steps(fsdp2_on(1, llama, data, tmp_path / name, f"{flags} --training.min_lr 0")).values())
+
+    size = 3 if drops else 2  # with which an epoch has 21 samples, not 20
+    unbroken = steps("small", size)
+    steps("large", 4)
+    resumed = steps("resumed", size, f"--training.resume_from_checkpoint {tmp_path}/large/checkpoints/iter_0000003")
+    for name in ("consumed samples", "learning rate", "lm loss"):
+        expected = [step[name] for step in unbroken[12 // size :]]
+        assert [step[name] for step in resumed] == pytest.approx(expected, rel=1e-5, abs=0)
 
 
 def test_indexed_files_are_read_in_order_on_request(tmp_path, data, llama):

@@ -25,7 +25,7 @@ def _shards(grad: Tensor) -> int:
 def _norms(part: Tensor, order: float) -> Tensor:
     """On a CPU by rows: one fp32 accumulator over millions of elements would lose the fourth digit."""
     rows = part.reshape(-1, math.gcd(part.numel(), _ROW) if part.is_cpu else part.numel())
-    return torch.linalg.vector_norm(rows, order, dim=1, dtype=torch.float32)
+    return torch.linalg.vector_norm(rows, order, dim=1, dtype=torch.promote_types(part.dtype, torch.float32)).float()
 
 
 @torch.no_grad()

@@ -14,6 +14,7 @@ from megatron_npu.core.fsdp2.clipping import clip_grad_norm
 from megatron_npu.core.fsdp2.config import CPPlanConfig, ParallelEngineConfig, PlanError, dtype_named
 from megatron_npu.core.fsdp2.expert_parallel import apply_expert_parallel
 from megatron_npu.core.fsdp2.experts import RoutedExperts
+from megatron_npu.core.fsdp2.listed_experts import give_idle_experts_gradients
 from megatron_npu.core.fsdp2.loading import MetaModel, copy_from_first_rank
 from megatron_npu.core.fsdp2.parallel_state import ParallelState
 from megatron_npu.core.fsdp2.recompute import apply_recompute
@@ -27,8 +28,8 @@ _UNCAST_INPUTS = ("num_items_in_batch", "labels", "position_ids")
 class ParallelEngine(nn.Module):
     """Changes `model` in place: its parameters keep their names and whole shapes, and become DTensors.
 
-    The ranks with one `data_rank` pass the same whole sequences and get the same loss. Gradients are the mean over the
-    data ranks, and add up over backward passes. `num_items_in_batch` counts the labels of all data ranks.
+    The ranks with one `data_rank` pass the same whole sequences and get the model's own loss on them. Gradients are the
+    mean over the data ranks, and add up over backward passes.
     """
 
     def __init__(
@@ -98,6 +99,7 @@ class ParallelEngine(nn.Module):
             raise PlanError(f"quantization_plan cannot be applied: {error}") from error
 
     def apply_fsdp_modules(self) -> None:
+        give_idle_experts_gradients(self.model)
         shard_dense(self.model, self._spread_experts, self.config.fsdp_plan, self.parallel_state)
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
@@ -121,8 +123,6 @@ class ParallelEngine(nn.Module):
                 raise PlanError("recompute would fill the KV cache twice; pass none, or call under torch.no_grad()")
             if is_recomputed or (kwargs.get("use_cache") is None and not is_cached):
                 kwargs["use_cache"] = False
-        if kwargs.get("num_items_in_batch") is not None:  # FSDP takes the mean over the data ranks, not their sum
-            kwargs["num_items_in_batch"] = kwargs["num_items_in_batch"] / self.data_size
         return tuple(map(self._cast, args)), {k: v if k in _UNCAST_INPUTS else self._cast(v) for k, v in kwargs.items()}
 
     def _cast(self, value: Any) -> Any:

@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import re
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
@@ -24,6 +25,7 @@ _USUAL_STYLES = {
     **{f"{name}_proj": "rowwise" for name in ("o", "down")},
 }
 _PER_HEAD_STYLE = "replicated_with_grad_allreduce"
+_FUSED = re.compile(r"(gate_up|qkv)[^.]*$")
 
 
 class SplitLinear(nn.Linear):
@@ -178,6 +180,9 @@ class _Layout:
                 else:
                     width = f"the width of {name.rpartition('.')[2]}"
                     yield from divisibility_problems(width, linear.weight.shape[axis], "tensor_parallel_size", ranks)
+        for name in self.columns:
+            if _parent(name) in self.blocks and _FUSED.search(name):
+                yield f"tp_plan cannot split {name}, as a share would not hold all its fused parts; leave its block out"
         for block in self.blocks:
             if strangers := self.strangers(block):
                 yield (

@@ -5,7 +5,7 @@ The base model sees this rank's run of the sequence. What surrounds it sees the 
 
 import copy
 import dataclasses
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -23,7 +23,8 @@ from megatron_npu.core.ops.attention import attention
 from megatron_npu.core.topology import divisibility_problems
 
 _IMPLEMENTATION = "megatron_npu_ulysses"
-_UNSUPPORTED_ARGUMENTS = {"s_aux": "sinks", "softcap": "capped scores", "position_bias": "a position bias"}
+_UNSUPPORTED_ARGUMENTS = {"softcap": "capped scores", "position_bias": "a position bias"}
+_SINK_WIDTH = 16  # one would do, but kernels want aligned heads
 
 
 def _refusal(what: str) -> PlanError:
@@ -54,9 +55,10 @@ class _Split:
         runs = with_scaled_gradient(own, self.group.size).transpose(0, 1)
         return all_rows(runs, self.length, self.group).transpose(0, 1).contiguous()
 
-    def visibility(self, window: int | None) -> dict[str, Any]:
-        """The arguments of `attention`. Only a window needs a square mask."""
-        if window is None or window >= self.length:
+    def visibility(self, window: int | None, has_sinks: bool) -> dict[str, Any]:
+        """The arguments of `attention`. Only a window, or a sink that all documents see, needs a square mask."""
+        window = min(window or self.length, self.length)
+        if window == self.length and not (has_sinks and self._documents):
             return {"mask": self._hidden_keys, "documents": self._documents}
         if window not in self._windows:
             square = self._starts.new_ones(1, 1, self.length, self.length)
@@ -81,6 +83,15 @@ def _make_mask(*, local_size: int | None = None, use_vmap: bool = False, **_: An
     return _Window(local_size)
 
 
+def _with_sinks(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, **options: Any) -> Tensor:
+    """A sink is a key before the first, with no value. Its score comes along as the last feature of each query."""
+    query = F.pad(query, (0, 0, 0, 0, 0, 0, 1, 0))
+    key, value = (F.pad(x, (0, _SINK_WIDTH, 0, 0, 0, 0, 1, 0)) for x in (key, value))
+    key[0, ..., -1] = 1 / options["scale"]
+    mask = None if mask is None else F.pad(mask, (1, 0, int(mask.shape[-2] > 1), 0))
+    return attention(query, key, value, mask=mask, **options)[1:, ..., :-_SINK_WIDTH]
+
+
 def _attend(
     module: nn.Module,
     query: Tensor,
@@ -89,6 +100,7 @@ def _attend(
     attention_mask: _Window | None,
     dropout: float = 0.0,
     scaling: float | None = None,
+    s_aux: Tensor | None = None,
     sequence_split: _Split | None = None,
     **others: Any,
 ) -> tuple[Tensor, None]:
@@ -101,10 +113,15 @@ def _attend(
         if others.get(argument) is not None:
             raise _refusal(f"attention with {what}")
     split.attention_calls += 1
-    options = {"scale": scaling or query.shape[-1] ** -0.5, "dropout": dropout, **split.visibility(attention_mask.size)}
+    options = {"scale": scaling or query.shape[-1] ** -0.5, "dropout": dropout, "npu_kernel": True}
+    options.update(split.visibility(attention_mask.size, has_sinks=s_aux is not None))
+    kernel: Callable[..., Tensor] = attention
+    if s_aux is not None:
+        scores = F.pad(s_aux.to(query.dtype).view(-1, 1, 1), (_SINK_WIDTH - 1, 0))
+        kernel, query = _with_sinks, torch.cat([query, scores.expand(*query.shape[:-1], -1)], -1)
 
     def attend(*inputs: Tensor) -> Tensor:
-        return with_length(attention(*(x[: split.length] for x in inputs), npu_kernel=True, **options), len(inputs[0]))
+        return with_length(kernel(*(x[: split.length] for x in inputs), **options), len(inputs[0]))
 
     q, k, v = (x.permute(2, 0, 1, 3) for x in (query, key, value))
     name = f"layer {getattr(module, 'layer_idx', '')}"
@@ -122,8 +139,6 @@ def _unsupported_parts(model: nn.Module, config: Any) -> Iterator[str]:
     for name, module in model.named_modules():
         if isinstance(module, nn.Conv1d):
             yield f"convolutions along the sequence ({name})"
-        if getattr(module, "sinks", None) is not None:
-            yield f"attention with sinks ({name})"
         if any(kind in str(getattr(module, "rope_type", "")) for kind in ("dynamic", "longrope")):
             yield f"rotary frequencies that depend on the length ({name})"
 

@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor
 
 from megatron_npu.core import collectives, device, dist_checkpointing
-from megatron_npu.core.dist_checkpointing import ShardedTensor
+from megatron_npu.core.dist_checkpointing import ShardedTensor, ranks
 from megatron_npu.core.dist_checkpointing.validation import StrictHandling
 from megatron_npu.core.fsdp2.tensors import local, local_region
 from megatron_npu.errors import CheckpointError
@@ -17,7 +17,6 @@ from megatron_npu.training.checkpoint_flags import CheckpointFlags
 from megatron_npu.training.checkpointing import folders
 from megatron_npu.training.checkpointing.origin import Origin, find_origin
 from megatron_npu.training.checkpointing.random_state import restore_random_state, sharded_random_state
-from megatron_npu.training.checkpointing.together import on_all_ranks
 from megatron_npu.training.checkpointing.writer import CheckpointWriter
 from megatron_npu.training.fsdp2.run import Progress, Run
 from megatron_npu.training.fsdp2.settings import TrainingSettings, in_key_terms
@@ -95,7 +94,9 @@ class Checkpoints:
         if self.origin is not None:
             _load(run, self.origin)
             position = self.origin.common["data_position"]
-            print_rank_0(f"resumed from {self.origin.folder}, at iteration {run.progress.iteration}")
+            print_rank_0(
+                f"resumed from {self.origin.folder}, at iteration {run.progress.iteration} of {run.total_steps}"
+            )
         consumed, steps = run.progress.consumed_train_samples, run.total_steps - run.progress.iteration
         if steps > 0 and (changes := run.samples.resume(position, consumed, consumed + steps * run.global_batch)):
             _say("the data or its length has changed:" + "".join(f"\n  {line}" for line in changes))
@@ -129,14 +130,11 @@ def _load(run: Run, origin: Origin) -> None:
     if takes_streams:
         request["rng_state"] = sharded_random_state()
     state, unused, lacking = dist_checkpointing.load(request, origin.folder, strict=StrictHandling.RETURN_ALL)
-    with on_all_ranks(f"load {origin.folder}"):
+    with ranks.together(f"load {origin.folder}"):
         StrictHandling.RAISE_ALL.report(
             origin.folder, {key for key in unused if not key.startswith("rng_state")}, lacking
         )
-    run.progress = Progress(**origin.common["progress"])
-    for group in run.optimizer.param_groups:
-        group["step"] = run.progress.iteration
-    run.scheduler.step(run.progress.iteration)
+    run.continue_from(Progress(**origin.common["progress"]))
     if takes_streams:
         restore_random_state(state["rng_state"])
     else:

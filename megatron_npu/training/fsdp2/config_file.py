@@ -14,7 +14,7 @@ import yaml
 
 from megatron_npu.errors import ConfigError, raise_config_problems
 from megatron_npu.options import options_of
-from megatron_npu.training.fsdp2.settings import ALIASES, SECTIONS, Settings
+from megatron_npu.training.fsdp2.settings import ALIASES, SECTIONS, Settings, TrainingSettings
 
 _HINTS = {f"{name}.{key}": hint for name, cls in SECTIONS.items() for key, hint in typing.get_type_hints(cls).items()}
 _SWITCHES = dict.fromkeys(("true", "yes", "on", "1"), True) | dict.fromkeys(("false", "no", "off", "0"), False)
@@ -145,6 +145,8 @@ def read_settings(argv: Sequence[str]) -> Settings:
             except ConfigError as error:
                 problems += error.problems
     raise_config_problems(problems)
+    if 0 <= (rate := sections["training"].get("lr", math.inf)) < TrainingSettings.min_lr:
+        sections["training"].setdefault("min_lr", rate)
     return Settings(**{name: SECTIONS[name](**values) for name, values in sections.items()})
 
 

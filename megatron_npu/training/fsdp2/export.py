@@ -34,8 +34,13 @@ def _as_saved(model: Any, read: Callable[[str], Tensor], dtype: torch.dtype) -> 
         yield from revert_weight_conversion(model, layer).items()
 
 
+def _identity(checkpoint: Path) -> str:
+    """A run that goes back saves other weights under the same name."""
+    return f"{checkpoint.name}, saved at {(checkpoint / directory.MARKER).stat().st_mtime_ns}\n"
+
+
 def is_exported(checkpoint: Path, folder: Path) -> bool:
-    return (folder / _SOURCE).is_file() and (folder / _SOURCE).read_text().strip() == checkpoint.name
+    return (folder / _SOURCE).is_file() and (folder / _SOURCE).read_text() == _identity(checkpoint)
 
 
 def export(checkpoint: Path, folder: Path, pretrained: Pretrained, tokenizer: Any, dtype: torch.dtype) -> None:
@@ -59,7 +64,7 @@ def export(checkpoint: Path, folder: Path, pretrained: Pretrained, tokenizer: An
             for pattern in (GENERATION_CONFIG, *(["*.py"] if getattr(config, "auto_map", None) else [])):
                 for path in pretrained.folder.glob(pattern):
                     shutil.copyfile(path, draft / path.name)
-            (draft / _SOURCE).write_text(f"{checkpoint.name}\n")
+            (draft / _SOURCE).write_text(_identity(checkpoint))
         if folder.exists():
             print_rank_0(f"kept the earlier export as {folders.set_aside(folder)}; delete it when it is not needed")
         new.rename(folder)

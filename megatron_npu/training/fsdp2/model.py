@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from megatron_npu.core import device
 from megatron_npu.core.agreement import fail_together
 from megatron_npu.core.fsdp2 import (
     EPPlanConfig,
@@ -138,3 +139,17 @@ def build_engine(config: ParallelEngineConfig, pretrained: Pretrained, seed: int
         model = pretrained.on_meta() if is_meta else pretrained.loaded()
     weights = str(pretrained.folder) if is_meta and not keys.train_from_scratch else None
     return ParallelEngine(config, model, "meta" if is_meta else "cpu", weights).train()
+
+
+@torch.no_grad()
+def require_packing_support(engine: ParallelEngine) -> None:
+    """Tries it: a recurrent layer, or a mask that overlooks `position_ids`, carries one record into the next."""
+    records = torch.arange(3, 15, device=device.current_device()).view(3, 4)
+    ids = torch.cat([records[:2], records[2].expand(2, 4)], 1)  # two beginnings, and one end
+    places = torch.arange(8, device=ids.device).expand(2, 8)
+    ends = (engine.eval()(input_ids=ids, position_ids=each).logits[:, 4:].float() for each in (places % 4, places))
+    apart, joined = (end.diff(dim=0).norm() for end in ends)
+    engine.train()
+    with fail_together():
+        if apart > 0.05 * joined:
+            raise ConfigError("this model lets packed records see each other; set data.packing to false")

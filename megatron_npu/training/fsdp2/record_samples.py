@@ -89,20 +89,23 @@ class RecordSamples:
 
     @functools.cached_property
     def _fingerprint(self) -> str:
-        digest = hashlib.sha256(f"{self.seed} {self.per_epoch} {len(self.rows)}".encode())
+        digest = hashlib.sha256(f"{self.seed} {len(self.rows)}".encode())
         for example in itertools.chain.from_iterable(self.rows):
             digest.update(example.ids.astype("<i4").tobytes() + example.is_target.tobytes())
         return digest.hexdigest()[:32]
 
     def resume(self, position: dict[str, Any] | None, consumed: int, end: int) -> list[str]:
-        if position is None or position.get("records") == self._fingerprint:
-            self._first = position["first"] if position else 0
+        if position is None:
+            return []
+        if position.get("records") == self._fingerprint:  # an epoch's length may have changed with the batch
+            self._first = consumed - position["epoch"] * self.per_epoch - min(position["index"], self.per_epoch)
             return []
         self._first = consumed
         return ["the records start afresh, as they or the keys that cut and order them have changed"]
 
     def position(self, consumed: int) -> dict[str, Any]:
-        return {"records": self._fingerprint, "first": self._first}
+        epoch, index = divmod(consumed - self._first, self.per_epoch)
+        return {"records": self._fingerprint, "epoch": epoch, "index": index}
 
     def __getitem__(self, number: int) -> dict[str, Tensor]:
         epoch, index = divmod(number - self._first, self.per_epoch)

@@ -15,7 +15,7 @@ from megatron_npu.core.optimizer_param_scheduler import OptimizerParamScheduler
 from megatron_npu.core.rng import derive_seed
 from megatron_npu.errors import ConfigError, DivergenceError
 from megatron_npu.training.fsdp2.data import NO_LOSS, build_samples, collate, find_source
-from megatron_npu.training.fsdp2.model import Pretrained, build_engine, engine_config
+from megatron_npu.training.fsdp2.model import Pretrained, build_engine, engine_config, require_packing_support
 from megatron_npu.training.fsdp2.settings import Settings
 
 
@@ -53,17 +53,30 @@ class Run:
                 "to false in config.json"
             )
         self.samples = build_samples(settings, self.source, self.tokenizer, text.vocab_size, self.global_batch)
-        self.total_steps = training.max_steps if training.max_steps > 0 else self._steps_of_epochs()
+        self.total_steps = training.max_steps if training.max_steps > 0 else max(self._steps_left_in_epochs(), 1)
         self.engine = build_engine(config, self.pretrained, training.seed)
+        if self._is_packed:
+            require_packing_support(self.engine)
         self.optimizer = self._build_optimizer()
         self.scheduler = self._build_scheduler()
         self.seed_dropout()
         device.keep_freed_memory()
 
-    def _steps_of_epochs(self) -> int:
+    def _steps_left_in_epochs(self) -> int:
         training, batches = self.settings.training, self.samples.per_epoch / self.global_batch
         steps = training.num_train_epochs * (math.floor(batches) if training.dataloader_drop_last else batches)
-        return max(math.ceil(round(steps, 6)), 1)
+        return max(math.ceil(round(steps - self.progress.consumed_train_samples / self.global_batch, 6)), 0)
+
+    def continue_from(self, progress: Progress) -> None:
+        """Epochs count samples, so under another global batch the rest of them takes another number of steps."""
+        self.progress = progress
+        for group in self.optimizer.param_groups:
+            group["step"] = progress.iteration
+        if self.settings.training.max_steps > 0:
+            self.scheduler.step(progress.iteration * self.global_batch)
+        else:
+            self.scheduler.step(progress.consumed_train_samples)
+            self.total_steps = progress.iteration + self._steps_left_in_epochs()
 
     def _build_optimizer(self) -> AdamW:
         training = self.settings.training
@@ -78,19 +91,19 @@ class Run:
         )
 
     def _build_scheduler(self) -> OptimizerParamScheduler:
-        """It counts steps here, so the rate is a function of the step and of the keys as they now are."""
-        training = self.settings.training
+        """It is never saved: the rate is a function of the progress and of the keys as they now are."""
+        training, samples = self.settings.training, self.total_steps * self.global_batch
         return OptimizerParamScheduler(
             self.optimizer,
             init_lr=0.0,
             max_lr=training.lr,
             min_lr=training.min_lr,
-            lr_warmup_steps=math.ceil(round(training.warmup_ratio * self.total_steps, 6)),
-            lr_decay_steps=self.total_steps,
+            lr_warmup_steps=math.ceil(round(training.warmup_ratio * self.total_steps, 6)) * self.global_batch,
+            lr_decay_steps=samples,
             lr_decay_style=training.lr_scheduler_type,
             start_wd=training.weight_decay,
             end_wd=training.weight_decay,
-            wd_incr_steps=self.total_steps,
+            wd_incr_steps=samples,
             wd_incr_style="constant",
         )
 
@@ -127,7 +140,7 @@ class Run:
         targets, tokens = self._sum_over_data(device.to_device(torch.as_tensor(counts, dtype=torch.int32)))
         totals = torch.zeros(2, device=device.current_device())
         for batch in batches:
-            output = engine(**self._inputs(batch), num_items_in_batch=targets / len(batches))
+            output = engine(**self._inputs(batch), num_items_in_batch=targets / (len(batches) * engine.data_size))
             loss, router_loss = output.loss, getattr(output, "aux_loss", None)
             del output  # the logits
             (loss / len(batches)).backward()
@@ -143,7 +156,7 @@ class Run:
         result = StepResult(losses, norm, self.scheduler.get_lr(), tokens)
         self.optimizer.step()
         self.optimizer.zero_grad()
-        self.scheduler.step(1)
+        self.scheduler.step(self.global_batch)
         self.progress.iteration += 1
         self.progress.consumed_train_samples += self.global_batch
         return result

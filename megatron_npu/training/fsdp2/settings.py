@@ -111,7 +111,7 @@ class TrainingSettings:
     stage: Literal["sft", "pt"] = option("sft", "sft: a record is a sample, and prompts take no loss. pt: plain text.")
     optimizer: Literal["adamw"] = option("adamw", "The optimizer.")
     lr: float = option(1e-5, "The peak learning rate.", least=0)
-    min_lr: float = option(1e-6, "The learning rate at the end.", least=0)
+    min_lr: float = option(1e-6, "The learning rate at the end; unless given, at most lr.", least=0)
     weight_decay: float = option(0.01, "AdamW's decay. Biases and norms have none.", least=0)
     adam_beta1: float = option(0.9, "The decay of the first moment.", least=0, most=1)
     adam_beta2: float = option(0.95, "The decay of the second moment.", least=0, most=1)

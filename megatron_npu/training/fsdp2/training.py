@@ -50,7 +50,8 @@ def _train(settings: Settings) -> None:
     checkpoints.resume(run)
     has_steps = run.progress.iteration < run.total_steps
     if not has_steps:
-        print_rank_0(f"all {run.total_steps} steps are done; raise training.max_steps to train further")
+        key = "max_steps" if settings.training.max_steps > 0 else "num_train_epochs"
+        print_rank_0(f"all {run.total_steps} steps are done; raise training.{key} to train further")
     with ExitWatch(checkpoints.flags) as watch:
         reason = _loop(run, checkpoints, watch)
         checkpoints.writer.close()
