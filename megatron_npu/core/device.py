@@ -222,6 +222,7 @@ def describe() -> str:
 def profiler(
     folder: str,
     worker: str,
+    steps: int,
     *,
     with_host: bool,
     level: str,
@@ -229,7 +230,10 @@ def profiler(
     data_simplification: bool,
     **detail: bool,
 ) -> Any:
-    """Records from `start()`, and writes into `folder` at `stop()`. `detail` is what both profilers take alike."""
+    """Records from `start()`, and writes into `folder` at the last of `steps` calls of `step()`, or at `stop()`.
+
+    `detail` is what both profilers take alike.
+    """
     tools: Any = torch.profiler
     extra = {}
     if device_type() == "npu":
@@ -244,9 +248,12 @@ def profiler(
         )
     # Shapes, stacks and allocations belong to the host's ops.
     kinds = {device_type(), "cpu"} if with_host or any(detail.values()) else {device_type()}
+    # Stopped while it still records, torch_npu's warns that the trace may be incomplete.
+    action = tools.ProfilerAction
+    actions = [*[action.RECORD] * (steps - 1), action.RECORD_AND_SAVE, action.NONE]
     return tools.profile(
         activities=[getattr(tools.ProfilerActivity, kind.upper()) for kind in sorted(kinds)],
-        schedule=lambda step: tools.ProfilerAction.RECORD,  # with a schedule, the trace marks each step
+        schedule=lambda step: actions[min(step, steps)],
         on_trace_ready=tools.tensorboard_trace_handler(folder, worker),
         **detail,
         **extra,

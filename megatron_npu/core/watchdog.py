@@ -4,6 +4,7 @@ A wait on gloo blocks the host and raises. One on nccl or hccl only holds back t
 somewhere else, and the backend ends the job without naming anything. A thread therefore watches the device's work.
 """
 
+import atexit
 import contextlib
 import dataclasses
 import os
@@ -90,6 +91,7 @@ def watch(description: str, is_done: Callable[[], bool], timeout_seconds: float)
     if _thread is None or not _thread.is_alive():
         _thread = threading.Thread(target=_patrol, args=[device.current_device()], name="watchdog", daemon=True)
         _thread.start()
+        atexit.register(_watches.clear)  # before torch_npu's own handler, after which no event may be queried
     _watches[entry := Watch(description, is_done, timeout_seconds)] = None
     return entry
 

@@ -82,9 +82,12 @@ class Profiler:
             self._trace = self._start()
 
     def after_step(self, done: int) -> None:
-        if self._trace is not None and done in self._steps:
-            self._trace.step()
-        else:
+        if self._trace is None:
+            return
+        if is_last := done not in self._steps:
+            device.synchronize()
+        self._trace.step()
+        if is_last:
             self.close()
 
     def _start(self) -> Any:
@@ -92,6 +95,7 @@ class Profiler:
         trace = device.profiler(
             str(self.folder),
             f"rank{collectives.world().rank}",
+            len(self._steps),
             with_host=flags.profile_with_cpu,
             level=flags.profile_level,
             export_type=flags.profile_export_type,

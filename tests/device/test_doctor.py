@@ -9,9 +9,10 @@ import torch
 import torch.distributed as dist
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from megatron_npu.core.ops.cases import CASES
+from megatron_npu.core.ops.cases import CASES, PORTABLE_CASES
 from megatron_npu.errors import ConfigError
 from megatron_npu.tools import doctor
+from megatron_npu.tools.doctor.ops import cases_here
 from megatron_npu.tools.doctor.transfers import TRANSFERS, check_transfers
 from tests.ascend.harness import needs_wheel, stand_in_npu
 from tests.device.hccl import Recorder, assert_hccl_supports
@@ -36,7 +37,7 @@ def test_every_op_passes_here():
     status, rows = run_doctor()
     assert status == 0, rows
     assert rows["torch"][0].startswith(torch.__version__.partition("+")[0])
-    assert all(rows[case.name][-1] == "ok" and rows[case.name][2].endswith("x") for case in CASES)
+    assert all(rows[case.name][-1] == "ok" and rows[case.name][2].endswith("x") for case in cases_here())
     with pytest.raises(ConfigError, match="--dtypes names 'fp64'"):
         run_doctor("--dtypes", "fp64")
 
@@ -58,8 +59,9 @@ def test_broken_ops_fail_and_the_others_still_run():
 def test_it_names_ascends_kernel_or_why_that_did_not_run():
     flat = dataclasses.replace(NORM, name="flat", make=lambda maker: [maker.trained(8), maker.trained(8)])
     with stand_in_npu():
-        status, rows = run_doctor(cases=[NORM, flat])
+        status, rows = run_doctor(cases=[NORM, flat, *PORTABLE_CASES])
     assert status == 0 and rows["RMSNorm"][-2:] == ["npu_rms_norm", "ok"]
+    assert not any("npu_" in rows[case.name][-2] for case in PORTABLE_CASES) and len(PORTABLE_CASES) == 5
     assert rows["flat"][-2] == "portable" and "Ascend's RMSNorm needs" in rows["flat"][-1]
 
 

@@ -22,6 +22,7 @@ from megatron_npu.core.ops.swiglu import swiglu
 
 TOLERANCES = {torch.float32: 1e-4, torch.float16: 4e-3, torch.bfloat16: 3e-2}
 _EXPERTS, _TOPK, _HEADS, _KEY_HEADS = 8, 2, 8, 2
+_INSIDE = slice(1, -1)  # in training, weights and their gradients lie among others in one buffer
 
 
 @dataclasses.dataclass
@@ -93,8 +94,8 @@ def _counts(rows: Tensor) -> list[int]:
 def _product_case(name: str, transposed: bool) -> OpCase:
     def make(maker: Maker) -> list[Tensor]:
         inner, outer = maker.width, maker.width // 2
-        weights = maker.fixed(_EXPERTS, outer, inner).mT if transposed else maker.fixed(_EXPERTS, inner, outer)
-        return [maker.fixed(maker.tokens, inner), weights]
+        weights = maker.fixed(_EXPERTS + 2, outer, inner).mT if transposed else maker.fixed(_EXPERTS + 2, inner, outer)
+        return [maker.fixed(maker.tokens, inner), weights[_INSIDE]]
 
     def fast(rows: Tensor, weights: Tensor) -> Tensor:
         return grouped_matmul(rows, weights, RowGroups.of(_counts(rows), rows), npu_kernel=True)
@@ -109,17 +110,17 @@ def _weight_grad_case(name: str, dtype: torch.dtype | None, transposed: bool = F
     def make(maker: Maker) -> list[Tensor]:
         inner, outer = maker.width, maker.width // 2
         shape = (outer, inner) if transposed else (inner, outer)
-        total = maker.fixed(_EXPERTS, *shape, scale=maker.tokens**0.5, dtype=dtype)
+        total = maker.fixed(_EXPERTS + 2, *shape, scale=maker.tokens**0.5, dtype=dtype)
         return [total.mT if transposed else total, maker.fixed(maker.tokens, inner), maker.fixed(maker.tokens, outer)]
 
     def fast(total: Tensor, rows: Tensor, grad: Tensor) -> Tensor:
         total = total.clone()
-        add_grouped_weight_grad_(total, rows, grad, RowGroups.of(_counts(rows), rows), npu_kernel=True)
+        add_grouped_weight_grad_(total[_INSIDE], rows, grad, RowGroups.of(_counts(rows), rows), npu_kernel=True)
         return total
 
     def plain(total: Tensor, rows: Tensor, grad: Tensor) -> Tensor:
         pairs = zip(rows.split(_counts(rows)), grad.split(_counts(rows)), strict=True)
-        return total + torch.stack([own.t() @ own_grad for own, own_grad in pairs])
+        return total + F.pad(torch.stack([own.t() @ own_grad for own, own_grad in pairs]), (0, 0, 0, 0, 1, 1))
 
     return OpCase(name, make, fast, plain)
 
@@ -163,10 +164,10 @@ def _attention_case(
         shapes = (queries, 1, _HEADS, width), (keys, 1, key_heads, width), (keys, 1, key_heads, maker.head)
         return [*(maker.trained(*shape) for shape in shapes), hidden]
 
-    def fast(query: Tensor, key: Tensor, value: Tensor, hidden: Tensor) -> Tensor:
-        mask, documents = hidden if masked else None, _documents(len(key)) if packed else None
-        scale = query.shape[-1] ** -0.5
-        return attention(query, key, value, scale=scale, mask=mask, documents=documents, npu_kernel=True, **options)
+    def fast(query: Tensor, key: Tensor, value: Tensor, hidden: Tensor, npu_kernel: bool = True) -> Tensor:
+        hiding: dict[str, Any] = {"mask": hidden if masked else None}
+        hiding["documents"] = _documents(len(key)) if packed else None
+        return attention(query, key, value, scale=query.shape[-1] ** -0.5, npu_kernel=npu_kernel, **hiding, **options)
 
     def plain(query: Tensor, key: Tensor, value: Tensor, hidden: Tensor) -> Tensor:
         return plain_attention(query, key, value, hidden, query.shape[-1] ** -0.5)
@@ -193,6 +194,17 @@ def _routed(maker: Maker, copies: int) -> list[Tensor]:
 def _permutation(routing_map: Tensor) -> Permutation:
     token_of_row, _ = chosen_pairs(routing_map, len(routing_map) * _TOPK)
     return Permutation.build(token_of_row, routing_map, npu_kernel=True, most_copies=_TOPK)
+
+
+def _partly_routed(maker: Maker) -> list[Tensor]:
+    """A third of the tokens have no row, as on a rank that gathers all tokens or drops some."""
+    routing_map = _routed(maker, 0)[1]
+    routing_map[::3] = False
+    return [maker.trained(int(routing_map.sum()), maker.width), routing_map]
+
+
+def _uneven_unpermute(rows: Tensor, routing_map: Tensor) -> Tensor:
+    return unpermute(rows, Permutation.build(chosen_pairs(routing_map, len(rows))[0], routing_map))
 
 
 def _plain_unpermute(rows: Tensor, routing_map: Tensor) -> Tensor:
@@ -266,4 +278,11 @@ CASES: tuple[OpCase, ...] = (
         _plain_unpermute,
     ),
     OpCase("AdamW", _adam_inputs, _adam_step, _plain_adam_step),
+)
+UNEVEN_UNPERMUTE = OpCase("unpermute, uneven", _partly_routed, _uneven_unpermute, _plain_unpermute)
+# What an NPU runs without the flags for its kernels. On other devices that is what CASES run.
+PORTABLE_CASES = tuple(
+    dataclasses.replace(case, name=f"{case.name}, no flag", fast=functools.partial(case.fast, npu_kernel=False))
+    for case in CASES
+    if case.name in ("attention, causal", "attention, narrow values", "RMSNorm", "SwiGLU, weighted", "RoPE")
 )

@@ -8,7 +8,7 @@ import torch
 import torch.distributed as dist
 
 from megatron_npu.core import collectives, device
-from megatron_npu.core.ops.cases import CASES, OpCase
+from megatron_npu.core.ops.cases import OpCase
 from megatron_npu.tools.doctor import ops, transfers, versions
 from megatron_npu.tools.doctor.report import Finding, Table
 from megatron_npu.training.initialize import initialize_distributed
@@ -42,13 +42,13 @@ def _device() -> Finding:
     return Finding("device", [f"{collectives.world().size} x {device.describe()}"], problem)
 
 
-def check_device(dtypes: Sequence[str], timeout_minutes: float = 2, cases: Sequence[OpCase] = CASES) -> list[Finding]:
+def check_device(dtypes: Sequence[str], timeout_minutes: float = 2, cases: Sequence[OpCase] = ()) -> list[Finding]:
     """Goes on with the table of versions, and prints the others."""
     joins = not dist.is_initialized() and int(os.environ.get("WORLD_SIZE", 1)) > 1
     if joins:
         initialize_distributed(timeout_minutes)
     findings = _show(versions.TABLE, [_device()], heading=False)
-    findings += _show(ops.TABLE, ops.check_ops(cases, [getattr(torch, name) for name in dtypes]))
+    findings += _show(ops.TABLE, ops.check_ops(cases or ops.cases_here(), [getattr(torch, name) for name in dtypes]))
     if not device.is_accelerator():
         print_rank_0("\nOn a CPU the inputs are tiny, so the speeds say little: see `megatron-npu bench`.")
     if collectives.world().size == 1:

@@ -4,13 +4,46 @@ import functools
 from collections.abc import Iterable, Iterator
 
 import torch
+import torch.nn.functional as F
+from torch import Tensor
 
 from megatron_npu.core import device
-from megatron_npu.core.ops.cases import TOLERANCES, OpCase, outputs_and_grads
+from megatron_npu.core.collectives import ALONE
+from megatron_npu.core.ops.cases import (
+    CASES,
+    PORTABLE_CASES,
+    TOLERANCES,
+    UNEVEN_UNPERMUTE,
+    Maker,
+    OpCase,
+    outputs_and_grads,
+)
+from megatron_npu.core.tensor_parallel.output_loss import output_loss
 from megatron_npu.tools.doctor.measuring import attempt, excess, kernels_of, name_of, seconds
 from megatron_npu.tools.doctor.report import Finding, Table
 
 TABLE = Table({"op": 36, "dtype": 8, "error": 7, "speed-up": 8, "kernel": 44})
+
+
+def _loss_inputs(maker: Maker) -> list[Tensor]:
+    words = 4 * maker.width
+    weight = maker.fixed(words, maker.width, scale=maker.width**-0.5).requires_grad_()
+    labels = torch.arange(maker.tokens, device=maker.device) * 7 % words
+    return [maker.trained(maker.tokens, 1, maker.width), weight, labels[:, None]]
+
+
+def _loss(hidden: Tensor, weight: Tensor, labels: Tensor) -> Tensor:
+    return output_loss(hidden, weight, labels, group=ALONE, vocab_size=len(weight))
+
+
+def _plain_loss(hidden: Tensor, weight: Tensor, labels: Tensor) -> Tensor:
+    return F.cross_entropy(F.linear(hidden[:, 0], weight).float(), labels[:, 0], reduction="none")[:, None]
+
+
+def cases_here() -> tuple[OpCase, ...]:
+    """All that a training on the present device may run."""
+    loss = OpCase("output layer and loss", _loss_inputs, _loss, _plain_loss)
+    return (*CASES, UNEVEN_UNPERMUTE, loss, *(PORTABLE_CASES if device.device_type() == "npu" else ()))
 
 
 def _check(case: OpCase, dtype: torch.dtype) -> Finding:

@@ -98,10 +98,6 @@ class GroupedMLP(MegatronModule):
         return run_experts(self.kernel(), permuted_local_hidden_states, groups, permuted_probs), None
 
 
-class _LocalExperts(torch.nn.ModuleList):
-    global_names: dict[str, str]
-
-
 class SequentialMLP(MegatronModule):
     """One MLP per local expert, run in turn. Its checkpoints are interchangeable with GroupedMLP's."""
 
@@ -110,9 +106,10 @@ class SequentialMLP(MegatronModule):
         if config.add_bias_linear:
             raise ConfigError("experts have no bias; set add_bias_linear=False (--disable-bias-linear)")
         self.num_local_experts, owners = num_local_experts, config.group("ep")
-        self.local_experts = _LocalExperts(MLP(config, submodules, is_expert=True) for _ in range(num_local_experts))
+        experts = [MLP(config, submodules, is_expert=True) for _ in range(num_local_experts)]
+        self.local_experts = torch.nn.ModuleList(experts)
         self.global_names = {"local_experts": "experts"}
-        self.local_experts.global_names = dict.fromkeys(map(str, range(num_local_experts)), "")
+        vars(self.local_experts)["global_names"] = dict.fromkeys(map(str, range(num_local_experts)), "")
         for index, expert in enumerate(self.local_experts, owners.rank * num_local_experts):
             for param in expert.parameters():
                 record = sharding_of(param, inside_expert=True)
