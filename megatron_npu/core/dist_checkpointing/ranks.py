@@ -63,6 +63,8 @@ def reporting(action: str) -> Iterator[None]:
         yield
     except UserError:
         raise
+    except OSError as error:
+        raise CheckpointError(f"Cannot {action}: {error}. Check the path, its permissions and the disk.") from error
     except Exception as error:
         raise CheckpointError(f"Cannot {action}: {type(error).__name__}: {error}") from error
 
