@@ -7,6 +7,9 @@ import torch.distributed as dist
 from hypothesis import given
 from hypothesis import strategies as st
 
+from megatron_npu.core.distributed import DistributedDataParallel
+from megatron_npu.core.distributed.flat_buffer import Bucket
+from megatron_npu.core.optimizer import optimizer
 from megatron_npu.errors import DataError
 from megatron_npu.tools.plan.launch import Launch
 from megatron_npu.tools.verify.ranks import RankFailure, run_forked
@@ -46,6 +49,31 @@ def test_a_gradient_that_is_wrong_on_every_layout_is_named(capsys):
     assert "layers.*.pre_mlp_layernorm.gain differs: on one rank its gradient promises 2 times" in output
 
 
+def _doubled(function):
+    return lambda *args, **kwargs: 2 * function(*args, **kwargs)
+
+
+def test_a_norm_that_is_wrong_on_every_layout_is_named(capsys, monkeypatch):
+    monkeypatch.setattr(optimizer, "global_norm", _doubled(optimizer.global_norm))  # the forked ranks inherit it
+    status, output, _ = command(capsys, f"verify {GPT} --world-size 1")
+    assert status == 1 and "grad norm differs in step 1" in output
+
+
+def test_a_wrong_count_of_tokens_is_named(capsys, monkeypatch):
+    scale = DistributedDataParallel.scale_gradients
+    monkeypatch.setattr(DistributedDataParallel, "scale_gradients", lambda self, factor: scale(self, 1.1 * factor))
+    status, output, _ = command(capsys, f"verify {GPT} --world-size 1 --calculate-per-token-loss")
+    assert status == 1 and "its gradient promises 1.1 times" in output
+
+
+def test_a_wrong_scale_of_the_experts_gradients_is_named(capsys, monkeypatch):
+    reduce = Bucket.start_reduction
+    monkeypatch.setattr(Bucket, "start_reduction", lambda self, scale: reduce(self, 1 / self.group.size))
+    experts = "--num-experts 8 --expert-model-parallel-size 2 --disable-bias-linear --moe-grouped-gemm"
+    status, output, _ = command(capsys, f"verify {GPT} --world-size 2 {experts}")
+    assert status == 1 and "layers.2.mlp.experts.experts.linear_fc2.weight differs" in output and "is 2 times" in output
+
+
 def test_a_broken_rule_is_a_mistake_and_no_mismatch(capsys):
     status, _, errors = command(capsys, f"verify {GPT} --tensor-model-parallel-size 3")
     assert status == 2 and "--num-attention-heads 16 is not divisible" in errors
@@ -75,6 +103,19 @@ def test_the_toy_keeps_the_features_and_its_twin_has_none():
     for name in ("mtp_num_layers", "q_lora_rank", "noop_layers", "first_k_dense_replace", "moe_router_group_topk"):
         assert getattr(toy, name) and getattr(toy, name) == getattr(serial, name), name
     assert not (toy.save or toy.load or toy.data_path)
+
+
+@pytest.mark.parametrize(
+    "features",
+    [
+        "--moe-alltoall-overlap-comm --moe-zero-memory level1 --moe-zero-memory-num-layers 5",
+        "--moe-alltoall-overlap-comm --moe-zero-memory level1 --moe-zero-memory-num-layers 5 --optimization-level 1",
+        "--reuse-fp32-param --optimization-level 0",
+    ],
+)
+def test_a_valid_launch_shrinks_to_valid_ones(features):
+    result = shrunk(f"{DEEPSEEK_V3} {features}", 1024)
+    assert [launch.checked().world_size for launch in (*result.layouts, result.serial, result.shallow)] == [8, 1, 1]
 
 
 def _misbehave(how):

@@ -99,7 +99,7 @@ def _suggestion_lines(report: dict[str, Any]) -> list[str]:
             f"No layout of {report['world_size']} ranks fits {memory}. Use more ranks, a smaller --micro-batch-size, "
             "--swap-optimizer or --loss-compute-mode chunk.",
         ]
-    lines = ["", f"Layouts that fit {memory}, the fastest first. Put these for your layout and recompute flags."]
+    lines = ["", f"Layouts that fit {memory}, the fastest first. Replace your layout and recompute flags with:"]
     for place, each in enumerate(report["suggestions"], 1):
         figures = f"peak {_size(each['peak_bytes_per_rank'])}, bubble {each['bubble']:.1%}"
         lines += [f"{place:3}. time x{each['relative_step_time']:.2f}, {figures}", f"     {each['flags']}"]

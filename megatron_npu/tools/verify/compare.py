@@ -1,12 +1,13 @@
 """Holds every rank's record against the serial one, in the order in which a fault would spread."""
 
 import dataclasses
+import math
 import re
 from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from megatron_npu.tools.verify.record import Piece, Record
+from megatron_npu.tools.verify.record import NORM, Piece, Record
 
 # Relative errors in the L2 norm. Rounding in fp32 stays some 50 times below these.
 TOLERANCES = {"initial weight": 1e-6, "figure": 2e-5, "gradient": 2e-4, "update": 2e-3, "slope": 0.03}
@@ -90,10 +91,12 @@ def compare(records: Sequence[Record], serial: Record) -> Iterator[Finding]:
     yield from _compare_tensors("initial weight", 0, [record.initial_weights for record in records], origin)
     for number, expected in enumerate(serial.steps, 1):
         steps = [record.steps[number - 1] for record in records]
-        *losses, norm = _compare_figures(number, [step.figures for step in steps], expected.figures)
+        gradients = assemble(expected.gradients)
+        # Not the serial run's own figure, which a fault that all layouts share would spoil too.
+        true_norm = math.hypot(*map(np.linalg.norm, gradients.values()))
+        figures = {**expected.figures, NORM: true_norm}
+        *losses, norm = _compare_figures(number, [step.figures for step in steps], figures)
         yield from losses
-        yield from _compare_tensors(
-            "gradient", number, [step.gradients for step in steps], assemble(expected.gradients)
-        )
+        yield from _compare_tensors("gradient", number, [step.gradients for step in steps], gradients)
         yield norm
         yield from _compare_tensors("update", number, [s.weights for s in steps], assemble(expected.weights), origin)

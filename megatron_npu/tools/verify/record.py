@@ -19,6 +19,8 @@ from megatron_npu.training.initialize import initialize_megatron
 from megatron_npu.training.losses import mean_losses
 from megatron_npu.training.run import Run
 
+NORM = "grad norm"
+
 
 class Piece(NamedTuple):
     """A box of a logical tensor. `is_held` is false where another rank has the complete value."""
@@ -84,10 +86,6 @@ def record_training(launch: Launch) -> Record:
     for _ in range(run.args.train_iters):
         result = run.train_step()
         figures, moe = mean_losses([result.losses]), collect_moe_metrics(run.model, run.config)
-        figures |= {
-            **(moe.losses if moe else {}),
-            **collect_mtp_losses(run.config),
-            "grad norm": result.grad_norm or 0.0,
-        }
+        figures |= {**(moe.losses if moe else {}), **collect_mtp_losses(run.config), NORM: result.grad_norm or 0.0}
         record.steps.append(Step(figures, moe.load if moe else None, gradients.pop(), _weights(run)))
     return record

@@ -39,7 +39,7 @@ _NOT_PLAIN = (
     *("sequence_parallel", "use_distributed_optimizer", "moe_token_dispatcher_type", "moe_grouped_gemm"),
     *("recompute_granularity", "recompute_method", "recompute_num_layers", "recompute_modules", "moe_tp_extend_ep"),
     *("recompute_activations", "moe_layer_recompute", "use_multiparameter_pipeline_model_parallel"),
-    *("variable_seq_lengths", "schedules_method", "moe_allgather_overlap_comm"),
+    *("variable_seq_lengths", "schedules_method", "moe_allgather_overlap_comm", "mla_mm_split"),
 )
 
 
@@ -155,17 +155,18 @@ def _microbatches(args: argparse.Namespace, layout: Topology) -> int:
     return layout.pp * 2 if args.virtual_pipeline_model_parallel_size else layout.pp + 1
 
 
+def _above_level(level: int) -> list[str]:
+    return [field.name for group in OPTION_GROUPS for field, spec in options_of(group) if spec.level > level]
+
+
 def _plain(toy: Launch) -> Launch:
-    levelled = [field.name for group in OPTION_GROUPS for field, spec in options_of(group) if spec.level]
-    return toy.without(*levelled, *_NOT_PLAIN, *_layout_options(Topology(1))).changed(optimization_level=0).on(1)
+    return toy.without(*_above_level(0), *_NOT_PLAIN, *_layout_options(Topology(1))).changed(optimization_level=0).on(1)
 
 
-def _shallow(serial: Launch, args: argparse.Namespace) -> Launch:
+def _shallow(toy: Launch, args: argparse.Namespace) -> Launch:
     options = dict(_layer_options(args, _staging(args, 1)[0]))
-    shallow = serial.changed(
-        **options, global_batch_size=2 * options["micro_batch_size"], moe_router_bias_update_rate=0
-    )
-    return shallow.without("eod_mask_loss", "calculate_per_token_loss")
+    shallow = toy.changed(**options, global_batch_size=2 * options["micro_batch_size"], moe_router_bias_update_rate=0)
+    return shallow.without("eod_mask_loss")  # with equal counts of tokens, every way to average the loss is the log's
 
 
 def shrink(launch: Launch, args: argparse.Namespace) -> Shrunk:
@@ -180,7 +181,8 @@ def shrink(launch: Launch, args: argparse.Namespace) -> Shrunk:
     options.update([*_attention_options(args), *_expert_options(args), *_piece_options(args)])
 
     off = {name: reason for name, reason in _SWITCHED_OFF.items() if getattr(args, name)}
-    unrelated = ("padded_vocab_size", "min_lr", "perform_initialization", "eval_interval")
+    unrelated = ["padded_vocab_size", "min_lr", "perform_initialization", "eval_interval"]
+    unrelated += _above_level(args.optimization_level)  # off already, yet the rules would still read their flags
     toy = launch.detached(_VOCABULARY).without(*option_names(ScheduleFlags, LogFlags), *unrelated, *_STAGING, *off)
     toy = toy.changed(**_SIZES, **_TRAINING, **options, global_batch_size=batch, make_vocab_size_divisible_by=1)
     toy = toy.changed(hidden_dropout=0, attention_dropout=0, eval_iters=0, num_workers=0)
@@ -190,6 +192,6 @@ def shrink(launch: Launch, args: argparse.Namespace) -> Shrunk:
             for each in layouts
         ],
         _plain(toy),
-        _shallow(_plain(toy), args),
+        _plain(_shallow(toy, args)),
         {flag_of(name): reason for name, reason in off.items()},
     )
