@@ -3,6 +3,7 @@
 import ast
 import os
 import re
+from pathlib import Path
 
 import pytest
 from hypothesis import given
@@ -131,6 +132,22 @@ def test_a_file_that_cannot_be_written_changes_none(tmp_path, monkeypatch):
     with pytest.raises(DataError, match=r"b\.py: it is read-only"):
         write_port(plan_port(tmp_path))
     assert [path.read_text() for path in tmp_path.iterdir()] == ["import megatron\n"] * 2
+
+
+@pytest.mark.skipif(not hasattr(os, "geteuid") or os.geteuid(), reason="only root can give a file away")
+def test_root_leaves_a_file_to_its_owner(tmp_path):
+    (path := tmp_path / "user.py").touch()
+    os.chown(path, 1234, 4321)
+    assert port_bytes(tmp_path, b"import megatron\n") == b"import megatron_npu\n"
+    assert (path.stat().st_uid, path.stat().st_gid) == (1234, 4321)
+
+
+def test_megatron_itself_is_left_from_within_too(tmp_path, monkeypatch):
+    (core := tmp_path / "megatron" / "core").mkdir(parents=True)
+    (core / "parallel_state.py").write_text("import megatron\n")
+    monkeypatch.chdir(core)
+    port = plan_port(Path())
+    assert not port.changed and "it is Megatron itself" in port.left[0]
 
 
 def test_links_do_not_lead_out_of_the_project(tmp_path):

@@ -1,5 +1,6 @@
 """`upstream port`: rewrite a project's imports, show the diff, and say what is left to do."""
 
+import contextlib
 import dataclasses
 import difflib
 import os
@@ -33,9 +34,9 @@ def plan_port(target: Path) -> Port:
     if not paths:
         raise ConfigError(f"{target} holds no Python files; give the project's folder")
     port = Port()
-    copies = [path.parents[1] for path in paths if _is_megatron_itself(path)]
+    copies = [path.parents[1] for path in map(Path.resolve, paths) if _is_megatron_itself(path)]
     port.left += [f"{copy}: it is Megatron itself; `upstream report` compares it with us" for copy in copies]
-    for path in (path for path in paths if not any(map(path.is_relative_to, copies))):
+    for path in (path for path in paths if not any(map(path.resolve().is_relative_to, copies))):
         try:
             if path.is_symlink() and path != target:
                 if not path.resolve().is_relative_to(root.resolve()):
@@ -83,6 +84,8 @@ def write_port(port: Port) -> None:
             with tempfile.NamedTemporaryFile(dir=real.parent, prefix=".port-", delete=False) as file:
                 staged[real] = Path(file.name)
                 file.write(data)
+            with contextlib.suppress(AttributeError, PermissionError):  # root, as in a container, must not take it over
+                os.chown(file.name, real.stat().st_uid, real.stat().st_gid)
             shutil.copymode(real, file.name)
         for path, temporary in staged.items():
             os.replace(temporary, path)
