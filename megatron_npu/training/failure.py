@@ -18,6 +18,7 @@ import torch.distributed as dist
 
 from megatron_npu.core import watchdog
 from megatron_npu.errors import USER_ERROR_STATUS, CommunicationError, UserError, print_error
+from megatron_npu.training.attempt import attempt_name, is_under_torchrun
 
 _POLL_SECONDS = 0.5
 _PATIENCE_SECONDS = 15
@@ -25,21 +26,17 @@ _ROLL_CALL_SECONDS = 3  # shorter, since a lost rank never answers
 _stopping = threading.Lock()
 
 
-def _is_under_torchrun() -> bool:
-    return os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True"
-
-
 def _job_store() -> dist.Store | None:
     if int(os.environ.get("WORLD_SIZE", 1)) == 1:
         return None
-    if _is_under_torchrun():  # its store is there even before the process group
+    if is_under_torchrun():  # its store is there even before the process group
         address = os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])
         store: dist.Store = dist.TCPStore(*address, is_master=False, timeout=timedelta(seconds=_PATIENCE_SECONDS))
     elif dist.is_initialized():
         store = dist.distributed_c10d._get_default_store()
     else:
         return None
-    return dist.PrefixStore(f"megatron_npu/failure/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}", store)
+    return dist.PrefixStore(f"megatron_npu/failure/{attempt_name()}", store)
 
 
 def _exit(status: int) -> NoReturn:
@@ -71,7 +68,7 @@ def _stop(store: dist.Store, message: str) -> NoReturn:
     is_told = False
     try:
         message = store.compare_set("message", "", message).decode()  # the first one posted
-        console = socket.gethostname() if _is_under_torchrun() else os.environ["RANK"]
+        console = socket.gethostname() if is_under_torchrun() else os.environ["RANK"]
         if store.add(f"printed/{console}", 1) == 1:
             print_error(message)
         is_told = True

@@ -15,6 +15,7 @@ from megatron_npu.core import device, parallel_state
 from megatron_npu.core.agreement import fail_together
 from megatron_npu.core.rng import model_parallel_cuda_manual_seed
 from megatron_npu.training.arguments import ExtraArgsProvider, parse_args, validate_args
+from megatron_npu.training.attempt import is_under_torchrun, join_attempt
 from megatron_npu.training.global_vars import set_global_variables
 from megatron_npu.training.tokenizer import build_tokenizer
 
@@ -25,7 +26,9 @@ def initialize_distributed(timeout_minutes: float = 10, local_rank: int | None =
         return
     device.set_device(int(os.environ.get("LOCAL_RANK", local_rank or 0)))
     backend, timeout = device.distributed_backend(), timedelta(minutes=timeout_minutes)
-    if "WORLD_SIZE" in os.environ and "MASTER_ADDR" in os.environ:
+    if is_under_torchrun():
+        join_attempt(backend, timeout)
+    elif "WORLD_SIZE" in os.environ and "MASTER_ADDR" in os.environ:
         dist.init_process_group(backend, timeout=timeout)
     else:
         dist.init_process_group(backend, timeout=timeout, store=dist.HashStore(), rank=0, world_size=1)
