@@ -93,8 +93,8 @@ def test_only_a_least_rate_that_was_given_can_be_too_high(read):
 
 def test_keys_that_do_nothing_are_listed(read):
     assert read(CLEAN).without_effect() == []
-    (note,) = read(CLEAN, "--optimization.use_flash_attn").without_effect()
-    assert note.startswith("optimization.use_flash_attn: ")
+    (note,) = read(CLEAN, "--optimization.moe_grouped_gemm").without_effect()
+    assert note.startswith("optimization.moe_grouped_gemm: ")
 
 
 def test_help_lists_the_keys(capsys):

@@ -1,13 +1,14 @@
 """Every layout gives the losses, gradients, norm and weights of plain transformers in one process."""
 
 import math
+from unittest import mock
 
 import pytest
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 
-from megatron_npu.core.fsdp2 import CPPlanConfig, EPPlanConfig, FSDPPlanConfig, ParallelEngine, TPPlanConfig
+from megatron_npu.core.fsdp2 import CPPlanConfig, EPPlanConfig, FSDPPlanConfig, ParallelEngine, TPPlanConfig, kernels
 from tests.fsdp2.engine_cases import (
     Training,
     assert_close,
@@ -145,6 +146,27 @@ def test_a_rank_whose_experts_get_no_tokens():
 @pytest.mark.parametrize(("family", "model"), [("gpt_oss", {}), ("mixtral", {"hidden_act": "gelu"})])
 def test_other_layouts_of_experts_and_other_activations(family, model):
     run_on_ranks(2, compare, family, {"fsdp": 2, "ep": 2}, model)
+
+
+def fused_kernels(family, layout, kind):
+    plan = FSDPPlanConfig(reshard_after_forward=False)
+    config = engine_config(**layout, fsdp_plan=plan, use_fused_rmsnorm=True, use_flash_attn=True)
+    with mock.patch.object(kernels, "attention", wraps=kernels.attention) as attention:
+        training = Training(steps=2, micro_batches=2, kind=kind, skips_sync=True)
+        engine = train_both(tiny_model(family, rms_norm_eps=0.01), config, training)
+    return sum(isinstance(module, kernels.FusedRMSNorm) for module in engine.modules()), attention.call_count
+
+
+@pytest.mark.parametrize(
+    ("family", "layout", "kind", "counts"),
+    [
+        ("qwen3_moe", {"tp": 2, "ep": 2}, "plain", (9, 8)),
+        ("llama", {"fsdp": 2, "recompute": True}, "packed", (5, 0)),
+        ("gemma", {"fsdp": 2}, "padded", (0, 0)),  # whose norms add 1 to the weight
+    ],
+)
+def test_fused_kernels_run_only_where_they_compute_the_same(family, layout, kind, counts):
+    assert run_on_ranks(2, fused_kernels, family, layout, kind) == [counts] * 2
 
 
 def dense_dispatcher(group, module, tokens, choices, weights):

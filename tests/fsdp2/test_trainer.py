@@ -17,6 +17,7 @@ from tests.training.commands import figures, free_port, launch, logged_steps
 transformers = pytest.importorskip("transformers")
 ACCUMULATE = "--training.gradient_accumulation_steps"
 META = "--model.init_model_with_meta_device"
+FUSED = "--optimization.use_fused_rmsnorm --optimization.use_flash_attn"
 
 
 @pytest.fixture
@@ -61,7 +62,7 @@ def plain_fine_tuning(folder, data, steps=4, batch=8):
     [
         ("qwen3_moe", f"--parallel.fsdp_size 2 --parallel.tp_size 2 --parallel.ep_size 2 {ACCUMULATE} 2 {META}"),
         ("mixtral", "--parallel.fsdp_size 4 --parallel.ep_size 2 --parallel.ep_fsdp_size 2 --parallel.recompute"),
-        ("llama", f"--parallel.fsdp_size 2 --parallel.cp_size 2 {ACCUMULATE} 2 {META}"),
+        ("llama", f"--parallel.fsdp_size 2 --parallel.cp_size 2 {ACCUMULATE} 2 {META} {FUSED}"),
         *(
             pytest.param(family, f"--parallel.fsdp_size 4 {more}", marks=pytest.mark.slow)
             for family, more in {"gpt_oss": "--parallel.ep_size 2", "glm4_moe": META, "gpt2": META}.items()

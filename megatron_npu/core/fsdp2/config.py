@@ -92,6 +92,8 @@ class ParallelEngineConfig:
     recompute: bool = False
     recompute_plan: list[str] = dataclasses.field(default_factory=list)
     quantization_plan: QuantizeConfig = dataclasses.field(default_factory=QuantizeConfig)
+    use_fused_rmsnorm: bool = False
+    use_flash_attn: bool = False  # context parallelism always uses that kernel
 
     def __post_init__(self) -> None:
         for field in dataclasses.fields(self):

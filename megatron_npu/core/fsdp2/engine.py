@@ -14,6 +14,7 @@ from megatron_npu.core.fsdp2.clipping import clip_grad_norm
 from megatron_npu.core.fsdp2.config import CPPlanConfig, ParallelEngineConfig, PlanError, dtype_named
 from megatron_npu.core.fsdp2.expert_parallel import apply_expert_parallel
 from megatron_npu.core.fsdp2.experts import RoutedExperts
+from megatron_npu.core.fsdp2.kernels import use_fused_attention, use_fused_norms
 from megatron_npu.core.fsdp2.listed_experts import give_idle_experts_gradients
 from megatron_npu.core.fsdp2.loading import MetaModel, copy_from_first_rank
 from megatron_npu.core.fsdp2.parallel_state import ParallelState
@@ -52,6 +53,10 @@ class ParallelEngine(nn.Module):
         unfilled = MetaModel(model, weights_path) if init_device == "meta" else None
         if unfilled is None:
             copy_from_first_rank(model)
+        if config.use_fused_rmsnorm:
+            use_fused_norms(model)
+        if config.use_flash_attn and config.context_parallel_size == 1:
+            use_fused_attention(model)
         self.apply_tp_modules()
         self.apply_ep_modules()
         self.apply_cp_modules()
@@ -133,12 +138,17 @@ class ParallelEngine(nn.Module):
 
     @contextlib.contextmanager
     def no_sync(self) -> Iterator[None]:
-        """Backward passes in here keep whole gradients on each rank, and the next one outside reduces them all."""
+        """Backward passes in here keep whole gradients on each rank, and the next one outside reduces them all.
+
+        Without `reshard_after_forward`, the gathered weights stay until then too.
+        """
         self._units[0].set_requires_gradient_sync(False)
+        self._units[0].set_reshard_after_backward(self.config.fsdp_plan.reshard_after_forward)
         try:
             yield
         finally:
             self._units[0].set_requires_gradient_sync(True)
+            self._units[0].set_reshard_after_backward(True)
 
     def clip_grad_norm_(
         self, max_norm: float, norm_type: float = 2.0, error_if_nonfinite: bool = False, foreach: bool | None = None

@@ -3,7 +3,6 @@
 The base model sees this rank's run of the sequence. What surrounds it sees the whole, but for the logits of a loss.
 """
 
-import copy
 import dataclasses
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -16,14 +15,13 @@ from megatron_npu.core import collectives
 from megatron_npu.core.collectives import Group
 from megatron_npu.core.context_parallel import ulysses_attention
 from megatron_npu.core.fsdp2.config import CPPlanConfig, PlanError
+from megatron_npu.core.fsdp2.kernels import UNSUPPORTED_ARGUMENTS, set_attention
 from megatron_npu.core.fsdp2.parallel_state import ParallelState
 from megatron_npu.core.fsdp2.structure import text_config
 from megatron_npu.core.fsdp2.tensors import all_rows, with_length, with_scaled_gradient
 from megatron_npu.core.ops.attention import attention
 from megatron_npu.core.topology import divisibility_problems
 
-_IMPLEMENTATION = "megatron_npu_ulysses"
-_UNSUPPORTED_ARGUMENTS = {"softcap": "capped scores", "position_bias": "a position bias"}
 _SINK_WIDTH = 16  # one would do, but kernels want aligned heads
 
 
@@ -109,7 +107,7 @@ def _attend(
         raise _refusal(f"{type(module).__name__}, which does not get the model's keyword arguments and mask")
     if others.get("is_causal") is False or not getattr(module, "is_causal", True):
         raise _refusal("attention that is not causal")
-    for argument, what in _UNSUPPORTED_ARGUMENTS.items():
+    for argument, what in UNSUPPORTED_ARGUMENTS.items():
         if others.get(argument) is not None:
             raise _refusal(f"attention with {what}")
     split.attention_calls += 1
@@ -144,7 +142,7 @@ def _unsupported_parts(model: nn.Module, config: Any) -> Iterator[str]:
 
 
 class Ulysses:
-    """Sets the model up when it is built. The model gets a config of its own, as others may share the present one."""
+    """Sets the model up when it is built."""
 
     def __init__(self, model: Any, plan: CPPlanConfig, state: ParallelState) -> None:
         config, tp, self.group, self.plan = text_config(model), state.sizes["tp"], state.group("cp"), plan
@@ -155,17 +153,7 @@ class Ulysses:
             "num_attention_heads", config.num_attention_heads, divisor, self.group.size * tp
         ):
             raise PlanError(problem)
-
-        from transformers import AttentionInterface, AttentionMaskInterface
-
-        AttentionInterface.register(_IMPLEMENTATION, _attend)
-        AttentionMaskInterface.register(_IMPLEMENTATION, _make_mask)
-        private = copy.deepcopy(config)
-        for module in model.modules():
-            if vars(module).get("config") is config:
-                module.config = private
-        model.set_attn_implementation(_IMPLEMENTATION)
-        if private._attn_implementation != _IMPLEMENTATION:
+        if not set_attention(model, "megatron_npu_ulysses", _attend, _make_mask):
             raise _refusal(f"{type(model).__name__}, which does not use transformers' attention interface")
 
         self._layers, self._keeps_own_logits = config.num_hidden_layers, False

@@ -83,6 +83,8 @@ class EngineTrainer(_Trainer):
             fully_shard_parallel_size=dist.get_world_size(),
             expert_parallel_size=dist.get_world_size(),
             fsdp_plan=FSDPPlanConfig(param_dtype=dtype, reduce_dtype=torch.float32, reshard_after_forward=reshards),
+            use_fused_rmsnorm=True,
+            use_flash_attn=True,
         )
         super().__init__(work, ParallelEngine(config, transformers_model(work, setting.experts)))
 
@@ -128,7 +130,7 @@ def main(argv: Sequence[str]) -> None:
         timings = alternate({team: team.time for team in (ours, peer)}, flags.rounds)
     print(flags.heading(flags.ranks, ours.threads))
     rows = [["", "s/step", "spread", "tokens/s", "peak MiB per rank"]]
-    for side, team in {f"ParallelEngine, EP={flags.ranks}": ours, f"fully_shard, {name}": peer}.items():
+    for side, team in {f"ParallelEngine, EP={flags.ranks}, fused kernels": ours, f"fully_shard, {name}": peer}.items():
         best, memory = timings[team].best, f"{team.peak_bytes / 2**20:.0f}"
         rows.append([side, f"{best:.3f}", timings[team].spread, f"{work.tokens_per_step / best:.0f}", memory])
     print_table(rows)

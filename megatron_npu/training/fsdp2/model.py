@@ -125,6 +125,8 @@ def engine_config(settings: Settings) -> ParallelEngineConfig:
             quant_ignored_modules=model.quant_ignored_modules,
             converters=model.converters,
         ),
+        use_fused_rmsnorm=settings.optimization.use_fused_rmsnorm,
+        use_flash_attn=settings.optimization.use_flash_attn,
     )
     raise_config_problems(quantization_problems(config.quantization_plan) if model.quant_recipe else ())
     return config

@@ -137,9 +137,9 @@ class TrainingSettings:
 
 @dataclasses.dataclass
 class OptimizationSettings:
-    use_fused_rmsnorm: bool = option(False, "The model's own norm runs.", inert=True)
+    use_fused_rmsnorm: bool = option(False, "Run each plain RMSNorm as one kernel.")
     use_fused_rotary_pos_emb: bool = option(False, "The model's own rotary embedding runs.", inert=True)
-    use_flash_attn: bool = option(False, "Attention runs in torch's fused kernel where the model allows.", inert=True)
+    use_flash_attn: bool = option(False, "Run causal attention in the kernel of `pretrain`, as CP always does.")
     moe_grouped_gemm: bool = option(False, "Experts always run as grouped products.", inert=True)
 
 

@@ -1,0 +1,87 @@
+"""Core's RMSNorm and attention in place of a model's own, wherever they compute the same."""
+
+import copy
+import inspect
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from megatron_npu.core.fsdp2.structure import replace_module, text_config
+from megatron_npu.core.ops.attention import attention
+from megatron_npu.core.ops.norm import plain_rms_norm, rms_norm
+
+UNSUPPORTED_ARGUMENTS = {"softcap": "capped scores", "position_bias": "a position bias"}  # of attention
+
+
+class FusedRMSNorm(nn.Module):
+    def __init__(self, weight: nn.Parameter, variance_epsilon: float) -> None:
+        super().__init__()
+        self.weight, self.variance_epsilon = weight, variance_epsilon
+
+    def forward(self, hidden_states: Tensor) -> Tensor:
+        return rms_norm(hidden_states, self.weight, self.variance_epsilon, npu_kernel=True)
+
+
+def _fused_norm(norm: Any) -> FusedRMSNorm | None:
+    """Judged by its values, since some of this name add 1 to the weight, or work in groups."""
+    eps = getattr(norm, "variance_epsilon", getattr(norm, "eps", None))
+    if not type(norm).__name__.endswith("RMSNorm") or not isinstance(eps, float):
+        return None
+    if list(norm.state_dict()) != ["weight"] or norm.weight.ndim != 1:
+        return None
+    if len(inspect.signature(norm.forward).parameters) != 1:  # such as a gate
+        return None
+    weight = torch.linspace(-2, 3, len(norm.weight), dtype=torch.float32, device="cpu")
+    probe = torch.stack([weight, weight * eps**0.5])[None]
+    found = torch.func.functional_call(norm, {"weight": weight}, (probe,))
+    is_same = found.shape == probe.shape and torch.allclose(found, plain_rms_norm(probe, weight, eps), atol=1e-6)
+    return FusedRMSNorm(norm.weight, eps) if is_same else None
+
+
+def use_fused_norms(model: nn.Module) -> None:
+    fused = {name: norm for name, module in model.named_modules() if (norm := _fused_norm(module))}
+    for name, norm in fused.items():
+        replace_module(model, name, norm)
+    if not fused:
+        warnings.warn(f"use_fused_rmsnorm has no effect: {type(model).__name__} has no plain RMSNorm", stacklevel=3)
+
+
+def set_attention(model: Any, name: str, attend: Callable[..., Any], make_mask: Callable[..., Any]) -> bool:
+    """Whether the model takes it. The model gets a config of its own, as others may share the present one."""
+    from transformers import AttentionInterface, AttentionMaskInterface
+
+    AttentionInterface.register(name, attend)
+    AttentionMaskInterface.register(name, make_mask)
+    shared, private = model.config, copy.deepcopy(model.config)
+    for module in model.modules():
+        if vars(module).get("config") is shared:
+            module.config = private
+    model.set_attn_implementation(name)
+    return private._attn_implementation == name
+
+
+def _attend(module: nn.Module, query: Tensor, key: Tensor, value: Tensor, attention_mask: Any, **options: Any) -> Any:
+    """What is not plainly causal goes to transformers' own function."""
+    is_causal = getattr(module, "is_causal", True) if options.get("is_causal") is None else options["is_causal"]
+    is_plain = attention_mask is None and all(options.get(argument) is None for argument in UNSUPPORTED_ARGUMENTS)
+    if not (is_causal and is_plain and query.shape[2] == key.shape[2]):
+        from transformers import AttentionInterface
+
+        return AttentionInterface()["sdpa"](module, query, key, value, attention_mask, **options)
+    q, k, v = (x.permute(2, 0, 1, 3) for x in (query, key, value))
+    scale, dropout = options.get("scaling") or query.shape[-1] ** -0.5, options.get("dropout", 0.0)
+    return attention(q, k, v, scale=scale, dropout=dropout, npu_kernel=True).transpose(0, 1).contiguous(), None
+
+
+def use_fused_attention(model: Any) -> None:
+    config = text_config(model)
+    if getattr(model, "_supports_attention_backend", False) and config is model.config:
+        from transformers import AttentionMaskInterface
+
+        make_mask = AttentionMaskInterface()["sdpa"]
+        if config._attn_implementation == "sdpa" and set_attention(model, "megatron_npu_sdpa", _attend, make_mask):
+            return
+    warnings.warn("use_flash_attn has no effect: it needs a model of text alone that runs with sdpa", stacklevel=3)
