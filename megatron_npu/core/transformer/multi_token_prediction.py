@@ -97,11 +97,11 @@ class MTPLossLoggingHelper:
 
     @staticmethod
     def track_mtp_metrics(
+        loss_scale: float | None,
         iteration: int,
         writer: Any,
         wandb_writer: Any = None,
         total_loss_dict: dict[str, Any] | None = None,
-        loss_scale: float | None = None,
     ) -> None:
         """Report the means over the micro-batches, or else their sums times `loss_scale`, and start afresh."""
         if loss_scale is None:
@@ -123,7 +123,7 @@ def collect_mtp_losses(config: TransformerConfig) -> dict[str, float]:
     losses: dict[str, Tensor] = {}
     is_last = parallel_state.is_pipeline_last_stage(ignore_virtual=True)
     if config.mtp_num_layers and is_last and MTPLossLoggingHelper.tracker.get("passes"):
-        MTPLossLoggingHelper.track_mtp_metrics(0, None, total_loss_dict=losses)
+        MTPLossLoggingHelper.track_mtp_metrics(None, 0, None, total_loss_dict=losses)
     return {name: loss.item() for name, loss in losses.items()}
 
 
