@@ -112,14 +112,14 @@ class _AscendAdamW(TorchFunctionMode):
 
 
 @contextlib.contextmanager
-def stand_in_npu(version=VERSIONS[0], more_kernels=None):
-    """CPU tensors count as NPU ones, and `torch.ops.npu` runs the stand-ins. Yields a `Record`.
+def stand_in_kernels(record, version=VERSIONS[0], more_kernels=None):
+    """`torch.ops.npu` runs the stand-ins on CPU tensors.
 
     `more_kernels` maps further op names to CPU kernels, which get no autograd. A kernel repeats its schema's
     defaults, as arguments equal to those are not passed.
     """
     load(version)
-    record, library = Record(), torch.library.Library("npu", "IMPL")
+    library = torch.library.Library("npu", "IMPL")
     try:
         for name, kernel in {**KERNELS, **(more_kernels or {})}.items():
             library.impl(name, _checked(name, kernel, record), "CPU")
@@ -128,7 +128,13 @@ def stand_in_npu(version=VERSIONS[0], more_kernels=None):
                 torch.library.register_autograd(f"npu::{name}", backward, setup_context=keep, lib=library)
             else:
                 library.impl(name, functools.partial(_without_derivative, name), "Autograd")
-        with npu.cpu_as_npu(), _AscendAdamW(record):
-            yield record
+        yield
     finally:
         library._destroy()
+
+
+@contextlib.contextmanager
+def stand_in_npu(version=VERSIONS[0], more_kernels=None):
+    """CPU tensors count as NPU ones, and go to the stand-ins. Yields a `Record`."""
+    with stand_in_kernels(record := Record(), version, more_kernels), npu.cpu_as_npu(), _AscendAdamW(record):
+        yield record

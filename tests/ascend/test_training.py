@@ -16,6 +16,7 @@ from megatron_npu.training.losses import mean_losses, sum_reports
 from tests.ascend.harness import each_wheel, needs_wheel, stand_in_npu
 from tests.ascend.wheel import VERSIONS
 from tests.counting import watching
+from tests.device.hccl import Recorder, assert_hccl_supports
 from tests.equivalence import MICRO_BATCH, micro_batches, reference_step
 from tests.launcher import run_on_ranks
 from tests.models import (
@@ -101,18 +102,21 @@ def train_step(settings, is_packed=False):
     batches = [packed(batch) if is_packed else batch for batch in micro_batches(data.size, seed=0)]
     reference_step(weights, config, batches, 1.0)
     optimizer.zero_grad()
-    reports = get_forward_backward_func()(
-        forward_step_func=forward_step,
-        data_iterator=[iter(batches[data.rank :])],
-        model=model,
-        num_microbatches=1,
-        seq_length=LENGTH,
-        micro_batch_size=MICRO_BATCH,
-    )
+    with Recorder() as recorder:
+        reports = get_forward_backward_func()(
+            forward_step_func=forward_step,
+            data_iterator=[iter(batches[data.rank :])],
+            model=model,
+            num_microbatches=1,
+            seq_length=LENGTH,
+            micro_batch_size=MICRO_BATCH,
+        )
     assert assert_shards_equal(module, grads_of(weights), main_grad, TOLERANCE)
     results = {f"{name}.grad": param.main_grad.clone() for name, param in module.named_parameters()}
     before = torch.cat([param.detach().float().flatten() for param in module.parameters()])
-    _, norm, _ = optimizer.step()
+    with recorder:
+        _, norm, _ = optimizer.step()
+    assert_hccl_supports(recorder.calls)
     assert norm > 2 * ADAM["clip_grad"]
     results["update"] = torch.cat([param.detach().float().flatten() for param in module.parameters()]) - before
     return mean_losses([sum_reports(reports)])["lm loss"], norm, results

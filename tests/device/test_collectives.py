@@ -30,7 +30,7 @@ def record(launches, forward_step=gpt.forward_step):
 
 
 def test_steps_saves_and_loads_keep_to_hccl(tmp_path):
-    stored = f"{RUN} --save {tmp_path} --load {tmp_path}"
+    stored = f"{RUN} --mtp-num-layers 1 --save {tmp_path} --load {tmp_path}"
     gathered = "--moe-token-dispatcher-type allgather --moe-expert-capacity-factor 1 --calculate-per-token-loss"
     launches = [
         f"{stored} --train-iters 1 {TP} {PP} {EP} --expert-tensor-parallel-size 1 {OVERLAP} --async-save",

@@ -1,0 +1,74 @@
+"""Stands in for torch_npu: `torch.npu` and the backend `hccl`, over the device that device.cpp defines.
+
+Its work is done at once, so streams and events are empty. Random ops draw from the host's generator.
+"""
+
+import contextlib
+import types
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+from torch.utils import cpp_extension
+
+simulated = cpp_extension.load("simulated_npu", [str(Path(__file__).with_name("device.cpp"))], extra_cflags=["-O0"])
+npu_fusion_attention = None  # transformers imports it
+
+
+def _nothing(*_):
+    pass
+
+
+class Event:
+    record = wait = synchronize = _nothing
+
+    def query(self):
+        return True
+
+
+class Stream:
+    wait_stream = wait_event = synchronize = _nothing
+
+    def __init__(self, priority=0):
+        pass
+
+    def record_event(self):
+        return Event()
+
+
+npu = types.ModuleType("torch_npu.npu")
+vars(npu).update(
+    dict.fromkeys(("init", "synchronize", "manual_seed_all", "_is_in_bad_fork"), _nothing),
+    Event=Event,
+    Stream=Stream,
+    current_stream=lambda *_: Stream(),
+    stream=contextlib.nullcontext,
+    device=contextlib.nullcontext,
+    is_available=lambda: True,
+    is_initialized=lambda: True,
+    device_count=lambda: 4,
+    current_device=simulated.current_device,
+    set_device=simulated.set_device,
+    get_device_name=lambda: "Ascend910B3",
+    mem_get_info=lambda: (0, 2**36),
+    max_memory_allocated=lambda: 0,
+    max_memory_reserved=lambda: 0,
+    default_generators=[torch.default_generator] * 4,
+    get_rng_state=lambda *_: torch.get_rng_state(),
+    set_rng_state=lambda state, *_: torch.set_rng_state(state),
+    get_amp_supported_dtype=lambda: [torch.float16, torch.bfloat16],
+)
+torch.utils.rename_privateuse1_backend("npu")
+torch._register_device_module("npu", npu)
+dist.Backend.register_backend("hccl", lambda *facts: simulated.hccl(dist.ProcessGroupGloo(*facts)), devices=["npu"])
+
+
+def _shares_parameters(old, new):
+    """As with the real one, `module.to("npu")` keeps each Parameter and so its attributes."""
+    return not (old.is_meta or new.is_meta) and type(old.data) is type(new.data)
+
+
+_aten = torch.library.Library("aten", "IMPL")
+_aten.impl("record_stream", _nothing, "PrivateUse1")
+for key in ("AutogradPrivateUse1", "PrivateUse1"):
+    _aten.impl("_has_compatible_shallow_copy_type", _shares_parameters, key)
