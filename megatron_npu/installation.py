@@ -3,6 +3,7 @@
 import contextlib
 import importlib
 import importlib.metadata
+import importlib.util
 import os
 import re
 import sys
@@ -83,6 +84,18 @@ def explaining_torch_import() -> Iterator[None]:
         raise ConfigError(
             f"`import torch` fails: {explain_npu_failure(error)}. To run without an NPU, "
             "`export TORCH_DEVICE_BACKEND_AUTOLOAD=0` or `pip uninstall torch_npu`"
+        ) from error
+
+
+def check_torch_npu_for_transformers() -> None:
+    """Its models import torch_npu wherever that is installed, whatever TORCH_DEVICE_BACKEND_AUTOLOAD says."""
+    try:
+        if importlib.util.find_spec("torch_npu") is not None:
+            importlib.import_module("torch_npu")
+    except Exception as error:  # which kind depends on its version, and on what part of CANN is missing
+        raise ConfigError(
+            f"transformers cannot build a model: {explain_npu_failure(error)}. To run without an NPU, "
+            "`pip uninstall torch_npu`"
         ) from error
 
 

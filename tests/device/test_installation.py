@@ -1,16 +1,18 @@
 """With torch_npu installed and no CANN, `import torch` fails: commands say why, and what to do."""
 
 import os
+import re
 import sys
 
 import pytest
 
 from megatron_npu.core import device
 from megatron_npu.errors import ConfigError
+from megatron_npu.installation import check_torch_npu_for_transformers
 from megatron_npu.tools.doctor.versions import check_versions
 from tests.ascend.harness import needs_wheel
 from tests.ascend.wheel import VERSIONS, folder_of
-from tests.training.commands import DENSE, launch, logged_steps
+from tests.training.commands import DENSE, ROOT, launch, logged_steps
 
 PRETRAIN = [sys.executable, "-m", "megatron_npu", "pretrain", *DENSE.split(), "--train-iters", "1"]
 slow = pytest.mark.slow
@@ -51,6 +53,20 @@ def test_asking_for_an_absent_npu_is_an_error(monkeypatch):
     monkeypatch.setenv("MEGATRON_NPU_DEVICE", "npu")
     with pytest.raises(ConfigError, match="MEGATRON_NPU_DEVICE=npu, but no such device is usable: torch_npu is"):
         device.device_type.__wrapped__()
+
+
+@pytest.mark.skipif("torch_npu" in sys.modules, reason="torch_npu works here")
+def test_transformers_needs_a_torch_npu_that_loads_or_none(tmp_path, monkeypatch):
+    (tmp_path / "torch_npu.py").write_text("raise ImportError('libhccl.so: no such file')")
+    monkeypatch.syspath_prepend(tmp_path)
+    with pytest.raises(ConfigError, match=r"libhccl\.so.*set_env\.sh.*pip uninstall torch_npu"):
+        check_torch_npu_for_transformers()
+
+
+def test_the_offline_installation_fetches_each_dependency_but_torch():
+    declared = re.search(r"^dependencies = \[(.*?)\]", (ROOT / "pyproject.toml").read_text(), re.S | re.M)[1]
+    fetched = re.search(r"^pip download (?:.*\\\n)+(.*)", (ROOT / "docs/ascend.md").read_text(), re.M)[1]
+    assert {"torch", *fetched.split()} == set(re.findall(r'"([\w-]+)[^"]*"', declared))
 
 
 @pytest.mark.parametrize(
