@@ -24,10 +24,17 @@ class DoublesItsGradient(ForgetsItsPartners):
         return Norm.forward(self, x) * (2 * self.gain - self.gain.detach())
 
 
+class LosesAPath(ForgetsItsPartners):
+    """Half of the gain gets no gradient, which no step along the gradient can show."""
+
+    def forward(self, x):
+        return Norm.forward(self, x) * torch.cat([self.gain[:16], self.gain[16:].detach()])
+
+
 def _with_norm(norm):
     spec = get_gpt_layer_local_spec()
     spec.submodules.pre_mlp_layernorm = norm
     return spec
 
 
-partial, doubled = _with_norm(ForgetsItsPartners), _with_norm(DoublesItsGradient)
+partial, doubled, incomplete = map(_with_norm, (ForgetsItsPartners, DoublesItsGradient, LosesAPath))

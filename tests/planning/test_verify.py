@@ -28,9 +28,8 @@ def shrunk(flags, world_size):
 
 def test_a_launch_with_latent_attention_and_mtp_passes(capsys):
     layout = "--world-size 32 --tensor-model-parallel-size 1 --pipeline-model-parallel-size 1"
-    status, output, _ = command(
-        capsys, f"verify {DEEPSEEK_V3} {layout} --moe-alltoall-overlap-comm --hidden-dropout 0.1"
-    )
+    features = "--moe-alltoall-overlap-comm --hidden-dropout 0.1 --calculate-per-token-loss --mla-mm-split"
+    status, output, _ = command(capsys, f"verify {DEEPSEEK_V3} {layout} {features}")
     assert status == 0, output
     assert "2 ranks, DP=2 EP=2" in output and "slopes:" in output
     assert "switched off: --hidden-dropout" in output and "switched off: --bf16" in output
@@ -47,6 +46,11 @@ def test_a_gradient_that_is_wrong_on_every_layout_is_named(capsys):
     status, output, _ = command(capsys, f"verify {GPT} --world-size 1 --spec tests.planning.specs doubled")
     assert status == 1
     assert "layers.*.pre_mlp_layernorm.gain differs: on one rank its gradient promises 2 times" in output
+
+
+def test_a_term_that_is_missing_on_every_layout_is_named(capsys):
+    status, output, _ = command(capsys, f"verify {GPT} --world-size 1 --spec tests.planning.specs incomplete")
+    assert status == 1 and "layers.*.pre_mlp_layernorm.gain differs: on one rank a random step" in output
 
 
 def _doubled(function):

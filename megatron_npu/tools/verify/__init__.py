@@ -51,7 +51,7 @@ def _fault_among(findings: list[Finding]) -> str | None:
     if not (differing := [finding for finding in findings if finding.differs]):
         return None
     first = differing[0]
-    alike = sum((finding.kind, finding.step) == (first.kind, first.step) for finding in differing) - 1
+    alike = len({each.name for each in differing if (each.kind, each.step) == (first.kind, first.step)}) - 1
     return str(first) + (f" (and {alike} more)" if alike else "")
 
 
@@ -93,8 +93,8 @@ class _Verification:
     def first_wrong_slope(self) -> str | None:
         (findings,) = run_forked(1, functools.partial(check_slopes, self.shrunk.shallow), self.flags.timeout_seconds)
         if not (fault := _fault_among(findings)):
-            worst = max(finding.error for finding in findings)
-            _say("slopes", f"the gradients of {len(findings)} kinds of weight are the loss's own, within {worst:.0e}")
+            worst, kinds = max(finding.error for finding in findings), len({finding.name for finding in findings})
+            _say("slopes", f"the gradients of {kinds} kinds of weight are the loss's own, within {worst:.0e}")
         return fault
 
 

@@ -166,6 +166,8 @@ def _plain(toy: Launch) -> Launch:
 def _shallow(toy: Launch, args: argparse.Namespace) -> Launch:
     options = dict(_layer_options(args, _staging(args, 1)[0]))
     shallow = toy.changed(**options, global_batch_size=2 * options["micro_batch_size"], moe_router_bias_update_rate=0)
+    if args.moe_aux_loss_coeff:  # slopes are coarser than a comparison of gradients
+        shallow = shallow.changed(moe_aux_loss_coeff=1.0)
     return shallow.without("eod_mask_loss")  # with equal counts of tokens, every way to average the loss is the log's
 
 

@@ -23,7 +23,8 @@ from megatron_npu.training.losses import mean_losses, sum_reports
 from megatron_npu.training.run import Run
 
 _RISE, _LONGEST_STEP = 2e-3, 0.004  # the change of the loss to aim at, and the most that an element moves on average
-_LEAST_RISE = 2e-4  # below this, fp32 cannot tell a difference of the tolerated size
+_RANDOM_STEP = 0.001  # of every element
+_LEAST_RISE = 5e-4  # below this, fp32 cannot tell a difference of the tolerated size
 
 
 class _SameChoices(TorchFunctionMode):
@@ -66,8 +67,11 @@ class _Objective:
         if moe := collect_moe_metrics(run.model, config):
             weights = {"load_balancing_loss": config.moe_aux_loss_coeff, "z_loss": config.moe_z_loss_coeff}
             total += len(moe.layers) * sum(weights[name] * loss for name, loss in moe.losses.items())
-        if depths := collect_mtp_losses(config):
-            total += config.mtp_loss_scaling_factor * sum(depths.values()) / len(depths)
+        depths = collect_mtp_losses(config)
+        for depth, loss in enumerate(depths.values(), 1):
+            # Each depth has one target fewer, yet a per-token loss is divided by all the tokens.
+            share = 1 - depth / run.args.seq_length if config.calculate_per_token_loss else 1
+            total += config.mtp_loss_scaling_factor * share * loss / len(depths)
         return total
 
 
@@ -82,29 +86,33 @@ def _kinds(run: Run) -> dict[str, list[Any]]:
     return kinds
 
 
-def _rises(objective: _Objective, params: list[Any]) -> tuple[float, float]:
-    """How much the loss changes along a short step: by its gradient, and in fact."""
-    gradient = torch.cat([param.main_grad.flatten() for param in params])
-    direction = gradient if gradient.any() else torch.randn_like(gradient)
-    direction = direction / direction.norm()
-    slope = float(gradient @ direction)
-    length = min(_RISE / max(slope, 1e-30), _LONGEST_STEP * len(direction) ** 0.5)
+def _rise(objective: _Objective, params: list[Any], step: Tensor) -> float:
+    """How much the loss changes over a short step of these parameters."""
     starts, losses = [param.detach().clone() for param in params], []
-    for distance in (length, -length, 0):
-        for param, start, move in zip(params, starts, direction.split([x.numel() for x in params]), strict=True):
-            param.detach().copy_(start + distance * move.view_as(start))
-        losses += [objective()] if distance else []
-    return slope * length, (losses[0] - losses[1]) / 2
+    for sign in (1, -1, 0):
+        for param, start, move in zip(params, starts, step.split([x.numel() for x in params]), strict=True):
+            param.detach().copy_(start + sign * move.view_as(start))
+        losses += [objective()] if sign else []
+    return (losses[0] - losses[1]) / 2
 
 
-def _findings(run: Run) -> Iterator[Finding]:
-    objective = _Objective(run)
-    objective(with_backward=True)
-    for kind, params in _kinds(run).items():
-        claimed, found = _rises(objective, params)
+def _findings(objective: _Objective, kind: str, params: list[Any]) -> Iterator[Finding]:
+    """A step along the gradient shows a wrong factor. A term that is missing shows only in another direction."""
+    gradient = torch.cat([param.main_grad.flatten() for param in params])
+    size = float(gradient.norm())
+    if size:
+        length = min(_RISE / size, _LONGEST_STEP * len(gradient) ** 0.5)
+        claimed, found = size * length, _rise(objective, params, gradient * (length / size))
         detail = f"on one rank its gradient promises {claimed / (found or 1e-30):.3g} times the true change of the loss"
         yield Finding("slope", 0, kind, abs(claimed - found) / max(abs(found), _LEAST_RISE), detail)
+    step = torch.randn_like(gradient).sign() * _RANDOM_STEP
+    claimed, found = float(gradient @ step), _rise(objective, params, step)
+    detail = f"on one rank a random step changes the loss by {found:.3g}, where its gradient promises {claimed:.3g}"
+    yield Finding("slope", 0, kind, abs(claimed - found) / max(size * _RANDOM_STEP, _LEAST_RISE), detail)
 
 
 def check_slopes(launch: Launch) -> list[Finding]:
-    return list(_findings(start_run(launch)))
+    run = start_run(launch)
+    objective = _Objective(run)
+    objective(with_backward=True)
+    return [finding for kind in _kinds(run).items() for finding in _findings(objective, *kind)]
