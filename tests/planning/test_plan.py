@@ -28,11 +28,19 @@ def test_mtp_and_copies_of_the_embedding_are_not_among_the_parameters(capsys):
 
 def test_all_that_is_wrong_is_told_at_once(capsys):
     wrong = "--tensor-model-parallel-size 3 --moe-zero-memory level0 --hidden-dropout 2 --use-flash-atn --fp16"
+    wrong += " --split 0,0,0"
     status, output, errors = command(capsys, f"plan --json --world-size 16 {QWEN3_30B} {wrong}")
     assert (status, output) == (2, "")
     for part in ("did you mean --use-flash-attn", "--hidden-dropout is 2", "world size 16", "--num-attention-heads 32"):
         assert part in errors
     assert "--moe-zero-memory level0 or level1 needs" in errors and "--bf16 cannot be combined with --fp16" in errors
+    assert "--split is '0,0,0'" in errors
+
+
+def test_a_blend_is_checked_without_its_files(capsys):
+    assert "--split" in plan(capsys, f"{SMALL} --data-path 0.3 a 0.7 b")["warnings"][-1]
+    status, _, errors = command(capsys, f"plan {SMALL} --data-path 0.3 a b c --split 9,1")
+    assert status == 2 and "weights for only some of its prefixes" in errors
 
 
 @pytest.mark.parametrize(

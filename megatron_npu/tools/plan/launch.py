@@ -10,7 +10,9 @@ import shlex
 from collections.abc import Iterator
 from typing import Any
 
-from megatron_npu.errors import ConfigError
+from megatron_npu.core.datasets.blended_megatron_dataset_config import BlendedMegatronDatasetConfig
+from megatron_npu.core.datasets.utils import get_blend_from_list
+from megatron_npu.errors import ConfigError, raise_config_problems
 from megatron_npu.options import flags_of, options_of
 from megatron_npu.training.arguments import OPTION_GROUPS, parse_args, validate_args
 from megatron_npu.training.checkpoint_flags import CheckpointFlags
@@ -87,12 +89,22 @@ class Launch:
         missing = {name: value for name, value in _STAND_INS.items() if getattr(args, name) is None}
         if not (args.mock_data or any(getattr(args, name) for name in _DATA_PATHS[:4])):
             missing["data_path"] = ["DATA"]
+        if args.split is None and (args.data_path or "data_path" in missing):
+            missing["split"] = "1,0,0"
         return self.changed(**missing), [flag_of(name) for name in missing]
 
     def checked(self) -> argparse.Namespace:
         """The settings that a run would have. Raises one error with all that is wrong."""
-        args = self.parsed()
-        validate_args(args, self.world_size or _fewest_ranks(args))
+        args, problems = self.parsed(), []
+        for check in (
+            functools.partial(validate_args, world_size=self.world_size or _fewest_ranks(args)),
+            _check_blend,
+        ):
+            try:
+                check(args)
+            except ConfigError as error:
+                problems += error.problems
+        raise_config_problems(problems)
         return args
 
     def _with_broken_rules(self, error: ConfigError) -> ConfigError:
@@ -114,6 +126,12 @@ class Launch:
         return explicit.without(*stored, *_DATA_PATHS, *option_names(TokenizerConfig), "tensorboard_dir").changed(
             mock_data=True, tokenizer_type="NullTokenizer", vocab_size=vocab_size - 1
         )
+
+
+def _check_blend(args: argparse.Namespace) -> None:
+    """The weights and the split, which training reads only as it opens the data."""
+    blend, *per_split = (get_blend_from_list(getattr(args, name)) for name in _DATA_PATHS[:4])
+    BlendedMegatronDatasetConfig(0, 1, blend, per_split, args.split)
 
 
 def _fewest_ranks(args: argparse.Namespace) -> int:
