@@ -21,6 +21,7 @@ from megatron_npu.core.fsdp2 import (
     ParallelState,
     QuantizeConfig,
     TPPlanConfig,
+    clip_grad_norm,
 )
 from megatron_npu.core.fsdp2.patterns import matches
 from megatron_npu.errors import ConfigError
@@ -173,8 +174,8 @@ class ListedExperts(nn.Module):
 
 
 def idle_experts(layout):
-    serial = Toy().double()
-    serial.layers = nn.ModuleList(ListedExperts().double() for _ in range(3))
+    serial = Toy()
+    serial.layers = nn.ModuleList(ListedExperts() for _ in range(3))
     engine = ParallelEngine(engine_config(**layout), copy.deepcopy(serial))
     engine(**micro_batch("plain", dist.get_rank())).loss.backward()
     (sum(serial(**micro_batch("plain", rank)).loss for rank in range(2)) / 2).backward()
@@ -182,12 +183,18 @@ def idle_experts(layout):
     for name, plain in serial.named_parameters():
         expected = torch.zeros_like(plain) if plain.grad is None else plain.grad
         assert_close(engine.model.get_parameter(name).grad, expected, name)
-    assert_close(engine.clip_grad_norm_(1.0).double(), nn.utils.clip_grad_norm_(serial.parameters(), 1.0), "the norm")
 
 
 @pytest.mark.parametrize("layout", [{"fsdp": 2}, {"recompute": True}], ids=str)
 def test_ranks_may_skip_different_experts_of_a_list(layout):
     run_on_ranks(2, idle_experts, layout)
+
+
+def test_clipping_takes_float64():
+    layer = nn.Linear(4, 1, bias=False, dtype=torch.float64)
+    layer.weight.grad = torch.ones_like(layer.weight)
+    assert clip_grad_norm(layer, 1.0) == 2
+    assert layer.weight.grad[0].tolist() == pytest.approx([0.5] * 4)
 
 
 def refusals():

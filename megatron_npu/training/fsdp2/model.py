@@ -19,6 +19,7 @@ from megatron_npu.core.fsdp2 import (
 )
 from megatron_npu.core.fsdp2.quantization import quantization_problems
 from megatron_npu.errors import CheckpointError, ConfigError, raise_config_problems
+from megatron_npu.installation import check_torch_npu_for_transformers
 from megatron_npu.training.fsdp2.settings import ModelSettings, Settings
 from megatron_npu.training.hugging_face.assets import CONFIG, has_tokenizer
 from megatron_npu.training.tokenizer.hugging_face import HuggingFaceTokenizer
@@ -32,6 +33,7 @@ class Pretrained:
     """The folder that the keys name. Nothing is downloaded."""
 
     def __init__(self, keys: ModelSettings) -> None:
+        check_torch_npu_for_transformers()
         try:
             import transformers
             from huggingface_hub import try_to_load_from_cache
