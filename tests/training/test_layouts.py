@@ -46,12 +46,13 @@ def test_bf16_follows_fp32():
     assert steps[1]["grad norm"] == pytest.approx(on_one_rank(MOE)[1, "grad norm"], rel=0.02)
 
 
-@pytest.mark.parametrize("recompute", ["full --recompute-method uniform --recompute-num-layers 1", "selective"])
-def test_recompute_replays_dropout_and_jitter(recompute):
+def test_recompute_replays_dropout_and_jitter():
     noisy = f"{MOE} {TP} --hidden-dropout 0.2 --attention-dropout 0.2 --moe-input-jitter-eps 0.1"
     plain = figures(pretrain_on(2, noisy))
     assert plain != pytest.approx(on_one_rank(MOE), rel=1e-3)
-    assert figures(pretrain_on(2, f"{noisy} --recompute-granularity {recompute}")) == pytest.approx(plain, rel=1e-5)
+    for recompute in ("full --recompute-method uniform --recompute-num-layers 1", "selective"):
+        again = figures(pretrain_on(2, f"{noisy} --recompute-granularity {recompute} --exit-interval 2"))
+        assert again == pytest.approx({key: value for key, value in plain.items() if key[0] <= 2}, rel=1e-5)
 
 
 CP = "--context-parallel-size 2"

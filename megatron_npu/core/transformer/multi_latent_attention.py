@@ -148,8 +148,8 @@ class MLASelfAttention(MegatronModule):
             rows = range(self.tensor_group.rank * own_heads * total + first, heads * total, total)[:own_heads]
             boxes = (Box(n * width * inputs, (width, inputs), (inputs, 1), (row, 0)) for n, row in enumerate(rows))
             weight: Any = layer.weight
-            place = {"global_shape": (heads * total, inputs), "boxes": tuple(boxes)}
-            set_sharding(weight, dataclasses.replace(sharding_of(weight), **place))
+            record = dataclasses.replace(sharding_of(weight), global_shape=(heads * total, inputs), boxes=tuple(boxes))
+            set_sharding(weight, record)
             self.add_module(half, layer)
             self.global_names[half] = name
 
