@@ -23,7 +23,7 @@ from megatron_npu.training.losses import mean_losses, sum_reports
 from megatron_npu.training.run import Run
 
 _RISE, _LONGEST_STEP = 2e-3, 0.004  # the change of the loss to aim at, and the most that an element moves on average
-_RANDOM_STEP = 0.001  # of every element
+_LONGEST_RANDOM_STEP = 0.001  # of every element
 _LEAST_RISE = 5e-4  # below this, fp32 cannot tell a difference of the tolerated size
 
 
@@ -105,10 +105,11 @@ def _findings(objective: _Objective, kind: str, params: list[Any]) -> Iterator[F
         claimed, found = size * length, _rise(objective, params, gradient * (length / size))
         detail = f"on one rank its gradient promises {claimed / (found or 1e-30):.3g} times the true change of the loss"
         yield Finding("slope", 0, kind, abs(claimed - found) / max(abs(found), _LEAST_RISE), detail)
-    step = torch.randn_like(gradient).sign() * _RANDOM_STEP
+    length = min(_LEAST_RISE / (size or 1e-30), _LONGEST_RANDOM_STEP)  # the loss then changes by about size x length
+    step = torch.randn_like(gradient).sign() * length
     claimed, found = float(gradient @ step), _rise(objective, params, step)
     detail = f"on one rank a random step changes the loss by {found:.3g}, where its gradient promises {claimed:.3g}"
-    yield Finding("slope", 0, kind, abs(claimed - found) / max(size * _RANDOM_STEP, _LEAST_RISE), detail)
+    yield Finding("random slope", 0, kind, abs(claimed - found) / _LEAST_RISE, detail)
 
 
 def check_slopes(launch: Launch) -> list[Finding]:
