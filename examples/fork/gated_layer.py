@@ -26,7 +26,9 @@ class GatedLayer(TransformerLayer):
 
 def _standard_layer() -> ModuleSpec:
     args = get_args()
-    return get_gpt_layer_local_spec(args.num_experts, args.moe_grouped_gemm, args.qk_layernorm)
+    return get_gpt_layer_local_spec(
+        args.num_experts, args.moe_grouped_gemm, args.qk_layernorm, args.multi_latent_attention
+    )
 
 
 layer_spec = dataclasses.replace(_standard_layer(), module=GatedLayer)

@@ -34,6 +34,10 @@ from megatron_npu.core.transformer.enums import AttnMaskType
 from megatron_npu.core.transformer.identity_op import IdentityOp
 from megatron_npu.core.transformer.moe.metrics import collect_moe_metrics
 from megatron_npu.core.transformer.moe.moe_utils import clear_aux_losses_tracker, track_moe_metrics
+from megatron_npu.core.transformer.moe.router import TopKRouter
+from megatron_npu.core.transformer.moe.token_dispatcher import MoEAlltoAllTokenDispatcher
+from megatron_npu.core.transformer.multi_token_prediction import MTPLossLoggingHelper
+from megatron_npu.core.transformer.transformer_layer import get_transformer_layer_offset
 from megatron_npu.core.transformer.utils import make_sharded_tensors_for_checkpoint, sharded_state_dict_default
 from megatron_npu.errors import ConfigError
 from megatron_npu.training.utils import average_losses_across_data_parallel_group
@@ -341,3 +345,65 @@ def _gradients_round_the_ring(overlaps):
 @pytest.mark.parametrize("overlaps", [False, True])
 def test_send_backward_recv_backward(overlaps):
     run_on_ranks(2, _gradients_round_the_ring, overlaps)
+
+
+def _getters():
+    use_layout(config := tiny_config(tp=2, pp=2, num_layers=6, pipeline_dtype=torch.float32))
+    stage, part = divmod(rank := dist.get_rank(), 2)
+    pipeline = [part, part + 2]
+    members = {
+        "tensor_model": [2 * stage, 2 * stage + 1],
+        "pipeline_model": pipeline,
+        "context": [rank],
+        "data": [rank],
+    }
+    for kind, ranks in members.items():
+        group, size, place = (
+            getattr(parallel_state, f"get_{kind}_parallel_{what}")() for what in ("group", "world_size", "rank")
+        )
+        assert (dist.get_process_group_ranks(group), size, place) == (ranks, len(ranks), ranks.index(rank))
+    assert dist.get_process_group_ranks(parallel_state.get_embedding_group()) == pipeline
+    assert dist.get_process_group_ranks(parallel_state.get_model_parallel_group()) == [0, 1, 2, 3]
+    assert parallel_state.get_tensor_model_parallel_src_rank() == 2 * stage
+    assert get_transformer_layer_offset(config) == 3 * stage
+
+    embedding = tensor_parallel.VocabParallelEmbedding(6, 4, init_method=torch.nn.init.normal_, config=config)
+    table = tensor_parallel.gather_from_sequence_parallel_region(embedding.weight.detach())
+    assert torch.equal(embedding(ids := torch.tensor([[5, 0], [2, 3]])), table[ids])
+    assert torch.equal(tensor_parallel.scatter_to_sequence_parallel_region(table), embedding.weight)
+    for tensor, is_split in ((embedding.weight, True), (table, False)):
+        tensor_parallel.set_defaults_if_not_set_tensor_model_parallel_attributes(tensor)
+        assert tensor.tensor_model_parallel == is_split
+    assert utils.get_attr_wrapped_model(SimpleNamespace(module=embedding), "weight") is embedding.weight
+    with tensor_parallel.get_cuda_rng_tracker().fork():
+        first, second = tensor_parallel.gather_from_sequence_parallel_region(torch.rand(1))
+    assert first != second
+
+
+def test_getters_and_small_layers_on_a_grid_of_ranks():
+    run_on_ranks(4, _getters)
+
+
+def _router_and_dispatcher():
+    use_layout(config := tiny_config(**MOE, ep=2))
+    own, x = [2 * dist.get_rank(), 2 * dist.get_rank() + 1], draw(LENGTH, 2, 16, seed=dist.get_rank())
+    probs, routing_map = TopKRouter(config).eval()(x)
+    dispatcher = MoEAlltoAllTokenDispatcher(2, own, config)
+    rows, counts, weights = dispatcher.token_permutation(x, probs, routing_map)
+    factors = torch.tensor(own).repeat_interleave(counts) * weights  # each expert multiplies by its number
+    output, _ = dispatcher.token_unpermutation(rows * factors[:, None])
+    assert_close(output, x * (probs @ torch.arange(4.0)).view(LENGTH, 2, 1), "the output")
+
+
+def test_a_layer_of_ones_own_from_the_router_and_the_dispatcher():
+    run_on_ranks(2, _router_and_dispatcher)
+
+
+def test_track_mtp_metrics_takes_its_arguments_in_megatrons_order():
+    writer, totals = Mock(), {}
+    MTPLossLoggingHelper.clean_loss_in_tracker()
+    for loss in (1.0, 5.0):
+        MTPLossLoggingHelper.save_loss_to_tracker(torch.tensor(loss), 0, 1)
+    MTPLossLoggingHelper.track_mtp_metrics(1 / 2, 7, writer, None, totals)
+    writer.add_scalar.assert_called_once_with("mtp_1 loss", 3, 7)
+    assert totals == {"mtp_1 loss": 3}
