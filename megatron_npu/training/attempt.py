@@ -25,18 +25,19 @@ def attempt_name() -> str:
     return _agreed or f"restart {os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}"
 
 
-def agree_on_attempt(store: dist.Store, rank: int, world_size: int) -> int:
+def agree_on_attempt(store: dist.Store, rank: int, world_size: int, timeout: timedelta) -> int:
     """Each rank draws a ticket that no earlier attempt has had, and rank 0 answers it with a new number."""
+    store.set_timeout(timeout)
     if rank > 0:
         attempt = int(store.get(f"answer/{store.add('tickets', 1)}"))
         store.add(f"joined/{attempt}", 1)
         return attempt
-    attempt, deadline = store.add("attempts", 1), time.monotonic() + store.timeout.total_seconds()
+    attempt, deadline = store.add("attempts", 1), time.monotonic() + timeout.total_seconds()
     answered = store.add("answered", 0)
     while (joined := store.add(f"joined/{attempt}", 0) + 1) < world_size:
         if time.monotonic() > deadline:
             raise CommunicationError(
-                f"only {joined} of {world_size} ranks have started after {store.timeout}; read the other nodes' logs"
+                f"only {joined} of {world_size} ranks have started after {timeout}; read the other nodes' logs"
             )
         for ticket in range(answered + 1, store.add("tickets", 0) + 1):
             store.set(f"answer/{ticket}", str(attempt))
@@ -49,7 +50,6 @@ def join_attempt(backend: str, timeout: timedelta) -> None:
     """`init_process_group` for a rank under torchrun."""
     global _agreed
     store, rank, world_size = next(dist.rendezvous("env://", timeout=timeout))
-    store.set_timeout(timeout)
-    _agreed = f"attempt {agree_on_attempt(dist.PrefixStore('megatron_npu', store), rank, world_size)}"
+    _agreed = f"attempt {agree_on_attempt(dist.PrefixStore('megatron_npu', store), rank, world_size, timeout)}"
     store = dist.PrefixStore(f"megatron_npu/{_agreed}", store)
     dist.init_process_group(backend, timeout=timeout, store=store, rank=rank, world_size=world_size)

@@ -9,9 +9,8 @@ from megatron_npu.training.attempt import agree_on_attempt
 
 
 def start(store, ranks, world_size, seconds):
-    store.set_timeout(timedelta(seconds=seconds))
     with ThreadPoolExecutor(len(ranks)) as pool:
-        return [pool.submit(agree_on_attempt, store, rank, world_size) for rank in ranks]
+        return [pool.submit(agree_on_attempt, store, rank, world_size, timedelta(seconds=seconds)) for rank in ranks]
 
 
 def test_each_start_gets_a_new_number_whatever_earlier_ones_left():
