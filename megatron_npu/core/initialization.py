@@ -16,7 +16,7 @@ _deferred = contextvars.ContextVar("initialization_deferred", default=False)
 
 
 def parameter_device(config: ModelParallelConfig) -> torch.device:
-    if torch.get_default_device().type == "meta":
+    if torch.empty(0).is_meta:  # on torch 2.7, get_default_device does not see `with torch.device(...)`
         return torch.device("meta")
     return torch.device("cpu") if config.use_cpu_initialization else device.current_device()
 

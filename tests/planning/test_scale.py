@@ -6,12 +6,14 @@ import pstats
 import pytest
 import torch
 
+from megatron_npu.core import parallel_state
 from megatron_npu.core.dist_checkpointing import saving, storage
 from megatron_npu.core.dist_checkpointing.boxes import boxes_of
 from megatron_npu.core.dist_checkpointing.strategies import fully_parallel
 from megatron_npu.core.dist_checkpointing.strategies.torch import TorchDistSaveShardedStrategy
 from megatron_npu.tools.plan.build import built_on_meta
 from megatron_npu.tools.plan.launch import Launch
+from tests.models import tiny_config, tiny_gpt
 from tests.planning.launches import DEEPSEEK_V3, QWEN3_30B, leave_process_group
 
 
@@ -23,6 +25,17 @@ def local_plan(flags, world_size, rank):
         parts = weights, optimizer.sharded_state_dict(weights)
         boxes = [[box for shard in saving._shards(part) for box in boxes_of(shard)] for part in parts]
         return *map(TorchDistSaveShardedStrategy().choose_writes, boxes), optimizer.held_bytes()[0]
+
+
+def test_a_model_built_on_meta_takes_no_memory():
+    leave_process_group()
+    parallel_state.destroy_model_parallel()
+    with torch.device("meta"):
+        assert all(param.is_meta for param in tiny_gpt(tiny_config()).parameters())
+    flags = "--num-layers 2 --hidden-size 8 --num-attention-heads 2 --seq-length 8 --micro-batch-size 1"
+    with built_on_meta(Launch(tuple(flags.split()), 2).completed()[0].detached(10), 0) as ((chunk,), _):
+        assert all(param.is_meta and param.main_grad.is_meta for param in chunk.parameters())
+    assert not torch.empty(0).is_meta
 
 
 def calls(function, *args):

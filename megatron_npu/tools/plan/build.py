@@ -48,9 +48,12 @@ def built_on_meta(launch: Launch, rank: int) -> Iterator[tuple[list[DistributedD
     dist.init_process_group("fake", store=dist.HashStore(), rank=rank, world_size=launch.world_size)
     try:
         args = initialize_megatron(argv=launch.words)
-        with torch.device("meta"):
+        torch.set_default_device("meta")  # on torch 2.7, get_default_device does not see `with torch.device(...)`
+        try:
             model = build_model(gpt.model_provider, args)
             optimizer = build_optimizer(model, args)
+        finally:
+            torch.set_default_device(None)
         yield model, optimizer
     finally:
         parallel_state.destroy_model_parallel()
