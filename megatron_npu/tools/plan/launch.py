@@ -95,7 +95,8 @@ class Launch:
 
     def checked(self) -> argparse.Namespace:
         """The settings that a run would have. Raises one error with all that is wrong."""
-        args, problems = self.parsed(), []
+        args = self.parsed()
+        problems: list[str] = []
         for check in (
             functools.partial(validate_args, world_size=self.world_size or _fewest_ranks(args)),
             _check_blend,
