@@ -9,10 +9,11 @@ import torch.distributed as dist
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from megatron_npu.core.datasets.gpt_dataset import MockGPTDataset
+from megatron_npu.core.datasets.gpt_dataset import GPTDatasetConfig, MockGPTDataset
 from megatron_npu.core.datasets.helpers import build_blending_indices
-from megatron_npu.core.datasets.utils import get_blend_from_list, normalize
+from megatron_npu.core.datasets.utils import Split, get_blend_from_list, normalize
 from megatron_npu.errors import ConfigError, DataError
+from megatron_npu.training.tokenizer.tokenizer import NullTokenizer
 from tests.data.corpora import EOD, build, plain_blend, plain_windows, random_documents, windows, write_corpus
 from tests.launcher import run_on_ranks
 
@@ -230,3 +231,18 @@ def test_file_missing_on_one_rank_stops_all(tmp_path, prefix, failing):
     first, second = run_on_ranks(2, build_on_rank, prefixes, [None] * 2, timeout=60)
     assert first == second
     assert "absent.bin" in first
+
+
+def test_mock_data_takes_its_arguments_under_either_name():
+    config = GPTDatasetConfig(
+        random_seed=0,
+        sequence_length=4,
+        tokenizer=NullTokenizer(9),
+        reset_position_ids=False,
+        reset_attention_mask=False,
+        eod_mask_loss=False,
+    )
+    rest = {"dataset_path": None, "num_samples": 2, "index_split": Split.train, "config": config}
+    first = MockGPTDataset(dataset=range(9), indices=np.arange(9), **rest)
+    second = MockGPTDataset(indexed_dataset=range(9), indexed_indices=np.arange(9), **rest)
+    assert first[1]["tokens"].tolist() == second[1]["tokens"].tolist()

@@ -201,13 +201,19 @@ class MockGPTDataset(GPTDataset):
 
     def __init__(
         self,
-        dataset: Any,
-        dataset_path: str | None,
-        indices: np.ndarray,
-        num_samples: int | None,
-        index_split: Split,
-        config: GPTDatasetConfig,
+        dataset: Any = None,
+        dataset_path: str | None = None,
+        indices: Any = None,
+        num_samples: int | None = None,
+        index_split: Any = None,
+        config: Any = None,
+        *,
+        indexed_dataset: Any = None,
+        indexed_indices: Any = None,
     ) -> None:
+        """`dataset` and `indices` may be given under GPTDataset's names too."""
+        dataset = indexed_dataset if dataset is None else dataset
+        indices = indexed_indices if indices is None else indices
         super().__init__(dataset, dataset_path, indices, num_samples, index_split, config)
 
     @staticmethod

@@ -98,12 +98,6 @@ class TransformerConfig(ModelParallelConfig, UnbuiltFields, KernelHints):
         least=1,
     )
     moe_grouped_gemm: bool = option(False, "Run all local experts in one grouped matmul per projection.")
-    moe_permute_fusion: bool = option(
-        False,
-        "On an NPU, order tokens by expert and back in Ascend's fused kernels.",
-        flags=["--moe-permute-fusion", "--use-fused-moe-token-permute-and-unpermute"],
-        level=1,
-    )
     moe_token_dispatcher_type: Literal["allgather", "alltoall", "alltoall_seq"] = option(
         "allgather", "How tokens reach their experts."
     )
@@ -130,11 +124,17 @@ class TransformerConfig(ModelParallelConfig, UnbuiltFields, KernelHints):
     moe_pad_expert_input_to_capacity: bool = option(False, "Fill each expert to its capacity with rows of weight 0.")
     moe_apply_probs_on_input: bool = option(False, "Weight an expert's input instead of its activation.")
 
-    # Megatron's switches between kernels of equal result. Each op here has one form.
+    # Megatron's switches between kernels of equal result.
     attention_softmax_in_fp32: bool = option(False, "The softmax of attention is always in fp32.")
     masked_softmax_fusion: bool = option(True, "Attention is always fused.", inert=True)
     bias_dropout_fusion: bool = option(True, "Bias and dropout are separate ops.", inert=True)
     apply_rope_fusion: bool = option(True, "RoPE is always one op.", flags=["--no-rope-fusion"], inert=True)
+    moe_permute_fusion: bool = option(
+        False,
+        "On an NPU, order tokens by expert and back in Ascend's fused kernels.",
+        flags=["--moe-permute-fusion", "--use-fused-moe-token-permute-and-unpermute"],
+        level=1,
+    )
     moe_use_legacy_grouped_gemm: bool = option(False, "There is one GroupedMLP.", inert=True)
 
     features: FeatureConfig = dataclasses.field(default_factory=FeatureConfig)
