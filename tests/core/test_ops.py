@@ -5,7 +5,7 @@ import contextlib
 import pytest
 import torch
 import torch.nn.functional as F
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from megatron_npu.core import parallel_state
@@ -111,6 +111,19 @@ def test_attention(length, masked, dtype, tolerance):
 
     shapes = [(length, 2, 4, 8), (length, 2, 2, 8), (length, 2, 2, 8)]
     assert_same_function(lambda *qkv: attention(*qkv, scale=0.3, mask=mask), plain, shapes, dtype, tolerance)
+
+
+@settings(max_examples=12)
+@given(st.integers(257, 330), st.integers(1, 3), st.integers(1, 2), st.integers(1, 3), st.sampled_from([3, 4]))
+def test_attention_in_blocks(length, batch, groups, heads_per_group, value_width):
+    def plain(*qkv):
+        query, key, value = (x.permute(1, 2, 0, 3) for x in qkv)
+        key, value = (x.repeat_interleave(heads_per_group, 1) for x in (key, value))
+        return F.scaled_dot_product_attention(query, key, value, is_causal=True, scale=0.4).permute(2, 0, 1, 3)
+
+    heads_and_widths = (groups * heads_per_group, 4), (groups, 4), (groups, value_width)
+    shapes = [(length, batch, *rest) for rest in heads_and_widths]
+    assert_same_function(lambda *qkv: attention(*qkv, scale=0.4), plain, shapes)
 
 
 @pytest.mark.parametrize(

@@ -1,8 +1,6 @@
 """The formulas of `plan` against real runs."""
 
 import pytest
-import torch
-from torch.nn.attention import SDPBackend
 
 from tests.launcher import run_on_ranks
 from tests.planning.launches import plan
@@ -63,15 +61,8 @@ CASES = [
 ]
 
 
-def keeps_scores_of_grouped_queries():
-    query, key = torch.zeros(1, 4, 8, 8), torch.zeros(1, 2, 8, 8)
-    return torch._fused_sdp_choice(query, key, key, is_causal=True, enable_gqa=True) == SDPBackend.MATH.value
-
-
 @pytest.mark.parametrize(("world_size", "flags"), CASES)
 def test_memory_and_traffic_are_those_of_a_real_run(capsys, world_size, flags):
-    if keeps_scores_of_grouped_queries():  # as torch 2.7 does on a CPU, where the formulas assume a fused kernel
-        flags += " --num-query-groups 4"
     report = plan(capsys, f"--world-size {world_size} {flags}")
     measured = run_on_ranks(world_size, measure_step, flags)
     assert report["peak_bytes_per_rank"] == pytest.approx(max(peak for _, peak, _ in measured), rel=0.15)

@@ -8,24 +8,10 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
+from megatron_npu.core.ops import cpu_attention
 from megatron_npu.core.ops.matmul import widen_if_slow
+from megatron_npu.core.ops.norm import at_least_fp32
 from megatron_npu.core.ops.npu import attention as ascend
-
-# torch's CPU kernel skips hidden keys only in tiles of 512, so up to here it does far more than the causal half.
-_SHORT_SEQUENCE = 1024
-_QUERY_BLOCK = 128
-
-
-def _causal_in_blocks(query: Tensor, key: Tensor, value: Tensor, **options: Any) -> Tensor:
-    """Each block of queries meets only the keys up to its end. Takes [b, heads, s, d], and gives [s, b, heads, d]."""
-    length, parts, end = query.shape[2], [], 0
-    hidden = query.new_full((_QUERY_BLOCK, length + _QUERY_BLOCK), -torch.inf).triu_(length + 1)
-    for block in query.split(_QUERY_BLOCK, 2):
-        start, end = end, end + block.shape[2]
-        mask = hidden[: end - start, length - start : length - start + end]
-        context = F.scaled_dot_product_attention(block, key[:, :, :end], value[:, :, :end], mask, **options)
-        parts.append(context.permute(2, 0, 1, 3))
-    return torch.cat(parts)
 
 
 def _with_heads(x: Tensor, heads: int) -> Tensor:
@@ -41,14 +27,13 @@ def _with_future(mask: Tensor | None, query: Tensor, key: Tensor) -> Tensor | No
 
 
 def _attend(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, causal: bool, scale: float, dropout: float) -> Tensor:
-    # Of torch's fused CUDA kernels, the one that takes grouped heads takes none of these.
-    if q.is_cuda and (mask is not None or q.dtype == torch.float32 or q.shape[-1] != v.shape[-1]):
+    # Of torch's fused CUDA kernels, the one that takes grouped heads takes none of these. Older CPU ones take none.
+    is_unusual = mask is not None or q.dtype == torch.float32 or q.shape[-1] != v.shape[-1]
+    if (q.is_cuda and is_unusual) or (q.is_cpu and torch.__version__ < "2.10"):
         k, v = (_with_heads(x, q.shape[2]) for x in (k, v))
     query, key, value = (widen_if_slow(tensor).permute(1, 2, 0, 3) for tensor in (q, k, v))
     options: dict[str, Any] = {"dropout_p": dropout, "scale": scale, "enable_gqa": q.shape[2] != k.shape[2]}
     causal = causal and mask is None
-    if causal and q.is_cpu and 2 * _QUERY_BLOCK < len(q) == len(k) <= _SHORT_SEQUENCE:
-        return _causal_in_blocks(query, key, value, **options).to(q.dtype)
     visible = None if mask is None else ~mask
     context = F.scaled_dot_product_attention(query, key, value, visible, is_causal=causal, **options)
     return context.permute(2, 0, 1, 3).to(q.dtype)
@@ -85,6 +70,8 @@ def attention(
         return torch.cat(parts).squeeze(1).unflatten(0, (query.shape[1], -1)).transpose(0, 1)
     if causal and (len(query) < len(key) if mask is None else mask.shape[-2] == 1):
         causal, mask = False, _with_future(mask, query, key)
+    if causal and mask is None and dropout == 0 and cpu_attention.takes(query, key):
+        return cpu_attention.CausalInBlocks.apply(*map(at_least_fp32, (query, key, value)), scale).to(query.dtype)
     # torch keeps a float copy of a mask, and the scores when it has no fused kernel. Attend again rather than that.
     keeps_a_square = mask is not None or (query.is_cpu and (dropout > 0 or query.shape[-1] != value.shape[-1]))
     if keeps_a_square and any(tensor.requires_grad for tensor in (query, key, value)):
