@@ -68,6 +68,9 @@ MOE_ARGS=(
     --gemm-gradient-accumulation-fusion
 )
 
+# Ascend's fused kernels. Other devices run the portable ones.
+KERNEL_ARGS=(--use-flash-attn --use-fused-rmsnorm --use-fused-swiglu --use-fused-rotary-pos-emb --moe-permute-fusion)
+
 PARALLEL_ARGS=(--tensor-model-parallel-size 1)
 if ((WORLD_SIZE % 2 == 0)); then
     PARALLEL_ARGS+=(--expert-model-parallel-size 2)
@@ -110,6 +113,7 @@ fi
 exec "$PYTHON" -m torch.distributed.run "${DISTRIBUTED_ARGS[@]}" "$ROOT/pretrain_gpt.py" \
     "${MODEL_ARGS[@]}" \
     "${MOE_ARGS[@]}" \
+    "${KERNEL_ARGS[@]}" \
     "${PARALLEL_ARGS[@]}" \
     "${TRAINING_ARGS[@]}" \
     "${DATA_ARGS[@]}" \

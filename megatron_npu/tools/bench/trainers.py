@@ -45,6 +45,7 @@ def pretrain_flags(work: Workload, dtype: torch.dtype, expert_ranks: int) -> lis
         --untie-embeddings-and-output-weights --hidden-dropout 0 --attention-dropout 0
         --num-experts {work.experts} --moe-ffn-hidden-size {work.expert_width} --moe-router-topk {work.topk}
         --moe-grouped-gemm --gemm-gradient-accumulation-fusion --moe-token-dispatcher-type alltoall
+        --use-flash-attn --use-fused-rmsnorm --use-fused-swiglu --use-fused-rotary-pos-emb --moe-permute-fusion
         --expert-model-parallel-size {expert_ranks} {"--moe-alltoall-overlap-comm" if expert_ranks > 1 else ""}
         --seq-length {work.length} --micro-batch-size {work.micro_batch}
         --global-batch-size {work.micro_batch * work.micro_batches} --train-iters 100000 --eval-iters 0
