@@ -8,13 +8,20 @@ from megatron_npu import __version__
 from megatron_npu.core import collectives, device, parallel_state
 from megatron_npu.core.features import FeatureConfig
 from megatron_npu.core.sharding import sharding_of
-from megatron_npu.options import flags_of, options_of
+from megatron_npu.options import flag_of_name, flags_of, options_of
 from megatron_npu.training.arguments import OPTION_GROUPS, inert_flags
 from megatron_npu.training.run import Run
 
 _SWITCHES = (
     *("sequence_parallel", "moe_grouped_gemm", "moe_shared_expert_overlap", "moe_layer_recompute"),
     *("recompute_granularity", "overlap_grad_reduce"),
+)
+_NPU_KERNELS = (
+    "use_flash_attn",
+    "use_fused_rmsnorm",
+    "use_fused_swiglu",
+    "use_fused_rotary_pos_emb",
+    "moe_permute_fusion",
 )
 
 
@@ -33,6 +40,11 @@ def _active_features(run: Run) -> list[str]:
     fields = {field.name: field for group in OPTION_GROUPS for field, _ in options_of(group) if field.name in names}
     given = [(field, value) for name, field in fields.items() if (value := getattr(run.args, name)) != field.default]
     return [flags_of(field)[0] + ("" if isinstance(value, bool) else f" {value}") for field, value in given]
+
+
+def _idle_kernels(run: Run) -> list[str]:
+    given = [flag_of_name(name) for name in _NPU_KERNELS if getattr(run.args, name)]
+    return [] if device.device_type() == "npu" else given
 
 
 def _precision(run: Run) -> str:
@@ -65,6 +77,7 @@ def describe_run(run: Run) -> str:
             f"{args.global_batch_size} x {args.seq_length} tokens, in {args.num_microbatches} micro-batches per rank",
         ),
         ("features", " ".join(_active_features(run)) or "none"),
+        *([("kernels", f"portable; only an NPU has those of {' '.join(npu)}")] if (npu := _idle_kernels(run)) else []),
         *([("no effect", " ".join(inert))] if (inert := inert_flags(args)) else []),
         *(("warning", notice) for notice in [*args.notices, device.unused_npu_notice()] if notice),
     ]

@@ -54,8 +54,8 @@ def _draw(figures: Sequence[Figure], title: str, path: Path) -> None:
 
     picture = Picture(figsize=(9, 0.27 * len(figures) + 1), layout="constrained")
     axes, names = picture.subplots(), [figure.name for figure in figures]
-    bars = axes.barh(names, [f.value for f in figures], color=[_MET if f.is_met else _MISSED for f in figures])
-    axes.bar_label(bars, fmt="%.2f", label_type="center", color="white", fontsize=8)
+    axes.barh(names, [f.value for f in figures], color=[_MET if f.is_met else _MISSED for f in figures])
+    axes.secondary_yaxis("right").set_ticks(range(len(figures)), [f"{figure.value:.2f}" for figure in figures])
     axes.scatter([figure.target for figure in figures], names, marker="|", s=220, color="black", zorder=3)
     axes.invert_yaxis()
     axes.set_xlabel("ratio; the tick is the target, and red misses it")

@@ -1,4 +1,4 @@
-"""Time the FSDP2 engine with EP beside plain `fully_shard` on the same transformers model, in its fastest setting."""
+"""Time the FSDP2 engine with EP beside `fully_shard` on the same transformers model: plain, and at its fastest."""
 
 import contextlib
 import dataclasses
@@ -17,7 +17,7 @@ from megatron_npu.core.fsdp2 import FSDPPlanConfig, ParallelEngine, ParallelEngi
 from megatron_npu.errors import ConfigError
 from megatron_npu.options import option
 from megatron_npu.tools.bench.measure import BenchFlags, Figure, alternate, parse_bench_flags, print_table
-from megatron_npu.tools.bench.peers import fastest_setting
+from megatron_npu.tools.bench.peers import check_settings, fastest_setting
 from megatron_npu.tools.bench.team import Team
 from megatron_npu.tools.bench.trainers import CLIP, LEARNING_RATE, WEIGHT_DECAY, RandomSamples, transformers_model
 from megatron_npu.tools.bench.workloads import MODEL_HELP, Workload, workload_named
@@ -112,6 +112,25 @@ class FullyShardTrainer(_Trainer):
         return contextlib.nullcontext()
 
 
+def _compare(flags: FSDP2Flags, work: Workload, name: str) -> Figure:
+    setting = PEER_SETTINGS[name]  # ours then keeps weights and gradients as long as the peer does
+    with (
+        Team(flags.ranks, functools.partial(EngineTrainer, work, flags.dtype, setting)) as ours,
+        Team(flags.ranks, functools.partial(FullyShardTrainer, work, flags.dtype, setting)) as peer,
+    ):
+        timings = alternate({team: team.time for team in (ours, peer)}, flags.rounds)
+    print(flags.heading(flags.ranks, ours.threads))
+    rows = [["", "s/step", "spread", "tokens/s", "peak MiB per rank"]]
+    for side, team in {f"ParallelEngine, EP={flags.ranks}, fused kernels": ours, f"fully_shard, {name}": peer}.items():
+        best, memory = timings[team].best, f"{team.peak_bytes / 2**20:.0f}"
+        rows.append([side, f"{best:.3f}", timings[team].spread, f"{work.tokens_per_step / best:.0f}", memory])
+    print_table(rows)
+    speed, kind = timings[peer].best / timings[ours].best, "tuned" if setting.keeps_weights else "plain"
+    print(f"speed over {kind} fully_shard: {speed:.2f}x")
+    print(f"peak memory over {kind} fully_shard: {ours.peak_bytes / peer.peak_bytes:.2f}x")
+    return Figure(f"FSDP2, EP={flags.ranks}: speed over {kind} fully_shard", speed, least=1.2)
+
+
 def main(argv: Sequence[str]) -> None:
     flags = parse_bench_flags(FSDP2Flags, "fsdp2", __doc__, argv)
     if importlib.util.find_spec("transformers") is None:
@@ -121,20 +140,9 @@ def main(argv: Sequence[str]) -> None:
     def peer_team(setting: Setting) -> Team:
         return Team(flags.ranks, functools.partial(FullyShardTrainer, work, flags.dtype, setting))
 
-    name = fastest_setting("fully_shard", PEER_SETTINGS, flags.peer_settings, peer_team, work)
-    setting = PEER_SETTINGS[name]  # ours then keeps weights and gradients as long as the peer does
-    with (
-        Team(flags.ranks, functools.partial(EngineTrainer, work, flags.dtype, setting)) as ours,
-        peer_team(setting) as peer,
-    ):
-        timings = alternate({team: team.time for team in (ours, peer)}, flags.rounds)
-    print(flags.heading(flags.ranks, ours.threads))
-    rows = [["", "s/step", "spread", "tokens/s", "peak MiB per rank"]]
-    for side, team in {f"ParallelEngine, EP={flags.ranks}, fused kernels": ours, f"fully_shard, {name}": peer}.items():
-        best, memory = timings[team].best, f"{team.peak_bytes / 2**20:.0f}"
-        rows.append([side, f"{best:.3f}", timings[team].spread, f"{work.tokens_per_step / best:.0f}", memory])
-    print_table(rows)
-    speed = timings[peer].best / timings[ours].best
-    print(f"speed over fully_shard: {speed:.2f}x")
-    print(f"peak memory over fully_shard: {ours.peak_bytes / peer.peak_bytes:.2f}x")
-    flags.record([Figure(f"FSDP2, EP={flags.ranks}: speed over plain fully_shard", speed, least=1.2)])
+    check_settings(PEER_SETTINGS, flags.peer_settings)
+    figures = []
+    for is_tuned in (False, True):
+        if names := [name for name in flags.peer_settings if PEER_SETTINGS[name].keeps_weights == is_tuned]:
+            figures.append(_compare(flags, work, fastest_setting("fully_shard", PEER_SETTINGS, names, peer_team, work)))
+    flags.record(figures)

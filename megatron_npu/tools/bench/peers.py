@@ -11,11 +11,15 @@ from megatron_npu.tools.bench.workloads import Workload
 Setting = TypeVar("Setting")
 
 
+def check_settings(settings: Mapping[str, Setting], names: Sequence[str]) -> None:
+    if unknown := set(names).difference(settings):
+        raise ConfigError(f"--peer-settings has {', '.join(unknown)}; choose among {', '.join(settings)}")
+
+
 def fastest_setting(
     peer: str, settings: Mapping[str, Setting], names: Sequence[str], start: Callable[[Setting], Team], work: Workload
 ) -> str:
-    if unknown := set(names).difference(settings):
-        raise ConfigError(f"--peer-settings has {', '.join(unknown)}; choose among {', '.join(settings)}")
+    check_settings(settings, names)
     if len(names) == 1:
         return names[0]
     seconds = {}
