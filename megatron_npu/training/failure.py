@@ -17,8 +17,8 @@ from typing import NoReturn
 import torch.distributed as dist
 
 from megatron_npu.core import watchdog
+from megatron_npu.core.job import attempt_name, is_under_torchrun
 from megatron_npu.errors import USER_ERROR_STATUS, CommunicationError, UserError, print_error
-from megatron_npu.training.attempt import attempt_name, is_under_torchrun
 
 _POLL_SECONDS = 0.5
 _PATIENCE_SECONDS = 15

@@ -13,25 +13,16 @@ import torch.distributed as dist
 
 from megatron_npu.core import device, parallel_state
 from megatron_npu.core.agreement import fail_together
+from megatron_npu.core.job import join_job
 from megatron_npu.core.rng import model_parallel_cuda_manual_seed
 from megatron_npu.training.arguments import ExtraArgsProvider, parse_args, validate_args
-from megatron_npu.training.attempt import is_under_torchrun, join_attempt
 from megatron_npu.training.global_vars import set_global_variables
 from megatron_npu.training.tokenizer import build_tokenizer
 
 
 def initialize_distributed(timeout_minutes: float = 10, local_rank: int | None = None) -> None:
     """Join the job that torchrun describes, or be a job of one rank. Keeps a process group that already exists."""
-    if dist.is_initialized():
-        return
-    device.set_device(int(os.environ.get("LOCAL_RANK", local_rank or 0)))
-    backend, timeout = device.distributed_backend(), timedelta(minutes=timeout_minutes)
-    if is_under_torchrun():
-        join_attempt(backend, timeout)
-    elif "WORLD_SIZE" in os.environ and "MASTER_ADDR" in os.environ:
-        dist.init_process_group(backend, timeout=timeout)
-    else:
-        dist.init_process_group(backend, timeout=timeout, store=dist.HashStore(), rank=0, world_size=1)
+    join_job(timedelta(minutes=timeout_minutes), local_rank)
 
 
 def _world_size() -> int:

@@ -74,6 +74,8 @@ class Logger:
 
     def close(self) -> None:
         self.profiler.close()
+
+    def draw(self) -> None:
         if self.plots is not None:
             self.plots.draw()
 

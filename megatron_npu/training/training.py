@@ -84,9 +84,10 @@ def train(run: Run, started: float | None = None) -> None:
         checkpoints.close()
     if reason:
         print_rank_0(f"exiting at iteration {run.progress.iteration}, {reason}")
-        return
-    _evaluate(run, logger, "valid", is_final=True)
-    _evaluate(run, logger, "test", is_final=True)
+    else:
+        _evaluate(run, logger, "valid", is_final=True)
+        _evaluate(run, logger, "test", is_final=True)
+    logger.draw()
 
 
 def _loop(run: Run, logger: Logger, checkpoints: Checkpointer, watch: ExitWatch) -> str | None:

@@ -22,8 +22,9 @@ def compare(group, vocab_size, dtype, sequence_parallel, fused, recompute_size, 
     labels, grad = torch.randint(vocab_size, (8, 3), generator=generator), torch.randn(8, 3, generator=generator)
     labels[2, 1] = -100
     whole = [tensor.float().clone().requires_grad_() for tensor in (hidden, weight)]
-    expected = F.cross_entropy((whole[0] @ whole[1][:vocab_size].t()).mT, labels, reduction="none")
-    expected.backward(grad)
+    with torch.autocast("cpu", enabled=False):
+        expected = F.cross_entropy((whole[0] @ whole[1][:vocab_size].t()).mT, labels, reduction="none")
+        expected.backward(grad)
 
     def share(tensor, is_split=True):
         return tensor.chunk(group.size)[group.rank] if is_split else tensor
@@ -57,6 +58,11 @@ def compare_all():
 @pytest.mark.parametrize("world", [1, 4])
 def test_losses_and_gradients_equal_the_plain_ones(world):
     run_on_ranks(world, compare_all)
+
+
+def test_autocast_changes_neither_pass():
+    with torch.autocast("cpu"):
+        compare(Group("tp"), 12, torch.float32, False, False, 7, None)
 
 
 def test_more_tokens_than_one_kept_chunk():

@@ -2,7 +2,6 @@
 
 import functools
 import math
-import os
 import re
 import warnings
 import weakref
@@ -17,6 +16,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from megatron_npu.core import device, watchdog
 from megatron_npu.core.collectives import Group
 from megatron_npu.core.fsdp2.config import ParallelEngineConfig
+from megatron_npu.core.job import join_job
 from megatron_npu.core.topology import divisibility_problems
 from megatron_npu.errors import raise_config_problems
 
@@ -45,15 +45,6 @@ def mesh_sizes(config: ParallelEngineConfig, world_size: int) -> dict[str, int]:
     return {**sizes, "replica": dp * fsdp, "unsharded": 1}
 
 
-def _join_the_job() -> None:
-    if dist.is_initialized():
-        return
-    device.set_device(int(os.environ.get("LOCAL_RANK", 0)))
-    is_launched = "WORLD_SIZE" in os.environ and "MASTER_ADDR" in os.environ
-    alone: dict[str, Any] = {} if is_launched else {"store": dist.HashStore(), "rank": 0, "world_size": 1}
-    dist.init_process_group(device.distributed_backend(), **alone)
-
-
 def _own_group(name: str, rows: list[list[int]]) -> dist.ProcessGroup:
     """A group holds threads and buffers until the job ends, so engines share them. All ranks make every row's."""
     # On an accelerator each dimension has its own, as the transfers of one communicator wait for each other.
@@ -79,7 +70,7 @@ class ParallelState:
     """
 
     def __init__(self, config: ParallelEngineConfig) -> None:
-        _join_the_job()
+        join_job(dist.default_pg_timeout)
         self.sizes = mesh_sizes(config, dist.get_world_size())
         for name, dimension in (("data_parallel_size", "dp"), ("expert_data_parallel_size", "edp")):
             if (given := getattr(config, name)) not in (1, size := self.sizes[dimension]):

@@ -10,6 +10,8 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
+from megatron_npu.core.ops.matmul import without_autocast
+
 _BLOCK, _SHORTEST, _LONGEST = 64, 257, 1024
 
 
@@ -49,6 +51,7 @@ class CausalInBlocks(torch.autograd.Function):
     """On [s, b, heads, d]. Keeps only its inputs; the weights are computed again."""
 
     @staticmethod
+    @without_autocast
     def forward(ctx: Any, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
         groups = key.shape[2]
         queries, keys, values = (_folded(x, groups) for x in (query, key, value))
@@ -61,6 +64,7 @@ class CausalInBlocks(torch.autograd.Function):
 
     @staticmethod
     @once_differentiable
+    @without_autocast
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         (queries, keys, values), groups = ctx.saved_tensors, ctx.shapes[1][2]
         grads, grad_keys, grad_values = _folded(grad, groups), torch.zeros_like(keys), torch.zeros_like(values)

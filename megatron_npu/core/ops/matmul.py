@@ -1,10 +1,28 @@
 """Dense matrix products, without autograd."""
 
+import functools
+from collections.abc import Callable
+from typing import Any
+
 import torch
 from torch import Tensor
 
 from megatron_npu.core import device
 from megatron_npu.core.ops.npu import grouped_matmul as ascend
+
+
+def without_autocast(step: Callable[..., Any]) -> Callable[..., Any]:
+    """For the passes of a Function that computes a product twice, and must get the same both times."""
+
+    @functools.wraps(step)
+    def run(ctx: Any, first: Tensor, *rest: Any) -> Any:
+        kind = first.device.type
+        if not (torch.amp.is_autocast_available(kind) and torch.is_autocast_enabled(kind)):
+            return step(ctx, first, *rest)
+        with torch.autocast(kind, enabled=False):
+            return step(ctx, first, *rest)
+
+    return run
 
 
 def widen_if_slow(tensor: Tensor) -> Tensor:

@@ -10,7 +10,7 @@ from torch.autograd.function import once_differentiable
 from megatron_npu.core import collectives
 from megatron_npu.core.collectives import Group
 from megatron_npu.core.ops.main_grad import grad_after_fusion, main_grad_of
-from megatron_npu.core.ops.matmul import add_matmul_, matmul
+from megatron_npu.core.ops.matmul import add_matmul_, matmul, without_autocast
 from megatron_npu.core.tensor_parallel.cross_entropy import losses_and_gradient_, require_known_labels
 
 # Each chunk reads and writes the whole gradient of the weight, so smaller ones would wait for memory.
@@ -37,6 +37,7 @@ class _Head:
 
 class _OutputLoss(torch.autograd.Function):
     @staticmethod
+    @without_autocast
     def forward(ctx: Any, hidden: Tensor, weight: Tensor, labels: Tensor, head: _Head, fused: bool, keep: bool) -> Any:
         flat_labels, losses, kept = labels.reshape(-1), [], []
         for chunk, own_labels in zip(head.chunks(hidden), flat_labels.split(head.chunk_size), strict=True):
@@ -50,6 +51,7 @@ class _OutputLoss(torch.autograd.Function):
 
     @staticmethod
     @once_differentiable
+    @without_autocast
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         head, (hidden, weight, labels, *kept) = ctx.head, ctx.saved_tensors
         wants_hidden, wants_weight = ctx.needs_input_grad[:2]

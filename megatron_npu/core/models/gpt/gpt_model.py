@@ -8,7 +8,7 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
-from megatron_npu.core import collectives, device
+from megatron_npu.core import collectives
 from megatron_npu.core.config_logger import has_config_logger_enabled, log_config_to_disk
 from megatron_npu.core.context_parallel import in_order, own_positions
 from megatron_npu.core.enums import ModelType
@@ -221,17 +221,16 @@ class GPTModel(MegatronModule):
             if self._overrides_loss():  # with Megatron's signature, and perhaps a further use for the logits
                 return self.compute_language_model_loss(labels, logits)
             return self.compute_language_model_loss(labels, logits, overwrite_logits=True)
-        with torch.autocast(device.device_type(), enabled=False):  # as every linear, it computes in its inputs' dtype
-            losses = output_loss(
-                hidden_states,
-                weight,
-                labels.t(),
-                group=layer.group,
-                vocab_size=self.vocab_size,
-                sequence_parallel=layer.sequence_parallel,
-                fused=self.config.gradient_accumulation_fusion,
-                recompute_size=features.loss_chunk_size if recompute or features.loss_compute_mode == "chunk" else None,
-            )
+        losses = output_loss(
+            hidden_states,
+            weight,
+            labels.t(),
+            group=layer.group,
+            vocab_size=self.vocab_size,
+            sequence_parallel=layer.sequence_parallel,
+            fused=self.config.gradient_accumulation_fusion,
+            recompute_size=features.loss_chunk_size if recompute or features.loss_compute_mode == "chunk" else None,
+        )
         return losses.t().contiguous()
 
     def _overrides_loss(self) -> bool:

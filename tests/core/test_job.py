@@ -4,8 +4,8 @@ from datetime import timedelta
 import pytest
 import torch.distributed as dist
 
+from megatron_npu.core.job import agree_on_attempt
 from megatron_npu.errors import CommunicationError
-from megatron_npu.training.attempt import agree_on_attempt
 
 
 def start(store, ranks, world_size, seconds):

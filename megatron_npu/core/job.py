@@ -1,4 +1,4 @@
-"""A key-value store for one attempt of a torchrun job.
+"""Joining the job's other ranks, also after torchrun has restarted them.
 
 torchrun's store outlives a restart, and new ranks would find the dead ones' addresses in it. Its count of restarts
 does not tell attempts apart, since each node keeps its own. So the ranks agree on a number first.
@@ -10,6 +10,7 @@ from datetime import timedelta
 
 import torch.distributed as dist
 
+from megatron_npu.core import device
 from megatron_npu.errors import CommunicationError
 
 _POLL_SECONDS = 0.01
@@ -46,10 +47,23 @@ def agree_on_attempt(store: dist.Store, rank: int, world_size: int, timeout: tim
     return attempt
 
 
-def join_attempt(backend: str, timeout: timedelta) -> None:
-    """`init_process_group` for a rank under torchrun."""
+def _join_attempt(backend: str, timeout: timedelta) -> None:
     global _agreed
     store, rank, world_size = next(dist.rendezvous("env://", timeout=timeout))
     _agreed = f"attempt {agree_on_attempt(dist.PrefixStore('megatron_npu', store), rank, world_size, timeout)}"
     store = dist.PrefixStore(f"megatron_npu/{_agreed}", store)
     dist.init_process_group(backend, timeout=timeout, store=store, rank=rank, world_size=world_size)
+
+
+def join_job(timeout: timedelta, local_rank: int | None = None) -> None:
+    """Join the job that the environment describes, or be one of one rank. Keeps a process group that already exists."""
+    if dist.is_initialized():
+        return
+    device.set_device(int(os.environ.get("LOCAL_RANK", local_rank or 0)))
+    backend = device.distributed_backend()
+    if is_under_torchrun():
+        _join_attempt(backend, timeout)
+    elif "WORLD_SIZE" in os.environ and "MASTER_ADDR" in os.environ:
+        dist.init_process_group(backend, timeout=timeout)
+    else:
+        dist.init_process_group(backend, timeout=timeout, store=dist.HashStore(), rank=0, world_size=1)
