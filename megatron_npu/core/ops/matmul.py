@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar, cast
 
 import torch
 from torch import Tensor
@@ -10,8 +10,10 @@ from torch import Tensor
 from megatron_npu.core import device
 from megatron_npu.core.ops.npu import grouped_matmul as ascend
 
+Step = TypeVar("Step", bound=Callable[..., Any])
 
-def without_autocast(step: Callable[..., Any]) -> Callable[..., Any]:
+
+def without_autocast(step: Step) -> Step:
     """For the passes of a Function that computes a product twice, and must get the same both times."""
 
     @functools.wraps(step)
@@ -22,7 +24,7 @@ def without_autocast(step: Callable[..., Any]) -> Callable[..., Any]:
         with torch.autocast(kind, enabled=False):
             return step(ctx, first, *rest)
 
-    return run
+    return cast(Step, run)
 
 
 def widen_if_slow(tensor: Tensor) -> Tensor:
