@@ -11,7 +11,7 @@ from safetensors.torch import load_file
 
 from megatron_npu.core.datasets.indexed_dataset import IndexedDatasetBuilder
 from megatron_npu.errors import UserError
-from tests.fsdp2.commands import fsdp2_on, word_tokenizer, write_model, write_records
+from tests.fsdp2.commands import ADAM_EPSILON, fsdp2_on, word_tokenizer, write_model, write_records
 from tests.training.commands import figures, free_port, launch, logged_steps
 
 transformers = pytest.importorskip("transformers")
@@ -37,7 +37,8 @@ def plain_fine_tuning(folder, data, steps=4, batch=8):
     records = [json.loads(line) for line in data.read_text().splitlines()] * 2
     decays = {param: param.ndim > 1 and "bias" not in name for name, param in model.named_parameters()}
     groups = [{"params": [param for param in decays if decays[param] == wanted]} for wanted in (True, False)]
-    optimizer, found = torch.optim.AdamW([groups[0], groups[1] | {"weight_decay": 0}], betas=(0.9, 0.95)), {}
+    groups[1]["weight_decay"] = 0
+    optimizer, found = torch.optim.AdamW(groups, betas=(0.9, 0.95), eps=ADAM_EPSILON), {}
     for step in range(steps):
         losses = []
         for record in records[step * batch :][:batch]:
