@@ -1,8 +1,8 @@
 """Training steps of a GPT on some layout, against the plain reference: losses, every gradient, norm and weights."""
 
+import dataclasses
 import functools
 
-import pytest
 import torch
 
 from megatron_npu.core import collectives, parallel_state
@@ -17,8 +17,11 @@ from megatron_npu.training.gpt import loss_func
 from megatron_npu.training.losses import mean_losses, sum_reports
 from tests import reference
 from tests.models import (
+    GRADIENT_TOLERANCE,
     LENGTH,
     VOCABULARY,
+    WEIGHT_TOLERANCE,
+    assert_figures_close,
     assert_shards_equal,
     grads_of,
     main_grad,
@@ -26,11 +29,27 @@ from tests.models import (
     tiny_config,
     tiny_gpt,
     use_layout,
+    widened,
 )
+from tests.rounding import in_float64
 
 MICRO_BATCH = 2
-# A large epsilon keeps Adam from magnifying the rounding of gradients near zero.
+# A large epsilon keeps Adam from magnifying the rounding of gradients near zero; see test_rounding.py.
 ADAM = {"lr": 0.01, "weight_decay": 0.1, "adam_eps": 1e-2, "clip_grad": 0.2}
+
+
+@dataclasses.dataclass(frozen=True)
+class Precision:
+    """The tolerances, and the epsilon under which they hold."""
+
+    gradients: float = GRADIENT_TOLERANCE
+    weights: float = WEIGHT_TOLERANCE
+    losses: float = 1e-5
+    adam_eps: float = ADAM["adam_eps"]
+
+
+FP32 = Precision()
+FLOAT64 = Precision(gradients=1e-9, weights=1e-9, losses=1e-9, adam_eps=OptimizerConfig.adam_eps)
 
 
 def micro_batches(count, seed):
@@ -86,13 +105,13 @@ def reference_step(weights, config, batches, rotary_percent, scaled=None):
     return logged, load
 
 
-def reference_optimizer(weights):
+def reference_optimizer(weights, eps=ADAM["adam_eps"]):
     trained = [whole for name, whole in weights.items() if not name.endswith("expert_bias")]
     groups = [
         {"params": [whole for whole in trained if whole.dim() > 1], "weight_decay": ADAM["weight_decay"]},
         {"params": [whole for whole in trained if whole.dim() == 1], "weight_decay": 0},
     ]
-    return trained, torch.optim.AdamW(groups, lr=ADAM["lr"], eps=ADAM["adam_eps"], foreach=False)
+    return trained, torch.optim.AdamW(groups, lr=ADAM["lr"], eps=eps, foreach=False)
 
 
 def build_chunks(build):
@@ -105,18 +124,26 @@ def build_chunks(build):
 
 
 def check_training(
-    settings, model_options=None, ddp_options=None, global_micro_batches=4, steps=2, packed=False, scaled=None
+    settings,
+    model_options=None,
+    ddp_options=None,
+    global_micro_batches=4,
+    steps=2,
+    packed=False,
+    scaled=None,
+    precision=FP32,
 ):
     """Run on every rank. `scaled` is the reference's form of a `rope_scaling` in `model_options`."""
     config = tiny_config(**settings, finalize_model_grads_func=finalize_model_grads)
     use_layout(config)
     modules = build_chunks(lambda: tiny_gpt(config, **(model_options or {})))
-    weights = randomize(modules)
+    weights = widened(randomize(modules))
     is_sharded = (ddp_options or {}).get("use_distributed_optimizer", False)
     ddp_config = DistributedDataParallelConfig(**(ddp_options or {}))
     model = [DistributedDataParallel(config, ddp_config, module) for module in modules]
-    optimizer = get_megatron_optimizer(OptimizerConfig(**ADAM, use_distributed_optimizer=is_sharded), model)
-    trained, plain_optimizer = reference_optimizer(weights)
+    adam = ADAM | {"adam_eps": precision.adam_eps}
+    optimizer = get_megatron_optimizer(OptimizerConfig(**adam, use_distributed_optimizer=is_sharded), model)
+    trained, plain_optimizer = reference_optimizer(weights, precision.adam_eps)
     data = parallel_state.get_group("dp")
 
     for step in range(steps):
@@ -135,21 +162,20 @@ def check_training(
             seq_length=LENGTH,
             micro_batch_size=MICRO_BATCH,
         )
-        # The weights drift by their own rounding, and MTP doubles the depth over which it adds up.
-        tolerance = 1e-5 * 10**step * (10 if config.mtp_num_layers else 1)
         for chunk in model if is_sharded else ():  # each rank has only its own share of the gradients
             for bucket in (bucket for bucket in chunk.buckets if bucket.is_sharded):
                 bucket.grads.copy_(collectives.all_gather(bucket.grads[bucket.owned].clone(), bucket.group).wait())
-        checked = sum(assert_shards_equal(module, grads_of(weights), main_grad, tolerance) for module in modules)
+        grads = grads_of(weights)
+        checked = sum(assert_shards_equal(module, grads, main_grad, precision.gradients) for module in modules)
         assert checked >= sum(len(list(module.parameters())) for module in modules)
         lm_loss = {"lm loss": logged.pop("lm loss")}
         lm_loss |= {name: logged.pop(name) for name in list(logged) if name.startswith("mtp_")}
         mtp_losses = collect_mtp_losses(config)
         if parallel_state.is_pipeline_last_stage(ignore_virtual=True):
-            assert mean_losses([sum_reports(reports)]) | mtp_losses == pytest.approx(lm_loss, rel=1e-5)
+            assert_figures_close(mean_losses([sum_reports(reports)]) | mtp_losses, lm_loss, precision.losses)
         if load is not None:
             metrics = collect_moe_metrics(model, config)
-            assert metrics.losses == pytest.approx(logged, rel=1e-5)
+            assert_figures_close(metrics.losses, logged, precision.losses)
             assert metrics.load.tolist() == load.tolist()
 
         norm = torch.nn.utils.clip_grad_norm_(trained, ADAM["clip_grad"]).item()
@@ -158,6 +184,14 @@ def check_training(
         biases = sorted(name for name in weights if name.endswith("expert_bias"))
         for name, counts in zip(biases, load if biases else [], strict=True):
             weights[name].data += config.moe_router_bias_update_rate * (counts.mean() - counts).sign()
-        assert optimizer.step()[:2] == (True, pytest.approx(norm, rel=tolerance if config.mtp_num_layers else 1e-5))
+        succeeded, our_norm, _ = optimizer.step()
+        assert succeeded
+        assert_figures_close({"grad norm": our_norm}, {"grad norm": norm}, precision.gradients)
         for module in modules:
-            assert_shards_equal(module, weights, torch.Tensor.detach)
+            assert_shards_equal(module, weights, torch.Tensor.detach, precision.weights)
+
+
+def check_training_in_float64(settings, **options):
+    """With Adam's usual epsilon. What differs in fp32 and agrees here differs by rounding alone."""
+    with in_float64():
+        check_training({**settings, "params_dtype": torch.float64}, **options, precision=FLOAT64)

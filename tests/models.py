@@ -11,9 +11,12 @@ from megatron_npu.core.models.gpt import GPTModel
 from megatron_npu.core.models.gpt.gpt_layer_specs import get_gpt_decoder_block_spec
 from megatron_npu.core.sharding import global_name, sharding_of
 from megatron_npu.core.transformer.transformer_config import MLATransformerConfig, TransformerConfig
+from tests import rounding
 
 VOCABULARY = 37  # odd, so that TP has to pad it
 LENGTH = 8
+# Relative to a tensor's largest element. `python -m tests.rounding` shows the margin that each leaves for rounding.
+GRADIENT_TOLERANCE, WEIGHT_TOLERANCE = 1e-4, 2e-6
 _LAYOUT = {
     "tp": "tensor_model_parallel_size",
     "pp": "pipeline_model_parallel_size",
@@ -109,6 +112,11 @@ def randomize(models, seed=0):
     return {name: whole.requires_grad_() for name, whole in weights.items()}
 
 
+def widened(weights):
+    """In float64, so that the reference adds no rounding of its own."""
+    return {name: whole.detach().double().requires_grad_() for name, whole in weights.items()}
+
+
 def fill(model, weights):
     for name, tensor, sharding in named_shards(model):
         for box in sharding.boxes:
@@ -121,10 +129,18 @@ def assert_close(actual, expected, what, tolerance=1e-5, scale=None):
     if expected.numel():
         scale = max(float(expected.detach().abs().max() if scale is None else scale), 1e-6)
         error = float((actual.detach() - expected.detach()).abs().max()) / scale
+        rounding.record(error, tolerance)
         assert error <= tolerance, f"{what} differs by {error:.2e}"
 
 
-def assert_shards_equal(model, expected, read, tolerance=1e-5):
+def assert_figures_close(actual, expected, tolerance=1e-5):
+    """Two dicts of numbers, such as losses."""
+    assert actual.keys() == expected.keys()
+    for name in expected:
+        assert_close(*torch.tensor([actual[name], expected[name]], dtype=torch.float64), name, tolerance)
+
+
+def assert_shards_equal(model, expected, read, tolerance=GRADIENT_TOLERANCE):
     """`read(parameter)`, such as its gradient, against the matching boxes of the whole tensor."""
     checked = 0
     for name, tensor, sharding in named_shards(model):

@@ -1,6 +1,7 @@
 """A plain serial GPT and MoE layer, written from the formulas with autograd alone. It shares no code with the package.
 
-Weights are a dict under the global names, in [out, in] orientation, with the experts stacked on a first axis.
+It computes in the dtype of its weights. They are a dict under the global names, in [out, in] orientation, with the
+experts stacked on a first axis.
 """
 
 import math
@@ -43,15 +44,15 @@ def yarn(width, base, factor, original, beta_fast=32, beta_slow=1, mscale=1, msc
     low, high = max(math.floor(fast), 0), min(math.ceil(slow), width - 1)
     ramp = [min(max((i - low) / (high - low + 0.001 * (high == low)), 0), 1) for i in range(width // 2)]
     frequencies = [base ** (-2 * i / width) * (1 - r + r / factor) for i, r in enumerate(ramp)]
-    return torch.tensor(frequencies), gain(factor, mscale) / gain(factor, mscale_all_dim)
+    return torch.tensor(frequencies, dtype=torch.float64), gain(factor, mscale) / gain(factor, mscale_all_dim)
 
 
 def rope(x, percent=1.0, base=10000, scaled=None):
     """`scaled` is what `yarn` gives."""
     half = int(x.shape[-1] * percent) // 2
-    frequencies, magnitude = scaled or (base ** (-torch.arange(half) / half), 1)
+    frequencies, magnitude = scaled or (base ** (-torch.arange(half, dtype=torch.float64) / half), 1)
     angles = (torch.arange(len(x))[:, None] * frequencies)[:, None, None]
-    cos, sin = magnitude * angles.cos(), magnitude * angles.sin()
+    cos, sin = ((magnitude * part).to(x.dtype) for part in (angles.cos(), angles.sin()))
     low, high, rest = x[..., :half], x[..., half : 2 * half], x[..., 2 * half :]
     return torch.cat([low * cos - high * sin, high * cos + low * sin, rest], -1)
 
@@ -169,10 +170,10 @@ def moe(x, weights, config):
     tokens = x.flatten(0, 1)
     logits = tokens @ weights["router.weight"].T
     choices = [choose(row, weights.get("router.expert_bias", 0), config) for row in logits]
-    chosen = as_map(choices, config)
+    chosen = as_map(choices, config).to(x.dtype)
     if config.moe_expert_capacity_factor:
         drop_beyond_capacity(choices, config)
-    kept, output = as_map(choices, config), torch.zeros_like(tokens)
+    kept, output = as_map(choices, config).to(x.dtype), torch.zeros_like(tokens)
     for expert in range(config.num_moe_experts):
         own = {name: value[expert] for name, value in under("experts.experts.", weights).items()}
         scale = torch.stack([choice.get(expert, torch.zeros(())) for choice in choices] + [torch.zeros(())])[:-1, None]

@@ -12,7 +12,18 @@ from megatron_npu.core.distributed.flat_buffer import Bucket
 from megatron_npu.core.sharding import sharding_of
 from tests.equivalence import ADAM, micro_batches, reference_optimizer, reference_step
 from tests.launcher import run_on_ranks
-from tests.models import MOE, OVERLAP, assert_shards_equal, grads_of, tiny_config, use_layout
+from tests.models import (
+    GRADIENT_TOLERANCE,
+    MOE,
+    OVERLAP,
+    WEIGHT_TOLERANCE,
+    assert_figures_close,
+    assert_shards_equal,
+    grads_of,
+    tiny_config,
+    use_layout,
+    widened,
+)
 from tests.optimizer.helpers import DISTRIBUTED, EMA, OVERLAPPED, Trainer, bare, wrap
 
 SHARED = {"n_shared_experts": 2, "moe_shared_expert_overlap": True}
@@ -29,7 +40,7 @@ def whole_grad(model, param):
 
 def check_against_serial(settings, steps=2):
     trainer = Trainer({**MOE, **settings})
-    weights = trainer.initial_weights
+    weights = widened(trainer.initial_weights)
     trained, plain = reference_optimizer(weights)
     for step in range(steps):
         plain.zero_grad()
@@ -39,10 +50,12 @@ def check_against_serial(settings, steps=2):
             assert assert_shards_equal(module, grads_of(weights), lambda param: whole_grad(trainer.model, param))
         norm = torch.nn.utils.clip_grad_norm_(trained, ADAM["clip_grad"]).item()
         plain.step()
-        assert norm > ADAM["clip_grad"] and trainer.optimizer.step()[:2] == (True, pytest.approx(norm, rel=2e-5))
+        succeeded, our_norm, _ = trainer.optimizer.step()
+        assert succeeded and norm > ADAM["clip_grad"]
+        assert_figures_close({"grad norm": our_norm}, {"grad norm": norm}, GRADIENT_TOLERANCE)
     for chunk, module in zip(trainer.model, trainer.modules, strict=True):
         chunk.finish_param_sync()
-        assert_shards_equal(module, weights, torch.Tensor.detach)
+        assert_shards_equal(module, weights, torch.Tensor.detach, WEIGHT_TOLERANCE)
     tied = (module.shared_embedding_or_output_weight() for module in trainer.modules)
     return next(weight.tolist() for weight in tied if weight is not None)
 
