@@ -41,8 +41,8 @@ _TESTS = [
 class _Widened(TorchDispatchMode):
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
         wide = {name: torch.float64 if value is torch.float32 else value for name, value in (kwargs or {}).items()}
-        if func is torch.ops.aten.empty.memory_format and wide.get("dtype") is None:
-            wide["dtype"] = torch.float64  # transformers sets the default itself while it builds a model
+        if torch.get_default_dtype() is torch.float32:  # transformers sets it while it builds a model
+            torch.set_default_dtype(torch.float64)
         if wide.get("grad_scale") is not None:  # the fused AdamW takes it in fp32 alone
             torch._foreach_div_(args[1], wide.pop("grad_scale"))
         return func(*args, **wide)

@@ -28,7 +28,7 @@ FAMILIES = {
     "lfm2": {"layer_types": ["conv", "full_attention"]},
     "gpt2": {"attn_pdrop": 0.0, "embd_pdrop": 0.0, "resid_pdrop": 0.0},
 }
-# With a tiny epsilon, AdamW turns the rounding of a gradient near zero into a whole step.
+# With a tiny epsilon, AdamW turns the rounding of a gradient near zero into a whole step; see test_rounding.py.
 ADAM_EPSILON = 1e-5
 BASE = f"""--data.cutoff_len 24 --parallel.param_dtype fp32 --training.lr 1e-2 --training.max_steps 4
     --training.warmup_ratio 0 --training.per_device_train_batch_size 2 --training.adam_epsilon {ADAM_EPSILON}"""

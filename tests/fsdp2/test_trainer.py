@@ -31,14 +31,14 @@ def llama(tmp_path_factory):
     return write_model(tmp_path_factory.mktemp("llama"), "llama")
 
 
-def plain_fine_tuning(folder, data, steps=4, batch=8):
+def plain_fine_tuning(folder, data, steps=4, batch=8, eps=ADAM_EPSILON, **options):
     """One record at a time, with no padding."""
-    model, tokenizer = transformers.AutoModelForCausalLM.from_pretrained(folder).train(), word_tokenizer()
+    model, tokenizer = transformers.AutoModelForCausalLM.from_pretrained(folder, **options).train(), word_tokenizer()
     records = [json.loads(line) for line in data.read_text().splitlines()] * 2
     decays = {param: param.ndim > 1 and "bias" not in name for name, param in model.named_parameters()}
     groups = [{"params": [param for param in decays if decays[param] == wanted]} for wanted in (True, False)]
     groups[1]["weight_decay"] = 0
-    optimizer, found = torch.optim.AdamW(groups, betas=(0.9, 0.95), eps=ADAM_EPSILON), {}
+    optimizer, found = torch.optim.AdamW(groups, betas=(0.9, 0.95), eps=eps), {}
     for step in range(steps):
         losses = []
         for record in records[step * batch :][:batch]:
