@@ -1,10 +1,13 @@
 """The learning-rate schedule that the flags describe."""
 
 import argparse
+import math
 from typing import Any
 
-from megatron_npu.core.optimizer_param_scheduler import OptimizerParamScheduler
+from megatron_npu.core.optimizer_param_scheduler import SETTINGS, OptimizerParamScheduler
 from megatron_npu.errors import ConfigError
+
+_IN_SAMPLES = ("num_steps", "lr_warmup_steps", "lr_decay_steps", "wd_incr_steps", "wsd_decay_steps")
 
 
 def build_scheduler(optimizer: Any, args: argparse.Namespace) -> OptimizerParamScheduler:
@@ -32,3 +35,33 @@ def build_scheduler(optimizer: Any, args: argparse.Namespace) -> OptimizerParamS
         wsd_decay_steps=args.lr_wsd_decay_iters and args.lr_wsd_decay_iters * batch,
         lr_wsd_decay_style=args.lr_wsd_decay_style,
     )
+
+
+def resume_scheduler(
+    scheduler: OptimizerParamScheduler, state: dict[str, Any], stored_args: Any, iteration: int, batch: int
+) -> list[str]:
+    """Go on from the same iteration of the schedule, also at another batch size. Returns the settings that differ."""
+    stored_batch = getattr(stored_args, "global_batch_size", None) or batch
+    # Megatron's --train-samples gives a schedule in samples, and a run that keeps that one keeps its place in samples.
+    if not (scheduler.takes_stored_settings and getattr(stored_args, "train_samples", None)):
+        state = state | {name: _rescaled(state[name], batch, stored_batch) for name in _IN_SAMPLES if state.get(name)}
+        if not scheduler.takes_stored_settings:  # an earlier, larger batch may have carried the count too far
+            state["num_steps"] = min(state["num_steps"], iteration * batch)
+    scheduler.load_state_dict(state)
+    settings = [(name, state[name], getattr(scheduler, name)) for name in SETTINGS if name in state]
+    return [_change(name, before, now, batch) for name, before, now in settings if not _is_same(before, now)]
+
+
+def _rescaled(samples: float, batch: int, stored_batch: int) -> float:
+    whole, rest = divmod(samples * batch, stored_batch)
+    return samples if batch == stored_batch else samples * batch / stored_batch if rest else whole
+
+
+def _is_same(before: Any, now: Any) -> bool:
+    return before == now or (isinstance(before, float) and isinstance(now, float) and math.isclose(before, now))
+
+
+def _change(name: str, before: Any, now: Any, batch: int) -> str:
+    if name in _IN_SAMPLES:
+        before, now = (f"{(samples or 0) / batch:.10g}" for samples in (before, now))
+    return f"{name} {before} -> {now}"

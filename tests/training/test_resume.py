@@ -1,6 +1,8 @@
 import pytest
+import torch
 
-from tests.training.commands import DENSE, EP, FAST, MOE, OVERLAP, TP, figures, pretrain_on, refusal_on
+from megatron_npu.core import dist_checkpointing
+from tests.training.commands import DENSE, EP, FAST, MOE, OVERLAP, TP, figures, logged_steps, pretrain_on, refusal_on
 
 PP = "--pipeline-model-parallel-size 2"
 SHARDED = "--use-distributed-optimizer"
@@ -66,3 +68,45 @@ def test_a_checkpoint_of_another_model_is_refused(tmp_path):
 def test_a_save_folder_that_cannot_be_written_is_refused_before_training(tmp_path):
     (tmp_path / "file").touch()
     assert "--save" in refusal_on(2, f"{DENSE} --save {tmp_path}/file/checkpoints")
+
+
+def _rates(log):
+    return {iteration: step["learning rate"] for iteration, step in logged_steps(log).items()}
+
+
+@pytest.mark.parametrize(
+    "schedule",
+    [
+        "--lr-decay-style cosine --lr-warmup-fraction 0.3 --iterations-to-skip 2",
+        "--lr-decay-style WSD --lr-wsd-decay-iters 4 --lr-warmup-iters 4 --use-checkpoint-opt_param-scheduler",
+    ],
+)
+def test_a_schedule_keeps_its_place_in_iterations_when_the_batch_changes(tmp_path, schedule):
+    flags = f"{DENSE} --num-layers 1 --train-iters 9 --global-batch-size 4 {schedule}"
+    resumed = f"{flags} --save {tmp_path} --exit-interval 3"
+    log = "".join(pretrain_on(1, f"{resumed} --global-batch-size {batch}") for batch in (4, 2, 6))
+    assert _rates(log) == pytest.approx(_rates(pretrain_on(1, flags)))
+    assert "the schedule follows the flags" not in log
+
+
+def test_a_changed_schedule_is_reported_in_iterations(tmp_path):
+    pretrain_on(1, f"{DENSE} --save {tmp_path} --exit-interval 1")
+    log = pretrain_on(1, f"{DENSE} --save {tmp_path} --exit-interval 1 --global-batch-size 2 --lr-decay-iters 4")
+    assert "have changed: lr_decay_steps 5 -> 4\n" in log and _rates(log) == {2: pytest.approx(0.75e-2)}
+
+
+@pytest.mark.parametrize("layout", [SHARDED, f"{PP} --num-layers 4 --num-layers-per-virtual-pipeline-stage 1"])
+def test_the_expert_bias_moves_only_in_steps_that_move_the_weights(tmp_path, layout):
+    routing = "--moe-router-score-function sigmoid --moe-router-enable-expert-bias"
+    # The scale doubles after each good step, and so overflows every other one or so.
+    scaling = "--fp16 --initial-loss-scale 131072 --loss-scale-window 1 --hysteresis 1"
+    log = pretrain_on(2, f"{MOE} {layout} {routing} {scaling} --train-iters 6 --save {tmp_path} --save-interval 1")
+    skipped, moved, before = [], [], 0
+    for iteration, step in logged_steps(log).items():
+        tensors = dist_checkpointing.load_plain_tensors(tmp_path / f"iter_{iteration:07d}")
+        bias = torch.stack([tensors[key] for key in sorted(tensors) if key.endswith("expert_bias")])
+        skipped.append(bool(step["number of skipped iterations"]))
+        moved.append(bool((bias != before).any()))
+        before = bias
+    assert True in skipped[skipped.index(False) :], "no step was skipped after the bias had moved"
+    assert moved == [not each for each in skipped]

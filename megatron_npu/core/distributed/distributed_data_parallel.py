@@ -57,6 +57,7 @@ class DistributedDataParallel(ModuleWrapper):
         self._forget_reductions()
         self._accumulators = [self._watch(param) for param in params]
         self._loan = GradientLoan(self)
+        self._before_step: list[tuple[Tensor, Tensor]] = []
 
     def _build_buffers(self, params: list[Parameter], bucket_size: int | None) -> list[FlatBuffer]:
         features = getattr(self.config, "features", None)
@@ -159,11 +160,22 @@ class DistributedDataParallel(ModuleWrapper):
         for buffer in self.flat_buffers:
             buffer.grads.mul_(scaling_factor)
 
+    def remember_buffers(self, buffers: list[Tensor]) -> None:
+        """Keep the values of buffers of one shape that are about to move with this step, in case it is skipped."""
+        if buffers and not self._before_step:
+            self._before_step = list(zip(buffers, torch.stack(buffers), strict=True))
+
+    def end_step(self, is_applied: bool) -> None:
+        """If the weights have not moved, the remembered buffers go back to what they were."""
+        for buffer, before in () if is_applied else self._before_step:
+            buffer.copy_(before)
+        self._before_step = []
+
     def zero_grad_buffer(self) -> None:
         for reduction in self._reductions:
             reduction.wait()
         self._forget_reductions()
-        self._is_reduced = False
+        self._is_reduced, self._before_step = False, []
         for buffer in self.flat_buffers:
             buffer.grads.zero_()
 

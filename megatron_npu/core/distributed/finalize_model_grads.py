@@ -15,6 +15,7 @@ from megatron_npu.core.sharding import sharding_of
 def finalize_model_grads(model: Sequence[Any], num_tokens: Tensor | None = None) -> None:
     """Complete the gradients of chunks wrapped in DistributedDataParallel, and step the routers' bias.
 
+    A MegatronOptimizer that then skips its step puts the bias back.
     With `num_tokens`, this rank's count for the step, gradients are divided by the count over all ranks.
     """
     for chunk in model:
@@ -54,8 +55,11 @@ def _sum_tied_embedding_grads(model: Sequence[Any]) -> None:
 
 
 def _update_expert_bias(model: Sequence[Any]) -> None:
-    modules = (module for chunk in model for module in chunk.modules())
-    routers = [module for module in modules if getattr(module, "local_tokens_per_expert", None) is not None]
+    routers = []
+    for chunk in model:
+        own = [module for module in chunk.modules() if getattr(module, "local_tokens_per_expert", None) is not None]
+        chunk.remember_buffers([router.expert_bias for router in own])
+        routers += own
     if not routers:
         return
     counts = torch.stack([router.local_tokens_per_expert for router in routers])

@@ -306,6 +306,8 @@ def _step_together(optimizers: Sequence[MegatronOptimizer]) -> StepOutcome:
         if math.isfinite(norm):
             optimizer._update(clip_factor(norm, optimizer.config.clip_grad) / scale)
         optimizer.grad_scaler.update(overflowed=not math.isfinite(norm))
+        for chunk in optimizer.chunks:
+            chunk.end_step(is_applied=math.isfinite(norm))
     if math.isfinite(norm):
         return True, norm, None
     return False, None if first.config.fp16 else norm, None

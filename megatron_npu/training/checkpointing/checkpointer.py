@@ -8,7 +8,6 @@ from typing import Any
 from megatron_npu.core import device, dist_checkpointing, parallel_state
 from megatron_npu.core.dist_checkpointing import ranks
 from megatron_npu.core.dist_checkpointing.validation import StrictHandling
-from megatron_npu.core.optimizer_param_scheduler import SETTINGS
 from megatron_npu.core.rng import derive_seed, model_parallel_cuda_manual_seed
 from megatron_npu.errors import CheckpointError
 from megatron_npu.options import from_flags
@@ -22,6 +21,7 @@ from megatron_npu.training.checkpointing.random_state import restore_random_stat
 from megatron_npu.training.checkpointing.writer import CheckpointWriter
 from megatron_npu.training.routing_flags import routing_in_effect
 from megatron_npu.training.run import Progress, Run
+from megatron_npu.training.schedule import resume_scheduler
 from megatron_npu.training.utils import print_rank_0
 
 _NOT_WEIGHTS = ("optimizer.", "chained_", "rng_state", "rerun_state_machine")
@@ -156,7 +156,7 @@ class Checkpointer:
         if takes_state:
             run.progress = Progress(**common["progress"])
             if takes_schedule:
-                self._resume_schedule(common["opt_param_scheduler"])
+                self._resume_schedule(common["opt_param_scheduler"], stored)
             print_rank_0(f"resumed from {folder}, at iteration {run.progress.iteration}")
         else:
             if not is_from_zero:
@@ -213,13 +213,10 @@ class Checkpointer:
             run.optimizer.reload_model_params()
         return state
 
-    def _resume_schedule(self, stored: dict[str, Any]) -> None:
-        scheduler = self.run.scheduler
-        scheduler.load_state_dict(stored)
-        if changes := [f"{n} {stored[n]} -> {now}" for n in SETTINGS if (now := getattr(scheduler, n)) != stored[n]]:
-            print_rank_0(
-                f"the schedule follows the flags, which have changed (steps count samples): {', '.join(changes)}"
-            )
+    def _resume_schedule(self, state: dict[str, Any], stored_args: Any) -> None:
+        run, batch = self.run, self.run.args.global_batch_size
+        if changes := resume_scheduler(run.scheduler, state, stored_args, run.progress.iteration, batch):
+            print_rank_0(f"the schedule follows the flags, which have changed: {', '.join(changes)}")
 
     def _take_upstream_progress(self, common: dict[str, Any], takes_schedule: bool) -> None:
         run, stored = self.run, common.get("args")
@@ -229,4 +226,4 @@ class Checkpointer:
         consumed = iteration * batch if consumed is None else consumed
         run.progress = Progress(iteration, consumed, getattr(stored, "consumed_valid_samples", None) or 0)
         if takes_schedule:
-            run.scheduler.load_state_dict({"num_steps": consumed} | (common.get("opt_param_scheduler") or {}))
+            self._resume_schedule({"num_steps": consumed} | (common.get("opt_param_scheduler") or {}), stored)
