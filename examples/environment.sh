@@ -2,6 +2,16 @@
 # If the present one cannot, this makes .venv in the checkout and installs the package there with EXTRAS.
 # The new environment sees the packages that are already installed, so torch and torch_npu are never replaced.
 
+# Values from a file that was saved on Windows end in a carriage return, and a ~ in quotes is not expanded.
+for name in DATA_PATH TOKENIZER_MODEL OUTPUT_DIR PYTHON VENV NPROC_PER_NODE NNODES NODE_RANK MASTER_ADDR MASTER_PORT \
+    MEGATRON_NPU_DEVICE; do
+    value=${!name:-}
+    [[ -n $value && ! -e $value ]] || continue
+    value=${value//$'\r'/}
+    [[ $value != '~' && $value != '~/'* ]] || value=$HOME${value:1}
+    printf -v "$name" %s "$value"
+done
+
 ROOT=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
 VENV=${VENV:-$ROOT/.venv}
 BASE_PYTHON=${PYTHON:-$(command -v python3 || command -v python)}

@@ -33,7 +33,7 @@ if [[ -z ${DATA_PATH:-} ]]; then
         "$PYTHON" -m megatron_npu preprocess --input "$CORPUS/corpus.jsonl" --output-prefix "$PREFIX" \
             "${TOKENIZER_ARGS[@]}" --append-eod
     BLEND=("${PREFIX}_text_document")
-elif [[ -f $DATA_PATH.idx ]]; then
+elif [[ -e $DATA_PATH || -f $DATA_PATH.idx ]]; then
     BLEND=("$DATA_PATH")
 else
     read -r -a BLEND <<<"$DATA_PATH"

@@ -10,6 +10,8 @@ from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 from typing import Any, Literal, NoReturn, TypeVar
 
 from megatron_npu.errors import ConfigError, raise_config_problems
+from megatron_npu.limits import limit_of, past_limit
+from megatron_npu.paths import shell_path, without_carriage_return
 
 Config = TypeVar("Config")
 REQUIRED: Any = dataclasses.MISSING
@@ -25,6 +27,7 @@ class Option:
     most: float | None
     level: int
     inert: bool
+    path: bool
 
 
 def option(
@@ -38,14 +41,16 @@ def option(
     most: float | None = None,
     level: int = 0,
     inert: bool = False,
+    path: bool = False,
 ) -> Any:
     """A dataclass field that is also a flag.
 
     The flag is the field's name with hyphens (`--no-NAME` for a switch that is on by default), unless `flags` lists
     other spellings. `least`, `above` and `most` bound a number. `level` is the optimization level a feature is in.
     An `inert` option is accepted, cannot change a result and does nothing here; start-up lists those that are set.
+    A `path` is read as a shell would read it. Sizes are bounded by their names too, in `limits.py`.
     """
-    metadata = {"option": Option(help, tuple(flags), parse, least, above, most, level, inert)}
+    metadata = {"option": Option(help, tuple(flags), parse, least, above, most, level, inert, path)}
     if isinstance(default, list):
         return dataclasses.field(default_factory=default.copy, metadata=metadata)
     return dataclasses.field(default=default, metadata=metadata)
@@ -79,6 +84,11 @@ def bad_values(config: Any, values: Any = None) -> Iterator[tuple[dataclasses.Fi
             continue
         if typing.get_origin(hint) is Literal and value not in typing.get_args(hint):
             yield field, f"{flag} is {value!r}; use one of {', '.join(map(str, typing.get_args(hint)))}"
+        if problem := past_limit(limit_of(field.name), value):
+            yield field, f"{flag} {problem}"
+            continue
+        if value != value and spec.least is spec.above is None:
+            yield field, f"{flag} is nan; give a number"
         # Written as `not (ok)` so that NaN is out of bounds too.
         if spec.least is not None and not value >= spec.least:
             yield field, f"{flag} is {value}; use {spec.least} or more"
@@ -114,12 +124,38 @@ def describe_switched_off(level: int, fields: Iterable[dataclasses.Field[Any]]) 
     return f"--optimization-level {level} turns off " + ", ".join(flag_of_name(field.name) for field in fields)
 
 
+def typed_words(argv: Sequence[str] | None = None) -> list[str]:
+    """The command line, without the carriage returns of a script that was saved on Windows."""
+    words = list(sys.argv[1:] if argv is None else argv)
+    if words[-1:] == ["\r"]:  # after a backslash, it has cut off all the later lines
+        raise ConfigError(
+            "the command ends in a lone carriage return (\\r), so the shell may have left out its later lines; "
+            "save the script with Unix line endings, as `dos2unix` does"
+        )
+    return [without_carriage_return(word) for word in words if word != "\r"]
+
+
+def misspelt(typed: str, names: Iterable[str]) -> str | None:
+    """The name that `typed` is a slip for. A mere likeness is none: other programs have many flags that we lack."""
+
+    def plain(name: str) -> str:
+        return name[:200].lower().replace("_", "-").strip("-")
+
+    word, known = plain(typed), {plain(name): name for name in names}
+    for name in difflib.get_close_matches(word, known, 1):
+        shared = sum(block.size for block in difflib.SequenceMatcher(None, word, name).get_matching_blocks())
+        if (length := max(len(word), len(name))) - shared <= (length > 3) + (length > 9):
+            return known[name]
+    return next((name for key, name in known.items() if sorted(key.split("-")) == sorted(word.split("-"))), None)
+
+
 class FlagParser(argparse.ArgumentParser):
     """An argparse parser that raises ConfigError, refuses abbreviations and suggests the nearest flag."""
 
     def __init__(self, prog: str | None = None, description: str | None = None, **kwargs: Any) -> None:
         super().__init__(prog=prog, description=description, **{"allow_abbrev": False, **kwargs})
-        self._declared: set[str] = set()
+        self._declared: dict[str, str] = {}  # each option's flag
+        self.refused_flags: set[str] = set()
 
     def add_options(self, config_class: type, title: str, checks_choices: bool = True) -> None:
         """Add a flag for each option of a dataclass. A name that two classes share is one flag.
@@ -129,7 +165,7 @@ class FlagParser(argparse.ArgumentParser):
         group, hints = self.add_argument_group(title), typing.get_type_hints(config_class)
         for field, spec in options_of(config_class):
             if field.name not in self._declared:
-                self._declared.add(field.name)
+                self._declared[field.name] = flags_of(field)[0]
                 argument = _argument(field, spec, hints[field.name])
                 if "choices" in argument and not checks_choices:
                     argument["metavar"] = "{" + ",".join(map(str, argument.pop("choices"))) + "}"
@@ -138,14 +174,22 @@ class FlagParser(argparse.ArgumentParser):
     def knows(self, flag: str) -> bool:
         return flag in self._option_string_actions
 
+    def parse_known_args(self, args: Any = None, namespace: Any = None) -> Any:
+        return super().parse_known_args(typed_words(args), namespace)
+
     def parse_flags(self, argv: Sequence[str] | None = None) -> argparse.Namespace:
         args, unknown = self.parse_known_args(argv)
         flags = [word.split("=")[0] for word in unknown if word.startswith("--")]
-        if flags:
-            raise_config_problems([*map(self.describe_unknown, flags), *self.known_problems(args)])
+        if problems := [*map(self.describe_unknown, flags), *self._limit_problems(args)]:
+            raise_config_problems([*problems, *self.known_problems(args)])
         if unknown:
             raise ConfigError(f"{unknown[0]!r} belongs to no flag; remove it, or put the flag it is for before it")
         return args
+
+    def _limit_problems(self, args: argparse.Namespace) -> Iterator[str]:
+        for name, flag in self._declared.items():
+            if problem := past_limit(limit_of(name), getattr(args, name, None)):
+                yield f"{flag} {problem}"
 
     def known_problems(self, args: argparse.Namespace) -> Iterable[str]:
         """What to report along with unknown flags, so that one edit can fix all."""
@@ -153,12 +197,13 @@ class FlagParser(argparse.ArgumentParser):
 
     def typed_options(self, argv: Sequence[str] | None = None) -> set[str]:
         """The names of the options that the command line sets, be it to their defaults."""
-        flags = (word.split("=")[0] for word in (sys.argv[1:] if argv is None else argv))
+        flags = (word.split("=")[0] for word in typed_words(argv))
         return {self._option_string_actions[flag].dest for flag in flags if flag in self._option_string_actions}
 
     def describe_unknown(self, flag: str) -> str:
-        nearest = difflib.get_close_matches(flag.replace("_", "-"), self._option_string_actions, n=1)
-        return f"unknown flag {flag}; " + (f"did you mean {nearest[0]}?" if nearest else "remove it, or see --help")
+        meant = misspelt(flag, self._option_string_actions)
+        fix = f"did you mean {meant}?" if meant and meant not in self.refused_flags else "remove it, or see --help"
+        return f"unknown flag {flag if flag.isprintable() else ascii(flag)}; {fix}"
 
     def error(self, message: str) -> NoReturn:
         raise ConfigError(f"{message}; see --help")
@@ -186,8 +231,23 @@ def _argument(field: dataclasses.Field[Any], spec: Option, hint: Any) -> dict[st
     if spec.parse is not None:
         return {**argument, "type": spec.parse}
     if typing.get_origin(hint) is list:
-        return {**argument, "nargs": "+", "type": typing.get_args(hint)[0]}
+        argument, hint = {**argument, "nargs": "+"}, typing.get_args(hint)[0]
+    if spec.path:
+        return {**argument, "type": _required_path if default is REQUIRED else _path}
     if typing.get_origin(hint) is Literal:
         choices = typing.get_args(hint)
         return {**argument, "choices": choices, "type": type(choices[0])}
     return {**argument, "type": hint}
+
+
+def _path(text: str) -> str:
+    try:
+        return shell_path(text)
+    except ValueError as error:
+        raise argparse.ArgumentTypeError(str(error)) from None
+
+
+def _required_path(text: str) -> str:
+    if not text:
+        raise argparse.ArgumentTypeError("the path is empty, as a variable that is not set is; give one")
+    return _path(text)

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from megatron_npu import __version__
 from megatron_npu.errors import USER_ERROR_STATUS, ConfigError, UserError, print_error
 from megatron_npu.installation import explaining_torch_import
+from megatron_npu.options import typed_words
 
 # Each is a module of this package with `main(argv)`, imported only when it is asked for.
 COMMANDS = {
@@ -29,8 +30,8 @@ def _usage() -> str:
 
 
 def main(argv: Sequence[str] | None = None) -> None:
-    command, *flags = (sys.argv[1:] if argv is None else argv) or ["--help"]
     try:
+        command, *flags = typed_words(argv) or ["--help"]
         if command in ("-h", "--help"):
             print(_usage())
         elif command == "--version":

@@ -17,8 +17,10 @@ from megatron_npu.training.hugging_face.loading import write_checkpoint
 
 @dataclasses.dataclass
 class ConvertFlags:
-    load_dir: str = option(REQUIRED, "A Hugging Face folder, a run's --save folder, or one iter_ folder in that.")
-    save_dir: str = option(REQUIRED, "The folder to create.")
+    load_dir: str = option(
+        REQUIRED, "A Hugging Face folder, a run's --save folder, or one iter_ folder in that.", path=True
+    )
+    save_dir: str = option(REQUIRED, "The folder to create.", path=True)
     to: Literal["hf", "megatron"] = option(REQUIRED, "The format to write.")
     ema: bool = option(False, "Export the moving average of the weights.")
 

@@ -42,7 +42,9 @@ _TRAINING_ONLY = {
 
 @dataclasses.dataclass
 class GenerateFlags:
-    load: str = option(REQUIRED, "A run's --save folder, one iter_ folder in that, or a Hugging Face folder.")
+    load: str = option(
+        REQUIRED, "A run's --save folder, one iter_ folder in that, or a Hugging Face folder.", path=True
+    )
     prompt: str = option(REQUIRED, "The text to continue.")
     max_new_tokens: int = option(128, "Stop after this many tokens, if no end token comes first.", least=0)
     temperature: float = option(0.7, "Divides the logits; 0 is --greedy.", least=0)

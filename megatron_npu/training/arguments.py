@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from megatron_npu import limits
 from megatron_npu.core.distributed import DistributedDataParallelConfig
 from megatron_npu.core.features import FeatureConfig
 from megatron_npu.core.optimizer import OptimizerConfig
@@ -91,6 +92,7 @@ def parse_args(
     parser.set_defaults(**{_ALIASES.get(name, name): value for name, value in (args_defaults or {}).items()})
     args = parser.parse_flags(argv)
     args.parse_notices = []
+    _drop_empty_paths(args)
     _prefer_old_expert_width(args, argv)
     given = parser.typed_options(argv) | settle_routing(args)
     if args.load and hugging_face.is_hugging_face_folder(args.load):
@@ -99,6 +101,15 @@ def parse_args(
     else:
         apply_stored_flags(args, given)
     return args
+
+
+def _drop_empty_paths(args: argparse.Namespace) -> None:
+    """A variable that is not set gives one, which would otherwise mean the current folder."""
+    for field, spec in (pair for group in OPTION_GROUPS for pair in options_of(group)):
+        if spec.path and getattr(args, field.name) == "":
+            setattr(args, field.name, field.default)
+            if field.name in ("save", "load"):
+                args.parse_notices.append(f"--{field.name} is empty, and counts as not given")
 
 
 def _prefer_old_expert_width(args: argparse.Namespace, argv: Sequence[str] | None) -> None:
@@ -138,10 +149,15 @@ def validate_args(args: argparse.Namespace, world_size: int) -> None:
     missing, bad = _missing(args), _bad_values(args)
     problems = [f"{flag_of_name(name)} is required; give it a value" for name in missing]
     problems += [*FOREIGN_FLAGS.refusals(args), *(problem for _, problem in bad)]
+    if any(limits.past_limit(limits.limit_of(field.name), getattr(args, field.name)) for field, _ in bad):
+        raise_config_problems(problems)
     for field, _ in bad:  # so that the rules between the other flags can still be checked
         setattr(args, field.name, field.default)
     if set(_missing(args)) - {"tokenizer_type"}:
         raise_config_problems(problems)
+
+    if too_large := list(_product_problems(args)):
+        raise_config_problems([*problems, *too_large])
 
     _derive(args)
     for check in (
@@ -171,6 +187,16 @@ def _missing(args: argparse.Namespace) -> list[str]:
 def _bad_values(args: argparse.Namespace) -> list[tuple[dataclasses.Field[Any], str]]:
     missing = _missing(args)
     return [pair for group in OPTION_GROUPS for pair in bad_values(group, args) if pair[0].name not in missing]
+
+
+def _product_problems(args: argparse.Namespace) -> Iterator[str]:
+    batch = args.global_batch_size or args.micro_batch_size
+    for limit, factors in (
+        (limits.TOKENS_IN_MICRO_BATCH, {"--micro-batch-size": args.micro_batch_size, "--seq-length": args.seq_length}),
+        (limits.SAMPLES, {"--train-iters": args.train_iters, "--global-batch-size": batch}),
+        (limits.SAMPLES, {"--eval-iters": args.eval_iters, "--global-batch-size": batch}),
+    ):
+        yield from limits.product_problems(limit, factors)
 
 
 def _apply_optimization_level(args: argparse.Namespace) -> None:
@@ -255,6 +281,8 @@ def _check_layout(args: argparse.Namespace) -> None:
             f"{args.micro_batch_size} x {args.data_parallel_size} data-parallel ranks; use a multiple of {per_round}"
         )
     args.num_microbatches = args.global_batch_size // per_round
+    if problem := limits.past_limit(limits.MICRO_BATCHES, args.num_microbatches):
+        raise ConfigError(f"--global-batch-size / (--micro-batch-size x data-parallel ranks) {problem}")
     chunks, group_size = args.virtual_pipeline_model_parallel_size or 1, args.microbatch_group_size_per_vp_stage
     Schedule(args.pipeline_model_parallel_size, args.num_microbatches, chunks, group_size)  # checks the count
 

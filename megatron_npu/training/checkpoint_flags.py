@@ -10,7 +10,7 @@ from megatron_npu.options import option
 
 @dataclasses.dataclass
 class CheckpointFlags:
-    save: str | None = option(None, "The folder for checkpoints. A run resumes from it if it holds one.")
+    save: str | None = option(None, "The folder for checkpoints. A run resumes from it if it holds one.", path=True)
     save_interval: int | None = option(None, "Steps between checkpoints. One also ends the run.", least=1)
     async_save: bool = option(False, "Write checkpoints in the background, from a copy in host memory.")
     keep_last_n_checkpoints: int | None = option(
@@ -25,7 +25,9 @@ class CheckpointFlags:
     )
     no_shared_storage: bool = option(False, "The nodes do not share the data's folder. They must still share --save.")
 
-    load: str | None = option(None, "What to start from if --save holds nothing: ours, Megatron's or Hugging Face's.")
+    load: str | None = option(
+        None, "What to start from if --save holds nothing: ours, Megatron's or Hugging Face's.", path=True
+    )
     ckpt_step: int | None = option(None, "Start from this iteration, not the latest. A run goes back once.", least=0)
     finetune: bool = option(False, "Take only the weights of --load, and count steps and samples from 0.")
     no_load_optim: bool = option(False, "Take neither the optimizer's state nor the schedule's from --load.")
@@ -39,7 +41,7 @@ class CheckpointFlags:
 
     enable_hf2mg_convert: bool = option(False, "Stop if there is nothing to load. Hugging Face folders load directly.")
     enable_mg2hf_convert: bool = option(False, "Export each checkpoint to mg2hf_iteration<N> under --save.")
-    hf_cfg_dir: str | None = option(None, "The Hugging Face config and tokenizer for checkpoints to carry.")
+    hf_cfg_dir: str | None = option(None, "The Hugging Face config and tokenizer for checkpoints to carry.", path=True)
     model_type_hf: str | None = option(None, "The family of --load. Start-up warns if its config.json names another.")
     mg_save_dir: str | None = option(None, "No converted copy of a Hugging Face folder is made.", inert=True)
 

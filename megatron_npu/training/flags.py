@@ -54,14 +54,14 @@ class ScheduleFlags:
 @dataclasses.dataclass
 class DataFlags:
     data_path: list[str] | None = option(
-        None, "Prefixes of .bin/.idx pairs, or raw files or folders; each may follow a weight."
+        None, "Prefixes of .bin/.idx pairs, or raw files or folders; each may follow a weight.", path=True
     )
     split: str | None = option(None, "Shares of --data-path for training, validation and test, such as 98,2,0.")
-    train_data_path: list[str] | None = option(None, "As --data-path, for training alone.")
-    valid_data_path: list[str] | None = option(None, "As --data-path, for validation alone.")
-    test_data_path: list[str] | None = option(None, "As --data-path, for the test alone.")
+    train_data_path: list[str] | None = option(None, "As --data-path, for training alone.", path=True)
+    valid_data_path: list[str] | None = option(None, "As --data-path, for validation alone.", path=True)
+    test_data_path: list[str] | None = option(None, "As --data-path, for the test alone.", path=True)
     mock_data: bool = option(False, "Train on generated tokens.")
-    data_cache_path: str | None = option(None, "The folder for sample indices. Default: beside the data.")
+    data_cache_path: str | None = option(None, "The folder for sample indices. Default: beside the data.", path=True)
     reset_position_ids: bool = option(False, "Count positions from 0 again in each document.")
     reset_attention_mask: bool = option(False, "Let a token attend only within its own document.")
     attention_mask_type: Literal["causal", "general"] = option(
@@ -79,7 +79,9 @@ class RawDataFlags:
     json_keys: list[str] = option(["text"], "The one field of each record to tokenize.")
     append_eod: bool = option(False, "End each document with the end-of-document token.")
     workers: int = option(1, "Processes that tokenize.", least=1)
-    output_prefix: str | None = option(None, "Where the tokens are kept. Default: --data-cache-path, or by the input.")
+    output_prefix: str | None = option(
+        None, "Where the tokens are kept. Default: --data-cache-path, or by the input.", path=True
+    )
 
 
 @dataclasses.dataclass
@@ -101,9 +103,11 @@ class LogFlags:
     log_throughput: bool = option(False, "Put TFLOP/s in the log line under Megatron's name for it.")
     timing_log_level: Literal[0, 1, 2] = option(0, "A program's own `get_timers()` timers run up to this level.")
     timing_log_option: Literal["max", "minmax", "all"] = option("minmax", "How those timers are shown over ranks.")
-    tensorboard_dir: str | None = option(None, "The folder for TensorBoard: every logged figure, and the expert load.")
+    tensorboard_dir: str | None = option(
+        None, "The folder for TensorBoard: every logged figure, and the expert load.", path=True
+    )
     plot_dir: str | None = option(
-        None, "The folder for a loss curve and a picture of the expert load, drawn at the end."
+        None, "The folder for a loss curve and a picture of the expert load, drawn at the end.", path=True
     )
 
 

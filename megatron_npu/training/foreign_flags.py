@@ -49,7 +49,9 @@ class ForeignFlags:
         parser.set_defaults(foreign_flags={})
         for name, flag in self.flags.items():
             if not parser.knows(name):
-                nargs = "+" if flag.takes_values else 0
+                nargs: Any = "*" if flag.is_refused else "+" if flag.takes_values else 0
+                if flag.is_refused:
+                    parser.refused_flags.add(name)
                 parser.add_argument(name, action=_Note, nargs=nargs, dest="foreign_flags", help=argparse.SUPPRESS)
 
     def ignored(self, args: argparse.Namespace) -> list[str]:

@@ -6,7 +6,11 @@ A row is the reason, then its flags. `=` marks a flag that takes values.
 IGNORED: dict[str, str] = {
     "TP collectives are not cut into pieces; --use-ascend-mc2 fuses them with their matmuls": """
         --use-ascend-coc --coc-fused-kernel --coc-mode= --coc-parallel-num= --tp-comm-overlap --tp-comm-overlap-cfg=
-        --no-async-tensor-model-parallel-allreduce""",
+        --no-async-tensor-model-parallel-allreduce --no-tp-comm-overlap-ag --no-tp-comm-overlap-rs
+        --tp-comm-overlap-rs-dgrad --no-tp-comm-bulk-dgrad --no-tp-comm-bulk-wgrad --no-tp-comm-split-ag
+        --no-tp-comm-split-rs --disable-tp-comm-overlap-ag --disable-tp-comm-overlap-rs --disable-tp-comm-bulk-dgrad
+        --disable-tp-comm-bulk-wgrad --disable-tp-comm-split-ag --disable-tp-comm-split-rs
+        --tp-comm-bootstrap-backend=""",
     "TP has one axis": "--tp-2d --tp-x= --tp-y=",
     "Activations stay on the device; --recompute-granularity saves their memory": """
         --swap-attention --swap-modules= --distribute-saved-activations --moe-unperm2-mem-optim
@@ -17,7 +21,8 @@ IGNORED: dict[str, str] = {
     "Context parallelism runs as Ulysses, which repeats key and value heads where it must": """
         --use-cp-send-recv-overlap --use-fused-ring-attention-update --ulysses-degree-in-cp= --cp-window-size=
         --kv-head-repeat-before-uly-alltoall --cp-comm-type=""",
-    "Attention chooses its kernel and that kernel's axis order": "--shape-order= --attention-backend=",
+    "Attention chooses its kernel and that kernel's axis order": """
+        --shape-order= --attention-backend= --use-fusion-attn-v2""",
     "Queries, keys and values come from one matrix": "--no-enable-linear-qkv",
     "The op has one form": """
         --cross-entropy-loss-fusion --cross-entropy-fusion-impl= --no-persist-layer-norm --moe-router-fusion
@@ -39,15 +44,20 @@ IGNORED: dict[str, str] = {
         --empty-unused-memory-level= --no-manual-gc-eval""",
     "A checkpoint's format is detected, and all replicas share its writing": """
         --auto-detect-ckpt-format --use-dist-ckpt --dist-ckpt-format= --ckpt-fully-parallel-save
-        --no-ckpt-fully-parallel-save --ckpt-fully-parallel-load --ckpt-assume-constant-structure""",
+        --no-ckpt-fully-parallel-save --ckpt-fully-parallel-load --ckpt-assume-constant-structure
+        --use-persistent-ckpt-worker""",
     "The log line is fixed, and --tensorboard-dir gets all of its figures at --log-interval": """
         --log-params-norm --log-num-zeros-in-grad --log-progress --log-straggler --logging-level=
         --no-barrier-with-level-1-timing --tensorboard-log-interval= --tensorboard-queue-size=
         --log-timers-to-tensorboard --log-memory-to-tensorboard --log-validation-ppl-to-tensorboard
         --log-world-size-to-tensorboard --log-batch-size-to-tensorboard --no-log-loss-scale-to-tensorboard
-        --moe-per-layer-logging""",
+        --moe-per-layer-logging --log-learning-rate-to-tensorboard --no-log-learnig-rate-to-tensorboard
+        --log-max-attention-logit --log-energy --log-memory-interval= --disable-straggler-on-startup
+        --straggler-ctrlr-port= --straggler-minmax-count=""",
     "Nothing is sent to a logging service; use --tensorboard-dir": """
-        --wandb-project= --wandb-exp-name= --wandb-save-dir= --wandb-entity= --no-one-logger""",
+        --use-wandb --wandb-project= --wandb-exp-name= --wandb-save-dir= --wandb-entity= --no-one-logger
+        --one-logger-project= --one-logger-run-name= --one-logger-async --app-tag-run-name= --app-tag-run-version=
+        --use-swanlab --swanlab-project= --swanlab-exp-name= --swanlab-save-dir=""",
 }
 
 IGNORED_BY_PREPROCESS: dict[str, str] = {

@@ -23,7 +23,7 @@ class ProfileFlags:
     profile_step_start: int = option(10, "The trace starts after this step.", least=0)
     profile_step_end: int = option(12, "The last step in the trace.", least=1)
     profile_ranks: list[int] = option([0], "The global ranks that record; -1 is all.")
-    profile_save_path: str = option("./profile_dir", "The folder for the traces.")
+    profile_save_path: str = option("./profile_dir", "The folder for the traces.", path=True)
     profile_with_cpu: bool = option(False, "Record the host's ops too, as a run on a CPU always does.")
     profile_record_shapes: bool = option(False, "Record the shapes of each op's inputs.")
     profile_with_memory: bool = option(False, "Record allocations.")

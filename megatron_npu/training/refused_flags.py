@@ -7,57 +7,177 @@ between them, change nothing and pass.
 REFUSED: dict[str, str] = {
     "--bf16; `megatron-npu fsdp2` has MXFP8": """
         --fp8-format= --fp8-recipe= --fp8-margin= --fp8-interval= --fp8-amax-history-len= --fp8-amax-compute-algo=
-        --fp8-param-gather --no-fp8-wgrad""",
+        --fp8-param-gather --no-fp8-wgrad --fp8-e4m3 --fp8-hybrid --fp8-quantizer-factory= --first-last-layers-bf16
+        --num-layers-at-start-in-bf16= --num-layers-at-end-in-bf16= --reuse-grad-buf-for-mxfp8-param-ag --fp4-format=
+        --fp4-recipe= --fp4-param-gather --qat-scheme= --fp16-lm-cross-entropy --disable-bf16-reduced-precision-matmul
+        --te-precision-config-file= --kitchen-config-file= --kitchen-recipe-number=""",
     "--train-iters": "--train-samples=",
     "--lr-decay-iters": "--lr-decay-samples=",
-    "--lr-warmup-iters": "--lr-warmup-samples=0",
+    "--lr-warmup-iters": "--lr-warmup-samples=0 --warmup=",
     "--lr-wsd-decay-iters": "--lr-wsd-decay-samples=",
-    "a fixed --global-batch-size": "--rampup-batch-size= --decrease-batch-size-if-needed",
+    "a fixed --global-batch-size": "--rampup-batch-size= --decrease-batch-size-if-needed --batch-size=",
     "one --lr and --min-lr for all weights": "--decoupled-lr= --decoupled-min-lr=",
     "--o2-optimizer with --o2-gradient": """
         --use-precision-aware-optimizer --main-grads-dtype=fp32 --main-params-dtype=fp32 --exp-avg-dtype=fp32
         --exp-avg-sq-dtype=fp32""",
-    "--swap-optimizer": "--optimizer-cpu-offload",
-    "--use-distributed-optimizer, or `megatron-npu fsdp2`": "--use-torch-fsdp2 --use-custom-fsdp --use-megatron-fsdp",
-    "the model's own flags, which loading checks against the checkpoint": "--use-checkpoint-args",
+    "--swap-optimizer": """
+        --optimizer-cpu-offload --optimizer-offload-fraction= --use-torch-optimizer-for-cpu-offload
+        --overlap-cpu-optimizer-d2h-h2d --no-pin-cpu-grads --no-pin-cpu-params --virtual-optimizer=""",
+    "--use-distributed-optimizer, or `megatron-npu fsdp2`": """
+        --use-torch-fsdp2 --use-custom-fsdp --use-megatron-fsdp --torch-fsdp2-no-reshard-after-forward
+        --data-parallel-sharding-strategy=no_shard --init-model-with-meta-device --no-gradient-reduce-div-fusion
+        --suggested-communication-unit-size= --keep-fp8-transpose-cache-when-using-custom-fsdp --fsdp-double-buffer
+        --fsdp2-config-path= --enable-zero3 --layerzero --layerzero-config= --num-distributed-optimizer-instances=1
+        --outer-dp-sharding-strategy= --ddp-num-buckets=""",
+    "the model's own flags, which loading checks against the checkpoint": """
+        --use-checkpoint-args --use-mp-args-from-checkpoint-args --no-use-tokenizer-model-from-checkpoint-args""",
     "--load with --finetune": "--pretrained-checkpoint=",
-    "a strict load, which refuses a missing or spare weight": "--dist-ckpt-strictness=raise_all|assume_ok_unexpected",
+    "a strict load, which refuses a missing or spare weight": """
+        --dist-ckpt-strictness=raise_all|assume_ok_unexpected --load-checkpoint-loosely""",
     "--train-iters 0, which only evaluates": "--skip-train",
-    "the seeded order that every run has": "--dataloader-type=single --no-data-sharding",
+    "the seeded order that every run has": "--dataloader-type=single --no-data-sharding --no-shuffle --padded-samples",
     "--reset-attention-mask, which uses the documents' real lengths": "--fix-sub-seq-length=-1|0",
-    "plain text through --handler-name GeneralPretrainHandler": "--is-instruction-dataset --prompt-type= --neat-pack",
-    "the tokenizer that transformers loads by default": "--tokenizer-not-use-fast",
+    "`megatron-npu fsdp2`, which fine-tunes all weights on prompts and chats": """
+        --stage= --is-instruction-dataset --is-pairwise-dataset --prompt-type= --prompt-type-path= --pack --neat-pack
+        --enable-thinking= --no-pad-to-seq-lengths --pad-to-multiple-of= --cut-max-seqlen --no-cut-token
+        --full-shuffle-instruction-dataset --map-keys= --dataset-additional-keys= --sft --sft-tokenizer-prompt-format=
+        --lora-r= --lora-alpha= --lora-target-modules= --lora-fusion --lora-ckpt-filter --lora-load=
+        --lora-modules-to-save= --lora-register-forward-hook= --qlora --qlora-save-dequantize
+        --lu-lora-final-layer-index= --lu-lora-lr= --lu-lora-lr-ratio= --dpo-loss-type= --dpo-beta= --dpo-ftx=
+        --dpo-label-smoothing= --pref-ftx= --ref-model= --refer-model-iter= --simpo-beta= --simpo-loss-type=
+        --simpo-label-smoothing= --gamma-beta-ratio=""",
+    "the tokenizer that transformers loads by default": """
+        --tokenizer-not-use-fast --tokenizer-kwargs= --vocab-extra-ids=0 --tokenizer-metadata= --legacy-tokenizer
+        --tokenizer-hf-use-fast --tokenizer-hf-include-special-tokens --tokenizer-sentencepiece-legacy
+        --add-eos-token=""",
     "--num-layer-list or --noop-layers": """
         --account-for-embedding-in-pipeline-split --account-for-loss-in-pipeline-split
-        --pipeline-model-parallel-layout= --pipeline-num-transformer-layers=""",
-    "--add-qkv-bias, or every bias by dropping --disable-bias-linear": "--add-dense-bias",
+        --pipeline-model-parallel-layout= --pipeline-num-transformer-layers= --standalone-embedding-stage
+        --pipeline-model-parallel-split-rank= --encoder-pipeline-model-parallel-size=0
+        --encoder-tensor-model-parallel-size=0 --automated-pipeline --automated-pipeline-perf""",
+    "--add-qkv-bias, or every bias by dropping --disable-bias-linear": "--add-dense-bias --skip-bias-add",
     "an output layer with no bias and no cap": "--add-output-layer-bias --output-logit-softcapping=0",
     "--normalization RMSNorm or LayerNorm, before each sublayer, with a plain weight in the model's precision": """
         --add-rmsnorm-offset --apply-layernorm-1p --post-norm --apply-residual-connection-post-layernorm
-        --init-norm-weight-in-fp32 --rmsnorm-weight-in-fp32 --fp32-residual-connection""",
-    "--init-method-std, with unscaled embeddings": "--input-embeds-norm --init-method-xavier-uniform",
-    "--swiglu, or GELU without it": "--gelu-tanh --squared-relu --geglu --openai-gelu --quick-geglu",
+        --init-norm-weight-in-fp32 --rmsnorm-weight-in-fp32 --fp32-residual-connection --embed-layernorm
+        --qk-l2-norm --scale-depth= --enable-mhc --hc-mult= --use-fused-mhc --use-triton-mhc""",
+    "--init-method-std, with unscaled embeddings": """
+        --input-embeds-norm --init-method-xavier-uniform --embedding-init-method-std= --embedding-multiplier-scale=1
+        --output-multiplier-scale=1 --scale-emb= --dim-model-base=""",
+    "--swiglu, or GELU without it": """
+        --gelu-tanh --squared-relu --geglu --openai-gelu --quick-geglu --onnx-safe= --fc-type= --glu-linear-offset=0
+        --activation-func-clamp-value= --swiglu-limit= --use-fused-weighted-squared-relu --use-te-activation-func""",
     "full causal attention, scaled by the root of --kv-channels": """
         --interleave-sliding-window=0 --sliding-window= --window-size= --query-pre-attn-scalar=
-        --apply-query-key-layer-scaling""",
+        --apply-query-key-layer-scaling --no-query-key-layer-scaling --sliding-window-size= --window-attn-skip-freq=
+        --attn-logit-softcapping=0 --softmax-type=vanilla --attention-output-gate --qk-clip --qk-clip-alpha=
+        --qk-clip-threshold= --sparse-mode=0|2 --pre-tockens= --next-tockens=0 --share-kvstates --cla-share-factor=1""",
     "--multi-latent-attention, over all keys": """
         --enable-dsa-indexer --index-n-heads= --index-topk= --index-topk-freq= --index-skip-topk-offset=
-        --index-share-for-mtp-iteration --indexer-loss-coeff= --no-use-sparse-c8-indexer --apply-rope-no-in-complex""",
+        --index-share-for-mtp-iteration --indexer-loss-coeff= --no-use-sparse-c8-indexer --apply-rope-no-in-complex
+        --index-head-dim= --kv-compress --compress-ratios= --compress-rope-theta= --o-groups= --o-lora-rank=
+        --max-batch-size= --multi-head-latent-attention --qk-nope-head-dim= --qk-rope-head-dim= --cache-mla-latents
+        --mla-zero-memory --padded-base-length=""",
     "softmax attention in every layer": """
         --full-attention-interval=0|1 --linear-key-head-dim=0 --linear-value-head-dim=0 --linear-num-key-heads=0
-        --linear-num-value-heads=0 --mamba-d-conv= --mamba-expand=""",
-    "--position-embedding-type rope, which pairs channel j with j + d/2": "--use-glm-rope --rotary-interleaved",
-    "--num-experts alone": "--num-zero-experts=0 --moe-use-upcycling",
+        --linear-num-value-heads=0 --mamba-d-conv= --mamba-expand= --mamba-d-ssm= --mamba-d-state= --mamba-headdim=
+        --mamba-ngroups= --mamba-state-dim= --mamba-head-dim= --mamba-num-groups= --mamba-num-heads= --is-hybrid-model
+        --hybrid-attention-ratio= --hybrid-mlp-ratio= --hybrid-override-pattern= --linear-attention-type=
+        --linear-attention-freq= --linear-conv-kernel-dim= --experimental-attention-variant=""",
+    "--position-embedding-type rope, which pairs channel j with j + d/2": """
+        --use-glm-rope --rotary-interleaved --no-rope-freq= --mrope-section= --square-alibi-mask --fill-neg-inf
+        --alibi-fusion-attn-type= --alibi-diagonal-opposite --relative-attention-num-buckets=
+        --relative-attention-max-distance=""",
+    "--rope-scaling-type, and the flags of each type": """
+        --rope-factor= --original-seq-len= --rope-scaling-beta-fast= --rope-scaling-beta-slow= --dynamic-factor=""",
+    "--attention-mask-type": "--cp-attention-mask-type=causal",
+    "--num-experts alone": """
+        --num-zero-experts=0 --moe-use-upcycling --moe-upcycling-granularity= --n-hash-layers=0 --moe-latent-size=
+        --moe-model-type=megatron_moe --expert-interval=1 --enable-expert-placement --expert-placement-freq=""",
     "--fix-router": "--moe-router-force-load-balancing",
     "--moe-tp-extend-ep": "--moe-extended-tp",
-    "--moe-token-dispatcher-type alltoall": "--moe-enable-deepep",
+    "--moe-token-dispatcher-type alltoall": """
+        --moe-enable-deepep --moe-deepep-num-sms= --moe-flex-dispatcher-backend= --moe-hybridep-num-sms=
+        --moe-alltoall-mc2 --moe-bmm-mc2 --use-pipe-experts --pipe-experts-multi-data= --pipe-experts-multi-stream
+        --overlap-moe-expert-parallel-comm --delay-wgrad-compute --moe-token-dropping""",
+    "--moe-router-topk, with --moe-router-group-topk and --moe-router-topk-scaling-factor": """
+        --topk-group= --n-group= --routed-scaling-factor= --moe-router-topk-limited-devices=
+        --moe-revert-type-after-topk --moe-router-padding-for-fp8 --moe-router-padding-for-quantization""",
+    "--moe-aux-loss-coeff, and --moe-expert-capacity-factor": """
+        --moe-device-level-aux-loss-coeff=0 --moe-comm-aux-loss-coeff=0 --moe-train-capacity-factor= --moe-no-drop
+        --noisy-gate-policy= --enable-token-rearrange-opt --use-rts --moe-dynamic-padding --moe-use-sinkhorn""",
+    "--shared-expert-gate": "--shared-expert-gate-output-dimension=1 --moe-shared-expert-gate",
+    "--moe-input-jitter-eps": "--input-jitter",
+    "--mtp-num-layers, with standard layers": """
+        --mtp-spec= --num-nextn-predict-layers=0 --mtp-loss-scale= --share-mtp-embedding-and-output-weight
+        --recompute-mtp-norm --recompute-mtp-layer --mtp-after-norm""",
+    "--recompute-granularity": """
+        --checkpoint-activations --recompute-type= --adaptive-recompute-device-swap --adaptive-recompute-device-size=
+        --adaptive-recompute-profiling-step= --adaptive-memory-optimization --smart-swap --memory-fragmentation
+        --compress-activation= --compress-dense= --compress-optimizer --cpu-offloading-num-layers=0
+        --fine-grained-activation-offloading --offload-modules=""",
+    "--optimizer adam or sgd, with no decay on biases and norms": """
+        --muon-momentum= --muon-no-split-qkv --muon-use-nesterov --muon-scale-mode= --muon-num-ns-steps=
+        --muon-tp-mode= --muon-extra-scale-factor= --muon-fp32-matmul-prec= --no-weight-decay-cond-type=
+        --apply-wd-to-qk-layernorm --quant-states= --quant-grads""",
+    "the fixed order of ranks, and the backend's own groups": """
+        --model-parallel-size= --use-tp-pp-dp-mapping --hierarchical-context-parallel-sizes= --use-sharp --use-nccl-ub
+        --pipeline-model-parallel-comm-backend= --high-priority-stream-groups= --lazy-mpu-init= --use-nd-matmul
+        --nd1-dim1-size= --nd2-dim1-size= --hccl-group-buffer-adaptive --hccl-ep-group-buffer-adaptive-factor=
+        --optimize-send-recv-comm --optimize-vpp-send-recv-comm --use-nanopipe --use-nanopipe-swap
+        --dualpipev-dw-detach --enable-overlap-ag-with-matmul --enable-overlap-matmul-with-rs
+        --enable-backward-overlap-ag-with-matmul --megatron-cp-in-bnsd --context-parallel-kv-cache-policy=""",
+    "--seed, which decides the weights and the samples on every layout": """
+        --npu-deterministic --deterministic-mode --use-deter-comp --data-parallel-random-init --te-rng-tracker
+        --inference-rng-tracker""",
+    "the eager step that every run has": """
+        --jit-compile --enable-cuda-graph --external-cuda-graph --cuda-graph-impl=none --cuda-graph-scope=
+        --cuda-graph-warmup-steps= --use-legacy-models --disable-jit-fuser --enable-experimental""",
+    "--save, with --save-interval and --keep-last-n-checkpoints": """
+        --non-persistent-save-interval= --non-persistent-ckpt-type= --non-persistent-global-ckpt-dir=
+        --non-persistent-local-ckpt-dir= --non-persistent-local-ckpt-algo= --save-retain-interval=
+        --persistent-save-interval= --replication --replication-jump= --replication-factor=
+        --load-main-params-from-ckpt --dist-ckpt-optim-fully-reshardable --dist-ckpt-save-pre-mcore-014""",
+    "`megatron-npu convert`": """
+        --ckpt-convert-format= --ckpt-convert-save= --ckpt-convert-update-legacy-dist-opt-format --hf-save-dir=
+        --only-convert-last-checkpoint""",
+    "`torchrun --max-restarts` with --save": """
+        --adlr-autoresume --adlr-autoresume-interval= --enable-ft-package --calc-ft-timeouts --inprocess-restart
+        --enable-high-availability --enable-optimizer-state-local-copy --enable-hbmfault-repair --enable-worker-reboot
+        --distributed-optimizer-no-replica --enable-elastic-training --exit-signal=SIGTERM
+        --distributed-timeout-seconds-after-init=""",
+    "the check that losses and gradients are finite, and `megatron-npu verify`": """
+        --rerun-mode=disabled --error-injection-rate=0 --error-injection-type= --check-for-spiky-loss
+        --check-for-large-grads --check-weight-hash-across-dp-replicas-interval= --result-rejected-tracker-filename=
+        --train-sync-interval= --test-mode""",
+    "--profile": """
+        --record-memory-history --memory-snapshot-path= --config-logger-dir= --run-workload-inspector-server
+        --op-cal-tflops""",
+    "--data-path, with files in a mounted folder": """
+        --data-args-path= --per-split-data-args-path= --s3-cache-path= --object-storage-cache-path=
+        --renormalize-blend-weights --mid-level-dataset-surplus=0.005 --mmap-warmup --disable-msc --streaming
+        --hf-datasets-params= --cache-dir= --fim-data --fim-rate= --fim-spm-rate=""",
+    "--eval-iters, over one validation set": """
+        --full-validation --multiple-validation-sets --eval-micro-batch-size= --eval-global-batch-size=""",
+    "the flags themselves": """
+        --yaml-cfg= --heterogeneous-layers-config-path= --heterogeneous-layers-config-encoded-json=""",
+    "a decoder of text, with --num-layers and --seq-length": """
+        --encoder-num-layers= --decoder-num-layers= --encoder-seq-length= --decoder-seq-length= --bert-no-binary-head
+        --bert-embedder-type= --bert-load= --mask-prob= --short-seq-prob= --sample-rate= --retriever-seq-length=
+        --retro-project-dir= --retro-add-retriever --retro-cyclic-train-iters= --retro-encoder-layers=
+        --retro-num-neighbors= --ict-head-size= --ict-load= --vision-pretraining --vision-backbone-type= --img-h=
+        --img-w= --patch-dim= --num-classes= --num-channels= --mask-type= --mask-factor= --head-lr-mult=""",
+    "`megatron-npu generate`": """
+        --max-new-tokens= --max-length= --top-k= --top-p= --temperature= --task= --task-data-path= --use-kv-cache
+        --hf-chat-template --max-tokens-to-oom= --inference-batch-times-seqlen-threshold= --inference-max-requests=
+        --inference-max-seq-length= --inference-dynamic-batching --flash-decode""",
 }
 
 REFUSED_BY_PREPROCESS: dict[str, str] = {
     "a list of sentences as the record's text, each of which becomes a sequence": "--split-sentences",
     "plain text through --handler-name GeneralPretrainHandler": """
         --prompt-type= --prompt-type-path= --map-keys= --pack --neat-pack --enable-thinking= --interleave-probs=
-        --mix-strategy= --dataset-additional-keys=""",
+        --mix-strategy= --dataset-additional-keys= --script-data-dir= --pad-to-multiple-of=""",
     "the files themselves as --input": "--hf-datasets-params=",
     "the one format, mmap": "--dataset-impl=mmap",
     "the tokenizer as it is stored": "--tokenizer-not-use-fast --vocab-extra-ids=0",

@@ -65,6 +65,8 @@ class BlendedMegatronDatasetConfig:
                 yield f"the prefixes of a blend are {prefixes!r}; give a list of one or more"
             elif weights is not None and len(weights) != len(prefixes):
                 yield f"a blend has {len(prefixes)} prefixes and {len(weights)} weights; give one weight for each"
+            elif weights is not None and max(weights) < math.inf == sum(weights):
+                yield f"the weights of a blend, {weights}, are too large to add up; scale them down"
             elif weights is not None:
                 for prefix, weight in zip(prefixes, weights, strict=True):
                     if not 0 < weight < math.inf:
@@ -77,7 +79,7 @@ def parse_and_normalize_split(split: str) -> list[float]:
         shares = [float(number) for number in re.findall(r"-?[.0-9]+", split)]
     except ValueError:
         shares = []
-    if not any(shares) or min(shares) < 0 or len(shares) > len(Split):
+    if not any(shares) or min(shares) < 0 or sum(shares) == math.inf or len(shares) > len(Split):
         raise ConfigError(f"--split is {split!r}; give up to three shares, not all 0 and none negative, as in 98,2,0")
     return normalize(shares + [0.0] * (len(Split) - len(shares)))
 

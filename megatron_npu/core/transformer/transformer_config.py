@@ -18,6 +18,7 @@ from megatron_npu.core.transformer.stage_layers import stage_problems
 from megatron_npu.core.transformer.upstream_fields import KernelHints, UnbuiltFields
 from megatron_npu.core.utils import init_method_normal, scaled_init_method_normal
 from megatron_npu.errors import raise_config_problems
+from megatron_npu.limits import EXPERTS_IN_ALL_LAYERS, product_problems
 from megatron_npu.options import above_level, describe_switched_off, off_value, option, value_problems
 
 _RECOMPUTE_MODULES = ("core_attn", "mlp", "moe", "moe_act", "mla_up_proj")
@@ -33,7 +34,7 @@ def layer_pattern(text: str) -> int | list[int]:
                 return value
             raise ValueError(text)
         match read(node.left), node.op, read(node.right):
-            case list() as left, ast.Add(), list() as right:
+            case list() as left, ast.Add(), list() as right if len(left) + len(right) <= 100_000:
                 return left + right
             case (list() as run, ast.Mult(), int() as times) | (int() as times, ast.Mult(), list() as run):
                 if len(run) * times <= 100_000:
@@ -42,7 +43,7 @@ def layer_pattern(text: str) -> int | list[int]:
 
     try:
         return read(ast.parse(text.strip(), mode="eval").body)
-    except SyntaxError as error:
+    except (SyntaxError, RecursionError, MemoryError, OverflowError) as error:
         raise ValueError(text) from error
 
 
@@ -155,6 +156,8 @@ class TransformerConfig(ModelParallelConfig, UnbuiltFields, KernelHints):
     def __post_init__(self) -> None:
         super().__post_init__()
         raise_config_problems([*value_problems(self), *value_problems(self.features)])
+        experts = {"--num-layers": self.num_layers, "--num-experts": self.num_moe_experts or 0}
+        raise_config_problems(product_problems(EXPERTS_IN_ALL_LAYERS, experts))
         problems = [*self._derive_sizes(), *apply_rules(self), *self._size_problems(), *self._moe_problems()]
         raise_config_problems([*problems, *self._latent_problems(), *self._unbuilt_problems()])
         self._apply_optimization_level()

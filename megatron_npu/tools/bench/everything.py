@@ -35,7 +35,7 @@ _MET, _MISSED = "#2166ac", "#d6604d"
 @dataclasses.dataclass
 class EverythingFlags(BenchFlags):
     model: Literal["reference", "qwen3-30b-a3b", "tiny"] | None = option(None, MODEL_HELP)
-    output_dir: str = option("outputs/bench", "The folder for benchmarks.md and benchmarks.png.")
+    output_dir: str = option("outputs/bench", "The folder for benchmarks.md and benchmarks.png.", path=True)
     only: list[str] | None = option(None, "The benchmarks to run. Default: all.")
 
 

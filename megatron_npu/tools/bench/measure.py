@@ -41,7 +41,7 @@ class Figure:
 class BenchFlags:
     rounds: int = option(10, "Timed rounds of each side.", least=1)
     bf16: bool = option(False, "Use bf16 on a CPU too. An accelerator always does.")
-    json: str | None = option(None, "A file for the main ratios and their targets.")
+    json: str | None = option(None, "A file for the main ratios and their targets.", path=True)
 
     def record(self, figures: Sequence[Figure]) -> None:
         try:

@@ -25,7 +25,9 @@ from megatron_npu.tools.bench.workloads import MODEL_HELP, Workload, workload_na
 class OptimizerFlags(BenchFlags):
     bf16: bool = True  # not a choice: the cast to bf16 is part of the work
     model: Literal["reference", "qwen3-30b-a3b", "tiny"] | None = option(None, MODEL_HELP)
-    save_dir: str | None = option(None, "A folder on the disk to time. Default: the one for temporary files.")
+    save_dir: str | None = option(
+        None, "A folder on the disk to time. Default: the one for temporary files.", path=True
+    )
 
 
 class Sides:

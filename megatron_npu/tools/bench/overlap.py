@@ -32,7 +32,9 @@ class OverlapFlags(BenchFlags):
     ranks: int = option(2, "Expert-parallel ranks.", least=2)
     moe_overlap_groups: int | None = option(None, "As for `pretrain`.", least=1)
     zero_memory: bool = option(False, "Compare the levels of --moe-zero-memory with recomputing the layer instead.")
-    timeline: str | None = option(None, "Only trace one pass each way on a CPU, and draw both into this image file.")
+    timeline: str | None = option(
+        None, "Only trace one pass each way on a CPU, and draw both into this image file.", path=True
+    )
 
 
 @dataclasses.dataclass(frozen=True)

@@ -27,7 +27,8 @@ def _parser() -> FlagParser:
 def main(argv: Sequence[str]) -> None:
     args = _parser().parse_flags(argv)
     if args.action == "report":
-        text = format_report(build_report(args.path, args.since, args.only or ()), args.details, args.json)
+        since = args.since and args.since.expanduser()
+        text = format_report(build_report(args.path.expanduser(), since, args.only or ()), args.details, args.json)
     else:
         port = plan_port(args.path.expanduser())
         if args.write:

@@ -1,63 +1,34 @@
 """Reads the settings from a YAML file and from `--section.key value` flags, which win."""
 
-import difflib
 import json
 import math
+import os
 import re
 import types
 import typing
 from collections.abc import Iterator, Sequence
 from pathlib import Path
+from reprlib import repr as shown
 from typing import Any
 
-import yaml
-
 from megatron_npu.errors import ConfigError, raise_config_problems
-from megatron_npu.options import options_of
+from megatron_npu.options import misspelt, options_of, typed_words
+from megatron_npu.paths import shell_path
 from megatron_npu.training.fsdp2.settings import ALIASES, SECTIONS, Settings, TrainingSettings
+from megatron_npu.training.fsdp2.yaml_file import load_yaml
 
 _HINTS = {f"{name}.{key}": hint for name, cls in SECTIONS.items() for key, hint in typing.get_type_hints(cls).items()}
 _SWITCHES = dict.fromkeys(("true", "yes", "on", "1"), True) | dict.fromkeys(("false", "no", "off", "0"), False)
 _WANTED = {bool: "true or false", int: "a whole number", float: "a number, such as 0.5 or 1e-5"}
 _NULLS = ("null", "none", "~")
-_MERGE = "tag:yaml.org,2002:merge"
-
-
-class _TextLoader(yaml.SafeLoader):
-    """Leaves scalars as text, since YAML's guesses are traps (`1e-5`, `010`, `no`): a key's type decides instead."""
-
-    def resolve(self, kind: Any, value: Any, implicit: Any) -> str:
-        tag = super().resolve(kind, value, implicit)
-        return tag if kind is not yaml.ScalarNode or tag.endswith((":null", ":merge")) else self.DEFAULT_SCALAR_TAG
-
-    def compose_mapping_node(self, anchor: Any) -> yaml.MappingNode:
-        node, lines = super().compose_mapping_node(anchor), dict[str, int]()
-        for key, _ in node.value:
-            if isinstance(key, yaml.ScalarNode) and key.tag != _MERGE:
-                if key.value in lines:
-                    problem = f"{key.value!r} is given twice, first on line {lines[key.value]}"
-                    raise yaml.MarkedYAMLError(problem=problem, problem_mark=key.start_mark)
-                lines[key.value] = key.start_mark.line + 1
-        return node
-
-
-def _load_yaml(path: Path) -> Any:
-    try:
-        return yaml.load(path.read_bytes(), _TextLoader)
-    except OSError as error:
-        raise ConfigError(f"cannot read {path}: {error.strerror}; give a YAML file first, then flags") from None
-    except yaml.MarkedYAMLError as error:
-        line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
-        fix = "YAML allows no tab there, so use spaces" if "'\\t'" in str(error.problem) else "correct the file"
-        raise ConfigError(f"{path}{line}: {', '.join(filter(None, [error.context, error.problem]))}; {fix}") from None
-    except (yaml.YAMLError, ValueError, RecursionError) as error:
-        raise ConfigError(f"{path} is not YAML text ({str(error).splitlines()[0]}); save it as UTF-8") from None
+_MOST_PROBLEMS = 100
+_PATHS = {f"{name}.{field.name}" for name, cls in SECTIONS.items() for field, spec in options_of(cls) if spec.path}
 
 
 def _file_values(path: Path) -> Iterator[tuple[str, Any]]:
-    content = _load_yaml(path)
+    content = load_yaml(path)
     if not isinstance(content, dict):
-        found = "is empty" if content is None else f"holds {content!r:.40}"
+        found = "is empty" if content is None else f"holds {shown(content)}"
         raise ConfigError(f"{path} {found}; it should have the sections {', '.join(SECTIONS)}, each with its keys")
     for section, keys in content.items():
         if isinstance(keys, dict) and section not in _HINTS:
@@ -65,7 +36,7 @@ def _file_values(path: Path) -> Iterator[tuple[str, Any]]:
         elif section not in SECTIONS:
             yield str(section), keys
         elif keys is not None:
-            raise ConfigError(f"{path}: the section {section} is {keys!r:.40}; write `key: value` lines under it")
+            raise ConfigError(f"{path}: the section {section} is {shown(keys)}; write `key: value` lines under it")
 
 
 def _flag_values(argv: Sequence[str]) -> Iterator[tuple[str, Any]]:
@@ -105,7 +76,7 @@ def _typed(key: str, value: Any) -> Any:
     if isinstance(value, str) and list in kinds and re.match(r'\s*(\[|\{\s*["\'}])', value):
         try:
             value = json.loads(value)
-        except ValueError as error:
+        except (ValueError, RecursionError) as error:
             raise ConfigError(f"{key} is not valid JSON ({error}); write it as JSON, in double quotes") from None
     if isinstance(value, dict) and dict in kinds:
         return value
@@ -113,35 +84,59 @@ def _typed(key: str, value: Any) -> Any:
         items = value if isinstance(value, list) else [value]
         if all(isinstance(item, str) for item in items):
             return items
-        raise ConfigError(f"{key} is {value!r:.60}; give a list of names, with quotes around one that has {{ or *")
+        raise ConfigError(f"{key} is {shown(value)}; give a list of names, with quotes around one that has {{ or *")
     try:
         if isinstance(value, str):
             return _scalar(kinds[0], value.strip())
     except (ValueError, KeyError):
         pass
-    found = "has no value" if value == [] else f"is {value!r:.60}"
+    found = "has no value" if value == [] else f"is {shown(value)}"
     raise ConfigError(f"{key} {found}; give {_WANTED.get(kinds[0], 'one word or path')}")
 
 
+def _with_shell_paths(value: Any, has_variables: bool) -> Any:
+    if isinstance(value, dict) and "file_name" in value:
+        names = value["file_name"]
+        return value if isinstance(names, dict) else value | {"file_name": _with_shell_paths(names, has_variables)}
+    if isinstance(value, list):
+        return [shell_path(item, has_variables) if isinstance(item, str) else item for item in value]
+    return shell_path(value, has_variables) if isinstance(value, str) else value
+
+
+def _setting(key: str, value: Any, is_from_file: bool) -> Any:
+    """No shell has seen the file, so its paths may hold variables."""
+    value = _typed(key, value)
+    try:
+        return _with_shell_paths(value, is_from_file) if key in _PATHS else value
+    except ValueError as error:
+        raise ConfigError(f"{key}: {error}") from None
+
+
 def _describe_unknown(key: str) -> str:
-    name = key.rpartition(".")[2]
-    nearest = [known for known in _HINTS if known.endswith(f".{name}")] or difflib.get_close_matches(key, _HINTS, 1, 0)
-    return f"unknown key {key}; the nearest valid one is {nearest[0]}, and --help lists all"
+    by_name = {known.partition(".")[2]: known for known in _HINTS}
+    meant = by_name.get(misspelt(key.rpartition(".")[2], by_name) or "")
+    fix = f"the nearest valid one is {meant}, and --help lists all" if meant else "remove it, or see --help"
+    return f"unknown key {key:.200}; {fix}"
 
 
 def read_settings(argv: Sequence[str]) -> Settings:
     """`argv` is a YAML file, flags, or the file and then flags. A null leaves a key at its default."""
-    has_file = bool(argv) and not argv[0].startswith("--")
-    given = [*_file_values(Path(argv[0])), *_flag_values(argv[1:])] if has_file else list(_flag_values(argv))
+    words, from_file = typed_words(argv), {}
+    if words and not words[0].startswith("--"):
+        path = Path(os.path.expanduser(words.pop(0)))
+        from_file = {ALIASES.get(key, key): value for key, value in _file_values(path)}
+    from_flags = {ALIASES.get(key, key): value for key, value in _flag_values(words)}
     sections: dict[str, dict[str, Any]] = {name: {} for name in SECTIONS}
-    problems = []
-    for key, value in {ALIASES.get(key, key): value for key, value in given}.items():
+    problems: list[str] = []
+    for key, value in (from_file | from_flags).items():
+        if len(problems) >= _MOST_PROBLEMS:
+            break
         if key not in _HINTS:
             problems.append(_describe_unknown(key))
         elif not (value is None or (isinstance(value, str) and value.lower() in _NULLS)):
             section, name = key.split(".")
             try:
-                sections[section][name] = _typed(key, value)
+                sections[section][name] = _setting(key, value, key not in from_flags)
             except ConfigError as error:
                 problems += error.problems
     raise_config_problems(problems)

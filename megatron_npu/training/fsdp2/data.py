@@ -1,7 +1,6 @@
 """Finds out what kind of data the keys name, and deals its samples out in micro-batches."""
 
 import dataclasses
-import difflib
 import os
 from collections.abc import Sequence
 from pathlib import Path
@@ -17,6 +16,7 @@ from megatron_npu.core.datasets.gpt_dataset import GPTDatasetConfig
 from megatron_npu.core.datasets.indexed_dataset import IndexedDataset
 from megatron_npu.core.datasets.utils import Blend, get_blend_from_list
 from megatron_npu.errors import ConfigError, DataError
+from megatron_npu.options import misspelt
 from megatron_npu.training.fsdp2.examples import COLUMNS, Encoder
 from megatron_npu.training.fsdp2.record_samples import RecordSamples, pack, tokenize_records
 from megatron_npu.training.fsdp2.settings import DataSettings, Settings
@@ -44,8 +44,9 @@ class Source:
 
 
 def _unknown(name: str, where: str, known: Sequence[str]) -> ConfigError:
-    nearest = difflib.get_close_matches(name, known, 1, 0)[0]
-    return ConfigError(f"unknown key {where}.{name}; the nearest valid one is {where}.{nearest}")
+    meant = misspelt(name, known)
+    fix = f"the nearest valid one is {where}.{meant}" if meant else f"the valid ones are {', '.join(known)}"
+    return ConfigError(f"unknown key {where}.{name}; {fix}")
 
 
 def _paths_and_columns(dataset: Any) -> tuple[list[str], dict[str, str]]:

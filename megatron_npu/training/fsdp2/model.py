@@ -20,6 +20,7 @@ from megatron_npu.core.fsdp2 import (
 from megatron_npu.core.fsdp2.quantization import quantization_problems
 from megatron_npu.errors import CheckpointError, ConfigError, raise_config_problems
 from megatron_npu.installation import check_torch_npu_for_transformers
+from megatron_npu.limits import check_config_file
 from megatron_npu.training.fsdp2.settings import ModelSettings, Settings
 from megatron_npu.training.hugging_face.assets import CONFIG, has_tokenizer
 from megatron_npu.training.tokenizer.hugging_face import HuggingFaceTokenizer
@@ -50,6 +51,7 @@ class Pretrained:
                 f"Face cache; fix the path, or run: hf download {name}"
             )
         self.folder = Path(found).parent
+        check_config_file(found)
         try:
             self.config = transformers.AutoConfig.from_pretrained(self.folder, trust_remote_code=keys.trust_remote_code)
         except Exception as error:  # a config's checks raise errors of many kinds

@@ -5,6 +5,7 @@ import re
 from collections.abc import Iterator
 from typing import Any, Literal
 
+from megatron_npu import limits
 from megatron_npu.errors import raise_config_problems
 from megatron_npu.options import option, options_of, value_problems
 
@@ -51,9 +52,11 @@ def in_key_terms(message: str) -> str:
 
 @dataclasses.dataclass
 class ModelSettings:
-    model_name_or_path: str = option("", "A Hugging Face folder, or a name in transformers' cache. Required.")
+    model_name_or_path: str = option(
+        "", "A Hugging Face folder, or a name in transformers' cache. Required.", path=True
+    )
     model_id: str | None = option(None, "The class follows from config.json.", inert=True)
-    tokenizer_name_or_path: str | None = option(None, "The tokenizer's folder. Default: the model's.")
+    tokenizer_name_or_path: str | None = option(None, "The tokenizer's folder. Default: the model's.", path=True)
     trust_remote_code: bool = option(False, "Let the model and the tokenizer run the Python code in their folders.")
     train_from_scratch: bool = option(False, "Read only config.json, and draw the weights from the seed.")
     init_model_with_meta_device: bool = option(False, "Each rank reads only its share of the weights.")
@@ -69,9 +72,11 @@ class ModelSettings:
 @dataclasses.dataclass
 class DataSettings:
     dataset: list[str] | dict[str, Any] | None = option(
-        None, "Files or folders of records, .bin/.idx prefixes, or a mapping with file_name and columns. Required."
+        None,
+        "Files or folders of records, .bin/.idx prefixes, or a mapping with file_name and columns. Required.",
+        path=True,
     )
-    template: str | None = option(None, "A .jinja file, or `empty`. Default: the tokenizer's chat template.")
+    template: str | None = option(None, "A .jinja file, or `empty`. Default: the tokenizer's chat template.", path=True)
     cutoff_len: int = option(2048, "The most tokens in a sample.", least=2)
     max_samples: int | None = option(None, "Use only this many records or documents, from the start.", least=1)
     packing: bool | None = option(None, "Put several records in one sample. Default: in stage pt only.")
@@ -107,7 +112,7 @@ class ParallelSettings:
 
 @dataclasses.dataclass
 class TrainingSettings:
-    output_dir: str = option("", "Gets checkpoints/ and huggingface/. A run resumes from it. Required.")
+    output_dir: str = option("", "Gets checkpoints/ and huggingface/. A run resumes from it. Required.", path=True)
     stage: Literal["sft", "pt"] = option("sft", "sft: a record is a sample, and prompts take no loss. pt: plain text.")
     optimizer: Literal["adamw"] = option("adamw", "The optimizer.")
     lr: float = option(1e-5, "The peak learning rate.", least=0)
@@ -127,7 +132,9 @@ class TrainingSettings:
     logging_steps: int = option(1, "Steps between log lines.", least=1)
     save_steps: int = option(500, "Steps between checkpoints; with 0, only the end is saved.", least=0)
     save_total_limit: int | None = option(None, "Keep only this many checkpoints. Default: all.", least=1)
-    resume_from_checkpoint: str | None = option(None, "Another run's checkpoint, or an earlier one of this run.")
+    resume_from_checkpoint: str | None = option(
+        None, "Another run's checkpoint, or an earlier one of this run.", path=True
+    )
     save_hf_weights: bool = option(True, "At the end, export the model and its tokenizer to huggingface/.")
     disable_shuffling: bool = option(False, "Read the data in file order.")
     dataloader_num_workers: int = option(0, "Samples are tokenized before the first step.", inert=True)
@@ -168,6 +175,7 @@ class Settings:
             for problem in value_problems(getattr(self, section)):
                 flag, rest = problem.split(" ", 1)
                 yield f"{section}.{flag.removeprefix('--').replace('-', '_')} {rest}"
+        yield from self._product_problems()
         required = {
             "model.model_name_or_path": self.model.model_name_or_path,
             "data.dataset": self.data.dataset,
@@ -180,6 +188,17 @@ class Settings:
             yield f"training.min_lr {self.training.min_lr} is above training.lr {self.training.lr}; lower it"
         if self.model.quant_format and not self.model.quant_recipe:
             yield "model.quant_format is set, and model.quant_recipe is not; set that to mxfp8, or remove the format"
+
+    def _product_problems(self) -> Iterator[str]:
+        training = self.training
+        batch = {"training.per_device_train_batch_size": training.per_device_train_batch_size}
+        step = batch | {"training.gradient_accumulation_steps": training.gradient_accumulation_steps}
+        for limit, factors in (
+            (limits.TOKENS_IN_MICRO_BATCH, batch | {"data.cutoff_len": self.data.cutoff_len}),
+            (limits.SEQUENCES, step),
+            (limits.SAMPLES, step | {"training.max_steps": training.max_steps}),
+        ):
+            yield from limits.product_problems(limit, factors)
 
     def without_effect(self) -> list[str]:
         """The keys that are set and do nothing here, each with the reason."""

@@ -10,6 +10,7 @@ from typing import Any
 
 from megatron_npu.core.weight_files import WeightFiles
 from megatron_npu.errors import CheckpointError, ConfigError, raise_config_problems
+from megatron_npu.limits import check_config_file, check_config_text
 from megatron_npu.training.hugging_face import assets, deepseek, families, rope
 from megatron_npu.training.hugging_face.architecture import (
     ALSO_SET_BY,
@@ -48,6 +49,7 @@ class ModelConfig:
 
     @classmethod
     def parse(cls, text: bytes, source: object) -> "ModelConfig":
+        check_config_text(text, source)
         try:
             return cls(dict(json.loads(text)), source)
         except ConfigError:
@@ -58,6 +60,7 @@ class ModelConfig:
     @classmethod
     def of_folder(cls, folder: str | Path) -> "ModelConfig":
         path = Path(folder) / assets.CONFIG
+        check_config_file(path)  # before all of it is read
         return cls.parse(assets.read_file(path), path)
 
     @property

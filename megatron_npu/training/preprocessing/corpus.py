@@ -26,8 +26,10 @@ _BATCH_RECORDS = 1024
 
 @dataclass
 class PreprocessConfig:
-    input: list[str] = option(REQUIRED, "Files, folders or patterns of JSON, plain text, CSV, parquet or arrow.")
-    output_prefix: str = option(REQUIRED, "Writes PREFIX_KEY_document.bin and .idx for each key.")
+    input: list[str] = option(
+        REQUIRED, "Files, folders or patterns of JSON, plain text, CSV, parquet or arrow.", path=True
+    )
+    output_prefix: str = option(REQUIRED, "Writes PREFIX_KEY_document.bin and .idx for each key.", path=True)
     json_keys: list[str] = option(["text"], "The fields of each record to tokenize.")
     append_eod: bool = option(False, "End each document with the end-of-document token.")
     workers: int = option(1, "Processes that tokenize. The output does not depend on it.", least=1)

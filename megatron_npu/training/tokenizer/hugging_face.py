@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 from megatron_npu.core.datasets.megatron_tokenizer import MegatronTokenizer
 from megatron_npu.errors import ConfigError, DataError
+from megatron_npu.limits import check_config_file
 
 
 class HuggingFaceTokenizer(MegatronTokenizer):
@@ -19,6 +20,7 @@ class HuggingFaceTokenizer(MegatronTokenizer):
                 f"a Hugging Face tokenizer needs transformers ({error}); run: pip install 'megatron-npu[hf]'"
             ) from None
         self._path = os.path.dirname(os.path.abspath(path)) if os.path.isfile(path) else path
+        check_config_file(os.path.join(self._path, "config.json"))  # which transformers reads too
         fix = "give a local folder that holds tokenizer.json and tokenizer_config.json"
         try:
             self.tokenizer = AutoTokenizer.from_pretrained(

@@ -31,16 +31,18 @@ TokenizerType = Literal[
 @dataclass
 class TokenizerConfig:
     tokenizer_type: TokenizerType | None = option(None, "The kind of tokenizer.")
-    tokenizer_model: str | None = option(None, "The SentencePiece model, tiktoken vocabulary or Hugging Face folder.")
-    tokenizer_name_or_path: str | None = option(None, "The Hugging Face tokenizer folder.")
+    tokenizer_model: str | None = option(
+        None, "The SentencePiece model, tiktoken vocabulary or Hugging Face folder.", path=True
+    )
+    tokenizer_name_or_path: str | None = option(None, "The Hugging Face tokenizer folder.", path=True)
     vocab_size: int | None = option(
         None,
         "NullTokenizer: the number of ordinary ids; the next id ends a document. TikTokenizer with a JSON vocabulary: "
         "the size to cut it to. Other tokenizers know their size.",
         least=1,
     )
-    vocab_file: str | None = option(None, "The vocab.json of GPT2BPETokenizer.")
-    merge_file: str | None = option(None, "The merges.txt of GPT2BPETokenizer.")
+    vocab_file: str | None = option(None, "The vocab.json of GPT2BPETokenizer.", path=True)
+    merge_file: str | None = option(None, "The merges.txt of GPT2BPETokenizer.", path=True)
     tiktoken_pattern: str = option("v2", "How TikTokenizer cuts text into words: v1, v2 or a regular expression.")
     tiktoken_num_special_tokens: int = option(1000, "The ids that a JSON vocabulary keeps for special tokens.", least=1)
     tiktoken_special_tokens: list[str] | None = option(None, "The special tokens of TikTokenizer, in order of id.")
