@@ -208,6 +208,17 @@ def peak_memory_bytes() -> int:
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
 
 
+def reset_peak_memory() -> None:
+    """On an accelerator. A process's peak on a CPU stays."""
+    if is_accelerator():
+        _runtime().reset_peak_memory_stats()
+
+
+def memory_bytes() -> int:
+    """An accelerator's whole memory."""
+    return _runtime().mem_get_info()[1]
+
+
 def peak_reserved_bytes() -> int | None:
     """The most that an accelerator's allocator has held, gaps included. HCCL's and NCCL's buffers come on top."""
     return _runtime().max_memory_reserved() if is_accelerator() else None
@@ -215,7 +226,7 @@ def peak_reserved_bytes() -> int | None:
 
 def describe() -> str:
     """The kind, the name, the memory and the backend."""
-    memory = f" with {_runtime().mem_get_info()[1] / 2**30:.0f} GiB" if is_accelerator() else ""
+    memory = f" with {memory_bytes() / 2**30:.0f} GiB" if is_accelerator() else ""
     return f"{device_type()}, {device_name()}{memory}, {distributed_backend()}"
 
 

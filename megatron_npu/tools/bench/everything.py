@@ -15,7 +15,7 @@ import torch
 from megatron_npu.core import device
 from megatron_npu.errors import ConfigError
 from megatron_npu.options import option
-from megatron_npu.tools.bench.measure import BenchFlags, Figure, parse_bench_flags, print_table
+from megatron_npu.tools.bench.measure import BenchFlags, Figure, figure_rows, parse_bench_flags, print_table
 from megatron_npu.tools.bench.workloads import MODEL_HELP
 
 # Each command, and the devices that it needs.
@@ -65,10 +65,7 @@ def _draw(figures: Sequence[Figure], title: str, path: Path) -> None:
 
 
 def write_report(figures: Sequence[Figure], title: str, folder: Path) -> None:
-    rows = [["Figure", "Measured", "Target", "Met"]]
-    for figure in figures:
-        target = f"{'at most' if figure.least is None else 'at least'} {figure.target:.2f}"
-        rows.append([figure.name, f"{figure.value:.2f}", target, "yes" if figure.is_met else "no"])
+    rows = figure_rows(figures)
     print(f"\n{title}")
     print_table(rows)
     lines = (f"| {' | '.join(row)} |\n" for row in (rows[0], ["---"] * len(rows[0]), *rows[1:]))

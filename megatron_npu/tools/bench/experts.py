@@ -80,7 +80,7 @@ def main(argv: Sequence[str]) -> None:
             name: stack.enter_context(Team(1, functools.partial(_Experts, case, flags.dtype, grouped)))
             for name, (case, grouped) in cases.items()
         }
-        limit = stack.enter_context(Team(1, functools.partial(LargeMatmul, flags.dtype)))
+        limit = stack.enter_context(Team(1, functools.partial(LargeMatmul, work, flags.dtype)))
         timings = alternate({team: team.time for team in (*teams.values(), limit)}, flags.rounds)
     limit_rate, base = limit.results[0] / timings[limit].best, teams["GroupedMLP"]
     memory = {team: max(team.peak_bytes - team.results[0][1], 1) for team in teams.values()}

@@ -17,9 +17,10 @@ from megatron_npu.core.fsdp2 import FSDPPlanConfig, ParallelEngine, ParallelEngi
 from megatron_npu.errors import ConfigError
 from megatron_npu.options import option
 from megatron_npu.tools.bench.measure import BenchFlags, Figure, alternate, parse_bench_flags, print_table
+from megatron_npu.tools.bench.peer_models import transformers_model
 from megatron_npu.tools.bench.peers import check_settings, fastest_setting
 from megatron_npu.tools.bench.team import Team
-from megatron_npu.tools.bench.trainers import CLIP, LEARNING_RATE, WEIGHT_DECAY, RandomSamples, transformers_model
+from megatron_npu.tools.bench.trainers import CLIP, LEARNING_RATE, WEIGHT_DECAY, RandomSamples
 from megatron_npu.tools.bench.workloads import MODEL_HELP, Workload, workload_named
 
 

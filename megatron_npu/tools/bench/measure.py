@@ -13,6 +13,7 @@ from megatron_npu.core import device
 from megatron_npu.core.ops.matmul import matmul
 from megatron_npu.errors import ConfigError, raise_config_problems
 from megatron_npu.options import FlagParser, from_flags, option, value_problems
+from megatron_npu.tools.bench.workloads import Workload
 
 Side = TypeVar("Side", bound=Hashable)
 Flags = TypeVar("Flags")
@@ -91,8 +92,9 @@ def alternate(sides: Mapping[Side, Callable[[], float]], rounds: int) -> dict[Si
 class LargeMatmul:
     """The limit: no step runs its arithmetic faster than this."""
 
-    def __init__(self, dtype: torch.dtype) -> None:
-        size = 8192 if device.is_accelerator() else 2048
+    def __init__(self, work: Workload, dtype: torch.dtype) -> None:
+        # A toy model gets a toy product: the full one takes an emulated device hours.
+        size = min(8192 if device.is_accelerator() else 2048, 16 * work.hidden)
         self.left, self.right, self.out = torch.randn(3, size, size, dtype=dtype, device=device.current_device())
 
     def step(self) -> float:
@@ -100,6 +102,14 @@ class LargeMatmul:
         for _ in range(4):
             matmul(self.left, self.right, out=self.out)
         return 4 * 2.0 * len(self.left) ** 3
+
+
+def figure_rows(figures: Sequence[Figure]) -> list[list[str]]:
+    rows = [["Figure", "Measured", "Target", "Met"]]
+    for figure in figures:
+        target = f"{'at most' if figure.least is None else 'at least'} {figure.target:.2f}"
+        rows.append([figure.name, f"{figure.value:.2f}", target, "yes" if figure.is_met else "no"])
+    return rows
 
 
 def print_table(rows: Sequence[Sequence[str]]) -> None:

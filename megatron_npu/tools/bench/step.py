@@ -1,68 +1,94 @@
-"""Time a whole training step beside transformers' Qwen3MoeForCausalLM in the fastest of its settings."""
+"""Time a whole training step beside the fastest of the peers that are installed, and show where its time goes."""
 
+import contextlib
 import dataclasses
 import functools
-import importlib.util
-from collections.abc import Sequence
+import importlib.metadata
+from collections.abc import Iterator, Sequence
 from typing import Literal
 
-from megatron_npu.errors import ConfigError
-from megatron_npu.options import option
-from megatron_npu.tools.bench.measure import BenchFlags, Figure, LargeMatmul, alternate, parse_bench_flags, print_table
-from megatron_npu.tools.bench.peers import fastest_setting
-from megatron_npu.tools.bench.team import Team
-from megatron_npu.tools.bench.trainers import OurTrainer, PeerTrainer
-from megatron_npu.tools.bench.workloads import MODEL_HELP, workload_named
+import torch
 
-PEER_SETTINGS = {
-    "grouped_mm": ("grouped_mm", False),
-    "grouped_mm-compiled": ("grouped_mm", True),
-    "eager": ("eager", False),
-    "eager-compiled": ("eager", True),
-}
+from megatron_npu.core import device
+from megatron_npu.options import option
+from megatron_npu.tools.bench.breakdown import profile_step
+from megatron_npu.tools.bench.measure import BenchFlags, Figure, LargeMatmul, alternate, parse_bench_flags
+from megatron_npu.tools.bench.peer_models import PEER_MODELS
+from megatron_npu.tools.bench.peer_trainer import Peer, PeerTrainer
+from megatron_npu.tools.bench.peers import Outcome, check_settings, try_alone
+from megatron_npu.tools.bench.step_report import Measurements, report
+from megatron_npu.tools.bench.team import Team, last_line
+from megatron_npu.tools.bench.trainers import OurTrainer
+from megatron_npu.tools.bench.workloads import WORKLOADS
 
 
 @dataclasses.dataclass
 class StepFlags(BenchFlags):
-    model: Literal["reference", "qwen3-30b-a3b", "tiny"] | None = option(None, MODEL_HELP)
-    ranks: Literal[1, 2, 4] = option(1, "Ranks that share the step: ours by EP, the peer by DDP.")
-    peer_settings: list[str] = option(list(PEER_SETTINGS), "The settings of transformers to choose the fastest from.")
+    model: Literal["reference", "share", "whole", "qwen3-30b-a3b", "tiny"] | None = option(
+        None, "Default: reference on a CPU, and else share and whole. qwen3-30b-a3b is the same as whole."
+    )
+    ranks: Literal[1, 2, 4] = option(1, "Ranks that share the step: ours by EP, the peers by data parallelism.")
+    peer_settings: list[str] | None = option(
+        None, f"The peers to choose the fastest from: {', '.join(PEER_MODELS)}. Default: those that suit the device."
+    )
+
+
+def installed_peers(flags: StepFlags) -> Iterator[Peer]:
+    settings = flags.peer_settings or [name for name, m in PEER_MODELS.items() if device.device_type() in m.default_on]
+    check_settings(PEER_MODELS, settings)
+    for package in dict.fromkeys(PEER_MODELS[setting].package for setting in settings):
+        try:
+            print(f"{package} {importlib.metadata.version(package)}")
+        except importlib.metadata.PackageNotFoundError:
+            print(f"{package}: skipped, since it is not installed")
+            continue
+        for setting in (setting for setting in settings if PEER_MODELS[setting].package == package):
+            if flags.dtype == torch.float32:
+                yield Peer(setting, "fp32")
+            else:
+                yield from (Peer(setting, "fp32 masters"), Peer(setting, "pure bf16"))
+
+
+def fit_together(*peak_bytes: int) -> bool:
+    """With room for the allocators' gaps, since a side that runs short is slowed down before it fails."""
+    return not device.is_accelerator() or 1.25 * sum(peak_bytes) < device.memory_bytes()
+
+
+def measure(flags: StepFlags, model: str, peers: Sequence[Peer]) -> Measurements:
+    work = WORKLOADS[model]
+
+    def start(peer: Peer) -> Team:
+        return Team(flags.ranks, functools.partial(PeerTrainer, work, peer))
+
+    rounds = flags.rounds if device.is_accelerator() else min(flags.rounds, 2)  # a CPU's step takes seconds
+    tried = {peer: try_alone(str(peer), functools.partial(start, peer), work, rounds) for peer in peers}
+    outcomes = {peer: outcome for peer, outcome in tried.items() if outcome}
+    equals = [peer for peer in outcomes if peer.precision != "pure bf16"]
+    rival = min(equals, key=lambda peer: outcomes[peer].timing.best, default=None)
+    with contextlib.ExitStack() as stack:
+        ours = stack.enter_context(Team(flags.ranks, functools.partial(OurTrainer, work, flags.dtype)))
+        limit = stack.enter_context(Team(flags.ranks, functools.partial(LargeMatmul, work, flags.dtype)))
+        ours.warm_up()
+        ours.time()  # which gives its peak
+        beside = {}
+        if rival and fit_together(ours.peak_bytes, outcomes[rival].peak_bytes):
+            beside[rival] = stack.enter_context(start(rival))
+            beside[rival].warm_up()
+        timings = alternate({team: team.time for team in (ours, *beside.values(), limit)}, flags.rounds)
+        outcomes |= {peer: Outcome(timings[team], team.peak_bytes) for peer, team in beside.items()}
+        own, rate = Outcome(timings[ours], ours.peak_bytes), sum(limit.results) / timings[limit].best
+        found = Measurements(own, outcomes, rival, bool(beside), ours.threads, ours.results[0], rate)
+        try:
+            ours.time(profile_step)
+            found.breakdown = ours.results[0]
+        except RuntimeError as error:
+            print(f"no profile, since it fails here: {last_line(error)}")
+    return found
 
 
 def main(argv: Sequence[str]) -> None:
     flags = parse_bench_flags(StepFlags, "step", __doc__, argv)
-    if importlib.util.find_spec("transformers") is None:
-        raise ConfigError("this benchmark compares with transformers; run `pip install 'transformers>=5'`")
-    work = workload_named(flags.model)
-
-    def peer_team(setting: tuple[str, bool]) -> Team:
-        return Team(flags.ranks, functools.partial(PeerTrainer, work, flags.dtype, *setting))
-
-    setting = fastest_setting("transformers", PEER_SETTINGS, flags.peer_settings, peer_team, work)
-    with (
-        Team(flags.ranks, functools.partial(OurTrainer, work, flags.dtype)) as ours,
-        peer_team(PEER_SETTINGS[setting]) as peer,
-        Team(flags.ranks, functools.partial(LargeMatmul, flags.dtype)) as limit,
-    ):
-        teams = {"megatron_npu": ours, f"transformers, {setting}": peer}
-        timings = alternate({team: team.time for team in (ours, peer, limit)}, flags.rounds)
-    flops, limit_rate = ours.results[0], sum(limit.results) / timings[limit].best
-    print(flags.heading(flags.ranks, ours.threads))
-    rows = [["", "s/step", "spread", "tokens/s", "of the matmul rate", "peak MiB per rank"]]
-    for name, team in teams.items():
-        best, memory = timings[team].best, f"{team.peak_bytes / 2**20:.0f}"
-        speed = f"{work.tokens_per_step / best:.0f}", f"{flops / best / limit_rate:.0%}"
-        rows.append([name, f"{best:.3f}", timings[team].spread, *speed, memory])
-    print_table(rows)
-    print(f"one large matmul: {limit_rate / 1e9:.0f} GFLOP/s (spread {timings[limit].spread})")
-    lead, memory_share = timings[peer].best / timings[ours].best, ours.peak_bytes / peer.peak_bytes
-    print(f"speed over transformers: {lead:.2f}x")
-    print(f"peak memory over transformers: {memory_share:.2f}x")
-    name, is_alone = "step, 1 rank" if flags.ranks == 1 else f"step, {flags.ranks} ranks", flags.ranks == 1
-    flags.record(
-        [
-            Figure(f"{name}: speed over transformers", lead, least=1.35 if is_alone else 1.25),
-            Figure(f"{name}: share of the matmul rate", flops / timings[ours].best / limit_rate, least=0.75),
-            Figure(f"{name}: peak memory over transformers", memory_share, most=0.85 if is_alone else 0.6),
-        ]
-    )
+    peers, figures = list(installed_peers(flags)), list[Figure]()
+    for model in [flags.model] if flags.model else ["share", "whole"] if device.is_accelerator() else ["reference"]:
+        figures += report(flags, model, flags.ranks, measure(flags, model, peers))
+        flags.record(figures)

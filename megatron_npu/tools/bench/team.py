@@ -1,5 +1,6 @@
 """Runs one side of a benchmark in processes of its own, so that its memory is its own and sides can alternate."""
 
+import contextlib
 import multiprocessing
 import multiprocessing.connection
 import os
@@ -32,15 +33,25 @@ def _serve(pipe: Any, environment: dict[str, str], threads: int, build: Callable
             dist.barrier()
             device.synchronize()
             start = time.perf_counter()
-            result = getattr(subject, method)(*args)
+            result = method(subject, *args) if callable(method) else getattr(subject, method)(*args)
             device.synchronize()
             pipe.send((time.perf_counter() - start, device.peak_memory_bytes(), result))
     except EOFError:
         pass
     except UserError as error:
         pipe.send(error)
-    except Exception:
-        pipe.send(RuntimeError(traceback.format_exc()))
+    except Exception as error:
+        summary = f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0]}"
+        pipe.send(RuntimeError(f"{traceback.format_exc()}\n{summary}"))
+
+
+def last_line(failure: RuntimeError) -> str:
+    """Of a team's failure. It names the error, even one whose message goes on with pages of advice."""
+    return str(failure).rpartition("\n")[2]
+
+
+def _reset_peak_memory(subject: Any) -> None:
+    device.reset_peak_memory()
 
 
 class Team:
@@ -63,19 +74,36 @@ class Team:
             theirs.close()
             self._pipes.append(ours)
 
-    def time(self, method: str = "step", *args: Any) -> float:
-        """Seconds until the slowest rank is done. The ranks' return values are then in `results`."""
+    def time(self, method: str | Callable[..., Any] = "step", *args: Any) -> float:
+        """Seconds until the slowest rank is done. The ranks' return values are then in `results`.
+
+        `method` is a name, or a function that takes the object. A rank's failure is raised as a RuntimeError.
+        """
         for pipe in self._pipes:
-            pipe.send((method, args))
+            with contextlib.suppress(ConnectionError):  # a rank that has ended has left its reason in the pipe
+                pipe.send((method, args))
         replies: dict[Any, Any] = {}
         while waiting := [pipe for pipe in self._pipes if pipe not in replies]:
             pipe = cast(Any, multiprocessing.connection.wait(waiting)[0])
-            replies[pipe] = pipe.recv()
+            replies[pipe] = self._reply(pipe)
             if isinstance(replies[pipe], Exception):
                 raise replies[pipe]
         seconds, peaks, results = zip(*(replies[pipe] for pipe in self._pipes), strict=True)
         self.peak_bytes, self.results = max(peaks), list(results)
         return max(seconds)
+
+    def _reply(self, pipe: Any) -> Any:
+        try:
+            return pipe.recv()
+        except (EOFError, ConnectionError):
+            process = self._processes[self._pipes.index(pipe)]
+            process.join(10)
+            raise RuntimeError(f"a process of the benchmark ended with status {process.exitcode}") from None
+
+    def warm_up(self) -> None:
+        """One step, after which the peak no longer holds what building, compiling and autotuning took."""
+        self.time()
+        self.time(_reset_peak_memory)
 
     def __enter__(self) -> "Team":
         return self

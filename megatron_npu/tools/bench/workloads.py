@@ -25,14 +25,19 @@ class Workload:
         return self.micro_batches * self.micro_batch * self.length
 
 
+# Four whole layers of Qwen3-30B-A3B. An expert gets 256 rows, so weights and gradients are most of the traffic.
+_WHOLE = Workload(
+    hidden=2048, heads=32, head_width=128, experts=128, expert_width=768, topk=8, length=4096, micro_batch=1
+)
 WORKLOADS = {
     "reference": Workload(),
-    "qwen3-30b-a3b": Workload(
-        hidden=2048, heads=32, head_width=128, experts=128, expert_width=768, topk=8, length=4096, micro_batch=1
-    ),
+    "qwen3-30b-a3b": _WHOLE,
+    "whole": _WHOLE,
+    # What one rank of that model does under EP=8 and PP=4: 2,048 rows an expert, and the real vocabulary.
+    "share": dataclasses.replace(_WHOLE, layers=12, experts=16, vocabulary=151936),
     "tiny": Workload(layers=1, hidden=32, head_width=8, experts=4, expert_width=16, topk=2, vocabulary=64, length=16),
 }
-MODEL_HELP = f"One of {', '.join(WORKLOADS)}. Default: reference on a CPU, and else four layers of qwen3-30b-a3b."
+MODEL_HELP = "Default: reference on a CPU, and else four layers of qwen3-30b-a3b."
 
 
 def workload_named(name: str | None) -> Workload:

@@ -53,6 +53,7 @@ vars(npu).update(
     mem_get_info=lambda: (0, 2**36),
     max_memory_allocated=lambda: 0,
     max_memory_reserved=lambda: 0,
+    reset_peak_memory_stats=_nothing,
     default_generators=[torch.default_generator] * 4,
     get_rng_state=lambda *_: torch.get_rng_state(),
     set_rng_state=lambda state, *_: torch.set_rng_state(state),
