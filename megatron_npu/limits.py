@@ -49,6 +49,7 @@ LIMITS = (
         2**24,
         r"(padded_)?vocab_size|make_vocab_size_divisible_by|tiktoken_num_special_tokens",
     ),
+    Limit("as a factor", 2**16, r"moe_(expert_capacity_factor|input_jitter_eps)"),
     Limit("labels", 2**20, r"num_labels"),
     Limit("tokens in a sequence", 2**26, r"seq_length|cutoff_len|max_new_tokens"),
     Limit("positions", 2**28, r"max_position_embeddings|n_positions"),

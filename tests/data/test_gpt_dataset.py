@@ -1,4 +1,5 @@
 import math
+import os
 import pickle
 from types import SimpleNamespace
 
@@ -246,3 +247,22 @@ def test_mock_data_takes_its_arguments_under_either_name():
     first = MockGPTDataset(dataset=range(9), indices=np.arange(9), **rest)
     second = MockGPTDataset(indexed_dataset=range(9), indexed_indices=np.arange(9), **rest)
     assert first[1]["tokens"].tolist() == second[1]["tokens"].tolist()
+
+
+@pytest.mark.parametrize(("pattern", "mmap"), [("a.bin", True), ("a.bin", False), ("a.idx", True), ("**/*.npy", True)])
+def test_a_file_that_shrinks_under_a_run_is_named(tmp_path, pattern, mmap):
+    samples = build([write_corpus(tmp_path / "a", random_documents(0, 4000))], [9, 0, 0], mmap_bin_files=mmap)[0]
+    samples[0]
+    path = min(tmp_path.glob(pattern))
+    os.truncate(path, 200)
+    with pytest.raises(DataError, match=rf"{path.name} \w+ from \d+ to 200 bytes while it was in use"):
+        samples[1]
+
+
+def test_a_pair_that_is_replaced_by_renaming_goes_on_being_read(tmp_path):
+    samples = build([write_corpus(tmp_path / "a", random_documents(0))], [9, 0, 0])[0]
+    before = windows(samples)
+    write_corpus(tmp_path / "b", [[1]])
+    for extension in ("bin", "idx"):
+        os.replace(tmp_path / f"b.{extension}", tmp_path / f"a.{extension}")
+    assert windows(samples) == before

@@ -172,9 +172,9 @@ class GPTDataset(MegatronDataset):
 
     def _read(self, idx: int) -> np.ndarray:
         place, offset = self.sample_index[self.shuffle_index[idx]].tolist()
-        documents, pieces, missing = self.document_index, [], self._span
+        documents, lengths, pieces, missing = self.document_index, self.dataset.sequence_lengths, [], self._span
         while missing and place < len(documents):
-            length = min(missing, int(self.dataset.sequence_lengths[documents[place]]) - offset)
+            length = min(missing, int(lengths[documents[place]]) - offset)
             pieces.append(self.dataset.get(documents[place], offset, length))
             place, offset, missing = place + 1, 0, missing - length
         ids = np.concatenate(pieces)
@@ -183,6 +183,11 @@ class GPTDataset(MegatronDataset):
 
     def _check_vocabulary(self, ids: np.ndarray) -> None:
         # On a device, such an id gives an obscure fault or, with a split embedding, silently a zero vector.
+        if ids.dtype.kind == "f" and not (np.isfinite(ids) & (ids == ids.round())).all():
+            raise DataError(
+                f"{get_bin_path(self.dataset.path_prefix)} holds token ids that are no whole numbers, so its index "
+                "gives the wrong type; copy both files again"
+            )
         size, lowest, highest = self.config.vocab_size, int(ids.min()), int(ids.max())
         if lowest < 0 or (size is not None and highest >= size):
             vocabulary = "vocabulary" if size is None else f"vocabulary of {size} (ids 0 to {size - 1})"

@@ -4,8 +4,19 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from megatron_npu.errors import DataError
+from megatron_npu.limits import memory_bytes
+
 _CHUNK = 1 << 20
 _LANE_ELEMENTS = 24_000  # Lanes times datasets: few enough for the processor's cache, many enough for numpy.
+
+
+def require_memory(samples: int, index_bytes: int) -> None:
+    if index_bytes > (memory := memory_bytes()):
+        raise DataError(
+            f"the order of {samples:,} samples takes {index_bytes / 2**30:,.0f} GiB, past the limit of this machine's "
+            f"{memory / 2**30:,.0f} GiB of memory; ask for fewer steps, or a smaller batch"
+        )
 
 
 def build_sample_indices(
@@ -30,6 +41,8 @@ def build_sample_indices(
     # A last epoch that is little used is shuffled apart, so that the earlier ones are read in full before it.
     last_apart = epochs > 1 and (num_samples or 0) - samples_in(epochs - 1) < int(0.8 * samples_in(1))
 
+    # For each document its number, its length in two widths and its start; for each sample three numbers.
+    require_memory(length, 24 * epochs * len(sequences) + 12 * length)
     random = np.random.RandomState(seed)
     document_index = np.tile(sequences, epochs)
     shuffle_index = np.arange(length, dtype=np.uint32 if length < 2**32 - 2 else np.int64)
@@ -57,6 +70,7 @@ def build_blending_indices(weights: Sequence[float], size: int) -> tuple[np.ndar
     that the block was last run from. In the end each block has started from the result of the one before, and
     the first from zero: the estimates decide the time, never the result.
     """
+    require_memory(size, 6 * size)
     shares = np.array(weights, np.float64)
     block_size = int(np.clip(size**0.5 / 4, 1, 4096))
     block_count = -(-size // block_size)

@@ -15,6 +15,8 @@ import numpy as np
 import torch.distributed as dist
 
 from megatron_npu.core.agreement import fail_together
+from megatron_npu.core.datasets.mapped_file import MappedFile
+from megatron_npu.errors import DataError
 
 logger = logging.getLogger(__name__)
 
@@ -52,12 +54,16 @@ class IndexCache:
         self._stem = None if folder is None else os.path.abspath(os.path.join(folder, f"{digest}-{label}"))
         if self._stem is not None and self._load_intact():
             return
-        self.arrays: list[np.ndarray] = list(build())
+        try:
+            self._arrays: list[np.ndarray] = list(build())
+        except MemoryError as error:
+            raise DataError(f"the order of the samples does not fit in memory ({error}); ask for fewer steps") from None
+        self._files: list[MappedFile] = []
         if self._stem is None:
             return
         try:
             self._save()
-            self.arrays = self._map()  # The ranks of a node then share one copy.
+            self._map()  # The ranks of a node then share one copy.
         except OSError as error:
             logger.warning(
                 f"cannot write the index cache in {folder} ({error.strerror}), so the index stays in memory and is "
@@ -65,22 +71,32 @@ class IndexCache:
             )
             self._stem = None
 
+    @property
+    def arrays(self) -> list[np.ndarray]:
+        for file in self._files:
+            file.check()
+        return self._arrays
+
     def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name != "arrays" or self._stem is None}
+        return vars(self) if self._stem is None else vars(self) | {"_arrays": [], "_files": []}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
         if self._stem is not None:
-            self.arrays = self._map()
+            self._map()
 
     def _path(self, suffix: str) -> Path:
         return Path(f"{self._stem}-{suffix}")
 
-    def _map(self) -> list[np.ndarray]:
-        return [np.asarray(np.load(self._path(f"{name}.npy"), "r", allow_pickle=False)) for name in self._names]
+    def _map(self) -> None:
+        paths = [self._path(f"{name}.npy") for name in self._names]
+        mapped = [np.load(path, "r", allow_pickle=False) for path in paths]
+        self._arrays, self._files = list(map(np.asarray, mapped)), list(map(MappedFile, mapped, paths))
 
     def _describe(self) -> bytes:
-        arrays = [[array.dtype.str, array.shape, zlib.crc32(np.ascontiguousarray(array).data)] for array in self.arrays]
+        arrays = [
+            [array.dtype.str, array.shape, zlib.crc32(np.ascontiguousarray(array).data)] for array in self._arrays
+        ]
         return json.dumps({"key": self._key, "arrays": arrays}, sort_keys=True).encode()
 
     def _load_intact(self) -> bool:
@@ -89,7 +105,7 @@ class IndexCache:
         except OSError:
             return False
         try:
-            self.arrays = self._map()
+            self._map()
             if self._describe() == description:
                 return True
         except Exception:  # numpy's header parser raises many kinds of error on damaged bytes.
@@ -99,7 +115,7 @@ class IndexCache:
 
     def _save(self) -> None:
         self._path("").parent.mkdir(parents=True, exist_ok=True)
-        for name, array in zip(self._names, self.arrays, strict=True):
+        for name, array in zip(self._names, self._arrays, strict=True):
             with _replacing(self._path(f"{name}.npy")) as file:
                 np.save(file, array, allow_pickle=False)
         # Last, since readers take it as the sign that the arrays are complete.

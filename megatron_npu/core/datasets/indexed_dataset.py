@@ -4,7 +4,7 @@ import os
 import shutil
 import struct
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from enum import Enum
 from typing import Any, NoReturn
 
@@ -12,6 +12,7 @@ import numpy as np
 import torch
 from numpy.typing import ArrayLike, DTypeLike
 
+from megatron_npu.core.datasets.mapped_file import MappedFile, changed_under_run
 from megatron_npu.errors import ConfigError, DataError
 
 _MAGIC = b"MMIDIDX\0\0"
@@ -61,10 +62,13 @@ def get_bin_path(path_prefix: str) -> str:
     return f"{path_prefix}.bin"
 
 
-def _map_bytes(path: str) -> np.ndarray:
+def _map_bytes(path: str) -> tuple[np.ndarray, Callable[[], None]]:
+    """The bytes, and a check to call before reading them."""
     try:
-        # An empty file cannot be mapped. A plain array slices several times faster than a np.memmap.
-        return np.asarray(np.memmap(path, np.uint8, "r")) if os.path.getsize(path) else np.empty(0, np.uint8)
+        if not os.path.getsize(path):  # an empty file cannot be mapped
+            return np.empty(0, np.uint8), lambda: None
+        mapped = np.memmap(path, np.uint8, "r")
+        return np.asarray(mapped), MappedFile(mapped, path).check  # a plain array slices several times faster
     except OSError as error:
         raise DataError(f"cannot read {path}: {error.strerror}; check the file and its permissions") from None
 
@@ -87,7 +91,7 @@ class _Index:
 
     def __init__(self, path: str) -> None:
         self.path = path
-        raw = _map_bytes(path)
+        raw, self.check_size = _map_bytes(path)
         if not _MAGIC.startswith(raw[: len(_MAGIC)].tobytes()):
             self._refuse("is not a Megatron index file")
         if len(raw) < _HEADER.size:
@@ -119,6 +123,8 @@ class _Index:
         return position
 
     def _check_documents(self) -> None:
+        if self.document_indices[:1].any():
+            self._refuse("is damaged: its document bounds do not start at 0")
         for start in range(0, len(self.document_indices), _CHUNK):
             bounds = self.document_indices[start : start + _CHUNK + 1]
             if bounds[0] < 0 or bounds[-1] > len(self.sequence_lengths) or (bounds[1:] < bounds[:-1]).any():
@@ -147,7 +153,9 @@ class IndexedDataset(torch.utils.data.Dataset[Any]):
                 f"{self._bin_path} {fault}: it has {size} bytes, and {self.index.path} describes "
                 f"{self.index.bin_size}; {_REMAKE}"
             )
-        self._tokens = _map_bytes(self._bin_path).view(self.index.dtype) if mmap else None
+        if mmap:
+            raw, self._check_size = _map_bytes(self._bin_path)
+            self._tokens = raw.view(self.index.dtype)
 
     def __getstate__(self) -> tuple[str, bool, bool]:
         return self.path_prefix, self.multimodal, self.mmap
@@ -172,21 +180,35 @@ class IndexedDataset(torch.utils.data.Dataset[Any]):
         return tokens if (modes := self.sequence_modes) is None else (tokens, modes[idx])
 
     def _read(self, idx: int | np.integer, offset: int = 0, length: int | None = None) -> np.ndarray:
-        rest = int(self.index.sequence_lengths[idx]) - offset
+        rest = int(self.sequence_lengths[idx]) - offset
         length = rest if length is None else int(length)
         if offset < 0 or not 0 <= length <= rest:
             raise IndexError(f"sequence {idx} has {rest + offset} tokens, so not {length} from offset {offset}")
         first = int(self.index.sequence_pointers[idx]) // self.index.dtype_size + offset
-        if self._tokens is None:
-            return np.fromfile(self._bin_path, self.index.dtype, length, offset=first * self.index.dtype_size)
+        if not self.mmap:
+            return self._read_unmapped(first, length)
+        self._check_size()
         return self._tokens[first : first + length]
+
+    def _read_unmapped(self, first: int, length: int) -> np.ndarray:
+        try:
+            with open(self._bin_path, "rb") as file:
+                file.seek(first * self.index.dtype_size)
+                tokens, size = np.fromfile(file, self.index.dtype, length), os.fstat(file.fileno()).st_size
+        except OSError as error:
+            raise changed_under_run(self._bin_path, f"became unreadable ({error.strerror})") from None
+        if size != self.index.bin_size:
+            raise changed_under_run(self._bin_path, f"went from {self.index.bin_size} to {size} bytes")
+        return tokens
 
     @property
     def sequence_lengths(self) -> np.ndarray:
+        self.index.check_size()
         return self.index.sequence_lengths
 
     @property
     def document_indices(self) -> np.ndarray:
+        self.index.check_size()
         return self.index.document_indices
 
     @property

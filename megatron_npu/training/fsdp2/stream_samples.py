@@ -8,6 +8,7 @@ from torch import Tensor
 
 from megatron_npu.core.datasets.blended_megatron_dataset_builder import BlendedMegatronDatasetBuilder
 from megatron_npu.core.datasets.gpt_dataset import GPTDataset, GPTDatasetConfig
+from megatron_npu.core.datasets.helpers import require_memory
 from megatron_npu.core.datasets.index_cache import build_in_turns
 from megatron_npu.core.datasets.position import ResumedDataset
 from megatron_npu.errors import DataError
@@ -33,6 +34,7 @@ class InOrderDataset(GPTDataset):
 
     @functools.cached_property
     def shuffle_index(self) -> np.ndarray:
+        require_memory(self.num_samples or 1, 8 * (self.num_samples or 1))
         return np.tile(np.arange(len(self._starts)), -(-(self.num_samples or 1) // max(len(self._starts), 1)))
 
     def fingerprint(self) -> str:

@@ -1,0 +1,32 @@
+"""Notices that a mapped file has changed. Reading past its new end would give zeros, or kill the process."""
+
+import mmap
+import os
+
+import numpy as np
+
+from megatron_npu.errors import DataError
+
+
+def changed_under_run(path: str | os.PathLike[str], how: str) -> DataError:
+    return DataError(
+        f"{path} {how} while it was in use; restore it and start again. To replace a file that a run reads, "
+        "write the new one beside it and rename that"
+    )
+
+
+class MappedFile:
+    """Watches the file behind a np.memmap: the very one that was opened, even if another now has its name."""
+
+    def __init__(self, array: np.memmap, path: str | os.PathLike[str]) -> None:
+        assert isinstance(array.base, mmap.mmap)
+        self._mapping, self._path, self._size = array.base, path, array.base.size()
+
+    def check(self) -> None:
+        try:
+            size = self._mapping.size()
+        except OSError as error:
+            raise changed_under_run(self._path, f"became unreadable ({error.strerror})") from None
+        if size != self._size:
+            how = "shrank" if size < self._size else "grew"
+            raise changed_under_run(self._path, f"{how} from {self._size} to {size} bytes")
