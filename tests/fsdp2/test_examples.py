@@ -44,6 +44,13 @@ def test_records_without_a_template():
     assert shown({"text": ""}) == ["<s> <end>"]
 
 
+def test_keys_match_in_any_case_and_exact_ones_win():
+    assert shown({"Instruction": "w1", "INPUT": "w2 ", "Output": "w3"}, None) == ["<s> w1 w2 W3 <END>"]
+    assert shown({"Messages": [{key.title(): text for key, text in turn.items()} for turn in CHAT]}) == [WHOLE_CHAT]
+    assert shown({"Body": "w1 <end> <end>"}, text="body") == ["<s> W1 <END>"]
+    assert shown({"text": "w1", "Text": "w2", "Prompt": "w3", "Response": "w4"}) == ["<s> W1 <END>"]
+
+
 def test_a_template_that_rewrites_earlier_answers_gives_an_example_for_each():
     assert shown({"messages": CHAT[1:]}, FORGETFUL) == [
         "<s> <user> w2 <end> <assistant> W9 W3 <END>",

@@ -48,7 +48,9 @@ def test_a_blend_of_raw_data_trains_as_its_pairs_do_and_is_tokenized_once(tmp_pa
 def test_what_training_leaves_beside_a_file_is_no_part_of_its_folder(tmp_path):
     flags = f"{BASE} --train-iters 1 --split 1 --data-path"
     expected = figures(pretrain_on(1, f"{flags} {write_raw(tmp_path / 'in' / 'a.jsonl')}"))
-    assert figures(pretrain_on(1, f"{flags} {tmp_path / 'in'}")) == expected
+    (tmp_path / "in" / "README.txt").write_text("9 9 9")
+    for source in ("in", "in/*", "in/*"):  # the second time, the pattern matches its own tokens too
+        assert figures(pretrain_on(1, f"{flags} {tmp_path / source}")) == expected
 
 
 def test_a_bad_record_stops_every_rank_and_leaves_nothing(tmp_path):

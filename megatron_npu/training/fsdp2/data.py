@@ -1,6 +1,7 @@
 """Finds out what kind of data the keys name, and deals its samples out in micro-batches."""
 
 import dataclasses
+import itertools
 import os
 from collections.abc import Sequence
 from pathlib import Path
@@ -71,7 +72,9 @@ def find_source(settings: Settings) -> Source:
     paths, weights = get_blend_from_list(words) or ([], None)
     prefixes = [path[:-4] if path.endswith((".bin", ".idx")) else path for path in paths]
     is_indexed = [any(os.path.exists(f"{prefix}.{end}") for end in ("bin", "idx")) for prefix in prefixes]
-    files = find_files([path for path, found in zip(paths, is_indexed, strict=True) if not found])
+    keys = [columns.get("text", "text")] if is_pretraining else [*columns.values(), *itertools.chain(*COLUMNS.values())]
+    raw = [path for path, found in zip(paths, is_indexed, strict=True) if not found]
+    files = find_files(raw, keys, may_repeat=True)
     if files and (weights or any(is_indexed)):
         raise ConfigError(
             f"data.dataset blends {files[0]} by weight or with .bin/.idx files; run `megatron-npu preprocess` on it"
@@ -159,6 +162,7 @@ def build_samples(
         json_keys=[source.columns.get("text", "text")],
         append_eod=True,
         workers=settings.data.preprocessing_num_workers or 1,
+        may_repeat=True,
     )
     return _stream_samples(settings, (indexed_prefixes([config], tokenizer), None), vocabulary)
 

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from megatron_npu.errors import DataError
+from megatron_npu.training.preprocessing.columns import find_name, is_misencoded
 
 # Each part of a record, and the keys that it is looked for under unless `columns` names another.
 COLUMNS = {
@@ -19,6 +20,7 @@ COLUMNS = {
     "history": ("history",),
     "tools": ("tools",),
 }
+_KINDS = ({"messages"}, {"prompt", "response"}, {"text"})
 _ROLES = {"human": "user", "gpt": "assistant"} | {role: role for role in ("system", "user", "assistant", "tool")}
 
 Message = dict[str, Any]
@@ -60,6 +62,8 @@ class Encoder:
                 yield self._plain(turns[0]["content"], turns[1]["content"])
         elif "text" in parts:
             yield self._plain("", _text(parts["text"], "the text"))
+        elif is_misencoded("".join(record)):
+            raise DataError("the record's keys are not valid UTF-8; save the file as UTF-8")
         else:
             wanted = "text" if self.text_only else "text, messages, or prompt and response"
             raise DataError(
@@ -68,19 +72,25 @@ class Encoder:
             )
 
     def _parts(self, record: Mapping[str, Any]) -> dict[str, Any]:
+        names = ["text"] if self.text_only or set(self.columns) == {"text"} else COLUMNS
+        keys = {part: (self.columns[part],) if part in self.columns else COLUMNS[part] for part in names}
+        filled = [name for name, value in record.items() if value is not None]
+        exact = {part for part in keys if any(key in filled for key in keys[part])}
+        # Where exact names make a whole record, a name in another case cannot make it one of another kind.
+        is_whole = any(exact >= kind for kind in _KINDS)
         parts = {}
-        for part in ["text"] if self.text_only or set(self.columns) == {"text"} else COLUMNS:
-            if part in self.columns and self.columns[part] not in record:
+        for part in keys:
+            if part in self.columns and find_name(record, keys[part]) is None:
                 raise DataError(f"the record has no key {self.columns[part]!r}; correct it, or data.dataset's columns")
-            keys = (self.columns[part],) if part in self.columns else COLUMNS[part]
-            if found := [record[key] for key in keys if record.get(key) is not None]:
-                parts[part] = found[0]
+            is_wanted = part in exact or part in self.columns or not (is_whole and any(part in kind for kind in _KINDS))
+            if is_wanted and (name := find_name(filled, keys[part])):
+                parts[part] = record[name]
         return parts
 
     def _plain(self, prompt: str, response: str) -> Example:
         example, end = self._encode(prompt + response, [(len(prompt), len(prompt + response))], True), self._end
         ids, is_target = example.ids, example.is_target
-        if len(ids) and ids[-1] == end:
+        while len(ids) and ids[-1] == end:
             ids, is_target = ids[:-1], is_target[:-1]
         return Example(np.append(ids, np.int32(end)), np.append(is_target, bool(response and len(ids))))
 
@@ -138,10 +148,8 @@ def _shared_length(first: str, second: str) -> int:
 def _text(value: Any, what: str) -> str:
     if not isinstance(value, str):
         raise DataError(f"{what} is {value!r:.40}, not text; correct or remove the record")
-    try:
-        value.encode()
-    except UnicodeEncodeError:
-        raise DataError(f"{what} is not valid UTF-8; save the file as UTF-8, or remove the record") from None
+    if is_misencoded(value):
+        raise DataError(f"{what} is not valid UTF-8; save the file as UTF-8, or remove the record")
     return value
 
 
@@ -171,7 +179,7 @@ def _messages(parts: Mapping[str, Any]) -> list[Message]:
     if not isinstance(given, list) or not all(isinstance(message, dict) for message in given):
         raise DataError(f'the chat is {given!r:.40}; write it as a list of {{"role": ..., "content": ...}}')
     for message in given:
-        role, content = message.get("role", message.get("from")), message.get("content", message.get("value"))
+        role, content = (message.get(find_name(message, keys)) for keys in (("role", "from"), ("content", "value")))
         if str(role).lower() not in _ROLES:
             raise DataError(f"a message has the role {role!r}; use one of {', '.join(_ROLES)}")
         rest = {key: value for key, value in message.items() if value is not None}

@@ -27,7 +27,12 @@ def tokenize_records(
     """The examples of the first `kept(count)` records, cut to length. The ranks share the work, and each gets all."""
 
     def records() -> Iterator[tuple[str, Any]]:
-        return itertools.chain.from_iterable(map(read_values, files))
+        for path, counted in zip(files, counts, strict=True):
+            for record in itertools.islice(read_values(path, warns=False), counted):
+                counted -= 1
+                yield record
+            if counted:
+                raise DataError(f"{path} lost {counted} records while it was read; restore it, and start again")
 
     def encode(place: str, record: Any) -> list[Example]:
         found = encoder.examples(place, record)
@@ -39,7 +44,8 @@ def tokenize_records(
         return found
 
     with fail_together():
-        count = kept(sum(1 for _ in records()))
+        counts = [sum(1 for _ in read_values(path)) for path in files]
+        count = kept(sum(counts))
     if len(set(ranks.gather_on_all(count))) > 1:
         raise DataError("the ranks find different numbers of records in data.dataset; give every node the same files")
     examples, stream, too_long = list[Example](), records(), 0

@@ -17,8 +17,10 @@ from megatron_npu.core.datasets.indexed_dataset import IndexedDatasetBuilder, ge
 from megatron_npu.core.datasets.megatron_tokenizer import MegatronTokenizer
 from megatron_npu.errors import DataError, raise_config_problems
 from megatron_npu.options import REQUIRED, option, value_problems
+from megatron_npu.paths import as_file_name
 from megatron_npu.training.preprocessing.encoding import Encoder, encode_batches
-from megatron_npu.training.preprocessing.records import Record, find_files, read_records
+from megatron_npu.training.preprocessing.files import find_files
+from megatron_npu.training.preprocessing.records import Record, read_records
 
 _BATCH_CHARACTERS = 2**18
 _BATCH_RECORDS = 1024
@@ -37,6 +39,8 @@ class PreprocessConfig:
     handler_name: Literal["GeneralPretrainHandler"] = option(
         "GeneralPretrainHandler", "How a record becomes a document; this one tokenizes its text as it is."
     )
+    may_repeat: bool = False
+    """Whether a name that `input` has twice is read twice, as in a blend."""
 
     def __post_init__(self) -> None:
         if isinstance(self.input, str | os.PathLike):
@@ -46,10 +50,15 @@ class PreprocessConfig:
         problems = list(value_problems(self))
         if not os.path.basename(self.output_prefix):
             problems.append(f"--output-prefix {self.output_prefix!r} has no file name; use {self.output_prefix}corpus")
+        if len(set(map(self.prefix_of, self.json_keys))) < len(self.json_keys):
+            problems.append(f"two of --json-keys {self.json_keys} would share a file's name; give them one at a time")
         raise_config_problems(problems)
 
+    def files(self) -> list[Path]:
+        return find_files(self.input, self.json_keys, self.may_repeat)
+
     def prefix_of(self, key: str) -> str:
-        return f"{self.output_prefix}_{key}_document"
+        return f"{self.output_prefix}_{as_file_name(key)}_document"
 
 
 @dataclass
@@ -90,7 +99,7 @@ def preprocess(
     config: PreprocessConfig, tokenizer: MegatronTokenizer, stop: threading.Event | None = None
 ) -> list[Corpus]:
     """Write one pair of files for each key. Another thread may set `stop` to abandon them."""
-    files, encoder = find_files(config.input), Encoder(tokenizer, config.append_eod)
+    files, encoder = config.files(), Encoder(tokenizer, config.append_eod)
     corpora = [Corpus(config.prefix_of(key)) for key in config.json_keys]
     with publishing(corpora) as drafts:
         _write_drafts(files, config, encoder, corpora, drafts, stop or threading.Event())

@@ -31,7 +31,8 @@ _EncodedBatch = list[list[_Document]]  # [record][key]
 class Encoder:
     def __init__(self, tokenizer: MegatronTokenizer, append_eod: bool) -> None:
         self._tokenizer, self._vocab_size = tokenizer, tokenizer.vocab_size
-        self._ending = [tokenizer.eod] if append_eod else []
+        self._eod = tokenizer.eod if append_eod else None
+        self._added = list(tokenizer.tokenize(""))  # the start and end tokens that it gives every text
         self.dtype = DType.optimal_dtype(self._vocab_size)
 
     def __call__(self, batch: Sequence[Record]) -> _EncodedBatch:
@@ -44,9 +45,12 @@ class Encoder:
         return encoded
 
     def _encode(self, texts: Sequence[str]) -> _Document:
-        sequences = [ids for text in texts if (ids := self._tokenizer.tokenize(text))]
-        if sequences:
-            sequences[-1] += self._ending
+        sequences = [ids for text in texts if (ids := list(self._tokenizer.tokenize(text))) not in ([], self._added)]
+        if sequences and self._eod is not None:
+            if self._added[-1:] == [self._eod]:
+                sequences = [ids[:-1] if ids[-1] == self._eod and len(ids) > 1 else ids for ids in sequences]
+            if sequences[-1][-1] != self._eod:
+                sequences[-1].append(self._eod)
         for ids in sequences:
             if min(ids) < 0 or max(ids) >= self._vocab_size:
                 raise DataError(

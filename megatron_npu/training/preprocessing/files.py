@@ -3,58 +3,85 @@
 import glob
 import logging
 import os
-import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import NoReturn
 
 from megatron_npu.errors import DataError
+from megatron_npu.training.preprocessing.folders import choose_corpus, is_note
+from megatron_npu.training.preprocessing.formats import FORMATS, READABLE, extension_of
 
 logger = logging.getLogger(__name__)
 
-JSON, TEXT, CSV = (".jsonl", ".json", ".ndjson"), (".txt", ".text"), (".csv", ".tsv")
-PARQUET, ARROW = (".parquet",), (".arrow", ".feather")
-FORMATS = "JSON lines, a JSON array, plain text (.txt) or CSV, in UTF-8, or parquet or arrow; gzipped or not"
-# What Hugging Face's `datasets` and our index cache keep beside the data.
-_BOOKKEEPING = re.compile(r"(dataset_(info|infos|dict)|state)\.json|cache-.*\.arrow|\w{32}-.*-description\.json")
+
+def matches_of(pattern: str) -> list[str]:
+    return sorted(glob.glob(pattern, recursive=True)) if glob.has_magic(pattern) else []
 
 
-def extension_of(path: Path) -> str:
-    return Path(path.name.lower().removesuffix(".gz")).suffix
+def find_files(inputs: Sequence[str], keys: Sequence[str] = ("text",), may_repeat: bool = False) -> list[Path]:
+    """The files named, with each pattern and folder replaced by its corpus files, in order of name.
 
-
-def find_files(inputs: Sequence[str]) -> list[Path]:
-    """The files named, with each pattern and folder replaced by its corpus files, in order of name."""
-    files = []
-    for name in map(os.fspath, inputs):
-        for path in map(Path, [name] if os.path.exists(name) else sorted(glob.glob(name)) or [name]):
-            if os.path.isdir(path):
-                files += _files_under(path)
-            elif os.path.isfile(path):
+    A file counts once, however many ways lead to it; with `may_repeat`, once for each time that one name is given.
+    """
+    names = list(map(os.fspath, inputs))
+    first_names: dict[str, str] = {}
+    files, repeated = [], []
+    for name in names:
+        for path in _files_of(name, keys):
+            is_new = (real := os.path.realpath(path)) not in first_names
+            if is_new or (may_repeat and first_names[real] == name):
                 files.append(path)
+                first_names[real] = name
             else:
-                fault = "is not a regular file" if os.path.exists(path) else "does not exist"
-                raise DataError(f"{path} {fault}; give a file or a folder of {FORMATS}")
+                repeated.append(path)
+    if repeated:
+        logger.warning(f"{len(repeated)} files are named more than once, such as {repeated[0]}; each is read once")
+    if 0 < len(notes := [path for path in files if is_note(path)]) < len(files):
+        logger.warning(f"{notes[0]} is read as data, since it is named; give its folder to leave such notes out")
     return files
 
 
-def _files_under(folder: Path) -> list[Path]:
+def _files_of(name: str, keys: Sequence[str]) -> list[Path]:
+    if os.path.isfile(name):
+        return [Path(name)]
+    if os.path.isdir(name):
+        return choose_corpus(name, _each_once(list(_files_under(name))), keys)
+    if os.path.exists(name) or not (matches := matches_of(name)):
+        fault = "is not a regular file" if os.path.exists(name) else "does not exist"
+        raise DataError(f"{name or repr(name)} {fault}; give a file or a folder of {FORMATS}")
+    is_recursive = "**" in name  # then the files of each folder are among the matches
+    loose = _each_once([Path(match) for match in matches if not os.path.isdir(match)])
+    folders = [match for match in matches if os.path.isdir(match) and not os.path.exists(f"{match}.idx")]  # a cache
+    if is_recursive and loose:
+        folders = []
+    has_loose_data = not folders or any(extension_of(path) in READABLE and not is_note(path) for path in loose)
+    by_match = {str(path): [path] for path in (choose_corpus(name, loose, keys) if has_loose_data else ())}
+    by_match |= {str(Path(folder)): _files_of(folder, keys) for folder in folders}
+    return _each_once([path for match in matches for path in by_match.get(str(Path(match)), ())])
+
+
+def _each_once(paths: Sequence[Path]) -> list[Path]:
+    """Of the paths that lead to one file, one that is no link, or else the first."""
+    chosen: dict[str, Path] = {}
+    for path in paths:
+        real = os.path.realpath(path)
+        if real not in chosen or (chosen[real].is_symlink() and not path.is_symlink()):
+            chosen[real] = path
+    kept = set(chosen.values())
+    return [path for path in dict.fromkeys(paths) if path in kept]
+
+
+def _files_under(folder: str) -> Iterator[Path]:
     def refuse(error: OSError) -> NoReturn:
         raise DataError(f"cannot read {error.filename}: {error.strerror}; check its permissions")
 
-    found = []
+    root = Path(folder).resolve()
+    visited = {root, *root.parents}  # a link may lead back up
     for parent, folders, names in os.walk(folder, onerror=refuse, followlinks=True):
-        folders[:] = [name for name in folders if not name.startswith(".")]
-        found += [Path(parent, name) for name in names if not name.startswith(".")]
-    data = [path for path in found if not _BOOKKEEPING.fullmatch(path.name)]
-    files = [path for path in data if extension_of(path) in JSON + TEXT + PARQUET]
-    # These often describe or repeat the corpus, so they count only where they are most of it.
-    for kinds in (ARROW, CSV):
-        if len(more := [path for path in data if extension_of(path) in kinds]) > len(files):
-            files += more
-    if not files:
-        raise DataError(f"{folder} holds no corpus; put files of {FORMATS} in it")
-    if others := sorted(set(found) - set(files)):
-        names_shown = ", ".join(path.name for path in others[:5])
-        logger.warning(f"leaving out {len(others)} files of other kinds in {folder}, such as {names_shown}")
-    return sorted(files)
+        unvisited = []
+        for name in sorted(name for name in folders if not name.startswith(".")):
+            if (real := Path(parent, name).resolve()) not in visited:
+                visited.add(real)
+                unvisited.append(name)
+        folders[:] = unvisited
+        yield from (Path(parent, name) for name in sorted(names) if not name.startswith("."))

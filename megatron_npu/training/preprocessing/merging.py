@@ -7,14 +7,16 @@ from pathlib import Path
 
 from megatron_npu.core.datasets.indexed_dataset import IndexedDataset, IndexedDatasetBuilder, get_bin_path, get_idx_path
 from megatron_npu.errors import DataError
+from megatron_npu.paths import as_file_name
 from megatron_npu.training.preprocessing.corpus import Corpus, publishing
 
 
 def merge_groups(folders: Sequence[str], keys: Sequence[str], output_prefix: str) -> list[Corpus]:
     """For each key, the pairs whose name holds it become `PREFIX_KEY`, in order of name."""
-    corpora = [Corpus(f"{output_prefix}_{key}") for key in keys]
+    corpora = [Corpus(f"{output_prefix}_{as_file_name(key)}") for key in keys]
     outputs = {os.path.realpath(corpus.prefix) for corpus in corpora}
-    found = [str(path.with_suffix("")) for folder in folders for path in sorted(Path(folder).glob("*.idx"))]
+    indices = (path for folder in folders for path in sorted(Path(folder).glob("*.idx")))
+    found = list({os.path.realpath(path): str(path.with_suffix("")) for path in indices}.values())
     with publishing(corpora) as drafts:
         for key, corpus, draft in zip(keys, corpora, drafts, strict=True):
             parts = [part for part in found if key in Path(part).name and os.path.realpath(part) not in outputs]

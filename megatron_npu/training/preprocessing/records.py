@@ -1,30 +1,26 @@
-"""Streams the records of a raw corpus file: JSON lines and arrays, plain text or a table, gzipped or not."""
+"""Streams the records of a raw corpus file: JSON lines and arrays, plain text or a table, compressed or not."""
 
-import codecs
-import gzip
+import contextlib
 import io
+import itertools
 import json
 import logging
+import os
 import re
-import zlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterator, Sequence
 from pathlib import Path
 from typing import IO, Any, NamedTuple, NoReturn
 
 from megatron_npu.errors import DataError
 from megatron_npu.training.preprocessing import tables
-from megatron_npu.training.preprocessing.files import ARROW, CSV, FORMATS, JSON, PARQUET, TEXT, extension_of
-from megatron_npu.training.preprocessing.files import find_files as find_files
+from megatron_npu.training.preprocessing.columns import find_name, is_misencoded
+from megatron_npu.training.preprocessing.delimited import read_delimited
+from megatron_npu.training.preprocessing.formats import ARROW, CSV, DAMAGE, FORMATS, JSON, PARQUET, TEXT, opened
 
 logger = logging.getLogger(__name__)
 
 MAX_RECORD_CHARACTERS = 64 * 2**20
 _READ_CHARACTERS = 2**16
-# UTF-32's little-endian mark starts with UTF-16's, so it comes first.
-_BYTE_ORDER_MARKS = {
-    "utf-32": (codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE),
-    "utf-16": (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE),
-}
 _SPACE = re.compile("[\\s\ufeff]*")  # Files joined with `cat` have byte order marks in the middle.
 
 Placed = tuple[str, Any]  # "line 3" or "row 3", and what stands there
@@ -52,55 +48,79 @@ def read_records(path: Path, keys: Sequence[str], on_progress: Callable[[int], N
 
 
 def read_values(
-    path: Path, keys: Sequence[str] | None = None, on_progress: Callable[[int], None] | None = None
-) -> Iterator[Placed]:
+    path: Path, keys: Sequence[str] | None = None, on_progress: Callable[[int], None] | None = None, warns: bool = True
+) -> Generator[Placed, None, None]:
     """Each JSON value, line of text or table row, after its file and line. A table must have the columns `keys`."""
     place = None
     try:
-        with path.open("rb") as file:
-            for place, value in _read_values(file, path, keys):
-                if on_progress is not None:
-                    on_progress(file.tell())
-                yield f"{path}, {place}", value
-    except (EOFError, zlib.error, gzip.BadGzipFile, UnicodeError) as error:
+        if path.exists() and not path.is_file():  # opening a pipe would wait for ever
+            raise DataError(f"{path} is not a regular file; remove it, or name the files to read")
+        with contextlib.ExitStack() as stack:
+            file, stream, extension = stack.enter_context(opened(path))
+            size = os.fstat(file.fileno()).st_size
+            try:
+                for place, value in _read_values(stream, extension, path, keys, stack):
+                    if on_progress is not None:
+                        on_progress(size if file.closed else file.tell())
+                    yield f"{path}, {place}", value
+            except (DataError, OSError, UnicodeError, *DAMAGE):
+                _check_size(path, size)
+                raise
+            _check_size(path, size)
+    except UnicodeError as error:
+        raise DataError(
+            f"{path} begins as UTF-16 or UTF-32 text, and after {place or 'the start'} is none ({error}); "
+            "copy the file again, or save it as UTF-8"
+        ) from None
+    except (OSError, *DAMAGE) as error:
+        if isinstance(error, OSError) and error.errno:
+            raise DataError(f"cannot read {path}: {error.strerror}; check the file and its permissions") from None
         raise DataError(
             f"{path} is truncated or damaged after {place or 'the start'} ({error}); copy the file again"
         ) from None
-    except OSError as error:
-        raise DataError(f"cannot read {path}: {error.strerror}; check the file and its permissions") from None
-    if place is None:
+    if place is None and warns:
         logger.warning(f"{path} holds no records")
 
 
-def _read_values(file: Any, path: Path, keys: Sequence[str] | None) -> Iterator[Placed]:
-    if file.peek(2).startswith(b"\x1f\x8b"):
-        file = gzip.GzipFile(fileobj=file)
-    head = file.read(4096)
-    file.seek(0)
-    extension = extension_of(path)
+def _check_size(path: Path, size: int) -> None:
+    if (now := path.stat().st_size) < size:
+        raise DataError(f"{path} shrank from {size} to {now} bytes while it was read; restore it, and start again")
+
+
+def _read_values(
+    stream: Any, extension: str, path: Path, keys: Sequence[str] | None, stack: contextlib.ExitStack
+) -> Iterator[Placed]:
+    with opened(path) as (_, peeked, _):  # not every decompressor can go back
+        head = peeked.read(4096)
     if extension in PARQUET or (head.startswith(b"PAR1") and extension not in TEXT):
-        yield from _placed_rows(tables.read_parquet(file, path, keys), path, "row")
-        return
+        return _placed_rows(tables.read_parquet(stream, path, keys), path, "row")
     if extension in ARROW:
-        yield from _placed_rows(tables.read_arrow(file, path, keys), path, "row")
-        return
-    encoding = next((name for name, marks in _BYTE_ORDER_MARKS.items() if head.startswith(marks)), "utf-8-sig")
+        return _placed_rows(tables.read_arrow(stream, path, keys, head), path, "row")
+    encoding = json.detect_encoding(head)  # by the byte order mark; it ends in the order only where there is none
     start = head.decode(encoding, errors="ignore").lstrip()
     # Prose may start with a bracket too, but not with a bracket and a key.
     is_json = extension in JSON or re.match(r'(\[\s*)?\{\s*"[^"\n]*"\s*:', start)
     if not (is_json or extension in (*TEXT, *CSV, ".md", "")):
         raise DataError(f"{path} is in no format that can be read; convert it to {FORMATS}")
-    if "\0" in start:
-        raise DataError(f"{path} holds NUL bytes, as binary files and UTF-16 do; convert it to {FORMATS}")
-    # Bad bytes become lone surrogates, so that they are found later, in a record whose line is known.
-    with io.TextIOWrapper(file, encoding, errors="surrogateescape") as text:
-        if is_json:
-            yield from _JsonScanner(text, path)
-        elif extension in CSV:
-            rows = tables.read_csv(_bounded_lines(text, path), path, keys, MAX_RECORD_CHARACTERS)
-            yield from _placed_rows(rows, path, "line")
-        else:
-            yield from _read_lines(text, path)
+    if "\0" in start or encoding.endswith(("-le", "-be")):
+        raise DataError(f"{path} is binary, or UTF-16 or UTF-32 without a byte order mark; convert it to {FORMATS}")
+
+    def text_of(stream: Any) -> IO[str]:
+        # Bad bytes become lone surrogates, so that they are found later, in a record whose line is known.
+        return stack.enter_context(io.TextIOWrapper(stream, encoding, errors="surrogateescape"))
+
+    if is_json:
+        return iter(_JsonScanner(text_of(stream), path))
+    if extension not in CSV:
+        return _read_lines(text_of(stream), path)
+    streams = itertools.chain([stream], (stack.enter_context(opened(path))[1] for _ in itertools.count()))
+
+    def open_lines() -> Iterator[str]:
+        return _bounded_lines(text_of(next(streams)), path)
+
+    return _placed_rows(
+        read_delimited(open_lines, path, extension == ".tsv", keys, MAX_RECORD_CHARACTERS), path, "line"
+    )
 
 
 def _too_long(path: Path, number: int, unit: str = "line") -> DataError:
@@ -116,7 +136,7 @@ def _bounded_lines(text: IO[str], path: Path) -> Iterator[str]:
 
 def _read_lines(text: IO[str], path: Path) -> Iterator[Placed]:
     for number, line in enumerate(_bounded_lines(text, path), 1):
-        if line.strip():
+        if (line := line.removeprefix("\ufeff")).strip():
             yield f"line {number}", line.removesuffix("\n")
 
 
@@ -166,6 +186,8 @@ class _JsonScanner:
                         raise _too_long(self._path, self._line) from None
                     if self._read_more():
                         continue
+                if is_misencoded(self._buffer[self._position : error.pos + 2]):
+                    self._refuse("the record is not valid UTF-8", "save the file as UTF-8")
                 self._refuse(f"not valid JSON ({error.msg.removesuffix(' at')})")
             except (RecursionError, ValueError) as error:
                 self._refuse(f"not readable as JSON ({error})")
@@ -198,6 +220,19 @@ class _JsonScanner:
         raise DataError(f"{self._path}, line {self._line}: {problem}; {fix}") from None
 
 
+def _other_spelling(place: str, value: dict[str, Any], key: str) -> str:
+    try:
+        if name := find_name(value, [key]):
+            return name
+    except DataError as error:
+        raise DataError(f"{place}: {error}") from None
+    if is_misencoded("".join(value)):
+        raise DataError(f"{place}: the record has no key {key!r}, and is not valid UTF-8; save the file as UTF-8")
+    raise DataError(
+        f"{place}: the record has no key {key!r}, only {list(value)!r:.200}; correct it, or set --json-keys"
+    )
+
+
 def _make_record(place: str, value: Any, keys: Sequence[str]) -> Record:
     if isinstance(value, str):
         if len(keys) > 1:
@@ -207,10 +242,7 @@ def _make_record(place: str, value: Any, keys: Sequence[str]) -> Record:
         raise DataError(f'{place}: the record is {value!r:.40}; write it as an object, like {{"{keys[0]}": "..."}}')
     texts = []
     for key in keys:
-        if key not in value:
-            raise DataError(
-                f"{place}: the record has no key {key!r}, only {list(value)!r:.200}; correct it, or set --json-keys"
-            )
+        key = key if key in value else _other_spelling(place, value, key)
         sequences = value[key] if isinstance(value[key], list) else [value[key]]
         if not all(isinstance(sequence, str) for sequence in sequences):
             raise DataError(f"{place}: {key!r} is {value[key]!r:.40}, not text; correct or remove the record")
