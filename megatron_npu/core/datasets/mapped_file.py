@@ -2,6 +2,7 @@
 
 import mmap
 import os
+from typing import cast
 
 import numpy as np
 
@@ -19,8 +20,8 @@ class MappedFile:
     """Watches the file behind a np.memmap: the very one that was opened, even if another now has its name."""
 
     def __init__(self, array: np.memmap, path: str | os.PathLike[str]) -> None:
-        assert isinstance(array.base, mmap.mmap)
-        self._mapping, self._path, self._size = array.base, path, array.base.size()
+        self._mapping, self._path = cast(mmap.mmap, array.base), path
+        self._size = self._mapping.size()
 
     def check(self) -> None:
         try:
