@@ -3,18 +3,17 @@
 import contextlib
 from collections.abc import Iterator
 
-import torch
 import torch.distributed as dist
 
-from megatron_npu.core import device
-from megatron_npu.errors import UserError
+from megatron_npu.core import collectives
+from megatron_npu.errors import CommunicationError, UserError
 
 
 @contextlib.contextmanager
-def fail_together() -> Iterator[None]:
+def fail_together(action: str = "finish a step of their own") -> Iterator[None]:
     """A barrier over all ranks that raises, everywhere, the UserError of the lowest rank that had one.
 
-    The body must not hold a collective that a failing rank would skip.
+    The body must not hold a collective that a failing rank would skip. `action` is for the message about a lost peer.
     """
     if not dist.is_initialized() or dist.get_world_size() == 1:
         yield
@@ -22,13 +21,14 @@ def fail_together() -> Iterator[None]:
     failure: list[UserError | None] = [None]
     try:
         yield
+    except CommunicationError:  # asking the others would mean waiting for the lost one again
+        raise
     except UserError as error:
         failure = [error]
-    place = torch.device("cpu") if dist.get_backend() == "gloo" else device.current_device()
-    nobody = dist.get_world_size()
-    first = torch.tensor([nobody if failure[0] is None else dist.get_rank()], dtype=torch.int32, device=place)
-    dist.all_reduce(first, dist.ReduceOp.MIN)
-    if (source := int(first)) != nobody:
-        dist.broadcast_object_list(failure, source, device=place)
+    nobody, what = dist.get_world_size(), f"the other ranks to {action}"
+    source = collectives.reduce_number(nobody if failure[0] is None else dist.get_rank(), dist.ReduceOp.MIN, what)
+    if source != nobody:
+        with collectives.naming_lost_peers(what):
+            dist.broadcast_object_list(failure, source, device=collectives.carrying_device())
     if failure[0] is not None:
         raise failure[0]

@@ -3,8 +3,10 @@
 They keep to what HCCL has on every device, so that a run on a CPU finds what would fail on an NPU.
 """
 
+import contextlib
 import dataclasses
-from collections.abc import Callable, Sequence
+import re
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -12,7 +14,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from megatron_npu.core import device, watchdog
-from megatron_npu.errors import CommunicationError, ConfigError
+from megatron_npu.errors import CommunicationError, ConfigError, UserError
 
 # torch 2.13 renamed these two, and warns about the old names.
 _all_gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
@@ -20,6 +22,7 @@ _reduce_scatter = getattr(dist, "reduce_scatter_single", None) or dist.reduce_sc
 
 _REDUCIBLE = (torch.float32, torch.bfloat16, torch.float16, torch.int64, torch.int32, torch.int16, torch.int8)
 _REDUCTIONS = (dist.ReduceOp.SUM, dist.ReduceOp.MAX, dist.ReduceOp.MIN)
+_GLOO_FAILURE = re.compile(r"gloo/transport/|Connection (closed|reset) by peer|Application timeout caused pair closure")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -87,6 +90,17 @@ def _lost(description: str, error: RuntimeError) -> CommunicationError:
     )
 
 
+@contextlib.contextmanager
+def naming_lost_peers(description: str) -> Iterator[None]:
+    """Around transfers that torch starts itself: a dead peer or a timeout becomes a CommunicationError."""
+    try:
+        yield
+    except RuntimeError as error:
+        if isinstance(error, UserError) or not (isinstance(error, dist.DistError) or _GLOO_FAILURE.search(str(error))):
+            raise
+        raise _lost(description, error) from error
+
+
 def _check_reduction(what: str, tensor: Tensor, op: Any, any_dtype: bool) -> None:
     multiplies = op == dist.ReduceOp.PRODUCT and tensor.dtype not in (torch.bfloat16, torch.int16)
     if not (multiplies or any(op == known for known in _REDUCTIONS)):
@@ -151,6 +165,23 @@ def all_reduce(
         return Pending(tensor)
     _check_reduction(what, tensor, op, any_dtype)
     return _start(what, group, dist.all_reduce, tensor, op=op)
+
+
+def carrying_device() -> torch.device:
+    """Where a small tensor must be for the job's group to carry it."""
+    return torch.device("cpu") if "cpu" in dist.get_backend_config() else device.current_device()
+
+
+def reduce_number(number: int, op: Any = dist.ReduceOp.SUM, what: str = "an all-reduce") -> int:
+    """Over all ranks of the job. The host waits for it, so this is also a barrier that says what it waits for."""
+    if not dist.is_initialized() or dist.get_world_size() == 1:
+        return number
+    own = torch.tensor([number], dtype=torch.int32, device=carrying_device())
+    return int(all_reduce(own, world(), op, what).wait())
+
+
+def barrier(what: str) -> None:
+    reduce_number(0, what=what)
 
 
 def broadcast(tensor: Tensor, group: Group, what: str = "a broadcast") -> Pending:

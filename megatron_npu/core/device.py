@@ -33,6 +33,9 @@ _PEAK_TFLOPS = {
     r"\bH20\b": 148.0,
     r"\bB200\b": 2250.0,
 }
+# What torch_npu 2.7 names in the pickle of a tensor that was on an NPU: its builder, and the enum of its layout there.
+PICKLED_NPU_TENSOR = "torch_npu.utils.storage._rebuild_npu_tensor"
+PICKLED_NPU_FORMAT = "torch_npu.npu._format.Format"
 _NPU_PROFILE_LEVELS = {"level_none": "Level_none", "level0": "Level0", "level1": "Level1", "level2": "Level2"}
 
 
@@ -85,6 +88,15 @@ def _runtime() -> Any:
 def distributed_backend() -> str:
     """The device's own, whatever a script asks for: `nccl` means HCCL on an NPU."""
     return _BACKENDS[device_type()]
+
+
+def hccl_options(megabytes: int | None) -> Any:
+    """The `pg_options` of one group with a buffer of that size, or None for HCCL's own."""
+    if megabytes is None:
+        return None
+    options = importlib.import_module("torch_npu")._C._distributed_c10d.ProcessGroupHCCL.Options()
+    options.hccl_config = {"hccl_buffer_size": megabytes}
+    return options
 
 
 def device_count() -> int:

@@ -6,19 +6,16 @@ from collections.abc import Sequence
 from datetime import timedelta
 from typing import Any
 
-import torch
 import torch.distributed as dist
 
-from megatron_npu.core import collectives, device
+from megatron_npu.core import collectives, communicators, device, hccl
 from megatron_npu.core.collectives import Group
+from megatron_npu.core.communicators import Communicator
+from megatron_npu.core.groups import GroupOptions as GroupOptions
+from megatron_npu.core.groups import communicators_of, is_link, link_name
 from megatron_npu.core.topology import DEFAULT_ORDER, Topology
 from megatron_npu.core.topology import RankGenerator as RankGenerator
 from megatron_npu.errors import ConfigError
-
-_AXES = (
-    *("tp", "cp", "dp", "pp", "dp-cp", "tp-cp", "tp-pp", "tp-dp", "tp-dp-cp"),
-    *("etp", "ep", "edp", "etp-ep", "etp-ep-pp"),
-)
 
 
 @dataclasses.dataclass
@@ -30,8 +27,6 @@ class _State:
 
 
 _state = _State()
-# Process groups outlive a layout: models built under it keep working, and initialising again opens no new sockets.
-_handles: weakref.WeakKeyDictionary[dist.ProcessGroup, dict[tuple, dist.ProcessGroup]] = weakref.WeakKeyDictionary()
 # Links that a failed pipeline step has left with messages in flight.
 closed_links: weakref.WeakSet[dist.ProcessGroup] = weakref.WeakSet()
 
@@ -49,44 +44,21 @@ def create_group(
     return dist.new_group(ranks, timeout, backend, pg_options, use_local_synchronization, group_desc)
 
 
-def _create_groups(name: str, members: list[list[int]], timeout: timedelta) -> Group:
-    """Create all the groups of one kind, as torch requires of every rank, and return this rank's."""
-    assert dist.group.WORLD is not None
-    handles, rank = _handles.setdefault(dist.group.WORLD, {}), dist.get_rank()
-    own = Group(name, (rank,))
-    for ranks in map(tuple, members):
-        # Each kind has its own communicator, so that one kind's traffic never queues behind another's.
-        key = (name if len(ranks) > 1 else "", ranks, timeout)
-        if key not in handles:
-            handles[key] = dist.new_group(ranks, timeout=timeout, group_desc=name)
-        if rank in ranks:
-            own = Group(name, ranks, ranks.index(rank), handles[key], timeout.total_seconds())
-    return own
-
-
-def _link_name(direction: str, index: int) -> str:
-    return f"link-{index}-{direction}"
-
-
-def _link_members(pipelines: list[list[int]]) -> dict[str, list[list[int]]]:
-    """Neighbours on the ring get a communicator for each direction, which so has one sender and one receiver."""
-    size = len(pipelines[0])
-    return {
-        _link_name(direction, index): [sorted((ranks[index], ranks[(index + 1) % size])) for ranks in pipelines]
-        for index in range(size)
-        for direction in ("forward", "backward")
-    }
+def _own_group(name: str, communicator: Communicator, timeout: timedelta) -> Group:
+    rank = dist.get_rank()
+    if (handle := communicators.own_group(communicator, timeout)) is None:
+        return Group(name, (rank,))
+    ranks = next(ranks for ranks in communicator.members if rank in ranks)
+    return Group(name, ranks, ranks.index(rank), handle, timeout.total_seconds())
 
 
 def _forget_closed_links() -> None:
     """All ranks create each group together, so one rank's closed link makes all of them forget theirs."""
-    assert dist.group.WORLD is not None
-    handles = _handles.get(dist.group.WORLD, {})
-    if not (links := [key for key in handles if key[0].startswith("link-")]):
+    handles = communicators.opened()
+    if not (links := [key for key in handles if is_link(key[0])]):
         return
-    closed = sum(link in closed_links for key in links if isinstance(link := handles[key], dist.ProcessGroup))
-    count = torch.tensor([closed], device="cpu" if dist.get_backend() in ("gloo", "fake") else device.current_device())
-    if collectives.all_reduce(count, collectives.world(), what="the count of closed links").wait().item():
+    closed = sum(link in closed_links for key in links if (link := handles[key]) is not None)
+    if collectives.reduce_number(closed, what="the count of closed links"):
         for key in links:
             del handles[key]
 
@@ -111,8 +83,13 @@ def initialize_model_parallel(
     get_embedding_ranks: None = None,
     get_position_embedding_ranks: None = None,
     create_gloo_process_groups: bool = True,
+    *,
+    group_options: GroupOptions | None = None,
 ) -> None:
-    """Create the process groups of a layout. Nothing here needs gloo side groups, so none are made."""
+    """Create the process groups of a layout. Nothing here needs gloo side groups, so none are made.
+
+    Groups of equal ranks are one process group, unless their transfers run side by side.
+    """
     global _state
     unsupported = {
         "pipeline_model_parallel_split_rank": pipeline_model_parallel_split_rank is not None,
@@ -141,13 +118,13 @@ def initialize_model_parallel(
         expert_tp=expert_tensor_parallel_size,
         order=order,
     )
-    members = {axes: topology.groups(axes) for axes in _AXES}
-    members["embedding"] = [sorted({pipeline[0], pipeline[-1]}) for pipeline in members["pp"]]
+    options, timeout = group_options or GroupOptions(), timedelta(minutes=distributed_timeout_minutes)
+    chosen = communicators_of(topology, options)
+    if communicators.uses_hccl() and (megabytes := hccl.buffer_sizes(options.hccl_group_buffer).get(hccl.LINKS)):
+        hccl.set_link_buffer(megabytes)
     if topology.pp > 1:
         _forget_closed_links()
-        members |= _link_members(members["pp"])
-    timeout = timedelta(minutes=distributed_timeout_minutes)
-    groups = {name: _create_groups(name, ranks, timeout) for name, ranks in members.items()}
+    groups = {name: _own_group(name, communicator, timeout) for name, communicator in chosen.items()}
     virtual_size = virtual_pipeline_model_parallel_size
     _state = _State(topology, groups, virtual_size, None if virtual_size is None else 0)
 
@@ -175,7 +152,7 @@ def get_group(axes: str) -> Group:
 
 def get_pipeline_link(direction: str, index: int) -> Group:
     """What carries "forward" or "backward" messages between pipeline ranks `index` and `index + 1`, on a ring."""
-    return get_group(_link_name(direction, index % get_group("pp").size))
+    return get_group(link_name(direction, index % get_group("pp").size))
 
 
 def _handle(axes: str, required: bool = True) -> dist.ProcessGroup | None:

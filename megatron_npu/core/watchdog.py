@@ -13,6 +13,7 @@ import sys
 import threading
 import time
 from collections.abc import Callable, Iterator
+from typing import NoReturn
 
 import torch
 import torch.distributed as dist
@@ -40,7 +41,17 @@ _blocked_on: str | None = None
 
 
 def this_rank() -> str:
-    return f"rank {dist.get_rank() if dist.is_initialized() else 0} on {socket.gethostname()}"
+    return f"rank {dist.get_rank() if dist.is_initialized() else os.environ.get('RANK', 0)} on {socket.gethostname()}"
+
+
+def end_process(message: str | None = None) -> NoReturn:
+    """From another thread, while the main one is inside a call where no exception reaches it."""
+    try:
+        if message:
+            print_error(message)
+        sys.stdout.flush()
+    finally:
+        os._exit(1)
 
 
 @contextlib.contextmanager
@@ -130,5 +141,4 @@ def _inspect(unfinished: list[Watch]) -> None:
             for other in unfinished:
                 other.is_reported = True
         elif age > timeout:
-            sys.stdout.flush()
-            os._exit(1)  # the main thread is inside the driver, where no exception reaches it
+            end_process()

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from megatron_npu import limits
+from megatron_npu.core import hccl
 from megatron_npu.core.distributed import DistributedDataParallelConfig
 from megatron_npu.core.features import FeatureConfig
 from megatron_npu.core.optimizer import OptimizerConfig
@@ -163,6 +164,7 @@ def validate_args(args: argparse.Namespace, world_size: int) -> None:
     for check in (
         _check_virtual_stages,
         _check_layout,
+        _check_group_buffers,
         check_model,
         _check_schedule,
         check_optimizer_flags,
@@ -256,6 +258,11 @@ def _check_virtual_stages(args: argparse.Namespace) -> None:
         chunks = args.num_layers // per_round
     if chunks and chunks > 1:
         args.virtual_pipeline_model_parallel_size = chunks
+
+
+def _check_group_buffers(args: argparse.Namespace) -> None:
+    if absent := hccl.absent_groups(args.hccl_group_buffer):
+        args.notices.append(f"--hccl-group-buffer has no effect on {', '.join(absent)}: no such group is made here")
 
 
 def _check_checkpoints(args: argparse.Namespace) -> None:

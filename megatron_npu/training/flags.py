@@ -20,6 +20,7 @@ class RunFlags:
         None, "Each means the device's own: hccl on an NPU, nccl on a GPU, gloo on a CPU."
     )
     distributed_timeout_minutes: float = option(10, "How long a rank waits for the others.", above=0)
+    hccl_group_buffer: str | None = option(None, 'On an NPU, the MB of some groups\' buffers, as in "dp:100;exp:400".')
     local_rank: int | None = option(None, "Set by torch.distributed.launch.", flags=["--local-rank", "--local_rank"])
     manual_gc: bool = option(False, "Turn off automatic garbage collection, so that no rank pauses alone.")
     manual_gc_interval: int = option(0, "Steps between its collections on all ranks; 0 is none.", least=0)

@@ -39,7 +39,7 @@ IGNORED: dict[str, str] = {
         --ddp-average-in-collective --ddp-pad-buckets-for-high-nccl-busbw --defer-embedding-wgrad-compute
         --wgrad-deferral-limit=""",
     "Process groups keep the backend's own settings": """
-        --hccl-op-mode= --hccl-group-buffer= --nccl-communicator-config-path= --disable-gloo-process-groups""",
+        --hccl-op-mode= --nccl-communicator-config-path= --disable-gloo-process-groups""",
     "Cached device memory is kept, and no garbage is collected around an evaluation": """
         --empty-unused-memory-level= --no-manual-gc-eval""",
     "A checkpoint's format is detected, and all replicas share its writing": """

@@ -11,8 +11,9 @@ import numpy as np
 import torch
 import torch.distributed as dist
 
-from megatron_npu.core import device, parallel_state
+from megatron_npu.core import device, hccl, parallel_state
 from megatron_npu.core.agreement import fail_together
+from megatron_npu.core.groups import GroupOptions
 from megatron_npu.core.job import join_job
 from megatron_npu.core.rng import model_parallel_cuda_manual_seed
 from megatron_npu.training.arguments import ExtraArgsProvider, parse_args, validate_args
@@ -38,10 +39,12 @@ def initialize_megatron(
 ) -> argparse.Namespace:
     args = parse_args(extra_args_provider, args_defaults, argv)
     validate_args(args, _world_size())
-    initialize_distributed(args.distributed_timeout_minutes, args.local_rank)
+    join_job(timedelta(minutes=args.distributed_timeout_minutes), args.local_rank, world_buffer(args))
     args.rank = dist.get_rank()
     if args.distributed_backend == "gloo" and (backend := device.distributed_backend()) != "gloo":
         args.notices.append(f"--distributed-backend gloo runs as {backend}; MEGATRON_NPU_DEVICE=cpu trains on the CPU")
+    if args.hccl_group_buffer and device.distributed_backend() != "hccl":
+        args.notices.append("--hccl-group-buffer has no effect without an NPU")
     initialize_groups(args)
     with fail_together():
         tokenizer = build_tokenizer(args)
@@ -49,6 +52,19 @@ def initialize_megatron(
     set_global_variables(args, tokenizer)
     set_seeds(args.seed)
     return args
+
+
+def world_buffer(args: argparse.Namespace) -> int:
+    """In MB. The group of all ranks carries only norms, counts and flags."""
+    return hccl.buffer_sizes(args.hccl_group_buffer).get(hccl.WORLD) or hccl.small_buffer()
+
+
+def group_options(args: argparse.Namespace) -> GroupOptions:
+    return GroupOptions(
+        args.hccl_group_buffer,
+        overlaps_data_parallel=args.overlap_grad_reduce or args.overlap_param_gather,
+        expert_tp_ep_carries_tokens=args.moe_token_dispatcher_type == "allgather" or args.moe_tp_extend_ep,
+    )
 
 
 def initialize_groups(args: argparse.Namespace) -> None:
@@ -61,6 +77,7 @@ def initialize_groups(args: argparse.Namespace) -> None:
         expert_model_parallel_size=args.expert_model_parallel_size,
         expert_tensor_parallel_size=args.expert_tensor_parallel_size,
         distributed_timeout_minutes=args.distributed_timeout_minutes,
+        group_options=group_options(args),
     )
 
 

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch.distributed as dist
 
+from megatron_npu.core import collectives
 from megatron_npu.core.enums import ModelType
 from megatron_npu.errors import ConfigError, DivergenceError
 from megatron_npu.training.arguments import ExtraArgsProvider
@@ -41,7 +42,7 @@ def pretrain(
         args = initialize_megatron(extra_args_provider, args_defaults, argv)
         with watching_other_ranks():
             train(Run(args, train_valid_test_dataset_provider, model_provider, forward_step_func), started)
-            dist.barrier()
+            collectives.barrier("the other ranks to finish")
     if owns_process_group:
         dist.destroy_process_group()
 

@@ -2,12 +2,18 @@
 
 import contextlib
 import io
+import types
 
 import pytest
 import torch
 import torch.distributed as dist
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
 
-from megatron_npu.core import collectives
+from megatron_npu.core import collectives, dist_checkpointing, host_messages
+from megatron_npu.core.dist_checkpointing import ShardedTensor
+from megatron_npu.core.dist_checkpointing.strategies.fully_parallel import FullyParallelSaveStrategyWrapper
+from megatron_npu.core.dist_checkpointing.strategies.torch import TorchDistSaveShardedStrategy
 from megatron_npu.errors import ConfigError
 from megatron_npu.training import gpt
 from megatron_npu.training.initialize import initialize_megatron
@@ -39,7 +45,7 @@ def test_steps_saves_and_loads_keep_to_hccl(tmp_path):
     calls, logs = zip(*run_on_ranks(4, record, launches), strict=True)
     calls = set().union(*calls)
     assert list(logged_steps("".join(logs))) == [1, 2]
-    kinds = {"allreduce", "allgather_base", "reduce_scatter_base", "alltoall_base", "send", "recv", "gather"}
+    kinds = {"allreduce", "allgather_base", "reduce_scatter_base", "alltoall_base", "send", "recv"}
     assert kinds <= {call.name for call in calls}
     assert torch.__version__ < "2.13" or {"SUM", "MAX", "MIN"} <= {call.reduction for call in calls}
     assert_hccl_supports(calls)
@@ -84,3 +90,31 @@ def check_refusals_and_lifetimes():
 
 def test_collectives_refuse_what_hccl_lacks():
     run_on_ranks(2, check_refusals_and_lifetimes)
+
+
+class Scales(TorchDispatchMode):
+    largest = 0
+
+    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        if function.namespace == "c10d":
+            self.largest = max(self.largest, *(x.nbytes for x in tree_leaves(args) if torch.is_tensor(x)))
+        return function(*args, **(kwargs or {}))
+
+
+def _largest_transfer_of_saving(folder):
+    """As on a device, whose group carries no host tensors."""
+    rank, store = dist.get_rank(), dist.distributed_c10d._get_default_store()
+    state = {key: ShardedTensor.from_rank_offsets(key, torch.ones(2)) for key in (f"{rank}.{n}" for n in range(20))}
+    with pytest.MonkeyPatch.context() as patch, Scales() as scales:
+        as_on_a_device = {**vars(collectives), "carrying_device": lambda: torch.device("meta")}
+        patch.setattr(host_messages, "collectives", types.SimpleNamespace(**as_on_a_device))
+        patch.setattr(host_messages, "_PIECE_BYTES", 50)
+        dist_checkpointing.save(state, folder, FullyParallelSaveStrategyWrapper(TorchDistSaveShardedStrategy()))
+        dist_checkpointing.load(state, folder, strict="raise_all")
+    assert not store.check([f"megatron_npu/messages/{rank}/{1 - rank}/1"])
+    return scales.largest
+
+
+def test_what_ranks_say_of_a_checkpoint_never_travels_through_the_devices(tmp_path):
+    assert run_on_ranks(2, _largest_transfer_of_saving, tmp_path) == [4, 4]
+    assert len(dist_checkpointing.load_tensors_metadata(tmp_path)) == 40

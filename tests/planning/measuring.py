@@ -2,6 +2,7 @@
 
 import collections
 import gc
+import re
 import weakref
 
 import torch
@@ -9,6 +10,7 @@ import torch.distributed as dist
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
+from megatron_npu.core import watchdog
 from megatron_npu.training import gpt
 from megatron_npu.training.initialize import initialize_megatron
 from megatron_npu.training.run import Run
@@ -22,13 +24,17 @@ class Meter(TorchDispatchMode):
     def __init__(self):
         super().__init__()
         self.storages, self.now, self.peak, self.sent = {}, 0, 0, collections.Counter()
+        self.used = set()
 
     def _freed(self, key):
         self.now -= self.storages.pop(key)[0]
 
     def _count_transfer(self, name, args):
         group = dist.ProcessGroup.unbox(next(arg for arg in args if isinstance(arg, torch.ScriptObject)))
-        ranks, kind = group.size(), _GROUPS.get(group.group_desc, group.group_desc)
+        self.used.add(group.group_desc)
+        # Several kinds of group share a process group, and only the transfer's description tells them apart.
+        named = re.search(r"in the (\S+) group", watchdog.waiting_for() or "")
+        ranks, kind = group.size(), named and _GROUPS.get(named[1], named[1])
         if name == "send":
             self.sent["pp"] += args[0][0].nbytes
         elif name == "alltoall_base_":
@@ -52,7 +58,7 @@ class Meter(TorchDispatchMode):
 
 
 def measure_step(flags):
-    """Bytes held before the step, the most held during it, and those sent by group."""
+    """Bytes held before the step, the most held during it, those sent by group, and the communicators used."""
     args = initialize_megatron(argv=flags.split())
     with Meter() as meter:
         run = Run(args, gpt.datasets_provider, gpt.model_provider, gpt.forward_step)
@@ -60,4 +66,4 @@ def measure_step(flags):
         held = meter.peak = meter.now
         meter.sent.clear()
         run.train_step()
-    return held, meter.peak, dict(meter.sent)
+    return held, meter.peak, dict(meter.sent), meter.used

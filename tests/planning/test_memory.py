@@ -65,15 +65,18 @@ CASES = [
 def test_memory_and_traffic_are_those_of_a_real_run(capsys, world_size, flags):
     report = plan(capsys, f"--world-size {world_size} {flags}")
     measured = run_on_ranks(world_size, measure_step, flags)
-    assert report["peak_bytes_per_rank"] == pytest.approx(max(peak for _, peak, _ in measured), rel=0.15)
+    assert report["peak_bytes_per_rank"] == pytest.approx(max(peak for _, peak, *_ in measured), rel=0.15)
 
     width = world_size // len(report["stages"])
     for number, stage in enumerate(report["stages"]):
-        held, peaks, sent = zip(*measured[number * width : (number + 1) * width], strict=True)
+        held, peaks, sent, used = zip(*measured[number * width : (number + 1) * width], strict=True)
         assert sum(stage[f"{kind}_bytes"] for kind in ("weights", "gradients", "optimizer")) == pytest.approx(
             held[0], rel=0.01
         )
         assert stage["peak_bytes"] == pytest.approx(max(peaks), rel=0.15)
+        links = {name for name in used[0] if name.startswith("link")}
+        assert stage["hccl_buffers"].get("links", 0) == len(links) * 2 * 20 * 2**20
+        assert stage["hccl_buffers"].keys() - {"links", "world"} == used[0] - links - {"default_pg"}
         for group, size in stage["sent_bytes"].items():
             mean = sum(by_group.get(group, 0) for by_group in sent) / width
             assert size == pytest.approx(mean, rel=0.1, abs=0.01 * sum(stage["sent_bytes"].values())), group

@@ -81,13 +81,25 @@ def test_the_bubble_is_the_idle_time_of_the_schedule(schedule):
     assert bubble(schedule) == pytest.approx(1 - 3 * schedule.microbatches * schedule.chunks / length)
 
 
+def test_the_buffers_of_hccl_count_towards_the_fit(capsys, monkeypatch):
+    def buffers(flags):
+        report = plan(capsys, f"{SMALL} --world-size 8 --tensor-model-parallel-size 2 {flags} --device-memory-gb 0.5")
+        return report["fits"], {name: size / 2**20 for name, size in report["stages"][0]["hccl_buffers"].items()}
+
+    monkeypatch.setenv("HCCL_BUFFSIZE", "150")
+    monkeypatch.delenv("P2P_HCCL_BUFFSIZE", raising=False)
+    assert buffers("") == (False, {"world": 32, "tp": 300, "dp-cp": 300})
+    flags = "--pipeline-model-parallel-size 2 --hccl-group-buffer tp:10;dp:20;pp:3;embd:4;default_group:5"
+    assert buffers(flags) == (True, {"world": 10, "tp": 20, "dp-cp": 40, "embedding": 8, "links": 12})
+
+
 def test_suggestions_fit_and_are_what_plan_says_of_them(capsys):
     # The launch's own layout does not even divide the world.
     flags = f"{QWEN3_30B} --num-layers 7 --world-size 8 --pipeline-model-parallel-size 3"
     suggestions = plan(capsys, f"{flags} --device-memory-gb 20 --suggest --devices-per-node 2")["suggestions"]
     times = [each["relative_step_time"] for each in suggestions]
     assert len(times) > 3 and times == sorted(times) and times[0] == 1
-    assert all(each["peak_bytes_per_rank"] <= 20 * GIB for each in suggestions)
+    assert all(each["peak_bytes_per_rank"] < each["needed_bytes_per_rank"] <= 20 * GIB for each in suggestions)
     for each in (suggestions[0], next(each for each in suggestions if "--num-layer-list" in each["flags"])):
         report = plan(capsys, "--world-size 8 " + " ".join(each["argv"]))
         assert report["peak_bytes_per_rank"] == pytest.approx(each["peak_bytes_per_rank"], rel=0.01)

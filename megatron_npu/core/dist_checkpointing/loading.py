@@ -65,9 +65,11 @@ def load(
             lambda leaf: _LEFT_OUT if any(_stored_name(shard) in unexpected for shard in _shards(leaf)) else leaf,
             request,
         )
-    missing = set()
+    missing: set[str] = set()
     if strict.needs_missing_keys:
-        missing = checkpoint.not_among(set().union(*ranks.gather_on_all(requested)))
+        missing = ranks.decide_on_first(
+            action, requested, lambda requests: [checkpoint.not_among(set().union(*requests))] * len(requests)
+        )
     # No tensor changes until every rank knows that its request fits.
     with ranks.together(action):
         strict.report(path, missing, unexpected)

@@ -1,16 +1,17 @@
 """The few collectives that checkpoints need. Each also works without torch.distributed."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, TypeVar
 
-import torch
 import torch.distributed as dist
 
+from megatron_npu.core import collectives, host_messages
 from megatron_npu.core.agreement import fail_together
 from megatron_npu.errors import CheckpointError, UserError
 
 T = TypeVar("T")
+R = TypeVar("R")
 
 
 def rank(group: dist.ProcessGroup | None = None) -> int:
@@ -30,30 +31,51 @@ def device_types(group: dist.ProcessGroup | None = None) -> list[str]:
     return [pair.partition(":")[0] for pair in dist.get_backend_config(group).split(",")]
 
 
-def gather_on_first(value: T) -> list[T]:
-    """Every rank's value on rank 0, and an empty list elsewhere."""
+def decide_on_first(
+    action: str, value: T, decide: Callable[[list[T]], Sequence[R]], group: dist.ProcessGroup | None = None
+) -> R:
+    """The first rank of each group gets its members' values, and `decide` gives an answer for each of them.
+
+    All ranks of the job must call it, and a failure of `decide` is every rank's. No value is put on a device.
+    """
     if is_alone():
-        return [value]
-    values: list[Any] | None = [None] * dist.get_world_size() if rank() == 0 else None
-    dist.gather_object(value, values, dst=0)
-    return values or []
+        with reporting(action):
+            return decide([value])[0]
+    first, *others = dist.get_process_group_ranks(group or dist.group.WORLD)
+    what = f"the other ranks to {action}"
+    if rank() != first:
+        host_messages.exchange({first: value}, [], what)
+        with together(action):
+            pass
+        return host_messages.exchange({}, [first], what)[0]
+    values = [value, *host_messages.exchange({}, others, what)]
+    with together(action):
+        own, *answers = decide(values)
+    host_messages.exchange(dict(zip(others, answers, strict=True)), [], what)
+    return own
+
+
+def run_on_first(action: str, value: T, use: Callable[[list[T]], None]) -> None:
+    """Call `use` on rank 0, with every rank's value. Its failure is every rank's."""
+
+    def decide(values: list[T]) -> list[None]:
+        use(values)
+        return [None] * len(values)
+
+    decide_on_first(action, value, decide)
 
 
 def gather_on_all(value: T, group: dist.ProcessGroup | None = None) -> list[T]:
     if is_alone(group):
         return [value]
     values: list[Any] = [None] * dist.get_world_size(group)
-    dist.all_gather_object(values, value, group)
+    with collectives.naming_lost_peers("a value from each of the other ranks"):
+        dist.all_gather_object(values, value, group)
     return values
 
 
-def holds_on_all(condition: bool) -> bool:
-    if is_alone():
-        return condition
-    carried = device_types()
-    dissent = torch.tensor([not condition], dtype=torch.int32, device="cpu" if "cpu" in carried else carried[0])
-    dist.all_reduce(dissent)
-    return not dissent.item()
+def holds_on_all(condition: bool, what: str) -> bool:
+    return not collectives.reduce_number(not condition, what=f"the other ranks to say whether {what}")
 
 
 @contextmanager
@@ -72,5 +94,5 @@ def reporting(action: str) -> Iterator[None]:
 @contextmanager
 def together(action: str) -> Iterator[None]:
     """A step that fails on every rank if it fails on one. It must hold no collective, as a rank may leave it early."""
-    with fail_together(), reporting(action):
+    with fail_together(action), reporting(action):
         yield

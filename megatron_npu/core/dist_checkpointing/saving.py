@@ -1,6 +1,7 @@
 """A save in three steps: plan together, write alone, publish together."""
 
 import contextlib
+import functools
 import weakref
 from collections.abc import Iterator
 from pathlib import Path
@@ -66,17 +67,18 @@ class Save:
         for box in strategy.choose_writes(boxes):
             parts[box.shard.key].chunks.append((box.offset, tuple(box.data.shape)))
             self._entries[box.shard.key, box.offset] = box.data
-        parts_by_rank = ranks.gather_on_first(parts)
+        ranks.run_on_first(self._action, parts, functools.partial(self._begin, check_coverage))
         with ranks.together(self._action):
-            if ranks.rank() == 0:
-                self._tensors = _join(parts_by_rank, check_coverage)
-                directory.begin(self.path)
             if snapshot:
                 self._staged = staging.copy_to_host(
                     {entry: value for entry, value in self._entries.items() if not isinstance(value, bytes)}
                 )
                 self._entries.update(self._staged)
         _unpublished[self.path] = self
+
+    def _begin(self, check_coverage: bool, parts_by_rank: list[dict[str, _Part]]) -> None:
+        self._tensors = _join(parts_by_rank, check_coverage)
+        directory.begin(self.path)
 
     def _collect(self, state: ShardedStateDict, parts: dict[str, _Part]) -> list[Box]:
         """Describe every shard in `parts`, serialise the objects, and return the boxes of the tensors."""
@@ -133,12 +135,12 @@ class Save:
             with ranks.together(self._action), contextlib.suppress(OSError):
                 self._payload.unlink()
             raise
-        spans_by_rank = ranks.gather_on_first(self._spans)
-        with ranks.together(self._action):
-            if ranks.rank() == 0:
-                storage.check_payloads_arrived(self.path, spans_by_rank)
-                index = storage.build_index(self._tensors, spans_by_rank)
-                directory.publish(self.path, {directory.COMMON: self._common, directory.INDEX: index})
+        ranks.run_on_first(self._action, self._spans, self._write_index)
+
+    def _write_index(self, spans_by_rank: list[dict[storage.EntryId, storage.Span]]) -> None:
+        storage.check_payloads_arrived(self.path, spans_by_rank)
+        index = storage.build_index(self._tensors, spans_by_rank)
+        directory.publish(self.path, {directory.COMMON: self._common, directory.INDEX: index})
 
 
 def _is_finite(tensor: torch.Tensor) -> bool:

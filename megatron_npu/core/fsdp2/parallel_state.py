@@ -1,10 +1,8 @@
 """The engine's device meshes: three row-major views of the same ranks."""
 
 import functools
-import math
 import re
 import warnings
-import weakref
 from collections.abc import Callable
 from datetime import timedelta
 from typing import Any
@@ -13,16 +11,24 @@ import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
 
-from megatron_npu.core import device, watchdog
+from megatron_npu.core import communicators, device, job
 from megatron_npu.core.collectives import Group
+from megatron_npu.core.communicators import Traffic
 from megatron_npu.core.fsdp2.config import ParallelEngineConfig
-from megatron_npu.core.job import join_job
 from megatron_npu.core.topology import divisibility_problems
 from megatron_npu.errors import raise_config_problems
 
 # The last is the first with nothing sharded, for ignored modules.
 _VIEWS = (("dp", "fsdp", "tp"), ("edp", "efsdp", "ep"), ("dp_fsdp", "cp", "tp"), ("replica", "unsharded", "tp"))
-_GROUPS: weakref.WeakKeyDictionary[Any, dict[Any, dist.ProcessGroup]] = weakref.WeakKeyDictionary()  # by job
+# FSDP moves weights and gradients during the passes, and sums over replicas on a stream of its own.
+_TRAFFIC = {
+    **dict.fromkeys(("fsdp", "efsdp", "unsharded"), Traffic(("shards",))),
+    **dict.fromkeys(("dp", "edp", "replica"), Traffic(("replicas",))),
+    "tp": Traffic(("tensor",)),
+    "ep": Traffic(("experts",)),
+    "cp": Traffic(("tensor", "experts")),
+    "dp_fsdp": Traffic(("tensor", "experts"), is_small=True),
+}
 _GETTER = re.compile(r"(is|get)_(dp|fsdp|tp|edp|efsdp|ep|dp_fsdp|cp)_(enable|group|group_size|rank|device_mesh)")
 
 
@@ -45,23 +51,24 @@ def mesh_sizes(config: ParallelEngineConfig, world_size: int) -> dict[str, int]:
     return {**sizes, "replica": dp * fsdp, "unsharded": 1}
 
 
-def _own_group(name: str, rows: list[list[int]]) -> dist.ProcessGroup:
-    """A group holds threads and buffers until the job ends, so engines share them. All ranks make every row's."""
-    # On an accelerator each dimension has its own, as the transfers of one communicator wait for each other.
-    key = name if device.is_accelerator() and len(rows[0]) > 1 else "", tuple(map(tuple, rows))
-    world: Any = dist.group.WORLD
-    known = _GROUPS.setdefault(world, {})
-    if key not in known:
-        seconds = watchdog.backend_timeout_seconds(world, device.current_device())
-        timeout = None if math.isinf(seconds) else timedelta(seconds=seconds)
-        known[key], _ = dist.new_subgroups_by_enumeration(rows, timeout)
-    return known[key]
+def _grid(sizes: dict[str, int], names: tuple[str, ...]) -> torch.Tensor:
+    return torch.arange(dist.get_world_size(), dtype=torch.int32, device="cpu").view(*(sizes[name] for name in names))
 
 
-def _view(sizes: dict[str, int]) -> DeviceMesh:
-    ranks = torch.arange(dist.get_world_size(), dtype=torch.int32, device="cpu").view(*sizes.values())
-    groups = [_own_group(name, ranks.movedim(axis, -1).flatten(0, -2).tolist()) for axis, name in enumerate(sizes)]
-    return DeviceMesh.from_group(groups, device.device_type(), ranks, mesh_dim_names=tuple(sizes))
+def _build_views(sizes: dict[str, int]) -> dict[tuple[str, ...], DeviceMesh]:
+    members = {
+        name: _grid(sizes, names).movedim(axis, -1).flatten(0, -2).tolist()
+        for names in _VIEWS
+        for axis, name in enumerate(names)
+    }
+    timeout, chosen = timedelta(seconds=job.timeout_seconds()), communicators.share(members, _TRAFFIC, {})
+    groups: dict[str, Any] = {name: communicators.own_group(chosen[name], timeout) for name in members}
+    return {
+        names: DeviceMesh.from_group(
+            [groups[name] for name in names], device.device_type(), _grid(sizes, names), mesh_dim_names=names
+        )
+        for names in _VIEWS
+    }
 
 
 class ParallelState:
@@ -70,12 +77,12 @@ class ParallelState:
     """
 
     def __init__(self, config: ParallelEngineConfig) -> None:
-        join_job(dist.default_pg_timeout)
+        job.join_job(dist.default_pg_timeout)
         self.sizes = mesh_sizes(config, dist.get_world_size())
         for name, dimension in (("data_parallel_size", "dp"), ("expert_data_parallel_size", "edp")):
             if (given := getattr(config, name)) not in (1, size := self.sizes[dimension]):
                 warnings.warn(f"{name} is {given}, but the other sizes leave {size}, which is used", stacklevel=3)
-        self._views = {names: _view({name: self.sizes[name] for name in names}) for names in _VIEWS}
+        self._views = _build_views(self.sizes)
 
     def mesh(self, *dimensions: str) -> DeviceMesh:
         return next(view for names, view in self._views.items() if set(dimensions) <= set(names))[dimensions]

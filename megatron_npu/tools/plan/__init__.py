@@ -23,7 +23,7 @@ _SUGGESTIONS = 8
 class PlanFlags:
     world_size: int | None = option(None, "Ranks of the launch. Default: the fewest that hold its layout.", least=1)
     json: bool = option(False, "Print one JSON object, and nothing else.")
-    device_memory_gb: float | None = option(None, "GiB that tensors may fill on one device.", above=0, most=2**20)
+    device_memory_gb: float | None = option(None, "GiB for a device's tensors and HCCL buffers.", above=0, most=2**20)
     suggest: bool = option(False, "Rank the layouts that fit --device-memory-gb.")
     devices_per_node: int = option(8, "Devices joined by fast links, for that ranking.", least=1)
 
@@ -44,7 +44,7 @@ def _report(flags: PlanFlags, launch: Launch) -> dict[str, Any]:
     report = describe_plan(plan)
     if flags.device_memory_gb is not None:
         memory = round(flags.device_memory_gb * GIB)
-        report |= {"device_memory_bytes": memory, "fits": plan.peak_bytes <= memory}
+        report |= {"device_memory_bytes": memory, "fits": plan.needed_bytes <= memory}
         if flags.suggest:
             found = suggest(launch, plan, memory, flags.devices_per_node, _SUGGESTIONS)
             report["suggestions"] = describe_suggestions(found, launch)

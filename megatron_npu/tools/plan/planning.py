@@ -52,6 +52,11 @@ class Plan:
     def peak_bytes(self) -> int:
         return max(stage.peak for stage in self.stages)
 
+    @property
+    def needed_bytes(self) -> int:
+        """With HCCL's buffers."""
+        return max(stage.needed for stage in self.stages)
+
 
 def _vocabulary(args: argparse.Namespace) -> tuple[int, list[str]]:
     """The number of ids, and what had to be assumed for it."""

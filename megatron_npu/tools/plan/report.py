@@ -11,18 +11,20 @@ from megatron_npu.tools.plan.suggest import Suggestion
 
 GIB = 2**30
 _GROUP_NAMES = {"etp": "expert-TP", "edp": "expert-DP", "embedding": "embedding"}
-_MEMORY = ("weights", "gradients", "optimizer", "activations", "peak", "optimizer_on_host")
+_MEMORY = ("weights", "gradients", "optimizer", "activations", "peak", "hccl_buffer", "optimizer_on_host")
 
 
 def _stage_entry(stage: Stage, plan: Plan) -> dict[str, Any]:
     held = stage.holdings
     sizes = {**dataclasses.asdict(held), "activations": stage.activations, "peak": stage.peak}
+    sizes["hccl_buffer"] = sum(stage.buffers.values())
     return {
         "layers": [index for chunk in stage.layers for index in chunk if not plan.config.is_noop(index)],
         "parameters_per_rank": held.dense_parameters + held.expert_parameters,
         "passes_in_flight": stage.in_flight,
         **{f"{name}_bytes": sizes[name] for name in _MEMORY},
         "sent_bytes": stage.sent,
+        "hccl_buffers": stage.buffers,
     }
 
 
@@ -37,6 +39,7 @@ def describe_plan(plan: Plan) -> dict[str, Any]:
         "active_parameters": plan.active_parameters,
         "mtp_parameters": plan.mtp_parameters,
         "peak_bytes_per_rank": plan.peak_bytes,
+        "needed_bytes_per_rank": plan.needed_bytes,
         "bubble": bubble(plan.schedule),
         "stages": [_stage_entry(stage, plan) for stage in plan.stages],
         "ignored_flags": plan.ignored_flags,
@@ -51,6 +54,7 @@ def describe_suggestions(suggestions: Sequence[Suggestion], launch: Launch) -> l
             "flags": str(Launch().changed(**each.choice.options())),
             "argv": list(each.choice.applied_to(launch).words),
             "peak_bytes_per_rank": each.peak_bytes,
+            "needed_bytes_per_rank": each.needed_bytes,
             "bubble": bubble(each.choice.schedule),
             "relative_step_time": each.seconds_per_sample / suggestions[0].seconds_per_sample,
         }
@@ -82,7 +86,9 @@ def _group_name(group: str) -> str:
 def _stage_tables(stages: list[dict[str, Any]]) -> list[str]:
     kinds = [name for name in _MEMORY if any(stage[f"{name}_bytes"] for stage in stages)]
     groups = [group for group in stages[0]["sent_bytes"] if any(stage["sent_bytes"][group] for stage in stages)]
-    memory = [["stage", "layers", "in flight", *(name.replace("_", " ") for name in kinds)]]
+    memory = [
+        ["stage", "layers", "in flight", *(name.replace("_", " ").replace("hccl buffer", "HCCL") for name in kinds)]
+    ]
     traffic = [["stage", *map(_group_name, groups)]]
     for rank, stage in enumerate(stages):
         sizes = (_size(stage[f"{name}_bytes"]) for name in kinds)
@@ -101,7 +107,7 @@ def _suggestion_lines(report: dict[str, Any]) -> list[str]:
         ]
     lines = ["", f"Layouts that fit {memory}, the fastest first. Replace your layout and recompute flags with:"]
     for place, each in enumerate(report["suggestions"], 1):
-        figures = f"peak {_size(each['peak_bytes_per_rank'])}, bubble {each['bubble']:.1%}"
+        figures = f"needs {_size(each['needed_bytes_per_rank'])}, bubble {each['bubble']:.1%}"
         lines += [f"{place:3}. time x{each['relative_step_time']:.2f}, {figures}", f"     {each['flags']}"]
     return lines
 
@@ -112,6 +118,8 @@ def as_text(report: dict[str, Any]) -> str:
     model += f"; {report['mtp_parameters']:,} more for MTP" if report["mtp_parameters"] else ""
     chunks = f", {report['virtual_stages']} virtual stages" if report["virtual_stages"] > 1 else ""
     peak = f"{_size(report['peak_bytes_per_rank'])} of tensors on the fullest rank"
+    if report["needed_bytes_per_rank"] > report["peak_bytes_per_rank"]:
+        peak += f", {_size(report['needed_bytes_per_rank'])} with HCCL's buffers"
     if "fits" in report:
         peak += f"; {'fits' if report['fits'] else 'does NOT fit'} {_size(report['device_memory_bytes'])}"
     rows = [

@@ -10,6 +10,7 @@ from typing import Any
 from megatron_npu.core.pipeline_parallel.orders import Schedule
 from megatron_npu.core.topology import Topology
 from megatron_npu.core.transformer.stage_layers import layers_per_stage
+from megatron_npu.tools.plan.buffers import buffer_bytes
 from megatron_npu.tools.plan.build import Holdings
 from megatron_npu.tools.plan.cost import TOTALS, Cost, others_share
 from megatron_npu.tools.plan.layers import LayerCosts
@@ -28,11 +29,16 @@ class Stage:
     in_flight: int  # forward passes whose backward pass is still to come
     flops: float
     sent: dict[str, int]  # in a step, by group
+    buffers: dict[str, int]  # HCCL's, by communicator
 
     @property
     def peak(self) -> int:
         held = self.holdings
         return held.weights + held.gradients + held.optimizer + max(self.activations, self.update)
+
+    @property
+    def needed(self) -> int:
+        return self.peak + sum(self.buffers.values())
 
 
 def chunk_layers(config: Any) -> list[list[range]]:
@@ -115,5 +121,8 @@ def plan_stages(
         sent["pp"] = schedule.microbatches * model.stream * sum(2 - first - last for first, last in ends)
         sent["embedding"] = _embedding_traffic(config, args, layout) * (rank in (0, layout.pp - 1))
         flops, by_group = sent.pop("flops"), {group: round(size) for group, size in sent.items()}
-        stages.append(Stage(chunks, held, round(activations), _update_bytes(config, held), in_flight, flops, by_group))
+        neighbours = sum(not all(is_end) for is_end in zip(*ends, strict=True))
+        buffers = buffer_bytes(config, args, layout, by_group, links=2 * neighbours)
+        update = _update_bytes(config, held)
+        stages.append(Stage(chunks, held, round(activations), update, in_flight, flops, by_group, buffers))
     return stages

@@ -60,6 +60,7 @@ class Choice:
 class Suggestion:
     choice: Choice
     peak_bytes: int
+    needed_bytes: int
     seconds_per_sample: float
 
 
@@ -173,9 +174,10 @@ class _Estimator:
             return None
         for variant in (choice, dataclasses.replace(choice, recomputes=True)):
             stages = plan_stages(self._config(variant), self.args, layout, choice.schedule, holdings)
-            if (peak := max(stage.peak for stage in stages)) <= memory:
+            if (needed := max(stage.needed for stage in stages)) <= memory:
+                peak = max(stage.peak for stage in stages)
                 seconds = max(self._seconds(variant, stage) for stage in stages)
-                return Suggestion(variant, peak, seconds / (choice.schedule.microbatches * layout.dp))
+                return Suggestion(variant, peak, needed, seconds / (choice.schedule.microbatches * layout.dp))
         return None
 
 

@@ -34,11 +34,11 @@ class ExitWatch:
 
     def reason(self, iteration: int) -> str | None:
         """Why to leave now, if at all. All ranks must call it after each step."""
-        if self._heeds_signal and not ranks.holds_on_all(not self._is_signalled):
+        if self._heeds_signal and not ranks.holds_on_all(not self._is_signalled, "they had a SIGTERM"):
             return ON_SIGNAL
         if self.flags.exit_interval and iteration % self.flags.exit_interval == 0:
             return "as --exit-interval asks"
         minutes = self.flags.exit_duration_in_mins
-        if minutes and not ranks.holds_on_all(time.monotonic() - self._started < 60 * minutes):
+        if minutes and not ranks.holds_on_all(time.monotonic() - self._started < 60 * minutes, "the time is up"):
             return "as --exit-duration-in-mins asks"
         return None

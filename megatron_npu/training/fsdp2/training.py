@@ -3,13 +3,15 @@
 import statistics
 import time
 from collections.abc import Sequence
+from datetime import timedelta
 from pathlib import Path
 from typing import Any
 
 import torch
 import torch.distributed as dist
 
-from megatron_npu.core import collectives, device
+from megatron_npu.core import collectives, device, hccl
+from megatron_npu.core.job import join_job
 from megatron_npu.errors import UserError
 from megatron_npu.training.checkpointing.leaving import ExitWatch
 from megatron_npu.training.failure import stopping_all_ranks, watching_other_ranks
@@ -18,7 +20,6 @@ from megatron_npu.training.fsdp2.config_file import read_settings
 from megatron_npu.training.fsdp2.export import export, is_exported
 from megatron_npu.training.fsdp2.run import Run, StepResult
 from megatron_npu.training.fsdp2.settings import Settings, in_key_terms
-from megatron_npu.training.initialize import initialize_distributed
 from megatron_npu.training.logger import Field, seven_digits, step_line
 from megatron_npu.training.utils import print_rank_0, print_rank_last
 
@@ -28,7 +29,7 @@ def launch(argv: Sequence[str]) -> None:
     owns_process_group = not dist.is_initialized()
     with stopping_all_ranks():
         settings = read_settings(argv)
-        initialize_distributed(settings.training.distributed_timeout_minutes)
+        join_job(timedelta(minutes=settings.training.distributed_timeout_minutes), buffer_megabytes=hccl.small_buffer())
         with watching_other_ranks():
             train(settings)
     if owns_process_group:
@@ -38,7 +39,8 @@ def launch(argv: Sequence[str]) -> None:
 def train(settings: Settings) -> None:
     """All ranks must call it, with a process group."""
     try:
-        _train(settings)
+        with collectives.naming_lost_peers("a transfer of FSDP's weights or gradients"):
+            _train(settings)
     except UserError as error:
         raise type(error)(*(in_key_terms(str(text)) for text in error.args)) from error
 
@@ -57,7 +59,8 @@ def _train(settings: Settings) -> None:
         checkpoints.writer.close()
     if reason:
         print_rank_0(f"exiting at iteration {run.progress.iteration}, {reason}")
-    dist.barrier()  # the last collective, since the others would time out during a long export
+    # The last collective, since the others would time out during a long export.
+    collectives.barrier("the other ranks to finish")
     if reason or not settings.training.save_hf_weights or dist.get_rank() != 0:
         return
     assert checkpoints.latest is not None

@@ -61,7 +61,23 @@ vars(npu).update(
 )
 torch.utils.rename_privateuse1_backend("npu")
 torch._register_device_module("npu", npu)
-dist.Backend.register_backend("hccl", lambda *facts: simulated.hccl(dist.ProcessGroupGloo(*facts)), devices=["npu"])
+
+
+class _HcclOptions:
+    __slots__ = ("hccl_config",)
+
+
+def _new_hccl(facts, options):
+    if options is not None:
+        ((name, megabytes),) = options.hccl_config.items()
+        assert name == "hccl_buffer_size" and type(megabytes) is int and megabytes > 0
+    return simulated.hccl(dist.ProcessGroupGloo(facts.store, facts.group_rank, facts.group_size, facts.timeout))
+
+
+_C = types.SimpleNamespace(
+    _distributed_c10d=types.SimpleNamespace(ProcessGroupHCCL=types.SimpleNamespace(Options=_HcclOptions))
+)
+dist.Backend.register_backend("hccl", _new_hccl, extended_api=True, devices=["npu"])
 
 
 def _shares_parameters(old, new):

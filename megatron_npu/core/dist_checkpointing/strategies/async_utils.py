@@ -71,7 +71,7 @@ class AsyncCallsQueue:
             number, request, outcome = self._calls[0]
             if blocking:
                 wait([outcome])
-            elif not ranks.holds_on_all(outcome.done()):
+            elif not ranks.holds_on_all(outcome.done(), "they have written their part of a checkpoint"):
                 break
             self._calls.popleft()
             with ranks.together(_ACTION):

@@ -7,6 +7,7 @@ from typing import TypeVar
 import torch
 import torch.distributed as dist
 
+from megatron_npu.core import collectives
 from megatron_npu.core.dist_checkpointing import ranks
 from megatron_npu.core.dist_checkpointing.boxes import Box
 from megatron_npu.core.dist_checkpointing.strategies.torch import (
@@ -34,17 +35,11 @@ class FullyParallelSaveStrategyWrapper(TorchDistSaveShardedStrategy):
 
     def choose_writes(self, boxes: list[Box]) -> list[Box]:
         held, chosen = {box.identity: box for box in boxes}, self.base_strategy.choose_writes(boxes)
-        offers = ranks.gather_on_all(
-            (list(held), [(box.identity, box.data.nbytes) for box in chosen]), self.parallelization_group
+        offer = list(held), [(box.identity, box.data.nbytes) for box in chosen]
+        own = ranks.decide_on_first(
+            "share the writing of a checkpoint", offer, _deal_writes, self.parallelization_group
         )
-        holders: dict[tuple, list[int]] = {}
-        for member, (identities, _) in enumerate(offers):
-            for identity in identities:
-                holders.setdefault(identity, []).append(member)
-        # A box with two main replicas is written twice, so that the check of coverage still finds the mistake.
-        jobs = [job for _, member_jobs in offers for job in member_jobs]
-        me = ranks.rank(self.parallelization_group)
-        return [held[identity] for identity, member in _divide(jobs, holders) if member == me]
+        return [held[identity] for identity in own]
 
 
 class FullyParallelLoadStrategyWrapper(TorchDistLoadShardedStrategy):
@@ -66,14 +61,12 @@ class FullyParallelLoadStrategyWrapper(TorchDistLoadShardedStrategy):
     def choose_reads(self, boxes: list[Box]) -> tuple[list[Box], Callable[[], None]]:
         group = self.parallelization_group
         boxes, share_base = self.base_strategy.choose_reads(boxes)
-        if ranks.is_alone(group):
+        if ranks.is_alone():
             return boxes, share_base
         carried, me = ranks.device_types(group), ranks.rank(group)
         held = {box.identity: box for box in boxes if box.data.device.type in carried}
-        offers = ranks.gather_on_all(set(held), group)
-        shared = sorted(set.intersection(*offers))
-        jobs = [(identity, held[identity].data.nbytes) for identity in shared]
-        readers = _divide(jobs, dict.fromkeys(shared, range(len(offers))))
+        sizes = {identity: box.data.nbytes for identity, box in held.items()}
+        readers = ranks.decide_on_first("share the reading of a checkpoint", sizes, _deal_reads, group)
         received = {id(held[identity]) for identity, reader in readers if reader != me}
 
         def share() -> None:
@@ -82,12 +75,33 @@ class FullyParallelLoadStrategyWrapper(TorchDistLoadShardedStrategy):
                 buffer = data if data.is_contiguous() else data.contiguous()
                 # As bytes, since not every backend carries every dtype.
                 as_bytes = buffer.as_strided((buffer.numel(),), (1,)).view(torch.uint8)
-                dist.broadcast(as_bytes, group=group, group_src=reader)
+                with collectives.naming_lost_peers("a tensor of the checkpoint that another rank has read"):
+                    dist.broadcast(as_bytes, group=group, group_src=reader)
                 if reader != me and buffer is not data:
                     data.copy_(buffer)
             share_base()
 
         return [box for box in boxes if id(box) not in received], share
+
+
+def _deal_writes(offers: list[tuple[list[Identity], list[tuple[Identity, int]]]]) -> list[list[Identity]]:
+    """Each member offers the boxes that it holds, and those that it would write alone. It gets those to write."""
+    holders: dict[Identity, list[int]] = {}
+    for member, (identities, _) in enumerate(offers):
+        for identity in identities:
+            holders.setdefault(identity, []).append(member)
+    shares: list[list[Identity]] = [[] for _ in offers]
+    # A box with two main replicas is written twice, so that the check of coverage still finds the mistake.
+    for identity, member in _divide([job for _, jobs in offers for job in jobs], holders):
+        shares[member].append(identity)
+    return shares
+
+
+def _deal_reads(offers: list[dict[tuple, int]]) -> list[list[tuple[tuple, int]]]:
+    """From the sizes of each member's boxes, the reader of each box that all of them hold."""
+    shared = sorted(set.intersection(*map(set, offers))) if len(offers) > 1 else []
+    jobs = [(identity, offers[0][identity]) for identity in shared]
+    return [_divide(jobs, dict.fromkeys(shared, range(len(offers))))] * len(offers)
 
 
 def _divide(jobs: list[tuple[Identity, int]], holders: Mapping[Identity, Sequence[int]]) -> list[tuple[Identity, int]]:
