@@ -49,7 +49,7 @@ LIMITS = (
         2**24,
         r"(padded_)?vocab_size|make_vocab_size_divisible_by|tiktoken_num_special_tokens",
     ),
-    Limit("as a factor", 2**16, r"moe_(expert_capacity_factor|input_jitter_eps)"),
+    Limit("for a factor", 2**16, r"moe_(expert_capacity_factor|input_jitter_eps)"),
     Limit("labels", 2**20, r"num_labels"),
     Limit("tokens in a sequence", 2**26, r"seq_length|cutoff_len|max_new_tokens"),
     Limit("positions", 2**28, r"max_position_embeddings|n_positions"),
@@ -66,7 +66,7 @@ EXPERTS_IN_ALL_LAYERS = Limit("experts in all layers", 2**20)
 TOKENS_IN_MICRO_BATCH = Limit("tokens in a micro-batch", 2**28)
 SAMPLES = Limit("samples in a run", 2**40)
 # For the keys of models that we do not know by name.
-OTHER_SIZE = Limit("in any other size", 2**28, r"(?!\w*(window|chunk|total|file|data))\w+_(size|dim|rank|kernel)")
+OTHER_SIZE = Limit("for any other size", 2**28, r"(?!\w*(window|chunk|total|file|data))\w+_(size|dim|rank|kernel)")
 MOST_OF_ANY_NUMBER = 2**63 - 1
 MOST_CONFIG_BYTES = 2**24
 MOST_YAML_BYTES = 2**20

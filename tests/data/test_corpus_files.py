@@ -16,12 +16,13 @@ from hypothesis import strategies as st
 
 from megatron_npu.errors import DataError
 from megatron_npu.tools.preprocess import main
+from megatron_npu.training.arguments import parse_args
 from megatron_npu.training.fsdp2.config_file import read_settings
 from megatron_npu.training.fsdp2.data import find_source
 from megatron_npu.training.preprocessing.corpus import PreprocessConfig, preprocess
 from megatron_npu.training.preprocessing.files import find_files
 from megatron_npu.training.preprocessing.records import read_records
-from megatron_npu.training.preprocessing.start_up import indexed_prefixes
+from megatron_npu.training.preprocessing.start_up import indexed_prefixes, with_indexed_data
 from megatron_npu.training.tokenizer.tokenizer import NullTokenizer
 from tests.data.corpora import read_corpus
 
@@ -91,6 +92,27 @@ def test_notes_beside_the_data_are_not_data(data, source, caplog):
 def test_a_note_that_is_named_or_alone_may_be_the_corpus():
     write({"README.txt": "x", "notes.txt": "y"})
     assert (texts("in/README.txt"), texts("in")) == (["x"], ["y"])
+
+
+def test_notes_that_a_shell_has_named_with_the_data_are_left_out():
+    write(dict.fromkeys(["README.md", "LICENSE", "NOTICE"], "7") | {"a.txt": "1", "authors.txt": "2"})
+    write({"sums": f"{'0f' * 16}  a.txt\n"})
+    names = sorted(map(str, Path("in").iterdir()))
+    assert texts(*names) == ["1", "2"]
+    args = parse_args(argv=["--data-path", *names])
+    assert list(map(read_corpus, with_indexed_data(args, NullTokenizer(9)).data_path)) == [[[1]], [[2]]]
+
+
+def test_a_pattern_leaves_out_the_notes_beside_its_folders():
+    write({"notes.txt": "no", "metadata.json": '{"rows": 1}', "train/a.txt": "x"})
+    assert texts("in/*") == ["x"]
+
+
+def test_a_name_that_a_corpus_may_have_too_is_judged_by_the_contents():
+    long = "y" * 2**20
+    write({"citations.json": lines("x"), "notices.txt": long, "urls.txt": long, "files.json": '["a.jsonl"]'})
+    write({"authors.txt": "no", "manifest.json": '{"rows": 2}'})
+    assert [path.name for path in find_files(["in"])] == ["citations.json", "notices.txt"]
 
 
 @pytest.mark.parametrize(

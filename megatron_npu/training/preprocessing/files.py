@@ -9,7 +9,7 @@ from typing import NoReturn
 
 from megatron_npu.errors import DataError
 from megatron_npu.training.preprocessing.folders import choose_corpus, is_note
-from megatron_npu.training.preprocessing.formats import FORMATS, READABLE, extension_of
+from megatron_npu.training.preprocessing.formats import FORMATS
 
 logger = logging.getLogger(__name__)
 
@@ -23,7 +23,7 @@ def find_files(inputs: Sequence[str], keys: Sequence[str] = ("text",), may_repea
 
     A file counts once, however many ways lead to it; with `may_repeat`, once for each time that one name is given.
     """
-    names = list(map(os.fspath, inputs))
+    names = without_notes(list(map(os.fspath, inputs)))
     first_names: dict[str, str] = {}
     files, repeated = [], []
     for name in names:
@@ -36,9 +36,16 @@ def find_files(inputs: Sequence[str], keys: Sequence[str] = ("text",), may_repea
                 repeated.append(path)
     if repeated:
         logger.warning(f"{len(repeated)} files are named more than once, such as {repeated[0]}; each is read once")
-    if 0 < len(notes := [path for path in files if is_note(path)]) < len(files):
-        logger.warning(f"{notes[0]} is read as data, since it is named; give its folder to leave such notes out")
     return files
+
+
+def without_notes(names: Sequence[str]) -> list[str]:
+    """A shell turns `data/*` into the names of the notes too. One that is named without its neighbours is data."""
+    notes = {name for name in names if os.path.isfile(name) and is_note(Path(name))}
+    data_folders = {os.path.dirname(name) for name in names if name not in notes}
+    if left_out := {name for name in notes if os.path.dirname(name) in data_folders}:
+        logger.warning(f"leaving out {len(left_out)} notes beside the data: {', '.join(sorted(left_out)[:10])}")
+    return [name for name in names if name not in left_out]
 
 
 def _files_of(name: str, keys: Sequence[str]) -> list[Path]:
@@ -54,8 +61,7 @@ def _files_of(name: str, keys: Sequence[str]) -> list[Path]:
     folders = [match for match in matches if os.path.isdir(match) and not os.path.exists(f"{match}.idx")]  # a cache
     if is_recursive and loose:
         folders = []
-    has_loose_data = not folders or any(extension_of(path) in READABLE and not is_note(path) for path in loose)
-    by_match = {str(path): [path] for path in (choose_corpus(name, loose, keys) if has_loose_data else ())}
+    by_match = {str(path): [path] for path in choose_corpus(name, loose, keys, may_be_empty=bool(folders))}
     by_match |= {str(Path(folder)): _files_of(folder, keys) for folder in folders}
     return _each_once([path for match in matches for path in by_match.get(str(Path(match)), ())])
 

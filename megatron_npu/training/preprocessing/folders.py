@@ -46,19 +46,25 @@ _UNREAD_DATA = (
 _UNREAD_PACKING = (".7z", ".rar", ".snappy", ".lzo", ".z", ".part", ".partial", ".crdownload", ".incomplete")
 
 _NOTE_WORDS = (
-    "read.?me|licen[cs]es?|copying|copyright|notices?|authors|contributors|contributing|citations?|change.?log"
-    r"|acknowledge?ments|checksums?|(md5|sha\d*|b2|blake\w*|crc32).?(sums?)?|manifest|data(set)?.?(card|sheet)"
-    "|terms.of.(use|service)|release.notes|说明|数据说明|许可证?"
+    r"read.?me|licen[cs]e|copying|change.?log|checksums?|(md5|sha\d*|b2|blake[23][bs]?|crc32).?(sums?)?"
+    "|data(set)?.?card|说明|数据说明|许可证?"
 )
+# A corpus may have these names too.
+_LIKELY_WORDS = (
+    "licen[cs]es|copyright|notices?|authors|contributors|contributing|citations?|acknowledge?ments|manifest"
+    "|data(set)?.?sheet|terms.of.(use|service)|release.notes"
+)
+_LIST_WORDS = "manifest|urls|links|file.?list|files|hashes|vocab|merges"
 _COMMON_WORDS = (
-    "notes?|about|info|description|sources?|provenance|credits|attribution|terms|todo|changes|version|urls|links"
-    "|file.?list|files|hashes|log|stats|statistics|summary|meta|metadata|schema|vocab|merges|requirements|robots"
+    "notes?|about|info|description|sources?|provenance|credits|attribution|terms|todo|changes|version|log|stats"
+    f"|statistics|summary|meta|metadata|schema|requirements|robots|{_LIST_WORDS}"
 )
 _QUALIFIER = r"[a-z]{2}|v?\d+|mit|apache|[al]?gpl\w*|bsd|cc0|odc|data|dataset|corpus|code|model|first|third.party"
+_BEFORE, _AFTER = rf"_*(({_QUALIFIER})[-_. ])?", rf"([-_. ]({_QUALIFIER}))*"
 # Each matches a name in lower case, without its extension.
-_NOTE = re.compile(rf"_*(({_QUALIFIER})[-_. ])?({_NOTE_WORDS})([-_. ]({_QUALIFIER}))*|.*[-_.](md5|sha\d+)(sums?)?")
-_PERHAPS_NOTE = re.compile(rf"((data|dataset|corpus)[-_. ])?({_COMMON_WORDS})")
-_HAS_NOTE_WORD = re.compile(rf"(.*[-_. ])?({_NOTE_WORDS}|{_COMMON_WORDS})([-_. ].*)?")
+_NOTE = re.compile(rf"{_BEFORE}({_NOTE_WORDS}){_AFTER}|.*[-_.](md5|sha\d+)(sums?)?")
+_PERHAPS_NOTE = re.compile(rf"{_BEFORE}({_LIKELY_WORDS}){_AFTER}|((data|dataset|corpus)[-_. ])?({_COMMON_WORDS})")
+_HAS_NOTE_WORD = re.compile(rf"(.*[-_. ])?({_NOTE_WORDS}|{_LIKELY_WORDS}|{_COMMON_WORDS})([-_. ].*)?")
 _SIDE_TABLE = re.compile(r"(.*[-_.])?(meta|metadata|stats|statistics|schema|config|info|index|croissant)")
 _COPY = re.compile(r".*(\(\d+\)|copy( \d+)?|backup|副本)|copy of .*")
 _HELD_OUT = re.compile(r"(.*[-_./])?(test|valid|validation|val|dev|eval)([-_./].*)?")
@@ -82,8 +88,14 @@ def _size(path: Path) -> int:
 
 
 def is_note(path: Path) -> bool:
-    """A description, a licence or a list of checksums, by its name."""
-    return extension_of(path) in (*_PROSE, ".json", *CSV) and bool(_NOTE.fullmatch(_stem(path)))
+    """Unmistakably a description, a licence or a list of checksums."""
+    if extension_of(path) in (*_PROSE, ".json", *CSV) and _NOTE.fullmatch(_stem(path)):
+        return True
+    return (path.stem.isupper() and _is_small_note(path)) or _lists_checksums(path)
+
+
+def _is_small_note(path: Path) -> bool:
+    return extension_of(path) in _PROSE and bool(_PERHAPS_NOTE.fullmatch(_stem(path))) and _size(path) < _NOTE_BYTES
 
 
 def _lists_checksums(path: Path) -> bool:
@@ -106,7 +118,7 @@ class _Folder:
     def refusal(self, problem: str, fix: str = "name the files to read, or a pattern for them") -> DataError:
         return DataError(f"{self.name} {problem}; {fix}. Its files are: {self.listed(self.found) or 'none'}")
 
-    def opening(self, path: Path, count: int = 1) -> list[str]:
+    def opening(self, path: Path, count: int = 1, takes_strings: bool = True) -> list[str]:
         """What the first records hold under the keys. A file's faults are for its reading to report."""
         texts = []
         with contextlib.suppress(DataError, ConfigError), contextlib.closing(read_values(path, warns=False)) as values:
@@ -114,7 +126,7 @@ class _Folder:
                 if isinstance(value, dict):
                     parts = {name.casefold(): part for name, part in value.items() if part is not None}
                     texts += [repr(held)] if (held := [parts[key] for key in self._keys if key in parts]) else []
-                elif isinstance(value, str):
+                elif isinstance(value, str) and takes_strings:
                     texts.append(repr([value]))
         return texts
 
@@ -137,17 +149,17 @@ class _Folder:
         return repeats
 
 
-def choose_corpus(name: str, found: Sequence[Path], keys: Sequence[str]) -> list[Path]:
+def choose_corpus(name: str, found: Sequence[Path], keys: Sequence[str], may_be_empty: bool = False) -> list[Path]:
     """The data among `found`, in order of name. `keys` are the columns that the reader wants."""
     folder = _Folder(name, found := sorted(found), keys)
-    rest = [
-        path for path in found if not (_BOOKKEEPING.fullmatch(path.name) or is_note(path) or _lists_checksums(path))
-    ]
+    rest = [path for path in found if not (_BOOKKEEPING.fullmatch(path.name) or is_note(path))]
     kinds = READABLE if folder.is_pattern else _DATA
-    data = [path for path in rest if extension_of(path) in kinds] or (rest if folder.is_pattern else [])
-    data = [path for path in data if not _describes_data(path, folder)] or data
+    readable = [path for path in rest if extension_of(path) in kinds]
+    data = [path for path in readable if not _describes_data(path, folder)]
+    if not data and not may_be_empty:
+        data = readable or (rest if folder.is_pattern else [])
     files = _without_repeats(data, folder)
-    if not files:
+    if not files and not may_be_empty:
         has_pairs = any(path.suffix == ".idx" for path in found)
         fix = "name a .bin/.idx pair without its extension" if has_pairs else f"put files of {FORMATS} in it"
         raise folder.refusal("holds no corpus", fix)
@@ -162,11 +174,12 @@ def choose_corpus(name: str, found: Sequence[Path], keys: Sequence[str]) -> list
 
 
 def _describes_data(path: Path, folder: _Folder) -> bool:
-    """A name that a corpus might have too counts only for a small text, or for a table without the columns."""
-    if extension_of(path) in TEXT:
-        return bool(_PERHAPS_NOTE.fullmatch(_stem(path))) and _size(path) < _NOTE_BYTES
+    """A name that a corpus might have too counts only for a small text, a list, or a table without the columns."""
+    if extension_of(path) in _PROSE:
+        return _is_small_note(path) or bool(re.fullmatch(_LIST_WORDS, _stem(path)))
     is_named_so = _SIDE_TABLE.fullmatch(_stem(path)) or _PERHAPS_NOTE.fullmatch(_stem(path))
-    return bool(is_named_so) and extension_of(path) in (".json", *CSV) and not folder.opening(path)
+    is_table = extension_of(path) in (".json", *CSV)
+    return bool(is_named_so) and is_table and not folder.opening(path, takes_strings=False)
 
 
 def _without_repeats(data: Sequence[Path], folder: _Folder) -> list[Path]:
@@ -211,7 +224,7 @@ def _check_left_out(files: Sequence[Path], others: Sequence[Path], folder: _Fold
             raise folder.refusal(
                 f"holds {path.name}, which cannot be read", "unpack it, finish its download or remove it"
             )
-    if all(extension_of(path) in TEXT for path in files):
+    if files and all(extension_of(path) in TEXT for path in files):
         unread = [path for path in others if extension_of(path) in _UNREAD_DATA and _stem(path) not in stems]
         if sum(map(_size, unread)) > 10 * sum(map(_size, files)):
             raise folder.refusal(

@@ -103,7 +103,10 @@ def _read_values(
     if not (is_json or extension in (*TEXT, *CSV, ".md", "")):
         raise DataError(f"{path} is in no format that can be read; convert it to {FORMATS}")
     if "\0" in start or encoding.endswith(("-le", "-be")):
-        raise DataError(f"{path} is binary, or UTF-16 or UTF-32 without a byte order mark; convert it to {FORMATS}")
+        raise DataError(
+            f"{path} holds NUL bytes, as binary files do, and UTF-16 or UTF-32 without a byte order mark; "
+            f"remove them, or convert it to {FORMATS}"
+        )
 
     def text_of(stream: Any) -> IO[str]:
         # Bad bytes become lone surrogates, so that they are found later, in a record whose line is known.

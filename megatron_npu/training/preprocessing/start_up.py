@@ -23,7 +23,7 @@ from megatron_npu.core.datasets.utils import get_blend_from_list
 from megatron_npu.errors import ConfigError, DataError
 from megatron_npu.training.checkpointing.folders import TRACKER
 from megatron_npu.training.preprocessing.corpus import PreprocessConfig, exiting_on_sigterm, preprocess
-from megatron_npu.training.preprocessing.files import matches_of
+from megatron_npu.training.preprocessing.files import matches_of, without_notes
 from megatron_npu.training.utils import print_rank_0
 
 _DATA_PATHS = ("data_path", "train_data_path", "valid_data_path", "test_data_path")
@@ -47,6 +47,9 @@ def with_indexed_data(args: argparse.Namespace, tokenizer: MegatronTokenizer) ->
     if not blends:
         return args
     with fail_together():
+        for name, words in blends.items():
+            if (blend := get_blend_from_list(words)) and blend[1] is None:  # no shell writes weights
+                blends[name] = without_notes(blend[0])
         paths = [path for words in blends.values() for path in (get_blend_from_list(words) or [[]])[0]]
         raw = [path for path in dict.fromkeys(paths) if is_raw(path)]
         configs = [_config_for(path, args, tokenizer, is_only=len(raw) == 1) for path in raw]
