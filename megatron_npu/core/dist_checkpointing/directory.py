@@ -55,7 +55,9 @@ class Directory:
             raise CheckpointError(f"{path} is not a complete checkpoint: {cause}. Name the folder of a finished save.")
         try:
             marker = dict(json.loads((path / MARKER).read_bytes()))
-        except (ValueError, TypeError) as error:
+        except OSError as error:
+            raise damaged(path / MARKER, str(error.strerror)) from error
+        except (ValueError, TypeError, RecursionError) as error:
             raise damaged(path / MARKER, f"it is not a JSON object ({error})") from error
         version, checksums = marker.get("format_version"), marker.get("crc32")
         if isinstance(version, int) and version > FORMAT_VERSION:

@@ -6,6 +6,7 @@ We do without its reader and writer, which run code from pickles, test no checks
 import io
 import os
 import pickle
+import pickletools
 import zlib
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
@@ -132,6 +133,21 @@ class _IndexUnpickler(pickle.Unpickler):
         raise pickle.UnpicklingError(f"it names {module}.{name}, which is no part of a checkpoint's index")
 
 
+def _check_opcodes(data: bytes) -> None:
+    """The unpickler would fill as much memory as a damaged length or memo number asks for."""
+    for opcode, number, _ in pickletools.genops(data):
+        if opcode.name.endswith("PUT") and number is not None and number > len(data):
+            raise ValueError(f"it numbers an object {number}")
+
+
+def _check_extent(key: str, shape: Index, chunks: list[Extent]) -> None:
+    """A damaged shape would be unstacked without end, or cut rows off an embedding."""
+    ends = [max((offset[axis] + sizes[axis] for offset, sizes in chunks), default=0) for axis in range(len(shape))]
+    may_be_padded = len(shape) == 1 and ends[0] < shape[0]  # as a flat buffer of the optimizer is
+    if 0 not in shape and ends != list(shape) and not may_be_padded:
+        raise ValueError(f"it gives '{key}' the shape {list(shape)}, and chunks that end at {ends}")
+
+
 class Reader:
     """What a checkpoint holds, and checked access to its entries."""
 
@@ -143,6 +159,8 @@ class Reader:
         self._file_sizes: dict[str, int] = {}
         data = directory.read(INDEX)
         try:
+            if directory.is_upstream:  # its index has no checksum
+                _check_opcodes(data)
             self._take_in(_IndexUnpickler(io.BytesIO(data)).load())
         except Exception as error:
             raise damaged(directory.path / INDEX, str(error)) from error
@@ -151,6 +169,8 @@ class Reader:
         for key, item in index.state_dict_metadata.items():
             if isinstance(item, dcp.TensorStorageMetadata):
                 chunks = [(tuple(chunk.offsets), tuple(chunk.sizes)) for chunk in item.chunks]
+                if self.directory.is_upstream:
+                    _check_extent(key, tuple(item.size), chunks)
                 self.tensors[key] = StoredTensor(tuple(item.size), item.properties.dtype, chunks)
             else:
                 self.objects.add(key)
