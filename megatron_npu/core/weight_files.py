@@ -79,7 +79,7 @@ class WeightFiles:
         if path in self._read_whole:
             return self._read_whole[path]
         can_map = zipfile.is_zipfile(path)  # the format before torch 1.6 cannot be mapped
-        tensors = torch.load(path, map_location="cpu", weights_only=True, mmap=can_map)
+        tensors = pickles.loads(path, mapped=can_map)
         if not isinstance(tensors, dict) or not all(isinstance(value, Tensor) for value in tensors.values()):
             raise ValueError("it is not a dictionary of tensors")
         return tensors if can_map else self._read_whole.setdefault(path, tensors)

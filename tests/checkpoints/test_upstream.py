@@ -11,9 +11,11 @@ import torch
 from safetensors.torch import load_file
 
 from megatron_npu.core import dist_checkpointing
+from megatron_npu.core.weight_files import WeightFiles
 from megatron_npu.errors import CheckpointError
 from megatron_npu.training.checkpointing.folders import write_tracker
 from megatron_npu.training.hugging_face.stored import StoredModel
+from tests.checkpoints.npu_pickles import saving_as_on_an_npu
 from tests.dist_checkpointing.helpers import Touches
 from tests.training.commands import EP, FAST, MOE, TP, figures, logged_steps, pretrain_on, refusal_on
 
@@ -171,3 +173,21 @@ def test_training_starts_from_the_checkpoint_that_megatron_wrote(reference_dir, 
     for key, value in expected.items():
         expert = re.fullmatch(r"(.*)\.local_experts\.(\d)\.(.*)", key)
         assert torch.equal(ours[f"{expert[1]}.experts.{expert[3]}"][int(expert[2])] if expert else ours[key], value)
+
+
+@pytest.mark.parametrize("format_is_enum", [False, True])
+def test_rank_files_of_an_npu_load_without_torch_npu(source, tmp_path, format_is_enum):
+    with saving_as_on_an_npu(format_is_enum):
+        write_rank_files(tmp_path, source[0], tp=2, style="grouped")
+    assert b"_rebuild_npu_tensor" in next(tmp_path.rglob("*.pt")).read_bytes()
+    assert figures(pretrain_on(1, f"{MODEL} --load {tmp_path}")) == pytest.approx(source[1], rel=1e-4)
+
+
+def test_so_do_our_own_small_files_and_a_hugging_face_pickle(tmp_path):
+    view = torch.arange(12, dtype=torch.bfloat16).view(3, 4)[1:].T
+    with saving_as_on_an_npu(format_is_enum=True):
+        torch.save({"view": view}, tmp_path / "pytorch_model.bin")
+        dist_checkpointing.save({"view": view}, tmp_path / "ours")
+    assert b"_rebuild_npu_tensor" in (tmp_path / "ours/common.pt").read_bytes()
+    assert torch.equal(WeightFiles(tmp_path).read("view", (slice(None),)), view)
+    assert torch.equal(dist_checkpointing.load_common_state_dict(tmp_path / "ours")["view"], view)

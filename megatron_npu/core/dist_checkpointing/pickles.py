@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from megatron_npu.core import device
 from megatron_npu.errors import CheckpointError
 
 # NumPy arrays are part of the usual random state. NumPy 2 renamed the module that rebuilds them.
@@ -45,13 +46,23 @@ class Placeholder:
         self.state = state
 
 
-def loads(data: bytes | Path, also_allowed: Iterable[Any] = ()) -> Any:
-    """A file is mapped, not read."""
+def _rebuild_on_host(*fields: Any) -> torch.Tensor:
+    """The storage is a plain one. The last field, the layout that it had on the NPU, says nothing about it."""
+    return torch._utils._rebuild_tensor_v2(*fields[:6])
+
+
+# Where the NPU's own library is installed, its functions may take the place of these.
+_NPU_TENSORS: list[Any] = [(_rebuild_on_host, device.PICKLED_NPU_TENSOR), (int, device.PICKLED_NPU_FORMAT)]
+
+
+def loads(data: bytes | Path, also_allowed: Iterable[Any] = (), *, mapped: bool = True) -> Any:
+    """A file is mapped, not read, unless `mapped` is False."""
+    allowed, mapped = (*_PLAIN_DATA, *_NPU_TENSORS, *also_allowed), mapped and isinstance(data, Path)
     # The context manager takes away what it was given, even if the program had allowed it before.
     with _allow_list_lock:
         already = torch.serialization.get_safe_globals()
-        with torch.serialization.safe_globals([item for item in (*_PLAIN_DATA, *also_allowed) if item not in already]):
-            return torch.load(_source(data), map_location="cpu", weights_only=True, mmap=isinstance(data, Path))
+        with torch.serialization.safe_globals([item for item in allowed if item not in already]):
+            return torch.load(_source(data), map_location="cpu", weights_only=True, mmap=mapped)
 
 
 def loads_foreign(data: bytes | Path) -> Any:
