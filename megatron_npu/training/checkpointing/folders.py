@@ -8,6 +8,7 @@ from pathlib import Path
 
 from megatron_npu.core.dist_checkpointing import directory
 from megatron_npu.errors import CheckpointError
+from megatron_npu.training.checkpointing import remnants
 
 TRACKER = "latest_checkpointed_iteration.txt"
 RELEASE = "release"
@@ -40,16 +41,15 @@ def own_checkpoints(root: PathLike) -> dict[int, Path]:
 
 
 def latest_checkpoint(root: PathLike | None) -> Path | None:
-    """The one that the tracker names. Without a tracker, our newest one, or `root` if that is itself a checkpoint."""
+    """The one that the tracker names. Without a tracker, our newest one, or `root` if that is itself a checkpoint.
+
+    None means that there is none. One that is there in part is an error.
+    """
     if root is None:
         return None
     tracker = Path(root) / TRACKER
     if not tracker.is_file():
-        if (Path(root) / directory.MARKER).is_file() and (Path(root) / directory.INDEX).is_file():
-            return Path(root)
-        if directory.holds_rank_files(Path(root)):
-            return Path(root)
-        return next(reversed(own_checkpoints(root).values()), None)
+        return _latest_untracked(Path(root))
     text = tracker.read_text(encoding="utf-8-sig", errors="replace").strip()
     if not re.fullmatch(f"[0-9]{{1,18}}|{RELEASE}", text):
         raise CheckpointError(f"{tracker} holds {text[:40]!r}; write the number of the iteration to load into it")
@@ -59,6 +59,21 @@ def latest_checkpoint(root: PathLike | None) -> Path | None:
             f"({describe_choice(root)})"
         )
     return folder
+
+
+def _latest_untracked(root: Path) -> Path | None:
+    if all((root / name).is_file() for name in (directory.MARKER, directory.INDEX)) or directory.holds_rank_files(root):
+        return root
+    remnants.require_no_part_of_checkpoint(root)
+    saves = [folder for folder in (root / RELEASE, *_numbered(root).values()) if folder.is_dir() or folder.is_symlink()]
+    if (newest := next((folder for folder in saves[::-1] if not directory.is_unfinished(folder)), None)) is None:
+        return None
+    if not directory.is_ours(newest):  # Megatron's show only by the tracker that they are complete
+        raise CheckpointError(
+            f"{root} holds {newest.name}, which may be damaged or incomplete, and no {TRACKER}. Restore that file, or "
+            f"write the iteration to load into it ({describe_choice(root)}); to start afresh, use another folder"
+        )
+    return newest
 
 
 def describe_choice(root: PathLike) -> str:

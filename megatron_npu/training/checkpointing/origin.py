@@ -9,7 +9,7 @@ from megatron_npu.core import dist_checkpointing
 from megatron_npu.core.dist_checkpointing import ranks
 from megatron_npu.errors import CheckpointError
 from megatron_npu.training.checkpoint_flags import CheckpointFlags
-from megatron_npu.training.checkpointing import folders
+from megatron_npu.training.checkpointing import folders, remnants
 from megatron_npu.training.utils import print_rank_0
 
 
@@ -65,6 +65,8 @@ def _from_load(flags: CheckpointFlags) -> Origin | None:
         folder = _chosen(root, flags.ckpt_step)
     else:
         raise CheckpointError("--ckpt-step needs a folder to choose from; give --load or --save")
+    if folder is None and flags.load and not ((load := Path(flags.load)) / "config.json").is_file():
+        remnants.require_no_weights(load, is_also_save=load.resolve() == (flags.save and Path(flags.save).resolve()))
     return None if folder is None else Origin(folder, dist_checkpointing.load_common_state_dict(folder), False)
 
 
