@@ -67,7 +67,7 @@ def ask_store(question: Callable[[], T], seconds: float) -> T:
             answer.set_exception(error)
 
     threading.Thread(target=ask, name="store", daemon=True).start()
-    if not wait([answer], seconds).done:
+    if not wait([answer], min(seconds, threading.TIMEOUT_MAX)).done:
         raise CommunicationError(
             f"{watchdog.this_rank()} has had no answer from {_the_store()} for {seconds:.0f} s. Check that node"
         )
@@ -88,18 +88,13 @@ def timeout_seconds() -> float:
 @contextlib.contextmanager
 def meeting(description: str, timeout: timedelta) -> Iterator[None]:
     """Around calls in which ranks find each other through the store. If that is frozen, this ends the process."""
-    seconds = min(timeout.total_seconds() + _GRACE_SECONDS, threading.TIMEOUT_MAX)
+    seconds = timeout.total_seconds() + _GRACE_SECONDS
     message = (
         f"{watchdog.this_rank()} gave up waiting for {description} after {seconds:.0f} s. Check that {_the_store()} "
         "can be reached and that its node is alive, and read the other nodes' logs"
     )
-    (timer := threading.Timer(seconds, watchdog.end_process, [message])).daemon = True
-    timer.start()
-    try:
-        with collectives.naming_lost_peers(description):
-            yield
-    finally:
-        timer.cancel()
+    with watchdog.ending_after(seconds, message), collectives.naming_lost_peers(description):
+        yield
 
 
 def _join_attempt(backend: str, **options: Any) -> None:

@@ -55,6 +55,17 @@ def end_process(message: str | None = None) -> NoReturn:
 
 
 @contextlib.contextmanager
+def ending_after(seconds: float, message: str) -> Iterator[None]:
+    """Around a call that may block for ever and cannot be interrupted."""
+    (timer := threading.Timer(min(seconds, threading.TIMEOUT_MAX), end_process, [message])).daemon = True
+    timer.start()
+    try:
+        yield
+    finally:
+        timer.cancel()
+
+
+@contextlib.contextmanager
 def during(action: str) -> Iterator[None]:
     """Name the schedule's action in the description of each collective that it starts."""
     global _action

@@ -12,6 +12,7 @@ from megatron_npu.options import REQUIRED, FlagParser, option
 from megatron_npu.training import hugging_face
 from megatron_npu.training.arguments import parse_args
 from megatron_npu.training.checkpointing import folders
+from megatron_npu.training.checkpointing.claim import claiming
 from megatron_npu.training.hugging_face.loading import write_checkpoint
 
 
@@ -45,9 +46,11 @@ def _to_megatron(source: str, root: str) -> None:
         raise ConfigError(f"--load-dir {source} has no config.json; --to megatron takes a Hugging Face folder")
     if folders.latest_checkpoint(root) or hugging_face.is_hugging_face_folder(root):
         raise CheckpointError(f"--save-dir {root} already holds a model; give another folder, or delete this one first")
-    write_checkpoint(Path(source), flags_of_folder(source), folders.checkpoint_folder(root, folders.RELEASE))
-    with ranks.reporting(f"write to {root}"):
-        folders.write_tracker(root, folders.RELEASE)
+    args = flags_of_folder(source)
+    with claiming(root, "--save-dir"):
+        write_checkpoint(Path(source), args, folders.checkpoint_folder(root, folders.RELEASE))
+        with ranks.reporting(f"write to {root}"):
+            folders.write_tracker(root, folders.RELEASE)
 
 
 def main(argv: Sequence[str] | None = None) -> None:

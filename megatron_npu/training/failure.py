@@ -2,6 +2,7 @@
 
 The rank posts its message in the job's key-value store. The others may be inside a collective that will never end,
 so a thread of theirs watches that key. A rank that loses a peer posts too, and then each says what it waits for.
+The store's node may be the one that has frozen, so no rank's message or exit depends on an answer from it.
 """
 
 import contextlib
@@ -17,12 +18,13 @@ from typing import NoReturn
 import torch.distributed as dist
 
 from megatron_npu.core import watchdog
-from megatron_npu.core.job import attempt_name, is_under_torchrun
+from megatron_npu.core.job import ask_store, attempt_name, is_under_torchrun, timeout_seconds
 from megatron_npu.errors import USER_ERROR_STATUS, CommunicationError, UserError, print_error
 
 _POLL_SECONDS = 0.5
 _PATIENCE_SECONDS = 15
 _ROLL_CALL_SECONDS = 3  # shorter, since a lost rank never answers
+_STORE_SECONDS = 10  # after which the store counts as frozen
 _stopping = threading.Lock()
 
 
@@ -46,10 +48,15 @@ def _exit(status: int) -> NoReturn:
 
 def _wait_for_the_others(store: dist.Store, seconds: float) -> None:
     """torchrun kills the rest when one rank exits, so wait until each has had its turn."""
-    deadline, stopped = time.monotonic() + seconds, store.add("stopped", 1)
-    while stopped < int(os.environ["WORLD_SIZE"]) and time.monotonic() < deadline:
-        time.sleep(0.05)
-        stopped = store.add("stopped", 0)
+
+    def count_in() -> None:
+        stopped = store.add("stopped", 1)
+        while stopped < int(os.environ["WORLD_SIZE"]):
+            time.sleep(0.05)
+            stopped = store.add("stopped", 0)
+
+    with contextlib.suppress(RuntimeError):
+        ask_store(count_in, seconds)
 
 
 def _give_up(store: dist.Store | None, story: object) -> NoReturn:
@@ -58,24 +65,25 @@ def _give_up(store: dist.Store | None, story: object) -> NoReturn:
     print_error(story)
     if store is not None:
         with contextlib.suppress(RuntimeError):
-            store.compare_set("gave up", "", watchdog.this_rank())
+            ask_store(lambda: store.compare_set("gave up", "", watchdog.this_rank()), _STORE_SECONDS)
             _wait_for_the_others(store, _ROLL_CALL_SECONDS)
     _exit(1)
 
 
 def _stop(store: dist.Store, message: str) -> NoReturn:
     _stopping.acquire()  # never released: the watcher and the main thread may both get here
-    is_told = False
-    try:
-        message = store.compare_set("message", "", message).decode()  # the first one posted
-        console = socket.gethostname() if is_under_torchrun() else os.environ["RANK"]
+    console = socket.gethostname() if is_under_torchrun() else os.environ["RANK"]
+
+    def post() -> None:
+        first = store.compare_set("message", "", message).decode()
         if store.add(f"printed/{console}", 1) == 1:
-            print_error(message)
-        is_told = True
+            print_error(first)
+
+    try:
+        ask_store(post, _STORE_SECONDS)
         _wait_for_the_others(store, _PATIENCE_SECONDS)
-    except RuntimeError:  # the store has gone with its process
-        if not is_told:
-            print_error(message)
+    except RuntimeError:  # the store has gone, or frozen, with its process
+        print_error(message)
     _exit(USER_ERROR_STATUS)
 
 
@@ -83,10 +91,15 @@ def _posted(store: dist.Store, key: str = "message") -> str | None:
     return store.get(key).decode() if store.check([key]) else None
 
 
+def _store_and_message() -> tuple[dist.Store | None, str | None]:
+    store = _job_store()
+    return store, None if store is None else _posted(store)
+
+
 @contextlib.contextmanager
 def watching_other_ranks() -> Iterator[None]:
     """While this is open, another rank's posted failure stops this one too. Needs the process group."""
-    store, done = _job_store(), threading.Event()
+    store, done = ask_store(_job_store, timeout_seconds()), threading.Event()
 
     def watch(store: dist.Store) -> None:
         with contextlib.suppress(RuntimeError):
@@ -106,7 +119,9 @@ def watching_other_ranks() -> Iterator[None]:
     finally:
         done.set()
         if store is not None:
-            watcher.join()
+            watcher.join(_ROLL_CALL_SECONDS)  # a frozen store never answers it
+            if _stopping.locked():  # it is about to end the process, with the right status
+                watcher.join()
 
 
 @contextlib.contextmanager
@@ -117,8 +132,7 @@ def stopping_all_ranks() -> Iterator[None]:
     except UserError as error:
         store = posted = None
         with contextlib.suppress(RuntimeError):
-            store = _job_store()
-            posted = store and _posted(store)
+            store, posted = ask_store(_store_and_message, _STORE_SECONDS)
         if isinstance(error, CommunicationError) and not posted:
             _give_up(store, error)
         if store is None:

@@ -3,8 +3,6 @@
 import contextlib
 import importlib.util
 import json
-import warnings
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +11,7 @@ import numpy as np
 from megatron_npu.core.agreement import fail_together
 from megatron_npu.core.transformer.moe.metrics import MoEMetrics
 from megatron_npu.errors import ConfigError
+from megatron_npu.training.side_output import SideOutput
 from megatron_npu.training.utils import is_last_rank
 
 _CURVES = {"lm loss": ("training", "-"), "lm loss validation": ("validation", "o")}
@@ -26,6 +25,7 @@ class Plots:
             raise ConfigError("--plot-dir needs matplotlib; run `pip install matplotlib`")
         self.folder, self.history = Path(folder), Path(folder) / "losses.jsonl"
         self.load: np.ndarray | None = None
+        self._output = SideOutput(f"--plot-dir {folder}")
         try:
             self.folder.mkdir(parents=True, exist_ok=True)
             self.history.touch()
@@ -46,25 +46,17 @@ class Plots:
         if moe is not None:
             self.load = moe.load
         if losses := {name: figures[name] for name in _CURVES if name in figures}:
-            with self._going_on_if_unwritable(), self.history.open("a") as history:
+            with self._output.attempt(), self.history.open("a") as history:
                 history.write(f"{json.dumps({'iteration': iteration, **losses})}\n")
 
     def draw(self) -> None:
-        with self._going_on_if_unwritable():
+        with self._output.attempt():
             pictures = {"loss.png": self._loss_curve()}
             if self.load is not None:
                 pictures["expert-load.png"] = _expert_load(self.load)
             for name, figure in pictures.items():
                 figure.savefig(self.folder / name, dpi=100)
             print(f"drew {' and '.join(str(self.folder / name) for name in pictures)}", flush=True)
-
-    @contextlib.contextmanager
-    def _going_on_if_unwritable(self) -> Iterator[None]:
-        """A picture is not worth a run."""
-        try:
-            yield
-        except OSError as error:
-            warnings.warn(f"--plot-dir {self.folder} cannot be written: {error}", stacklevel=2)
 
     def _loss_curve(self) -> Any:
         (figure, axes), records = _new_figure(), self._records()

@@ -9,6 +9,7 @@ from megatron_npu.core import collectives, device
 from megatron_npu.core.agreement import fail_together
 from megatron_npu.errors import ConfigError
 from megatron_npu.options import option
+from megatron_npu.training.side_output import SideOutput
 from megatron_npu.training.utils import print_rank_0
 
 _ALL_RANKS = -1
@@ -50,6 +51,7 @@ class Profiler:
         self.flags, self.folder = flags, Path(flags.profile_save_path)
         self._trace: Any = None
         self._steps = range(0)
+        self._output = SideOutput(f"--profile-save-path {self.folder}")
         if not flags.profile:
             return
         world, ranks = collectives.world(), flags.profile_ranks
@@ -86,7 +88,8 @@ class Profiler:
             return
         if is_last := done not in self._steps:
             device.synchronize()
-        self._trace.step()
+        with self._output.attempt():  # the last step writes the trace
+            self._trace.step()
         if is_last:
             self.close()
 
@@ -112,4 +115,5 @@ class Profiler:
         if (trace := self._trace) is not None:
             self._trace = None
             device.synchronize()
-            trace.stop()
+            with self._output.attempt():
+                trace.stop()

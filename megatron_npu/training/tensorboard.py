@@ -1,13 +1,20 @@
 """The logged figures, and a heat map of the expert load, for TensorBoard."""
 
+import os
+import socket
+import time
+from typing import Any
+
 import numpy as np
 
 from megatron_npu.core.agreement import fail_together
 from megatron_npu.core.transformer.moe.metrics import MoEMetrics
 from megatron_npu.errors import ConfigError
+from megatron_npu.training.side_output import SideOutput
 from megatron_npu.training.utils import is_last_rank
 
 _IDLE, _EVEN, _DOUBLE = (33, 102, 172), (247, 247, 247), (178, 24, 43)
+_RETRY_SECONDS = 300  # each try starts a file
 
 
 def load_heat_map(load: np.ndarray) -> np.ndarray:
@@ -19,23 +26,50 @@ def load_heat_map(load: np.ndarray) -> np.ndarray:
 
 
 class Board:
+    """Writes the events itself: SummaryWriter does so in a thread, which a full disk ends with a traceback."""
+
     def __init__(self, folder: str) -> None:
+        self.folder, self._output = folder, SideOutput(f"--tensorboard-dir {folder}")
         try:
             import PIL  # noqa: F401  (torch needs it for images)
-            from torch.utils.tensorboard import SummaryWriter
+            from tensorboard.compat.proto.event_pb2 import Event
+            from torch.utils.tensorboard import summary
 
-            self.writer = SummaryWriter(folder)
+            self._event, self._summary = Event, summary
+            self._open()
         except ImportError as error:
             raise ConfigError(f"--tensorboard-dir needs {error.name}; run `pip install tensorboard`") from error
         except OSError as error:
             raise ConfigError(f"--tensorboard-dir {folder} cannot be written ({error}); choose another") from error
 
+    def _open(self) -> None:
+        from tensorboard.compat import tf
+        from tensorboard.summary.writer.record_writer import RecordWriter
+
+        self._opened = time.monotonic()
+        name = f"events.out.tfevents.{int(time.time()):010d}.{socket.gethostname()}.{os.getpid()}.{time.time_ns()}"
+        tf.io.gfile.makedirs(self.folder)
+        self._records = RecordWriter(tf.io.gfile.GFile(os.path.join(self.folder, name), "wb"))
+        self._add(file_version="brain.Event:2")
+        self._records.flush()
+
+    def _add(self, **fields: Any) -> None:
+        self._records.write(self._event(wall_time=time.time(), **fields).SerializeToString())
+
     def write(self, figures: dict[str, float], iteration: int, moe: MoEMetrics | None = None) -> None:
-        for name, value in figures.items():
-            self.writer.add_scalar(name.replace("/", " per "), value, iteration)  # a slash would start a section
-        if moe is not None:
-            self.writer.add_image("expert load, layer by expert", load_heat_map(moe.load), iteration, dataformats="HWC")
-        self.writer.flush()
+        if self._output.is_failing and time.monotonic() - self._opened < _RETRY_SECONDS:
+            return
+        with self._output.attempt():
+            if self._output.is_failing:  # readers stop at the record that was cut short
+                self._open()
+            for name, value in figures.items():  # a slash would start a section
+                self._add(step=iteration, summary=self._summary.scalar(name.replace("/", " per "), value))
+            if moe is not None:
+                picture = self._summary.image(
+                    "expert load, layer by expert", load_heat_map(moe.load), dataformats="HWC"
+                )
+                self._add(step=iteration, summary=picture)
+            self._records.flush()
 
 
 def open_board(folder: str | None) -> Board | None:

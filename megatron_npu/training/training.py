@@ -13,6 +13,7 @@ from megatron_npu.core.enums import ModelType
 from megatron_npu.errors import ConfigError, DivergenceError
 from megatron_npu.training.arguments import ExtraArgsProvider
 from megatron_npu.training.checkpointing.checkpointer import Checkpointer
+from megatron_npu.training.checkpointing.claim import claiming
 from megatron_npu.training.checkpointing.leaving import ON_SIGNAL, ExitWatch
 from megatron_npu.training.failure import stopping_all_ranks, watching_other_ranks
 from megatron_npu.training.initialize import initialize_megatron
@@ -40,7 +41,7 @@ def pretrain(
         if process_non_loss_data_func is not None:
             raise ConfigError("process_non_loss_data_func is not supported; report figures from the loss function")
         args = initialize_megatron(extra_args_provider, args_defaults, argv)
-        with watching_other_ranks():
+        with watching_other_ranks(), collectives.naming_lost_peers("a transfer between the ranks"):
             train(Run(args, train_valid_test_dataset_provider, model_provider, forward_step_func), started)
             collectives.barrier("the other ranks to finish")
     if owns_process_group:
@@ -67,7 +68,11 @@ def _manual_collection(is_wanted: bool) -> Iterator[None]:
 def train(run: Run, started: float | None = None) -> None:
     """`started` is the `time.monotonic()` from which `--exit-duration-in-mins` counts."""
     print_rank_0(describe_run(run))
-    checkpoints = Checkpointer(run)
+    with claiming(run.args.save) as claim:
+        _train(run, Checkpointer(run, claim), started)
+
+
+def _train(run: Run, checkpoints: Checkpointer, started: float | None) -> None:
     checkpoints.load()
     logger = Logger(run)
     if run.progress.iteration >= run.args.train_iters > 0:

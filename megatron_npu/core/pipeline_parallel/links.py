@@ -11,13 +11,14 @@ import torch.distributed as dist
 from torch import Tensor
 
 from megatron_npu import errors
-from megatron_npu.core import collectives, device, parallel_state, watchdog
+from megatron_npu.core import collectives, device, job, parallel_state, watchdog
 from megatron_npu.core.collectives import Group, Pending
 from megatron_npu.core.pipeline_parallel.orders import Direction
 from megatron_npu.core.pipeline_parallel.shapes import Slots, Tensors, slots_of
 
 _HEADER_WORDS = 64  # the first is the count of the others; any that do not fit follow in a second message
 _FAREWELL_SECONDS = 2
+_STORE_SECONDS = 5  # after which the store counts as frozen
 
 
 @dataclasses.dataclass
@@ -114,11 +115,16 @@ def _neighbours_mistake(store: dist.Store, links: list[Link]) -> errors.UserErro
 def _hang_up(error: Exception, links: list[Link]) -> Exception:
     """Returns the error to raise: a neighbour's mistake is why this rank has lost it."""
     store = dist.distributed_c10d._get_default_store()
-    with contextlib.suppress(RuntimeError):  # the store may have gone with its process
+
+    def leave_notes() -> None:
+        nonlocal error
         if isinstance(error, errors.CommunicationError):
             error = _neighbours_mistake(store, links) or error
         for link in links:
             store.set(link.note_key(dist.get_rank()), f"{type(error).__name__}:{error}")
+
+    with contextlib.suppress(RuntimeError):  # the store may have gone, or frozen, with its process
+        job.ask_store(leave_notes, _STORE_SECONDS)
     for link in links:
         link.close()
     if isinstance(error, errors.UserError) and not isinstance(error, errors.CommunicationError):
@@ -127,7 +133,7 @@ def _hang_up(error: Exception, links: list[Link]) -> Exception:
         beside = pipeline.ranks[max(pipeline.rank - 1, 0) : pipeline.rank + 2]
         replies = [link.note_key(link.peer) for link in links if link.peer in beside]
         with contextlib.suppress(RuntimeError):
-            while not store.check(replies) and time.monotonic() < deadline:
+            while not job.ask_store(lambda: store.check(replies), _STORE_SECONDS) and time.monotonic() < deadline:
                 time.sleep(0.02)
     return error
 

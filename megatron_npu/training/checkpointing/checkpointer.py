@@ -15,6 +15,7 @@ from megatron_npu.training import hugging_face
 from megatron_npu.training.checkpoint_flags import CheckpointFlags
 from megatron_npu.training.checkpointing import folders
 from megatron_npu.training.checkpointing.architecture import check_architecture, plain_args
+from megatron_npu.training.checkpointing.claim import Claim
 from megatron_npu.training.checkpointing.layer_numbers import renumber_as_stored
 from megatron_npu.training.checkpointing.origin import Origin, find_origin
 from megatron_npu.training.checkpointing.random_state import restore_random_state, sharded_random_state
@@ -34,14 +35,14 @@ def _layout() -> dict[str, Any]:
 class Checkpointer:
     """Every rank must make the same calls. Without `--save`, those that concern saving do nothing."""
 
-    def __init__(self, run: Run) -> None:
+    def __init__(self, run: Run, claim: Claim | None = None) -> None:
         self.run, self.flags = run, from_flags(CheckpointFlags, run.args)
         self._files: dict[str, bytes] = {}
         self._writer: CheckpointWriter | None = None
         if self.flags.save:
             export = hugging_face.export if self.flags.enable_mg2hf_convert else None
             replicas = parallel_state.get_data_parallel_group(with_context_parallel=True)
-            self._writer = CheckpointWriter(self.flags, replicas, export)
+            self._writer = CheckpointWriter(self.flags, replicas, export, claim=claim)
 
     def _models(self) -> dict[str, Any]:
         return {f"model{index}": chunk.sharded_state_dict() for index, chunk in enumerate(self.run.model)}

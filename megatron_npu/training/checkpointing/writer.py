@@ -9,15 +9,16 @@ from typing import Any
 
 import torch.distributed as dist
 
-from megatron_npu.core import dist_checkpointing
+from megatron_npu.core import dist_checkpointing, job, watchdog
 from megatron_npu.core.dist_checkpointing import ranks
 from megatron_npu.core.dist_checkpointing.serialization import get_default_save_sharded_strategy
 from megatron_npu.core.dist_checkpointing.staging import release_staging_buffers
 from megatron_npu.core.dist_checkpointing.strategies.async_utils import AsyncCallsQueue, AsyncRequest
 from megatron_npu.core.dist_checkpointing.strategies.fully_parallel import FullyParallelSaveStrategyWrapper
-from megatron_npu.errors import CheckpointError
+from megatron_npu.errors import CheckpointError, CommunicationError
 from megatron_npu.training.checkpoint_flags import CheckpointFlags
 from megatron_npu.training.checkpointing import folders
+from megatron_npu.training.checkpointing.claim import Claim
 from megatron_npu.training.checkpointing.origin import Origin
 from megatron_npu.training.utils import print_rank_0
 
@@ -34,12 +35,15 @@ class CheckpointWriter:
         replicas: dist.ProcessGroup | None = None,
         export: Callable[[Path, Path], Any] | None = None,
         say: Callable[[str], None] = print_rank_0,
+        claim: Claim | None = None,
     ) -> None:
         assert flags.save is not None
         self.flags, self.root, self._export, self._say = flags, Path(flags.save), export, say
         self._strategy = FullyParallelSaveStrategyWrapper(get_default_save_sharded_strategy(), replicas)
         self._queue = AsyncCallsQueue()
+        self._claim = claim
         self._base: int | None = None
+        self._unpublished: Path | None = None  # what is being saved in the background
         self._check_folder()
         self._announce()
 
@@ -96,6 +100,7 @@ class CheckpointWriter:
         self.wait()
         folder = folders.checkpoint_folder(self.root, iteration)
         with ranks.together(f"make room for {folder}"):
+            self._check_claim()
             for moved in folders.make_room(self.root, self._base, iteration) if ranks.rank() == 0 else ():
                 self._say(f"kept what an earlier run saved as {moved}; delete it when it is no longer needed")
         request = dist_checkpointing.save(
@@ -110,9 +115,16 @@ class CheckpointWriter:
         else:
             request.add_finalize_fn(functools.partial(self._publish, folder, iteration))
             self._queue.schedule_async_request(request)
+            self._unpublished = folder
+
+    def _check_claim(self) -> None:
+        if self._claim is not None:
+            self._claim.check()
 
     def _publish(self, folder: Path, iteration: int) -> None:
+        self._unpublished = None
         with ranks.together(f"write {self.root / folders.TRACKER}"):
+            self._check_claim()
             if ranks.rank() == 0:
                 folders.write_tracker(self.root, iteration)
                 self._say(f"saved the checkpoint of iteration {iteration} to {folder}")
@@ -152,9 +164,30 @@ class CheckpointWriter:
 
     def wait(self) -> None:
         # By polling, since a rank that blocked in a collective would time out during another's long export.
+        since, written = time.monotonic(), 0
         while self._queue.get_num_unfinalized_calls():
-            if not self._queue.maybe_finalize_async_calls():
-                time.sleep(_POLL_SECONDS)
+            if self._queue.maybe_finalize_async_calls():
+                since, written = time.monotonic(), 0
+                continue
+            time.sleep(_POLL_SECONDS)
+            if ranks.rank() == 0 and time.monotonic() - since > (patience := job.timeout_seconds()):
+                since, written = time.monotonic(), self._require_progress(written, patience)
+
+    def _require_progress(self, before: int, seconds: float) -> int:
+        """A slow disk is waited for, and one that has stopped is not. Returns the bytes that have been written."""
+        if (folder := self._unpublished) is None:  # an export may be long and silent, and is not worth the run
+            self._say(f"warning: training has waited another {seconds:.0f} s for an export under {self.root}")
+            return 0
+        message = (
+            f"{watchdog.this_rank()} gave up waiting for the background save to {folder}, which has not grown for "
+            f"{seconds:.0f} s (--distributed-timeout-minutes). Check that every node can write there, and resume from "
+            "the checkpoint before it"
+        )
+        with watchdog.ending_after(seconds, message), ranks.reporting(f"read {folder}"):  # looking may hang too
+            written = sum(file.stat().st_size for file in folder.iterdir())
+        if written == before:
+            raise CommunicationError(message)
+        return written
 
     def close(self) -> None:
         self.wait()

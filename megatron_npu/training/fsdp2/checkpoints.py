@@ -15,6 +15,7 @@ from megatron_npu.core.fsdp2.tensors import local, local_region
 from megatron_npu.errors import CheckpointError
 from megatron_npu.training.checkpoint_flags import CheckpointFlags
 from megatron_npu.training.checkpointing import folders
+from megatron_npu.training.checkpointing.claim import Claim
 from megatron_npu.training.checkpointing.origin import Origin, find_origin
 from megatron_npu.training.checkpointing.random_state import restore_random_state, sharded_random_state
 from megatron_npu.training.checkpointing.writer import CheckpointWriter
@@ -61,9 +62,9 @@ def _flags(keys: TrainingSettings) -> CheckpointFlags:
 class Checkpoints:
     """Every rank must make the same calls. It is made before the run, so that a bad path shows at once."""
 
-    def __init__(self, keys: TrainingSettings) -> None:
+    def __init__(self, keys: TrainingSettings, claim: Claim | None = None) -> None:
         self.flags = _flags(keys)
-        self.writer, self.origin = CheckpointWriter(self.flags, say=_say), find_origin(self.flags, _say)
+        self.writer, self.origin = CheckpointWriter(self.flags, say=_say, claim=claim), find_origin(self.flags, _say)
         self.latest = self.origin.folder if self.origin else None
         if self.origin is None and keys.resume_from_checkpoint:
             raise CheckpointError(

@@ -13,6 +13,7 @@ import torch.distributed as dist
 from megatron_npu.core import collectives, device, hccl
 from megatron_npu.core.job import join_job
 from megatron_npu.errors import UserError
+from megatron_npu.training.checkpointing.claim import Claim, claiming
 from megatron_npu.training.checkpointing.leaving import ExitWatch
 from megatron_npu.training.failure import stopping_all_ranks, watching_other_ranks
 from megatron_npu.training.fsdp2.checkpoints import Checkpoints
@@ -39,14 +40,17 @@ def launch(argv: Sequence[str]) -> None:
 def train(settings: Settings) -> None:
     """All ranks must call it, with a process group."""
     try:
-        with collectives.naming_lost_peers("a transfer of FSDP's weights or gradients"):
-            _train(settings)
+        with (
+            collectives.naming_lost_peers("a transfer of FSDP's weights or gradients"),
+            claiming(Path(settings.training.output_dir) / "checkpoints") as claim,
+        ):
+            _train(settings, claim)
     except UserError as error:
         raise type(error)(*(in_key_terms(str(text)) for text in error.args)) from error
 
 
-def _train(settings: Settings) -> None:
-    checkpoints = Checkpoints(settings.training)
+def _train(settings: Settings, claim: Claim | None) -> None:
+    checkpoints = Checkpoints(settings.training, claim)
     run = Run(settings)
     print_rank_0(_describe(run))
     checkpoints.resume(run)

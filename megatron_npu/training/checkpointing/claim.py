@@ -1,0 +1,159 @@
+"""One writer for a folder of checkpoints.
+
+A job keeps a file of its own there, and rewrites it every few seconds. File locks would not do: many shared file
+systems keep them to one node, and some keep a dead node's for ever. No two machines' clocks are compared.
+"""
+
+import contextlib
+import itertools
+import json
+import os
+import secrets
+import socket
+import threading
+import time
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+from megatron_npu.core.dist_checkpointing import ranks
+from megatron_npu.errors import CheckpointError
+from megatron_npu.training.utils import print_rank_0
+
+_BEAT_SECONDS = 2.0
+_SILENCE_SECONDS = 30.0  # after which a job that cannot be looked up counts as dead
+_POLL_SECONDS = 0.1
+_LIVE, _LOST = ".claim", ".claim-lost"
+
+
+class Claim:
+    """Held by one process. `flag` is what messages call the folder."""
+
+    def __init__(self, folder: Path, flag: str = "--save", say: Callable[[str], None] = print_rank_0) -> None:
+        self.folder, self._flag, self._say = folder, flag, say
+        self._file = folder / f".{secrets.token_hex(8)}{_LIVE}"
+        self._owner = {"host": socket.gethostname(), "pid": os.getpid(), "started": _start_time(os.getpid())}
+        self._released = threading.Event()
+        self._heart = threading.Thread(target=self._beat, name="claim", daemon=True)
+
+    def take(self) -> None:
+        self.folder.mkdir(parents=True, exist_ok=True)
+        self._owner["place"] = _place(self.folder)
+        self._enter()
+        self._heart.start()
+
+    def check(self) -> None:
+        """Before each change to the folder. A job that was frozen, and is not dead, may have been replaced."""
+        if self._file.with_suffix(_LOST).exists():
+            raise CheckpointError(
+                f"another job took over {self._flag} {self.folder} while this one was silent for "
+                f"{_SILENCE_SECONDS:.0f} s, so this one stops without saving. The checkpoints there are that job's now"
+            )
+        if not self._file.exists():  # someone has tidied up
+            self.folder.mkdir(parents=True, exist_ok=True)
+            self._enter()
+
+    def release(self) -> None:
+        self._released.set()
+        if self._heart.is_alive():
+            self._heart.join(_BEAT_SECONDS)
+        for file in (self._file, self._file.with_suffix(_LOST)):
+            with contextlib.suppress(OSError):
+                file.unlink()
+
+    def _enter(self) -> None:
+        """Write and then look, so that of two jobs that start together at least one sees the other and steps back."""
+        while True:
+            for other in self._others():
+                self._remove_if_dead(other)
+            self._file.write_bytes(self._record(0))
+            if not self._others():
+                return
+            self._file.unlink()
+            time.sleep(secrets.randbelow(500) / 1000)
+
+    def _others(self) -> list[Path]:
+        return [file for file in self.folder.iterdir() if file.suffix == _LIVE and file != self._file]
+
+    def _record(self, beat: int) -> bytes:
+        return json.dumps(self._owner | {"beat": beat}).encode()
+
+    def _beat(self) -> None:
+        beats = itertools.count(1)
+        while not self._released.wait(_BEAT_SECONDS):
+            # In place, which needs no free space and does not bring back a file that has been taken away.
+            with contextlib.suppress(OSError), self._file.open("r+b") as file:
+                file.write(self._record(next(beats)))
+                file.flush()
+                os.fsync(file.fileno())
+
+    def _remove_if_dead(self, file: Path) -> None:
+        with contextlib.suppress(FileNotFoundError):  # its job has just ended
+            record = file.read_bytes()
+            owner = _parsed(record)
+            job = f"process {owner.get('pid', '?')} on {owner.get('host', 'an unknown host')}"
+            if self._owner["place"] and owner.get("place") == self._owner["place"] and owner.get("started"):
+                if _start_time(owner.get("pid")) != owner["started"]:
+                    return file.unlink()
+            else:
+                self._say(f"{self.folder} is claimed by {job}; waiting {_SILENCE_SECONDS:.0f} s for a sign of life")
+                if not _changes(file, record):
+                    file.rename(file.with_suffix(_LOST))
+                    return None
+            raise CheckpointError(
+                f"{self._flag} {self.folder} is in use by another job ({job}), and two jobs would replace and delete "
+                f"each other's checkpoints. Stop that job, or give this one another {self._flag}"
+            )
+
+
+@contextlib.contextmanager
+def claiming(folder: str | Path | None, flag: str = "--save") -> Iterator[Claim | None]:
+    """Rank 0 holds the folder while this is open, and the others get None. All ranks must enter it."""
+    if not folder:
+        yield None
+        return
+    claim = Claim(Path(folder), flag) if ranks.rank() == 0 else None
+    try:
+        with ranks.together(f"write to {flag} {folder}"):
+            if claim is not None:
+                claim.take()
+        yield claim
+    finally:
+        if claim is not None:
+            claim.release()
+
+
+def _parsed(record: bytes) -> dict[str, Any]:
+    try:
+        return dict(json.loads(record))
+    except (ValueError, TypeError):  # it is being written, or its job was killed just then
+        return {}
+
+
+def _changes(file: Path, record: bytes) -> bool:
+    deadline = time.monotonic() + _SILENCE_SECONDS
+    while time.monotonic() < deadline:
+        time.sleep(_POLL_SECONDS)
+        if file.read_bytes() != record:  # opened anew, which makes NFS ask its server
+            return True
+    return False
+
+
+def _place(folder: Path) -> str | None:
+    """Equal for two jobs only if they see each other's processes, and the claim is no copy from another folder."""
+    try:
+        boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
+        return f"{socket.gethostname()} {boot} {os.readlink('/proc/self/ns/pid')} {os.getuid()} {folder.resolve()}"
+    except OSError:
+        return None
+
+
+def _start_time(pid: object) -> str | None:
+    """It tells a process from a later one with the same number. None if there is none, or it has ended."""
+    if not isinstance(pid, int):
+        return None
+    try:
+        state, *fields = Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].decode().split()
+    except (OSError, ValueError):
+        return None
+    return None if state in ("Z", "X") else fields[18]
