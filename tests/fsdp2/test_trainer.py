@@ -152,6 +152,22 @@ def test_epochs_and_their_learning_rate_count_samples_when_the_batch_changes(tmp
         assert [step[name] for step in resumed] == pytest.approx(expected, rel=1e-5, abs=0)
 
 
+def test_a_schedule_of_max_steps_keeps_its_place_in_steps_when_the_batch_changes(tmp_path, data, llama):
+    def rates(name, flags):
+        flags += " --training.warmup_ratio 0.25 --training.save_steps 2 --training.save_hf_weights false"
+        return [
+            step["learning rate"] for step in logged_steps(fsdp2_on(1, llama, data, tmp_path / name, flags)).values()
+        ]
+
+    unbroken, resuming = (
+        rates("whole", ""),
+        f"--training.resume_from_checkpoint {tmp_path}/whole/checkpoints/iter_0000002",
+    )
+    for batch in (1, 4):
+        assert rates(str(batch), f"{resuming} --training.per_device_train_batch_size {batch}") == unbroken[2:]
+    assert unbroken[2] > unbroken[3] > 0
+
+
 def test_indexed_files_are_read_in_order_on_request(tmp_path, data, llama):
     flags = "--training.stage pt --training.disable_shuffling --training.lr 0 --training.min_lr 0 --data.max_samples 5"
     flags += " --training.max_steps -1 --training.num_train_epochs 2 --training.per_device_train_batch_size 1"
