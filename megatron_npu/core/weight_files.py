@@ -1,5 +1,6 @@
 """The weight files of a Hugging Face folder, read a piece at a time."""
 
+import hashlib
 import json
 import zipfile
 from collections.abc import Iterator, Sequence
@@ -13,26 +14,63 @@ from torch import Tensor
 from megatron_npu.core.dist_checkpointing import pickles
 from megatron_npu.errors import CheckpointError
 
-SAFETENSORS, _PICKLE = "model.safetensors", "pytorch_model.bin"
-DTYPE_CODES = {torch.float64: "F64", torch.float32: "F32", torch.float16: "F16", torch.bfloat16: "BF16"}
-_DTYPES = {code: dtype for dtype, code in DTYPE_CODES.items()}
+SAFETENSORS, _PICKLE, _INDEX = "model.safetensors", "pytorch_model.bin", ".index.json"
+_TRAINABLE = {torch.float64: "F64", torch.float32: "F32", torch.float16: "F16", torch.bfloat16: "BF16"}
+DTYPE_CODES = {
+    **_TRAINABLE,
+    **{torch.int64: "I64", torch.int32: "I32", torch.int16: "I16", torch.int8: "I8", torch.uint8: "U8"},
+    **{torch.bool: "BOOL", torch.complex64: "C64", torch.float8_e4m3fn: "F8_E4M3", torch.float8_e5m2: "F8_E5M2"},
+}
+_DTYPES = {code: dtype for dtype, code in _TRAINABLE.items()}
+_SAMPLED_TENSORS, _SAMPLED_VALUES = 256, 256
 
 
 def _unusable(path: Path, cause: object) -> CheckpointError:
     return CheckpointError(f"{path} cannot be used: {cause}. Download or copy it again.")
 
 
+def broken_tie(folder: Path, copy: str, original: str) -> CheckpointError:
+    return CheckpointError(
+        f"{copy} in {folder} differs from {original}, yet config.json ties them. "
+        "Set tie_word_embeddings to false there."
+    )
+
+
+def _named_in_config(folder: Path) -> list[str]:
+    try:
+        name = json.loads((folder / "config.json").read_bytes()).get("transformers_weights")
+    except (OSError, ValueError, AttributeError, RecursionError):  # whoever needs the config reports it
+        return []
+    if name and not (isinstance(name, str) and Path(name).name == name and (folder / name).is_file()):
+        raise CheckpointError(
+            f"config.json has transformers_weights {name!r:.80}, which is no file in {folder}. Correct or remove it."
+        )
+    return [name] if name else []
+
+
+def _shards_of(index: Path) -> list[Path]:
+    try:
+        return [index.parent / shard for shard in sorted(set(json.loads(index.read_bytes())["weight_map"].values()))]
+    except (OSError, ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
+        raise _unusable(index, f"it is not an index of shards ({error!r})") from error
+
+
+def find_weight_paths(folder: Path) -> list[Path]:
+    """The files that `from_pretrained` reads. If there are none, shards that have lost their index."""
+    if (folder / "adapter_config.json").is_file() and any(folder.glob("adapter_model.*")):
+        raise CheckpointError(
+            f"{folder} holds a PEFT adapter, which would not be applied. Merge it into the weights with peft, or move "
+            "adapter_config.json away to use the weights without it."
+        )
+    for name in (*_named_in_config(folder), SAFETENSORS, SAFETENSORS + _INDEX, _PICKLE, _PICKLE + _INDEX):
+        if (path := folder / name).is_file():
+            return _shards_of(path) if name.endswith(_INDEX) else [path]
+    return sorted(folder.glob("model*.safetensors")) or sorted(folder.glob("pytorch_model*.bin"))
+
+
 def weight_paths(folder: Path) -> list[Path]:
-    for name in (SAFETENSORS, _PICKLE):
-        if (folder / name).is_file():
-            return [folder / name]
-        if (index := folder / f"{name}.index.json").is_file():
-            try:
-                return [folder / shard for shard in sorted(set(json.loads(index.read_bytes())["weight_map"].values()))]
-            except (ValueError, LookupError, TypeError, AttributeError) as error:
-                raise _unusable(index, f"it is not an index of shards ({error!r})") from error
-        if shards := sorted(folder.glob(name.replace(".", "*."))):
-            return shards
+    if paths := find_weight_paths(folder):
+        return paths
     raise CheckpointError(f"{folder} has no {SAFETENSORS}, no {_PICKLE} and no shards of either. Download the weights.")
 
 
@@ -42,30 +80,47 @@ class WeightFiles:
     def __init__(self, folder: Path, paths: Sequence[Path] | None = None) -> None:
         self.shapes: dict[str, tuple[int, ...]] = {}
         self.dtypes: dict[str, torch.dtype | None] = {}  # None for a type that we do not train in
+        self.codes: dict[str, str] = {}  # each type, as safetensors names it
         self._paths: dict[str, Path] = {}
         self._mapped: dict[Path, Any] = {}
         self._read_whole: dict[Path, dict[str, Tensor]] = {}
         for path in paths or weight_paths(folder):
-            for name, shape, dtype in self._contents(path):
+            for name, shape, code in self._contents(path):
                 if self._paths.setdefault(name, path) != path:
                     raise CheckpointError(f"{name} is in both {self._paths[name]} and {path}. Remove the stale file.")
-                self.shapes[name], self.dtypes[name] = tuple(shape), dtype
+                self.shapes[name], self.dtypes[name], self.codes[name] = tuple(shape), _DTYPES.get(code), code
             self.release()
 
-    def read(self, name: str, region: tuple[slice, ...]) -> Tensor:
+    def read(self, name: str, region: tuple[slice, ...] = ()) -> Tensor:
+        """Without a region, the whole tensor."""
         file = self._open(self._paths[name])
-        return (file[name] if isinstance(file, dict) else file.get_slice(name))[region]
+        if isinstance(file, dict):
+            return file[name][region]
+        return file.get_slice(name)[region] if region else file.get_tensor(name)
+
+    def digest(self) -> str:
+        """Of a sample of the values, rounded to bf16, so that a copy in other shards or in that type has the same.
+
+        Checkpoints store it, so the sample must never change.
+        """
+        keys, digest = sorted(key for key, dtype in self.dtypes.items() if dtype), hashlib.sha256()
+        for key in keys[:: -(-len(keys) // _SAMPLED_TENSORS) or 1]:
+            middle = [slice(size // 2, size // 2 + 1) for size in self.shapes[key][:-1]]
+            values = self.read(key, (*middle, slice(0, _SAMPLED_VALUES))[: len(self.shapes[key])])
+            digest.update(values.bfloat16().float().numpy().tobytes())
+        self.release()
+        return digest.hexdigest()
 
     def release(self) -> None:
         """Unmap the files, whose pages count as this process's memory once they have been read."""
         self._mapped.clear()
 
-    def _contents(self, path: Path) -> Iterator[tuple[str, Any, torch.dtype | None]]:
+    def _contents(self, path: Path) -> Iterator[tuple[str, Any, str]]:
         if isinstance(file := self._open(path), dict):
-            yield from ((name, t.shape, t.dtype if t.dtype in DTYPE_CODES else None) for name, t in file.items())
+            yield from ((name, t.shape, DTYPE_CODES.get(t.dtype, str(t.dtype))) for name, t in file.items())
         else:
             for name in file.offset_keys():
-                yield name, file.get_slice(name).get_shape(), _DTYPES.get(file.get_slice(name).get_dtype())
+                yield name, file.get_slice(name).get_shape(), file.get_slice(name).get_dtype()
 
     def _open(self, path: Path) -> Any:
         if path not in self._mapped:

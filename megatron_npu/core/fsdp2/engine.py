@@ -49,6 +49,11 @@ class ParallelEngine(nn.Module):
         self.quantization: str | None = None  # what is quantised and how, as a line for the log
         self._spread_experts: dict[str, RoutedExperts] = {}
         self._inputs = inspect.signature(model.forward).parameters
+        base = getattr(model, "base_model", model)  # some heads pass it on without naming it
+        self._takes_use_cache = "use_cache" in self._inputs or (
+            any(each.kind is each.VAR_KEYWORD for each in self._inputs.values())
+            and "use_cache" in inspect.signature(base.forward).parameters
+        )
 
         unfilled = MetaModel(model, weights_path) if init_device == "meta" else None
         if unfilled is None:
@@ -121,7 +126,7 @@ class ParallelEngine(nn.Module):
         names = [name for name, each in self._inputs.items() if each.kind is each.POSITIONAL_OR_KEYWORD]
         if len(args) <= len(names) and all(each.kind is not each.POSITIONAL_ONLY for each in self._inputs.values()):
             args, kwargs = (), dict(**dict(zip(names, args, strict=False)), **kwargs)
-        if "use_cache" in self._inputs:
+        if self._takes_use_cache:
             is_cached = any(kwargs.get(key) is not None for key in ("cache", "past_key_values"))
             is_recomputed = self.config.recompute and torch.is_grad_enabled()
             if is_cached and is_recomputed:

@@ -3,7 +3,6 @@
 import itertools
 import re
 import warnings
-from collections.abc import Mapping
 from pathlib import Path
 
 import torch
@@ -30,11 +29,12 @@ class MetaModel:
 
     def __init__(self, model: nn.Module, weights_path: str | Path | None) -> None:
         self._model, self._stored = model, None
-        if weights_path is not None:
-            with fail_together():
-                self._stored = StoredWeights(Path(weights_path), getattr(model, "base_model_prefix", ""))
         if callable(tie := getattr(model, "tie_weights", None)):
             tie()
+        if weights_path is not None:
+            with fail_together():
+                self._stored = StoredWeights(Path(weights_path), model)
+                _report_missing(self._stored)
         self._real_buffers = {name: b for name, b in model.named_buffers(remove_duplicate=False) if not b.is_meta}
         for parameter, names in parameter_names(model).items():
             dtype = torch.float32 if parameter.is_floating_point() else parameter.dtype
@@ -63,7 +63,6 @@ class MetaModel:
         for parameter, names in parameter_names(self._model).items():
             if stored is None or not stored.fill(names, parameter):
                 rest[names[0]] = parameter
-        missing = dict(rest)
         for name, buffer in self._model.named_buffers(remove_duplicate=False):
             if stored is not None and stored.fill([name], buffer):
                 continue
@@ -71,21 +70,22 @@ class MetaModel:
                 buffer.copy_(self._real_buffers[name])
             else:
                 rest[name] = buffer
-        if stored is not None and missing:
-            self._report(stored, missing)
         return rest
 
-    def _report(self, stored: StoredWeights, missing: Mapping[str, Tensor]) -> None:
-        """A new head may be missing. A tensor whose layer has unknown ones in the files is there by another name."""
-        if len(missing) == len(list(self._model.parameters())):
-            raise CheckpointError(f"{stored.folder} has none of the model's weights. Check weights_path and the model.")
-        for name in missing:
-            layer = re.match(r".*?\.[0-9]+\.", name)
-            prefixes = tuple(stored.spellings(layer[0])) if layer else ()
-            if unknown := sorted(key for key in stored.unread if key.startswith(prefixes)):
-                raise CheckpointError(
-                    f"{stored.folder} lacks {name}, and has {unknown[0]}, which the model lacks. Load this model with "
-                    "from_pretrained, which knows its old names, and use init_device='cpu'."
-                )
-        listed = ", ".join(itertools.islice(missing, 8)) + ", ..." * (len(missing) > 8)
-        warnings.warn(f"{stored.folder} lacks {len(missing)} parameters, which start at random: {listed}", stacklevel=2)
+
+def _report_missing(stored: StoredWeights) -> None:
+    """A new head may be missing. A tensor whose layer has unknown ones in the files is there by another name."""
+    layout, unexpected = stored.layout, stored.layout.unexpected()
+    if not layout.sources:
+        raise CheckpointError(f"{stored.folder} has none of the model's weights. Check the path and the model.")
+    for name in layout.missing:
+        layer = re.match(r".*?\.[0-9]+\.", name)
+        prefixes = tuple(layout.spellings(layer[0])) if layer else ()
+        if unknown := sorted(key for key in unexpected if key.startswith(prefixes)):
+            raise CheckpointError(
+                f"{stored.folder} lacks {name}, and has {unknown[0]}, which the model lacks. If they are one tensor, "
+                "rename it in the file. If not, remove the second from the file."
+            )
+    if missing := layout.missing:
+        listed = ", ".join(missing[:8]) + ", ..." * (len(missing) > 8)
+        warnings.warn(f"{stored.folder} lacks {len(missing)} parameters, which start at random: {listed}", stacklevel=4)

@@ -48,6 +48,14 @@ def parameter_names(model: nn.Module) -> dict[Tensor, list[str]]:
     return names
 
 
+def tensor_names(model: nn.Module) -> dict[Tensor, list[str]]:
+    """The parameters, and then the buffers."""
+    names = parameter_names(model)
+    for name, buffer in model.named_buffers(remove_duplicate=False):
+        names.setdefault(buffer, []).append(name)
+    return names
+
+
 def replace_module(model: nn.Module, name: str, module: nn.Module) -> None:
     parent, _, child = name.rpartition(".")
     model.get_submodule(parent).register_module(child, module)

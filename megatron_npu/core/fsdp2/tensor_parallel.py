@@ -1,6 +1,7 @@
 """Tensor parallelism: column- and row-split linears, between which each rank has a share of the heads or the width."""
 
 import functools
+import inspect
 import itertools
 import re
 from collections.abc import Callable, Iterator, Mapping
@@ -25,6 +26,7 @@ _USUAL_STYLES = {
     **{f"{name}_proj": "rowwise" for name in ("o", "down")},
 }
 _PER_HEAD_STYLE = "replicated_with_grad_allreduce"
+_WHOLE_SIZES = re.compile(r"(num|n)_\w*heads?|hidden_size|embed_dim|all_head_size|(moe_)?intermediate_size")
 _FUSED = re.compile(r"(gate_up|qkv)[^.]*$")
 
 
@@ -139,7 +141,9 @@ class _Layout:
         linears = [name for name in styles if isinstance(model.get_submodule(name), nn.Linear)]
         offered = [[name for name in linears if styles[name] == style] for style in ("colwise", "rowwise")]
         everything = cls(model, offered[0], offered[1], styles)
-        safe = {block for block in everything.blocks if not everything.strangers(block)}
+        safe = {
+            block for block in everything.blocks if not (everything.strangers(block) or everything.whole_sizes(block))
+        }
         if not safe:
             raise PlanError(
                 f"{type(model).__name__} has no attention or MLP that is known to split over tensor-parallel ranks; "
@@ -165,6 +169,17 @@ class _Layout:
             name for name, _ in self.model.get_submodule(block).named_parameters(block) if _parent(name) not in known
         ]
 
+    def whole_sizes(self, block: str) -> list[str]:
+        """The counts of heads and the widths that the block's `forward` reads, unless they are a rank's already."""
+        module = self.model.get_submodule(block)
+        code = getattr(inspect.unwrap(type(module).forward), "__code__", None)
+        linears = (self.model.get_submodule(name) for name in self.rows if _parent(name) == block)
+        width = max(getattr(linear, "in_features", 0) for linear in linears)
+        heads = getattr(getattr(module, "config", None), "num_attention_heads", None)
+        whole = width, width / (getattr(module, "head_dim", None) or 1), heads, None
+        names = filter(_WHOLE_SIZES.fullmatch, getattr(code, "co_names", ()))
+        return [name for name in names if getattr(module, name, None) in whole]
+
     def problems(self, norms: Mapping[str, nn.Module], ranks: int) -> Iterator[str]:
         model, names = self.model, parameter_names(self.model)
         lists = {"colwise_parallel": self.columns, "rowwise_parallel": self.rows, "sequence_parallel": list(norms)}
@@ -189,6 +204,9 @@ class _Layout:
                     f"tp_plan splits {block}, but not its {', '.join(s.removeprefix(block + '.') for s in strangers)}, "
                     "whose gradient would be wrong; split all the linears of the block, or none"
                 )
+                break
+            if sizes := self.whole_sizes(block):
+                yield f"tp_plan cannot split {block}, as it shapes its tensors by its whole {sizes[0]}; leave it out"
                 break
         if any(hasattr(model.get_submodule(block), "head_dim") for block in self.blocks):
             for heads in ("num_attention_heads", "num_key_value_heads"):

@@ -5,7 +5,7 @@ The base model sees this rank's run of the sequence. What surrounds it sees the 
 
 import dataclasses
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 import torch.nn.functional as F
@@ -74,6 +74,17 @@ class _Window:
 
     size: int | None
 
+    def __getattr__(self, name: str) -> Any:
+        if not name.startswith("_") and hasattr(Tensor, name):
+            self._refuse()
+        raise AttributeError(name)
+
+    @classmethod
+    def _refuse(cls, *_: Any, **__: Any) -> NoReturn:
+        raise _refusal("a model that reads or edits its attention mask")
+
+    __getitem__ = __torch_function__ = __add__ = __and__ = __invert__ = _refuse
+
 
 def _make_mask(*, local_size: int | None = None, use_vmap: bool = False, **_: Any) -> _Window:
     if use_vmap:
@@ -137,6 +148,8 @@ def _unsupported_parts(model: nn.Module, config: Any) -> Iterator[str]:
     for name, module in model.named_modules():
         if isinstance(module, nn.Conv1d):
             yield f"convolutions along the sequence ({name})"
+        if hasattr(module, "create_position_ids_from_input_ids"):
+            yield f"positions that do not count from 0 ({name})"
         if any(kind in str(getattr(module, "rope_type", "")) for kind in ("dynamic", "longrope")):
             yield f"rotary frequencies that depend on the length ({name})"
 

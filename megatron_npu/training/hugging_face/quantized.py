@@ -31,7 +31,7 @@ class BlockScaledFiles(WeightFiles):
                 )
             self.dtypes[name] = torch.bfloat16
 
-    def read(self, name: str, region: tuple[slice, ...]) -> Tensor:
+    def read(self, name: str, region: tuple[slice, ...] = ()) -> Tensor:
         values = super().read(name, region)
         if name not in self._scaled:
             return values
@@ -40,6 +40,6 @@ class BlockScaledFiles(WeightFiles):
         scales = super().read(name + _SCALES, (slice(None),)).float()
         rows, columns = (
             torch.arange(size)[part] // step
-            for size, part, step in zip(self.shapes[name], region, self.block, strict=True)
+            for size, part, step in zip(self.shapes[name], region or (slice(None),) * 2, self.block, strict=True)
         )
         return values.float() * scales[rows][:, columns]

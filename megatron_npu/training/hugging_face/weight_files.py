@@ -37,7 +37,7 @@ def write_weights(folder: Path, contents: Mapping[str, tuple[Shape, torch.dtype]
         with (folder / shard).open("wb") as file:
             file.write(struct.pack("<Q", len(text)) + text)
             for name in header:
-                file.write(next(values).contiguous().view(torch.uint8).numpy().data)
+                file.write(next(values).contiguous().flatten().view(torch.uint8).numpy().data)
                 weight_map[name] = shard
     if len(headers) > 1:
         index = {"metadata": {"total_size": total}, "weight_map": weight_map}
