@@ -2,7 +2,6 @@
 
 import argparse
 import dataclasses
-import json
 import sys
 from collections.abc import Container, Iterator, Mapping, Sequence
 
@@ -38,6 +37,13 @@ _TRAINING_ONLY = {
     *("moe_expert_capacity_factor", "moe_pad_expert_input_to_capacity", "moe_input_jitter_eps"),
     *("o2_gradient", "o2_optimizer", "fix_router"),
 }
+# What else in a generation config makes transformers choose other tokens, and the value with which it does not.
+_OTHER_RULES = {"num_beams": 1, "typical_p": 1} | dict.fromkeys(
+    (
+        *("no_repeat_ngram_size", "min_length", "min_new_tokens", "min_p", "bad_words_ids", "sequence_bias"),
+        *("suppress_tokens", "begin_suppress_tokens", "forced_bos_token_id", "forced_eos_token_id", "stop_strings"),
+    )
+)
 
 
 @dataclasses.dataclass
@@ -54,6 +60,16 @@ class GenerateFlags:
     seed: int = option(1234, "Seeds the draws.", least=0, most=2**63 - 1)
     ema: bool = option(False, "Use the moving average of the weights.")
     spec: list[str] | None = option(None, "The run's own --spec, if it had one. Giving it allows that code to run.")
+    repetition_penalty: float | None = option(None, "Weakens tokens that have occurred. Default: the model's.", above=0)
+
+
+def _penalised(logits: Tensor, seen: list[int], penalty: float | None) -> Tensor:
+    if penalty in (None, 1):
+        return logits
+    logits, tokens = logits.float(), torch.tensor(seen, device=logits.device)
+    return logits.index_put(
+        (tokens,), torch.where(logits[tokens] < 0, logits[tokens] * penalty, logits[tokens] / penalty)
+    )
 
 
 def choose_token(logits: Tensor, flags: GenerateFlags, generator: torch.Generator) -> int:
@@ -80,16 +96,18 @@ def continue_tokens(
             print(f"the model has positions for only {room} new tokens", file=sys.stderr)
             count = room
     cache, generator = InferenceParams(1, len(prompt) + count), torch.Generator().manual_seed(flags.seed)
-    unseen = prompt
+    unseen, seen = prompt, list(prompt)
     for _ in range(count):
         tokens = torch.tensor([unseen], device=device.current_device())
         positions = torch.arange(len(unseen), device=tokens.device)[None] + cache.sequence_len_offset
         logits = model(tokens, positions, None, inference_context=cache)
         cache.sequence_len_offset += len(unseen)
-        if (token := choose_token(logits[0, -1, :vocab_size], flags, generator)) in ends:
+        last = _penalised(logits[0, -1], seen, flags.repetition_penalty)
+        if (token := choose_token(last[:vocab_size], flags, generator)) in ends:
             return
         yield token
         unseen = [token]
+        seen.append(token)
 
 
 def _build(args: argparse.Namespace, dtype: torch.dtype) -> GPTModel:
@@ -131,13 +149,17 @@ def _tokenizer(args: argparse.Namespace, files: Mapping[str, bytes], typed: argp
     return build_tokenizer(argparse.Namespace(**values | changes))
 
 
-def _end_tokens(tokenizer: MegatronTokenizer, files: Mapping[str, bytes]) -> set[int]:
-    """A chat model's generation config lists more than its tokenizer does."""
-    try:
-        listed = json.loads(files.get(assets.GENERATION_CONFIG, b"{}")).get("eos_token_id")
-    except (ValueError, AttributeError) as error:
-        raise DataError(f"the model's {assets.GENERATION_CONFIG} is not a JSON object ({error}); fix it") from error
-    return {tokenizer.eod, *(listed if isinstance(listed, list) else [] if listed is None else [listed])}
+def _follow_generation_config(flags: GenerateFlags, files: Mapping[str, bytes]) -> list[int]:
+    """Returns the model's end tokens. As in transformers, config.json counts where there is no generation config."""
+    name = assets.GENERATION_CONFIG if assets.GENERATION_CONFIG in files else assets.CONFIG
+    config = assets.json_object(files, name)
+    if flags.repetition_penalty is None and (penalty := config.get("repetition_penalty")) is not None:
+        if not (isinstance(penalty, int | float) and penalty > 0):
+            raise DataError(f"the model's {name} has repetition_penalty {penalty!r:.40}; make it a number above 0")
+        flags.repetition_penalty = penalty
+    if unused := [key for key, neutral in _OTHER_RULES.items() if config.get(key) and config[key] != neutral]:
+        print(f"warning: {', '.join(unused)} of the model's {name} will not be applied", file=sys.stderr)
+    return assets.end_tokens(config)
 
 
 def main(argv: Sequence[str] | None = None) -> None:
@@ -165,8 +187,11 @@ def main(argv: Sequence[str] | None = None) -> None:
     if beyond := [token for token in prompt if not 0 <= token < args.padded_vocab_size]:
         raise DataError(f"--prompt has token {beyond[0]}, outside the model's vocabulary; check the tokenizer flags")
 
+    ends = _follow_generation_config(flags, files)
+    if stored and stored.is_from_run:  # whose documents ended with this one
+        ends = [*ends, tokenizer.eod]
     model = load_stored(stored) if stored else load_folder(args)
-    new = list(continue_tokens(model, prompt, flags, tokenizer.vocab_size, _end_tokens(tokenizer, files)))
+    new = list(continue_tokens(model, prompt, flags, tokenizer.vocab_size, ends))
     # Decoded after the prompt, since a token's text depends on what precedes it.
     whole, start = tokenizer.detokenize(prompt + new), tokenizer.detokenize(prompt)
     print(flags.prompt + whole[len(start) :] if whole.startswith(start) else whole)

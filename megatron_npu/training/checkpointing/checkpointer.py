@@ -1,6 +1,7 @@
 """Puts a `Run` into a checkpoint, and takes it out of ours, Megatron's or a Hugging Face folder."""
 
 import argparse
+import contextlib
 import dataclasses
 from pathlib import Path
 from typing import Any
@@ -9,6 +10,7 @@ from megatron_npu.core import device, dist_checkpointing, parallel_state
 from megatron_npu.core.dist_checkpointing import ranks
 from megatron_npu.core.dist_checkpointing.validation import StrictHandling
 from megatron_npu.core.rng import derive_seed, model_parallel_cuda_manual_seed
+from megatron_npu.core.weight_files import WeightFiles
 from megatron_npu.errors import CheckpointError
 from megatron_npu.options import from_flags
 from megatron_npu.training import hugging_face
@@ -20,6 +22,8 @@ from megatron_npu.training.checkpointing.layer_numbers import renumber_as_stored
 from megatron_npu.training.checkpointing.origin import Origin, find_origin
 from megatron_npu.training.checkpointing.random_state import restore_random_state, sharded_random_state
 from megatron_npu.training.checkpointing.writer import CheckpointWriter
+from megatron_npu.training.global_vars import get_tokenizer
+from megatron_npu.training.hugging_face.assets import with_tokenizer_of
 from megatron_npu.training.routing_flags import routing_in_effect
 from megatron_npu.training.run import Progress, Run
 from megatron_npu.training.schedule import resume_scheduler
@@ -38,6 +42,7 @@ class Checkpointer:
     def __init__(self, run: Run, claim: Claim | None = None) -> None:
         self.run, self.flags = run, from_flags(CheckpointFlags, run.args)
         self._files: dict[str, bytes] = {}
+        self._first_weights: str | None = None  # the digest of the Hugging Face folder that the run began from
         self._writer: CheckpointWriter | None = None
         if self.flags.save:
             export = hugging_face.export if self.flags.enable_mg2hf_convert else None
@@ -58,6 +63,7 @@ class Checkpointer:
             **models,
             "args": plain_args(run.args),
             "hugging_face_files": self._files,
+            "first_weights": self._first_weights,
             "iteration": run.progress.iteration,
             "progress": dataclasses.asdict(run.progress),
             "data_position": position,
@@ -81,6 +87,8 @@ class Checkpointer:
         """Resume from a checkpoint in `--save`, or else start from `--load`, which is saved if no step is due."""
         flags, position, is_from_load = self.flags, None, False
         if origin := find_origin(flags):
+            if origin.is_in_save:
+                self._require_same_start(origin)
             position, is_from_load = self._load_checkpoint(origin), not origin.is_in_save
         elif flags.load and self._is_hugging_face(flags.load):
             self._load_hugging_face(flags.load)
@@ -99,6 +107,20 @@ class Checkpointer:
             self._writer.continue_from(origin)
             if is_from_load and self.run.progress.iteration >= self.run.args.train_iters:
                 self._save(position)
+
+    def _require_same_start(self, origin: Origin) -> None:
+        """A script that names another model than its --save began from means that model."""
+        load, self._first_weights = self.flags.load, origin.common.get("first_weights")
+        named = self._first_weights
+        with ranks.together(f"read --load {load}"):
+            if self._first_weights and load and hugging_face.is_hugging_face_folder(load):
+                with contextlib.suppress(CheckpointError):  # a resumed run does not need the weights to be there
+                    named = WeightFiles(Path(load)).digest()
+            if named != self._first_weights:
+                raise CheckpointError(
+                    f"{origin.folder} began from other weights than those of --load {load}. To resume it, drop --load. "
+                    f"To start from {load}, change --save"
+                )
 
     def _flags_that_need_weights(self) -> str:
         flags = self.flags
@@ -120,7 +142,8 @@ class Checkpointer:
         hugging_face.load_weights(self.run.model, Path(path), self.run.args)
         self.run.optimizer.reload_model_params()
         with ranks.together(f"read --load {path}"):
-            self._files = hugging_face.read_assets(Path(path)) | hugging_face.assets_for(self.run.args)
+            self._files = hugging_face.read_assets(Path(path))
+            self._first_weights = WeightFiles(Path(path)).digest()
         print_rank_0(f"loaded the weights of the Hugging Face model {path}; the optimizer starts afresh")
 
     def _choose_files(self) -> None:
@@ -131,8 +154,7 @@ class Checkpointer:
                 if not (Path(flags.hf_cfg_dir) / "config.json").is_file():
                     raise CheckpointError(f"--hf-cfg-dir {flags.hf_cfg_dir} has no config.json; fix the path")
                 self._files = hugging_face.read_assets(Path(flags.hf_cfg_dir))
-            if not any(name.startswith(("tokenizer", "vocab")) for name in self._files):
-                self._files = hugging_face.assets_for(self.run.args) | self._files
+            self._files = with_tokenizer_of(self._files, self.run.args, get_tokenizer())
             if flags.enable_mg2hf_convert:
                 hugging_face.check_exportable(self.run.args, self._files)
 

@@ -4,11 +4,12 @@ import argparse
 from pathlib import Path
 from typing import Any
 
-from megatron_npu.core.dist_checkpointing import directory, ranks
+from megatron_npu.core.dist_checkpointing import ranks
 from megatron_npu.errors import CheckpointError
 from megatron_npu.training.checkpointing import folders
 from megatron_npu.training.hugging_face.assets import restore_tokenizer
 from megatron_npu.training.hugging_face.config import restore_model_flags
+from megatron_npu.training.hugging_face.stored import read_common
 
 
 def apply_stored_flags(args: argparse.Namespace, given: set[str]) -> None:
@@ -28,10 +29,7 @@ def apply_stored_flags(args: argparse.Namespace, given: set[str]) -> None:
 
 def _own_common(args: argparse.Namespace) -> dict[str, Any]:
     folder = _checkpoint_in(args.save, args.ckpt_step) or _checkpoint_in(args.load, args.ckpt_step)
-    if folder is None or directory.holds_rank_files(folder):
-        return {}
-    opened = directory.Directory.open(folder)
-    return {} if opened.is_upstream else opened.read_common()
+    return {} if folder is None else read_common(folder)
 
 
 def _checkpoint_in(root: str | None, step: int | None) -> Path | None:

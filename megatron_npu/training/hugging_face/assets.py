@@ -2,25 +2,38 @@
 
 import argparse
 import atexit
-import fnmatch
+import contextlib
+import json
 import os
 import shutil
 import tempfile
+import warnings
 from collections.abc import Iterable, Mapping
-from pathlib import Path
+from pathlib import Path, PurePosixPath
+from typing import Any
+
+import torch
 
 from megatron_npu.core.datasets.megatron_tokenizer import MegatronTokenizer
-from megatron_npu.errors import CheckpointError
+from megatron_npu.errors import CheckpointError, DataError
 from megatron_npu.training.tokenizer import build_tokenizer
 
 CONFIG, GENERATION_CONFIG = "config.json", "generation_config.json"
-_VOCABULARIES = ("tokenizer.json", "tokenizer.model", "vocab.json")
+_TOKENIZER_CONFIG = "tokenizer_config.json"
+_VOCABULARIES = (
+    *("tokenizer.json", "tokenizer.model", "vocab.json", "vocab.txt", "tekken.json", "tiktoken.model"),
+    *("spiece.model", "spm.model", "sentencepiece.model", "sentencepiece.bpe.model", "prophetnet.tokenizer"),
+)
+_CHAT_TEMPLATES = ("chat_template.*", "additional_chat_templates/*.jinja")
 _TOKENIZER_FILES = (
     *_VOCABULARIES,
-    *("tokenizer_config.json", "special_tokens_map.json", "added_tokens.json", "merges.txt", "vocab.txt"),
-    *("*.tiktoken", "tokenization_*.py", "chat_template.*", "additional_chat_templates/*.jinja"),
+    *_CHAT_TEMPLATES,
+    *(_TOKENIZER_CONFIG, "special_tokens_map.json", "added_tokens.json", "merges.txt", "*.tiktoken", "*.spm"),
+    *("*.model", "*vocab*.json", "*vocab*.txt"),
+    *("bpe.codes", "emoji.json", "normalizer.json", "word_shape.json", "word_pronunciation.json", "tokenization_*.py"),
 )
-_ALL_FILES = (CONFIG, GENERATION_CONFIG, *_TOKENIZER_FILES)
+_CODE = "*.py"  # travels only with a config that names it
+_ALL_FILES = (CONFIG, GENERATION_CONFIG, "*processor_config.json", *_TOKENIZER_FILES)
 _HUGGING_FACE_TOKENIZERS = ("HuggingFaceTokenizer", "PretrainedFromHF")
 
 
@@ -43,30 +56,128 @@ def read_file(path: Path) -> bytes:
 
 
 def _read(folder: Path, patterns: Iterable[str]) -> dict[str, bytes]:
-    paths = sorted(path for pattern in patterns for path in folder.glob(pattern))
-    return {path.relative_to(folder).as_posix(): read_file(path) for path in paths}
+    paths = sorted(path for pattern in patterns for path in folder.glob(pattern) if not path.is_dir())
+    files = {path.relative_to(folder).as_posix(): read_file(path) for path in paths}
+    if any(b'"auto_map"' in files.get(name, b"") for name in (CONFIG, _TOKENIZER_CONFIG)):
+        files |= _read(folder, [_CODE])
+    return files
+
+
+def _is_one_of(name: str, patterns: Iterable[str]) -> bool:
+    return any(PurePosixPath(f"/{name}").match(f"/{pattern}") for pattern in patterns)
 
 
 def read_assets(folder: str | Path) -> dict[str, bytes]:
     return _read(Path(folder), _ALL_FILES)
 
 
+def read_tokenizer(place: str | Path) -> dict[str, bytes]:
+    """The files of a Hugging Face tokenizer, given its folder, a file in that, or its name in the cache."""
+    if not (path := Path(place)).exists():
+        from huggingface_hub import try_to_load_from_cache
+
+        with contextlib.suppress(ValueError):  # not the name of a repository
+            found = (try_to_load_from_cache(str(place), name) for name in _VOCABULARIES)
+            path = next((Path(each) for each in found if isinstance(each, str)), path)
+    return _read(path.parent if path.is_file() else path, _TOKENIZER_FILES)
+
+
 def assets_for(args: argparse.Namespace) -> dict[str, bytes]:
-    """What a run from scratch carries: its tokenizer, if transformers can read that."""
+    """The files of a run's tokenizer, if transformers can read that."""
     kind = args.tokenizer_type
-    paths = args.tokenizer_model, args.tokenizer_name_or_path
-    if not (given := next(filter(None, reversed(paths) if kind == "PretrainedFromHF" else paths), None)):
+    if kind == "GPT2BPETokenizer" and args.vocab_file and args.merge_file:
+        settings = b'{"tokenizer_class": "GPT2Tokenizer"}\n'
+        files = {"vocab.json": args.vocab_file, "merges.txt": args.merge_file}
+        return {name: read_file(Path(path)) for name, path in files.items()} | {_TOKENIZER_CONFIG: settings}
+    if not (given := _tokenizer_path(args)):
         return {}
-    path = Path(given)
     if kind in _HUGGING_FACE_TOKENIZERS:
-        return _read(path.parent if path.is_file() else path, _TOKENIZER_FILES)
-    return {"tokenizer.model": read_file(path)} if kind == "Llama2Tokenizer" else {}
+        return read_tokenizer(given)
+    return {"tokenizer.model": read_file(Path(given))} if kind == "Llama2Tokenizer" else {}
+
+
+def _tokenizer_path(args: argparse.Namespace) -> str | None:
+    paths = args.tokenizer_model, args.tokenizer_name_or_path
+    return next(filter(None, reversed(paths) if args.tokenizer_type == "PretrainedFromHF" else paths), None)
+
+
+def json_object(files: Mapping[str, bytes], name: str) -> dict[str, Any]:
+    """Empty if there is no such file."""
+    try:
+        return dict(json.loads(files.get(name, b"{}")).items())
+    except (ValueError, AttributeError, RecursionError) as error:
+        raise DataError(f"the model's {name} is not a JSON object ({error}); fix it") from error
+
+
+def with_json(files: Mapping[str, bytes], name: str, content: Mapping[str, Any]) -> dict[str, bytes]:
+    """A file that says this already stays as it is, byte for byte."""
+    if content == json_object(files, name):
+        return dict(files)
+    return {**files, name: (json.dumps(content, indent=2, sort_keys=True) + "\n").encode()}
+
+
+def with_config(files: Mapping[str, bytes], config: Mapping[str, Any]) -> dict[str, bytes]:
+    """For an export, whose weights are plain and in the usual files, whatever the original's were."""
+    outdated = ("quantization_config", "transformers_weights")
+    return with_json(files, CONFIG, {key: value for key, value in config.items() if not (value and key in outdated)})
+
+
+def with_dtype(config: Mapping[str, Any], dtype: torch.dtype) -> dict[str, Any]:
+    """transformers casts the weights to the config's dtype, of which each version has its own key."""
+    parts = {key: with_dtype(part, dtype) for key, part in config.items() if isinstance(part, dict)}
+    names = {key: str(dtype).removeprefix("torch.") for key in ("dtype", "torch_dtype") if config.get(key)}
+    return {**config, **parts, **names}
+
+
+def end_tokens(config: Mapping[str, Any]) -> list[int]:
+    listed = config.get("eos_token_id")
+    return listed if isinstance(listed, list) else [] if listed is None else [listed]
+
+
+def with_tokenizer(files: Mapping[str, bytes], tokenizer: Mapping[str, bytes], end: int | None) -> dict[str, bytes]:
+    """A model's files with the tokenizer from `tokenizer`, whose end token is `end`, in place of their own.
+
+    Nothing of another vocabulary stays, since transformers would mix the two. The same one keeps its chat template.
+    """
+    common = [name for name in _VOCABULARIES if name in files and name in tokenizer]
+    is_same = bool(common) and all(files[name] == tokenizer[name] for name in common)
+    has_template = b'"chat_template"' in tokenizer.get(_TOKENIZER_CONFIG, b"")
+    has_template = has_template or any(_is_one_of(name, _CHAT_TEMPLATES) for name in tokenizer)
+    kept = _CHAT_TEMPLATES if is_same and not has_template else ()
+    result = {name: x for name, x in tokenizer.items() if _is_one_of(name, (*_TOKENIZER_FILES, _CODE))}
+    result |= {name: x for name, x in files.items() if not _is_one_of(name, _TOKENIZER_FILES)}
+    result |= {name: x for name, x in files.items() if _is_one_of(name, kept)}
+    for name in (CONFIG, GENERATION_CONFIG) if end is not None and not is_same else ():
+        if (listed := end_tokens(config := json_object(files, name))) and end not in listed:
+            result = with_json(result, name, config | {"eos_token_id": end})
+    return result
+
+
+def with_tokenizer_of(files: Mapping[str, bytes], args: argparse.Namespace, tokenizer: Any) -> dict[str, bytes]:
+    """A model's files with the tokenizer of a `pretrain` run. One that transformers cannot read leaves them none."""
+    kind = args.tokenizer_type
+    if kind in (None, "NullTokenizer"):  # the ids were made elsewhere, presumably by the model's own
+        return dict(files)
+    if kind not in _HUGGING_FACE_TOKENIZERS:
+        paths = [args.vocab_file, args.merge_file] if kind == "GPT2BPETokenizer" else [_tokenizer_path(args)]
+        if all(path and read_file(Path(path)) in files.values() for path in paths):  # the model's, by another reader
+            return dict(files)
+    end = None
+    with contextlib.suppress(DataError):
+        end = tokenizer and tokenizer.eod
+    return with_tokenizer(files, assets_for(args), end)
+
+
+def warn_of_tokenizer(args: argparse.Namespace, files: Mapping[str, bytes]) -> None:
+    kind = getattr(args, "tokenizer_type", None)
+    if kind not in (None, "NullTokenizer") and not any(_is_one_of(name, _TOKENIZER_FILES) for name in files):
+        warnings.warn(f"transformers cannot read the run's {kind}, so the export has no tokenizer", stacklevel=3)
 
 
 def write_assets(files: Mapping[str, bytes], folder: Path) -> None:
     for name, content in files.items():
         # The names come from a checkpoint, and must not lead out of the folder.
-        if ".." in name or name.startswith("/") or not any(fnmatch.fnmatch(name, each) for each in _ALL_FILES):
+        if ".." in name or name.startswith("/") or not _is_one_of(name, (*_ALL_FILES, _CODE)):
             raise CheckpointError(f"the checkpoint carries a file named {name!r}, which is no part of a model")
         (folder / name).parent.mkdir(exist_ok=True)
         (folder / name).write_bytes(content)

@@ -121,8 +121,15 @@ class ModelConfig:
         if kind not in rope.KEYS:
             yield f"has RoPE scaling of type {kind!r}; the supported ones are llama3, yarn and linear"
             return
-        if kind == "yarn":
-            scaling = {"original_max_position_embeddings": self.options["max_position_embeddings"]} | scaling
+        if kind in ("llama3", "yarn"):  # in transformers, one beside the other keys of the config wins
+            outer = {rope.LENGTH: self.config[rope.LENGTH]} if self.config.get(rope.LENGTH) else {}
+            scaling = {rope.LENGTH: self.options["max_position_embeddings"]} | scaling | outer
+        if (
+            kind in ("llama3", "linear")
+            and scaling.get("mscale_all_dim")
+            and self.options.get("multi_latent_attention")
+        ):
+            yield f"has mscale_all_dim with RoPE scaling of type {kind!r}; it is supported only with yarn"
         if flaws := list(_value_problems(scaling, rope.KEYS[kind])):
             yield from flaws
             return
@@ -219,7 +226,7 @@ def _updated(carried: ModelConfig, args: argparse.Namespace) -> Config:
     outdated = {alias for alias, key in family.aliases.items() if key in changes}
     if "rope_theta" in changes or "rope_scaling" in changes:
         changes |= {key: new[key] for key in ("rope_theta", "rope_scaling")}
-        outdated.add("rope_parameters")
+        outdated |= {"rope_parameters", rope.LENGTH}
     if "num_hidden_layers" in changes:
         outdated.add("layer_types")
     return {key: value for key, value in carried.config.items() if key not in outdated} | changes

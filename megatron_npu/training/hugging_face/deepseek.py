@@ -101,7 +101,7 @@ _V3 = Family(
     opposites=families.TIED,
     required=_REQUIRED | {"norm_topk_prob": True, "scoring_func": "sigmoid", "topk_method": "noaux_tc"},
     is_moe_layer=lambda config, layer: layer >= config["first_k_dense_replace"],
-    nullable=("q_lora_rank", "n_shared_experts"),
+    nullable=("q_lora_rank", "n_shared_experts", "rope_interleave", "norm_topk_prob"),
     read_more=_read_v3,
     describe_more=_describe_v3,
 )
@@ -114,6 +114,7 @@ _V2 = dataclasses.replace(
     | {"max_position_embeddings": 2048, "first_k_dense_replace": 0, "n_shared_experts": 2}
     | {"routed_scaling_factor": 1.0, "topk_method": "greedy"},
     required=_REQUIRED | {"norm_topk_prob": False, "scoring_func": "softmax"},
+    nullable=("q_lora_rank", "n_shared_experts"),
     read_more=_read_v2,
     describe_more=_describe_v2,
 )

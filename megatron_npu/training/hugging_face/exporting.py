@@ -1,7 +1,6 @@
 """From one of our checkpoints to a Hugging Face folder."""
 
 import contextlib
-import json
 import os
 import shutil
 import warnings
@@ -28,6 +27,7 @@ def export(checkpoint_folder: str | Path, out_folder: str | Path, ema: bool = Fa
     with ranks.reporting(f"export {checkpoint_folder} to {out_folder}"):
         stored = StoredModel(Path(checkpoint_folder), ema)
         model, files = _config_and_files(stored)
+        assets.warn_of_tokenizer(stored.args, files)
         weights, depths = stored.weights, _mtp_layers(stored)
         if depths and not model.may_have_mtp:
             warnings.warn(f"{model.family.model_type} has no MTP layers, so they are left out", stacklevel=2)
@@ -67,16 +67,13 @@ def _config_and_files(stored: StoredModel) -> tuple[ModelConfig, dict[str, bytes
     carried = ModelConfig.parse(text, f"the config.json in {stored.folder}") if text else None
     model = config_for(stored.args, carried)
     config = model.config if carried and model.family is carried.family else model.config | _run_facts(stored)
-    if stored.is_from_run:  # transformers casts the weights to the config's dtype
-        config = config | {key: _dtype_name(stored) for key in ("dtype", "torch_dtype") if config.get(key)}
-    config = {key: value for key, value in config.items() if key != "quantization_config"}
-    # A config that came declaring MTP layers without their weights may stay so.
-    had_mtp = "mtp_num_layers" in getattr(stored.args, "hugging_face_options", ())
-    if model.may_have_mtp and (_mtp_layers(stored) or had_mtp or not carried):
-        config[MTP_KEY] = _mtp_layers(stored)
-    if carried and config == carried.config:
-        return model, stored.files
-    return model, stored.files | {assets.CONFIG: (json.dumps(config, indent=2, sort_keys=True) + "\n").encode()}
+    if stored.is_from_run:
+        config = assets.with_dtype(config, stored.dtype)
+    # Only a plain conversion keeps a config that came declaring MTP layers without their weights.
+    depths = _mtp_layers(stored)
+    if model.may_have_mtp and (depths or not carried or (stored.is_from_run and config.get(MTP_KEY))):
+        config = config | {MTP_KEY: depths}
+    return model, assets.with_config(stored.files, config)
 
 
 def _dtype_name(stored: StoredModel) -> str:

@@ -171,7 +171,7 @@ DEFAULTS = {
     "tie_word_embeddings": False,
 }
 TIED = {"tie_word_embeddings": "untie_embeddings_and_output_weights"}
-REQUIRED = {"hidden_act": "silu", "partial_rotary_factor": 1.0}
+REQUIRED = {"hidden_act": "silu", "partial_rotary_factor": 1.0, "is_causal": True, "per_layer_config": {}}
 
 
 def _has_window(config: Config) -> bool:

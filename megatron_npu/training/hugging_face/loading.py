@@ -13,6 +13,7 @@ from torch import Tensor
 from megatron_npu.core.dist_checkpointing import directory, nesting, pickles, ranks
 from megatron_npu.core.dist_checkpointing.boxes import boxes_of
 from megatron_npu.core.dist_checkpointing.mapping import LocalNonpersistentObject, ShardedTensor, ShardedTensorFactory
+from megatron_npu.core.weight_files import broken_tie
 from megatron_npu.errors import CheckpointError, raise_config_problems
 from megatron_npu.training.hugging_face.architecture import layer_slots
 from megatron_npu.training.hugging_face.assets import read_assets
@@ -23,6 +24,10 @@ from megatron_npu.training.hugging_face.tensors import check_shapes, links_of, m
 from megatron_npu.training.hugging_face.weight_files import WeightFiles
 
 _RECOMPUTED = ".rotary_emb.inv_freq"  # older versions of transformers saved it
+_OTHER_TENSORS = (
+    "If the download is incomplete, repeat it. If transformers loads the folder, save the model again with its "
+    "save_pretrained, or train it with `megatron-npu fsdp2`."
+)
 
 
 class _Source:
@@ -48,7 +53,7 @@ class _Source:
             expected[OUTPUT] = expected[EMBEDDING]
         found = {name: shape for name, shape in files.shapes.items() if not name.endswith(_RECOMPUTED)}
         failure = f"The weights in {folder} are not those of its config.json"
-        check_shapes(found, expected, failure, "Download the whole model again.")
+        check_shapes(found, expected, failure, _OTHER_TENSORS)
         if quantized := [name for name in expected if files.dtypes[name] is None]:
             raise CheckpointError(f"{quantized[0]} in {folder} is quantized. Load a model in bf16, fp16 or fp32.")
 
@@ -60,10 +65,7 @@ class _Source:
         for name, region, view in self.links[key].overlaps(box, offset):
             view.copy_(values := self.files.read(name, region))
             if name == EMBEDDING and self._has_tied_copy and not torch.equal(values, self.files.read(OUTPUT, region)):
-                raise CheckpointError(
-                    f"{OUTPUT} in {self.folder} differs from {EMBEDDING}, yet config.json ties them. "
-                    "Set tie_word_embeddings to false there."
-                )
+                raise broken_tie(self.folder, OUTPUT, EMBEDDING)
             for copy in [copy for copy, original in self._mtp_copies.items() if original == name]:
                 if not torch.equal(values, self.files.read(copy, region)):
                     warnings.warn(f"{copy} in {self.folder} differs from {name}, which MTP uses here", stacklevel=2)

@@ -8,13 +8,13 @@ from megatron_npu.training.hugging_face.architecture import Architecture
 from megatron_npu.training.hugging_face.families import Config
 from megatron_npu.training.rope_flags import ORIGINAL_LENGTH, SCALING_OPTIONS, mscale_for_gain
 
-_LENGTH = "original_max_position_embeddings"
+LENGTH = "original_max_position_embeddings"
 # For each type, the keys that it must have, and their options.
 KEYS: dict[str, dict[str, str]] = {
     "default": {},
     "llama3": dict(zip(("factor", *SCALING_OPTIONS["llama3"][1:]), SCALING_OPTIONS["llama3"], strict=True)),
     "linear": {"factor": "rotary_seq_len_interpolation_factor"},
-    "yarn": {"factor": "rope_scaling_factor", _LENGTH: ORIGINAL_LENGTH},
+    "yarn": {"factor": "rope_scaling_factor", LENGTH: ORIGINAL_LENGTH},
 }
 
 
@@ -27,9 +27,9 @@ def read_yarn(rope: Config, options: dict[str, Any]) -> Iterator[str]:
     options.update(beta_fast=rope.get("beta_fast") or 32, beta_slow=rope.get("beta_slow") or 1)
     options.update(rope_scaling_mscale=mscale, rope_scaling_mscale_all_dim=all_dim)
     if not options.get("multi_latent_attention"):  # there the flags take the factor from the two lengths
-        options["max_position_embeddings"] = longest = round(factor * rope[_LENGTH])
-        if abs(longest - factor * rope[_LENGTH]) > 1e-6:
-            yield f"has a YaRN factor that makes {_LENGTH} a fraction, which is not supported"
+        options["max_position_embeddings"] = longest = round(factor * rope[LENGTH])
+        if abs(longest - factor * rope[LENGTH]) > 1e-6:
+            yield f"has a YaRN factor that makes {LENGTH} a fraction, which is not supported"
     if not rope.get("truncate", True):
         yield "has YaRN with truncate off, which is not supported"
     if factor < 1 or (factor == 1 and magnitude not in (None, 1)):
@@ -41,7 +41,7 @@ def describe_scaling(model: Architecture) -> Config | None:
         factor = model.rotary_seq_len_interpolation_factor
         return {"rope_type": "linear", "factor": float(factor)} if factor else None
     rope: Config = {key: float(getattr(model, name)) for key, name in KEYS[kind].items()}
-    rope.update({"rope_type": kind, _LENGTH: int(rope[_LENGTH])})
+    rope.update({"rope_type": kind, LENGTH: int(rope[LENGTH])})
     if kind == "yarn":
         mscale, all_dim = float(model.rope_scaling_mscale or 0), float(model.rope_scaling_mscale_all_dim or 0)
         rope.update(type=kind, beta_fast=float(model.beta_fast or 0), beta_slow=float(model.beta_slow or 0))

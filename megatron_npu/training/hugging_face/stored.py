@@ -2,15 +2,16 @@
 
 import argparse
 import math
+import shlex
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
 
 from megatron_npu.core.dist_checkpointing import directory
 from megatron_npu.core.dist_checkpointing.boxes import find_miscovered
-from megatron_npu.errors import CheckpointError
+from megatron_npu.errors import CheckpointError, ConfigError
 
 if TYPE_CHECKING:
     from megatron_npu.core.dist_checkpointing.storage import Reader
@@ -18,14 +19,25 @@ if TYPE_CHECKING:
 EMA_PREFIX = "optimizer.state.ema_params."
 
 
+def read_common(checkpoint: Path) -> dict[str, Any]:
+    """Of a checkpoint of `pretrain`. Empty for one of Megatron's own."""
+    if directory.holds_rank_files(checkpoint) or (opened := directory.Directory.open(checkpoint)).is_upstream:
+        return {}
+    if "fsdp2_format" in (common := opened.read_common()):
+        raise ConfigError(
+            f"{checkpoint} is a checkpoint of `megatron-npu fsdp2`. Run `megatron-npu convert --load-dir "
+            f"{shlex.quote(str(checkpoint))} --save-dir NEW --to hf`, and use NEW."
+        )
+    return common
+
+
 class StoredModel:
     def __init__(self, folder: Path, ema: bool = False) -> None:
         from megatron_npu.core.dist_checkpointing.storage import Reader  # slow to import
 
         self.folder, self.prefix = folder, EMA_PREFIX if ema else ""
-        opened = None if directory.holds_rank_files(folder) else directory.Directory.open(folder)
-        common = {} if opened is None or opened.is_upstream else opened.read_common()
-        if opened is None or not isinstance(common.get("args"), argparse.Namespace):
+        common = read_common(folder)
+        if not isinstance(common.get("args"), argparse.Namespace):
             raise CheckpointError(
                 f"{folder} does not hold the flags of a megatron_npu run. Run `pretrain` with its model flags and "
                 f"`--train-iters 0 --load {folder} --save NEW`, and use NEW."
@@ -33,7 +45,7 @@ class StoredModel:
         self.args: argparse.Namespace = common["args"]
         self.files: dict[str, bytes] = common.get("hugging_face_files") or {}
         self.is_from_run = "progress" in common  # and not a conversion, whose tensors are the original ones
-        self._reader = Reader(opened)
+        self._reader = Reader(directory.Directory.open(folder))
         self.weights = {key: each for key, each in self._reader.tensors.items() if not key.startswith("optimizer.")}
         if ema and not any(key.startswith(EMA_PREFIX) for key in self._reader.tensors):
             raise CheckpointError(
