@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Literal
 
-from megatron_npu.core.dist_checkpointing import ranks
+from megatron_npu.core.dist_checkpointing import directory, ranks
 from megatron_npu.errors import CheckpointError, ConfigError
 from megatron_npu.options import REQUIRED, FlagParser, option
 from megatron_npu.training import hugging_face
@@ -19,11 +19,15 @@ from megatron_npu.training.hugging_face.loading import write_checkpoint
 @dataclasses.dataclass
 class ConvertFlags:
     load_dir: str = option(
-        REQUIRED, "A Hugging Face folder, a run's --save folder, or one iter_ folder in that.", path=True
+        REQUIRED, "A Hugging Face folder, a run's --save or output_dir, or one iter_ folder.", path=True
     )
     save_dir: str = option(REQUIRED, "The folder to create.", path=True)
     to: Literal["hf", "megatron"] = option(REQUIRED, "The format to write.")
     ema: bool = option(False, "Export the moving average of the weights.")
+    hf_cfg_dir: str | None = option(
+        None, "The model's folder, for an fsdp2 checkpoint that holds no config.", path=True
+    )
+    trust_remote_code: bool = option(False, "Let the model of an fsdp2 checkpoint run the Python code that it carries.")
 
 
 def flags_of_folder(folder: str) -> argparse.Namespace:
@@ -36,14 +40,35 @@ def flags_of_folder(folder: str) -> argparse.Namespace:
 
 def find_checkpoint(folder: str) -> Path:
     with ranks.reporting(f"read {folder}"):
-        if (found := folders.latest_checkpoint(folder)) is None:
+        found = folders.latest_checkpoint(folder) or folders.latest_checkpoint(Path(folder) / "checkpoints")
+        if found is None:
             raise CheckpointError(f"{folder} holds no checkpoint; give a run's --save folder, or an iter_ folder in it")
     return found
 
 
+def _is_from_fsdp2(checkpoint: Path) -> bool:
+    with ranks.reporting(f"read {checkpoint}"):
+        return directory.is_ours(checkpoint) and "fsdp2_format" in directory.Directory.open(checkpoint).read_common()
+
+
+def _from_fsdp2(checkpoint: Path, flags: argparse.Namespace) -> None:
+    from megatron_npu.training.fsdp2 import export  # slow to import
+
+    if flags.ema:
+        raise ConfigError(f"{checkpoint} is from fsdp2, which keeps no moving average of the weights; drop --ema")
+    try:
+        export.convert(checkpoint, Path(flags.save_dir).resolve(), flags.hf_cfg_dir, flags.trust_remote_code)
+    except ConfigError as error:  # in the terms of fsdp2's keys
+        message = str(error).replace("model.model_name_or_path", "--hf-cfg-dir")
+        raise ConfigError(message.replace("set model.trust_remote_code", "add --trust-remote-code")) from error
+
+
 def _to_megatron(source: str, root: str) -> None:
     if not hugging_face.is_hugging_face_folder(source):
-        raise ConfigError(f"--load-dir {source} has no config.json; --to megatron takes a Hugging Face folder")
+        raise ConfigError(
+            f"--load-dir {source} has no config.json; --to megatron takes a Hugging Face folder, which --to hf makes "
+            "from a checkpoint"
+        )
     if folders.latest_checkpoint(root) or hugging_face.is_hugging_face_folder(root):
         raise CheckpointError(f"--save-dir {root} already holds a model; give another folder, or delete this one first")
     args = flags_of_folder(source)
@@ -57,11 +82,15 @@ def main(argv: Sequence[str] | None = None) -> None:
     parser = FlagParser("megatron-npu convert", "Turn a checkpoint into a Hugging Face folder, or back.")
     parser.add_options(ConvertFlags, "conversion")
     flags = parser.parse_flags(argv)
-    source = flags.load_dir
-    if flags.to == "hf":
-        hugging_face.export(source := find_checkpoint(source), flags.save_dir, flags.ema)
+    source = find_checkpoint(flags.load_dir) if flags.to == "hf" else flags.load_dir
+    if flags.to == "hf" and _is_from_fsdp2(source):
+        _from_fsdp2(source, flags)
+    elif flags.hf_cfg_dir or flags.trust_remote_code:
+        raise ConfigError("--hf-cfg-dir and --trust-remote-code are for exporting a checkpoint of fsdp2; drop them")
+    elif flags.to == "hf":
+        hugging_face.export(source, flags.save_dir, flags.ema)
     elif flags.ema:
         raise ConfigError("--ema is for --to hf, since a Hugging Face folder has one set of weights; drop it")
     else:
-        _to_megatron(source, flags.save_dir)
+        _to_megatron(flags.load_dir, flags.save_dir)
     print(f"converted {source} to {flags.save_dir}")

@@ -1,7 +1,10 @@
 """Finds the Hugging Face model and its tokenizer, and puts the model under the engine."""
 
 import copy
+import functools
 import os
+import shlex
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -9,6 +12,7 @@ import torch
 
 from megatron_npu.core import device
 from megatron_npu.core.agreement import fail_together
+from megatron_npu.core.dist_checkpointing import directory
 from megatron_npu.core.fsdp2 import (
     EPPlanConfig,
     FSDPPlanConfig,
@@ -18,9 +22,13 @@ from megatron_npu.core.fsdp2 import (
     TPPlanConfig,
 )
 from megatron_npu.core.fsdp2.quantization import quantization_problems
+from megatron_npu.core.fsdp2.stored_weights import StoredWeights
+from megatron_npu.core.fsdp2.structure import parameter_names
+from megatron_npu.core.weight_files import broken_tie
 from megatron_npu.errors import CheckpointError, ConfigError, raise_config_problems
 from megatron_npu.installation import check_torch_npu_for_transformers
 from megatron_npu.limits import check_config_file
+from megatron_npu.training.checkpointing.folders import TRACKER
 from megatron_npu.training.fsdp2.settings import ModelSettings, Settings
 from megatron_npu.training.hugging_face.assets import CONFIG, has_tokenizer
 from megatron_npu.training.tokenizer.hugging_face import HuggingFaceTokenizer
@@ -46,6 +54,11 @@ class Pretrained:
         except ValueError:  # not the name of a repository
             found = None
         if not isinstance(found, str) or not os.path.isfile(found):
+            if any(Path(name, place).exists() for place in (TRACKER, f"checkpoints/{TRACKER}", directory.MARKER)):
+                raise ConfigError(
+                    f"model.model_name_or_path is {name}, which holds a checkpoint. Run `megatron-npu convert "
+                    f"--load-dir {shlex.quote(name)} --save-dir NEW --to hf`, and use NEW"
+                )
             raise ConfigError(
                 f"model.model_name_or_path is {name}, which is neither a folder with a {CONFIG} nor in the Hugging "
                 f"Face cache; fix the path, or run: hf download {name}"
@@ -74,6 +87,31 @@ class Pretrained:
         except ValueError as error:
             raise ConfigError(f"{self.folder} is no causal language model: {_one_line(error)[:200]}") from None
 
+    @functools.cached_property
+    def weights(self) -> StoredWeights | None:
+        """The folder's weights, which fit the model. None for a run from scratch."""
+        if self.keys.train_from_scratch:
+            return None
+        model = self.on_meta()
+        try:
+            weights = StoredWeights(self.folder, model)
+        except FileNotFoundError:
+            raise CheckpointError(
+                f"{self.folder} has no weights; download them, or set model.train_from_scratch"
+            ) from None
+        if not weights.layout.sources:
+            raise CheckpointError(f"{self.folder} has none of the weights of a {type(model).__name__}; check the path")
+        self._require(weights.layout.missing, weights.layout.unexpected())
+        return weights
+
+    def _require(self, missing: Sequence[str], unexpected: Sequence[str]) -> None:
+        if missing and not self.keys.allow_missing_weights:
+            others = f", and has {len(unexpected)} unknown ones, such as {unexpected[0]}" if unexpected else ""
+            raise CheckpointError(
+                f"{self.folder} lacks {len(missing)} weights, such as {missing[0]}{others}; copy it again, or set "
+                "model.allow_missing_weights to start them at random"
+            )
+
     def loaded(self) -> Any:
         from transformers import logging
 
@@ -90,8 +128,10 @@ class Pretrained:
                 f"transformers cannot load {self.folder}: {_one_line(error)[:400]}; download the weights again, or "
                 "set model.train_from_scratch"
             ) from None
-        if missing := sorted(report["missing_keys"]):
-            raise CheckpointError(f"{self.folder} lacks {len(missing)} weights, such as {missing[0]}; copy it again")
+        self._require(sorted(report["missing_keys"]), sorted(report["unexpected_keys"]))
+        for first, *others in parameter_names(self.on_meta()).values():  # transformers unties weights that differ
+            if untied := [name for name in others if model.get_parameter(name) is not model.get_parameter(first)]:
+                raise broken_tie(self.folder, untied[0], first)
         return model
 
 
@@ -138,13 +178,13 @@ def engine_config(settings: Settings) -> ParallelEngineConfig:
 
 def build_engine(config: ParallelEngineConfig, pretrained: Pretrained, seed: int) -> ParallelEngine:
     """New weights are always drawn on `meta`, so that the key for it cannot change them."""
-    keys = pretrained.keys
-    torch.manual_seed(seed)
-    is_meta = keys.train_from_scratch or keys.init_model_with_meta_device
     with fail_together():
+        weights = pretrained.weights
+        is_meta = weights is None or pretrained.keys.init_model_with_meta_device
+        torch.manual_seed(seed)
         model = pretrained.on_meta() if is_meta else pretrained.loaded()
-    weights = str(pretrained.folder) if is_meta and not keys.train_from_scratch else None
-    return ParallelEngine(config, model, "meta" if is_meta else "cpu", weights).train()
+    path = weights.folder if weights and is_meta else None
+    return ParallelEngine(config, model, "meta" if is_meta else "cpu", path).train()
 
 
 @torch.no_grad()
@@ -153,9 +193,14 @@ def require_packing_support(engine: ParallelEngine) -> None:
     records = torch.arange(3, 15, device=device.current_device()).view(3, 4)
     ids = torch.cat([records[:2], records[2].expand(2, 4)], 1)  # two beginnings, and one end
     places = torch.arange(8, device=ids.device).expand(2, 8)
-    ends = (engine.eval()(input_ids=ids, position_ids=each).logits[:, 4:].float() for each in (places % 4, places))
-    apart, joined = (end.diff(dim=0).norm() for end in ends)
+    packed, counted, own = (
+        engine.eval()(input_ids=ids, **inputs).logits[:, 4:].float()
+        for inputs in ({"position_ids": places % 4}, {"position_ids": places}, {})
+    )
+    apart, joined = (end.diff(dim=0).norm() for end in (packed, counted))
     engine.train()
     with fail_together():
         if apart > 0.05 * joined:
             raise ConfigError("this model lets packed records see each other; set data.packing to false")
+        if (counted - own).norm() > 0.05 * own.norm():
+            raise ConfigError("this model does not count positions from 0, as packing does; set data.packing to false")

@@ -2,7 +2,6 @@
 
 import dataclasses
 import math
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -15,6 +14,7 @@ from megatron_npu.core.optimizer_param_scheduler import OptimizerParamScheduler
 from megatron_npu.core.rng import derive_seed
 from megatron_npu.errors import ConfigError, DivergenceError
 from megatron_npu.training.fsdp2.data import NO_LOSS, build_samples, collate, find_source
+from megatron_npu.training.fsdp2.loss import TokenLoss
 from megatron_npu.training.fsdp2.model import Pretrained, build_engine, engine_config, require_packing_support
 from megatron_npu.training.fsdp2.settings import Settings
 
@@ -45,7 +45,6 @@ class Run:
             self.tokenizer = self.pretrained.tokenizer(is_needed=bool(self.source.files))
         text = self.pretrained.config.get_text_config()
         self._has_router_loss = bool(getattr(text, "output_router_logits", False))
-        self._router_coefficient = getattr(text, "router_aux_loss_coef", 0.0)
         self._is_packed = bool(settings.data.packing) and not self.source.is_joined
         if self._is_packed and self._has_router_loss:
             raise ConfigError(
@@ -57,6 +56,7 @@ class Run:
         self.engine = build_engine(config, self.pretrained, training.seed)
         if self._is_packed:
             require_packing_support(self.engine)
+        self._loss = TokenLoss(self.engine)
         self.optimizer = self._build_optimizer()
         self.scheduler = self._build_scheduler()
         self.seed_dropout()
@@ -120,15 +120,13 @@ class Run:
         )
         return [collate([self.samples[first + index] for index in range(size)]) for first in firsts]
 
-    def _inputs(self, batch: dict[str, Tensor]) -> dict[str, Any]:
+    def _inputs(self, batch: dict[str, Tensor]) -> dict[str, Tensor]:
         names = ["input_ids", "labels"]
         if self._is_packed:  # transformers keeps apart the records that these mark, if there is no mask
             names.append("position_ids")
         elif self._has_router_loss and not batch["attention_mask"].all():
             names.append("attention_mask")
-        inputs = {name: device.to_device(batch[name]) for name in names}
-        # With no true `labels`, a model that overlooks `shift_labels` has no loss, rather than a wrong one.
-        return {**inputs, "shift_labels": inputs["labels"], "labels": torch.full_like(inputs["labels"], NO_LOSS)}
+        return {name: device.to_device(batch[name]) for name in names}
 
     def _sum_over_data(self, values: Tensor) -> list[float]:
         return collectives.all_reduce(values, self.engine.data_group).wait().tolist()
@@ -138,18 +136,16 @@ class Run:
         batches, engine = self._micro_batches(), self.engine
         counts = sum(torch.stack([(each["labels"] != NO_LOSS).sum(), each["attention_mask"].sum()]) for each in batches)
         targets, tokens = self._sum_over_data(device.to_device(torch.as_tensor(counts, dtype=torch.int32)))
-        totals = torch.zeros(2, device=device.current_device())
+        totals, micro_batches = torch.zeros(2, device=device.current_device()), len(batches) * engine.data_size
         for batch in batches:
-            output = engine(**self._inputs(batch), num_items_in_batch=targets / (len(batches) * engine.data_size))
-            loss, router_loss = output.loss, getattr(output, "aux_loss", None)
-            del output  # the logits
+            loss, token_loss, router_loss = self._loss.forward(self._inputs(batch), targets / micro_batches)
             (loss / len(batches)).backward()
-            totals[0] += loss.detach()
+            totals[0] += token_loss
             if router_loss is not None:
                 totals[1] += router_loss.detach()
         norm = float(engine.clip_grad_norm_(self.settings.training.max_grad_norm or math.inf))
-        whole, router = self._sum_over_data(totals / (len(batches) * engine.data_size))
-        losses = {"lm loss": whole - self._router_coefficient * router}
+        mean, router = self._sum_over_data(totals / micro_batches)
+        losses = {"lm loss": mean}
         self._require_finite(losses["lm loss"], norm)
         if self._has_router_loss:
             losses["load_balancing_loss"] = router
@@ -164,8 +160,7 @@ class Run:
     def _require_finite(self, loss: float, norm: float) -> None:
         if self.progress.iteration == 0 and not loss > 0:
             raise ConfigError(
-                f"the first loss is {loss}: the weights are not finite, or the model's forward "
-                "does not pass `shift_labels` and `num_items_in_batch` on to transformers' loss function"
+                f"the first loss is {loss}; check that the weights of {self.pretrained.folder} are finite"
             )
         for name, value in {"loss": loss, "gradient norm": norm}.items():
             if not math.isfinite(value):

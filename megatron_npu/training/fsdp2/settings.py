@@ -59,6 +59,7 @@ class ModelSettings:
     tokenizer_name_or_path: str | None = option(None, "The tokenizer's folder. Default: the model's.", path=True)
     trust_remote_code: bool = option(False, "Let the model and the tokenizer run the Python code in their folders.")
     train_from_scratch: bool = option(False, "Read only config.json, and draw the weights from the seed.")
+    allow_missing_weights: bool = option(False, "Weights that the folder lacks start at random, and are no error.")
     init_model_with_meta_device: bool = option(False, "Each rank reads only its share of the weights.")
     quant_recipe: str | None = option(None, "mxfp8, to quantise matrix products.")
     quant_format: str | None = option(None, "E4M3 (the default), E5M2, or HYBRID, whose gradients are E5M2.")

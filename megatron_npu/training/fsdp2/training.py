@@ -7,7 +7,6 @@ from datetime import timedelta
 from pathlib import Path
 from typing import Any
 
-import torch
 import torch.distributed as dist
 
 from megatron_npu.core import collectives, device, hccl
@@ -16,9 +15,9 @@ from megatron_npu.errors import UserError
 from megatron_npu.training.checkpointing.claim import Claim, claiming
 from megatron_npu.training.checkpointing.leaving import ExitWatch
 from megatron_npu.training.failure import stopping_all_ranks, watching_other_ranks
-from megatron_npu.training.fsdp2.checkpoints import Checkpoints
+from megatron_npu.training.fsdp2.checkpoints import Checkpoints, is_exported
 from megatron_npu.training.fsdp2.config_file import read_settings
-from megatron_npu.training.fsdp2.export import export, is_exported
+from megatron_npu.training.fsdp2.export import export
 from megatron_npu.training.fsdp2.run import Run, StepResult
 from megatron_npu.training.fsdp2.settings import Settings, in_key_terms
 from megatron_npu.training.logger import Field, seven_digits, step_line
@@ -70,8 +69,7 @@ def _train(settings: Settings, claim: Claim | None) -> None:
     assert checkpoints.latest is not None
     folder = Path(settings.training.output_dir) / "huggingface"
     if has_steps or not is_exported(checkpoints.latest, folder):
-        dtype = torch.bfloat16 if settings.parallel.param_dtype == "bf16" else torch.float32
-        export(checkpoints.latest, folder, run.pretrained, run.tokenizer and run.tokenizer.tokenizer, dtype)
+        export(checkpoints.latest, folder, checkpoints.record, settings.model.trust_remote_code)
         print_rank_0(f"exported iteration {run.progress.iteration} to {folder}")
 
 
