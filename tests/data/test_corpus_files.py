@@ -89,6 +89,20 @@ def test_notes_beside_the_data_are_not_data(data, source, caplog):
     assert "leaving out 13 files" in caplog.text
 
 
+def test_licences_under_their_own_names_are_not_data():
+    write(dict.fromkeys(["LICENSES/MIT.txt", "CC-BY-SA-4.0.txt", "Apache-2.0.txt", "readme (1).txt"], "no"))
+    write({"mit.txt": "x", "old/b.txt": "y"})
+    assert (texts("in"), texts("in/LICENSES")) == (["x", "y"], ["no"])
+
+
+def test_what_only_stands_for_the_data_is_named():
+    write({"a.txt": f"version https://git-lfs.github.com/spec/v1\noid sha256:{'0f' * 32}\nsize 12\n"})
+    write({"b.tar.gz": gzip.compress(bytes(512))})
+    for name, advice in {"in": "git lfs pull", "in/b.tar.gz": "unpack it"}.items():
+        with pytest.raises(DataError, match=advice):
+            texts(name)
+
+
 def test_a_note_that_is_named_or_alone_may_be_the_corpus():
     write({"README.txt": "x", "notes.txt": "y"})
     assert (texts("in/README.txt"), texts("in")) == (["x"], ["y"])
@@ -137,6 +151,8 @@ def test_a_folder_of_several_kinds_gives_each_record_once(files):
         ({"a.jsonl": lines("x", "y"), "a.jsonl.gz": gzip.compress(lines("x", "y").encode())}, "the same records"),
         ({"all.txt": "x\ny", "json/part-0.jsonl": lines("x")}, "the same records"),
         ({"a.jsonl": lines("x"), "a (1).jsonl": lines("x")}, "the same records"),
+        ({"a.jsonl": lines("x"), "backup/a.jsonl": lines("x")}, "the same records"),
+        ({"all.jsonl": lines("x", "y"), "train.jsonl": lines("x"), "test.jsonl": lines("y")}, "the same records"),
         ({"a.jsonl": lines("x"), "b.csv": "text\ny\n"}, "has records in b.csv"),
         ({"a.csv": "text\nx\n", "whence.txt": "no"}, "has records in a.csv"),
         ({"a.jsonl": lines("x"), "cleaning_notes.txt": "no"}, "may be data or a note"),

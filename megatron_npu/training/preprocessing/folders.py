@@ -53,6 +53,7 @@ _NOTE_WORDS = (
 _LIKELY_WORDS = (
     "licen[cs]es|copyright|notices?|authors|contributors|contributing|citations?|acknowledge?ments|manifest"
     "|data(set)?.?sheet|terms.of.(use|service)|release.notes"
+    r"|cc.by(.(sa|nc|nd))*|(apache|[al]?gpl|cc0|odbl).\d"
 )
 _LIST_WORDS = "manifest|urls|links|file.?list|files|hashes|vocab|merges"
 _COMMON_WORDS = (
@@ -60,13 +61,14 @@ _COMMON_WORDS = (
     f"|statistics|summary|meta|metadata|schema|requirements|robots|{_LIST_WORDS}"
 )
 _QUALIFIER = r"[a-z]{2}|v?\d+|mit|apache|[al]?gpl\w*|bsd|cc0|odc|data|dataset|corpus|code|model|first|third.party"
-_BEFORE, _AFTER = rf"_*(({_QUALIFIER})[-_. ])?", rf"([-_. ]({_QUALIFIER}))*"
+_BEFORE, _AFTER = rf"_*(({_QUALIFIER})[-_. ])?", rf"([-_. ]({_QUALIFIER}))*( ?\(\d+\))?"
 # Each matches a name in lower case, without its extension.
 _NOTE = re.compile(rf"{_BEFORE}({_NOTE_WORDS}){_AFTER}|.*[-_.](md5|sha\d+)(sums?)?")
 _PERHAPS_NOTE = re.compile(rf"{_BEFORE}({_LIKELY_WORDS}){_AFTER}|((data|dataset|corpus)[-_. ])?({_COMMON_WORDS})")
 _HAS_NOTE_WORD = re.compile(rf"(.*[-_. ])?({_NOTE_WORDS}|{_LIKELY_WORDS}|{_COMMON_WORDS})([-_. ].*)?")
 _SIDE_TABLE = re.compile(r"(.*[-_.])?(meta|metadata|stats|statistics|schema|config|info|index|croissant)")
-_COPY = re.compile(r".*(\(\d+\)|copy( \d+)?|backup|副本)|copy of .*")
+_COPY = re.compile(r".*(\(\d+\)|copy( \d+)?|backup|副本)|copy of .*|all|full|combined|merged")
+_COPY_FOLDER = re.compile(r".*(\(\d+\)|copy( \d+)?|副本)|(.*[-_. ])?(backups?|bak|old)")
 _HELD_OUT = re.compile(r"(.*[-_./])?(test|valid|validation|val|dev|eval)([-_./].*)?")
 # What Hugging Face's libraries, and we, keep beside the data.
 _BOOKKEEPING = re.compile(
@@ -130,9 +132,16 @@ class _Folder:
                     texts.append(repr([value]))
         return texts
 
+    def folders_of(self, path: Path) -> list[str]:
+        """The names of the folders that lead to a file, in lower case."""
+        return self.listed([path]).lower().split(os.sep)[:-1]
+
+    def is_named_as_copy(self, path: Path) -> bool:
+        return bool(_COPY.fullmatch(_stem(path))) or any(map(_COPY_FOLDER.fullmatch, self.folders_of(path)))
+
     def repeats(self, files: Sequence[Path]) -> dict[Path, Path]:
         """Each file that begins as an earlier one does, if it is in another format or is named as a copy."""
-        forms = {path: (extension_of(path), path.suffix.lower(), bool(_COPY.fullmatch(_stem(path)))) for path in files}
+        forms = {path: (extension_of(path), path.suffix.lower(), self.is_named_as_copy(path)) for path in files}
         if len(set(forms.values())) < 2:
             return {}
         by_opening: dict[int, list[Path]] = {}
@@ -176,7 +185,8 @@ def choose_corpus(name: str, found: Sequence[Path], keys: Sequence[str], may_be_
 def _describes_data(path: Path, folder: _Folder) -> bool:
     """A name that a corpus might have too counts only for a small text, a list, or a table without the columns."""
     if extension_of(path) in _PROSE:
-        return _is_small_note(path) or bool(re.fullmatch(_LIST_WORDS, _stem(path)))
+        is_licence = folder.folders_of(path)[-1:] in (["licenses"], ["licences"]) and _size(path) < _NOTE_BYTES
+        return is_licence or _is_small_note(path) or bool(re.fullmatch(_LIST_WORDS, _stem(path)))
     is_named_so = _SIDE_TABLE.fullmatch(_stem(path)) or _PERHAPS_NOTE.fullmatch(_stem(path))
     is_table = extension_of(path) in (".json", *CSV)
     return bool(is_named_so) and is_table and not folder.opening(path, takes_strings=False)

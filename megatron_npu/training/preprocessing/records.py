@@ -92,6 +92,10 @@ def _read_values(
 ) -> Iterator[Placed]:
     with opened(path) as (_, peeked, _):  # not every decompressor can go back
         head = peeked.read(4096)
+    if re.fullmatch(rb"version https://git-lfs\S+\s+oid sha256:\w+\s+size \d+\s*", head):
+        raise DataError(f"{path} is a Git LFS pointer, and not the data; run `git lfs pull` in its folder")
+    if extension in (".tar", ".tgz"):
+        raise DataError(f"{path} is an archive; unpack it, and give the folder")
     if extension in PARQUET or (head.startswith(b"PAR1") and extension not in TEXT):
         return _placed_rows(tables.read_parquet(stream, path, keys), path, "row")
     if extension in ARROW:
