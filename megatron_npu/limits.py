@@ -68,6 +68,8 @@ SAMPLES = Limit("samples in a run", 2**40)
 # For the keys of models that we do not know by name.
 OTHER_SIZE = Limit("for any other size", 2**28, r"(?!\w*(window|chunk|total|file|data))\w+_(size|dim|rank|kernel)")
 MOST_OF_ANY_NUMBER = 2**63 - 1
+# Thresholds and times, for which infinity means "never".
+MAY_BE_INFINITE = ("clip_grad", "max_grad_norm", "exit_duration_in_mins", "loss_scale_window")
 MOST_CONFIG_BYTES = 2**24
 MOST_YAML_BYTES = 2**20
 MOST_YAML_VALUES = 50_000
@@ -103,6 +105,22 @@ def memory_bytes() -> int:
     """The most that this process could ever hold."""
     physical, allowed = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES"), resource.getrlimit(resource.RLIMIT_AS)
     return physical if allowed[0] == resource.RLIM_INFINITY else min(physical, allowed[0])
+
+
+@contextlib.contextmanager
+def explaining_lack_of_memory() -> Iterator[None]:
+    """Sizes within their limits may still be too much for the host. A device's own error already says what it lacks."""
+    try:
+        yield
+    except (MemoryError, RuntimeError) as error:
+        asked = re.search(r"DefaultCPUAllocator: .*allocate (\d+) bytes", str(error))
+        if not (asked or isinstance(error, MemoryError)):
+            raise
+        amount = f"another {int(asked[1]) / 2**30:,.1f} GiB" if asked else "what the command needs"
+        raise ConfigError(
+            f"this machine's memory cannot hold {amount}; check the sizes of the model and the batch, "
+            "as `megatron-npu plan` does, or use more machines"
+        ) from error
 
 
 def check_config_file(path: str | Path) -> None:

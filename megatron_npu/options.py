@@ -3,6 +3,8 @@
 import argparse
 import dataclasses
 import difflib
+import math
+import re
 import sys
 import types
 import typing
@@ -10,7 +12,7 @@ from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 from typing import Any, Literal, NoReturn, TypeVar
 
 from megatron_npu.errors import ConfigError, raise_config_problems
-from megatron_npu.limits import limit_of, past_limit
+from megatron_npu.limits import MAY_BE_INFINITE, limit_of, past_limit
 from megatron_npu.paths import shell_path, without_carriage_return
 
 Config = TypeVar("Config")
@@ -89,6 +91,9 @@ def bad_values(config: Any, values: Any = None) -> Iterator[tuple[dataclasses.Fi
             continue
         if value != value and spec.least is spec.above is None:
             yield field, f"{flag} is nan; give a number"
+        if value in (math.inf, -math.inf) and field.name not in MAY_BE_INFINITE:
+            yield field, f"{flag} is {value}; give a finite number"
+            continue
         # Written as `not (ok)` so that NaN is out of bounds too.
         if spec.least is not None and not value >= spec.least:
             yield field, f"{flag} is {value}; use {spec.least} or more"
@@ -133,6 +138,12 @@ def typed_words(argv: Sequence[str] | None = None) -> list[str]:
             "save the script with Unix line endings, as `dos2unix` does"
         )
     return [without_carriage_return(word) for word in words if word != "\r"]
+
+
+def stray_word(word: str, fix: str) -> ConfigError:
+    if re.match("-?[\u2010-\u2015\u2212\uff0d]", word):
+        fix = "it starts with a dash as word processors write it, so type two plain hyphens"
+    return ConfigError(f"{word!r} belongs to no flag; {fix}")
 
 
 def misspelt(typed: str, names: Iterable[str]) -> str | None:
@@ -183,7 +194,7 @@ class FlagParser(argparse.ArgumentParser):
         if problems := [*map(self.describe_unknown, flags), *self._limit_problems(args)]:
             raise_config_problems([*problems, *self.known_problems(args)])
         if unknown:
-            raise ConfigError(f"{unknown[0]!r} belongs to no flag; remove it, or put the flag it is for before it")
+            raise stray_word(unknown[0], "remove it, or put the flag it is for before it")
         return args
 
     def _limit_problems(self, args: argparse.Namespace) -> Iterator[str]:

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from megatron_npu import __version__
 from megatron_npu.errors import USER_ERROR_STATUS, ConfigError, UserError, print_error
 from megatron_npu.installation import explaining_torch_import
+from megatron_npu.limits import explaining_lack_of_memory
 from megatron_npu.options import typed_words
 
 # Each is a module of this package with `main(argv)`, imported only when it is asked for.
@@ -37,7 +38,7 @@ def main(argv: Sequence[str] | None = None) -> None:
         elif command == "--version":
             print(__version__)
         elif command in COMMANDS:
-            with explaining_torch_import():
+            with explaining_torch_import(), explaining_lack_of_memory():
                 importlib.import_module(f"{__package__}.{command}").main(flags)
         else:
             raise ConfigError(f"unknown command {command!r}; use one of {', '.join(COMMANDS)}")

@@ -20,6 +20,7 @@ import torch.distributed as dist
 from megatron_npu.core import watchdog
 from megatron_npu.core.job import ask_store, attempt_name, is_under_torchrun, timeout_seconds
 from megatron_npu.errors import USER_ERROR_STATUS, CommunicationError, UserError, print_error
+from megatron_npu.limits import explaining_lack_of_memory
 
 _POLL_SECONDS = 0.5
 _PATIENCE_SECONDS = 15
@@ -128,7 +129,8 @@ def watching_other_ranks() -> Iterator[None]:
 def stopping_all_ranks() -> Iterator[None]:
     """Turn a UserError on any rank into a message and exit status 2 on all."""
     try:
-        yield
+        with explaining_lack_of_memory():
+            yield
     except UserError as error:
         store = posted = None
         with contextlib.suppress(RuntimeError):

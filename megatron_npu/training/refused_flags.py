@@ -10,7 +10,8 @@ REFUSED: dict[str, str] = {
         --fp8-param-gather --no-fp8-wgrad --fp8-e4m3 --fp8-hybrid --fp8-quantizer-factory= --first-last-layers-bf16
         --num-layers-at-start-in-bf16= --num-layers-at-end-in-bf16= --reuse-grad-buf-for-mxfp8-param-ag --fp4-format=
         --fp4-recipe= --fp4-param-gather --qat-scheme= --fp16-lm-cross-entropy --disable-bf16-reduced-precision-matmul
-        --te-precision-config-file= --kitchen-config-file= --kitchen-recipe-number=""",
+        --te-precision-config-file= --kitchen-config-file= --kitchen-recipe-number= --no-use-gmm-fp8
+        --fp8-reuse-quantized-weight""",
     "--train-iters": "--train-samples=",
     "--lr-decay-iters": "--lr-decay-samples=",
     "--lr-warmup-iters": "--lr-warmup-samples=0 --warmup=",
@@ -115,7 +116,7 @@ REFUSED: dict[str, str] = {
         --checkpoint-activations --recompute-type= --adaptive-recompute-device-swap --adaptive-recompute-device-size=
         --adaptive-recompute-profiling-step= --adaptive-memory-optimization --smart-swap --memory-fragmentation
         --compress-activation= --compress-dense= --compress-optimizer --cpu-offloading-num-layers=0
-        --fine-grained-activation-offloading --offload-modules=""",
+        --fine-grained-activation-offloading --offload-modules= --swap-layer-input""",
     "--optimizer adam or sgd, with no decay on biases and norms": """
         --muon-momentum= --muon-no-split-qkv --muon-use-nesterov --muon-scale-mode= --muon-num-ns-steps=
         --muon-tp-mode= --muon-extra-scale-factor= --muon-fp32-matmul-prec= --no-weight-decay-cond-type=
@@ -126,7 +127,8 @@ REFUSED: dict[str, str] = {
         --nd1-dim1-size= --nd2-dim1-size= --hccl-group-buffer-adaptive --hccl-ep-group-buffer-adaptive-factor=
         --optimize-send-recv-comm --optimize-vpp-send-recv-comm --use-nanopipe --use-nanopipe-swap
         --dualpipev-dw-detach --enable-overlap-ag-with-matmul --enable-overlap-matmul-with-rs
-        --enable-backward-overlap-ag-with-matmul --megatron-cp-in-bnsd --context-parallel-kv-cache-policy=""",
+        --enable-backward-overlap-ag-with-matmul --megatron-cp-in-bnsd --context-parallel-kv-cache-policy=
+        --unaligned-linear""",
     "--seed, which decides the weights and the samples on every layout": """
         --npu-deterministic --deterministic-mode --use-deter-comp --data-parallel-random-init --te-rng-tracker
         --inference-rng-tracker""",

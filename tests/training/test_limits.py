@@ -1,6 +1,8 @@
 """A size far beyond any real run is refused by name before anything is built, and no real size is."""
 
 import json
+import math
+import sys
 
 import pytest
 
@@ -10,8 +12,9 @@ from megatron_npu.training.arguments import parse_args, validate_args
 from megatron_npu.training.fsdp2.config_file import read_settings
 from megatron_npu.training.hugging_face.config import ModelConfig
 from tests.data.corpora import build, random_documents, write_corpus
-from tests.training.commands import MOE, ROOT
+from tests.training.commands import DENSE, MOE, ROOT, launch
 
+PRETRAIN = [sys.executable, "pretrain_gpt.py"]
 KEYS = ["--model.model_name_or_path", "m", "--data.dataset", "d", "--training.output_dir", "o"]
 
 
@@ -51,6 +54,22 @@ def test_the_largest_real_launches_are_well_inside():
     model = "--num-layers 128 --hidden-size 16384 --num-attention-heads 128 --num-experts 1024 --vocab-size 262144"
     run = f"--seq-length {2**20} --global-batch-size 32768 --train-iters {10**7} --eval-interval {10**15}"
     check(f"{model} {run}", world_size=16384)
+
+
+def test_infinity_is_accepted_only_where_it_means_never():
+    check("--clip-grad inf --exit-duration-in-mins inf")
+    for flag in ("--lr", "--weight-decay", "--rotary-base", "--moe-aux-loss-coeff"):
+        with pytest.raises(ConfigError, match=f"{flag} is inf; give a finite number"):
+            check(f"{flag} inf")
+    with pytest.raises(ConfigError, match="invalid rope_theta inf"):
+        ModelConfig({"model_type": "llama", "rope_theta": math.inf}, "config.json")
+
+
+def test_a_model_within_the_limits_that_memory_cannot_hold():
+    """Its embedding has 16 TiB."""
+    flags = f"{DENSE} --train-iters 1 --vocab-size 16000000 --hidden-size 262144 --kv-channels 8"
+    status, output = launch(["sh", "-c", f'ulimit -v {2**30} && exec "$@"', "", *PRETRAIN, *flags.split()])
+    assert status == 2 and "memory cannot hold another" in output and "Traceback" not in output, output
 
 
 def test_an_order_of_samples_that_memory_cannot_hold(tmp_path):

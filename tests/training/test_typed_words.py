@@ -2,9 +2,11 @@
 
 import csv
 import os
+from pathlib import Path
 
 import pytest
 
+from megatron_npu.core.datasets.blended_megatron_dataset_config import parse_and_normalize_split
 from megatron_npu.errors import ConfigError
 from megatron_npu.options import flags_of, options_of
 from megatron_npu.tools import cli, convert, generate, preprocess
@@ -106,6 +108,19 @@ def test_the_examples_clean_their_variables(tmp_path):
 def test_only_a_slip_gets_a_suggestion(typed, meant):
     fix = f"did you mean {meant}?" if meant else "remove it, or see --help"
     assert build_parser().describe_unknown(typed) == f"unknown flag {typed}; {fix}"
+
+
+@pytest.mark.parametrize(
+    "read", [lambda words: parse_args(argv=words), lambda words: read_settings(["a.yaml", *words])]
+)
+def test_a_dash_from_a_word_processor_is_named(read):
+    Path("a.yaml").write_text("training:")
+    with pytest.raises(ConfigError, match="two plain hyphens"):
+        read(["\N{EN DASH}lr", "0.1"])
+
+
+def test_a_share_of_the_split_may_have_an_exponent():
+    assert parse_and_normalize_split("3e3,1000") == parse_and_normalize_split("0.75,25E-2") == [0.75, 0.25, 0]
 
 
 def test_a_refused_flag_is_never_suggested():

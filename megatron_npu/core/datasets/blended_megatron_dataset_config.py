@@ -76,7 +76,7 @@ class BlendedMegatronDatasetConfig:
 def parse_and_normalize_split(split: str) -> list[float]:
     """The three shares of a string such as "99,1"."""
     try:
-        shares = [float(number) for number in re.findall(r"-?[.0-9]+", split)]
+        shares = [float(number) for number in re.findall(r"-?[.0-9]+(?:[eE][-+]?[0-9]+)?", split)]
     except ValueError:
         shares = []
     if not any(shares) or min(shares) < 0 or sum(shares) == math.inf or len(shares) > len(Split):

@@ -12,7 +12,7 @@ from reprlib import repr as shown
 from typing import Any
 
 from megatron_npu.errors import ConfigError, raise_config_problems
-from megatron_npu.options import misspelt, options_of, typed_words
+from megatron_npu.options import misspelt, options_of, stray_word, typed_words
 from megatron_npu.paths import shell_path
 from megatron_npu.training.fsdp2.settings import ALIASES, SECTIONS, Settings, TrainingSettings
 from megatron_npu.training.fsdp2.yaml_file import load_yaml
@@ -47,7 +47,7 @@ def _flag_values(argv: Sequence[str]) -> Iterator[tuple[str, Any]]:
         elif flags:
             flags[-1].append(word)
         else:
-            raise ConfigError(f"{word!r} belongs to no flag; give one YAML file first, then --section.key value")
+            raise stray_word(word, "give one YAML file first, then --section.key value")
     for key, *words in flags:
         key = key.replace("-", "_")
         if not words:

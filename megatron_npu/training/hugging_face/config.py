@@ -3,6 +3,7 @@
 import argparse
 import contextlib
 import json
+import math
 import warnings
 from collections.abc import Container, Iterator
 from pathlib import Path
@@ -155,7 +156,7 @@ def _value_problems(config: Config, keys: dict[str, str]) -> Iterator[str]:
         if key in _SWITCHES:
             is_valid = type(value) is bool
         elif key in _FRACTIONAL:
-            is_valid = isinstance(value, int | float) and value >= 0
+            is_valid = isinstance(value, int | float) and 0 <= value < math.inf
         else:
             is_valid = isinstance(value, int) and value > 0
         if not is_valid:
