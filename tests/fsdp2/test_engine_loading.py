@@ -5,6 +5,7 @@ import contextlib
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
+from torch import nn
 
 from megatron_npu.core.fsdp2 import ParallelEngine
 from megatron_npu.core.weight_files import WeightFiles
@@ -124,6 +125,19 @@ def incomplete_files(folder):
 
 def test_a_missing_parameter_starts_at_random_alone_and_files_that_do_not_fit_fail_on_all_ranks(tmp_path):
     run_on_ranks(2, incomplete_files, tmp_path)
+
+
+def own_model_under_another_prefix(folder):
+    with torch.device("meta"):
+        model = nn.ModuleDict({"blocks": nn.ModuleList([nn.Linear(4, 4, bias=False)]), "head": nn.Linear(4, 4)})
+    weights = {"old.blocks.0.weight": torch.eye(4), "head.weight": torch.eye(4), "head.bias": torch.ones(4)}
+    save_file(weights, folder / "model.safetensors")
+    with pytest.raises(CheckpointError, match=r"lacks blocks\.0\.weight, and has old\.blocks\.0\.weight"):
+        ParallelEngine(engine_config(), model, "meta", folder)
+
+
+def test_without_transformers_rules_a_layer_under_another_prefix_is_refused(tmp_path):
+    run_on_ranks(1, own_model_under_another_prefix, tmp_path)
 
 
 def buffers_of_ones_own():

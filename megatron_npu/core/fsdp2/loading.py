@@ -74,14 +74,18 @@ class MetaModel:
 
 
 def _report_missing(stored: StoredWeights) -> None:
-    """A new head may be missing. A tensor whose layer has unknown ones in the files is there by another name."""
+    """A new head may be missing. A tensor whose layer has unknown ones in the files is there by another name.
+
+    So is one that the files have under another prefix, unless transformers' rules say that it is not.
+    """
     layout, unexpected = stored.layout, stored.layout.unexpected()
     if not layout.sources:
         raise CheckpointError(f"{stored.folder} has none of the model's weights. Check the path and the model.")
     for name in layout.missing:
-        layer = re.match(r".*?\.[0-9]+\.", name)
+        layer = re.match(r".*?(\.[0-9]+\.)", name)
         prefixes = tuple(layout.spellings(layer[0])) if layer else ()
-        if unknown := sorted(key for key in unexpected if key.startswith(prefixes)):
+        endings = (name[layer.start(1) :],) if layer and not layout.has_rules else ()
+        if unknown := sorted(key for key in unexpected if key.startswith(prefixes) or key.endswith(endings)):
             raise CheckpointError(
                 f"{stored.folder} lacks {name}, and has {unknown[0]}, which the model lacks. If they are one tensor, "
                 "rename it in the file. If not, remove the second from the file."

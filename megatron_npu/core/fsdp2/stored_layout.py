@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+import importlib.util
 import re
 import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -81,8 +82,10 @@ def _natural_order(key: str) -> list[tuple[int, str]]:
     return [(int(part), "") if index % 2 else (0, part) for index, part in enumerate(re.split(r"([0-9]+)", key))]
 
 
-def _is_transformers_model(model: nn.Module) -> bool:
-    return "transformers" in sys.modules and isinstance(model, sys.modules["transformers"].PreTrainedModel)
+def _has_rules(model: nn.Module) -> bool:
+    """transformers has its rules as data from version 5 on."""
+    is_theirs = "transformers" in sys.modules and isinstance(model, sys.modules["transformers"].PreTrainedModel)
+    return is_theirs and importlib.util.find_spec("transformers.conversion_mapping") is not None
 
 
 def _expert_pieces(keys: Sequence[tuple[str, str]], shape: Shape) -> list[Piece]:
@@ -103,7 +106,8 @@ class StoredLayout:
         self._prefix = f"{getattr(model, 'base_model_prefix', '')}."
         self._shapes = {name: tuple(tensor.shape) for name, tensor in _loadable_tensors(model).items()}
         self.sources: dict[str, list[Piece] | Conversion] = {}
-        if _is_transformers_model(model):
+        self.has_rules = _has_rules(model)
+        if self.has_rules:
             self._follow_transformers()
         taken = {key for source in self.sources.values() for key in _keys_of(source)}
         for name, shape in self._shapes.items():
