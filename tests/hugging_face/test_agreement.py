@@ -116,3 +116,21 @@ def test_a_run_does_not_resume_in_place_of_starting_from_another_model(saved, tm
     assert list(logged_steps(pretrain_on(1, f"{flags} --train-iters 3"))) == [3]
     (folder / "model.safetensors").unlink()
     assert list(logged_steps(pretrain_on(1, f"{flags} --load {folder} --train-iters 4"))) == [4]
+
+
+def test_a_run_that_began_at_random_does_not_resume_once_its_load_is_a_model(saved, tmp_path):
+    sizes = "--num-layers 1 --hidden-size 16 --num-attention-heads 2 --max-position-embeddings 16"
+    flags = f"{STEP} {IDS} --mock-data --save {tmp_path}/run --save-interval 1 --load {tmp_path}/model"
+    assert "starts from random weights" in pretrain_on(1, f"{flags} {sizes}")
+    shutil.copytree(saved("qwen2"), tmp_path / "model")
+    assert "began from random weights" in refusal_on(1, f"{flags} --train-iters 2")
+
+
+def test_the_expert_bias_of_a_run_in_bf16_is_exported_in_fp32(saved, tmp_path):
+    pretrain_on(
+        1, f"{STEP} {IDS} --mock-data --bf16 --train-iters 0 --load {saved('deepseek_v3')} --save {tmp_path}/run"
+    )
+    exported = tensors_in(convert(tmp_path / "run", tmp_path / "out", "hf"))
+    biases = {key: x for key, x in tensors_in(saved("deepseek_v3")).items() if key.endswith("correction_bias")}
+    assert biases and {x.dtype for key, x in exported.items() if key not in biases} == {torch.bfloat16}
+    torch.testing.assert_close({key: exported[key] for key in biases}, biases, rtol=0, atol=0)

@@ -30,6 +30,7 @@ from megatron_npu.training.schedule import resume_scheduler
 from megatron_npu.training.utils import print_rank_0
 
 _NOT_WEIGHTS = ("optimizer.", "chained_", "rng_state", "rerun_state_machine")
+_RANDOM = "random"
 
 
 def _layout() -> dict[str, Any]:
@@ -42,7 +43,8 @@ class Checkpointer:
     def __init__(self, run: Run, claim: Claim | None = None) -> None:
         self.run, self.flags = run, from_flags(CheckpointFlags, run.args)
         self._files: dict[str, bytes] = {}
-        self._first_weights: str | None = None  # the digest of the Hugging Face folder that the run began from
+        # The digest of the Hugging Face folder that the run began from. None if it began from a checkpoint.
+        self._first_weights: str | None = _RANDOM
         self._writer: CheckpointWriter | None = None
         if self.flags.save:
             export = hugging_face.export if self.flags.enable_mg2hf_convert else None
@@ -87,8 +89,8 @@ class Checkpointer:
         """Resume from a checkpoint in `--save`, or else start from `--load`, which is saved if no step is due."""
         flags, position, is_from_load = self.flags, None, False
         if origin := find_origin(flags):
-            if origin.is_in_save:
-                self._require_same_start(origin)
+            self._first_weights = origin.common.get("first_weights") if origin.is_in_save else None
+            self._require_same_start(origin)
             position, is_from_load = self._load_checkpoint(origin), not origin.is_in_save
         elif flags.load and self._is_hugging_face(flags.load):
             self._load_hugging_face(flags.load)
@@ -110,15 +112,15 @@ class Checkpointer:
 
     def _require_same_start(self, origin: Origin) -> None:
         """A script that names another model than its --save began from means that model."""
-        load, self._first_weights = self.flags.load, origin.common.get("first_weights")
-        named = self._first_weights
+        load, named = self.flags.load, self._first_weights
         with ranks.together(f"read --load {load}"):
             if self._first_weights and load and hugging_face.is_hugging_face_folder(load):
                 with contextlib.suppress(CheckpointError):  # a resumed run does not need the weights to be there
                     named = WeightFiles(Path(load)).digest()
             if named != self._first_weights:
+                kind = "random weights, and not from" if self._first_weights == _RANDOM else "other weights than"
                 raise CheckpointError(
-                    f"{origin.folder} began from other weights than those of --load {load}. To resume it, drop --load. "
+                    f"{origin.folder} began from {kind} those of --load {load}. To resume it, drop --load. "
                     f"To start from {load}, change --save"
                 )
 
