@@ -1,4 +1,4 @@
-"""Every causal language model of transformers trains from its own weights and is exported whole, or is refused."""
+"""Every causal language model of transformers trains from its weights, resumes and exports whole, or is refused."""
 
 import contextlib
 import copy
@@ -23,7 +23,8 @@ transformers = pytest.importorskip("transformers")
 TOKENS = torch.randint(5, VOCABULARY, (49,), generator=torch.Generator().manual_seed(0))
 SAMPLES = TOKENS.unfold(0, 25, 24).contiguous()
 ONE_STEP = "--training.max_steps 1 --training.disable_shuffling --model.init_model_with_meta_device"
-# Files with a prefix and a vision tower, renamed, and fused; and a model that would make a cache unasked.
+# Files with a prefix and a vision tower, renamed, and fused; and a model that would make a cache unasked,
+# with an infinity in its config.
 MUST_TRAIN = ["qwen3_5_moe", "gpt_neox", "hrm_text", "granitemoehybrid"]
 
 
@@ -50,14 +51,16 @@ def test_the_first_loss_is_that_of_from_pretrained_and_the_export_is_whole(model
         logits = model(input_ids=SAMPLES[:, :-1].contiguous(), use_cache=False).logits
     except Exception as error:
         assert model_type not in MUST_TRAIN, error
-        pytest.skip(f"transformers does not run it at toy size: {type(error).__name__}")
-    try:  # with a rate of 0, so that every tensor must come back as it was
-        log = fsdp2_on(1, folder, write_corpus(tmp_path), export.parent, f"{ONE_STEP} --training.lr 0")
+        pytest.skip(f"transformers does not run it at toy size: {error!r:.200}")
+    corpus, flags = write_corpus(tmp_path), f"{ONE_STEP} --training.lr 0"  # so every tensor must come back as it was
+    try:
+        log = fsdp2_on(1, folder, corpus, export.parent, f"{flags} --training.save_hf_weights false")
     except UserError as error:
         assert model_type not in MUST_TRAIN and type(model).__name__ in str(error), error
         pytest.xfail(f"refused: {error}")
     expected = F.cross_entropy(logits.flatten(0, 1), SAMPLES[:, 1:].flatten()).item()
     assert logged_steps(log)[1]["lm loss"] == pytest.approx(expected, rel=1e-5)
+    assert "resumed from" in fsdp2_on(1, folder, corpus, export.parent, flags)
     torch.testing.assert_close(tensors_in(export), tensors_in(folder), rtol=0, atol=0)
     assert not type(whole).from_pretrained(export, output_loading_info=True)[1]["missing_keys"]
     assert read_assets(export).keys() == read_assets(folder).keys()

@@ -55,6 +55,7 @@ def test_a_missing_weight_is_an_error_unless_it_is_allowed(path, name, train, tm
         train(folder, path)
     train(folder, f"{path} --model.allow_missing_weights")
     reopened(tmp_path / "out/huggingface")
+    assert list(logged_steps(train(folder, f"{path} --training.save_hf_weights false", steps=2))) == [2]
 
 
 @PATHS

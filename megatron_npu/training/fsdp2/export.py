@@ -1,7 +1,6 @@
 """From a checkpoint to a Hugging Face folder, in one process and one tensor at a time."""
 
 import collections
-import copy
 import functools
 import itertools
 import json
@@ -23,7 +22,7 @@ from megatron_npu.core.weight_files import WeightFiles, find_weight_paths
 from megatron_npu.errors import CheckpointError
 from megatron_npu.training.checkpointing import folders
 from megatron_npu.training.fsdp2.checkpoints import EXPORT_MARK, FORMAT, UNTRAINED, distinct_tensors, identity
-from megatron_npu.training.fsdp2.model import Pretrained
+from megatron_npu.training.fsdp2.model import Pretrained, config_like
 from megatron_npu.training.fsdp2.model_record import MTP_COUNTS, ModelRecord
 from megatron_npu.training.fsdp2.settings import ModelSettings
 from megatron_npu.training.hugging_face import assets
@@ -90,9 +89,8 @@ def _without_mtp(config: Config) -> Config:
 def _text_part(whole: Config, built: Any) -> Config:
     """The language model's config as `whole` spells it, with what it inherits from there."""
     part = (whole.get("text_config") or {}) | {"model_type": built.model_type}
-    alone, inherited = (
-        json.loads(each.to_json_string(use_diff=False)) for each in (type(built).from_dict(copy.deepcopy(part)), built)
-    )
+    configs = config_like(built, json.dumps(part).encode()), built
+    alone, inherited = (json.loads(each.to_json_string(use_diff=False)) for each in configs)
     return part | {key: value for key, value in inherited.items() if value != alone.get(key) and key[0] != "_"}
 
 

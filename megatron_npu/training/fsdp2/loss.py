@@ -15,7 +15,7 @@ class TokenLoss:
 
     def __init__(self, engine: ParallelEngine) -> None:
         model: Any = engine.model
-        self._engine, self._name = engine, type(model).__name__
+        self._engine, self._name = engine, type(model).__name__.removeprefix("FSDP")
         self._cross_entropy, model.loss_function = model.loss_function, self._record
         self._options: dict[str, Any] = {}
         self._found: list[Tensor] = []

@@ -4,6 +4,7 @@ import copy
 import functools
 import os
 import shlex
+import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -36,6 +37,13 @@ from megatron_npu.training.tokenizer.hugging_face import HuggingFaceTokenizer
 
 def _one_line(error: Exception) -> str:
     return " ".join(str(error).split())
+
+
+def config_like(config: Any, text: bytes) -> Any:
+    """Another config of this class. It passes through a file, as only that route reads an infinity."""
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder, CONFIG).write_bytes(text)
+        return type(config).from_pretrained(folder)
 
 
 class Pretrained:

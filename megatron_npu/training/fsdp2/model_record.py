@@ -13,7 +13,7 @@ from megatron_npu.core.fsdp2.stored_weights import StoredWeights
 from megatron_npu.core.fsdp2.structure import layers_of
 from megatron_npu.core.weight_files import DTYPE_CODES
 from megatron_npu.errors import CheckpointError
-from megatron_npu.training.fsdp2.model import Pretrained
+from megatron_npu.training.fsdp2.model import Pretrained, config_like
 from megatron_npu.training.hugging_face import assets
 from megatron_npu.training.hugging_face.tensors import Shape
 from megatron_npu.training.tokenizer.hugging_face import HuggingFaceTokenizer
@@ -65,12 +65,12 @@ class ModelRecord:
 
     def differences(self, now: "ModelRecord", config: Any) -> Iterator[str]:
         """How the model of `now`, which has this config, is another than ours."""
-        before = json.loads(self.files[assets.CONFIG])
-        if (kind := before.get("model_type")) != json.loads(now.files[assets.CONFIG]).get("model_type"):
+        before = self.files[assets.CONFIG]
+        if (kind := json.loads(before).get("model_type")) != json.loads(now.files[assets.CONFIG]).get("model_type"):
             yield f"model_type is {config.model_type}, and was {kind}"
             return
         # Both pass through transformers, so that spellings and defaults do not count.
-        was, has = (dict(_settings(each.to_dict())) for each in (type(config).from_dict(before), config))
+        was, has = (dict(_settings(each.to_dict())) for each in (config_like(config, before), config))
         if not re.search("dynamic|longrope", str(has)):  # only such kinds of RoPE read the length
             was, has = ({k: v for k, v in each.items() if k[-1] != "max_position_embeddings"} for each in (was, has))
         for key in sorted(was.keys() | has.keys()):

@@ -50,6 +50,8 @@ def train(settings: Settings) -> None:
 
 def _train(settings: Settings, claim: Claim | None) -> None:
     checkpoints = Checkpoints(settings.training, claim)
+    if checkpoints.origin is not None:  # it has every weight
+        settings.model.allow_missing_weights = True
     run = Run(settings)
     print_rank_0(_describe(run))
     checkpoints.resume(run)
