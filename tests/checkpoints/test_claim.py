@@ -8,9 +8,11 @@ import signal
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
 
 import pytest
 
+from megatron_npu.core import collectives
 from megatron_npu.errors import CheckpointError
 from megatron_npu.training.checkpointing import claim as claims
 from megatron_npu.training.checkpointing.claim import Claim, claiming
@@ -22,8 +24,13 @@ from tests.training.commands import DENSE, pretrain_on, refusal_on
 SHORT = f"{DENSE} --num-layers 1 --train-iters 2"
 
 
+def _take(claim):
+    while not claim.try_to_take():
+        pass
+
+
 def _hold(folder, connection):
-    Claim(folder).take()
+    _take(Claim(folder))
     connection.send("held")
     time.sleep(100)
 
@@ -68,7 +75,7 @@ def _on_other_machines():
 def test_a_job_on_another_machine_is_live_while_its_claim_changes(tmp_path):
     with _on_other_machines() as patch, claiming(tmp_path) as first:
         with pytest.raises(CheckpointError, match="is in use"):
-            Claim(tmp_path).take()
+            _take(Claim(tmp_path))
         first.check()
         first._released.set()  # it falls silent
         first._heart.join()
@@ -87,6 +94,21 @@ def test_a_claim_that_is_copied_or_cut_short_only_delays_the_start(tmp_path, mon
             assert len(list(copy.glob("*.claim"))) == 1
 
 
+def _count_meetings(folder):
+    with (
+        mock.patch.object(claims, "_SILENCE_SECONDS", 0.5),
+        mock.patch.object(collectives, "reduce_number", wraps=collectives.reduce_number) as meeting,
+        claiming(folder),
+    ):
+        return meeting.call_count
+
+
+def test_the_ranks_keep_meeting_while_a_claim_is_watched_so_that_none_times_out(tmp_path):
+    (tmp_path / ".killed.claim").write_text('{"host": "elsewhere"}')
+    assert min(run_on_ranks(2, _count_meetings, tmp_path)) > 3
+    assert not list(tmp_path.glob("*.claim"))
+
+
 def test_of_jobs_that_start_together_exactly_one_gets_in(tmp_path):
     class Racer(Claim):
         def _record(self, beat):
@@ -97,7 +119,7 @@ def test_of_jobs_that_start_together_exactly_one_gets_in(tmp_path):
 
     have_all_looked, racers = threading.Barrier(4), [Racer(tmp_path) for _ in range(4)]
     with ThreadPoolExecutor(4) as pool:
-        outcomes = [future.exception() for future in [pool.submit(racer.take) for racer in racers]]
+        outcomes = [future.exception() for future in [pool.submit(_take, racer) for racer in racers]]
     for racer in racers:
         racer.release()
     assert sorted(type(outcome).__name__ for outcome in outcomes) == ["CheckpointError"] * 3 + ["NoneType"]

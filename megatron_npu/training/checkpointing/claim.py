@@ -22,7 +22,7 @@ from megatron_npu.training.utils import print_rank_0
 
 _BEAT_SECONDS = 2.0
 _SILENCE_SECONDS = 30.0  # after which a job that cannot be looked up counts as dead
-_POLL_SECONDS = 0.1
+_LONGEST_PAUSE_SECONDS = 0.3
 _LIVE, _LOST = ".claim", ".claim-lost"
 
 
@@ -33,14 +33,17 @@ class Claim:
         self.folder, self._flag, self._say = folder, flag, say
         self._file = folder / f".{secrets.token_hex(8)}{_LIVE}"
         self._owner = {"host": socket.gethostname(), "pid": os.getpid(), "started": _start_time(os.getpid())}
+        self._first_seen: dict[Path, tuple[bytes, float]] = {}  # other jobs' records, and when
         self._released = threading.Event()
         self._heart = threading.Thread(target=self._beat, name="claim", daemon=True)
 
-    def take(self) -> None:
+    def try_to_take(self) -> bool:
+        """False, after a short pause, while it is not yet known whether another job is alive."""
         self.folder.mkdir(parents=True, exist_ok=True)
         self._owner["place"] = _place(self.folder)
-        self._enter()
-        self._heart.start()
+        if is_taken := self._try_to_enter():
+            self._heart.start()
+        return is_taken
 
     def check(self) -> None:
         """Before each change to the folder. A job that was frozen, and is not dead, may have been replaced."""
@@ -49,9 +52,9 @@ class Claim:
                 f"another job took over {self._flag} {self.folder} while this one was silent for "
                 f"{_SILENCE_SECONDS:.0f} s, so this one stops without saving. The checkpoints there are that job's now"
             )
-        if not self._file.exists():  # someone has tidied up
+        while not self._file.exists():  # someone has tidied up
             self.folder.mkdir(parents=True, exist_ok=True)
-            self._enter()
+            self._try_to_enter()
 
     def release(self) -> None:
         self._released.set()
@@ -61,16 +64,17 @@ class Claim:
             with contextlib.suppress(OSError):
                 file.unlink()
 
-    def _enter(self) -> None:
+    def _try_to_enter(self) -> bool:
         """Write and then look, so that of two jobs that start together at least one sees the other and steps back."""
-        while True:
-            for other in self._others():
-                self._remove_if_dead(other)
+        for other in self._others():
+            self._remove_if_dead(other)
+        if not self._others():
             self._file.write_bytes(self._record(0))
             if not self._others():
-                return
+                return True
             self._file.unlink()
-            time.sleep(secrets.randbelow(500) / 1000)
+        time.sleep(secrets.SystemRandom().uniform(0, _LONGEST_PAUSE_SECONDS))
+        return False
 
     def _others(self) -> list[Path]:
         return [file for file in self.folder.iterdir() if file.suffix == _LIVE and file != self._file]
@@ -89,17 +93,21 @@ class Claim:
 
     def _remove_if_dead(self, file: Path) -> None:
         with contextlib.suppress(FileNotFoundError):  # its job has just ended
-            record = file.read_bytes()
+            record = file.read_bytes()  # opened anew, which makes NFS ask its server
             owner = _parsed(record)
             job = f"process {owner.get('pid', '?')} on {owner.get('host', 'an unknown host')}"
             if self._owner["place"] and owner.get("place") == self._owner["place"] and owner.get("started"):
                 if _start_time(owner.get("pid")) != owner["started"]:
                     return file.unlink()
-            else:
-                self._say(f"{self.folder} is claimed by {job}; waiting {_SILENCE_SECONDS:.0f} s for a sign of life")
-                if not _changes(file, record):
+            elif file not in self._first_seen:
+                self._first_seen[file] = record, time.monotonic()
+                return self._say(
+                    f"{self.folder} is claimed by {job}; waiting {_SILENCE_SECONDS:.0f} s for a sign of life"
+                )
+            elif record == self._first_seen[file][0]:
+                if time.monotonic() - self._first_seen[file][1] > _SILENCE_SECONDS:
                     file.rename(file.with_suffix(_LOST))
-                    return None
+                return None
             raise CheckpointError(
                 f"{self._flag} {self.folder} is in use by another job ({job}), and two jobs would replace and delete "
                 f"each other's checkpoints. Stop that job, or give this one another {self._flag}"
@@ -114,9 +122,11 @@ def claiming(folder: str | Path | None, flag: str = "--save") -> Iterator[Claim 
         return
     claim = Claim(Path(folder), flag) if ranks.rank() == 0 else None
     try:
-        with ranks.together(f"write to {flag} {folder}"):
-            if claim is not None:
-                claim.take()
+        is_taken = False
+        while not is_taken:  # the ranks meet after each try, or a short timeout would end every restart
+            with ranks.together(f"write to {flag} {folder}"):
+                is_taken = claim is None or claim.try_to_take()
+            is_taken = ranks.holds_on_all(is_taken, f"{folder} is free")
         yield claim
     finally:
         if claim is not None:
@@ -128,15 +138,6 @@ def _parsed(record: bytes) -> dict[str, Any]:
         return dict(json.loads(record))
     except (ValueError, TypeError):  # it is being written, or its job was killed just then
         return {}
-
-
-def _changes(file: Path, record: bytes) -> bool:
-    deadline = time.monotonic() + _SILENCE_SECONDS
-    while time.monotonic() < deadline:
-        time.sleep(_POLL_SECONDS)
-        if file.read_bytes() != record:  # opened anew, which makes NFS ask its server
-            return True
-    return False
 
 
 def _place(folder: Path) -> str | None:
