@@ -64,6 +64,10 @@ def test_without_the_tracker_a_damaged_newest_checkpoint_is_not_passed_over(fini
         ("iter_0000100/common.pt", "iter_0000050", "is not there"),
         ("snapshots/5f1e/model.safetensors", "", "snapshots/5f1e has weights"),
         ("ckpt/iter_0000100/common.pt", "", "ckpt has weights"),
+        ("model.safetensors.part", "", "no config.json"),
+        ("iter_0000100.tar.gz", "", "unpack or convert"),
+        ("Qwen3-8B/model.safetensors", "qwen3_8b", "Qwen3-8B' has weights"),
+        ("run/iter_0000100/common.pt", "Run", "run' has weights"),
     ],
 )
 def test_other_traces_of_weights_are_refused(tmp_path, file, load, complaint):
@@ -81,5 +85,6 @@ def test_what_a_run_leaves_before_its_first_checkpoint_is_an_empty_folder(tmp_pa
     make(tmp_path, *unfinished, "metrics.jsonl", "metadata.json", "logs/train.log", f"{TRACKER}.tmp", ".a.claim-lost")
     assert "interrupted" in refusal_on(1, f"{SHORT} --load {tmp_path}/iter_0000001")
     assert "starts from random weights" in pretrain_on(1, f"{SHORT} --load {tmp_path}")
-    make(tmp_path, "tokenizer_config.json", "another_run/iter_0000005/common.pt")
+    assert "starts from random weights" in pretrain_on(1, f"{SHORT} --load {tmp_path}/Logs")
+    make(tmp_path, "tokenizer_config.json", "code.zip", "another_run/iter_0000005/common.pt")
     assert "starts from random weights" in pretrain_on(1, f"{SHORT} --load {tmp_path}/ --save {tmp_path}")

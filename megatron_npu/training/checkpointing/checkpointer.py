@@ -101,7 +101,10 @@ class Checkpointer:
                 f"with weights, and there is no checkpoint in --save; fix the path, or drop {needs}"
             )
         elif flags.load:
-            print_rank_0(f"--load {flags.load} holds no checkpoint, so training starts from random weights")
+            print_rank_0(
+                f"--load {flags.load} holds no checkpoint, so training starts from random weights; "
+                "--exit-on-missing-checkpoint makes that an error"
+            )
         if changes := self.run.resume_data(position):
             print_rank_0("the data blend or its length has changed:" + "".join(f"\n  {line}" for line in changes))
         if self._writer is not None:

@@ -19,7 +19,16 @@ _CHECKPOINT_PARTS = (
     directory.RANK_FILE,
     "distrib_optim.pt",
 )
-_WEIGHTS = ("*.safetensors", "*.index.json", "pytorch_model*.bin", "adapter_model.bin", "*.pth", "*.gguf")
+_WEIGHTS = (
+    "*.safetensors",
+    "*.safetensors.*",
+    "*.index.json",
+    "pytorch_model*.bin",
+    "adapter_model.bin",
+    "*.pth",
+    "*.gguf",
+)
+_OTHER_FORMATS = ("*.pt", "*.ckpt", "*.nemo", "*.zip", "*.tar", "*.tar.*", "*.tgz")
 _MODEL_FILES = ("generation_config.json", "tokenizer_config.json", "adapter_config.json")
 _FINISHED_SAVE = re.compile(r"iter_[0-9]+|release")
 _DEPTH = 3  # Hugging Face's cache keeps a model in snapshots/REVISION/, and fsdp2 a checkpoint in checkpoints/iter_N/
@@ -65,8 +74,27 @@ def require_no_weights(load: Path, is_also_save: bool) -> None:
             f"--load {load} holds part of a model ({', '.join(parts[:3])}), but no config.json. Copy the Hugging Face "
             "folder again, whole"
         )
-    if load.is_dir() and not is_also_save and (inner := _weights_below(load)):
+    if is_also_save:
+        return
+    if others := _matching(load, _OTHER_FORMATS):
+        raise CheckpointError(
+            f"--load {load} holds {others[0]}, and no checkpoint or Hugging Face model; unpack or convert that file, "
+            "or drop --load to start from random weights"
+        )
+    if load.is_dir() and (inner := _weights_below(load)):
         raise CheckpointError(f"--load {load} holds no checkpoint itself, but {inner} has weights; name that folder")
+    if not load.exists() and (twin := _twin_with_weights(load)):
+        raise CheckpointError(f"--load {str(load)!r} is not there, but {str(twin)!r} has weights; fix the path")
+
+
+def _twin_with_weights(path: Path) -> Path | None:
+    """A neighbour whose name differs only in letter case, spaces, hyphens or underscores."""
+    twins = (other for other in sorted(path.parent.glob("*")) if _plain(other.name) == _plain(path.name))
+    return next((twin for twin in twins if _matching(twin, _CHECKPOINT_PARTS + _WEIGHTS) or _weights_below(twin)), None)
+
+
+def _plain(name: str) -> str:
+    return re.sub(r"[\s_-]", "", name.casefold())
 
 
 def _weights_below(root: Path) -> Path | None:
