@@ -32,6 +32,7 @@ class Watch:
     timeout_seconds: float
     started: float = dataclasses.field(default_factory=time.monotonic)
     is_reported: bool = False
+    advice: str = "look for the first error in the other ranks' logs"
 
 
 _watches: dict[Watch, None] = {}  # oldest first
@@ -118,6 +119,17 @@ def watch(description: str, is_done: Callable[[], bool], timeout_seconds: float)
     return entry
 
 
+@contextlib.contextmanager
+def reading_data(timeout_seconds: float) -> Iterator[None]:
+    """A disk that stops may hold up all ranks alike, and then no transfer times out."""
+    entry = watch("its next samples", lambda: False, timeout_seconds)
+    entry.advice = "check the disk that holds the data and its caches"
+    try:
+        yield
+    finally:
+        _watches.pop(entry, None)
+
+
 def follow_stream(entry: Watch) -> None:
     """Once the stream waits for the work, watch an event behind it: the work itself would keep its tensors alive."""
     entry.is_done = device.record_event().query
@@ -146,8 +158,7 @@ def _inspect(unfinished: list[Watch]) -> None:
             # Later work is queued behind the first, so a few entries tell the whole story.
             print_error(
                 f"{this_rank()} has waited {age:.0f} s for {'; and for '.join(w.description for w in unfinished[:4])}. "
-                f"The job ends after {timeout:.0f} s (--distributed-timeout-minutes): look for the first error in the "
-                "other ranks' logs"
+                f"The job ends after {timeout:.0f} s (--distributed-timeout-minutes): {entry.advice}"
             )
             for other in unfinished:
                 other.is_reported = True

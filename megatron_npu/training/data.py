@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch.utils.data import DataLoader, Dataset, default_collate
 
-from megatron_npu.core import device, parallel_state
+from megatron_npu.core import device, job, parallel_state, watchdog
 from megatron_npu.errors import UserError
 
 
@@ -70,7 +70,10 @@ def micro_batches(samples: Any, consumed: int, args: argparse.Namespace) -> Iter
         pin_memory=device.is_accelerator(),
         generator=torch.Generator(),  # or it would draw from the default one, and a resumed run would differ
     )
-    for batch in loader:
+    batches, seconds = iter(loader), job.timeout_seconds()
+    while True:
+        with watchdog.reading_data(seconds):
+            batch = next(batches)
         if isinstance(batch, UserError):
             raise batch
         yield batch

@@ -15,7 +15,7 @@ from megatron_npu.core import job
 from megatron_npu.core.dist_checkpointing import storage
 from megatron_npu.core.pipeline_parallel import links
 from megatron_npu.errors import DataError
-from megatron_npu.training import failure, gpt, pretrain, tensorboard
+from megatron_npu.training import data, failure, gpt, pretrain, tensorboard
 from megatron_npu.training.run import Run
 from tests.checkpoints.runs import saved, train_with
 from tests.launcher import run_on_ranks
@@ -108,33 +108,52 @@ def test_a_peer_lost_during_a_save_is_named_and_costs_only_that_save(tmp_path, m
     assert saved(tmp_path / "run") == (1, [1])
 
 
-def _save_on_a_slow_disk(flags, pauses):
-    """The payload grows after each pause of a tenth of the timeout, and then the disk stops if `pauses` is 1."""
-    write, is_over = storage.write_payload, threading.Event()
+def _hang(*_):
+    threading.Event().wait()
+
+
+def _stop_the_disk(rank):
+    job.timeout_seconds = lambda: 2.0
+    storage.write_payload = _hang
+
+
+@pytest.mark.parametrize("mode", ["", "--async-save"])
+def test_a_save_that_is_stuck_on_all_ranks_ends(tmp_path, mode):
+    flags = f"{SHORT} --train-iters 1 --save {tmp_path}/run {mode}"
+    status, _ = ending_of_node_1(tmp_path, flags, _stop_the_disk)
+    logs = "".join(log.read_text() for log in tmp_path.glob("*.log"))  # the first to give up is a lost peer
+    assert status == 1 and f"gave up waiting for the save to {tmp_path}/run/iter_0000001" in logs, logs
+
+
+def _save_on_a_slow_disk(flags):
+    write = storage.write_payload
 
     def write_slowly(path, entries):
-        for size in range(pauses):
+        for size in range(25):
             path.write_bytes(b"x" * (size + 1))
-            is_over.wait(60 if pauses == 1 else 0.1)
-        path.unlink()
+            threading.Event().wait(0.1)
         return write(path, entries)
 
     with (
         mock.patch.object(storage, "write_payload", write_slowly),
-        mock.patch.object(job, "timeout_seconds", lambda: 1.0),
+        mock.patch.object(job, "timeout_seconds", lambda: 1),
     ):
-        try:
-            return train_with(flags)[1]
-        finally:
-            is_over.set()
+        return train_with(flags)[1]
 
 
-def test_a_background_save_may_be_slow_but_not_stuck(tmp_path):
-    flags = f"{SHORT} --train-iters 1 --async-save --save {tmp_path}"
-    (error,) = run_on_ranks(1, _save_on_a_slow_disk, f"{flags}/stuck", 1)
-    assert f"gave up waiting for the background save to {tmp_path}/stuck/iter_0000001" in error
-    assert run_on_ranks(1, _save_on_a_slow_disk, f"{flags}/slow", 25) == [None]
-    assert saved(tmp_path / "slow") == (1, [1])
+def test_a_save_that_is_only_slow_is_waited_for(tmp_path):
+    assert run_on_ranks(1, _save_on_a_slow_disk, f"{SHORT} --train-iters 1 --async-save --save {tmp_path}") == [None]
+    assert saved(tmp_path) == (1, [1])
+
+
+def _stop_the_data(rank):
+    job.timeout_seconds = lambda: 1.0
+    data.default_collate = _hang
+
+
+def test_data_that_is_stuck_on_all_ranks_ends_the_run(tmp_path):
+    status, log = ending_of_node_1(tmp_path, SHORT, _stop_the_data)
+    assert status == 1 and re.search(r"rank 1 on \S+ has waited \d+ s for its next samples.*the disk", log), log
 
 
 def _lose_the_folder_for_two_steps(flags, folder):

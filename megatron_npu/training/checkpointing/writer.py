@@ -9,17 +9,18 @@ from typing import Any
 
 import torch.distributed as dist
 
-from megatron_npu.core import dist_checkpointing, job, watchdog
+from megatron_npu.core import dist_checkpointing, job
 from megatron_npu.core.dist_checkpointing import ranks
 from megatron_npu.core.dist_checkpointing.serialization import get_default_save_sharded_strategy
 from megatron_npu.core.dist_checkpointing.staging import release_staging_buffers
 from megatron_npu.core.dist_checkpointing.strategies.async_utils import AsyncCallsQueue, AsyncRequest
 from megatron_npu.core.dist_checkpointing.strategies.fully_parallel import FullyParallelSaveStrategyWrapper
-from megatron_npu.errors import CheckpointError, CommunicationError
+from megatron_npu.errors import CheckpointError
 from megatron_npu.training.checkpoint_flags import CheckpointFlags
 from megatron_npu.training.checkpointing import folders
 from megatron_npu.training.checkpointing.claim import Claim
 from megatron_npu.training.checkpointing.origin import Origin
+from megatron_npu.training.checkpointing.stalls import ending_if_stalled
 from megatron_npu.training.utils import print_rank_0
 
 _VISIBLE_WITHIN_SECONDS = 3
@@ -99,23 +100,24 @@ class CheckpointWriter:
     def save(self, state: dict[str, Any], iteration: int) -> None:
         self.wait()
         folder = folders.checkpoint_folder(self.root, iteration)
-        with ranks.together(f"make room for {folder}"):
-            self._check_claim()
-            for moved in folders.make_room(self.root, self._base, iteration) if ranks.rank() == 0 else ():
-                self._say(f"kept what an earlier run saved as {moved}; delete it when it is no longer needed")
-        request = dist_checkpointing.save(
-            {**state, "ckpt_step": self.flags.ckpt_step},
-            folder,
-            self._strategy,
-            async_sharded_save=self.flags.async_save,
-            require_finite=True,
-        )
-        if request is None:
-            self._publish(folder, iteration)
-        else:
-            request.add_finalize_fn(functools.partial(self._publish, folder, iteration))
-            self._queue.schedule_async_request(request)
-            self._unpublished = folder
+        with ending_if_stalled(folder):
+            with ranks.together(f"make room for {folder}"):
+                self._check_claim()
+                for moved in folders.make_room(self.root, self._base, iteration) if ranks.rank() == 0 else ():
+                    self._say(f"kept what an earlier run saved as {moved}; delete it when it is no longer needed")
+            request = dist_checkpointing.save(
+                {**state, "ckpt_step": self.flags.ckpt_step},
+                folder,
+                self._strategy,
+                async_sharded_save=self.flags.async_save,
+                require_finite=True,
+            )
+            if request is None:
+                self._publish(folder, iteration)
+            else:
+                request.add_finalize_fn(functools.partial(self._publish, folder, iteration))
+                self._queue.schedule_async_request(request)
+                self._unpublished = folder
 
     def _check_claim(self) -> None:
         if self._claim is not None:
@@ -164,30 +166,20 @@ class CheckpointWriter:
 
     def wait(self) -> None:
         # By polling, since a rank that blocked in a collective would time out during another's long export.
-        since, written = time.monotonic(), 0
-        while self._queue.get_num_unfinalized_calls():
-            if self._queue.maybe_finalize_async_calls():
-                since, written = time.monotonic(), 0
-                continue
-            time.sleep(_POLL_SECONDS)
-            if ranks.rank() == 0 and time.monotonic() - since > (patience := job.timeout_seconds()):
-                since, written = time.monotonic(), self._require_progress(written, patience)
+        if self._unpublished is not None:
+            with ending_if_stalled(self._unpublished):
+                while self._unpublished is not None and self._queue.get_num_unfinalized_calls():
+                    self._poll_and_pause()
+        since = time.monotonic()
+        while self._queue.get_num_unfinalized_calls():  # an export may be long and silent, and is not worth the run
+            self._poll_and_pause()
+            if (seconds := time.monotonic() - since) > job.timeout_seconds():
+                self._say(f"warning: training has waited another {seconds:.0f} s for an export under {self.root}")
+                since = time.monotonic()
 
-    def _require_progress(self, before: int, seconds: float) -> int:
-        """A slow disk is waited for, and one that has stopped is not. Returns the bytes that have been written."""
-        if (folder := self._unpublished) is None:  # an export may be long and silent, and is not worth the run
-            self._say(f"warning: training has waited another {seconds:.0f} s for an export under {self.root}")
-            return 0
-        message = (
-            f"{watchdog.this_rank()} gave up waiting for the background save to {folder}, which has not grown for "
-            f"{seconds:.0f} s (--distributed-timeout-minutes). Check that every node can write there, and resume from "
-            "the checkpoint before it"
-        )
-        with watchdog.ending_after(seconds, message), ranks.reporting(f"read {folder}"):  # looking may hang too
-            written = sum(file.stat().st_size for file in folder.iterdir())
-        if written == before:
-            raise CommunicationError(message)
-        return written
+    def _poll_and_pause(self) -> None:
+        if not self._queue.maybe_finalize_async_calls():
+            time.sleep(_POLL_SECONDS)
 
     def close(self) -> None:
         self.wait()

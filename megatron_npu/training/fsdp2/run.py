@@ -6,7 +6,7 @@ import math
 import torch
 from torch import Tensor
 
-from megatron_npu.core import collectives, device
+from megatron_npu.core import collectives, device, job, watchdog
 from megatron_npu.core.agreement import fail_together
 from megatron_npu.core.fsdp2.parallel_state import mesh_sizes
 from megatron_npu.core.optimizer.adamw import AdamW
@@ -118,7 +118,8 @@ class Run:
         firsts = range(
             consumed + self.engine.data_rank * size, consumed + self.global_batch, self.engine.data_size * size
         )
-        return [collate([self.samples[first + index] for index in range(size)]) for first in firsts]
+        with watchdog.reading_data(job.timeout_seconds()):
+            return [collate([self.samples[first + index] for index in range(size)]) for first in firsts]
 
     def _inputs(self, batch: dict[str, Tensor]) -> dict[str, Tensor]:
         names = ["input_ids", "labels"]
