@@ -68,7 +68,7 @@ MOE_ARGS=(
     --gemm-gradient-accumulation-fusion
 )
 
-# Ascend's fused kernels. Other devices run the portable ones.
+# The fused kernels: Ascend's on an NPU, and Triton's on a GPU. Start-up names those that run.
 KERNEL_ARGS=(--use-flash-attn --use-fused-rmsnorm --use-fused-swiglu --use-fused-rotary-pos-emb --moe-permute-fusion)
 
 PARALLEL_ARGS=(--tensor-model-parallel-size 1)

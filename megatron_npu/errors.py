@@ -27,6 +27,10 @@ class DataError(UserError, ValueError):
     """A corpus, an index or a tokenizer is missing, damaged or does not fit the model."""
 
 
+class VocabularyError(DataError, RuntimeError):
+    """The model was given a token id or a label that it has no row for."""
+
+
 class CheckpointError(UserError, RuntimeError):
     """A checkpoint cannot be written, or is missing, damaged or does not fit the model."""
 

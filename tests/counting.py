@@ -3,35 +3,20 @@
 import contextlib
 
 import torch
-from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-_READS = {"tolist", "cpu", "numpy", "__array__"}
-_WAITING_OPS = {"_local_scalar_dense", "nonzero", "masked_select", "bincount", "_unique2", "equal"}
-
-
-class _Reads(TorchFunctionMode):
-    def __init__(self, syncs):
-        super().__init__()
-        self.syncs = syncs
-
-    def __torch_function__(self, function, types, args=(), kwargs=None):
-        if function.__name__ in _READS:
-            self.syncs.append(function.__name__)
-        return function(*args, **(kwargs or {}))
+from megatron_npu.core.ops.counting import counted
 
 
 class Activity(TorchDispatchMode):
-    def __init__(self):
+    def __init__(self, syncs):
         super().__init__()
-        self.syncs, self.sent, self.allocations, self.order = [], [], [], []
+        self.syncs, self.sent, self.allocations, self.order = syncs, [], [], []
 
     def __torch_dispatch__(self, function, types, args=(), kwargs=None):
         name = function.overloadpacket.__name__
         inputs = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, torch.Tensor)]
-        if name in _WAITING_OPS or (name == "index" and any(tensor.dtype == torch.bool for tensor in inputs[1:])):
-            self.syncs.append(name)
         if name == "alltoall_base_":
             self.sent.append(args[1])
         self.order.append(name)
@@ -44,8 +29,7 @@ class Activity(TorchDispatchMode):
 
 @contextlib.contextmanager
 def watching():
-    activity = Activity()
-    with _Reads(activity.syncs), activity:
+    with counted() as counts, Activity(counts.syncs) as activity:
         yield activity
 
 

@@ -21,7 +21,9 @@ class RankError(AssertionError):
     """A rank raised, died or did not answer in time."""
 
 
-def _serve(rank, world_size, rendezvous, connection):
+def _serve(rank, world_size, rendezvous, connection, environment):
+    os.environ.update(environment)
+    sys.path[:0] = [environment["PYTHONPATH"]] if "PYTHONPATH" in environment else []
     os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(world_size), MEGATRON_NPU_DEVICE="cpu")
     import torch
     import torch.distributed as dist
@@ -45,12 +47,15 @@ def _serve(rank, world_size, rendezvous, connection):
 
 
 class _Pool:
-    def __init__(self, world_size):
+    def __init__(self, world_size, environment):
+        # Variables that libraries read as they are imported need an interpreter that has imported none.
+        context = multiprocessing.get_context("spawn") if environment else _context
         self.folder = tempfile.TemporaryDirectory()
         self.connections, self.processes = [], []
         for rank in range(world_size):
-            ours, theirs = _context.Pipe()
-            process = _context.Process(target=_serve, args=(rank, world_size, f"{self.folder.name}/store", theirs))
+            ours, theirs = context.Pipe()
+            arguments = rank, world_size, f"{self.folder.name}/store", theirs, environment
+            process = context.Process(target=_serve, args=arguments)
             process.start()
             theirs.close()
             self.connections.append(ours)
@@ -84,15 +89,15 @@ class _Pool:
 _pools = {}
 
 
-def run_on_ranks(world_size, function, *args, timeout=TIMEOUT_SECONDS, **kwargs):
+def run_on_ranks(world_size, function, *args, timeout=TIMEOUT_SECONDS, environment=None, **kwargs):
     """Call a module-level function on every rank of a gloo world, and return each rank's result."""
-    if world_size not in _pools:
-        _pools[world_size] = _Pool(world_size)
+    if (key := (world_size, *(environment or {}).items())) not in _pools:
+        _pools[key] = _Pool(world_size, environment or {})
     try:
-        return _pools[world_size].run(pickle.dumps((function, args, kwargs)), timeout)
+        return _pools[key].run(pickle.dumps((function, args, kwargs)), timeout)
     except BaseException:
         # The other ranks may be stuck in a collective, so the next test gets new ones.
-        _pools.pop(world_size).close()
+        _pools.pop(key).close()
         raise
 
 

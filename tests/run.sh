@@ -11,6 +11,10 @@ for version in 2.13.0 2.7.1.post4; do
     [[ -d $folder/torch_npu ]] || "$PYTHON" -m pip install --quiet --no-deps --no-compile --target "$folder" "torch-npu==$version" ||
         [[ -z ${NEEDS_TORCH_NPU:-} ]]
 done
+# Its interpreter runs the GPU's kernels on a CPU. The rest of the suite runs without it.
+folder=${MEGATRON_NPU_TRITON_DIR:-$ROOT/.venv/triton}
+[[ -d $folder/triton ]] || "$PYTHON" -m pip install --quiet --no-deps --target "$folder" triton==3.7.1 ||
+    [[ -z ${NEEDS_TRITON:-} ]]
 
 "$PYTHON" -m compileall -q megatron_npu # where PYTHONDONTWRITEBYTECODE is set, each rank would compile it again
 exec "$PYTHON" -m pytest "$@"

@@ -40,17 +40,23 @@ def test_imports_point_one_way():
 def test_only_the_device_layer_names_a_device_runtime():
     def names_one(path):
         used = {ast.unparse(node) for node in ast.walk(ast.parse(path.read_text())) if isinstance(node, ast.Attribute)}
-        return any(name.startswith(("torch.cuda", "torch.npu", "torch_npu")) for name in {*used, *imports_of(path)})
+        runtimes, imported = ("torch.cuda", "torch.npu", "torch_npu"), set(imports_of(path))
+        return any(name.startswith(runtimes) for name in used | imported) or any(
+            n.startswith("triton") for n in imported
+        )
 
     naming = {module for module, path in MODULES.items() if names_one(path)}
     assert "core.device" in naming
-    assert all(module == "core.device" or module.startswith("core.ops.") for module in naming), naming
+    assert all(
+        module == "core.device" or module.startswith(("core.ops.npu.", "core.ops.triton.")) for module in naming
+    ), naming
 
 
 def test_importing_changes_nothing():
+    names = (name.removesuffix(".__init__") for name in MODULES if name.startswith(("core", "train")))
     modules = [
-        f"megatron_npu.{name}".removesuffix(".__init__") for name in MODULES if name.startswith(("core", "train"))
-    ]
+        f"megatron_npu.{name}" for name in names if not name.startswith("core.ops.triton.")
+    ]  # Triton is optional
     program = f"""
 import importlib, os, torch, torch.distributed.checkpoint, torch.distributed.fsdp, torch._dynamo
 def state():

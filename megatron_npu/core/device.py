@@ -20,6 +20,7 @@ from megatron_npu.errors import ConfigError
 from megatron_npu.installation import explain_npu_failure
 
 DEVICE_VARIABLE = "MEGATRON_NPU_DEVICE"
+COPIED_FROM_DEVICE = "is_copied_from_device"  # marks a host tensor whose reading counts as a host sync
 _BACKENDS = {"npu": "hccl", "cuda": "nccl", "cpu": "gloo"}  # in order of preference
 # Dense 16-bit TFLOP/s by the card's name; the first match counts. A 910C is two devices, each named Ascend910_93xx.
 _PEAK_TFLOPS = {
@@ -134,6 +135,28 @@ def to_device(tensor: torch.Tensor, target: torch.device | None = None) -> torch
     return tensor.to(target, non_blocking=target.type != "cpu")
 
 
+class HostCopy:
+    """A device tensor on its way to the host. `wait` waits only for the work that was queued before this copy."""
+
+    def __init__(self, tensor: torch.Tensor) -> None:
+        self._copy, self._event = tensor, None
+        if tensor.device.type not in ("cpu", "meta"):
+            self._copy = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu", pin_memory=True)
+            setattr(self._copy.copy_(tensor, non_blocking=True), COPIED_FROM_DEVICE, True)
+            self._event = record_event()
+
+    def poll(self) -> Any:
+        """The values if they have arrived, or else None."""
+        with torch._C.DisableTorchFunction():  # so that nobody counts it as a wait
+            return self._copy.tolist() if self._event is None or self._event.query() else None
+
+    def wait(self) -> Any:
+        """The values, as `tolist` gives them."""
+        if self._event is not None:
+            self._event.synchronize()
+        return self._copy.tolist()
+
+
 def _cpu_info(name: str) -> str:
     info = Path("/proc/cpuinfo")
     lines = info.read_text().splitlines() if info.exists() else []
@@ -163,13 +186,20 @@ def has_fast_matmul(dtype: torch.dtype, kind: str | None = None) -> bool:
     return dtype == torch.bfloat16 and _cpu_has_bf16()
 
 
-def has_grouped_matmul(tensor: torch.Tensor) -> bool:
-    """Whether torch has a grouped matmul for this tensor's device and dtype."""
+@functools.cache
+def has_grouped_matmul(dtype: torch.dtype, kind: str) -> bool:
+    """Whether torch has a fast grouped matmul for this dtype and kind of device."""
     if not hasattr(torch.nn.functional, "grouped_mm"):
         return False
-    if tensor.is_cuda:
-        return tensor.dtype == torch.bfloat16 and torch.cuda.get_device_capability(tensor.device) >= (8, 0)
-    return tensor.is_cpu and tensor.dtype in (torch.float32, torch.bfloat16)
+    if kind == "cuda":
+        return dtype == torch.bfloat16 and torch.cuda.get_device_capability() >= (8, 0)
+    return kind == "cpu" and dtype in (torch.float32, torch.bfloat16) and has_fast_matmul(dtype, kind)
+
+
+def has_grouped_kernel(dtype: torch.dtype) -> bool:
+    """Whether that is one kernel on the present device. On other cards torch reads the offsets back, and loops."""
+    is_there = device_type() == "cuda" and has_grouped_matmul(dtype, "cuda")
+    return is_there and torch.cuda.get_device_capability()[0] in (9, 10)
 
 
 def has_widening_matmul(tensor: torch.Tensor) -> bool:
@@ -200,6 +230,15 @@ def generator_at(state: torch.Tensor, kind: str | None = None) -> Iterator[torch
 def seeded_state(seed: int, kind: str | None = None) -> torch.Tensor:
     with generator_at(default_generator(kind).get_state(), kind) as generator:
         return generator.manual_seed(seed).get_state()
+
+
+def use_deterministic_kernels() -> None:
+    """Ours always are. This is for the vendors', attention's backward pass above all. Call it before joining a job."""
+    torch.use_deterministic_algorithms(True)
+    torch.utils.deterministic.fill_uninitialized_memory = False  # type: ignore[attr-defined]  # it is slow
+    os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+    if os.environ.get("HCCL_DETERMINISTIC", "").lower() != "strict":
+        os.environ["HCCL_DETERMINISTIC"] = "true"
 
 
 def keep_freed_memory() -> None:

@@ -43,9 +43,13 @@ class FeatureConfig:
     pad_attention_values: bool = option(
         False, "For a CANN whose fused attention refuses unequal head sizes: pad the values with zeros.", level=1
     )
-    use_fused_rmsnorm: bool = option(False, "On an NPU, run RMSNorm in Ascend's fused kernel.", level=1)
-    use_fused_swiglu: bool = option(False, "On an NPU, run SwiGLU in Ascend's fused kernel.", level=1)
-    use_fused_rotary_pos_emb: bool = option(False, "On an NPU, run RoPE in Ascend's fused kernel.", level=1)
+    use_fused_rmsnorm: bool = option(
+        False, "Fuse RMSNorm and the residual's sum: Ascend's kernel, or Triton's on a GPU.", level=1
+    )
+    use_fused_swiglu: bool = option(False, "Fuse SwiGLU: Ascend's kernel, or Triton's on a GPU.", level=1)
+    use_fused_rotary_pos_emb: bool = option(
+        False, "Fuse RoPE: Ascend's kernel, or on a GPU Triton's, with the QKV split and the QK norm.", level=1
+    )
     use_ascend_mc2: bool = option(False, "Fuse the dense TP linears' matmuls with their collectives.", level=2)
     moe_alltoall_overlap_comm: bool = option(False, "Hide the MoE all-to-all behind the experts' compute.", level=2)
     moe_overlap_groups: int | None = option(

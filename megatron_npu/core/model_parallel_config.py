@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from megatron_npu.core.collectives import Group
+from megatron_npu.core.ops.kernels import Kernels, choose_kernels
 from megatron_npu.core.parallel_state import get_group
 from megatron_npu.errors import ConfigError
 from megatron_npu.options import option
@@ -63,6 +64,13 @@ class ModelParallelConfig:
     def __post_init__(self) -> None:
         if self.expert_tensor_parallel_size is None:
             self.expert_tensor_parallel_size = self.tensor_model_parallel_size
+
+    def kernels(self) -> Kernels:
+        """The version of each op that layers built from this config run."""
+        return choose_kernels(self._compute_dtype())
+
+    def _compute_dtype(self) -> torch.dtype:
+        return torch.bfloat16 if self.bf16 else torch.float16 if self.fp16 else self.params_dtype
 
     def group(self, axes: str) -> Group:
         """This rank's group. As in Megatron, a size left at 1 here defers to parallel_state."""

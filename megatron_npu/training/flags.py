@@ -13,6 +13,11 @@ class RunFlags:
     global_batch_size: int | None = option(None, "Sequences per step. Default: micro batch x DP.", least=1)
     train_iters: int | None = option(None, "The step at which training ends.", least=0)
     seed: int = option(1234, "Seeds the weights, dropout and the order of samples.", least=0, most=2**32 - 1)
+    deterministic_mode: bool = option(
+        False,
+        "Use only kernels that give the same bits in every run. On an accelerator some of them are slower.",
+        flags=("--deterministic-mode", "--npu-deterministic", "--use-deter-comp"),
+    )
     eval_interval: int | None = option(None, "Steps between validations. One also ends the run.", least=0)
     eval_iters: int = option(100, "Global batches per validation or test; 0 turns both off.", least=0)
     check_for_nan_in_loss_and_grad: bool = option(True, "Skip a step whose gradients are not finite, and go on.")

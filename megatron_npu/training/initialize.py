@@ -39,6 +39,8 @@ def initialize_megatron(
 ) -> argparse.Namespace:
     args = parse_args(extra_args_provider, args_defaults, argv)
     validate_args(args, _world_size())
+    if args.deterministic_mode:
+        device.use_deterministic_kernels()
     join_job(timedelta(minutes=args.distributed_timeout_minutes), args.local_rank, world_buffer(args))
     args.rank = dist.get_rank()
     if args.distributed_backend == "gloo" and (backend := device.distributed_backend()) != "gloo":

@@ -130,8 +130,7 @@ REFUSED: dict[str, str] = {
         --enable-backward-overlap-ag-with-matmul --megatron-cp-in-bnsd --context-parallel-kv-cache-policy=
         --unaligned-linear""",
     "--seed, which decides the weights and the samples on every layout": """
-        --npu-deterministic --deterministic-mode --use-deter-comp --data-parallel-random-init --te-rng-tracker
-        --inference-rng-tracker""",
+        --data-parallel-random-init --te-rng-tracker --inference-rng-tracker""",
     "the eager step that every run has": """
         --jit-compile --enable-cuda-graph --external-cuda-graph --cuda-graph-impl=none --cuda-graph-scope=
         --cuda-graph-warmup-steps= --use-legacy-models --disable-jit-fuser --enable-experimental""",

@@ -7,6 +7,8 @@ import torch
 from megatron_npu import __version__
 from megatron_npu.core import collectives, device, parallel_state
 from megatron_npu.core.features import FeatureConfig
+from megatron_npu.core.ops import triton
+from megatron_npu.core.ops.kernels import FLAGS, choose_kernels
 from megatron_npu.core.sharding import sharding_of
 from megatron_npu.options import flag_of_name, flags_of, options_of
 from megatron_npu.training.arguments import OPTION_GROUPS, inert_flags
@@ -15,13 +17,6 @@ from megatron_npu.training.run import Run
 _SWITCHES = (
     *("sequence_parallel", "moe_grouped_gemm", "moe_shared_expert_overlap", "moe_layer_recompute"),
     *("recompute_granularity", "overlap_grad_reduce"),
-)
-_NPU_KERNELS = (
-    "use_flash_attn",
-    "use_fused_rmsnorm",
-    "use_fused_swiglu",
-    "use_fused_rotary_pos_emb",
-    "moe_permute_fusion",
 )
 
 
@@ -42,9 +37,23 @@ def _active_features(run: Run) -> list[str]:
     return [flags_of(field)[0] + ("" if isinstance(value, bool) else f" {value}") for field, value in given]
 
 
-def _idle_kernels(run: Run) -> list[str]:
-    given = [flag_of_name(name) for name in _NPU_KERNELS if getattr(run.args, name)]
-    return [] if device.device_type() == "npu" else given
+def _kernels(run: Run) -> list[tuple[str, str]]:
+    """The kernel of each op that the model has, and the flags that choose none on this device."""
+    args, chosen = run.args, run.config.kernels()
+    names = chosen.names() | {"adamw": run.optimizer.adamw.name}
+    is_used = {
+        "rms_norm": args.normalization == "RMSNorm",
+        "rotary": args.position_embedding_type == "rope" or args.multi_latent_attention,
+        "swiglu": args.swiglu,
+        "permutation": args.num_moe_experts,
+        "grouped": args.num_moe_experts and args.moe_grouped_gemm,
+        "adamw": args.optimizer == "adam",
+    }
+    lines = [f"{op}: {name}" for op, name in names.items() if is_used.get(op, True)]
+    unflagged = choose_kernels(args.params_dtype, flagged=()).names()
+    if idle := [flag_of_name(flag) for op, flag in FLAGS.items() if getattr(args, flag) and names[op] == unflagged[op]]:
+        lines.append(f"no other kernel here for {' '.join(idle)}")
+    return [("kernels" if index == 0 else "", line) for index, line in enumerate(lines)]
 
 
 def _precision(run: Run) -> str:
@@ -77,9 +86,13 @@ def describe_run(run: Run) -> str:
             f"{args.global_batch_size} x {args.seq_length} tokens, in {args.num_microbatches} micro-batches per rank",
         ),
         ("features", " ".join(_active_features(run)) or "none"),
-        *([("kernels", f"portable; only an NPU has those of {' '.join(npu)}")] if (npu := _idle_kernels(run)) else []),
+        *_kernels(run),
         *([("no effect", " ".join(inert))] if (inert := inert_flags(args)) else []),
-        *(("warning", notice) for notice in [*args.notices, device.unused_npu_notice()] if notice),
+        *(
+            ("warning", notice)
+            for notice in [*args.notices, device.unused_npu_notice(), triton.unused_notice()]
+            if notice
+        ),
     ]
     heading = f"megatron_npu {__version__} on torch {torch.__version__}"
-    return heading + "".join(f"\n  {name + ':':<11}{text}" for name, text in rows)
+    return heading + "".join(f"\n  {name and name + ':':<11}{text}" for name, text in rows)

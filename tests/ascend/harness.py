@@ -61,24 +61,35 @@ class Record:
         return npu.fallbacks() - self._earlier_fallbacks
 
 
+def name_in_wheel(name):
+    """2.7.1 has the ops of the loss without the prefix."""
+    return name if hasattr(torch.ops.npu, name) else name.removeprefix("npu_")
+
+
 def _op(name):
-    return getattr(torch.ops.npu, name).default
+    return getattr(torch.ops.npu, name_in_wheel(name)).default
 
 
 def _outline(results):
     return [(tuple(x.shape), x.dtype) for x in tree_leaves(results) if isinstance(x, torch.Tensor)]
 
 
+def _is_beyond_the_rule(name, args):
+    """In 2.7.1 attention takes narrow values, but its Meta rule makes the output as wide as the query."""
+    is_old = _loaded[0].version.startswith("2.7")
+    return is_old and name == "npu_fusion_attention" and args[2].shape[-1] < args[1].shape[-1]
+
+
 def _checked(name, kernel, record):
     """Counts each call, and holds its results against the wheel's Meta rule."""
-    has_rule = torch._C._dispatch_has_kernel_for_dispatch_key(f"npu::{name}", "Meta")
+    has_rule = torch._C._dispatch_has_kernel_for_dispatch_key(f"npu::{name_in_wheel(name)}", "Meta")
 
     def run(*args, **kwargs):
         record.calls[name] += 1
         if record.samples is not None:
             record.samples.append((name, *tree_map_only(torch.Tensor, lambda x: x.detach().clone(), (args, kwargs))))
         results = kernel(*args, **kwargs)
-        if has_rule:
+        if has_rule and not _is_beyond_the_rule(name, args):
             args, kwargs = tree_map_only(torch.Tensor, lambda x: torch.empty_like(x, device="meta"), (args, kwargs))
             with warnings.catch_warnings():
                 warnings.simplefilter("ignore")
@@ -122,12 +133,12 @@ def stand_in_kernels(record, version=VERSIONS[0], more_kernels=None):
     library = torch.library.Library("npu", "IMPL")
     try:
         for name, kernel in {**KERNELS, **(more_kernels or {})}.items():
-            library.impl(name, _checked(name, kernel, record), "CPU")
+            library.impl(name_in_wheel(name), _checked(name, kernel, record), "CPU")
             if name in DERIVATIVES:
                 keep, backward = DERIVATIVES[name]
                 torch.library.register_autograd(f"npu::{name}", backward, setup_context=keep, lib=library)
             else:
-                library.impl(name, functools.partial(_without_derivative, name), "Autograd")
+                library.impl(name_in_wheel(name), functools.partial(_without_derivative, name), "Autograd")
         yield
     finally:
         library._destroy()
@@ -135,6 +146,6 @@ def stand_in_kernels(record, version=VERSIONS[0], more_kernels=None):
 
 @contextlib.contextmanager
 def stand_in_npu(version=VERSIONS[0], more_kernels=None):
-    """CPU tensors count as NPU ones, and go to the stand-ins. Yields a `Record`."""
+    """The CPU counts as an NPU, so what is built inside gets the stand-ins as its kernels. Yields a `Record`."""
     with stand_in_kernels(record := Record(), version, more_kernels), npu.cpu_as_npu(), _AscendAdamW(record):
         yield record

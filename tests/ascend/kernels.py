@@ -91,6 +91,12 @@ def npu_rms_norm_backward(dy, self, gamma, rstd):
     return dx.to(self.dtype).contiguous(), (dy.float() * unit).flatten(0, -2).sum(0)
 
 
+def npu_add_rms_norm(x1, x2, gamma, epsilon=1e-6):
+    require_one_float(x1, x2, gamma)
+    require(x1.shape == x2.shape, "two inputs of one shape")
+    return *npu_rms_norm(x1 + x2, gamma, epsilon), x1 + x2
+
+
 def _gate_and_up(x, dim):
     require_one_float(x)
     require(x.numel() and x.is_contiguous(), "a contiguous input that is not empty")
@@ -173,6 +179,30 @@ def npu_moe_token_unpermute_grad(permuted_tokens, grad_unpermuted_tokens, sorted
     by_token = grad if probs is None else grad * probs[..., None]
     grad_rows = by_token.flatten(0, 1)[sorted_indices.argsort()].to(permuted_tokens.dtype)
     return grad_rows, None if probs is None else (grad * copies).sum(-1).to(probs.dtype)
+
+
+def npu_fused_linear_online_max_sum(input, weight, target, vocab_start_index, vocab_end_index, return_logits=False):
+    require_one_float(input, weight, among=HALVES)
+    require(input.dim() == weight.dim() == 2 and input.shape[1] < 65535, "matrices, of a hidden size below 65535")
+    require(target.dtype in (torch.int32, torch.int64) and target.shape == input.shape[:1], "a target for each row")
+    require(0 <= vocab_start_index <= vocab_end_index, "a range of the vocabulary")
+    require(not (target == vocab_end_index).any(), "no target at the range's end, on which the documents differ")
+    logits = (input.float() @ weight.float().t()).to(input.dtype)
+    most, is_outside = logits.float().amax(1), (target < vocab_start_index) | (target > vocab_end_index)
+    lower, own = logits.float() - most[:, None], (target - vocab_start_index).masked_fill(is_outside, 0)
+    predicted = lower.gather(1, own.long()[:, None])[:, 0].masked_fill(is_outside, 0)
+    packed_mask = torch.zeros((len(input) + 7) // 8, dtype=torch.uint8)  # the order of its bits is not documented
+    return most, lower.exp().sum(1), predicted, packed_mask, own, logits if return_logits else None
+
+
+def npu_fused_cross_entropy_loss_with_max_sum(
+    logits_max, sum_exp_logits, predicted_logits, *, vocab_parallel_logits=None
+):
+    require_one_float(logits_max, sum_exp_logits, predicted_logits, among=[torch.float32])
+    require(logits_max.shape == sum_exp_logits.shape == predicted_logits.shape, "statistics of one shape")
+    require(logits_max.shape == vocab_parallel_logits.shape[:1], "one statistic for each row")
+    softmax = (vocab_parallel_logits.float() - logits_max[:, None]).exp() / sum_exp_logits[:, None]
+    return sum_exp_logits.log() - predicted_logits, softmax
 
 
 def fused_adamw_(*lists, grad_scale=None, found_inf=None, **options):

@@ -7,12 +7,13 @@ import types
 import pytest
 import torch
 
-from megatron_npu.core.ops import attention, grouped_matmul
+from megatron_npu.core.ops import grouped_matmul
 from megatron_npu.core.ops.cases import CASES, outputs_and_grads, plain_attention, relative_error
 from megatron_npu.core.ops.npu import attention as npu_attention
-from megatron_npu.core.ops.npu import grouped_matmul as npu_grouped_matmul
+from megatron_npu.core.ops.npu import matmul as npu_matmul
+from megatron_npu.tools.doctor.ops import LOSS
 from tests.ascend import kernels
-from tests.ascend.harness import KERNELS, each_wheel, load, stand_in_npu
+from tests.ascend.harness import KERNELS, each_wheel, load, name_in_wheel, stand_in_npu
 from tests.ascend.kernels import LimitError
 from tests.models import assert_close
 
@@ -40,25 +41,27 @@ def first_result(function):
 def test_each_stand_in_passes_opcheck_and_has_the_right_derivative(wheel):
     with stand_in_npu(wheel) as npu:
         npu.samples = []
-        for case in CASES:
-            outputs_and_grads(case.fast, case.inputs("cpu", torch.bfloat16))
+        for case in (*CASES, LOSS):
+            outputs_and_grads(case.fast(torch.bfloat16), case.inputs("cpu", torch.bfloat16))
         for name, inputs in built_in_derivatives():
             wired = outputs_and_grads(first_result(getattr(torch.ops.npu, name)), inputs)
             for ours, theirs in zip(wired, outputs_and_grads(first_result(KERNELS[name]), inputs), strict=True):
                 assert_close(ours, theirs, name)
         samples, npu.samples = npu.samples, None
         # One call for each op and, where there are several, each layout or kind of group.
+        samples.reverse()  # so that the first, with values as wide as the queries, is kept
         kinds = {(name, "TND" in map(str, args[4:6]), kw.get("group_type")): (args, kw) for name, args, kw in samples}
         assert {name for name, *_ in kinds} == set(KERNELS)
         for (name, *_), (args, kwargs) in kinds.items():
-            op = getattr(torch.ops.npu, name).default
-            torch.library.opcheck(op, args, kwargs, test_utils=("test_schema", "test_faketensor"))
+            op = getattr(torch.ops.npu, name_in_wheel(name)).default
+            has_rule = "max_sum" not in name
+            torch.library.opcheck(op, args, kwargs, test_utils=["test_schema", *["test_faketensor"] * has_rule])
 
 
 def test_stand_ins_repeat_the_schemas_names_and_defaults(wheel):
     load(wheel)
     for name, kernel in KERNELS.items():
-        arguments = getattr(torch.ops.npu, name).default._schema.arguments
+        arguments = getattr(torch.ops.npu, name_in_wheel(name)).default._schema.arguments
         declared = {argument.name: (place, argument) for place, argument in enumerate(arguments)}
         for place, own in enumerate(inspect.signature(kernel).parameters.values()):
             wanted, argument = declared[own.name]
@@ -75,7 +78,7 @@ def test_the_wheel_has_the_adamw_that_we_call(wheel):
 def test_a_kernel_without_autograd_refuses_to_be_differentiated(wheel):
     rows, weights = torch.ones(2, 4, requires_grad=True), torch.ones(1, 4, 4)
     with stand_in_npu(wheel), pytest.raises(LimitError, match="no autograd"):
-        npu_grouped_matmul.grouped_matmul(rows, weights, torch.tensor([2]))
+        npu_matmul.AscendGroupedProducts().forward(rows, weights, grouped_matmul.RowGroups([2], rows.device))
 
 
 def test_a_result_unlike_the_meta_rules_fails(wheel):
@@ -86,12 +89,11 @@ def test_a_result_unlike_the_meta_rules_fails(wheel):
         torch.ops.npu.npu_swiglu(torch.ones(2, 4))
 
 
-def copy_of(module, right="", wrong="", **names):
+def copy_of(module, right="", wrong=""):
     """A second module from the same source, with one mistake in it. The real one stays as it is."""
     source, copy = inspect.getsource(module), types.ModuleType(module.__name__)
     assert right in source
     exec(compile(source.replace(right, wrong), module.__file__, "exec"), vars(copy))
-    vars(copy).update(names)
     return copy
 
 
@@ -101,8 +103,8 @@ def case_inputs(name):
 
 def attention_error(right, wrong, masked):
     *inputs, hidden = case_inputs("attention, masked" if masked else "attention, causal")
-    op = copy_of(attention, ascend=copy_of(npu_attention, right, wrong)).attention
-    actual = op(*inputs, scale=0.2, mask=hidden if masked else None, npu_kernel=True)
+    op = copy_of(npu_attention, right, wrong).AscendAttention()
+    actual = op(*inputs, scale=0.2, mask=hidden if masked else None)
     return relative_error(actual.detach(), plain_attention(*inputs, hidden, 0.2).detach())
 
 
@@ -124,8 +126,8 @@ def test_an_inverted_mask_fails(wheel):
 def test_counts_in_place_of_running_totals_fail(wheel):
     def run(op):
         groups, rows = op.RowGroups([2, 1, 3], torch.device("cpu")), torch.ones(6, 4, dtype=torch.bfloat16)
-        yield lambda: op.grouped_matmul(rows, rows.new_ones(3, 4, 4), groups, npu_kernel=True)
-        yield lambda: op.add_grouped_weight_grad_(torch.ones(3, 4, 4), rows, rows, groups, npu_kernel=True)
+        yield lambda: npu_matmul.AscendGroupedProducts().forward(rows, rows.new_ones(3, 4, 4), groups)
+        yield lambda: npu_matmul.AscendGroupedProducts().add_weight_grad_(torch.ones(3, 4, 4), rows, rows, groups)
 
     mistaken = copy_of(grouped_matmul, "list(itertools.accumulate(self.counts))", "self.counts")
     with stand_in_npu(wheel):
@@ -133,6 +135,6 @@ def test_counts_in_place_of_running_totals_fail(wheel):
             right()
             with pytest.raises(LimitError, match="running totals"):
                 wrong()
-        packed = copy_of(attention, ascend=copy_of(npu_attention, "list(itertools.accumulate(call))", "call"))
+        packed = copy_of(npu_attention, "list(itertools.accumulate(call))", "call").AscendAttention()
         with pytest.raises(LimitError, match="running totals"):
-            packed.attention(*torch.ones(3, 6, 1, 1, 4), scale=1.0, documents=[2, 4], npu_kernel=True)
+            packed(*torch.ones(3, 6, 1, 1, 4), scale=1.0, documents=[2, 4])

@@ -11,19 +11,18 @@ import torch.nn.functional as F
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
-from megatron_npu.core.ops import npu as selection
-from megatron_npu.core.ops.adamw import adamw_step_
-from megatron_npu.core.ops.attention import attention
+from megatron_npu.core.ops.adamw import AdamWState, AdamWStep
 from megatron_npu.core.ops.cases import CASES, TOLERANCES, outputs_and_grads, plain_attention
-from megatron_npu.core.ops.grouped_matmul import RowGroups, add_grouped_weight_grad_, grouped_matmul
-from megatron_npu.core.ops.matmul import add_matmul_
-from megatron_npu.core.ops.norm import plain_rms_norm, rms_norm
-from megatron_npu.core.ops.permute import Permutation, chosen_pairs, most_copies, permute, unpermute
-from megatron_npu.core.ops.rotary import plain_rotary, rotary
-from megatron_npu.core.ops.swiglu import swiglu
+from megatron_npu.core.ops.fallback import within_limits
+from megatron_npu.core.ops.grouped_matmul import RowGroups
+from megatron_npu.core.ops.kernels import choose_kernels
+from megatron_npu.core.ops.norm import plain_rms_norm
+from megatron_npu.core.ops.rotary import PlainRotary
 from tests.ascend.harness import each_wheel, stand_in_npu
 from tests.counting import kept_for_backward
+from tests.launcher import run_on_ranks
 from tests.models import assert_close
+from tests.ops import losses, routings
 
 pytestmark = [each_wheel, pytest.mark.filterwarnings("ignore::megatron_npu.core.ops.npu.FallbackWarning")]
 TOLERANCE = {**TOLERANCES, torch.float64: 1e-9}
@@ -84,7 +83,7 @@ def test_grouped_matmul(npu, counts, width, how, dtype):
     rows, weights = (x.detach() for x in draw((sum(counts), 6), (len(counts), 6, width), dtype=dtype))
 
     def fast(rows, weights):
-        return grouped_matmul(stored(rows, how), stored(weights, how), RowGroups.of(counts, rows), npu_kernel=True)
+        return choose_kernels().grouped.forward(stored(rows, how), stored(weights, how), RowGroups.of(counts, rows))
 
     def plain(rows, weights):
         return torch.cat([own @ weight for own, weight in zip(rows.split(counts), weights, strict=True)])
@@ -106,7 +105,7 @@ def test_grouped_weight_grad(npu, counts, width, how, dtype, has_main_grad):
 
     def fast(total, rows, grad):
         total = stored(total, how)
-        add_grouped_weight_grad_(total, rows, grad, RowGroups.of(counts, rows), npu_kernel=True)
+        choose_kernels().grouped.add_weight_grad_(total, rows, grad, RowGroups.of(counts, rows))
         return total
 
     def plain(total, rows, grad):
@@ -123,7 +122,7 @@ def test_grouped_weight_grad(npu, counts, width, how, dtype, has_main_grad):
 @pytest.mark.parametrize("how", ["plain", "transposed", "strided"])
 def test_dense_weight_grad(npu, shape, calls, how):
     start, grad, x = (x.detach() for x in draw(shape, (3, shape[0]), (3, shape[1]), dtype=torch.bfloat16))
-    add_matmul_(total := stored(start.float(), how), grad.t(), x)
+    choose_kernels().dense.add_weight_grad_(total := stored(start.float(), how), x, grad)
     assert_close(total, start + grad.float().t() @ x.float(), "the sum")
     assert (npu.calls["npu_grouped_matmul_add_"], bool(npu.fallbacks)) == (calls, not calls)
 
@@ -155,10 +154,10 @@ class Attention:
             document = torch.arange(len(self.documents)).repeat_interleave(torch.tensor(self.documents))
             document = document.view(self.batch, 1, keys)
             hidden = hidden | (document[..., None] != document[..., None, :])
-        options = {"causal": self.causal, "mask": mask, "documents": self.documents, "pad_values": self.pad_values}
+        options = {"causal": self.causal, "mask": mask, "documents": self.documents}
         shared = keys, self.batch, self.key_heads
         shapes = (queries, self.batch, heads, self.width), (*shared, self.width), (*shared, self.value_width)
-        fast = functools.partial(attention, scale=0.3, npu_kernel=True, **options)
+        fast = functools.partial(choose_kernels(pads_values=self.pad_values).attention, scale=0.3, **options)
         plain = functools.partial(plain_attention, hidden=hidden, scale=0.3)
         check(npu, fast, plain, draw(*shapes, dtype=dtype), "npu_fusion_attention", taken)
 
@@ -201,19 +200,19 @@ def test_attention_at_its_limits(npu):
         problem.check(npu, taken=taken)
 
 
-def test_values_are_padded_on_request_or_if_the_wheel_knows_no_narrow_ones(npu, wheel):
+def test_values_are_padded_only_on_request(npu):
     npu.samples = []
     for pad_values in (False, True):
         Attention(key_heads=1, value_width=3, pad_values=pad_values).check(npu)
     widths = [args[2].shape[-1] for name, args, _ in npu.samples if name == "npu_fusion_attention"]
-    assert widths == {"2.13.0": [3, 4], "2.7.1.post4": [4, 4]}[wheel]
+    assert widths == [3, 4]
 
 
 def test_attention_dropout(npu):
     query, key = draw((64, 1, 2, 64), (64, 1, 2, 64))
     value = torch.eye(64)[:, None, None].repeat(1, 1, 2, 1).requires_grad_()  # so the output is the weights
     torch.manual_seed(0)
-    dropped = attention(query, key, value, scale=0.1, causal=False, dropout=0.25, npu_kernel=True)
+    dropped = choose_kernels().attention(query, key, value, scale=0.1, causal=False, dropout=0.25)
     kept = dropped != 0
     assert kept.float().mean() == pytest.approx(0.75, abs=0.02)
     weights = (0.1 * torch.einsum("sbnd,tbnd->sbnt", query, key)).softmax(-1) * kept / 0.75
@@ -235,7 +234,7 @@ def test_rms_norm(npu, leading, dtype, weight_dtype):
     taken = 1 <= len(leading) <= 7 and weight_dtype != torch.float16
 
     def fast(x, weight):
-        return rms_norm(x[..., :6], weight, 0.1, npu_kernel=True)
+        return choose_kernels().rms_norm(x[..., :6], weight, 0.1)
 
     check(npu, fast, lambda x, w: plain_rms_norm(x[..., :6], w, 0.1), inputs, "npu_rms_norm", taken, 0 in leading)
 
@@ -250,7 +249,7 @@ def test_swiglu(npu, leading, width, dtype, weights):
         return F.silu(x[..., 1 : width + 1]) * x[..., width + 1 :] * weights
 
     def fast(x, weights=None):
-        return swiglu(x[..., 1:], weights, npu_kernel=True)
+        return choose_kernels().swiglu(x[..., 1:], weights)
 
     check(npu, fast, plain, inputs, "npu_swiglu_backward", is_empty=0 in leading)
 
@@ -265,35 +264,45 @@ def test_rotary(npu, shape, width, per_sequence, is_scaled, dtype):
     (angles,) = draw((shape[0], shape[1] if per_sequence else 1, 1, width // 2), dtype=torch.float64)
     angles = 3 * angles.detach().repeat(1, 1, 1, 2)
     tables = {"cos": angles.cos(), "sin": angles.sin(), "scale": 1.3 if is_scaled else 1}
-    fast, plain = functools.partial(rotary, **tables, npu_kernel=True), functools.partial(plain_rotary, **tables)
+    fast, plain = (functools.partial(op, **tables) for op in (choose_kernels().rotary, PlainRotary()))
     check(npu, fast, plain, draw(shape, dtype=dtype), "npu_rotary_mul", shape[2] < 1000 and width < 896, 0 in shape)
 
 
 @few
-@given(st.lists(small, max_size=6) | st.builds(lambda k, tokens: [k] * tokens, small, st.integers(1, 6)), dtypes)
-@example([1, 3, 2], torch.float32)  # as many rows as with 2 for each token
-@example([0, 0], torch.float32)
-@example([513], torch.float32)
-def test_permutation_in_any_order_of_rows(npu, copies, dtype):
-    generator, experts, rows = torch.Generator().manual_seed(0), max([4, *copies]), sum(copies)
-    ranking = torch.rand(len(copies), experts, generator=generator).argsort(1)
-    routing_map = ranking < torch.tensor(copies).reshape(-1, 1)
-    token_of_row = chosen_pairs(routing_map, rows)[0][torch.randperm(rows, generator=generator)]
+@given(st.lists(small, min_size=1, max_size=2), dtypes, st.sampled_from([None, torch.float32]))
+def test_rms_norm_of_a_sum(npu, leading, dtype, weight_dtype):
+    inputs = draw((*leading, 9), (*leading, 6), dtype=dtype) + draw((6,), dtype=weight_dtype or dtype)
 
-    def order():
-        return Permutation.build(token_of_row, routing_map, npu_kernel=True, most_copies=int(most_copies(routing_map)))
+    def fast(x, residual, weight):
+        return torch.stack(choose_kernels().rms_norm.of_sum(x[..., :6], residual, weight, 0.1))
 
-    def summed(x):
-        return x.new_zeros(len(copies), 3).index_add(0, token_of_row, x)
+    def plain(x, residual, weight):
+        return torch.stack([plain_rms_norm(x[..., :6] + residual, weight, 0.1), x[..., :6] + residual])
 
-    def in_parts(x):
-        return torch.cat(list(order().spread_in_parts(x, [slice(0, 1), slice(1, 1), slice(1, rows)])))
+    check(npu, fast, plain, inputs, "npu_add_rms_norm" if weight_dtype in (None, dtype) else "npu_rms_norm")
 
-    (tokens,), routed = draw((len(copies), 3), dtype=dtype), draw((rows, 3), dtype=dtype)
-    run = functools.partial(check, npu, taken=len(set(copies)) == 1 and copies[0] <= 512, is_empty=rows == 0)
-    run(lambda x: permute(x, order()), lambda x: x[token_of_row], [tokens], "npu_moe_token_permute")
-    run(in_parts, lambda x: x[token_of_row], [tokens.detach()], "npu_moe_token_permute")
-    run(lambda x: unpermute(x, order()), summed, routed, "npu_moe_token_unpermute")
+
+@few
+@given(routings.problems, st.sampled_from(list(TOLERANCES)))
+@example(routings.Problem(tokens=1, experts=513, topk=513), torch.float32)
+def test_permutation(npu, problem, dtype):
+    calls, fallbacks = npu.calls["npu_moe_token_unpermute"], npu.fallbacks
+    problem.check(choose_kernels().permutation, dtype, TOLERANCE[dtype])
+    taken = problem.dropping is None and problem.topk <= 512
+    assert (npu.calls["npu_moe_token_unpermute"] > calls) == (taken and problem.tokens > 0)
+    assert (npu.fallbacks != fallbacks) == (not taken and problem.tokens > 0)
+
+
+def check_loss(wheel):
+    with stand_in_npu(wheel) as npu:
+        losses.compare_all(choose_kernels, [torch.bfloat16])
+    return npu.calls["npu_fused_cross_entropy_loss_with_max_sum"], {limit for _, limit in npu.fallbacks}
+
+
+@pytest.mark.parametrize(("world", "limits"), [(1, set()), (4, {"some of the vocabulary on every rank"})])
+def test_vocabulary_parallel_loss(wheel, world, limits):
+    for calls, broken in run_on_ranks(world, check_loss, wheel):
+        assert calls > 0 and broken == limits
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
@@ -309,8 +318,8 @@ def test_adamw(npu, dtype, is_unusual):
         for param, grad in zip(params, grads, strict=True):
             param.grad = 0.25 * grad
         plain.step()
-        maxima = maxima if is_unusual else None
-        adamw_step_(ours, grads, *moments, step=step, grad_factor=0.25, max_exp_avg_sqs=maxima, **options)
+        state = AdamWState(ours, grads, *moments, maxima if is_unusual else [])
+        choose_kernels().adamw.step_(state, AdamWStep(step, grad_factor=0.25, **options))
     for actual, expected in zip(ours, params, strict=True):
         assert_close(actual, expected, "a weight")
     assert (npu.calls["_fused_adamw_"], npu.fallbacks.total()) == ((3, 0) if dtype == torch.float32 else (0, 3))
@@ -318,16 +327,16 @@ def test_adamw(npu, dtype, is_unusual):
 
 def test_a_turned_tensor_may_be_changed_in_place(npu):
     (x,) = draw((3, 2, 1, 4))
-    rotary(x, torch.ones(3, 2, 1, 4), torch.zeros(3, 2, 1, 4), npu_kernel=True).mul_(2).sum().backward()
+    choose_kernels().rotary(x, torch.ones(3, 2, 1, 4), torch.zeros(3, 2, 1, 4)).mul_(2).sum().backward()
     assert (x.grad == 2).all() and npu.calls["npu_rotary_mul"] == 2
 
 
 def test_rotary_and_swiglu_keep_no_more_than_their_portable_versions(npu):
     x, weights = draw((6, 2, 4, 8), (6, 2, 4, 1))
     cos, sin, sizes = torch.ones(6, 1, 1, 8), torch.zeros(6, 1, 1, 8), []
-    for npu_kernel in (True, False):
+    for kernels in (choose_kernels(), choose_kernels(flagged=())):
         with kept_for_backward(torch.nn.Module()) as kept:
-            output = swiglu(rotary(x, cos, sin, npu_kernel=npu_kernel), weights, npu_kernel=npu_kernel)
+            output = kernels.swiglu(kernels.rotary(x, cos, sin), weights)
         sizes.append((sum(kept.values()), output.shape))
     assert sizes[0] == sizes[1] and npu.calls == {"npu_rotary_mul": 1, "npu_swiglu": 1}
 
@@ -336,9 +345,9 @@ def test_a_fallback_is_told_once_and_counted_always(npu, wheel):
     op = f"An op of {wheel}"
     with warnings.catch_warnings(record=True) as told:
         warnings.simplefilter("always")
-        assert [selection.within_limits(op, {"any": True, "few": size < 2}) for size in (1, 2, 3)] == [1, 0, 0]
+        assert [within_limits(op, {"any": True, "few": size < 2}) for size in (1, 2, 3)] == [1, 0, 0]
     assert [str(warning.message) for warning in told] == [
-        f"{op} runs its portable version, which is slower: Ascend's kernel needs few"
+        f"{op} runs its portable version, which is slower: the fused kernel needs few"
     ]
     assert npu.fallbacks == {(op, "few"): 2}
 
@@ -346,6 +355,7 @@ def test_a_fallback_is_told_once_and_counted_always(npu, wheel):
 def test_no_kernel_runs_unasked_or_off_an_npu(wheel):
     x, weight = draw((2, 4), (4,))
     with stand_in_npu(wheel) as npu:
-        rms_norm(x, weight, 0.1)
-    rms_norm(x, weight, 0.1, npu_kernel=True)
+        choose_kernels(flagged=()).rms_norm(x, weight, 0.1)
+        ascends = choose_kernels().rms_norm
+    ascends(x, weight, 0.1)
     assert not npu.calls and not npu.fallbacks

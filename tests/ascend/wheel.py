@@ -1,6 +1,7 @@
 """Defines `torch.ops.npu` from the schemas and Meta rules of an unpacked torch_npu wheel, which needs no CANN."""
 
 import contextlib
+import functools
 import importlib.machinery
 import importlib.util
 import os
@@ -37,6 +38,7 @@ class _AnyCode:
 @contextlib.contextmanager
 def _importable_torch_npu():
     """The little that the Meta rules import. Afterwards it is gone, so nothing else believes torch_npu installed."""
+    simulated = sys.modules.get("torch_npu")
     contents = {
         "torch_npu": _DTYPE_CODES,
         "torch_npu.utils": {},
@@ -54,15 +56,22 @@ def _importable_torch_npu():
     finally:
         for name in contents:
             del sys.modules[name]
+        if simulated:
+            sys.modules["torch_npu"] = simulated
+
+
+@functools.cache
+def table_of(version):
+    """The ops that the wheel has kernels for: torch's under `supported`, and its own under `custom`."""
+    with (folder_of(version) / "torch_npu/csrc/aten/npu_native_functions_by_codegen.yaml").open() as file:
+        return yaml.load(file, getattr(yaml, "CSafeLoader", yaml.SafeLoader))
 
 
 class Wheel:
     """One at a time in a process: `unload` makes room for another version."""
 
     def __init__(self, version):
-        self.version, package = version, folder_of(version) / "torch_npu"
-        with (package / "csrc/aten/npu_native_functions_by_codegen.yaml").open() as file:
-            self.table = yaml.load(file, getattr(yaml, "CSafeLoader", yaml.SafeLoader))
+        self.version, self.table, package = version, table_of(version), folder_of(version) / "torch_npu"
         self._schemas = torch.library.Library("npu", "DEF")
         for entry in self.table["custom"]:
             if "Dimname" not in entry["func"]:  # newer versions of torch have dropped that type

@@ -5,18 +5,16 @@ import sys
 
 import pytest
 
-from tests.device import test_simulated
-from tests.training.commands import ROOT, launch
+from tests.device.simulation import MARKS, Simulation
 
-pytestmark = test_simulated.pytestmark
+pytestmark = MARKS
 
 
 @pytest.mark.parametrize(
-    ("name", "report"), [("experts", r"SequentialMLP .* \d+\.\d\dx"), ("step", r"megatron_npu, fp32 masters +\d")]
+    ("name", "report"),
+    [("experts", r"SequentialMLP .* \d+\.\d\dx"), ("step", r"fp32 masters +\d(.*\n)+its MoE part +\d+ +0\n")],
 )
 def test_a_benchmark_ends(name, report, tmp_path_factory):
-    command = f"tests/device/simulated/run_command.py bench {name} --model tiny --rounds 1"
-    built = tmp_path_factory.getbasetemp() / "simulated_npu"
-    environment = {"MEGATRON_NPU_DEVICE": "npu", "PYTHONPATH": str(ROOT), "TORCH_EXTENSIONS_DIR": str(built)}
-    status, output = launch([sys.executable, *command.split()], timeout=900, **environment)
-    assert status == 0 and "Ascend910B3, bfloat16" in output and re.search(report, output), output
+    command = f"-m megatron_npu bench {name} --model tiny --rounds 1"
+    output = Simulation(tmp_path_factory).launch([sys.executable, *command.split()])
+    assert "Ascend910B3, bfloat16" in output and re.search(report, output), output

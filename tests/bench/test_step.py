@@ -6,14 +6,20 @@ import re
 import sys
 
 import pytest
+import torch
 
 from megatron_npu.core import device
+from megatron_npu.core.ops.counting import counted
+from megatron_npu.core.transformer.moe.losses import router_losses_scaled_by
 from megatron_npu.errors import ConfigError
 from megatron_npu.tools.bench import step
 from megatron_npu.tools.bench.breakdown import ATTENTION, COLLECTIVES, IDLE, MATMUL, REST, Breakdown, profile_step
+from megatron_npu.tools.bench.launches import Launches, count_step
 from megatron_npu.tools.bench.peer_trainer import PeerTrainer
 from megatron_npu.tools.bench.team import Team
 from megatron_npu.tools.bench.trainers import OurTrainer
+from megatron_npu.tools.bench.workloads import WORKLOADS
+from tests.launcher import run_on_ranks
 from tests.training.commands import launch
 
 GIB = 2**30
@@ -33,7 +39,8 @@ class ScriptedTeam(Team):
                 raise RuntimeError("Traceback\nOutOfMemoryError: CUDA out of memory")
             return (0.7 if peer.setting == "torchtitan" else 0.9) * (0.5 if peer.precision == "pure bf16" else 1)
         seconds = {ATTENTION: 0.1, MATMUL: 0.26, REST: 0.12, COLLECTIVES: 0, IDLE: 0.02}
-        self.results = [{profile_step: Breakdown(seconds, [("void at::native::sum", 0.1, 7)])}.get(method, 1e14)]
+        breakdown, launches = Breakdown(seconds, [("void at::native::sum", 0.1, 7)]), {"its MoE part": Launches(31, 0)}
+        self.results = [{profile_step: breakdown, count_step: launches}.get(method, 1e14)]
         return 0.5
 
     def __exit__(self, *exception):
@@ -60,6 +67,7 @@ def test_a_gpu_runs_both_workloads_against_the_fastest_peer_with_master_weights(
     assert "liger, fp32 masters: skipped, since it fails here: OutOfMemoryError: CUDA out of memory" in before
     assert re.search(r"torchtitan, pure bf16 +0\.350 .* 0\.70x", share)
     assert re.search(r"of the rest, 7 x sum +100\.0 +20\.0%", share)
+    assert re.search(r"launches +host syncs\n.*\n?its MoE part +31 +0\n", share)
     assert "we took turns with torchtitan, fp32 masters" in share and "every side ran alone" in whole
     figures = json.loads((tmp_path / "figures.json").read_text())
     assert {f["name"]: (round(f["value"], 6), f["least"], f["most"]) for f in figures} == {
@@ -78,6 +86,24 @@ def test_without_a_peer_our_own_figures_remain(gpu, capsys):
     step.main(["--model", "share", "--peer-settings", "liger", "megatron-core"])
     output = capsys.readouterr().out
     assert "nothing to compare with" in output and "idle share" in output and "speed over" not in output
+
+
+def counts_of_the_tiny_model():
+    trainer = OurTrainer(WORKLOADS["tiny"], torch.float32)
+    trainer.step()
+    counts, layer = count_step(trainer), trainer.run.model[0].module.decoder.layers[0].mlp
+    x, grad = torch.randn(2, 4, 1, WORKLOADS["tiny"].hidden)
+    for _ in range(2):  # the first pass at a new size makes constants
+        with router_losses_scaled_by(torch.tensor(0.5)), counted() as alone:
+            layer(x.detach().requires_grad_())[0].backward(grad)
+    return *counts.values(), alone
+
+
+def test_the_counts_of_a_part_are_those_that_it_has_alone():
+    ((layer, moe, whole, alone),) = run_on_ranks(1, counts_of_the_tiny_model)
+    passes = WORKLOADS["tiny"].layers * WORKLOADS["tiny"].micro_batches
+    assert moe == (len(alone.launches), len(alone.syncs))
+    assert moe.launches < layer.launches < whole.launches / passes
 
 
 def test_an_unknown_peer_is_refused():

@@ -1,6 +1,8 @@
 """Each hand-written op against plain autograd, in outputs and all gradients."""
 
+import concurrent.futures
 import contextlib
+import functools
 
 import pytest
 import torch
@@ -10,14 +12,19 @@ from hypothesis import strategies as st
 
 from megatron_npu.core import parallel_state
 from megatron_npu.core.fusions.fused_bias_swiglu import weighted_bias_swiglu_impl
-from megatron_npu.core.ops.attention import attention
-from megatron_npu.core.ops.cases import CASES, TOLERANCES
-from megatron_npu.core.ops.grouped_matmul import RowGroups, add_weight_grad_with_torch_, grouped_matmul
-from megatron_npu.core.ops.norm import rms_norm
+from megatron_npu.core.ops.cases import CASES, TOLERANCES, TORCH_CASES, outputs_and_grads
+from megatron_npu.core.ops.cuda import variable_length_attention
+from megatron_npu.core.ops.embedding import Embedding
+from megatron_npu.core.ops.grouped_matmul import RowGroups, add_weight_grad_with_torch_
+from megatron_npu.core.ops.kernels import choose_kernels
 from megatron_npu.core.tensor_parallel import vocab_parallel_cross_entropy
+from tests.counting import watching
 from tests.launcher import run_on_ranks
 from tests.models import assert_close
+from tests.ops import routings
 
+KERNELS = choose_kernels()
+attention, rms_norm = KERNELS.attention, KERNELS.rms_norm
 dtypes = pytest.mark.parametrize(
     ("dtype", "tolerance"), [(torch.float32, 1e-5), (torch.bfloat16, 3e-2)], ids=["fp32", "bf16"]
 )
@@ -76,7 +83,7 @@ def test_grouped_matmul(thread_count, counts, width, transposed):
     weights = weights.mT.contiguous().mT if transposed else weights
     expected = torch.cat([own @ weight for own, weight in zip(rows.split(counts), weights, strict=True)])
     with threads(thread_count):
-        assert_close(grouped_matmul(rows, weights, RowGroups.of(counts, rows)), expected, "the product")
+        assert_close(KERNELS.grouped.forward(rows, weights, RowGroups.of(counts, rows)), expected, "the product")
 
 
 @pytest.mark.skipif(not hasattr(F, "grouped_mm"), reason="this torch has no grouped matmul")
@@ -88,9 +95,62 @@ def test_the_weight_gradient_that_cuda_uses(counts):
     assert_close(total, expected, "the sum")
 
 
-@pytest.mark.parametrize("case", CASES, ids=lambda case: case.name)
+@pytest.mark.parametrize("case", [*CASES, *TORCH_CASES], ids=lambda case: case.name)
 def test_the_portable_side_of_each_case(case):
     assert case.error("cpu", torch.float32) < TOLERANCES[torch.float32]
+
+
+@given(routings.problems)
+def test_permutation(problem):
+    problem.check(KERNELS.permutation, torch.float32, 1e-5)
+
+
+@given(st.lists(st.integers(0, 3) | st.integers(0, 999), min_size=1, max_size=12))
+def test_the_embeddings_gradient_on_an_accelerator_makes_no_table(ids):
+    ids, weight = torch.tensor(ids)[None], torch.nn.Parameter(torch.randn(1000, 4))
+    grad, weight.main_grad = torch.randn(*ids.shape, 4), torch.ones(1000, 4)
+    with watching() as activity:
+        Embedding()(ids, weight, fused=True).backward(grad)
+    assert_close(weight.main_grad, torch.ones(1000, 4).index_add(0, ids[0], grad[0]), "the gradient")
+    assert max(activity.allocations) <= grad.nbytes and not activity.syncs
+
+
+@contextlib.contextmanager
+def flash_attention_on_the_cpu(calls):
+    """Stands in for CUDA's two kernels, under torch's own schemas and its own derivative that joins them."""
+
+    def attend(query, key, value, starts, causal, scale):
+        lengths, inputs = starts.diff().tolist(), (x.unsqueeze(1) for x in (query, key, value))
+        return attention(*inputs, scale=scale, causal=causal, documents=lengths).squeeze(1)
+
+    def forward(query, key, value, starts, key_starts, longest, longest_key, dropout, causal, debug, *, scale):
+        assert starts.dtype == torch.int32 and starts[0] == 0 and torch.equal(starts, key_starts)
+        assert longest == longest_key == starts.diff().max() and key.shape == value.shape and dropout == 0
+        calls.append(len(starts) - 1)
+        return attend(query, key, value, starts, causal, scale), *(torch.empty(0) for _ in range(4))
+
+    def backward(grad, query, key, value, out, statistics, starts, _, __, ___, dropout, causal, *unused, scale):
+        plain = functools.partial(attend, starts=starts, causal=causal, scale=scale)
+        with concurrent.futures.ThreadPoolExecutor(1) as thread:  # autograd is off in the one that runs a kernel
+            inputs = [x.detach().requires_grad_() for x in (query, key, value)]
+            return thread.submit(lambda: torch.autograd.grad(plain(*inputs), inputs, grad)).result()
+
+    with torch.library._scoped_library("aten", "IMPL") as library:
+        library.impl("_flash_attention_forward", forward, "CPU")
+        library.impl("_flash_attention_backward", backward, "CPU")
+        yield
+
+
+@pytest.mark.parametrize(("causal", "value_width"), [(True, 8), (True, 5), (False, 8)])
+def test_packed_documents_take_one_call_on_cuda(causal, value_width):
+    lengths, calls = [2, 1, 3, 5, 1], []
+    inputs = [torch.randn(6, 2, heads, width).requires_grad_() for heads, width in [(4, 8), (2, 8), (2, value_width)]]
+    with flash_attention_on_the_cpu(calls):
+        found = outputs_and_grads(lambda *qkv: variable_length_attention(lengths, *qkv, causal, 0.3, 0.0), inputs)
+    expected = outputs_and_grads(lambda *qkv: attention(*qkv, scale=0.3, causal=causal, documents=lengths), inputs)
+    for ours, theirs in zip(found, expected, strict=True):
+        assert_close(ours, theirs, "a result")
+    assert calls == [5]
 
 
 def document_mask(length):

@@ -44,12 +44,12 @@ def test_every_op_passes_here():
 
 def test_broken_ops_fail_and_the_others_still_run():
     broken = {
-        "output": lambda x, weight: NORM.fast(x, weight) * 1.001,
-        "gradient": lambda x, weight: NORM.fast(x + (x - x.detach()), weight),
-        "NaN": lambda x, weight: NORM.fast(x, weight) * torch.nan,
-        "crash": lambda x, weight: NORM.fast(x, weight[1:]),
+        "output": lambda kernels, x, weight: NORM.run(kernels, x, weight) * 1.001,
+        "gradient": lambda kernels, x, weight: NORM.run(kernels, x + (x - x.detach()), weight),
+        "NaN": lambda kernels, x, weight: NORM.run(kernels, x, weight) * torch.nan,
+        "crash": lambda kernels, x, weight: NORM.run(kernels, x, weight[1:]),
     }
-    cases = [dataclasses.replace(NORM, name=name, fast=fast) for name, fast in broken.items()]
+    cases = [dataclasses.replace(NORM, name=name, run=run) for name, run in broken.items()]
     status, rows = run_doctor("--dtypes", "fp32", cases=[*cases, NORM])
     assert status == 1 and rows["RMSNorm"][-1] == "ok"
     assert all(rows[name][-1].startswith("FAILED") for name in broken)
@@ -61,8 +61,8 @@ def test_it_names_ascends_kernel_or_why_that_did_not_run():
     with stand_in_npu():
         status, rows = run_doctor(cases=[NORM, flat, *PORTABLE_CASES])
     assert status == 0 and rows["RMSNorm"][-2:] == ["npu_rms_norm", "ok"]
-    assert not any("npu_" in rows[case.name][-2] for case in PORTABLE_CASES) and len(PORTABLE_CASES) == 5
-    assert rows["flat"][-2] == "portable" and "Ascend's RMSNorm needs" in rows["flat"][-1]
+    assert not any("npu_" in rows[case.name][-2] for case in PORTABLE_CASES) and len(PORTABLE_CASES) == 6
+    assert rows["flat"][-2] == "portable" and "RMSNorm: the fused kernel needs" in rows["flat"][-1]
 
 
 class _LosingLinks(TorchDispatchMode):
@@ -87,7 +87,7 @@ def doctor_on_ranks():
     assert_hccl_supports(recorder.calls)
     with _LosingLinks():
         unnoticed = [finding.name for finding in check_transfers() if not finding.problem]
-    skewed = dataclasses.replace(NORM, fast=lambda x, weight: NORM.fast(x, weight) + dist.get_rank())
+    skewed = dataclasses.replace(NORM, run=lambda kernels, x, weight: NORM.run(kernels, x, weight) + dist.get_rank())
     return sound, unnoticed, run_doctor("--dtypes", "fp32", cases=[skewed])
 
 

@@ -1,34 +1,39 @@
-"""Trainings on a simulated device that torch calls `npu`, against the same ones on the CPU.
-
-The device refuses float64 and ops that mix its tensors with the host's, and its `hccl` refuses what HCCL lacks.
-Its fresh memory holds NaN. It shows nothing about streams, nor about the real kernels' results.
-"""
+"""Trainings on the simulated NPU: against the same ones on the CPU, and what a layer costs there."""
 
 import importlib.util
 import json
-import shutil
+import re
 import sys
+import warnings
 
 import pytest
 import torch
 
-from tests.ascend.harness import load, needs_wheel
-from tests.ascend.wheel import VERSIONS, is_present
+from megatron_npu.core import device
+from megatron_npu.core.ops.counting import counted
+from megatron_npu.core.tensor_parallel.vocabulary import finish_checks, require_within_vocabulary
+from megatron_npu.errors import VocabularyError
+from megatron_npu.training import gpt
+from megatron_npu.training.initialize import initialize_megatron
+from megatron_npu.training.run import Run
+from tests.ascend.test_training import FLAGS, scanning_in_int64
+from tests.device.simulation import MARKS, Simulation
 from tests.device.test_on_device import KERNELS
+from tests.device.vector_cores import SlowOpError
 from tests.fsdp2 import commands as fsdp2
 from tests.launcher import run_on_ranks
+from tests.moe import costs
 from tests.training import commands
-from tests.training.commands import BASE, DENSE, EP, MOE, OVERLAP, ROOT, TP, figures, free_port, launch
+from tests.training.commands import BASE, DENSE, EP, FAST, MOE, OVERLAP, TP, figures, free_port, logged_steps
 
-pytestmark = [
-    pytest.mark.slow,
-    needs_wheel,
-    pytest.mark.skipif(not (shutil.which("c++") and shutil.which("ninja")), reason="it needs c++ and ninja"),
-    pytest.mark.skipif(torch.__version__ < "2.13", reason="device.cpp is written for torch 2.13"),
-]
+pytestmark = MARKS
 PP, SHARDED = "--pipeline-model-parallel-size 2", "--use-distributed-optimizer"
 LATENT = "--multi-latent-attention --q-lora-rank 10 --kv-lora-rank 6 --qk-head-dim 4 --qk-pos-emb-head-dim 8"
-WITHOUT_KERNEL = {"_assert_async"}  # torch_npu runs it on the host
+
+
+@pytest.fixture
+def npu(tmp_path_factory):
+    return Simulation(tmp_path_factory)
 
 
 def megatron_launches(out):
@@ -40,6 +45,7 @@ def megatron_launches(out):
         f"{MOE} {KERNELS} {EP} {OVERLAP} {stored} --overlap-grad-reduce --overlap-param-gather --async-save",
         f"{MOE} {KERNELS} {TP} {stored} --use-ascend-mc2 --swap-optimizer --train-iters 3",
         f"{MOE} {KERNELS} {EP} {OVERLAP} --bf16 --moe-zero-memory level1 --n-shared-experts 1 --reuse-fp32-param",
+        f"{MOE} {EP} {FAST} --bf16",
         f"{MOE} {KERNELS} --context-parallel-size 2 --reset-attention-mask --mtp-num-layers 1",
         f"{MOE} {PP} --num-layers 4 --num-layers-per-virtual-pipeline-stage 1 {recompute} --hidden-dropout 0.1",
         f"{MOE} {EP} {routing} --moe-token-dispatcher-type allgather --loss-compute-mode chunk --eval-iters 1",
@@ -78,33 +84,81 @@ def launches_in(out):
     return megatron_launches(out) + fsdp2_launches(out)
 
 
-@pytest.fixture(scope="module")
-def simulated(tmp_path_factory):
-    """Each rank's logs, and the ops that reached the device."""
-    folder = tmp_path_factory.mktemp("simulated")
-    (folder / "launches.json").write_text(json.dumps(launches_in(folder / "npu")))
-    job = f"-m torch.distributed.run --master-addr=127.0.0.1 --master-port={free_port()} --nproc-per-node=2"
-    command = [sys.executable, *job.split(), "tests/device/simulated/run_launches.py", str(folder)]
-    environment = {"MEGATRON_NPU_DEVICE": "npu", "PYTHONPATH": str(ROOT), "TORCH_EXTENSIONS_DIR": str(folder)}
-    status, output = launch(command, timeout=900, **environment)
-    assert status == 0, output
-    return [json.loads((folder / f"{rank}.json").read_text()) for rank in range(2)]
-
-
-def test_trainings_equal_the_cpus(simulated, tmp_path):
+def test_trainings_equal_the_cpus(npu, tmp_path):
+    simulated = npu.run_on_ranks(2, train_here, launches_in(tmp_path / "npu"))
+    assert set(npu.calls) >= set().union(*FLAGS.values())
     launches = launches_in(tmp_path / "cpu")
     on_the_cpu = run_on_ranks(2, train_here, launches, timeout=600)
     for index, (_, flags) in enumerate(launches):
-        actual = "".join(rank["logs"][index] for rank in simulated)
-        expected = figures("".join(logs[index] for logs in on_the_cpu))
+        actual, expected = (figures("".join(logs[index] for logs in side)) for side in (simulated, on_the_cpu))
         tolerance = 2e-2 if "--bf16" in flags or "--fp16" in flags else 1e-4
-        assert figures(actual) == pytest.approx(expected, rel=tolerance), flags
+        assert actual == pytest.approx(expected, rel=tolerance), flags
 
 
-def test_torch_npu_has_a_kernel_for_each_op_of_torch_that_ran(simulated):
-    ops = {op.partition(".")[0] for rank in simulated for op in rank["ops"]}
-    assert {"npu::npu_fusion_attention", "npu::npu_grouped_matmul_add_", "aten::mm"} <= ops
-    for version in filter(is_present, VERSIONS):
-        entries = (entry["func"] if isinstance(entry, dict) else entry for entry in load(version).table["supported"])
-        listed = {entry.partition("(")[0].partition(".")[0] for entry in entries}
-        assert {op.removeprefix("aten::") for op in ops if op.startswith("aten::")} - listed == WITHOUT_KERNEL
+def test_the_example_trains_saves_and_resumes_in_ascends_kernels(npu, tmp_path):
+    def example(flags=""):
+        short = "--train-iters 4 --log-interval 1 --eval-iters 1 --seq-length 32"
+        command = ["bash", "examples/pretrain_moe_npu.sh", *f"{short} {flags}".split()]
+        job = {"PYTHON": sys.executable, "NPROC_PER_NODE": "2", "MASTER_PORT": str(free_port())}
+        return npu.launch(command, OUTPUT_DIR=str(tmp_path), **job)
+
+    whole = example(f"--save {tmp_path}/unbroken")
+    named = set(re.findall(r"npu_\w+", whole.partition("kernels:")[2].partition("iteration")[0]))
+    assert len(named) >= 10 and named <= set(npu.calls) and not npu.fallbacks
+    assert list(logged_steps(example("--exit-interval 2"))) == [1, 2]
+    assert figures(example()) == figures(whole, after=2)
+
+
+def planted_slow_ops():
+    with scanning_in_int64(), pytest.raises(SlowOpError, match=r"cumsum .* AI CPU"):
+        commands._train(f"{MOE} {KERNELS} --bf16")
+    marks = torch.zeros(2, 3, dtype=torch.int32, device=device.current_device())
+    with pytest.raises(SlowOpError, match=r"scatter.value_reduce.* falls back to the host"):
+        marks.scatter_(1, marks.long(), 1, reduce="add")
+
+
+def test_an_int64_scan_fails_a_step_and_a_host_fallback_is_refused(npu):
+    npu.run_on_ranks(1, planted_slow_ops)
+
+
+def costs_of(all_settings):
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # a capacity passes Ascend's permutation by
+        return [costs.of_a_pass(torch.bfloat16, settings) for settings in all_settings]
+
+
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_launches_and_host_syncs(npu, ranks):
+    cases = {name: case for name, case in costs.SYNCS.items() if case[0] == ranks}
+    settings = [case[1] for case in cases.values()] + [{"num_moe_experts": n} for n in (4, 128)]
+    for *counts, few, many in npu.run_on_ranks(ranks, costs_of, settings):
+        assert [len(each.syncs) for each in counts] == [case[2] for case in cases.values()]
+        assert few.launches == many.launches and 30 < len(few.launches) <= 45
+
+
+def too_large_ids(counts):
+    ids = torch.arange(50, 66)
+    return [
+        [{"tokens": ids, "labels": ids % 7, "loss_mask": torch.ones(16), "position_ids": ids - 50}] * 40,
+        None,
+        None,
+    ]
+
+
+def ids_outside_the_vocabulary():
+    ids, event = torch.arange(9, device=device.current_device()), torch.npu.Event
+    event.query = lambda self: False  # the device is still busy
+    with counted() as counts:
+        require_within_vocabulary(ids, 8, "token id")
+    assert counts.syncs == []
+    with pytest.raises(VocabularyError, match="token id is outside the vocabulary of 8: 8"):
+        finish_checks()
+    run = Run(initialize_megatron(argv=f"{MOE} {KERNELS}".split()), too_large_ids, gpt.model_provider, gpt.forward_step)
+    before = [param.detach().clone() for param in run.model[0].parameters()]
+    with pytest.raises(VocabularyError, match="is outside the vocabulary"):
+        run.train_step()
+    assert all(map(torch.equal, before, run.model[0].parameters()))
+
+
+def test_ids_are_checked_without_a_wait_and_before_the_step(npu):
+    npu.run_on_ranks(1, ids_outside_the_vocabulary)

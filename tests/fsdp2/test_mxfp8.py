@@ -5,6 +5,7 @@ import torch
 
 from megatron_npu.core.ops import mxfp8
 from megatron_npu.core.ops.grouped_matmul import RowGroups
+from megatron_npu.core.ops.kernels import choose_kernels
 from tests.fsdp2 import mx_reference
 
 KINDS = {"E4M3": mxfp8.E4M3, "E5M2": mxfp8.E5M2}
@@ -49,12 +50,12 @@ def test_a_value_that_is_not_finite_spoils_its_block_and_no_other(name, value):
     assert mxfp8.rounded(row, KINDS[name]).isnan().tolist() == [True] * 32 + [False] * 32
 
 
-def check_grouped_products(format_name, counts, dtype=torch.float32):
+def check_grouped_products(format_name, counts, dtype=torch.float32, transposed=False):
     torch.manual_seed(0)
     rows, grad = (torch.randn(sum(counts), width).mul(torch.randn(sum(counts), 1).mul(4).exp()) for width in (40, 72))
     rows, grad, weights = rows.to(dtype), grad.to(dtype), torch.randn(len(counts), 72, 40).to(dtype).mT
-    products, groups = mxfp8.MXGroupedProducts(mxfp8.FORMATS[format_name]), RowGroups(counts, rows.device)
-    total = torch.zeros(len(counts), 40, 72)
+    products, groups = choose_kernels().in_mxfp8(mxfp8.FORMATS[format_name]).grouped, RowGroups(counts, rows.device)
+    total = torch.zeros(len(counts), 72, 40).mT if transposed else torch.zeros(len(counts), 40, 72)
     for _ in range(2):
         products.add_weight_grad_(total, rows, grad, groups)
     outputs, input_grads = products.forward(rows, weights, groups), products.input_grad(grad, weights, groups)

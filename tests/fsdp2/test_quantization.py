@@ -6,15 +6,16 @@ import pytest
 import torch
 from torch import nn
 
+from megatron_npu.core import device
 from megatron_npu.core.fsdp2 import ParallelEngine, ParallelEngineConfig, QuantizeConfig
 from megatron_npu.core.fsdp2.quantization import MXLinear, apply_quantization
 from megatron_npu.core.ops import mxfp8
-from megatron_npu.core.ops.npu import mxfp8 as npu_mxfp8
 from megatron_npu.errors import ConfigError
+from tests.ascend import mx_kernels
 from tests.ascend.harness import each_wheel, stand_in_npu
 from tests.fsdp2 import mx_reference
 from tests.fsdp2.commands import WORDS, fsdp2_on, write_model
-from tests.fsdp2.test_mxfp8 import KINDS, check_grouped_products
+from tests.fsdp2.test_mxfp8 import check_grouped_products
 from tests.launcher import run_on_ranks
 from tests.training.commands import logged_steps
 
@@ -88,33 +89,18 @@ def test_tensor_and_expert_parallelism_keep_the_quantised_result():
     )
 
 
-def npu_dynamic_mx_quant(x, *, axis=-1, dst_type=296, block_size=32):
-    assert x.dtype.itemsize == 2 and x.ndim == 2 and x.is_contiguous() and block_size == 32
-    values, scales = mxfp8.quantize(x.movedim(axis, 1), KINDS[{291: "E5M2", 292: "E4M3"}[dst_type]])
-    pairs = nn.functional.pad(scales, (0, scales.shape[1] % 2)).unflatten(1, (-1, 2))
-    return values.movedim(1, axis).contiguous(), pairs.movedim(1, axis).contiguous()
-
-
-def npu_quant_matmul(x1, x2, scale, *, pertoken_scale, output_dtype, scale_dtype, pertoken_scale_dtype, group_sizes):
-    def numbers(rows, pairs):
-        assert pairs.shape == (len(rows), -(-rows.shape[1] // 64), 2)
-        return rows.double() * 2 ** (pairs.flatten(1).repeat_interleave(32, 1)[:, : rows.shape[1]].double() - 127)
-
-    assert (scale_dtype, pertoken_scale_dtype, list(group_sizes)) == (293, 293, [1, 1, 32])
-    product = numbers(x1, pertoken_scale) @ numbers(x2.t(), scale.transpose(0, 1)).t()
-    return product.to({6: torch.float32, 15: torch.bfloat16}[output_dtype])
-
-
 @each_wheel
 def test_the_calls_fit_torch_npu_and_only_a_950_gets_them(wheel, monkeypatch):
-    monkeypatch.setattr(npu_mxfp8, "has_kernels", npu_mxfp8.has_kernels.__wrapped__)
-    with stand_in_npu(wheel, {each.__name__: each for each in (npu_dynamic_mx_quant, npu_quant_matmul)}) as npu:
-        monkeypatch.setattr(npu_mxfp8.device, "device_name", lambda: "Ascend910B3")
+    with stand_in_npu(wheel, mx_kernels.KERNELS) as npu:
+        monkeypatch.setattr(device, "device_name", lambda: "Ascend910B3")
         assert "emulated" in check_linear("HYBRID") and not npu.calls
-        monkeypatch.setattr(npu_mxfp8.device, "device_name", lambda: "Ascend950PR_9599")
+        monkeypatch.setattr(device, "device_name", lambda: "Ascend950PR_9599")
         assert "emulated" not in check_linear("HYBRID") and npu.calls["npu_quant_matmul"] == 3
-        check_grouped_products("HYBRID", [70, 0, 5], torch.bfloat16)
-        assert npu.calls["npu_quant_matmul"] == 3 + 2 * 4
+        npu.calls.clear()
+        for transposed in (False, True):
+            check_grouped_products("HYBRID", [70, 0, 5, 33], torch.bfloat16, transposed)
+        products = {"npu_grouped_matmul": 4, "npu_add_quant_gmm_": 4}  # one call each, for all experts
+        assert npu.calls == {**products, "npu_dynamic_mx_quant": 8, "npu_grouped_dynamic_mx_quant": 8}
 
 
 @pytest.mark.slow

@@ -46,7 +46,7 @@ def test_each_spelling_of_yarn_keeps_its_own_meaning(flags, factor, mscales, sco
     frequencies, magnitude = reference.yarn(8, 10000, factor, 64, 32, 1, *mscales)
     attention = model.decoder.layers[0].self_attention
     for rope in (model.rotary_pos_emb, attention.rotary_pos_emb):
-        torch.testing.assert_close(rope(2)[1, 0, 0, :4], frequencies)
+        torch.testing.assert_close(rope(2)[1, 0, 0, :4], frequencies.float())
         assert rope.magnitude == pytest.approx(magnitude)
     assert attention.softmax_scale == pytest.approx(reference.gain(factor, score_mscale) ** 2 / math.sqrt(12))
 
@@ -54,7 +54,7 @@ def test_each_spelling_of_yarn_keeps_its_own_meaning(flags, factor, mscales, sco
 def test_without_latent_attention_the_lengths_give_yarns_factor():
     args = checked(f"{YARN} --rope-scaling-factor 40 --max-position-embeddings 192 {SPECS}.qwen3_spec layer_spec")
     rope, (frequencies, magnitude) = build_gpt(args).rotary_pos_emb, reference.yarn(8, 10000, 3, 64)
-    torch.testing.assert_close((rope(2)[1, 0, 0, :4], rope.magnitude), (frequencies, magnitude))
+    torch.testing.assert_close((rope(2)[1, 0, 0, :4], rope.magnitude), (frequencies.float(), magnitude))
     assert any("factor" in notice and "3" in notice for notice in args.notices)
     megatrons = YarnRotaryEmbedding(8, scaling_factor=3, original_max_position_embeddings=64)
     torch.testing.assert_close(megatrons(2), (rope(2), magnitude))

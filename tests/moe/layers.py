@@ -28,9 +28,14 @@ def build_layer(settings, seed=0):
     return config, layer, randomize([layer], seed)
 
 
-def check_layer(settings, lengths=(4,), starved=(), frozen=(), seed=0, in_flight=1, input_grad=True):
-    """Run on every rank. Data-parallel rank r has lengths[r % len(lengths)] positions on each of its TP ranks."""
+def check_layer(settings, lengths=(4,), starved=(), frozen=(), seed=0, in_flight=1, input_grad=True, prepare=None):
+    """Run on every rank. Data-parallel rank r has lengths[r % len(lengths)] positions on each of its TP ranks.
+
+    `prepare` is first called with the layer.
+    """
     config, layer, weights = build_layer(settings, seed)
+    if prepare:
+        prepare(layer)
     with torch.no_grad():  # the first channel of every token is 1
         weights["router.weight"][list(starved), 0] = -12
     fill(layer, weights)

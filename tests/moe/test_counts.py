@@ -3,11 +3,14 @@
 import gc
 import re
 import time
+from unittest import mock
 
 import pytest
 import torch
 
+from megatron_npu.core import device
 from megatron_npu.core.distributed import DistributedDataParallel, DistributedDataParallelConfig
+from megatron_npu.core.ops.counting import counted
 from megatron_npu.core.transformer.moe.moe_layer import MoELayer
 from tests.counting import kept_for_backward, watching
 from tests.launcher import run_on_ranks
@@ -74,6 +77,26 @@ def test_transfers_start_before_the_compute_that_hides_them():
     # T is a transfer's start, E a grouped matmul and W a weight gradient. Counts and router weights travel too.
     assert forward == "TT" + "TT" + "EET" + "EET"
     assert re.fullmatch("TT" + "EETW+" + "EETTW+", backward)
+
+
+def ops_before_the_wait(settings):
+    _, layer, _ = build_layer({**SIZES, **SHARED, **settings})
+    before, wait = [], device.HostCopy.wait
+
+    def recording_wait(copy):
+        before.extend(counts.launches)
+        return wait(copy)
+
+    with counted() as counts, mock.patch.object(device.HostCopy, "wait", recording_wait):
+        layer(tokens())
+    return before
+
+
+@pytest.mark.parametrize("path", ["allgather", "alltoall", "alltoall, overlap"])
+def test_the_counts_leave_before_the_losses_and_the_shared_expert_is_queued_before_the_wait(path):
+    for ops in run_on_ranks(2, ops_before_the_wait, PATHS[path]):
+        start = ops.index("alltoall_base_")
+        assert "logsumexp" in ops[start:] and "mm" in ops[start:]
 
 
 def bytes_kept(settings):

@@ -15,7 +15,7 @@ def test_the_example_learns_more_than_token_frequencies_and_resumes(tmp_path):
     status, first = launch(command, 300, **environment)
     assert status == 0, first
     assert re.search("EP=2.*\n(.*\n)*.*--moe-alltoall-overlap-comm", first)
-    assert re.search("kernels: +portable; only an NPU has those of --use-flash-attn", first)
+    assert re.search(r"kernels: +embedding: torch\n(.*\n)+? +no other kernel here for --use-flash-attn", first)
 
     status, second = launch(command, 300, **environment)
     assert status == 0, second

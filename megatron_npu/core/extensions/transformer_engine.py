@@ -6,7 +6,6 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from megatron_npu.core.ops.norm import plain_rms_norm, rms_norm
 from megatron_npu.core.tensor_parallel.layers import ColumnParallelLinear, RowParallelLinear
 from megatron_npu.core.transformer.dot_product_attention import DotProductAttention
 from megatron_npu.core.transformer.enums import AttnMaskType
@@ -26,16 +25,11 @@ class TELayerNormColumnParallelLinear(ColumnParallelLinear):
     def __init__(self, input_size: int, output_size: int, *, config: TransformerConfig, **options: Any) -> None:
         super().__init__(input_size, output_size, config=config, **options)
         norm = Norm(config, input_size)
-        self.layer_norm_weight, self.layer_norm_bias = norm.weight, norm.bias
+        self.layer_norm_weight, self.layer_norm_bias, self.rms_norm = norm.weight, norm.bias, norm.kernel
 
     def forward(self, x: Tensor) -> tuple[Tensor, Tensor | None]:  # type: ignore[override]
         weight, bias, eps = self.layer_norm_weight, self.layer_norm_bias, self.config.layernorm_epsilon
-        if bias is not None:
-            normed = F.layer_norm(x, weight.shape, weight, bias, eps)
-        elif self.config.features.fuses_ops:
-            normed = rms_norm(x, weight, eps, npu_kernel=self.config.features.use_fused_rmsnorm)
-        else:
-            normed = plain_rms_norm(x, weight, eps)
+        normed = self.rms_norm(x, weight, eps) if bias is None else F.layer_norm(x, weight.shape, weight, bias, eps)
         return super().forward(normed)
 
 

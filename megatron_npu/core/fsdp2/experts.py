@@ -11,9 +11,10 @@ from torch import Tensor, nn
 from megatron_npu.core.collectives import ALONE
 from megatron_npu.core.fsdp2.parallel_state import ParallelState
 from megatron_npu.core.fsdp2.tensors import all_rows, local, own_rows, split_parameter, with_scaled_gradient
-from megatron_npu.core.ops.grouped_matmul import GroupedProducts
+from megatron_npu.core.ops.kernels import choose_kernels
+from megatron_npu.core.ops.permute import Permuter, Routing
 from megatron_npu.core.transformer.activation import Activation
-from megatron_npu.core.transformer.moe.exchange import ExchangePlan
+from megatron_npu.core.transformer.moe.counts import CountExchange
 from megatron_npu.core.transformer.moe.expert_kernel import ExpertKernel, ExpertWeight
 from megatron_npu.core.transformer.moe.placement import ExpertPlacement
 from megatron_npu.core.transformer.moe.round_trip import RoundTrip
@@ -38,7 +39,8 @@ class RoutedExperts(nn.Module, abc.ABC):
         self.name, self.compute_dtype = name, dtype
         self.owners, self.sharers = (ALONE, ALONE) if state is None else (state.group("ep"), state.group("tp"))
         self._is_in_by_out = getattr(original, "is_transposed", False)
-        self.num_experts = len(next(original.parameters()))
+        first = next(original.parameters())
+        self.num_experts, self.kernels = len(first), choose_kernels(dtype or first.dtype)
         for key, whole in list(original.named_parameters(recurse=False)):
             delattr(original, key)
             self.register_parameter(key, whole if state is None else split_parameter(whole, state.mesh("ep"), 0))
@@ -85,12 +87,12 @@ class RoutedExperts(nn.Module, abc.ABC):
         return self._original._apply_gate if self._first == "gate_up_proj" else self.act_fn
 
     def _depart(self, tokens: Tensor, choices: Tensor, weights: Tensor, groups: int | None) -> RoundTrip:
-        shape = len(tokens), self.num_experts
-        routing_map = choices.new_zeros(shape, dtype=torch.bool).scatter_(1, choices, True)
-        probs = weights.new_zeros(shape).scatter_add(1, choices, weights)
-        placement, row_bytes = ExpertPlacement(self.owners, ALONE, self.owners), tokens.shape[1] * tokens.itemsize
-        plan = ExchangePlan(routing_map, placement, groups, row_bytes, self.name, npu_kernel=True)
-        return RoundTrip(plan, tokens, probs)
+        # The portable count refuses an expert that does not exist, which a model's own router could name.
+        routing = Routing(choices.int(), weights, Permuter().count(choices, self.num_experts)[0])
+        counts = CountExchange(ExpertPlacement(self.owners, ALONE, self.owners)).start(routing, self.name)
+        trip = RoundTrip(self.name, self.kernels.permutation, tokens, routing, counts, choices.shape[1], groups)
+        trip.send()
+        return trip
 
 
 def _is_swiglu(activate: Callable[[Tensor], Tensor], width: int) -> bool:
@@ -102,19 +104,18 @@ def _is_swiglu(activate: Callable[[Tensor], Tensor], width: int) -> bool:
 
 
 class ParallelExperts(RoutedExperts):
-    """Grouped matmuls, overlapped with the transfers. `products` says in which number format."""
+    """Grouped matmuls, overlapped with the transfers."""
 
     def __init__(self, original: nn.Module, name: str, state: ParallelState | None, dtype: torch.dtype | None) -> None:
         super().__init__(original, name, state, dtype)
-        self.products = GroupedProducts()
         width = getattr(self, self._first).shape[2 if self._is_in_by_out else 1]
         is_swiglu = self._first == "gate_up_proj" and _is_swiglu(self._activate, width)
-        self.activation = Activation(F.silu if is_swiglu else self._activate, gated=is_swiglu, npu_kernel=True)
+        self.activation = Activation(F.silu if is_swiglu else self._activate, is_swiglu, self.kernels.swiglu)
 
     def _run(self, tokens: Tensor, choices: Tensor, weights: Tensor) -> Tensor:
         fc1, fc2 = self._weight(self._first), self._weight("down_proj")
         trip = self._depart(tokens.to(fc1.parameter.dtype), choices, weights, None if self.owners.size > 1 else 1)
-        trip.pipeline(ExpertKernel(fc1, fc2, self.activation, products=self.products))
+        trip.pipeline(ExpertKernel(fc1, fc2, self.activation, self.kernels.grouped))
         return trip.land().to(tokens.dtype)
 
 

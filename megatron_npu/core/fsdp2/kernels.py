@@ -10,8 +10,9 @@ import torch
 from torch import Tensor, nn
 
 from megatron_npu.core.fsdp2.structure import replace_module, text_config
-from megatron_npu.core.ops.attention import attention
-from megatron_npu.core.ops.norm import plain_rms_norm, rms_norm
+from megatron_npu.core.ops.attention import Attention
+from megatron_npu.core.ops.kernels import choose_kernels
+from megatron_npu.core.ops.norm import plain_rms_norm
 
 UNSUPPORTED_ARGUMENTS = {"softcap": "capped scores", "position_bias": "a position bias"}  # of attention
 
@@ -19,10 +20,10 @@ UNSUPPORTED_ARGUMENTS = {"softcap": "capped scores", "position_bias": "a positio
 class FusedRMSNorm(nn.Module):
     def __init__(self, weight: nn.Parameter, variance_epsilon: float) -> None:
         super().__init__()
-        self.weight, self.variance_epsilon = weight, variance_epsilon
+        self.weight, self.variance_epsilon, self.kernel = weight, variance_epsilon, choose_kernels().rms_norm
 
     def forward(self, hidden_states: Tensor) -> Tensor:
-        return rms_norm(hidden_states, self.weight, self.variance_epsilon, npu_kernel=True)
+        return self.kernel(hidden_states, self.weight, self.variance_epsilon)
 
 
 def _fused_norm(norm: Any) -> FusedRMSNorm | None:
@@ -63,6 +64,13 @@ def set_attention(model: Any, name: str, attend: Callable[..., Any], make_mask: 
     return private._attn_implementation == name
 
 
+def attention_of(module: nn.Module) -> Attention:
+    """transformers gives an attention function only its module, so the kernel is chosen at that one's first call."""
+    if "attention_kernel" not in vars(module):
+        vars(module)["attention_kernel"] = choose_kernels().attention
+    return vars(module)["attention_kernel"]
+
+
 def _attend(module: nn.Module, query: Tensor, key: Tensor, value: Tensor, attention_mask: Any, **options: Any) -> Any:
     """What is not plainly causal goes to transformers' own function."""
     is_causal = getattr(module, "is_causal", True) if options.get("is_causal") is None else options["is_causal"]
@@ -73,7 +81,7 @@ def _attend(module: nn.Module, query: Tensor, key: Tensor, value: Tensor, attent
         return AttentionInterface()["sdpa"](module, query, key, value, attention_mask, **options)
     q, k, v = (x.permute(2, 0, 1, 3) for x in (query, key, value))
     scale, dropout = options.get("scaling") or query.shape[-1] ** -0.5, options.get("dropout", 0.0)
-    return attention(q, k, v, scale=scale, dropout=dropout, npu_kernel=True).transpose(0, 1).contiguous(), None
+    return attention_of(module)(q, k, v, scale=scale, dropout=dropout).transpose(0, 1).contiguous(), None
 
 
 def use_fused_attention(model: Any) -> None:

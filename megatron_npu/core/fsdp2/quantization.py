@@ -2,58 +2,39 @@
 
 import functools
 from collections.abc import Iterator, Mapping
-from typing import Any
 
-import torch
 from torch import Tensor, nn
-from torch.autograd.function import once_differentiable
 
-from megatron_npu.core import device
 from megatron_npu.core.fsdp2.config import QuantizeConfig
 from megatron_npu.core.fsdp2.experts import ParallelExperts, RoutedExperts
 from megatron_npu.core.fsdp2.patterns import is_within, matching_modules
 from megatron_npu.core.fsdp2.structure import layers_of, replace_module
 from megatron_npu.core.fsdp2.tensor_parallel import SplitLinear
-from megatron_npu.core.ops.mxfp8 import BLOCK, FORMATS, Formats, MXGroupedProducts, is_emulated, mx_matmul
+from megatron_npu.core.ops.kernels import choose_kernels
+from megatron_npu.core.ops.matmul import DenseProducts
+from megatron_npu.core.ops.mxfp8 import BLOCK, FORMATS, MXDenseProducts
+from megatron_npu.core.tensor_parallel.linear import linear
 from megatron_npu.errors import ConfigError, raise_config_problems
 
 LINEARS, EXPERTS = "quantize.linear.mx", "quantize.moe.mx"
 _CONVERTED: dict[str, type[nn.Module]] = {LINEARS: nn.Linear, EXPERTS: RoutedExperts}
 
 
-class _Product(torch.autograd.Function):
-    """Each of the three products quantises its factors anew, along the axis that it sums over."""
-
-    @staticmethod
-    def forward(ctx: Any, rows: Tensor, weight: Tensor, formats: Formats) -> Tensor:
-        ctx.formats = formats
-        ctx.save_for_backward(rows, weight)
-        return mx_matmul(rows, weight.t(), formats.forward, formats.forward, rows.dtype)
-
-    @staticmethod
-    @once_differentiable
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, Tensor | None, None]:
-        (rows, weight), kinds = ctx.saved_tensors, (ctx.formats.gradient, ctx.formats.forward)
-        grad_rows = mx_matmul(grad, weight, *kinds, rows.dtype) if ctx.needs_input_grad[0] else None
-        grad_weight = mx_matmul(grad.t(), rows, *kinds, weight.dtype) if ctx.needs_input_grad[1] else None
-        return grad_rows, grad_weight, None
-
-
-def mx_linear(input: Tensor, weight: Tensor, bias: Tensor | None, formats: Formats) -> Tensor:
-    output = _Product.apply(input.reshape(-1, weight.shape[1]), weight, formats).view(*input.shape[:-1], len(weight))
+def mx_linear(input: Tensor, weight: Tensor, bias: Tensor | None, products: DenseProducts) -> Tensor:
+    output = linear(input, weight, products)
     return output if bias is None else output + bias
 
 
 class MXLinear(nn.Linear):
     """It shares the parameters of the layer that it replaces."""
 
-    def __init__(self, plain: nn.Linear, formats: Formats) -> None:
+    def __init__(self, plain: nn.Linear, products: DenseProducts) -> None:
         super().__init__(plain.in_features, plain.out_features, bias=False, device="meta")
-        self.weight, self.bias, self.formats = plain.weight, plain.bias, formats
+        self.weight, self.bias, self.products = plain.weight, plain.bias, products
         self.train(plain.training)
 
     def forward(self, input: Tensor) -> Tensor:
-        return mx_linear(input, self.weight, self.bias, self.formats)
+        return mx_linear(input, self.weight, self.bias, self.products)
 
 
 def _format_name(plan: QuantizeConfig) -> str:
@@ -112,16 +93,17 @@ def apply_quantization(model: nn.Module, plan: QuantizeConfig) -> str:
     if not modules:
         raise ConfigError("the plan covers no linear layer and no experts; check quant_apply_modules and converters")
     raise_config_problems(list(_module_problems(modules))[:8])
+    products = choose_kernels().in_mxfp8(formats).dense
     for name, module in modules.items():
         if isinstance(module, ParallelExperts):
-            module.products = MXGroupedProducts(formats)
+            module.kernels = module.kernels.in_mxfp8(formats)
         elif isinstance(module, SplitLinear):
-            module.product = functools.partial(mx_linear, formats=formats)
+            module.product = functools.partial(mx_linear, products=products)
         elif isinstance(module, nn.Linear):
-            replace_module(model, name, MXLinear(module, formats))
+            replace_module(model, name, MXLinear(module, products))
     linears = sum(isinstance(module, nn.Linear) for module in modules.values())
     how = "on Ascend's FP8 kernels"
-    if is_emulated(torch.empty(0, device=device.current_device())):
+    if type(products) is MXDenseProducts:
         how = "emulated, which is exact but slower than no quantisation"
     return (
         f"MXFP8 ({_format_name(plan)}) in {linears} linear layers and {len(modules) - linears} sets of experts, {how}"

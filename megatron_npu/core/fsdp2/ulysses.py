@@ -4,6 +4,7 @@ The base model sees this rank's run of the sequence. What surrounds it sees the 
 """
 
 import dataclasses
+import functools
 from collections.abc import Callable, Iterator
 from typing import Any, NoReturn
 
@@ -15,11 +16,10 @@ from megatron_npu.core import collectives
 from megatron_npu.core.collectives import Group
 from megatron_npu.core.context_parallel import ulysses_attention
 from megatron_npu.core.fsdp2.config import CPPlanConfig, PlanError
-from megatron_npu.core.fsdp2.kernels import UNSUPPORTED_ARGUMENTS, set_attention
+from megatron_npu.core.fsdp2.kernels import UNSUPPORTED_ARGUMENTS, attention_of, set_attention
 from megatron_npu.core.fsdp2.parallel_state import ParallelState
 from megatron_npu.core.fsdp2.structure import text_config
 from megatron_npu.core.fsdp2.tensors import all_rows, with_length, with_scaled_gradient
-from megatron_npu.core.ops.attention import attention
 from megatron_npu.core.topology import divisibility_problems
 
 _SINK_WIDTH = 16  # one would do, but kernels want aligned heads
@@ -92,7 +92,9 @@ def _make_mask(*, local_size: int | None = None, use_vmap: bool = False, **_: An
     return _Window(local_size)
 
 
-def _with_sinks(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, **options: Any) -> Tensor:
+def _with_sinks(
+    attention: Callable[..., Tensor], query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, **options: Any
+) -> Tensor:
     """A sink is a key before the first, with no value. Its score comes along as the last feature of each query."""
     query = F.pad(query, (0, 0, 0, 0, 0, 0, 1, 0))
     key, value = (F.pad(x, (0, _SINK_WIDTH, 0, 0, 0, 0, 1, 0)) for x in (key, value))
@@ -122,12 +124,13 @@ def _attend(
         if others.get(argument) is not None:
             raise _refusal(f"attention with {what}")
     split.attention_calls += 1
-    options = {"scale": scaling or query.shape[-1] ** -0.5, "dropout": dropout, "npu_kernel": True}
+    options = {"scale": scaling or query.shape[-1] ** -0.5, "dropout": dropout}
     options.update(split.visibility(attention_mask.size, has_sinks=s_aux is not None))
-    kernel: Callable[..., Tensor] = attention
+    kernel: Callable[..., Tensor] = attention_of(module)
     if s_aux is not None:
         scores = F.pad(s_aux.to(query.dtype).view(-1, 1, 1), (_SINK_WIDTH - 1, 0))
-        kernel, query = _with_sinks, torch.cat([query, scores.expand(*query.shape[:-1], -1)], -1)
+        query = torch.cat([query, scores.expand(*query.shape[:-1], -1)], -1)
+        kernel = functools.partial(_with_sinks, kernel)
 
     def attend(*inputs: Tensor) -> Tensor:
         return with_length(kernel(*(x[: split.length] for x in inputs), **options), len(inputs[0]))

@@ -3,7 +3,14 @@
 import torch
 from torch import Tensor
 
-from megatron_npu.core.ops.swiglu import swiglu
+from megatron_npu.core.ops.kernels import choose_kernels
+
+
+def swiglu(
+    hidden: Tensor, weights: Tensor | None = None, stored_dtype: torch.dtype | None = None, *, npu_kernel: bool = False
+) -> Tensor:
+    """Keeps only its inputs for backward, `hidden` as `stored_dtype`. `npu_kernel` is what --use-fused-swiglu is."""
+    return choose_kernels(hidden.dtype, flagged=["swiglu"] * npu_kernel).swiglu(hidden, weights, stored_dtype)
 
 
 def bias_swiglu_impl(input: Tensor, bias: Tensor | None, fp8_input_store: bool = False) -> Tensor:

@@ -1,79 +1,83 @@
-"""One AdamW step over lists of contiguous tensors of one dtype, in one pass over memory."""
+"""One AdamW step over lists of contiguous tensors, in one pass over memory."""
+
+import dataclasses
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
-from megatron_npu.core.ops import npu
+
+@dataclasses.dataclass(frozen=True)
+class AdamWStep:
+    number: int  # counts from 1
+    lr: float
+    betas: tuple[float, float]
+    eps: float
+    weight_decay: float
+    grad_factor: float = 1.0  # the gradients count this many times, and may be multiplied by it in place
+    maximize: bool = False
 
 
-def plain_adamw_step_(
-    param: Tensor,
-    grad: Tensor,
-    exp_avg: Tensor,
-    exp_avg_sq: Tensor,
-    max_exp_avg_sq: Tensor | None = None,
-    *,
-    step: int,
-    lr: float,
-    betas: tuple[float, float],
-    eps: float,
-    weight_decay: float,
-) -> None:
-    exp_avg.mul_(betas[0]).add_(grad, alpha=1 - betas[0])
-    square = exp_avg_sq.mul_(betas[1]).addcmul_(grad, grad, value=1 - betas[1])
-    if max_exp_avg_sq is not None:
-        square = max_exp_avg_sq.clamp_(min=square)
-    spread = (square / (1 - betas[1] ** step)).sqrt_().add_(eps)
-    param.mul_(1 - lr * weight_decay).addcdiv_(exp_avg, spread, value=-lr / (1 - betas[0] ** step))
+@dataclasses.dataclass(frozen=True)
+class AdamWState:
+    """Lists of equal length. All but the gradients and the copies have one dtype."""
+
+    params: list[Tensor]
+    grads: list[Tensor]
+    exp_avgs: list[Tensor]
+    exp_avg_sqs: list[Tensor]
+    max_exp_avg_sqs: list[Tensor] = dataclasses.field(default_factory=list)  # with these the step is AMSGrad's
+    copies: Sequence[Tensor | None] = ()  # the 16-bit weights, which get the new `params`
 
 
-def adamw_step_(
-    params: list[Tensor],
-    grads: list[Tensor],
-    exp_avgs: list[Tensor],
-    exp_avg_sqs: list[Tensor],
-    *,
-    step: int,
-    lr: float,
-    betas: tuple[float, float],
-    eps: float,
-    weight_decay: float,
-    grad_factor: float = 1.0,
-    max_exp_avg_sqs: list[Tensor] | None = None,
-    maximize: bool = False,
-) -> None:
-    """`step` counts from 1. The gradients are first multiplied, in place, by `grad_factor`.
+def write_copies_(copies: Sequence[Tensor | None], params: Sequence[Tensor]) -> None:
+    for copy, param in zip(copies, params, strict=False):
+        if copy is not None:
+            copy.copy_(param)
 
-    With `max_exp_avg_sqs` the step is AMSGrad's.
-    """
-    divisor = None
-    if npu.on_npu(params[0]):
-        if grad_factor != 1:  # its kernel silently ignores grad_scale
-            torch._foreach_mul_(grads, grad_factor)
-        if not npu.within_limits("AdamW", npu.same_float(*params, *grads, *exp_avgs, *exp_avg_sqs)):
-            lists = exp_avgs, exp_avg_sqs, *([max_exp_avg_sqs] if max_exp_avg_sqs else [])
-            for param, grad, *state in zip(params, grads, *lists, strict=True):
-                grad = -grad if maximize else grad
-                plain_adamw_step_(
-                    param, grad, *state, step=step, lr=lr, betas=betas, eps=eps, weight_decay=weight_decay
-                )
-            return
-    elif grad_factor != 1:
-        divisor = torch.full((), 1 / grad_factor, dtype=torch.float32, device=params[0].device)
-    steps = [torch.full((), step, dtype=torch.float32, device=params[0].device)] * len(params)
-    torch._fused_adamw_(
-        params,
-        grads,
-        exp_avgs,
-        exp_avg_sqs,
-        max_exp_avg_sqs or [],
-        steps,
-        lr=lr,
-        beta1=betas[0],
-        beta2=betas[1],
-        weight_decay=weight_decay,
-        eps=eps,
-        amsgrad=bool(max_exp_avg_sqs),
-        maximize=maximize,
-        grad_scale=divisor,
-    )
+
+class AdamW:
+    name = "torch's fused"
+
+    def step_(self, state: AdamWState, step: AdamWStep) -> None:
+        grads = [grad.to(param.dtype) for grad, param in zip(state.grads, state.params, strict=True)]
+        self.update_(dataclasses.replace(state, grads=grads), step)
+        write_copies_(state.copies, state.params)
+
+    def update_(self, state: AdamWState, step: AdamWStep) -> None:
+        """With gradients in the dtype of the parameters, and without the copies."""
+        place, divisor = state.params[0].device, None
+        if step.grad_factor != 1:
+            divisor = torch.full((), 1 / step.grad_factor, dtype=torch.float32, device=place)
+        torch._fused_adamw_(
+            state.params,
+            state.grads,
+            state.exp_avgs,
+            state.exp_avg_sqs,
+            state.max_exp_avg_sqs,
+            [torch.full((), step.number, dtype=torch.float32, device=place)] * len(state.params),
+            lr=step.lr,
+            beta1=step.betas[0],
+            beta2=step.betas[1],
+            weight_decay=step.weight_decay,
+            eps=step.eps,
+            amsgrad=bool(state.max_exp_avg_sqs),
+            maximize=step.maximize,
+            grad_scale=divisor,
+        )
+
+
+class PlainAdamW(AdamW):
+    name = "plain"
+
+    def update_(self, state: AdamWState, step: AdamWStep) -> None:
+        beta1, beta2 = step.betas
+        for index, param in enumerate(state.params):
+            grad = state.grads[index] * (-step.grad_factor if step.maximize else step.grad_factor)
+            mean = state.exp_avgs[index].mul_(beta1).add_(grad, alpha=1 - beta1)
+            square = state.exp_avg_sqs[index].mul_(beta2).addcmul_(grad, grad, value=1 - beta2)
+            if state.max_exp_avg_sqs:
+                square = state.max_exp_avg_sqs[index].clamp_(min=square)
+            spread = (square / (1 - beta2**step.number)).sqrt_().add_(step.eps)
+            param.mul_(1 - step.lr * step.weight_decay)
+            param.addcdiv_(mean, spread, value=-step.lr / (1 - beta1**step.number))

@@ -8,17 +8,14 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
-from megatron_npu.core.ops import cpu_attention
 from megatron_npu.core.ops.matmul import widen_if_slow
-from megatron_npu.core.ops.norm import at_least_fp32
-from megatron_npu.core.ops.npu import attention as ascend
 
 
 def _with_heads(x: Tensor, heads: int) -> Tensor:
     return x.unsqueeze(3).expand(-1, -1, -1, heads // x.shape[2], -1).flatten(2, 3)
 
 
-def _with_future(mask: Tensor | None, query: Tensor, key: Tensor) -> Tensor | None:
+def with_future(mask: Tensor | None, query: Tensor, key: Tensor) -> Tensor | None:
     """Also hide the keys after each query; the last query stands at the last key."""
     if len(query) <= 1:
         return mask
@@ -33,47 +30,67 @@ def _attend(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, causal: bool, 
         k, v = (_with_heads(x, q.shape[2]) for x in (k, v))
     query, key, value = (widen_if_slow(tensor).permute(1, 2, 0, 3) for tensor in (q, k, v))
     options: dict[str, Any] = {"dropout_p": dropout, "scale": scale, "enable_gqa": q.shape[2] != k.shape[2]}
-    causal = causal and mask is None
     visible = None if mask is None else ~mask
     context = F.scaled_dot_product_attention(query, key, value, visible, is_causal=causal, **options)
     return context.permute(2, 0, 1, 3).to(q.dtype)
 
 
-def attention(
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    *,
-    scale: float,
-    causal: bool = True,
-    mask: Tensor | None = None,
-    dropout: float = 0.0,
-    documents: Sequence[int] | None = None,
-    npu_kernel: bool = False,
-    pad_values: bool = False,
-) -> Tensor:
-    """Attend on [s, b, heads, d]; key and value may have fewer heads.
+def as_one_sequence(x: Tensor) -> Tensor:
+    """[s, b, heads, d] with the batch's sequences laid end to end: [b * s, heads, d]."""
+    return x.transpose(0, 1).flatten(0, 1)
 
-    A `mask` [b, 1, s, s] hides where it is True, and replaces the causal one; [b, 1, 1, s] hides keys beside it.
-    `documents` are the lengths of runs that attend only to themselves, over the batch's sequences laid end to end.
-    Causal queries that are fewer than the keys stand at their end.
-    `pad_values` gives the NPU's kernel values as wide as the queries, for a CANN that takes no others.
-    """
-    if npu_kernel and ascend.takes(query, key, value, dropout, documents is not None):
-        if causal and documents is None and mask is not None and mask.shape[-2] == 1:
-            mask = _with_future(mask, query, key)
-        options: dict[str, Any] = {"scale": scale, "causal": causal, "dropout": dropout, "documents": documents}
-        return ascend.attention(query, key, value, mask=mask, pad_values=pad_values, **options)
-    if documents is not None:
-        runs = (x.transpose(0, 1).flatten(0, 1).unsqueeze(1).split(list(documents)) for x in (query, key, value))
-        parts = [attention(*run, scale=scale, causal=causal, dropout=dropout) for run in zip(*runs, strict=True)]
-        return torch.cat(parts).squeeze(1).unflatten(0, (query.shape[1], -1)).transpose(0, 1)
-    if causal and (len(query) < len(key) if mask is None else mask.shape[-2] == 1):
-        causal, mask = False, _with_future(mask, query, key)
-    if causal and mask is None and dropout == 0 and cpu_attention.takes(query, key):
-        return cpu_attention.CausalInBlocks.apply(*map(at_least_fp32, (query, key, value)), scale).to(query.dtype)
-    # torch keeps a float copy of a mask, and the scores when it has no fused kernel. Attend again rather than that.
-    keeps_a_square = mask is not None or (query.is_cpu and (dropout > 0 or query.shape[-1] != value.shape[-1]))
-    if keeps_a_square and any(tensor.requires_grad for tensor in (query, key, value)):
-        return checkpoint(_attend, query, key, value, mask, causal, scale, dropout, use_reentrant=False)
-    return _attend(query, key, value, mask, causal, scale, dropout)
+
+def as_batch(x: Tensor, batch: int) -> Tensor:
+    """The reverse."""
+    return x.unflatten(0, (batch, -1)).transpose(0, 1)
+
+
+class Attention:
+    """On [s, b, heads, d]; key and value may have fewer heads. A subclass replaces `within` or `over_all`."""
+
+    name = "torch's SDPA"
+
+    def __call__(
+        self,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        *,
+        scale: float,
+        causal: bool = True,
+        mask: Tensor | None = None,
+        dropout: float = 0.0,
+        documents: Sequence[int] | None = None,
+    ) -> Tensor:
+        """A `mask` [b, 1, s, s] hides where it is True, and replaces the causal one; [b, 1, 1, s] hides keys beside it.
+
+        `documents` replace the mask. They are the lengths of runs that attend only to themselves, over the batch's
+        sequences laid end to end. Causal queries that are fewer than the keys stand at their end.
+        """
+        if documents is not None:
+            if sum(documents) != (tokens := query.shape[:2].numel()):
+                raise ValueError(f"the documents have {sum(documents)} tokens; give lengths that sum to {tokens}")
+            return self.within([length for length in documents if length], query, key, value, causal, scale, dropout)
+        if mask is not None:
+            causal, mask = False, with_future(mask, query, key) if causal and mask.shape[-2] == 1 else mask
+        return self.over_all(query, key, value, mask, causal, scale, dropout)
+
+    def within(
+        self, lengths: list[int], query: Tensor, key: Tensor, value: Tensor, causal: bool, scale: float, dropout: float
+    ) -> Tensor:
+        """Packed documents, none of them empty."""
+        runs = (as_one_sequence(x).unsqueeze(1).split(lengths) for x in (query, key, value))
+        parts = [self.over_all(q, k, v, None, causal, scale, dropout) for q, k, v in zip(*runs, strict=True)]
+        return as_batch(torch.cat(parts).squeeze(1), query.shape[1])
+
+    def over_all(
+        self, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, causal: bool, scale: float, dropout: float
+    ) -> Tensor:
+        """Whole sequences: masked, causal or neither."""
+        if causal and len(query) < len(key):
+            causal, mask = False, with_future(None, query, key)
+        # torch keeps a float copy of a mask, and the scores when it has no fused kernel. Attend again rather than that.
+        keeps_a_square = mask is not None or (query.is_cpu and (dropout > 0 or query.shape[-1] != value.shape[-1]))
+        if keeps_a_square and any(tensor.requires_grad for tensor in (query, key, value)):
+            return checkpoint(_attend, query, key, value, mask, causal, scale, dropout, use_reentrant=False)
+        return _attend(query, key, value, mask, causal, scale, dropout)

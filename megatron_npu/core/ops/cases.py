@@ -11,14 +11,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from megatron_npu.core.ops.adamw import adamw_step_, plain_adamw_step_
-from megatron_npu.core.ops.attention import attention
-from megatron_npu.core.ops.grouped_matmul import RowGroups, add_grouped_weight_grad_, grouped_matmul
-from megatron_npu.core.ops.matmul import add_matmul_
-from megatron_npu.core.ops.norm import plain_rms_norm, rms_norm
-from megatron_npu.core.ops.permute import Permutation, chosen_pairs, permute, unpermute
-from megatron_npu.core.ops.rotary import plain_rotary, rotary
-from megatron_npu.core.ops.swiglu import swiglu
+from megatron_npu.core.ops.adamw import AdamW, AdamWState, AdamWStep, PlainAdamW
+from megatron_npu.core.ops.grouped_matmul import RowGroups
+from megatron_npu.core.ops.kernels import Kernels, choose_kernels
+from megatron_npu.core.ops.norm import PlainRMSNorm, plain_rms_norm
+from megatron_npu.core.ops.permute import Routing, permute, unpermute, with_gradient_to
+from megatron_npu.core.ops.rotary import HeadNorms, PlainRotary
+from megatron_npu.core.ops.swiglu import PlainSwiGLU
 
 TOLERANCES = {torch.float32: 1e-4, torch.float16: 4e-3, torch.bfloat16: 3e-2}
 _EXPERTS, _TOPK, _HEADS, _KEY_HEADS = 8, 2, 8, 2
@@ -71,8 +70,12 @@ def relative_error(actual: Tensor, expected: Tensor) -> float:
 class OpCase:
     name: str
     make: Callable[[Maker], list[Tensor]]
-    fast: Callable[..., Tensor]
+    run: Callable[..., Tensor]  # takes the kernels first
     plain: Callable[..., Tensor]
+    choice: dict[str, Any] = dataclasses.field(default_factory=dict)  # for `choose_kernels`
+
+    def fast(self, dtype: torch.dtype) -> Callable[..., Tensor]:
+        return functools.partial(self.run, choose_kernels(dtype, **self.choice))
 
     def inputs(self, device: torch.device | str, dtype: torch.dtype, large: bool = False) -> list[Tensor]:
         return self.make(Maker(torch.device(device), dtype, large))
@@ -81,7 +84,7 @@ class OpCase:
         """The worst of the output and the gradients, against the plain version in fp32."""
         inputs = self.inputs(device, dtype, large)
         wide = [x.detach().float().requires_grad_(x.requires_grad) if x.is_floating_point() else x for x in inputs]
-        actual, expected = outputs_and_grads(self.fast, inputs), outputs_and_grads(self.plain, wide)
+        actual, expected = outputs_and_grads(self.fast(dtype), inputs), outputs_and_grads(self.plain, wide)
         return max(map(relative_error, actual, expected))
 
 
@@ -97,8 +100,8 @@ def _product_case(name: str, transposed: bool) -> OpCase:
         weights = maker.fixed(_EXPERTS + 2, outer, inner).mT if transposed else maker.fixed(_EXPERTS + 2, inner, outer)
         return [maker.fixed(maker.tokens, inner), weights[_INSIDE]]
 
-    def fast(rows: Tensor, weights: Tensor) -> Tensor:
-        return grouped_matmul(rows, weights, RowGroups.of(_counts(rows), rows), npu_kernel=True)
+    def fast(kernels: Kernels, rows: Tensor, weights: Tensor) -> Tensor:
+        return kernels.grouped.forward(rows, weights, RowGroups.of(_counts(rows), rows))
 
     def plain(rows: Tensor, weights: Tensor) -> Tensor:
         return torch.cat([own @ weight for own, weight in zip(rows.split(_counts(rows)), weights, strict=True)])
@@ -113,9 +116,9 @@ def _weight_grad_case(name: str, dtype: torch.dtype | None, transposed: bool = F
         total = maker.fixed(_EXPERTS + 2, *shape, scale=maker.tokens**0.5, dtype=dtype)
         return [total.mT if transposed else total, maker.fixed(maker.tokens, inner), maker.fixed(maker.tokens, outer)]
 
-    def fast(total: Tensor, rows: Tensor, grad: Tensor) -> Tensor:
+    def fast(kernels: Kernels, total: Tensor, rows: Tensor, grad: Tensor) -> Tensor:
         total = total.clone()
-        add_grouped_weight_grad_(total[_INSIDE], rows, grad, RowGroups.of(_counts(rows), rows), npu_kernel=True)
+        kernels.grouped.add_weight_grad_(total[_INSIDE], rows, grad, RowGroups.of(_counts(rows), rows))
         return total
 
     def plain(total: Tensor, rows: Tensor, grad: Tensor) -> Tensor:
@@ -127,11 +130,11 @@ def _weight_grad_case(name: str, dtype: torch.dtype | None, transposed: bool = F
 
 def _dense_inputs(maker: Maker) -> list[Tensor]:
     total = maker.fixed(maker.width // 2, maker.width, scale=maker.tokens**0.5, dtype=torch.float32)
-    return [total, maker.fixed(maker.tokens, maker.width // 2).t(), maker.fixed(maker.tokens, maker.width)]
+    return [total, maker.fixed(maker.tokens, maker.width), maker.fixed(maker.tokens, maker.width // 2)]
 
 
-def _dense_weight_grad(total: Tensor, left: Tensor, right: Tensor) -> Tensor:
-    add_matmul_(total := total.clone(), left, right)
+def _dense_weight_grad(kernels: Kernels, total: Tensor, rows: Tensor, grad: Tensor) -> Tensor:
+    kernels.dense.add_weight_grad_(total := total.clone(), rows, grad)
     return total
 
 
@@ -147,7 +150,7 @@ def _documents(length: int) -> list[int]:
 
 
 def _attention_case(
-    name: str, *, packed: bool = False, masked: bool = False, cached: bool = False, latent: bool = False, **options: Any
+    name: str, *, packed: bool = False, masked: bool = False, cached: bool = False, latent: bool = False, **choice: Any
 ) -> OpCase:
     def make(maker: Maker) -> list[Tensor]:
         keys, width = maker.tokens, maker.head * 3 // 2 if latent else maker.head
@@ -164,125 +167,157 @@ def _attention_case(
         shapes = (queries, 1, _HEADS, width), (keys, 1, key_heads, width), (keys, 1, key_heads, maker.head)
         return [*(maker.trained(*shape) for shape in shapes), hidden]
 
-    def fast(query: Tensor, key: Tensor, value: Tensor, hidden: Tensor, npu_kernel: bool = True) -> Tensor:
+    def fast(kernels: Kernels, query: Tensor, key: Tensor, value: Tensor, hidden: Tensor) -> Tensor:
         hiding: dict[str, Any] = {"mask": hidden if masked else None}
         hiding["documents"] = _documents(len(key)) if packed else None
-        return attention(query, key, value, scale=query.shape[-1] ** -0.5, npu_kernel=npu_kernel, **hiding, **options)
+        return kernels.attention(query, key, value, scale=query.shape[-1] ** -0.5, **hiding)
 
     def plain(query: Tensor, key: Tensor, value: Tensor, hidden: Tensor) -> Tensor:
         return plain_attention(query, key, value, hidden, query.shape[-1] ** -0.5)
 
-    return OpCase(name, make, fast, plain)
+    return OpCase(name, make, fast, plain, choice)
 
 
-def _plain_swiglu(hidden: Tensor, weights: Tensor | None = None) -> Tensor:
-    gate, up = hidden.chunk(2, -1)
-    return F.silu(gate) * up if weights is None else (F.silu(gate) * up * weights).to(hidden.dtype)
+def _joined(*tensors: Tensor) -> Tensor:
+    return torch.cat([tensor.flatten() for tensor in tensors])
 
 
-def _rotary_inputs(maker: Maker) -> list[Tensor]:
+def _tables(maker: Maker) -> list[Tensor]:
     angles = maker.fixed(maker.tokens, 1, 1, maker.head // 2, scale=3, dtype=torch.float32).repeat(1, 1, 1, 2)
-    return [maker.trained(maker.tokens, 2, _HEADS, maker.head), angles.cos(), angles.sin()]
+    return [angles.cos(), angles.sin()]
 
 
-def _routed(maker: Maker, copies: int) -> list[Tensor]:
-    chosen = maker.fixed(maker.tokens, _EXPERTS, dtype=torch.float32).topk(_TOPK).indices
-    routing_map = torch.zeros(maker.tokens, _EXPERTS, device=maker.device).scatter_(1, chosen, 1).bool()
-    return [maker.trained(maker.tokens * copies, maker.width), routing_map]
+def _qkv_inputs(maker: Maker) -> list[Tensor]:
+    mixed = maker.trained(maker.tokens, 2, _KEY_HEADS, _HEADS // _KEY_HEADS + 2, maker.head)
+    return [mixed, maker.trained(maker.head), maker.trained(maker.head), *_tables(maker)]
 
 
-def _permutation(routing_map: Tensor) -> Permutation:
-    token_of_row, _ = chosen_pairs(routing_map, len(routing_map) * _TOPK)
-    return Permutation.build(token_of_row, routing_map, npu_kernel=True, most_copies=_TOPK)
+def _qkv(kernels: Kernels, mixed: Tensor, query_weight: Tensor, key_weight: Tensor, *tables: Any) -> Tensor:
+    norms = HeadNorms(kernels.rms_norm, query_weight, key_weight, 0.1)
+    return _joined(*kernels.rotary.split_norm_turn(mixed, norms, *tables))
 
 
-def _partly_routed(maker: Maker) -> list[Tensor]:
-    """A third of the tokens have no row, as on a rank that gathers all tokens or drops some."""
-    routing_map = _routed(maker, 0)[1]
-    routing_map[::3] = False
-    return [maker.trained(int(routing_map.sum()), maker.width), routing_map]
+def _routed(maker: Maker, has_empty_slots: bool = False) -> list[Tensor]:
+    """With empty slots a third of the tokens have no row, as on a rank that gathers all tokens or drops some."""
+    experts = maker.fixed(maker.tokens, _EXPERTS, dtype=torch.float32).topk(_TOPK).indices.int()
+    if has_empty_slots:
+        experts[::3] = _EXPERTS
+    return [maker.trained(maker.tokens, maker.width), maker.trained(maker.tokens, _TOPK), experts]
 
 
-def _uneven_unpermute(rows: Tensor, routing_map: Tensor) -> Tensor:
-    return unpermute(rows, Permutation.build(chosen_pairs(routing_map, len(rows))[0], routing_map))
+def _to_experts_and_back(kernels: Kernels, tokens: Tensor, weights: Tensor, experts: Tensor, gaps: bool) -> Tensor:
+    """Expert e multiplies its rows by 1 + e, so a row in the wrong place shows."""
+    permuter = kernels.permutation
+    counts = permuter.count(experts, _EXPERTS + gaps)[0, :_EXPERTS]
+    order, probs = permuter.sort(Routing(experts, weights, counts, gaps))
+    row = torch.arange(order.rows, dtype=torch.int32, device=tokens.device)
+    factor = 1 + (row[:, None] >= counts.cumsum(0, dtype=torch.int32)).sum(1, dtype=tokens.dtype)
+    rows = permute(tokens, permuter, order) * (with_gradient_to(weights, probs, order) * factor)[:, None]
+    return unpermute(rows, permuter, order)
 
 
-def _plain_unpermute(rows: Tensor, routing_map: Tensor) -> Tensor:
-    return rows.new_zeros(len(routing_map), rows.shape[1]).index_add(0, routing_map.t().nonzero()[:, 1], rows)
+def _permutation_case(name: str, gaps: bool, **choice: Any) -> OpCase:
+    def plain(tokens: Tensor, weights: Tensor, experts: Tensor) -> Tensor:
+        return tokens * (weights * (1 + experts) * (experts < _EXPERTS)).sum(1, keepdim=True)
+
+    make, run = functools.partial(_routed, has_empty_slots=gaps), functools.partial(_to_experts_and_back, gaps=gaps)
+    return OpCase(name, make, run, plain, choice)
 
 
-_ADAM: dict[str, Any] = {"step": 3, "lr": 0.5, "betas": (0.8, 0.9), "eps": 0.1, "weight_decay": 0.2}
+def _embedding_inputs(maker: Maker) -> list[Tensor]:
+    """Low ids come many times, as in text."""
+    ids = maker.fixed(maker.tokens, scale=maker.tokens**0.25, dtype=torch.float32).square().long() % maker.tokens
+    return [*maker.fixed(2, maker.tokens, maker.width, dtype=torch.float32), ids]
+
+
+def _embedding_grad(kernels: Kernels, total: Tensor, grad: Tensor, ids: Tensor) -> Tensor:
+    kernels.embedding.add_grad_(total := total.clone(), ids, grad)
+    return total
 
 
 def _adam_inputs(maker: Maker) -> list[Tensor]:
-    """The weights, the gradients and the two moments, which are fp32 in every training."""
+    """The weights, the gradients and the two moments, which are fp32 in every training; then the model's weights."""
     state = maker.fixed(4, maker.tokens * maker.width, dtype=torch.float32)
     state[3].abs_()
-    return [state]
+    return [state, maker.fixed(state.shape[1])]
 
 
-def _adam_step(state: Tensor) -> Tensor:
-    state = state.clone()
-    adamw_step_([state[0]], [state[1]], [state[2]], [state[3]], grad_factor=0.5, **_ADAM)
-    return torch.cat([state[:1], state[2:]])
+def _adam_step(kernel: AdamW, state: Tensor, copy: Tensor) -> Tensor:
+    (params, grads, means, squares), copy = state.clone(), copy.clone()
+    step = AdamWStep(3, lr=0.5, betas=(0.8, 0.9), eps=0.1, weight_decay=0.2, grad_factor=0.5)
+    kernel.step_(AdamWState([params], [grads], [means], [squares], copies=[copy]), step)
+    return _joined(params, means, squares, copy.float())
 
 
-def _plain_adam_step(state: Tensor) -> Tensor:
-    state = state.clone()
-    plain_adamw_step_(state[0], state[1].mul_(0.5), state[2], state[3], **_ADAM)
-    return torch.cat([state[:1], state[2:]])
-
-
+_PLAIN = Kernels(rms_norm=PlainRMSNorm(), rotary=PlainRotary())
 CASES: tuple[OpCase, ...] = (
     _product_case("grouped matmul", transposed=False),
     _product_case("grouped matmul, input gradient", transposed=True),
     _weight_grad_case("grouped weight gradient", None),
     _weight_grad_case("grouped weight gradient, into fp32", torch.float32),
     _weight_grad_case("grouped weight gradient, transposed", torch.float32, transposed=True),
-    OpCase("dense weight gradient, into fp32", _dense_inputs, _dense_weight_grad, lambda total, x, y: total + x @ y),
+    OpCase("dense weight gradient, into fp32", _dense_inputs, _dense_weight_grad, lambda sum, x, dy: sum + dy.t() @ x),
     _attention_case("attention, causal"),
     _attention_case("attention, packed", packed=True),
     _attention_case("attention, masked", masked=True),
     _attention_case("attention, cached keys", cached=True),
     _attention_case("attention, narrow values", latent=True),
-    _attention_case("attention, padded values", latent=True, pad_values=True),
+    _attention_case("attention, padded values", latent=True, pads_values=True),
     OpCase(
         "RMSNorm",
         lambda maker: [maker.trained(maker.tokens, 2, maker.width), maker.trained(maker.width)],
-        functools.partial(rms_norm, eps=0.1, npu_kernel=True),
+        lambda kernels, x, weight: kernels.rms_norm(x, weight, 0.1),
         functools.partial(plain_rms_norm, eps=0.1),
+    ),
+    OpCase(
+        "RMSNorm of a sum",
+        lambda m: [m.trained(m.tokens, 2, m.width), m.trained(m.tokens, 2, m.width), m.trained(m.width)],
+        lambda kernels, *inputs: _joined(*kernels.rms_norm.of_sum(*inputs, 0.1)),
+        lambda x, residual, weight: _joined(plain_rms_norm(x + residual, weight, 0.1), x + residual),
     ),
     OpCase(
         "SwiGLU",
         lambda maker: [maker.trained(maker.tokens, 2, 2 * maker.width)],
-        functools.partial(swiglu, npu_kernel=True),
-        _plain_swiglu,
+        lambda kernels, hidden: kernels.swiglu(hidden),
+        PlainSwiGLU(),
     ),
     OpCase(
         "SwiGLU, weighted",
         lambda m: [m.trained(m.tokens, 2 * m.width), m.trained(m.tokens, 1, dtype=torch.float32)],
-        functools.partial(swiglu, npu_kernel=True),
-        _plain_swiglu,
-    ),
-    OpCase("RoPE", _rotary_inputs, functools.partial(rotary, npu_kernel=True), plain_rotary),
-    OpCase(
-        "permute",
-        functools.partial(_routed, copies=1),
-        lambda tokens, routing_map: permute(tokens, _permutation(routing_map)),
-        lambda tokens, routing_map: tokens[routing_map.t().nonzero()[:, 1]],
+        lambda kernels, hidden, weights: kernels.swiglu(hidden, weights),
+        PlainSwiGLU(),
     ),
     OpCase(
-        "unpermute",
-        functools.partial(_routed, copies=_TOPK),
-        lambda rows, routing_map: unpermute(rows, _permutation(routing_map)),
-        _plain_unpermute,
+        "RoPE",
+        lambda maker: [maker.trained(maker.tokens, 2, _HEADS, maker.head), *_tables(maker)],
+        lambda kernels, *inputs: kernels.rotary(*inputs),
+        PlainRotary(),
     ),
-    OpCase("AdamW", _adam_inputs, _adam_step, _plain_adam_step),
+    OpCase("QKV split, QK norm and RoPE", _qkv_inputs, _qkv, functools.partial(_qkv, _PLAIN)),
+    _permutation_case("dispatch and combine", gaps=False),
+    OpCase(
+        "AdamW",
+        _adam_inputs,
+        lambda kernels, *inputs: _adam_step(kernels.adamw, *inputs),
+        functools.partial(_adam_step, PlainAdamW()),
+    ),
 )
-UNEVEN_UNPERMUTE = OpCase("unpermute, uneven", _partly_routed, _uneven_unpermute, _plain_unpermute)
-# What an NPU runs without the flags for its kernels. On other devices that is what CASES run.
+# Ascend has no kernel for these.
+TORCH_CASES = (
+    _permutation_case("dispatch and combine, dropped tokens", gaps=True),
+    OpCase("embedding's gradient", _embedding_inputs, _embedding_grad, lambda sum, dy, ids: sum.index_add(0, ids, dy)),
+)
+# What an accelerator runs without the flags for its fused kernels.
+_FLAGGED = (
+    "attention, causal",
+    "attention, narrow values",
+    "RMSNorm",
+    "SwiGLU, weighted",
+    "RoPE",
+    "dispatch and combine",
+)
 PORTABLE_CASES = tuple(
-    dataclasses.replace(case, name=f"{case.name}, no flag", fast=functools.partial(case.fast, npu_kernel=False))
+    dataclasses.replace(case, name=f"{case.name}, no flag", choice={"flagged": ()})
     for case in CASES
-    if case.name in ("attention, causal", "attention, narrow values", "RMSNorm", "SwiGLU, weighted", "RoPE")
+    if case.name in _FLAGGED
 )

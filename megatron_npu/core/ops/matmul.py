@@ -8,7 +8,6 @@ import torch
 from torch import Tensor
 
 from megatron_npu.core import device
-from megatron_npu.core.ops.npu import grouped_matmul as ascend
 
 Step = TypeVar("Step", bound=Callable[..., Any])
 
@@ -46,9 +45,25 @@ def add_matmul_(total: Tensor, left: Tensor, right: Tensor) -> None:
         total.addmm_(left, right)
     elif total.dtype != torch.float32:
         total.add_(left.float() @ right.float())
-    elif ascend.takes_dense(total, left, right):
-        ascend.add_dense_(total, left, right)
     elif device.has_widening_matmul(left):
         torch.addmm(total, left, right, out_dtype=torch.float32, out=total)
     else:
         total.addmm_(left.float(), right.float())
+
+
+class DenseProducts:
+    """The three products of a linear layer, for rows [n, in], a weight [out, in] and a gradient [n, out]."""
+
+    name = "torch"
+
+    def forward(self, rows: Tensor, weight: Tensor, out: Tensor | None = None) -> Tensor:
+        return matmul(rows, weight.t(), out)
+
+    def input_grad(self, grad_output: Tensor, weight: Tensor, out: Tensor | None = None) -> Tensor:
+        return matmul(grad_output, weight, out)
+
+    def weight_grad(self, rows: Tensor, grad_output: Tensor) -> Tensor:
+        return matmul(grad_output.t(), rows)
+
+    def add_weight_grad_(self, total: Tensor, rows: Tensor, grad_output: Tensor) -> None:
+        add_matmul_(total, grad_output.t(), rows)

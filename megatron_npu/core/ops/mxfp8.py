@@ -5,9 +5,8 @@ import dataclasses
 import torch
 from torch import Tensor
 
-from megatron_npu.core.ops.grouped_matmul import GroupedProducts, RowGroups, grouped_matmul
-from megatron_npu.core.ops.matmul import matmul
-from megatron_npu.core.ops.npu import mxfp8 as npu
+from megatron_npu.core.ops.grouped_matmul import GroupedProducts, RowGroups
+from megatron_npu.core.ops.matmul import DenseProducts, matmul
 
 BLOCK = 32
 _EXPONENT_BITS, _FRACTION_BITS, _BIAS, _NAN_SCALE = 0x7F800000, 23, 127, 255  # of fp32; E8M0 has the same bias
@@ -35,7 +34,7 @@ class Formats:
 FORMATS = {"E4M3": Formats(E4M3, E4M3), "E5M2": Formats(E5M2, E5M2), "HYBRID": Formats(E4M3, E5M2)}
 
 
-def _as_16_bits(tensor: Tensor) -> Tensor:
+def as_16_bits(tensor: Tensor) -> Tensor:
     """The kernels take no fp32."""
     return tensor if tensor.dtype.itemsize == 2 else tensor.bfloat16()
 
@@ -49,7 +48,7 @@ def _scaled_blocks(tensor: Tensor, kind: Float8) -> tuple[Tensor, Tensor]:
 
     It rounds by arithmetic, since the devices that need emulation cannot cast to a float8 type.
     """
-    padded = torch.nn.functional.pad(_as_16_bits(tensor).float(), (0, -tensor.shape[-1] % BLOCK))
+    padded = torch.nn.functional.pad(as_16_bits(tensor).float(), (0, -tensor.shape[-1] % BLOCK))
     blocks = padded.unflatten(-1, (-1, BLOCK))
     peaks = blocks.abs().amax(-1, keepdim=True)
     exponents = (peaks.view(torch.int32) & _EXPONENT_BITS) // 2**_FRACTION_BITS
@@ -76,43 +75,57 @@ def rounded(tensor: Tensor, kind: Float8) -> Tensor:
     return numbers.to(torch.bfloat16 if tensor.dtype == torch.bfloat16 else torch.float32).contiguous()
 
 
-def is_emulated(tensor: Tensor) -> bool:
-    return not npu.takes(tensor)
+@dataclasses.dataclass(frozen=True)
+class MXDenseProducts(DenseProducts):
+    """Each of the three products quantises its factors anew, along the axis that it sums over."""
 
+    formats: Formats
+    name = "emulated MXFP8"
 
-def mx_matmul(left: Tensor, right: Tensor, left_kind: Float8, right_kind: Float8, dtype: torch.dtype) -> Tensor:
-    """[M, K] x [K, N], with blocks along K, summed in fp32 and returned as `dtype`."""
-    if 0 in (*left.shape, *right.shape):
-        return left.new_zeros(len(left), right.shape[1], dtype=dtype)
-    if not is_emulated(left):
-        return npu.matmul(_as_16_bits(left), _as_16_bits(right), left_kind.dtype, right_kind.dtype, dtype)
-    left, right = rounded(left, left_kind), rounded(right.t(), right_kind).t()
-    if not left.dtype == right.dtype == dtype:
-        left, right = left.float(), right.float()
-    return matmul(left, right).to(dtype)
+    def product(self, left: Tensor, right: Tensor, left_kind: Float8, right_kind: Float8, dtype: torch.dtype) -> Tensor:
+        """[M, K] x [K, N], with blocks along K, summed in fp32 and returned as `dtype`."""
+        if 0 in (*left.shape, *right.shape):
+            return left.new_zeros(len(left), right.shape[1], dtype=dtype)
+        left, right = rounded(left, left_kind), rounded(right.t(), right_kind).t()
+        if not left.dtype == right.dtype == dtype:
+            left, right = left.float(), right.float()
+        return matmul(left, right).to(dtype)
+
+    def forward(self, rows: Tensor, weight: Tensor, out: Tensor | None = None) -> Tensor:
+        result = self.product(rows, weight.t(), self.formats.forward, self.formats.forward, rows.dtype)
+        return result if out is None else out.copy_(result)
+
+    def input_grad(self, grad_output: Tensor, weight: Tensor, out: Tensor | None = None) -> Tensor:
+        result = self.product(grad_output, weight, self.formats.gradient, self.formats.forward, grad_output.dtype)
+        return result if out is None else out.copy_(result)
+
+    def weight_grad(self, rows: Tensor, grad_output: Tensor, dtype: torch.dtype | None = None) -> Tensor:
+        return self.product(grad_output.t(), rows, self.formats.gradient, self.formats.forward, dtype or rows.dtype)
+
+    def add_weight_grad_(self, total: Tensor, rows: Tensor, grad_output: Tensor) -> None:
+        total += self.weight_grad(rows, grad_output, total.dtype)
 
 
 @dataclasses.dataclass(frozen=True)
 class MXGroupedProducts(GroupedProducts):
     formats: Formats
+    unquantized: GroupedProducts = dataclasses.field(default_factory=GroupedProducts)  # multiplies the rounded numbers
+    name = "emulated MXFP8"
 
-    def _product(self, rows: Tensor, weights: Tensor, groups: RowGroups, kind: Float8) -> Tensor:
-        if len(rows) and is_emulated(rows):
-            matrices = rounded(weights.mT, self.formats.forward).mT
-            return grouped_matmul(rounded(rows, kind), matrices, groups).to(rows.dtype)
-        product = rows.new_empty(len(rows), weights.shape[2])
-        for expert, own in groups.occupied():
-            product[own] = mx_matmul(rows[own], weights[expert], kind, self.formats.forward, rows.dtype)
-        return product
+    def product(self, rows: Tensor, weights: Tensor, groups: RowGroups, kind: Float8) -> Tensor:
+        if len(rows) == 0:
+            return rows.new_empty(0, weights.shape[2])
+        matrices = rounded(weights.mT, self.formats.forward).mT
+        return self.unquantized.forward(rounded(rows, kind), matrices, groups).to(rows.dtype)
 
     def forward(self, rows: Tensor, weights: Tensor, groups: RowGroups) -> Tensor:
-        return self._product(rows, weights, groups, self.formats.forward)
+        return self.product(rows, weights, groups, self.formats.forward)
 
     def input_grad(self, grad_output: Tensor, weights: Tensor, groups: RowGroups) -> Tensor:
-        return self._product(grad_output, weights.mT, groups, self.formats.gradient)
+        return self.product(grad_output, weights.mT, groups, self.formats.gradient)
 
     def add_weight_grad_(self, total: Tensor, rows: Tensor, grad_output: Tensor, groups: RowGroups) -> None:
         """The blocks run along the tokens, and start again at each expert."""
-        kinds = self.formats.forward, self.formats.gradient
+        dense = MXDenseProducts(self.formats)
         for expert, own in groups.occupied():
-            total[expert] += mx_matmul(rows[own].t(), grad_output[own], *kinds, total.dtype)
+            dense.add_weight_grad_(total[expert].t(), rows[own], grad_output[own])

@@ -7,14 +7,10 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from megatron_npu.core.ops.npu import norm as ascend
+from megatron_npu.core.ops.numerics import at_least_fp32
 
 
-def at_least_fp32(tensor: Tensor) -> Tensor:
-    return tensor.to(torch.promote_types(tensor.dtype, torch.float32))
-
-
-class _RMSNorm(torch.autograd.Function):
+class _Norm(torch.autograd.Function):
     """Keeps the input and one number per row, where autograd would keep three copies of the input."""
 
     @staticmethod
@@ -24,7 +20,7 @@ class _RMSNorm(torch.autograd.Function):
             torch.linalg.vector_norm(wide, dim=-1, keepdim=True).square_().div_(x.shape[-1]).add_(eps).rsqrt_()
         )
         ctx.save_for_backward(x, weight, inverse_rms)
-        return (wide * inverse_rms).mul_(weight).to(x.dtype)
+        return (wide * inverse_rms).mul_(weight.to(wide.dtype)).to(x.dtype)
 
     @staticmethod
     @once_differentiable
@@ -40,15 +36,32 @@ class _RMSNorm(torch.autograd.Function):
         return grad_x.to(x.dtype), grad_weight.to(weight.dtype), None
 
 
-def rms_norm(x: Tensor, weight: Tensor, eps: float, *, npu_kernel: bool = False) -> Tensor:
-    if npu_kernel and ascend.takes(x, weight):
-        return ascend.rms_norm(x, weight, eps)
-    # Older versions of torch compose it from plain ops, and so does any for unequal dtypes.
-    if x.is_cuda and x.dtype == weight.dtype and hasattr(torch.ops.aten, "_fused_rms_norm_backward"):
-        return F.rms_norm(x, weight.shape, weight, eps).to(x.dtype)
-    return _RMSNorm.apply(x, weight, eps)
+def torch_fuses(x: Tensor, weight: Tensor) -> bool:
+    """Older versions of torch compose the norm from plain ops, and so does any for unequal dtypes."""
+    return x.is_cuda and x.dtype == weight.dtype and hasattr(torch.ops.aten, "_fused_rms_norm_backward")
 
 
 def plain_rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
     wide = at_least_fp32(x)
     return (wide * (wide.square().mean(-1, keepdim=True) + eps).rsqrt() * weight).to(x.dtype)
+
+
+class RMSNorm:
+    name = "torch"
+
+    def __call__(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
+        if torch_fuses(x, weight):
+            return F.rms_norm(x, weight.shape, weight, eps).to(x.dtype)
+        return _Norm.apply(x, weight, eps)
+
+    def of_sum(self, x: Tensor, residual: Tensor, weight: Tensor, eps: float) -> tuple[Tensor, Tensor]:
+        """The norm of x + residual, and that sum."""
+        total = residual + x
+        return self(total, weight, eps), total
+
+
+class PlainRMSNorm(RMSNorm):
+    name = "plain"
+
+    def __call__(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
+        return plain_rms_norm(x, weight, eps)

@@ -1,6 +1,10 @@
-"""Copying tokens to one row per chosen expert, and summing such rows back into tokens."""
+"""Copying tokens to one row per chosen expert, sorted by expert, and summing such rows back into tokens.
+
+A slot is one of a token's choices. Indices are int32 throughout, and nothing here waits for the device.
+"""
 
 import dataclasses
+import functools
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -8,83 +12,173 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from megatron_npu.core.ops import npu
-from megatron_npu.core.ops.npu import permute as ascend
-
-
-def chosen_pairs(routing_map: Tensor, count: int) -> tuple[Tensor, Tensor]:
-    """The token and the expert of each True in [tokens, experts], ordered by expert and then token.
-
-    Unlike `nonzero`, this does not wait for the device, as the caller knows the `count`.
-    """
-    seen = routing_map.t().reshape(-1).cumsum(0)
-    places = torch.searchsorted(seen, torch.arange(1, count + 1, device=seen.device))
-    tokens = max(len(routing_map), 1)
-    return places % tokens, places // tokens
-
-
-def most_copies(routing_map: Tensor) -> Tensor:
-    """The most experts that one token has, as a tensor [1] for the caller to read with its counts."""
-    return F.pad(routing_map.sum(1), (0, 1)).amax(0, keepdim=True)
+from megatron_npu.core.ops.numerics import constant, sorting_order
 
 
 @dataclasses.dataclass(frozen=True)
-class Permutation:
-    token_of_row: Tensor
-    rows_by_token: Tensor
-    first_of_token: Tensor  # into rows_by_token
-    npu_places: Tensor | None = None  # set if Ascend's kernels are to move the rows
+class Routing:
+    """Where each token goes. An empty slot has the number of experts as its expert, and a weight of 0."""
+
+    experts: Tensor  # [tokens, slots]
+    weights: Tensor  # [tokens, slots]
+    counts: Tensor  # [experts]: the slots that name each
+    has_empty_slots: bool = False
+    capacity: int | None = None  # no expert has more slots
+    is_padded: bool = False  # rows of zeros fill each expert up to the capacity
 
     @classmethod
-    def build(
-        cls, token_of_row: Tensor, routing_map: Tensor, *, npu_kernel: bool = False, most_copies: int | None = None
-    ) -> "Permutation":
-        """Ascend's kernels need `most_copies`: a bound on the rows of one token, read with the caller's counts."""
-        copies, tokens = routing_map.sum(1), len(routing_map)
-        # An NPU sorts integers on its slow scalar cores. fp32 holds these exactly.
-        keys = token_of_row.float() if npu.on_npu(token_of_row) and tokens <= 2**24 else token_of_row
-        rows_by_token = keys.argsort(stable=True)
-        places = ascend.places(rows_by_token, tokens, most_copies) if npu_kernel else None
-        return cls(token_of_row, rows_by_token, copies.cumsum(0) - copies, places)
+    def from_dense(cls, probs: Tensor, routing_map: Tensor) -> "Routing":
+        """From Megatron's two of [tokens, experts]: each token gets a slot for every expert."""
+        routing_map, count = routing_map.bool(), routing_map.shape[1]
+        experts = torch.where(routing_map, torch.arange(count, dtype=torch.int32, device=probs.device), count)
+        return cls(experts, probs, routing_map.sum(0, dtype=torch.int32), has_empty_slots=True)
 
-    def spread(self, tokens: Tensor, rows: slice = slice(None)) -> Tensor:
-        if self.npu_places is not None and ascend.takes(tokens):
-            every_row = ascend.spread(tokens, self.npu_places)
-            return every_row if rows == slice(None) else every_row[rows]
-        return tokens.index_select(0, self.token_of_row[rows])
+    def dense(self) -> tuple[Tensor, Tensor]:
+        """Megatron's `probs` and `routing_map`. There an expert's padding is the earliest of the other tokens."""
+        index, count = self.experts.long(), len(self.counts)
+        blank = self.weights.new_zeros(len(index), count + self.has_empty_slots)
+        probs = blank.scatter(1, index, self.weights)[:, :count]
+        routing_map = torch.zeros_like(blank, dtype=torch.bool).scatter_(1, index, True)[:, :count]
+        if self.is_padded:
+            free = (self.capacity or 0) - self.counts
+            routing_map = routing_map | ((~routing_map).cumsum(0, dtype=torch.int32) <= free)
+        return probs.contiguous(), routing_map.contiguous()
 
-    def spread_in_parts(self, tokens: Tensor, parts: Sequence[slice]) -> Iterator[Tensor]:
-        """Each part is copied when it is asked for, except that Ascend's kernel makes all in one call."""
-        if self.npu_places is None:
-            return (self.spread(tokens, part) for part in parts)
-        every_row = self.spread(tokens)
-        return (every_row[part] for part in parts)
+    @property
+    def most_rows(self) -> int:
+        """The rows that it needs at most. Without empty slots, or with padding, it has just that many."""
+        room = self.experts.numel() if self.capacity is None else self.capacity * len(self.counts)
+        return room if self.is_padded else min(room, self.experts.numel())
 
-    def collect(self, rows: Tensor) -> Tensor:
+
+@dataclasses.dataclass
+class Permutation:
+    places: Tensor  # [tokens, slots]: the row of each slot, or -1 for an empty one
+    rows: int
+    has_empty_slots: bool = False
+    has_padding: bool = False  # rows that belong to no slot
+
+    @functools.cached_property
+    def _places_or_end(self) -> Tensor:
+        """Flat, with one row past the last for the empty slots."""
+        return self.places.view(-1) % (self.rows + 1) if self.has_empty_slots else self.places.view(-1)
+
+    def rows_of(self, per_slot: Tensor, padding: float) -> Tensor:
+        """One number for each slot, as one for each row."""
+        per_row = per_slot.new_full((self.rows + 1,), padding)
+        return per_row.scatter_(0, self._places_or_end.long(), per_slot.reshape(-1))[:-1]
+
+    def slots_of(self, per_row: Tensor) -> Tensor:
+        """The reverse, with 0 for an empty slot."""
+        per_row = F.pad(per_row, (0, 1)) if self.has_empty_slots else per_row
+        return per_row.index_select(0, self._places_or_end).view(self.places.shape)
+
+    @functools.cached_property
+    def token_of_row(self) -> Tensor:
+        """Padding has the number of tokens."""
+        tokens = torch.arange(len(self.places), dtype=torch.int32, device=self.places.device)
+        return self.rows_of(tokens[:, None].expand_as(self.places), len(tokens))
+
+    @functools.cached_property
+    def bags(self) -> tuple[Tensor, Tensor]:
+        """The rows in the order of their tokens, and where each token's begin. The last entry is for the padding."""
+        starts = F.pad((self.places >= 0).sum(1, dtype=torch.int32).cumsum(0, dtype=torch.int32), (1, 0))
+        return sorting_order(self.token_of_row, len(self.places)).int(), starts
+
+    def cut_to(self, rows: int) -> "Permutation":
+        """Once the host knows how many rows the slots fill, the padding after them can go."""
+        return self if rows == self.rows else dataclasses.replace(self, rows=rows, has_padding=False)
+
+    def with_rows_moved(self, new_row: Tensor) -> "Permutation":
+        """Row r becomes row `new_row[r]`."""
+        places = self.slots_of(new_row + 1) - 1 if self.has_empty_slots else self.slots_of(new_row)
+        return dataclasses.replace(self, places=places)
+
+
+class Permuter:
+    """None of these has autograd; `permute`, `unpermute` and `with_gradient_to` add it."""
+
+    name = "torch"
+
+    def count(self, experts: Tensor, num_experts: int, sequences: int = 1) -> Tensor:
+        """The slots that name each expert, [sequences, experts]. Token t lies in sequence t % sequences."""
+        marks = experts.new_zeros(len(experts), num_experts, dtype=torch.int32)
+        marks.scatter_add_(1, experts.long(), constant(experts.shape, 1, torch.int32, experts.device))
+        return marks.view(len(marks) // max(sequences, 1), sequences, num_experts).sum(0, dtype=torch.int32)
+
+    def sort(self, routing: Routing) -> tuple[Permutation, Tensor]:
+        """Rows in the order of expert and then token, `routing.most_rows` of them, and the weight of each."""
+        experts, count = routing.experts.reshape(-1), len(routing.counts)
+        order = sorting_order(experts, count)
+        places = torch.arange(len(order), dtype=torch.int32, device=order.device)
+        if routing.has_empty_slots:
+            own = experts.index_select(0, order)
+            if routing.is_padded:
+                gaps = ((routing.capacity or 0) - routing.counts).cumsum(0, dtype=torch.int32)
+                places += F.pad(gaps, (1, 0)).index_select(0, own)
+            places.masked_fill_(own == count, -1)
+        places = torch.empty_like(places).scatter_(0, order, places).view(routing.experts.shape)
+        permutation = Permutation(places, routing.most_rows, routing.has_empty_slots, routing.has_empty_slots)
+        return permutation, permutation.rows_of(routing.weights.detach(), 0)
+
+    def spread(self, tokens: Tensor, permutation: Permutation) -> Tensor:
+        return next(Permuter.spread_in_parts(self, tokens, permutation, [slice(None)]))
+
+    def spread_in_parts(self, tokens: Tensor, permutation: Permutation, parts: Sequence[slice]) -> Iterator[Tensor]:
+        """Each part is copied when it is asked for."""
+        tokens = F.pad(tokens, (0, 0, 0, 1)) if permutation.has_padding else tokens
+        return (tokens.index_select(0, permutation.token_of_row[part]) for part in parts)
+
+    def collect(self, rows: Tensor, permutation: Permutation) -> Tensor:
         """A gather and a sum in one pass. It is deterministic, which `index_add_` on an accelerator is not."""
-        if self.npu_places is not None and ascend.takes(rows):
-            return ascend.collect(rows, self.npu_places)
         if len(rows) == 0:
-            return rows.new_zeros(len(self.first_of_token), rows.shape[1])
-        return F.embedding_bag(self.rows_by_token, rows.detach(), self.first_of_token, mode="sum")
+            return rows.new_zeros(len(permutation.places), rows.shape[1])
+        if not permutation.has_empty_slots:
+            return F.embedding_bag(permutation.places, rows.detach(), mode="sum")
+        order, starts = permutation.bags
+        return F.embedding_bag(order, rows.detach(), starts, mode="sum")[:-1]
+
+
+class FusedPermuter(Permuter):
+    """For kernels that make all rows in one call."""
+
+    def spread_in_parts(self, tokens: Tensor, permutation: Permutation, parts: Sequence[slice]) -> Iterator[Tensor]:
+        rows = self.spread(tokens, permutation)
+        return (rows[part] for part in parts)
 
 
 class _Move(torch.autograd.Function):
     """Spreading and collecting are each other's gradient."""
 
     @staticmethod
-    def forward(ctx: Any, x: Tensor, permutation: Permutation, spreading: bool) -> Tensor:
-        ctx.permutation, ctx.spreading = permutation, spreading
-        return permutation.spread(x) if spreading else permutation.collect(x)
+    def forward(ctx: Any, x: Tensor, permuter: Permuter, permutation: Permutation, spreading: bool) -> Tensor:
+        ctx.reverse = permuter, permutation, not spreading
+        return (permuter.spread if spreading else permuter.collect)(x, permutation).detach()
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        return _Move.apply(grad, *ctx.reverse), None, None, None
+
+
+class _SortedWeights(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, weights: Tensor, row_weights: Tensor, permutation: Permutation) -> Tensor:
+        ctx.permutation = permutation
+        return row_weights.detach()
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
-        return _Move.apply(grad, ctx.permutation, not ctx.spreading), None, None
+        return ctx.permutation.slots_of(grad), None, None
 
 
-def permute(tokens: Tensor, permutation: Permutation) -> Tensor:
-    return _Move.apply(tokens, permutation, True)
+def permute(tokens: Tensor, permuter: Permuter, permutation: Permutation) -> Tensor:
+    return _Move.apply(tokens, permuter, permutation, True)
 
 
-def unpermute(rows: Tensor, permutation: Permutation) -> Tensor:
-    return _Move.apply(rows, permutation, False)
+def unpermute(rows: Tensor, permuter: Permuter, permutation: Permutation) -> Tensor:
+    return _Move.apply(rows, permuter, permutation, False)
+
+
+def with_gradient_to(weights: Tensor, row_weights: Tensor, permutation: Permutation) -> Tensor:
+    """The rows' weights that `sort` gave, as a function of the slots' `weights`."""
+    return _SortedWeights.apply(weights, row_weights, permutation)

@@ -1,14 +1,32 @@
 """Rotary position embedding: channel i turns with channel i + r/2, among the first r."""
 
+import dataclasses
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from megatron_npu.core.ops.npu import rotary as ascend
+from megatron_npu.core.ops.norm import RMSNorm
 
 
-def _rotate(x: Tensor, cos: Tensor, sin: Tensor, direction: int) -> Tensor:
+@dataclasses.dataclass(frozen=True)
+class HeadNorms:
+    """An RMSNorm of each query head, and one of each key head."""
+
+    kernel: RMSNorm
+    query_weight: Tensor
+    key_weight: Tensor
+    eps: float
+
+
+def split_heads(mixed: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """[s, b, groups, a group's queries then its key then its value, d] as three of [s, b, heads, d]."""
+    query, key, value = mixed.split([mixed.shape[3] - 2, 1, 1], dim=3)
+    return query.flatten(2, 3), key.squeeze(3), value.squeeze(3)
+
+
+def _turn(x: Tensor, cos: Tensor, sin: Tensor, direction: int) -> Tensor:
     width = cos.shape[-1]
     low, high = slice(0, width // 2), slice(width // 2, width)
     turned = x.new_empty(x.shape)
@@ -19,29 +37,45 @@ def _rotate(x: Tensor, cos: Tensor, sin: Tensor, direction: int) -> Tensor:
     return turned
 
 
-class _Rotary(torch.autograd.Function):
+class Rotation(torch.autograd.Function):
+    """The gradient turns the other way, so only the tables are kept. `turn` takes a direction of 1 or -1."""
+
     @staticmethod
-    def forward(ctx: Any, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    def forward(ctx: Any, turn: Callable[..., Tensor], x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+        ctx.turn = turn
         ctx.save_for_backward(cos, sin)
-        return _rotate(x, cos, sin, 1)
+        return turn(x, cos, sin, 1)
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
-        cos, sin = ctx.saved_tensors
-        return _rotate(grad, cos, sin, -1), None, None
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        return None, ctx.turn(grad, *ctx.saved_tensors, -1), None, None
 
 
-def rotary(x: Tensor, cos: Tensor, sin: Tensor, scale: float = 1.0, *, npu_kernel: bool = False) -> Tensor:
-    """Turn x [s, b, heads, d] by tables [s, 1 or b, 1, r] whose two halves are equal, and scale what is turned."""
-    if npu_kernel and ascend.takes(x, cos):
-        return ascend.Rotary.apply(x, cos.to(x.dtype), sin.to(x.dtype), scale)
-    if scale != 1:
-        cos, sin = cos * scale, sin * scale
-    return _Rotary.apply(x, cos.to(x.dtype), sin.to(x.dtype))
+class Rotary:
+    name = "torch"
+
+    def __call__(self, x: Tensor, cos: Tensor, sin: Tensor, scale: float = 1.0) -> Tensor:
+        """Turn x [s, b, heads, d] by tables [s, 1 or b, 1, r] whose two halves are equal, and scale what is turned."""
+        if scale != 1:
+            cos, sin = cos * scale, sin * scale
+        return Rotation.apply(_turn, x, cos.to(x.dtype), sin.to(x.dtype))
+
+    def split_norm_turn(
+        self, mixed: Tensor, norms: HeadNorms | None, cos: Tensor, sin: Tensor, scale: float = 1.0
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        """All between the QKV projection and attention, from `mixed` as `split_heads` takes it."""
+        query, key, value = split_heads(mixed)
+        if norms is not None:
+            query = norms.kernel(query, norms.query_weight, norms.eps)
+            key = norms.kernel(key, norms.key_weight, norms.eps)
+        return self(query, cos, sin, scale), self(key, cos, sin, scale), value
 
 
-def plain_rotary(x: Tensor, cos: Tensor, sin: Tensor, scale: float = 1.0) -> Tensor:
-    cos, sin = (cos * scale).to(x.dtype), (sin * scale).to(x.dtype)
-    turned, rest = x.tensor_split([cos.shape[-1]], -1)
-    low, high = turned.tensor_split(2, -1)
-    return torch.cat([turned * cos + torch.cat([-high, low], -1) * sin, rest], -1)
+class PlainRotary(Rotary):
+    name = "plain"
+
+    def __call__(self, x: Tensor, cos: Tensor, sin: Tensor, scale: float = 1.0) -> Tensor:
+        cos, sin = (cos * scale).to(x.dtype), (sin * scale).to(x.dtype)
+        turned, rest = x.tensor_split([cos.shape[-1]], -1)
+        low, high = turned.tensor_split(2, -1)
+        return torch.cat([turned * cos + torch.cat([-high, low], -1) * sin, rest], -1)

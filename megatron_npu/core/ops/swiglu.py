@@ -1,5 +1,6 @@
-"""silu(gate) * up on [..., gate | up], with an optional weight per row."""
+"""silu(gate) * up on [..., gate | up], with an optional weight per row, [..., 1]."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -7,52 +8,74 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from megatron_npu.core.ops.npu import swiglu as ascend
+Gradients = tuple[Tensor, Tensor | None, Tensor | None]
 
 
-def swiglu_backward(
-    grad: Tensor, hidden: Tensor, weights: Tensor | None, *, npu_kernel: bool = False
-) -> tuple[Tensor, Tensor | None, Tensor]:
-    """The gradients of `hidden` and `weights`, and the forward result, which comes almost for free."""
-    if npu_kernel and ascend.takes(hidden):
-        return ascend.swiglu_backward(grad, hidden, weights)
-    gate, up = hidden.chunk(2, dim=-1)
-    grad_hidden = hidden.new_empty(hidden.shape)
-    grad_gate, grad_up = grad_hidden.chunk(2, dim=-1)
-    activated = F.silu(gate)
-    torch.mul(grad, activated, out=grad_up)
-    grad_weights = None
-    if weights is not None:
-        grad_weights = torch.mul(grad_up, up, out=grad_gate).sum(-1, keepdim=True, dtype=weights.dtype)
-        grad_up.mul_(weights)
-        activated.mul_(weights)
-        torch.mul(grad, weights, out=grad_gate).mul_(up)
-    else:
-        torch.mul(grad, up, out=grad_gate)
-    torch.ops.aten.silu_backward.grad_input(grad_gate, gate, grad_input=grad_gate)
-    return grad_hidden, grad_weights, activated.mul_(up)
-
-
-class _SwiGLU(torch.autograd.Function):
+class _KeepingInputs(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, hidden: Tensor, weights: Tensor | None, stored_dtype: torch.dtype) -> Tensor:
-        ctx.save_for_backward(hidden.to(stored_dtype), weights)
-        gate, up = hidden.chunk(2, dim=-1)
-        result = F.silu(gate).mul_(up)
-        return result if weights is None else result.mul_(weights)
+    def forward(ctx: Any, kernel: "SwiGLU", hidden: Tensor, weights: Tensor | None, stored: torch.dtype) -> Tensor:
+        ctx.kernel = kernel
+        ctx.save_for_backward(hidden.to(stored), weights)
+        return kernel.forward(hidden, weights)
 
     @staticmethod
     @once_differentiable
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor | None, None]:
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         hidden, weights = ctx.saved_tensors
-        grad_hidden, grad_weights, _ = swiglu_backward(grad, hidden.to(grad.dtype), weights)
-        return grad_hidden, grad_weights, None
+        grad_hidden, grad_weights, _ = ctx.kernel.backward(grad, hidden.to(grad.dtype), weights, with_result=False)
+        return None, grad_hidden, grad_weights, None
 
 
-def swiglu(
-    hidden: Tensor, weights: Tensor | None = None, stored_dtype: torch.dtype | None = None, *, npu_kernel: bool = False
-) -> Tensor:
-    """Keeps only its inputs for backward, `hidden` as `stored_dtype`. `weights` is [..., 1]."""
-    if npu_kernel and ascend.takes(hidden):
-        return ascend.SwiGLU.apply(hidden, weights, stored_dtype or hidden.dtype)
-    return _SwiGLU.apply(hidden, weights, stored_dtype or hidden.dtype)
+class SwiGLU:
+    name = "torch"
+
+    def __call__(self, hidden: Tensor, weights: Tensor | None = None, stored: torch.dtype | None = None) -> Tensor:
+        """With autograd. Keeps only its inputs for backward, `hidden` in the dtype `stored`."""
+        return _KeepingInputs.apply(self, hidden, weights, stored or hidden.dtype)
+
+    def forward(self, hidden: Tensor, weights: Tensor | None) -> Tensor:
+        gate, up = hidden.chunk(2, dim=-1)
+        result = F.silu(gate).mul_(up)
+        return result if weights is None else result.mul_(weights.to(hidden.dtype))
+
+    def backward(self, grad: Tensor, hidden: Tensor, weights: Tensor | None, with_result: bool = True) -> Gradients:
+        """The gradients of `hidden` and `weights`, and the forward result, which comes almost for free."""
+        gate, up = hidden.chunk(2, dim=-1)
+        grad_hidden = hidden.new_empty(hidden.shape)
+        grad_gate, grad_up = grad_hidden.chunk(2, dim=-1)
+        activated = F.silu(gate)
+        torch.mul(grad, activated, out=grad_up)
+        grad_weights = None
+        if weights is not None:
+            grad_weights = torch.mul(grad_up, up, out=grad_gate).sum(-1, keepdim=True, dtype=weights.dtype)
+            weights = weights.to(hidden.dtype)
+            grad_up.mul_(weights)
+            activated.mul_(weights)
+            torch.mul(grad, weights, out=grad_gate).mul_(up)
+        else:
+            torch.mul(grad, up, out=grad_gate)
+        torch.ops.aten.silu_backward.grad_input(grad_gate, gate, grad_input=grad_gate)
+        return grad_hidden, grad_weights, activated.mul_(up) if with_result else None
+
+
+def by_autograd(activate: Callable[..., Tensor], grad: Tensor, hidden: Tensor, weights: Tensor | None) -> Gradients:
+    """What `SwiGLU.backward` gives, for any activation."""
+    inputs = [tensor.detach().requires_grad_() for tensor in (hidden, weights) if tensor is not None]
+    with torch.enable_grad():
+        result = activate(*inputs)
+    grads = torch.autograd.grad(result, inputs, grad)
+    return grads[0], None if weights is None else grads[1], result.detach()
+
+
+class PlainSwiGLU(SwiGLU):
+    name = "plain"
+
+    def __call__(self, hidden: Tensor, weights: Tensor | None = None, stored: torch.dtype | None = None) -> Tensor:
+        return self.forward(hidden, weights)
+
+    def forward(self, hidden: Tensor, weights: Tensor | None) -> Tensor:
+        gate, up = hidden.chunk(2, dim=-1)
+        return F.silu(gate) * up if weights is None else (F.silu(gate) * up * weights).to(hidden.dtype)
+
+    def backward(self, grad: Tensor, hidden: Tensor, weights: Tensor | None, with_result: bool = True) -> Gradients:
+        return by_autograd(self, grad, hidden, weights)

@@ -8,8 +8,9 @@ import torch
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
-from megatron_npu.core.ops.adamw import adamw_step_
+from megatron_npu.core.ops.adamw import AdamWState, AdamWStep
 from megatron_npu.core.ops.ema import ema_step_
+from megatron_npu.core.ops.kernels import choose_kernels
 from megatron_npu.errors import ConfigError
 
 ParamGroup = dict[str, Any]
@@ -82,16 +83,12 @@ class AdamW(torch.optim.Optimizer):
         return {name: state[name] for name in names}
 
     def _update(self, lists: dict[str, list[Tensor]], group: ParamGroup, step: int) -> None:
-        adamw_step_(
-            lists["param"],
-            lists["grad"],
-            lists["exp_avg"],
-            lists["exp_avg_sq"],
-            step=step,
-            lr=float(group["lr"]),
-            max_exp_avg_sqs=lists.get("max_exp_avg_sq"),
-            **{name: group[name] for name in ("betas", "eps", "weight_decay", "maximize")},
+        state = AdamWState(
+            *(lists.get(name, []) for name in ("param", "grad", "exp_avg", "exp_avg_sq", "max_exp_avg_sq"))
         )
+        settings = {name: group[name] for name in ("betas", "eps", "weight_decay", "maximize")}
+        # Level 0 has torch's kernel, which takes many small tensors in one launch.
+        choose_kernels(level=0).adamw.step_(state, AdamWStep(step, float(group["lr"]), **settings))
 
 
 class FusedTorchAdamW(AdamW):

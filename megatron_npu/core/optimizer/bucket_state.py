@@ -41,18 +41,17 @@ class BucketState:
                 yield value, slice(spans[0].start, spans[-1].stop)
 
     def fetch(self, span: slice) -> dict[str, Tensor]:
-        """The tensors for an update to change in place; `store` then takes them back, and writes the weights."""
+        """The tensors for an update to change in place; `store` then takes them back."""
         return {name: flat[span].float() for name, flat in self.flats.items()}
 
     def store(self, span: slice, tensors: dict[str, Tensor]) -> None:
-        self._store_weights(span, tensors[MASTER])
         for name, flat in self.flats.items():
             if flat.dtype != torch.float32:
                 flat[span].copy_(tensors[name])
 
-    def _store_weights(self, span: slice, master: Tensor) -> None:
-        if self.flats[MASTER] is not self.weights:
-            self.weights[span].copy_(master)
+    def narrow_weights(self, span: slice) -> Tensor | None:
+        """Where the update must also write the new master weights, if anywhere."""
+        return None if self.flats[MASTER] is self.weights else self.weights[span]
 
     def tensors(self, span: slice) -> dict[str, Tensor]:
         """For a checkpoint: on any device, and not always views."""
@@ -85,7 +84,6 @@ class SwappedState(BucketState):
         }
 
     def store(self, span: slice, tensors: dict[str, Tensor]) -> None:
-        self._store_weights(span, tensors[MASTER])
         for name, flat in self.flats.items():
             if flat is not self.weights:
                 flat[span].copy_(tensors[name].to(flat.dtype), non_blocking=True)
@@ -120,6 +118,13 @@ class ResidualState(BucketState):
 
     def fetch(self, span: slice) -> dict[str, Tensor]:
         return {**super().fetch(span), MASTER: self._join(span)}
+
+    def store(self, span: slice, tensors: dict[str, Tensor]) -> None:
+        self._store_weights(span, tensors[MASTER])
+        super().store(span, tensors)
+
+    def narrow_weights(self, span: slice) -> None:
+        return None
 
     def tensors(self, span: slice) -> dict[str, Tensor]:
         master = torch.cat([_on_host(self._join(piece)) for piece in _aligned_pieces(span)])

@@ -17,14 +17,16 @@ from megatron_npu.core.dist_checkpointing.nesting import leaves
 from megatron_npu.core.distributed import DistributedDataParallel
 from megatron_npu.core.distributed.flat_buffer import Bucket, round_up
 from megatron_npu.core.features import FeatureConfig
-from megatron_npu.core.ops.adamw import adamw_step_
+from megatron_npu.core.ops.adamw import AdamWState, AdamWStep, write_copies_
 from megatron_npu.core.ops.ema import ema_step_
+from megatron_npu.core.ops.kernels import choose_kernels
 from megatron_npu.core.ops.sgd import sgd_step_
 from megatron_npu.core.optimizer.bucket_state import MASTER, BucketState, ResidualState, SwappedState, cut
 from megatron_npu.core.optimizer.clip_grads import clip_factor, global_norm
 from megatron_npu.core.optimizer.grad_scaler import GradScaler
 from megatron_npu.core.optimizer.optimizer_config import OptimizerConfig
 from megatron_npu.core.sharding import sharding_of
+from megatron_npu.core.tensor_parallel.vocabulary import finish_checks
 from megatron_npu.errors import CheckpointError, ConfigError
 
 Entry = ShardedTensor | ShardedTensorFactory
@@ -50,7 +52,7 @@ class MegatronOptimizer:
         self.config, self.chunks, self.param_groups, self.features = config, list(chunks), param_groups, features
         self.steps, self.ema_updates, self._is_showing_ema = 0, 0, False
         self.has_ema = features.optimizer_selection == "fused_ema_adamw"
-        self.grad_scaler = GradScaler(config)
+        self.grad_scaler, self.adamw = GradScaler(config), choose_kernels(level=features.optimization_level).adamw
         self._states = [self._new_state(bucket) for chunk in chunks for bucket in chunk.buckets]
         self._device = self._states[0].weights.device if self._states else device.current_device()
         self._batches = self._plan_batches()
@@ -128,23 +130,17 @@ class MegatronOptimizer:
     def _update_batch(self, batch: list[Piece], group: dict[str, Any], grad_factor: float) -> None:
         fetched = [state.fetch(span) for state, span in batch]
         lists = {name: [tensors[name] for tensors in fetched] for name in fetched[0]}
-        params, grads = lists[MASTER], [state.grads[span].float() for state, span in batch]
+        params, grads = lists[MASTER], [state.grads[span] for state, span in batch]
+        copies = [state.narrow_weights(span) for state, span in batch]
         config, rates = self.config, {"lr": group["lr"], "weight_decay": group["weight_decay"]}
         if config.optimizer == "sgd":
-            velocities = lists["momentum_buffer"]
+            grads, velocities = [grad.float() for grad in grads], lists["momentum_buffer"]
             sgd_step_(params, grads, velocities, momentum=config.sgd_momentum, grad_factor=grad_factor, **rates)
+            write_copies_(copies, params)
         else:
-            adamw_step_(
-                params,
-                grads,
-                lists["exp_avg"],
-                lists["exp_avg_sq"],
-                step=self.steps,
-                betas=(config.adam_beta1, config.adam_beta2),
-                eps=config.adam_eps,
-                grad_factor=grad_factor,
-                **rates,
-            )
+            betas = config.adam_beta1, config.adam_beta2
+            step = AdamWStep(self.steps, betas=betas, eps=config.adam_eps, grad_factor=grad_factor, **rates)
+            self.adamw.step_(AdamWState(params, grads, lists["exp_avg"], lists["exp_avg_sq"], copies=copies), step)
         if self.has_ema:
             ema_step_(lists[EMA], params, self.features.ema_decay, self.ema_updates)
         for (state, span), tensors in zip(batch, fetched, strict=True):
@@ -302,6 +298,7 @@ def _step_together(optimizers: Sequence[MegatronOptimizer]) -> StepOutcome:
     first = optimizers[0]
     scale = first.grad_scaler.scale
     norm = global_norm((grads for each in optimizers for grads in each._counted_grads), first._device) / scale
+    finish_checks()
     for optimizer in optimizers:
         if math.isfinite(norm):
             optimizer._update(clip_factor(norm, optimizer.config.clip_grad) / scale)

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from megatron_npu.core import collectives, device, parallel_state
+from megatron_npu.core.ops.kernels import choose_kernels
 from megatron_npu.core.tensor_parallel.linear import linear
 from megatron_npu.core.utils import divide
 from megatron_npu.errors import ConfigError
@@ -30,7 +31,8 @@ def linear_with_grad_accumulation_and_async_allreduce(
     if grad_output_buffer is not None:
         raise ConfigError("deferred weight gradients are not supported; pass no grad_output_buffer")
     group = parallel_state.get_group("tp") if allreduce_dgrad or sequence_parallel else collectives.ALONE
-    output = linear(input, weight, fused=gradient_accumulation_fusion, group=group, sequence_parallel=sequence_parallel)
+    products, fused = choose_kernels(level=0).dense, gradient_accumulation_fusion
+    output = linear(input, weight, products, fused=fused, group=group, sequence_parallel=sequence_parallel)
     return output if bias is None else output + bias
 
 

@@ -9,7 +9,6 @@ from torch.nn import Parameter
 from megatron_npu.core.collectives import ALONE, Group
 from megatron_npu.core.initialization import new_parameter
 from megatron_npu.core.model_parallel_config import ModelParallelConfig
-from megatron_npu.core.ops.embedding import embedding
 from megatron_npu.core.sharded_module import ShardedModule
 from megatron_npu.core.sharding import Initializer, describe
 from megatron_npu.core.tensor_parallel import mappings
@@ -24,6 +23,7 @@ from megatron_npu.core.tensor_parallel.functional import (
     param_is_not_tensor_parallel_duplicate as param_is_not_tensor_parallel_duplicate,
 )
 from megatron_npu.core.tensor_parallel.linear import linear, scattered_linear
+from megatron_npu.core.tensor_parallel.vocabulary import require_within_vocabulary
 from megatron_npu.core.topology import divisibility_problems
 from megatron_npu.errors import ConfigError, raise_config_problems
 
@@ -84,7 +84,7 @@ class VocabParallelEmbedding(ShardedModule):
         config: ModelParallelConfig,
     ) -> None:
         super().__init__()
-        self.config, self.group = config, config.group("tp")
+        self.config, self.group, self.look_up = config, config.group("tp"), config.kernels().embedding
         self.num_embeddings, self.embedding_dim = num_embeddings, embedding_dim
         self.reduce_scatter_embeddings = reduce_scatter_embeddings
         self.weight = _vocabulary_parameter(config, num_embeddings, embedding_dim, init_method)
@@ -94,15 +94,10 @@ class VocabParallelEmbedding(ShardedModule):
 
     def forward(self, input_: Tensor) -> Tensor:
         """[b, s] -> [b, s, h], or [s / tp, b, h] with `reduce_scatter_embeddings`."""
-        # Checked on the device, without a wait. Under TP such an id would otherwise embed as zeros.
-        torch._assert_async(
-            ((input_ >= 0) & (input_ < self.num_embeddings)).all(),
-            f"a token id is outside the vocabulary of {self.num_embeddings}; "
-            "use the tokenizer that made the data, or a larger vocab_size",
-        )
+        require_within_vocabulary(input_, self.num_embeddings, "token id")
         ids = (input_.t() if self.reduce_scatter_embeddings else input_) - self.vocab_start_index
         own_ids = ids.clamp(0, len(self.weight) - 1)
-        vectors = embedding(own_ids, self.weight, fused=self.config.gradient_accumulation_fusion)
+        vectors = self.look_up(own_ids, self.weight, fused=self.config.gradient_accumulation_fusion)
         if self.group.size > 1:
             vectors = vectors.masked_fill((ids != own_ids).unsqueeze(-1), 0)
         if self.reduce_scatter_embeddings:
@@ -144,7 +139,7 @@ class ColumnParallelLinear(ShardedModule):
         )
         self.config, self.input_size, self.output_size = config, input_size, output_size
         self.gather_output, self.skip_bias_add = gather_output, skip_bias_add
-        self.group = config.group("etp" if is_expert else "tp")
+        self.group, self.products = config.group("etp" if is_expert else "tp"), config.kernels().dense
         self.communicates = not (is_expert or disable_grad_reduce)
         self.sequence_parallel = config.sequence_parallel and self.communicates
         self.uses_mc2 = self.communicates and _uses_mc2(config, self.group, is_expert)
@@ -168,6 +163,7 @@ class ColumnParallelLinear(ShardedModule):
         output = linear(
             input_,
             weight,
+            self.products,
             fused=self.config.gradient_accumulation_fusion,
             group=self.group if self.communicates else ALONE,
             sequence_parallel=self.sequence_parallel,
@@ -202,7 +198,7 @@ class RowParallelLinear(ShardedModule):
         _refuse_given(keep_master_weight_for_test=keep_master_weight_for_test)
         self.config, self.input_size, self.output_size = config, input_size, output_size
         self.input_is_parallel, self.skip_bias_add, self.is_expert = input_is_parallel, skip_bias_add, is_expert
-        self.group = config.group("etp" if is_expert else "tp")
+        self.group, self.products = config.group("etp" if is_expert else "tp"), config.kernels().dense
         self.sequence_parallel = config.sequence_parallel and self.group.size > 1
         self.uses_mc2 = _uses_mc2(config, self.group, is_expert)
         if self.sequence_parallel and not input_is_parallel:
@@ -216,8 +212,8 @@ class RowParallelLinear(ShardedModule):
     def _summed_product(self, x: Tensor) -> Tensor:
         fused = self.config.gradient_accumulation_fusion
         if self.uses_mc2:
-            return scattered_linear(x, self.weight, self.group, fused=fused)
-        partial = linear(x, self.weight, fused=fused)
+            return scattered_linear(x, self.weight, self.products, self.group, fused=fused)
+        partial = linear(x, self.weight, self.products, fused=fused)
         if self.is_expert:
             return partial
         if self.sequence_parallel:

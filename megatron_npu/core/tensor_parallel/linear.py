@@ -9,7 +9,7 @@ from torch.autograd.function import once_differentiable
 from megatron_npu.core import collectives
 from megatron_npu.core.collectives import ALONE, Group
 from megatron_npu.core.ops.main_grad import grad_after_fusion, main_grad_of
-from megatron_npu.core.ops.matmul import add_matmul_, matmul
+from megatron_npu.core.ops.matmul import DenseProducts
 from megatron_npu.core.tensor_parallel.mappings import check_divides
 from megatron_npu.core.tensor_parallel.mc2 import all_gather_matmul, matmul_reduce_scatter
 
@@ -23,28 +23,35 @@ def _shaped(rows: Tensor, length: int, like: Tensor) -> Tensor:
     return rows.view(length, *like.shape[1:-1], rows.shape[1]).detach()
 
 
-def _weight_grad(parameter: Tensor | None, grad_rows: Tensor, input_rows: Tensor) -> Tensor | None:
-    """Given the `parameter`, it goes into that one's `main_grad`."""
-    if parameter is None:
-        return matmul(grad_rows.t(), input_rows)
-    add_matmul_(main_grad_of(parameter), grad_rows.t(), input_rows)
-    return grad_after_fusion(parameter)
+def _weight_grad(ctx: Any, rows: Tensor, grad_rows: Tensor) -> Tensor | None:
+    """If the pass has kept the parameter, it goes into that one's `main_grad`."""
+    if ctx.parameter is None:
+        return ctx.products.weight_grad(rows, grad_rows)
+    ctx.products.add_weight_grad_(main_grad_of(ctx.parameter), rows, grad_rows)
+    return grad_after_fusion(ctx.parameter)
 
 
 class _Linear(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, x: Tensor, weight: Tensor, fused: bool, group: Group, sequence_parallel: bool, mc2: bool
+        ctx: Any,
+        x: Tensor,
+        weight: Tensor,
+        products: DenseProducts,
+        fused: bool,
+        group: Group,
+        sequence_parallel: bool,
+        mc2: bool,
     ) -> Tensor:
         # Only this rank's share of the sequence is kept; backward gathers it again.
         ctx.save_for_backward(x if ctx.needs_input_grad[1] else None, weight)
         ctx.parameter, ctx.group, ctx.sequence_parallel = weight if fused else None, group, sequence_parallel
-        ctx.mc2 = mc2
+        ctx.products, ctx.mc2 = products, mc2
         if mc2:
             return _shaped(all_gather_matmul(_rows(x), weight.t(), group)[0], group.size * len(x), x)
         whole = collectives.all_gather(x, group).wait() if sequence_parallel else x
         output = whole.new_empty(*whole.shape[:-1], len(weight))
-        matmul(_rows(whole), weight.t(), out=output.view(-1, len(weight)))
+        products.forward(_rows(whole), weight, out=output.view(-1, len(weight)))
         return output
 
     @staticmethod
@@ -55,23 +62,24 @@ class _Linear(torch.autograd.Function):
         rows, group = _rows(grad), ctx.group
         if ctx.mc2 and x is None:  # a frozen weight leaves no second matmul to hide behind
             grad_x = _shaped(matmul_reduce_scatter(rows, weight, group), len(grad) // group.size, grad)
-            return grad_x, None, None, None, None, None
+            return grad_x, *[None] * 6
         gathering = reducing = grad_weight = None
         if x is not None:
             gathering = collectives.all_gather(x, group if ctx.sequence_parallel else ALONE)
         if ctx.needs_input_grad[0]:
             reduce = collectives.reduce_scatter if ctx.sequence_parallel else collectives.all_reduce
-            reducing = reduce(matmul(rows, weight).view(*grad.shape[:-1], weight.shape[1]), group, any_dtype=True)
+            grad_x = ctx.products.input_grad(rows, weight).view(*grad.shape[:-1], weight.shape[1])
+            reducing = reduce(grad_x, group, any_dtype=True)
         if gathering is not None:
-            grad_weight = _weight_grad(ctx.parameter, rows, _rows(gathering.wait()))
-        return None if reducing is None else reducing.wait(), grad_weight, None, None, None, None
+            grad_weight = _weight_grad(ctx, _rows(gathering.wait()), rows)
+        return None if reducing is None else reducing.wait(), grad_weight, *[None] * 5
 
 
 class _ScatteredLinear(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Tensor, fused: bool, group: Group) -> Tensor:
+    def forward(ctx: Any, x: Tensor, weight: Tensor, products: DenseProducts, fused: bool, group: Group) -> Tensor:
         ctx.save_for_backward(x if ctx.needs_input_grad[1] else None, weight)
-        ctx.parameter, ctx.group = weight if fused else None, group
+        ctx.parameter, ctx.products, ctx.group = weight if fused else None, products, group
         return _shaped(matmul_reduce_scatter(_rows(x), weight.t(), group), len(x) // group.size, x)
 
     @staticmethod
@@ -84,13 +92,14 @@ class _ScatteredLinear(torch.autograd.Function):
             grad_x = _shaped(product, ctx.group.size * len(grad), grad)
         if x is not None:
             whole = collectives.all_gather(_rows(grad), ctx.group).wait() if whole is None else whole
-            grad_weight = _weight_grad(ctx.parameter, whole, _rows(x))
-        return grad_x, grad_weight, None, None
+            grad_weight = _weight_grad(ctx, _rows(x), whole)
+        return grad_x, grad_weight, None, None, None
 
 
 def linear(
     x: Tensor,
     weight: Tensor,
+    products: DenseProducts,
     *,
     fused: bool = False,
     group: Group = ALONE,
@@ -102,10 +111,12 @@ def linear(
     `fused` adds the weight's gradient straight into its `main_grad`. `mc2` fuses the gather of x with the matmul.
     """
     mc2 = mc2 and sequence_parallel and group.size > 1
-    return _Linear.apply(x, weight, fused and weight.is_leaf, group, sequence_parallel, mc2)
+    return _Linear.apply(x, weight, products, fused and weight.is_leaf, group, sequence_parallel, mc2)
 
 
-def scattered_linear(x: Tensor, weight: Tensor, group: Group, *, fused: bool = False) -> Tensor:
+def scattered_linear(
+    x: Tensor, weight: Tensor, products: DenseProducts, group: Group, *, fused: bool = False
+) -> Tensor:
     """`group` splits the weight's columns; each rank gets its share of the summed sequence. Fused as by MC2."""
     check_divides(x, 0, group)
-    return _ScatteredLinear.apply(x, weight, fused and weight.is_leaf, group)
+    return _ScatteredLinear.apply(x, weight, products, fused and weight.is_leaf, group)

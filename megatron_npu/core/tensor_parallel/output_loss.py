@@ -9,9 +9,13 @@ from torch.autograd.function import once_differentiable
 
 from megatron_npu.core import collectives
 from megatron_npu.core.collectives import Group
+from megatron_npu.core.ops.cross_entropy import VocabularyShare
+from megatron_npu.core.ops.kernels import Kernels
 from megatron_npu.core.ops.main_grad import grad_after_fusion, main_grad_of
-from megatron_npu.core.ops.matmul import add_matmul_, matmul, without_autocast
-from megatron_npu.core.tensor_parallel.cross_entropy import losses_and_gradient_, require_known_labels
+from megatron_npu.core.ops.matmul import without_autocast
+from megatron_npu.core.ops.numerics import scale_
+from megatron_npu.core.tensor_parallel.cross_entropy import vocabulary_share
+from megatron_npu.core.tensor_parallel.vocabulary import require_within_vocabulary
 
 # Each chunk reads and writes the whole gradient of the weight, so smaller ones would wait for memory.
 _KEPT_CHUNK = 4096
@@ -19,8 +23,9 @@ _KEPT_CHUNK = 4096
 
 @dataclasses.dataclass(frozen=True)
 class _Head:
+    kernels: Kernels
     group: Group
-    vocab_size: int
+    share: VocabularyShare
     sequence_parallel: bool
     chunk_size: int
 
@@ -29,10 +34,8 @@ class _Head:
         return whole.reshape(-1, whole.shape[-1]).split(self.chunk_size)
 
     def evaluate(self, chunk: Tensor, weight: Tensor, labels: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """The losses, and their gradient by the logits as a numerator and a divisor per row."""
-        rows = matmul(chunk, weight.t())
-        losses, divisor = losses_and_gradient_(rows, labels, self.group, self.vocab_size)
-        return losses, rows, divisor
+        """The losses, and their gradient by the logits as a divisor per row and a numerator."""
+        return self.kernels.cross_entropy.of_hidden(chunk, weight, labels, self.share, self.kernels.dense)
 
 
 class _OutputLoss(torch.autograd.Function):
@@ -63,15 +66,16 @@ class _OutputLoss(torch.autograd.Function):
         grad_hidden = hidden.new_empty(len(labels), hidden.shape[-1])
         pieces = zip(chunks, labels.split(size), grad.reshape(-1, 1).split(size), grad_hidden.split(size), strict=True)
         for index, (chunk, own_labels, own_grad, grad_chunk) in enumerate(pieces):
-            rows, divisor = kept[2 * index : 2 * index + 2] or head.evaluate(chunk, weight, own_labels)[1:]
+            divisor, rows = kept[2 * index : 2 * index + 2] or head.evaluate(chunk, weight, own_labels)[1:]
             # Scaling the narrow factors spares a pass over the logits, but would leave the range of fp16.
             scale = own_grad / divisor
             if rows.dtype == torch.float16:
-                rows, scale = rows.mul_(scale), torch.ones_like(scale)
+                rows, scale = scale_(rows, scale), torch.ones_like(scale)
+            products, words, scale = head.kernels.dense, slice(rows.shape[1]), scale.to(chunk.dtype)
             if wants_hidden:
-                matmul(rows, weight, out=grad_chunk).mul_(scale)
+                products.input_grad(rows, weight[words], out=grad_chunk).mul_(scale)
             if sink is not None:
-                add_matmul_(sink, rows.t(), (chunk * scale).to(chunk.dtype))
+                products.add_weight_grad_(sink[words], chunk * scale, rows)
             del rows
         grad_weight = None
         if sink is not None:
@@ -87,6 +91,7 @@ def output_loss(
     hidden: Tensor,
     weight: Tensor,
     labels: Tensor,
+    kernels: Kernels,
     *,
     group: Group,
     vocab_size: int,
@@ -100,7 +105,8 @@ def output_loss(
     `recompute_size` none is: the logits are computed again, for that many tokens at a time, at the cost of a fourth
     matmul. `fused` adds the weight's gradient into its `main_grad`.
     """
-    require_known_labels(labels, vocab_size)
-    head = _Head(group, vocab_size, sequence_parallel, recompute_size or _KEPT_CHUNK)
+    require_within_vocabulary(labels, vocab_size, "label", may_be_negative=True)
+    share = vocabulary_share(vocab_size, len(weight), group)
+    head = _Head(kernels, group, share, sequence_parallel, recompute_size or _KEPT_CHUNK)
     keep = not recompute_size and torch.is_grad_enabled() and (hidden.requires_grad or weight.requires_grad)
     return _OutputLoss.apply(hidden, weight, labels, head, fused and weight.is_leaf, keep).masked_fill(labels < 0, 0)

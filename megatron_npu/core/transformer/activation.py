@@ -3,11 +3,10 @@
 import dataclasses
 from collections.abc import Callable
 
-import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from megatron_npu.core.ops.swiglu import swiglu, swiglu_backward
+from megatron_npu.core.ops.swiglu import Gradients, SwiGLU, by_autograd
 from megatron_npu.core.transformer.transformer_config import TransformerConfig
 
 
@@ -17,22 +16,19 @@ class Activation:
 
     function: Callable[[Tensor], Tensor]
     gated: bool
-    fused: bool = True
-    npu_kernel: bool = False
+    swiglu: SwiGLU  # runs if the function is a gated SiLU
 
     @classmethod
     def of(cls, config: TransformerConfig) -> "Activation":
-        features = config.features
-        return cls(config.activation_func, config.gated_linear_unit, features.fuses_ops, features.use_fused_swiglu)
+        return cls(config.activation_func, config.gated_linear_unit, config.kernels().swiglu)
 
     @property
-    def is_fused_swiglu(self) -> bool:
-        return self.fused and self.gated and self.function is F.silu
+    def is_swiglu(self) -> bool:
+        return self.gated and self.function is F.silu
 
     def __call__(self, hidden: Tensor, weights: Tensor | None = None) -> Tensor:
-        if self.is_fused_swiglu:
-            weights = None if weights is None else weights.reshape(*hidden.shape[:-1], 1)
-            return swiglu(hidden, weights, npu_kernel=self.npu_kernel)
+        if self.is_swiglu:
+            return self.swiglu(hidden, None if weights is None else weights.reshape(*hidden.shape[:-1], 1))
         if self.gated:
             gate, up = hidden.chunk(2, dim=-1)
             result = self.function(gate) * up
@@ -40,12 +36,8 @@ class Activation:
             result = self.function(hidden)
         return result if weights is None else (result * weights).to(hidden.dtype)
 
-    def backward(self, grad: Tensor, hidden: Tensor, weights: Tensor | None) -> tuple[Tensor, Tensor | None, Tensor]:
+    def backward(self, grad: Tensor, hidden: Tensor, weights: Tensor | None) -> Gradients:
         """The gradients of `hidden` and `weights`, and the forward result, for hand-written backward passes."""
-        if self.is_fused_swiglu:
-            return swiglu_backward(grad, hidden, weights, npu_kernel=self.npu_kernel)
-        inputs = [tensor.detach().requires_grad_() for tensor in (hidden, weights) if tensor is not None]
-        with torch.enable_grad():
-            result = self(*inputs)
-        grads = torch.autograd.grad(result, inputs, grad)
-        return grads[0], None if weights is None else grads[1], result.detach()
+        if self.is_swiglu:
+            return self.swiglu.backward(grad, hidden, weights)
+        return by_autograd(self, grad, hidden, weights)

@@ -4,28 +4,22 @@ import dataclasses
 import functools
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from megatron_npu.core.inference_params import InferenceParams
-from megatron_npu.core.ops.rotary import plain_rotary, rotary
+from megatron_npu.core.ops.rotary import HeadNorms, split_heads
 from megatron_npu.core.packed_seq_params import PackedSeqParams
 from megatron_npu.core.sharding import set_sharding, sharding_of
 from megatron_npu.core.tensor_parallel.random import checkpoint
 from megatron_npu.core.topology import divisibility_problems
 from megatron_npu.core.transformer.enums import AttnMaskType
 from megatron_npu.core.transformer.identity_op import IdentityOp
-from megatron_npu.core.transformer.module import MegatronModule
+from megatron_npu.core.transformer.module import MegatronModule, is_ours, is_standard
+from megatron_npu.core.transformer.norm import is_standard_rms_norm
+from megatron_npu.core.transformer.rotary_embedding import tables_of
 from megatron_npu.core.transformer.spec_utils import build_module
 from megatron_npu.core.transformer.transformer_config import TransformerConfig
 from megatron_npu.errors import raise_config_problems
-
-
-def apply_rotary(config: TransformerConfig, x: Tensor, cos: Tensor, sin: Tensor, scale: float = 1.0) -> Tensor:
-    """RoPE on [s, b, heads, d], in the version that the config selects. `scale` multiplies the turned channels."""
-    if not config.features.fuses_ops:
-        return plain_rotary(x, cos, sin, scale)
-    return rotary(x, cos, sin, scale, npu_kernel=config.features.use_fused_rotary_pos_emb)
 
 
 @dataclasses.dataclass
@@ -50,7 +44,7 @@ class SelfAttention(MegatronModule):
         self.layer_number, self.attn_mask_type = layer_number, attn_mask_type
         heads, groups, tp = config.num_attention_heads, config.num_query_groups, config.group("tp").size
         raise_config_problems(divisibility_problems("num_query_groups", groups, "the tensor-parallel size", tp))
-        self.recomputes_core = config.recomputes("core_attn")
+        self.recomputes_core, self.rotary = config.recomputes("core_attn"), config.kernels().rotary
         self.linear_qkv = build_module(
             submodules.linear_qkv,
             config.hidden_size,
@@ -83,7 +77,7 @@ class SelfAttention(MegatronModule):
             is_expert=False,
         )
 
-    def _head_norm(self, spec: Any) -> torch.nn.Module:
+    def _head_norm(self, spec: Any) -> Any:
         config = self.config
         norm = build_module(
             spec or IdentityOp, config=config, hidden_size=config.kv_channels, eps=config.layernorm_epsilon
@@ -92,14 +86,27 @@ class SelfAttention(MegatronModule):
             set_sharding(param, dataclasses.replace(sharding_of(param), has_partial_grad=True))
         return norm
 
+    def _project(self, hidden_states: Tensor) -> Tensor:
+        """[s, b, groups, the group's queries then its key then its value, d]."""
+        queries_per_group = self.config.num_attention_heads // self.config.num_query_groups
+        return self.linear_qkv(hidden_states)[0].unflatten(-1, (-1, queries_per_group + 2, self.config.kv_channels))
+
     def get_query_key_value_tensors(self, hidden_states: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """Each [s, b, local heads, d]."""
-        mixed, _ = self.linear_qkv(hidden_states)
-        queries_per_group = self.config.num_attention_heads // self.config.num_query_groups
-        # [s, b, groups, the group's queries then its key then its value, d]
-        mixed = mixed.unflatten(-1, (-1, queries_per_group + 2, self.config.kv_channels))
-        query, key, value = mixed.split([queries_per_group, 1, 1], dim=3)
-        return self.q_layernorm(query.flatten(2, 3)), self.k_layernorm(key.squeeze(3)), value.squeeze(3)
+        query, key, value = split_heads(self._project(hidden_states))
+        return self.q_layernorm(query), self.k_layernorm(key), value
+
+    def _turned_heads(self, hidden_states: Tensor, angles: Tensor, scale: float) -> tuple[Tensor, Tensor, Tensor]:
+        """Queries, keys and values after RoPE: in one op, unless a user has changed one of the steps."""
+        (cos, sin), q_norm, k_norm = tables_of(angles), self.q_layernorm, self.k_layernorm
+        if is_ours(self.get_query_key_value_tensors):
+            if all(is_standard(norm, IdentityOp, "forward") for norm in (q_norm, k_norm)):
+                return self.rotary.split_norm_turn(self._project(hidden_states), None, cos, sin, scale)
+            if is_standard_rms_norm(q_norm) and is_standard_rms_norm(k_norm) and q_norm.eps == k_norm.eps:
+                norms = HeadNorms(q_norm.kernel, q_norm.weight, k_norm.weight, q_norm.eps)
+                return self.rotary.split_norm_turn(self._project(hidden_states), norms, cos, sin, scale)
+        query, key, value = self.get_query_key_value_tensors(hidden_states)
+        return self.rotary(query, cos, sin, scale), self.rotary(key, cos, sin, scale), value
 
     def forward(
         self,
@@ -112,10 +119,10 @@ class SelfAttention(MegatronModule):
         packed_seq_params: PackedSeqParams | None = None,
         rotary_scale: float = 1.0,
     ) -> tuple[Tensor, Tensor | None]:
-        query, key, value = self.get_query_key_value_tensors(hidden_states)
-        if rotary_pos_emb is not None:
-            cos, sin = rotary_pos_emb.cos(), rotary_pos_emb.sin()
-            query, key = (apply_rotary(self.config, x, cos, sin, rotary_scale) for x in (query, key))
+        if rotary_pos_emb is None:
+            query, key, value = self.get_query_key_value_tensors(hidden_states)
+        else:
+            query, key, value = self._turned_heads(hidden_states, rotary_pos_emb, rotary_scale)
         if inference_context is not None:
             key, value = inference_context.extend(self.layer_number, key, value)
         attend = functools.partial(

@@ -6,7 +6,6 @@ import functools
 from torch import Tensor
 
 from megatron_npu.core.context_parallel import ulysses_attention
-from megatron_npu.core.ops.attention import attention
 from megatron_npu.core.packed_seq_params import PackedSeqParams
 from megatron_npu.core.rng import activation_noise
 from megatron_npu.core.transformer.enums import AttnMaskType
@@ -27,7 +26,7 @@ class DotProductAttention(MegatronModule):
         cp_comm_type: str | None = None,
     ) -> None:
         super().__init__(config)
-        self.context_group = config.group("cp")
+        self.context_group, self.kernel = config.group("cp"), config.kernels().attention
         self.layer_number, self.attn_mask_type = layer_number, attn_mask_type
         self.dropout = config.attention_dropout if attention_dropout is None else attention_dropout
         self.softmax_scale = softmax_scale or config.softmax_scale or config.kv_channels**-0.5
@@ -50,14 +49,12 @@ class DotProductAttention(MegatronModule):
             raise ConfigError(f"cu_seqlens_q ends at {sum(documents)}; make it cover all {tokens} tokens of the batch")
         dropout = self.dropout if self.training else 0.0
         attend = functools.partial(
-            attention,
+            self.kernel,
             scale=self.softmax_scale,
             causal=(attn_mask_type or self.attn_mask_type) is AttnMaskType.causal,
             mask=attention_mask,
             dropout=dropout,
             documents=documents,
-            npu_kernel=self.config.features.use_flash_attn,
-            pad_values=self.config.features.pad_attention_values,
         )
         with activation_noise(is_split=True) if dropout else contextlib.nullcontext():
             name = f"attention layer {self.layer_number}"

@@ -17,6 +17,22 @@ class MegatronModule(ShardedModule):
         self.config = config
 
 
+def is_ours(function: Any) -> bool:
+    """By where its code lies, which a wrapper cannot copy as it does a name."""
+    module = getattr(getattr(function, "__func__", function), "__globals__", {}).get("__name__", "")
+    return module.startswith("megatron_npu.")
+
+
+def is_standard(part: Any, kind: type, *methods: str) -> bool:
+    """Whether it is a `kind` on which no user has put a hook or replaced one of `methods`.
+
+    Only then may a fused path do its work without calling it.
+    """
+    kinds = "_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks"
+    hooks = (hook for name in kinds for hook in getattr(part, name, {}).values())
+    return isinstance(part, kind) and all(is_ours(getattr(part, name)) for name in methods) and all(map(is_ours, hooks))
+
+
 class Float16Module(ModuleWrapper):
     """Casts the weights to bf16 or fp16, the first stage's fp32 inputs too, and the last stage's outputs back."""
 

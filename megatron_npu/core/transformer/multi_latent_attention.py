@@ -18,11 +18,16 @@ from megatron_npu.core.tensor_parallel import mappings
 from megatron_npu.core.tensor_parallel.layers import ColumnParallelLinear
 from megatron_npu.core.tensor_parallel.linear import linear
 from megatron_npu.core.tensor_parallel.random import checkpoint
-from megatron_npu.core.transformer.attention import apply_rotary
 from megatron_npu.core.transformer.enums import AttnMaskType
 from megatron_npu.core.transformer.identity_op import IdentityOp
 from megatron_npu.core.transformer.module import MegatronModule
-from megatron_npu.core.transformer.rotary_embedding import RopeScaling, RotaryEmbedding, YarnScaling, yarn_gain
+from megatron_npu.core.transformer.rotary_embedding import (
+    RopeScaling,
+    RotaryEmbedding,
+    YarnScaling,
+    tables_of,
+    yarn_gain,
+)
 from megatron_npu.core.transformer.spec_utils import build_module
 from megatron_npu.core.transformer.transformer_config import MLATransformerConfig, TransformerConfig
 from megatron_npu.errors import ConfigError
@@ -56,10 +61,10 @@ class DownProjection(MegatronModule):
         super().__init__(config)
         shape = (output_size, input_size)
         record = describe(shape, has_partial_grad=config.sequence_parallel, initializer=init_method)
-        self.weight = new_parameter(config, shape, record)
+        self.weight, self.products = new_parameter(config, shape, record), config.kernels().dense
 
     def forward(self, input_: Tensor) -> tuple[Tensor, None]:
-        return linear(input_, self.weight, fused=self.config.gradient_accumulation_fusion), None
+        return linear(input_, self.weight, self.products, fused=self.config.gradient_accumulation_fusion), None
 
 
 def latent_rotary_embedding(
@@ -93,7 +98,7 @@ class MLASelfAttention(MegatronModule):
         self.q_head_dim = config.qk_head_dim + config.qk_pos_emb_head_dim
         gain = yarn_gain(config.rotary_scaling_factor, config.mscale)
         self.softmax_scale = config.softmax_scale or gain**2 / math.sqrt(self.q_head_dim)
-        self.rotary_pos_emb = latent_rotary_embedding(config)
+        self.rotary_pos_emb, self.rotary = latent_rotary_embedding(config), config.kernels().rotary
 
         hidden, heads = config.hidden_size, config.num_attention_heads
         q_rank, kv_rank = config.q_lora_rank, config.kv_lora_rank
@@ -195,7 +200,7 @@ class MLASelfAttention(MegatronModule):
     def _turn(self, cos: Tensor, sin: Tensor, scale: float, x: Tensor) -> Tensor:
         if self.config.mla_rope_interleave:  # scores do not depend on the channels' order, so they stay reordered
             x = x.unflatten(-1, (-1, 2)).transpose(-1, -2).flatten(-2)
-        return apply_rotary(self.config, x, cos, sin, scale)
+        return self.rotary(x, cos, sin, scale)
 
     def _expand(
         self, for_query: Tensor, latent: Tensor, rotary_key: Tensor, turn: Callable[[Tensor], Tensor]
@@ -229,7 +234,7 @@ class MLASelfAttention(MegatronModule):
         if rotary_pos_emb is None:
             rotary_pos_emb = self._own_angles(latents[2], inference_context)
             rotary_scale = self.rotary_pos_emb.magnitude
-        turn = functools.partial(self._turn, rotary_pos_emb.cos(), rotary_pos_emb.sin(), rotary_scale)
+        turn = functools.partial(self._turn, *tables_of(rotary_pos_emb), rotary_scale)
         attend = functools.partial(
             self.core_attention,
             attention_mask=attention_mask,

@@ -5,9 +5,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from megatron_npu.core.initialization import new_parameter
-from megatron_npu.core.ops.norm import plain_rms_norm, rms_norm
 from megatron_npu.core.sharding import describe
-from megatron_npu.core.transformer.module import MegatronModule
+from megatron_npu.core.transformer.module import MegatronModule, is_standard
 from megatron_npu.core.transformer.transformer_config import TransformerConfig
 
 
@@ -17,6 +16,7 @@ class Norm(MegatronModule):
     def __init__(self, config: TransformerConfig, hidden_size: int, eps: float = 1e-5) -> None:
         super().__init__(config)
         self.eps, shape, partial = eps, (hidden_size,), config.sequence_parallel
+        self.kernel = config.kernels().rms_norm
         self.weight = new_parameter(config, shape, describe(shape, has_partial_grad=partial))
         torch.nn.init.ones_(self.weight)
         has_bias = config.normalization == "LayerNorm"
@@ -25,6 +25,9 @@ class Norm(MegatronModule):
     def forward(self, x: Tensor) -> Tensor:
         if self.bias is not None:
             return F.layer_norm(x, self.weight.shape, self.weight, self.bias, self.eps)
-        if not self.config.features.fuses_ops:
-            return plain_rms_norm(x, self.weight, self.eps)
-        return rms_norm(x, self.weight, self.eps, npu_kernel=self.config.features.use_fused_rmsnorm)
+        return self.kernel(x, self.weight, self.eps)
+
+
+def is_standard_rms_norm(norm: torch.nn.Module) -> bool:
+    """Whether a kernel that includes the norm may read its weight, and leave the module uncalled."""
+    return is_standard(norm, Norm, "forward") and norm.bias is None

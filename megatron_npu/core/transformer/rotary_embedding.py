@@ -71,6 +71,17 @@ class LongRopeScaling:
 RopeScaling = Llama3Scaling | YarnScaling | LongRopeScaling
 
 
+def with_tables(angles: Tensor) -> Tensor:
+    """The angles now carry their cos and sin, so that the layers of a pass need not each compute those."""
+    if not angles.requires_grad:
+        angles.tables = angles.cos(), angles.sin()  # type: ignore[attr-defined]
+    return angles
+
+
+def tables_of(angles: Tensor) -> tuple[Tensor, Tensor]:
+    return getattr(angles, "tables", None) or (angles.cos(), angles.sin())
+
+
 class _Angles(torch.nn.Module):
     """Holds no tensor, so neither a cast to 16 bits nor a build on `meta` can spoil the frequencies."""
 

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from megatron_npu.core.features import BalancingType, FeatureConfig, apply_rules
 from megatron_npu.core.model_parallel_config import ModelParallelConfig
+from megatron_npu.core.ops.kernels import FLAGS, Kernels, choose_kernels
 from megatron_npu.core.sharding import Initializer
 from megatron_npu.core.topology import divisibility_problems
 from megatron_npu.core.transformer.rotary_embedding import RopeScaling
@@ -132,7 +133,7 @@ class TransformerConfig(ModelParallelConfig, UnbuiltFields, KernelHints):
     apply_rope_fusion: bool = option(True, "RoPE is always one op.", flags=["--no-rope-fusion"], inert=True)
     moe_permute_fusion: bool = option(
         False,
-        "On an NPU, order tokens by expert and back in Ascend's fused kernels.",
+        "Order tokens by expert and back in fused kernels: Ascend's, or Triton's on a GPU.",
         flags=["--moe-permute-fusion", "--use-fused-moe-token-permute-and-unpermute"],
         level=1,
     )
@@ -174,6 +175,12 @@ class TransformerConfig(ModelParallelConfig, UnbuiltFields, KernelHints):
             warnings.warn(describe_switched_off(level, [*own.values(), *added.values()]), stacklevel=4)
             vars(self).update({name: off_value(field) for name, field in own.items()})
             self.features = dataclasses.replace(self.features, **{name: off_value(f) for name, f in added.items()})
+
+    def kernels(self) -> Kernels:
+        features = self.features
+        flagged = [op for op, name in FLAGS.items() if getattr(features if hasattr(features, name) else self, name)]
+        level, pads_values = features.optimization_level, features.pad_attention_values
+        return choose_kernels(self._compute_dtype(), level, flagged, pads_values)
 
     def recomputes(self, module: str) -> bool:
         """Whether selective recompute covers `module`."""

@@ -12,6 +12,7 @@ from megatron_npu.core.tensor_parallel.random import checkpoint
 from megatron_npu.core.transformer.identity_op import IdentityOp
 from megatron_npu.core.transformer.mlp import MLP
 from megatron_npu.core.transformer.module import MegatronModule
+from megatron_npu.core.transformer.norm import is_standard_rms_norm
 from megatron_npu.core.transformer.spec_utils import build_module
 from megatron_npu.core.transformer.stage_layers import get_transformer_layer_offset as get_transformer_layer_offset
 from megatron_npu.core.transformer.transformer_config import TransformerConfig
@@ -59,6 +60,15 @@ class TransformerLayer(MegatronModule):
             add = bias_dropout_add(self.training, self.config.bias_dropout_fusion)
             return add(output, residual, self.hidden_dropout)
 
+    def _add_and_norm(self, attended: tuple[Tensor, Tensor | None], residual: Tensor) -> tuple[Tensor, Tensor]:
+        """The MLP's input and the residual stream, in one kernel if nothing comes between the sum and the norm."""
+        (output, bias), norm = attended, self.pre_mlp_layernorm
+        is_sum = self.self_attn_bda is get_bias_dropout_add and bias is None
+        if is_sum and not (self.training and self.hidden_dropout > 0) and is_standard_rms_norm(norm):
+            return norm.kernel.of_sum(output, residual, norm.weight, norm.eps)
+        total = self._add(self.self_attn_bda, attended, residual)
+        return norm(total), total
+
     def forward(
         self,
         hidden_states: Tensor,
@@ -68,7 +78,6 @@ class TransformerLayer(MegatronModule):
     ) -> tuple[Tensor, Tensor | None]:
         normed = self.input_layernorm(hidden_states)
         attended = self.self_attention(normed, attention_mask=attention_mask, **attention_inputs)
-        hidden_states = self._add(self.self_attn_bda, attended, hidden_states)
-        normed = self.pre_mlp_layernorm(hidden_states)
+        normed, hidden_states = self._add_and_norm(attended, hidden_states)
         output = checkpoint(self.mlp, False, normed) if self.recomputes_mlp else self.mlp(normed)
         return self._add(self.mlp_bda, output, hidden_states), context

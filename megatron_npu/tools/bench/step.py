@@ -12,6 +12,7 @@ import torch
 from megatron_npu.core import device
 from megatron_npu.options import option
 from megatron_npu.tools.bench.breakdown import profile_step
+from megatron_npu.tools.bench.launches import count_step
 from megatron_npu.tools.bench.measure import BenchFlags, Figure, LargeMatmul, alternate, parse_bench_flags
 from megatron_npu.tools.bench.peer_models import PEER_MODELS
 from megatron_npu.tools.bench.peer_trainer import Peer, PeerTrainer
@@ -78,6 +79,8 @@ def measure(flags: StepFlags, model: str, peers: Sequence[Peer]) -> Measurements
         outcomes |= {peer: Outcome(timings[team], team.peak_bytes) for peer, team in beside.items()}
         own, rate = Outcome(timings[ours], ours.peak_bytes), sum(limit.results) / timings[limit].best
         found = Measurements(own, outcomes, rival, bool(beside), ours.threads, ours.results[0], rate)
+        ours.time(count_step)
+        found.launches = ours.results[0]
         try:
             ours.time(profile_step)
             found.breakdown = ours.results[0]

@@ -5,7 +5,9 @@ import re
 
 import torch
 
+from megatron_npu.core import device
 from megatron_npu.tools.bench.breakdown import ATTENTION, IDLE, MATMUL, Breakdown
+from megatron_npu.tools.bench.launches import Launches
 from megatron_npu.tools.bench.measure import BenchFlags, Figure, figure_rows, print_table
 from megatron_npu.tools.bench.peer_models import PEER_MODELS
 from megatron_npu.tools.bench.peer_trainer import Peer
@@ -26,6 +28,7 @@ class Measurements:
     flops: float
     matmul_rate: float
     breakdown: Breakdown | None = None
+    launches: dict[str, Launches] = dataclasses.field(default_factory=dict)
 
 
 def _print_times(flags: BenchFlags, model: str, ranks: int, found: Measurements) -> None:
@@ -60,6 +63,13 @@ def _print_breakdown(breakdown: Breakdown) -> None:
     )
 
 
+def _print_launches(launches: dict[str, Launches]) -> None:
+    waits = "host syncs" if device.is_accelerator() else "values read by Python"  # a CPU has nothing to wait for
+    rows = ([name, *(f"{count:g}" for count in counts)] for name, counts in launches.items())
+    print()
+    print_table([["one counted step of ours, on the first rank", "launches", waits], *rows])
+
+
 def _short_name(kernel: str) -> str:
     return re.sub(r"void |at::native::|\(anonymous namespace\)::", "", kernel)[:90]
 
@@ -89,6 +99,7 @@ def report(flags: BenchFlags, model: str, ranks: int, found: Measurements) -> li
     _print_times(flags, model, ranks, found)
     if found.breakdown:
         _print_breakdown(found.breakdown)
+    _print_launches(found.launches)
     print(f"\nthe targets are for {'one H100 or H200' if model in _GPU_TARGETS else 'the reference model on a CPU'}")
     print_table(figure_rows(figures := figures_of(model, ranks, found)))
     print()

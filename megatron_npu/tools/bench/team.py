@@ -58,9 +58,11 @@ class Team:
     """`ranks` processes that each hold the object that `build` makes, and call its methods together."""
 
     def __init__(self, ranks: int, build: Callable[[], Any], threads: int | None = None) -> None:
-        with socket.socket() as probe:
-            probe.bind(("127.0.0.1", 0))
-            job = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(probe.getsockname()[1]), "WORLD_SIZE": str(ranks)}
+        # Bound but not listening: the first rank can still take the port, and nobody else is given it meanwhile.
+        self._port = socket.socket()
+        self._port.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        self._port.bind(("127.0.0.1", 0))
+        job = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(self._port.getsockname()[1]), "WORLD_SIZE": str(ranks)}
         self.threads = threads or max(available_cores() // ranks, 1)
         self.peak_bytes, self._processes = 0, []
         self.results: list[Any] = []
@@ -115,3 +117,4 @@ class Team:
             process.join(0 if exception[0] else 10)
             process.kill()
             process.join()
+        self._port.close()

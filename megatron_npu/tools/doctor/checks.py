@@ -8,6 +8,7 @@ import torch
 import torch.distributed as dist
 
 from megatron_npu.core import collectives, device
+from megatron_npu.core.ops import triton
 from megatron_npu.core.ops.cases import OpCase
 from megatron_npu.tools.doctor import ops, transfers, versions
 from megatron_npu.tools.doctor.report import Finding, Table
@@ -48,7 +49,11 @@ def check_device(dtypes: Sequence[str], timeout_minutes: float = 2, cases: Seque
     if joins:
         initialize_distributed(timeout_minutes)
     findings = _show(versions.TABLE, [_device()], heading=False)
-    findings += _show(ops.TABLE, ops.check_ops(cases or ops.cases_here(), [getattr(torch, name) for name in dtypes]))
+    kinds = [getattr(torch, name) for name in dtypes]
+    _show(ops.CHOICE_TABLE, ops.chosen_kernels(kinds))
+    if notice := triton.unused_notice():
+        print_rank_0(f"\n{notice}")
+    findings += _show(ops.TABLE, ops.check_ops(cases or ops.cases_here(), kinds))
     if not device.is_accelerator():
         print_rank_0("\nOn a CPU the inputs are tiny, so the speeds say little: see `megatron-npu bench`.")
     if collectives.world().size == 1:

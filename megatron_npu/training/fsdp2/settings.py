@@ -130,6 +130,7 @@ class TrainingSettings:
     per_device_train_batch_size: int = option(8, "Samples in a micro-batch.", least=1)
     gradient_accumulation_steps: int = option(1, "Micro-batches of each data-parallel rank in a step.", least=1)
     seed: int = option(42, "Decides new weights, the order of samples and dropout.", least=0, most=2**32 - 1)
+    full_determinism: bool = option(False, "Use only kernels that give the same bits in every run; some are slower.")
     logging_steps: int = option(1, "Steps between log lines.", least=1)
     save_steps: int = option(500, "Steps between checkpoints; with 0, only the end is saved.", least=0)
     save_total_limit: int | None = option(None, "Keep only this many checkpoints. Default: all.", least=1)

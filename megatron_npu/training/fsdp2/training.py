@@ -29,6 +29,8 @@ def launch(argv: Sequence[str]) -> None:
     owns_process_group = not dist.is_initialized()
     with stopping_all_ranks():
         settings = read_settings(argv)
+        if settings.training.full_determinism:
+            device.use_deterministic_kernels()
         join_job(timedelta(minutes=settings.training.distributed_timeout_minutes), buffer_megabytes=hccl.small_buffer())
         with watching_other_ranks():
             train(settings)

@@ -15,8 +15,6 @@
 #include <torch/library.h>
 
 #include <cstring>
-#include <mutex>
-#include <set>
 
 namespace {
 
@@ -26,8 +24,7 @@ using Work = c10::intrusive_ptr<c10d::Work>;
 constexpr auto kType = c10::DeviceType::PrivateUse1;
 
 thread_local c10::DeviceIndex current = 0;
-std::mutex ops_mutex;
-std::set<std::string> ops_run;
+pybind11::handle rule;  // called with each op's name, overload and arguments; it raises to refuse the op
 
 struct Guard final : c10::impl::DeviceGuardImplInterface {
   c10::DeviceType type() const override { return kType; }
@@ -147,16 +144,27 @@ void check_devices(const c10::OperatorHandle& op, const c10::IValue& value, std:
   }
 }
 
+void apply_rule(const c10::OperatorHandle& op, c10::ArrayRef<c10::IValue> values) {
+  pybind11::gil_scoped_acquire lock;
+  pybind11::dict arguments;
+  for (size_t i = 0; i < values.size(); ++i) {
+    const auto& name = op.schema().arguments()[i].name();
+    const auto& value = values[i];
+    if (value.isTensor()) arguments[name.c_str()] = value.toTensor();
+    if (value.isString()) arguments[name.c_str()] = value.toStringRef();
+    if (value.isInt() && name == "dtype") arguments[name.c_str()] = value.toScalarType();
+    if (value.isInt() && name != "dtype") arguments[name.c_str()] = value.toInt();
+  }
+  rule(op.schema().name(), op.schema().overload_name(), arguments);
+}
+
 void run_on_host(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
   std::optional<c10::Device> seen;
   bool may_mix = op.schema().name() == "aten::index" || op.schema().name() == "aten::_index_put_impl_";
   for (const auto& value : torch::jit::last(stack, op.schema().arguments().size())) {
     if (!(may_mix && value.isList())) check_devices(op, value, seen);
   }
-  {
-    std::lock_guard<std::mutex> lock(ops_mutex);
-    ops_run.insert(c10::toString(op.operator_name()));
-  }
+  apply_rule(op, torch::jit::last(stack, op.schema().arguments().size()));
   at::native::cpu_fallback(op, stack);
 }
 
@@ -177,6 +185,10 @@ TORCH_LIBRARY_IMPL(aten, PrivateUse1, library) {
   library.impl("unfold", at::native::unfold);
   library.impl("_reshape_alias", at::native::_reshape_alias);
   library.impl("is_set_to", at::native::is_set_to);
+  // torch would make these of other ops, but an NPU has a kernel for each, whose dtypes the rule must see.
+  for (const char* name : {"constant_pad_nd", "floor_divide"}) {
+    library.impl(name, torch::CppFunction::makeFromBoxedFunction<&run_on_host>());
+  }
 }
 
 // gloo, for this device's tensors alone, and within HCCL's limits.
@@ -264,7 +276,7 @@ PYBIND11_MODULE(TORCH_EXTENSION_NAME, module) {
   at::RegisterPrivateUse1HooksInterface(new Hooks());
   module.def("current_device", [] { return int(current); });
   module.def("set_device", [](int index) { current = index; });
-  module.def("ops_run", [] { return ops_run; });
+  module.def("set_rule", [](pybind11::function function) { rule = function.release(); });
   module.def("hccl", [](c10::intrusive_ptr<c10d::Backend> gloo) -> c10::intrusive_ptr<c10d::Backend> {
     return c10::make_intrusive<Hccl>(gloo);
   });

@@ -1,15 +1,25 @@
 """Stands in for torch_npu: `torch.npu` and the backend `hccl`, over the device that device.cpp defines.
 
-Its work is done at once, so streams and events are empty. Random ops draw from the host's generator.
+Its work is done at once, so streams and events are empty. Random ops draw from the host's generator. Ascend's own ops
+are the stand-ins of tests/ascend. With this folder and the checkout on PYTHONPATH, any command runs on it.
 """
 
+import atexit
 import contextlib
+import json
+import os
+import sys
+import traceback
 import types
 from pathlib import Path
 
 import torch
 import torch.distributed as dist
 from torch.utils import cpp_extension
+
+from tests.ascend.harness import Record, stand_in_kernels
+from tests.device.host_fallbacks import refuse_without_kernel
+from tests.device.vector_cores import refuse_if_slow
 
 simulated = cpp_extension.load("simulated_npu", [str(Path(__file__).with_name("device.cpp"))], extra_cflags=["-O0"])
 npu_fusion_attention = None  # transformers imports it
@@ -89,3 +99,30 @@ _aten = torch.library.Library("aten", "IMPL")
 _aten.impl("record_stream", _nothing, "PrivateUse1")
 for key in ("AutogradPrivateUse1", "PrivateUse1"):
     _aten.impl("_has_compatible_shallow_copy_type", _shares_parameters, key)
+
+
+def _caller():
+    """The package that called into torch."""
+    packages = (
+        frame.f_globals.get("__name__", "").partition(".")[0] for frame, _ in traceback.walk_stack(sys._getframe())
+    )
+    return next((package for package in packages if package not in ("torch", __name__)), None)
+
+
+def _rule(name, overload, arguments):
+    namespace, _, op = name.partition("::")
+    if namespace == "aten" and _caller() != "transformers":  # whose models we run as they are
+        refuse_without_kernel(op, overload)
+        refuse_if_slow(op, arguments)
+
+
+def _write_record(folder):
+    fallbacks = [op for op, _ in record.fallbacks]
+    Path(folder, f"{os.getpid()}.calls").write_text(json.dumps({"calls": record.calls, "fallbacks": fallbacks}))
+
+
+simulated.set_rule(_rule)
+record, _kernels = Record(), contextlib.ExitStack()
+_kernels.enter_context(stand_in_kernels(record))
+if "SIMULATED_NPU_RECORDS" in os.environ:
+    atexit.register(_write_record, os.environ["SIMULATED_NPU_RECORDS"])

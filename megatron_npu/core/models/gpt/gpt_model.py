@@ -22,13 +22,13 @@ from megatron_npu.core.tensor_parallel.cross_entropy import vocab_parallel_cross
 from megatron_npu.core.tensor_parallel.layers import ColumnParallelLinear
 from megatron_npu.core.tensor_parallel.output_loss import output_loss
 from megatron_npu.core.transformer.enums import AttnMaskType
-from megatron_npu.core.transformer.module import MegatronModule
+from megatron_npu.core.transformer.module import MegatronModule, is_standard
 from megatron_npu.core.transformer.multi_latent_attention import latent_rotary_embedding
 from megatron_npu.core.transformer.multi_token_prediction import (
     MultiTokenPredictionBlock,
     MultiTokenPredictionBlockSubmodules,
 )
-from megatron_npu.core.transformer.rotary_embedding import Llama3Scaling, RopeScaling, RotaryEmbedding
+from megatron_npu.core.transformer.rotary_embedding import Llama3Scaling, RopeScaling, RotaryEmbedding, with_tables
 from megatron_npu.core.transformer.spec_utils import ModuleSpec
 from megatron_npu.core.transformer.transformer_block import TransformerBlock, TransformerBlockSubmodules
 from megatron_npu.core.transformer.transformer_config import MLATransformerConfig, TransformerConfig
@@ -76,7 +76,7 @@ class GPTModel(MegatronModule):
         self.pre_process, self.post_process, self.parallel_output = pre_process, post_process, parallel_output
         self.share_embeddings_and_output_weights = share_embeddings_and_output_weights
         self.position_embedding_type, self.model_type = position_embedding_type, ModelType.encoder_or_decoder
-        self.context_group = config.group("cp")
+        self.context_group, self.kernels = config.group("cp"), config.kernels()
         self.sequence_shares = self.context_group.size * (config.group("tp").size if config.sequence_parallel else 1)
         self.embeds_on_last_stage = bool(config.mtp_num_layers)
         self.mtp_process = post_process and (self.embeds_on_last_stage or mtp_block_spec is not None)
@@ -225,6 +225,7 @@ class GPTModel(MegatronModule):
             hidden_states,
             weight,
             labels.t(),
+            self.kernels,
             group=layer.group,
             vocab_size=self.vocab_size,
             sequence_parallel=layer.sequence_parallel,
@@ -237,16 +238,9 @@ class GPTModel(MegatronModule):
         return getattr(self.compute_language_model_loss, "__func__", None) is not GPTModel.compute_language_model_loss
 
     def _has_standard_head(self) -> bool:
-        """Whether nothing of a user's would miss the logits. Our own hooks wait for weights, as the model's have."""
+        """Whether the output layer and the loss may run as one op: no code of a user's needs to see the logits."""
         layer = self.output_layer
-        kinds = layer._forward_pre_hooks, layer._forward_hooks, layer._backward_pre_hooks, layer._backward_hooks
-        origins = (getattr(hook, "__module__", "") for hooks in kinds for hook in hooks.values())
-        return (
-            getattr(layer.forward, "__func__", None) is ColumnParallelLinear.forward
-            and not self._overrides_loss()
-            and layer.bias is None
-            and all(origin.startswith("megatron_npu.core.distributed") for origin in origins)
-        )
+        return is_standard(layer, ColumnParallelLinear, "forward") and layer.bias is None and not self._overrides_loss()
 
     def _with_all_rows(self, mask: Tensor | None) -> Tensor | None:
         """`get_batch_on_this_cp_rank` cuts the mask's rows, but Ulysses attends on the whole sequence."""
@@ -260,7 +254,7 @@ class GPTModel(MegatronModule):
         if (rope := getattr(self, "rotary_pos_emb", None)) is None or hidden_states is None:
             return {"rotary_pos_emb": None}
         angles = rope(len(hidden_states) * self.sequence_shares, offset, hidden_states.device)
-        inputs = {"rotary_pos_emb": own_positions(angles, 0, self.context_group)}
+        inputs = {"rotary_pos_emb": with_tables(own_positions(angles, 0, self.context_group))}
         # Only where it is needed, so that a user's attention need not know of it.
         return inputs if (scale := getattr(rope, "magnitude", 1)) == 1 else {**inputs, "rotary_scale": scale}
 
@@ -273,9 +267,14 @@ class GPTModel(MegatronModule):
 
     def compute_language_model_loss(self, labels: Tensor, logits: Tensor, overwrite_logits: bool = False) -> Tensor:
         """Labels [b, s] and logits [s, b, vocabulary / tp] give the loss of each token, [b, s]."""
-        group = self.output_layer.group
+        group, kernel = self.output_layer.group, self.kernels.cross_entropy
         losses = vocab_parallel_cross_entropy(
-            logits, labels.t(), group=group, vocab_size=self.vocab_size, overwrite_logits=overwrite_logits
+            logits,
+            labels.t(),
+            group=group,
+            vocab_size=self.vocab_size,
+            overwrite_logits=overwrite_logits,
+            kernel=kernel,
         )
         return losses.t().contiguous()
 

@@ -1,25 +1,28 @@
-"""The calls into Ascend's kernels. Each module states what its kernel takes; the op of the same name chooses.
+"""The calls into Ascend's kernels. Outside a kernel's limits, each class runs the portable op that it derives from.
 
 Kernels are called as `torch.ops.npu.<name>`: `torch_npu.onnx` rebinds some `torch_npu.<name>` to forward-only ones.
 """
 
-import collections
 import contextlib
-import warnings
-from collections.abc import Iterator, Mapping
+import re
+from collections.abc import Iterator
 
 import torch
 from torch import Tensor
+
+from megatron_npu.core import device
+from megatron_npu.core.ops.fallback import FallbackWarning as FallbackWarning
+from megatron_npu.core.ops.fallback import fallbacks as fallbacks
 
 HALVES = (torch.float16, torch.bfloat16)
 FLOATS = (*HALVES, torch.float32)
 
 _kernel_devices = ["npu"]
-_fallbacks: collections.Counter[tuple[str, str]] = collections.Counter()
 
 
-class FallbackWarning(UserWarning):
-    """An op was asked to use Ascend's kernel, which does not take its input."""
+def is_present() -> bool:
+    """Whether this process's device has the NPU kernels."""
+    return device.device_type() in _kernel_devices
 
 
 def on_npu(tensor: Tensor) -> bool:
@@ -27,31 +30,19 @@ def on_npu(tensor: Tensor) -> bool:
     return tensor.device.type in _kernel_devices
 
 
+def is_950() -> bool:
+    """The generation with FP8."""
+    return bool(re.search("Ascend(950|910_95)", device.device_name()))
+
+
 @contextlib.contextmanager
 def cpu_as_npu() -> Iterator[None]:
-    """Count CPU tensors as NPU ones, in all threads. For tests that have put CPU kernels under `torch.ops.npu`."""
+    """Count the CPU as an NPU, in all threads. For tests that have put CPU kernels under `torch.ops.npu`."""
     _kernel_devices.append("cpu")
     try:
         yield
     finally:
         _kernel_devices.remove("cpu")
-
-
-def within_limits(op: str, limits: Mapping[str, bool]) -> bool:
-    """Whether each of a kernel's limits holds. If one does not, that counts as a fallback, and is told once."""
-    broken = next((limit for limit, holds in limits.items() if not holds), None)
-    if broken is None:
-        return True
-    _fallbacks[op, broken] += 1
-    if _fallbacks[op, broken] == 1:
-        message = f"{op} runs its portable version, which is slower: Ascend's kernel needs {broken}"
-        warnings.warn(message, FallbackWarning, stacklevel=3)
-    return False
-
-
-def fallbacks() -> collections.Counter[tuple[str, str]]:
-    """How often this process has passed a kernel by, for each op and limit."""
-    return _fallbacks.copy()
 
 
 def same_float(*tensors: Tensor) -> dict[str, bool]:

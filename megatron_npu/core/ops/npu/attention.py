@@ -2,15 +2,16 @@
 
 import functools
 import itertools
-import warnings
-from collections.abc import Sequence
+from collections.abc import Callable
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from megatron_npu.core.ops.npu import on_npu, same_float, within_limits
+from megatron_npu.core.ops.attention import Attention, as_batch, as_one_sequence
+from megatron_npu.core.ops.fallback import within_limits
+from megatron_npu.core.ops.npu import on_npu, same_float
 
 _MOST_DOCUMENTS = 1024  # per call
 _MOST_TOKENS = 2**20
@@ -19,7 +20,7 @@ _ANY_MASK, _CAUSAL_FROM_START, _CAUSAL_FROM_END = 1, 2, 3
 _ALLOW_HIDDEN_ROWS = 2  # of `inner_precise`
 
 
-def takes(query: Tensor, key: Tensor, value: Tensor, dropout: float, is_packed: bool) -> bool:
+def _takes(query: Tensor, key: Tensor, value: Tensor, dropout: float, is_packed: bool) -> bool:
     if not on_npu(query) or query.numel() == 0 or key.numel() == 0:
         return False
     _, batch, heads, width = query.shape
@@ -39,15 +40,6 @@ def _causal_pattern(device: torch.device) -> Tensor:
     """The causal modes take this one mask, whatever the length."""
     with torch.inference_mode(False):  # it outlives the call, and a later one may keep it for backward
         return torch.ones(2048, 2048, dtype=torch.bool, device=device).triu_(1)
-
-
-@functools.cache
-def _knows_narrow_values(kernel: Any) -> bool:
-    """Asks this torch_npu's shape rule. That of 2.7.1.post4 makes the output as wide as the query."""
-    wide, narrow = (torch.empty(1, 1, width, dtype=torch.bfloat16, device="meta") for width in (192, 128))
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")  # the rule takes its caller for torch.compile
-        return kernel(wide, wide, narrow, 1, "SBH")[0].shape == narrow.shape
 
 
 def _causal(query: Tensor, key: Tensor) -> dict[str, Any]:
@@ -73,12 +65,9 @@ def _masked(query: Tensor, key: Tensor, value: Tensor, mask: Tensor, **options: 
     return context.masked_fill(mask.all(-1, keepdim=True).permute(2, 0, 1, 3), 0)
 
 
-def _packed(query: Tensor, key: Tensor, value: Tensor, documents: Sequence[int], **options: Any) -> Tensor:
-    lengths = [length for length in documents if length]
+def _packed(query: Tensor, key: Tensor, value: Tensor, lengths: list[int], **options: Any) -> Tensor:
     calls = [lengths[first : first + _MOST_DOCUMENTS] for first in range(0, len(lengths), _MOST_DOCUMENTS)]
-    tokens = [x.transpose(0, 1).flatten(0, 1).contiguous() for x in (query, key, value)]
-    if sum(lengths) != len(tokens[0]):
-        raise ValueError(f"the documents have {sum(lengths)} tokens; give lengths that sum to {len(tokens[0])}")
+    tokens = [as_one_sequence(x).contiguous() for x in (query, key, value)]
     runs = [tokens] if len(calls) == 1 else zip(*(x.split([sum(call) for call in calls]) for x in tokens), strict=True)
     parts = []
     for call, run in zip(calls, runs, strict=True):
@@ -87,31 +76,36 @@ def _packed(query: Tensor, key: Tensor, value: Tensor, documents: Sequence[int],
             *run, query.shape[2], "TND", actual_seq_qlen=ends, actual_seq_kvlen=ends, **options
         )
         parts.append(results[0])
-    return (parts[0] if len(parts) == 1 else torch.cat(parts)).unflatten(0, (query.shape[1], -1)).transpose(0, 1)
+    return as_batch(parts[0] if len(parts) == 1 else torch.cat(parts), query.shape[1])
 
 
-def attention(
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    *,
-    scale: float,
-    causal: bool,
-    mask: Tensor | None,
-    dropout: float,
-    documents: Sequence[int] | None,
-    pad_values: bool,
-) -> Tensor:
-    """`documents` replace the mask, and the mask replaces `causal`. As here, True means hidden to the kernel."""
-    width, options = value.shape[-1], dict[str, Any](scale=scale, keep_prob=1 - dropout)
-    if width < query.shape[-1] and (pad_values or not _knows_narrow_values(torch.ops.npu.npu_fusion_attention.default)):
-        value = F.pad(value, (0, query.shape[-1] - width))
-    if documents is not None:
-        if causal:
-            options.update(atten_mask=_causal_pattern(query.device), sparse_mode=_CAUSAL_FROM_START)
-        context = _packed(query, key, value, documents, **options)
-    elif mask is not None:
-        context = _masked(query, key, value, mask, **options)
-    else:
-        context = _in_batch(query, key, value, **(_causal(query, key) if causal else {}), **options)
-    return context if context.shape[-1] == width else context[..., :width]
+class AscendAttention(Attention):
+    """As here, True means hidden to the kernel. `pads_values` is for a CANN that takes no narrow values."""
+
+    name = "npu_fusion_attention"
+
+    def __init__(self, pads_values: bool = False) -> None:
+        self.pads_values = pads_values
+
+    def _run(self, attend: Callable[..., Tensor], query: Tensor, key: Tensor, value: Tensor, **options: Any) -> Tensor:
+        if not self.pads_values or (width := value.shape[-1]) == query.shape[-1]:
+            return attend(query, key, value, **options)
+        return attend(query, key, F.pad(value, (0, query.shape[-1] - width)), **options)[..., :width]
+
+    def within(
+        self, lengths: list[int], query: Tensor, key: Tensor, value: Tensor, causal: bool, scale: float, dropout: float
+    ) -> Tensor:
+        if not _takes(query, key, value, dropout, is_packed=True):
+            return Attention().within(lengths, query, key, value, causal, scale, dropout)
+        masking = {"atten_mask": _causal_pattern(query.device), "sparse_mode": _CAUSAL_FROM_START} if causal else {}
+        return self._run(_packed, query, key, value, lengths=lengths, scale=scale, keep_prob=1 - dropout, **masking)
+
+    def over_all(
+        self, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, causal: bool, scale: float, dropout: float
+    ) -> Tensor:
+        if not _takes(query, key, value, dropout, is_packed=False):
+            return super().over_all(query, key, value, mask, causal, scale, dropout)
+        options = dict[str, Any](scale=scale, keep_prob=1 - dropout)
+        if mask is not None:
+            return self._run(_masked, query, key, value, mask=mask, **options)
+        return self._run(_in_batch, query, key, value, **(_causal(query, key) if causal else {}), **options)

@@ -8,6 +8,7 @@ from torch import Tensor
 from megatron_npu.core import device
 from megatron_npu.core.collectives import Group
 from megatron_npu.core.ops import npu
+from megatron_npu.core.ops.fallback import within_limits
 
 
 def takes(rows: Tensor, matrix: Tensor, group: Group) -> bool:
@@ -19,7 +20,7 @@ def takes(rows: Tensor, matrix: Tensor, group: Group) -> bool:
         "2, 4 or 8 ranks (on a 910C also 16 or 32)": group.size in (2, 4, 8) or is_a3,
         "at least one row": len(rows) > 0,
     }
-    return npu.within_limits("MC2", limits)
+    return within_limits("MC2", limits)
 
 
 def _communicator(rows: Tensor, group: Group) -> str:

@@ -1,35 +1,45 @@
-"""`npu_moe_token_permute` and `npu_moe_token_unpermute`. `places` is int32 [tokens, k]: the row of each copy."""
+"""`npu_moe_token_permute` and `npu_moe_token_unpermute`, for routings in which every slot has a row."""
 
 import torch
 from torch import Tensor
 
-from megatron_npu.core.ops.npu import on_npu, same_float, within_limits
+from megatron_npu.core.ops.fallback import within_limits
+from megatron_npu.core.ops.npu import on_npu, same_float
+from megatron_npu.core.ops.numerics import constant
+from megatron_npu.core.ops.permute import FusedPermuter, Permutation, Routing
 
-_OP = "The token permutation"
 
-
-def places(rows_by_token: Tensor, tokens: int, most_copies: int | None) -> Tensor | None:
-    """None for a routing that the kernels do not take. No token has more rows than `most_copies`."""
-    rows = len(rows_by_token)
-    if not on_npu(rows_by_token) or rows == 0:
-        return None
+def _takes(x: Tensor, slots: Tensor, has_empty_slots: bool) -> bool:
+    if not on_npu(x) or x.numel() == 0 or slots.numel() == 0:
+        return False
     limits = {
-        "equally many rows for each token (no capacity, and all-to-all if EP > 1)": tokens * (most_copies or 0) == rows,
-        "at most 512 experts for a token": rows // tokens <= 512,
-        "fewer than 16777215 rows": rows < 16777215,
+        "equally many rows for each token (no capacity, and all-to-all if EP > 1)": not has_empty_slots,
+        "at most 512 experts for a token": slots.shape[1] <= 512,
+        "fewer than 16777215 rows": slots.numel() < 16777215,
+        **same_float(x),
     }
-    return rows_by_token.int().view(tokens, -1) if within_limits(_OP, limits) else None
+    return within_limits("The token permutation", limits)
 
 
-def takes(x: Tensor) -> bool:
-    return x.numel() > 0 and within_limits(_OP, same_float(x))
+class AscendPermuter(FusedPermuter):
+    name = "npu_moe_token_permute, npu_moe_token_unpermute"
 
+    def sort(self, routing: Routing) -> tuple[Permutation, Tensor]:
+        """Permuting the weights, as rows of one number, also gives the row of each slot."""
+        if not _takes(routing.weights, routing.experts, routing.has_empty_slots):
+            return super().sort(routing)
+        columns = (x.detach().contiguous().view(-1, 1) for x in (routing.weights, routing.experts))
+        row_weights, places = torch.ops.npu.npu_moe_token_permute(*columns)
+        return Permutation(places.view(routing.experts.shape), len(places)), row_weights.view(-1)
 
-def spread(tokens: Tensor, places: Tensor) -> Tensor:
-    """The kernel sorts the copies by their expert. Given their rows instead, it yields any order."""
-    return torch.ops.npu.npu_moe_token_permute(tokens.detach().contiguous(), places)[0]
+    def spread(self, tokens: Tensor, permutation: Permutation) -> Tensor:
+        """The kernel sorts the copies by their expert. Given their rows instead, it yields any order."""
+        if not _takes(tokens, permutation.places, permutation.has_empty_slots):
+            return super().spread(tokens, permutation)
+        return torch.ops.npu.npu_moe_token_permute(tokens.detach().contiguous(), permutation.places)[0]
 
-
-def collect(rows: Tensor, places: Tensor) -> Tensor:
-    ones = rows.new_ones(places.shape)  # without probs, the kernel reorders and does not sum
-    return torch.ops.npu.npu_moe_token_unpermute(rows.detach().contiguous(), places.view(-1), probs=ones)
+    def collect(self, rows: Tensor, permutation: Permutation) -> Tensor:
+        if not _takes(rows, places := permutation.places, permutation.has_empty_slots):
+            return super().collect(rows, permutation)
+        ones = constant(places.shape, 1, rows.dtype, rows.device)  # without probs, the kernel does not sum
+        return torch.ops.npu.npu_moe_token_unpermute(rows.detach().contiguous(), places.view(-1), probs=ones)

@@ -1,14 +1,16 @@
 """`npu_rotary_mul`, for both passes: its own backward op would keep the input, only to differentiate the tables."""
 
-from typing import Any
+import functools
 
 import torch
 from torch import Tensor
 
-from megatron_npu.core.ops.npu import on_npu, same_float, within_limits
+from megatron_npu.core.ops.fallback import within_limits
+from megatron_npu.core.ops.npu import on_npu, same_float
+from megatron_npu.core.ops.rotary import Rotary, Rotation
 
 
-def takes(x: Tensor, cos: Tensor) -> bool:
+def _takes(x: Tensor, cos: Tensor) -> bool:
     if not on_npu(x) or x.numel() == 0 or cos.numel() == 0:
         return False
     is_shaped = x.dim() == 4 and cos.shape[:-1] in ((len(x), 1, 1), (*x.shape[:2], 1))
@@ -21,8 +23,8 @@ def takes(x: Tensor, cos: Tensor) -> bool:
     return within_limits("RoPE", limits)
 
 
-def _turn(x: Tensor, cos: Tensor, sin: Tensor, scale: float) -> Tensor:
-    width = cos.shape[-1]
+def _turn(scale: float, x: Tensor, cos: Tensor, sin: Tensor, direction: int) -> Tensor:
+    width, sin = cos.shape[-1], sin if direction > 0 else -sin
     # Tables that differ between sequences make the batch one long sequence.
     cos, sin = cos.reshape(-1, 1, 1, width), sin.reshape(-1, 1, 1, width)
     part = x[..., :width].contiguous()
@@ -33,14 +35,10 @@ def _turn(x: Tensor, cos: Tensor, sin: Tensor, scale: float) -> Tensor:
     return turned if width == x.shape[-1] else torch.cat([turned, x[..., width:]], -1)
 
 
-class Rotary(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, cos: Tensor, sin: Tensor, scale: float) -> Tensor:
-        ctx.save_for_backward(cos, sin)
-        ctx.scale = scale
-        return _turn(x, cos, sin, scale)
+class AscendRotary(Rotary):
+    name = "npu_rotary_mul"
 
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None, None]:
-        cos, sin = ctx.saved_tensors
-        return Rotary.apply(grad, cos, -sin, ctx.scale), None, None, None
+    def __call__(self, x: Tensor, cos: Tensor, sin: Tensor, scale: float = 1.0) -> Tensor:
+        if not _takes(x, cos):
+            return super().__call__(x, cos, sin, scale)
+        return Rotation.apply(functools.partial(_turn, scale), x, cos.to(x.dtype), sin.to(x.dtype))

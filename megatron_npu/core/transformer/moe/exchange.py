@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import itertools
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 import torch
@@ -13,15 +13,20 @@ from torch import Tensor
 from megatron_npu.core import collectives, device
 from megatron_npu.core.collectives import Pending
 from megatron_npu.core.ops.grouped_matmul import RowGroups
-from megatron_npu.core.ops.permute import Permutation, chosen_pairs, most_copies
+from megatron_npu.core.ops.permute import Permutation, Permuter, Routing
+from megatron_npu.core.transformer.moe.counts import RowCounts
 from megatron_npu.core.transformer.moe.expert_kernel import Batch
 from megatron_npu.core.transformer.moe.overlap_groups import (
-    default_group_count,
     group_cuts,
     reorder_blocks,
     split_counts,
 )
 from megatron_npu.core.transformer.moe.placement import ExpertPlacement
+
+
+def _block_index(sizes: np.ndarray, axes: tuple[int, ...], place: torch.device) -> Tensor | None:
+    index = reorder_blocks(sizes, axes)
+    return None if index is None else device.to_device(torch.from_numpy(index.astype(np.int32)), place)
 
 
 @dataclasses.dataclass
@@ -40,8 +45,7 @@ class Leg:
         self.shard_counts = per_source.sum(1).tolist()
 
     def _index(self, sizes: np.ndarray) -> Tensor | None:
-        index = reorder_blocks(sizes, (2, 3, 0, 1))
-        return None if index is None else device.to_device(torch.from_numpy(index), self.device)
+        return _block_index(sizes, (2, 3, 0, 1), self.device)
 
     @functools.cached_property
     def _by_expert(self) -> Tensor | None:
@@ -71,68 +75,85 @@ class Leg:
         return collectives.all_to_all(rows, self.receive_counts, self.send_counts, self.placement.owners, what, out)
 
 
+class _NoTransfer:
+    """In place of a Leg, on a rank that has all the experts."""
+
+    def start(self, rows: Tensor, what: str) -> Pending:
+        return Pending(rows)
+
+    def finish(self, pending: Pending, what: str) -> Tensor:
+        return pending.wait()
+
+    def start_back(self, rows: Tensor, out: Tensor | None, what: str) -> Pending:
+        return Pending(rows)
+
+
+def local_groups(routing: Routing, permutation: Permutation) -> tuple[RowGroups, Permutation]:
+    """The rows of each expert, where all are on this rank. The host reads the counts only of a dense routing."""
+    place = routing.counts.device
+    if routing.is_padded:
+        return RowGroups([routing.capacity or 0] * len(routing.counts), place), permutation
+    if not routing.has_empty_slots or routing.capacity is not None:
+        return RowGroups(routing.counts, place, permutation.rows if routing.has_empty_slots else None), permutation
+    groups = RowGroups(routing.counts.tolist(), place)  # its slots are far more than its rows
+    return groups, permutation.cut_to(sum(groups.counts))
+
+
+@dataclasses.dataclass
 class ExchangePlan:
-    """All that one routing decides, from one exchange of counts and one wait for the device.
+    """All that one routing decides.
 
     Rows leave in the order (group, owner, expert, token), so that each group is one message to each owner.
-    Their probs are small, and go in one message for all groups. `groups` None picks a count from the message size.
-    `npu_kernel` has Ascend's kernels copy and sum the rows.
+    Their probs are small, and go in one message for all groups, in the order `by_expert`.
     """
 
-    def __init__(
-        self,
-        routing_map: Tensor,
-        placement: ExpertPlacement,
-        groups: int | None,
-        row_bytes: int,
+    name: str
+    permuter: Permuter
+    permutation: Permutation
+    by_expert: Permutation
+    probs_leg: Leg | _NoTransfer
+    legs: Sequence[Leg | _NoTransfer]
+    sent_rows: list[slice]
+    arrived_rows: list[slice]
+    batches: list[Batch]
+
+    @classmethod
+    def local(cls, name: str, permuter: Permuter, routing: Routing, by_expert: Permutation) -> "ExchangePlan":
+        groups, order = local_groups(routing, by_expert)
+        leg, rows = _NoTransfer(), [slice(0, order.rows)]
+        return cls(name, permuter, order, order, leg, [leg], rows, rows, [Batch(slice(None), groups)])
+
+    @classmethod
+    def among_ranks(
+        cls,
         name: str,
-        *,
-        npu_kernel: bool = False,
-    ) -> None:
-        self.name, place = name, routing_map.device
-        sent, arriving, most_rows, copies = self._exchange_counts(routing_map, placement, npu_kernel)
-        groups = groups or default_group_count(most_rows * row_bytes // placement.owners.size)
-        cuts = group_cuts(sent.shape[1], groups)
-        sent, arriving = split_counts(sent, cuts), split_counts(arriving, cuts)
-
-        self.probs_leg = Leg(placement, sent, arriving, place)
-        self.legs = [self.probs_leg]
+        permuter: Permuter,
+        counts: RowCounts,
+        by_expert: Permutation,
+        placement: ExpertPlacement,
+        groups: int,
+    ) -> "ExchangePlan":
+        place, cuts = by_expert.places.device, group_cuts(counts.sent.shape[1], groups)
+        sent, arriving = split_counts(counts.sent, cuts), split_counts(counts.arriving, cuts)
+        legs = [probs_leg := Leg(placement, sent, arriving, place)]
         if groups > 1:
-            self.legs = [Leg(placement, sent[:, [g]], arriving[:, :, [g]], place) for g in range(groups)]
-        self.sent_rows = _consecutive(sent.sum((0, 2)).tolist())
-        self.arrived_rows = _consecutive(arriving.sum((0, 1, 3)).tolist())
-        self.batches = []
-        for counts, (low, high) in zip(arriving.sum((0, 1)).tolist(), itertools.pairwise(cuts), strict=True):
+            legs = [Leg(placement, sent[:, [g]], arriving[:, :, [g]], place) for g in range(groups)]
+        batches = []
+        for rows, (low, high) in zip(arriving.sum((0, 1)).tolist(), itertools.pairwise(cuts), strict=True):
             experts = slice(math.floor(low), math.ceil(high))
-            self.batches.append(Batch(experts, RowGroups(counts[experts], place)))
-
-        tokens, experts_of_rows = chosen_pairs(routing_map, self.sent_rows[-1].stop)
-        self.probs_index = tokens * routing_map.shape[1] + experts_of_rows
-        if (by_group := reorder_blocks(sent, (1, 0, 2))) is not None:
-            tokens = tokens.index_select(0, device.to_device(torch.from_numpy(by_group), place))
-        self.permutation = Permutation.build(tokens, routing_map, npu_kernel=npu_kernel, most_copies=copies)
+            batches.append(Batch(experts, RowGroups(rows[experts], place)))
+        permutation = by_expert = by_expert.cut_to(int(sent.sum()))
+        if (new_row := _block_index(sent.swapaxes(0, 1), (1, 0, 2), place)) is not None:
+            permutation = by_expert.with_rows_moved(new_row)
+        sent_rows, arrived_rows = (
+            _consecutive(sent.sum((0, 2)).tolist()),
+            _consecutive(arriving.sum((0, 1, 3)).tolist()),
+        )
+        return cls(name, permuter, permutation, by_expert, probs_leg, legs, sent_rows, arrived_rows, batches)
 
     def outgoing(self, tokens: Tensor) -> Iterator[Tensor]:
         """The rows of each group in turn."""
-        return self.permutation.spread_in_parts(tokens, self.sent_rows)
-
-    def _exchange_counts(
-        self, routing_map: Tensor, placement: ExpertPlacement, counts_copies: bool
-    ) -> tuple[np.ndarray, np.ndarray, int, int]:
-        """Rows to send [owner, expert], rows to come [shard, source, expert], and the most that any rank sends.
-
-        Last, if asked for, the most that one of our tokens has.
-        """
-        owners, shards = placement.owners.size, placement.shards.size
-        counts = routing_map.sum(0).view(owners, -1)
-        message = torch.cat([counts, counts.sum().expand(owners, 1)], 1).unsqueeze(1).repeat(1, shards, 1).flatten(0, 1)
-        one_each = [1] * placement.everyone.size
-        what = f"the token counts of {self.name}"
-        answer = collectives.all_to_all(message, one_each, one_each, placement.everyone, what).wait()
-        copies = most_copies(routing_map) if counts_copies else counts.new_zeros(1)
-        known = np.array(torch.cat([message.flatten(), answer.flatten(), copies]).tolist())
-        ours, theirs = known[:-1].reshape(2, owners, shards, -1)
-        return ours[:, 0, :-1], theirs[..., :-1].swapaxes(0, 1), int(theirs[..., -1].max()), int(known[-1])
+        return self.permuter.spread_in_parts(tokens, self.permutation, self.sent_rows)
 
 
 def _consecutive(sizes: list[int]) -> list[slice]:
@@ -169,4 +190,4 @@ class Shuttle:
         parts = [pending.wait() for pending in self._inbound]
         returned = parts[0] if self._returned is None else self._returned
         self._inbound, self._returned = [], None
-        return self.plan.permutation.collect(returned)
+        return self.plan.permuter.collect(returned, self.plan.permutation)

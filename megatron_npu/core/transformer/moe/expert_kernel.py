@@ -34,9 +34,9 @@ class ExpertKernel:
     fc1: ExpertWeight
     fc2: ExpertWeight
     activation: Activation
+    products: GroupedProducts
     fused: bool = False  # weight gradients go to main_grad, not to autograd
     probs_on_input: bool = False
-    products: GroupedProducts = dataclasses.field(default_factory=GroupedProducts)
 
     @property
     def parameters(self) -> tuple[Tensor, Tensor]:
@@ -78,11 +78,12 @@ class ExpertBackward:
         grad_activated = kernel.products.input_grad(grad, _matrices(kernel.fc2, batch), batch.groups)
         weights = None if kernel.probs_on_input else probs
         grad_hidden, grad_probs, activated = kernel.activation.backward(grad_activated, hidden, weights)
+        assert activated is not None
         del grad_activated
         grad_rows = kernel.products.input_grad(grad_hidden, _matrices(kernel.fc1, batch), batch.groups)
         if kernel.probs_on_input and probs is not None:
             grad_probs = (grad_rows * rows).sum(-1, keepdim=True, dtype=probs.dtype)
-            grad_rows.mul_(probs)
+            grad_rows.mul_(probs.to(grad_rows.dtype))
         self._defer(kernel.fc1, self.sinks[0], kernel.weighted_input(rows, probs), grad_hidden, batch)
         self._defer(kernel.fc2, self.sinks[1], activated, grad, batch)
         return grad_rows, grad_probs

@@ -9,7 +9,7 @@ from torch.nn import Parameter
 
 from megatron_npu.core import parallel_state
 from megatron_npu.core.initialization import new_parameter
-from megatron_npu.core.ops.grouped_matmul import GroupedProducts, RowGroups
+from megatron_npu.core.ops.grouped_matmul import RowGroups
 from megatron_npu.core.sharding import Box, Initializer, Sharding, set_sharding, sharding_of
 from megatron_npu.core.topology import divisibility_problems
 from megatron_npu.core.transformer.activation import Activation
@@ -21,10 +21,10 @@ from megatron_npu.core.transformer.transformer_config import TransformerConfig
 from megatron_npu.errors import ConfigError, raise_config_problems
 
 
-def _row_groups(count: int, tokens_per_expert: Tensor | Sequence[int], rows: Tensor) -> RowGroups:
+def _row_groups(count: int, tokens_per_expert: Tensor | Sequence[int] | RowGroups, rows: Tensor) -> RowGroups:
     groups = RowGroups.of(tokens_per_expert, rows)
-    if len(groups.counts) != count:
-        raise ValueError(f"tokens_per_expert has {len(groups.counts)} counts; give one for each of {count} experts")
+    if groups.size != count:
+        raise ValueError(f"tokens_per_expert has {groups.size} counts; give one for each of {count} experts")
     return groups
 
 
@@ -40,6 +40,7 @@ class GroupedMLP(MegatronModule):
         if config.add_bias_linear:
             raise ConfigError("GroupedMLP has no bias; set add_bias_linear=False (--disable-bias-linear)")
         self.num_local_experts, self.placement = num_local_experts, ExpertPlacement.of(config)
+        self.activation, self.products = Activation.of(config), config.kernels().grouped
         self.global_names = {"weight1": "experts.linear_fc1.weight", "weight2": "experts.linear_fc2.weight"}
         hidden, shards = config.hidden_size, self.placement.shards.size
         whole = config.moe_ffn_hidden_size
@@ -83,15 +84,13 @@ class GroupedMLP(MegatronModule):
             ExpertWeight(weight, functools.partial(Tensor.view, size=shape))
             for weight, shape in zip((self.weight1, self.weight2), self._matrix_shapes, strict=True)
         )
-        activation = Activation.of(config)
         fused = config.features.gemm_gradient_accumulation_fusion
-        products = GroupedProducts(npu_kernel=config.features.fuses_ops)
-        return ExpertKernel(fc1, fc2, activation, fused, config.moe_apply_probs_on_input, products)
+        return ExpertKernel(fc1, fc2, self.activation, self.products, fused, config.moe_apply_probs_on_input)
 
     def forward(
         self,
         permuted_local_hidden_states: Tensor,
-        tokens_per_expert: Tensor | Sequence[int],
+        tokens_per_expert: Tensor | Sequence[int] | RowGroups,
         permuted_probs: Tensor | None = None,
     ) -> tuple[Tensor, None]:
         groups = _row_groups(self.num_local_experts, tokens_per_expert, permuted_local_hidden_states)
@@ -118,7 +117,7 @@ class SequentialMLP(MegatronModule):
     def forward(
         self,
         permuted_local_hidden_states: Tensor,
-        tokens_per_expert: Tensor | Sequence[int],
+        tokens_per_expert: Tensor | Sequence[int] | RowGroups,
         permuted_probs: Tensor | None = None,
     ) -> tuple[Tensor, None]:
         rows, probs = permuted_local_hidden_states, permuted_probs

@@ -9,28 +9,49 @@ import torch
 from torch import Tensor
 
 from megatron_npu.core import collectives, device
+from megatron_npu.core.transformer.moe.losses import LossPart
 from megatron_npu.core.transformer.moe.placement import ExpertPlacement
 from megatron_npu.core.transformer.transformer_config import TransformerConfig
 
 LOSSES = ("load_balancing_loss", "z_loss")
+_BATCH = 64
 # For Megatron's `track_moe_metrics`, which is given no model.
 tallies_in_use: "weakref.WeakSet[RouterTally]" = weakref.WeakSet()
 
 
 class RouterTally:
+    """Adding a pass launches nothing; passes are summed in batches."""
+
     def __init__(self) -> None:
         self.layer_number: int | None = None
         self.clear()
 
     def clear(self) -> None:
         self.passes = 0
-        self.totals: dict[str, Tensor] = {}
+        self._totals: dict[str, Tensor] = {}
+        self._parts: dict[tuple[str, float], list[Tensor]] = {}
 
-    def add(self, losses: dict[str, Tensor], chosen: Tensor, kept: Tensor) -> None:
+    def add(self, losses: dict[str, LossPart], chosen: Tensor, kept: Tensor) -> None:
         self.passes += 1
         tallies_in_use.add(self)
-        for name, value in {**losses, "chosen": chosen, "kept": kept}.items():
-            self.totals[name] = value.detach() + self.totals.get(name, 0)
+        for name, (terms, factor) in {**losses, "chosen": (chosen, 1), "kept": (kept, 1)}.items():
+            self._parts.setdefault((name, factor), []).append(terms.detach())
+        if self.passes % _BATCH == 0:
+            self._sum_parts()
+
+    def _sum_parts(self) -> None:
+        for (name, factor), parts in self._parts.items():
+            if name in LOSSES:
+                total = torch.cat([part.reshape(-1) for part in parts]).sum() * factor
+            else:
+                total = torch.stack(parts).sum(0)
+            self._totals[name] = total + self._totals.get(name, 0)
+        self._parts = {}
+
+    @property
+    def totals(self) -> dict[str, Tensor]:
+        self._sum_parts()
+        return self._totals
 
 
 @dataclasses.dataclass(frozen=True)

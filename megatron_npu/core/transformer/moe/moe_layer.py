@@ -8,16 +8,17 @@ import torch.utils.checkpoint
 from torch import Tensor
 
 from megatron_npu.core import parallel_state
+from megatron_npu.core.ops.permute import Routing
 from megatron_npu.core.tensor_parallel.layers import ColumnParallelLinear, RowParallelLinear
 from megatron_npu.core.tensor_parallel.random import checkpoint
 from megatron_npu.core.transformer.mlp import MLPSubmodules
-from megatron_npu.core.transformer.module import MegatronModule
+from megatron_npu.core.transformer.module import MegatronModule, is_ours, is_standard
 from megatron_npu.core.transformer.moe.experts import GroupedMLP, SequentialMLP
 from megatron_npu.core.transformer.moe.placement import ExpertPlacement
 from megatron_npu.core.transformer.moe.round_trip import ZeroMemory
 from megatron_npu.core.transformer.moe.router import TopKRouter
 from megatron_npu.core.transformer.moe.shared_experts import SharedExpertMLP
-from megatron_npu.core.transformer.moe.token_dispatcher import DISPATCHERS, MoEAlltoAllTokenDispatcher
+from megatron_npu.core.transformer.moe.token_dispatcher import DISPATCHERS, IndexDispatcher, MoEAlltoAllTokenDispatcher
 from megatron_npu.core.transformer.spec_utils import ModuleSpec, build_module
 from megatron_npu.core.transformer.stage_layers import get_transformer_layer_offset
 from megatron_npu.core.transformer.transformer_config import TransformerConfig
@@ -78,23 +79,53 @@ class MoELayer(MegatronModule):
         chunk = parallel_state.get_virtual_pipeline_model_parallel_rank() or 0
         return "level1" if index * chunks + chunk < count else "level0"
 
+    def _prepare(self, hidden_states: Tensor, groups: int | None = 1) -> Any:
+        """Routes, and sorts. The counts start on their way as soon as the experts are chosen."""
+        router, dispatcher = self.router, self.token_dispatcher
+        if is_standard(router, TopKRouter, "forward", "routing"):
+            choice = router.choose(hidden_states)
+            counts, routing = dispatcher.exchange_counts(choice.routing), router.with_losses(choice)
+        else:
+            routing = Routing.from_dense(*router(hidden_states))
+            counts = dispatcher.exchange_counts(routing)
+        return dispatcher.prepare(hidden_states, routing, counts, groups, self.zero_memory)
+
+    def _run_experts(self, trip: Any) -> None:
+        rows, groups, probs = trip.receive()
+        keeps_counts_on_device = is_standard(self.experts, GroupedMLP, "forward")
+        trip.leave(self.experts(rows, groups if keeps_counts_on_device else groups.as_tensor(), probs)[0])
+
     def _in_turn(self, hidden_states: Tensor) -> Tensor:
-        dispatched = self.token_dispatcher.token_permutation(hidden_states, *self.router(hidden_states))
-        output, _ = self.token_dispatcher.token_unpermutation(*self.experts(*dispatched))
-        return output if self.shared_experts is None else output + self.shared_experts(hidden_states)
+        dispatcher, shared = self.token_dispatcher, self.shared_experts
+        if not is_standard(dispatcher, IndexDispatcher, "token_permutation", "token_unpermutation"):
+            dispatched = dispatcher.token_permutation(hidden_states, *self.router(hidden_states))
+            output, _ = dispatcher.token_unpermutation(*self.experts(*dispatched))
+            return output if shared is None else output + shared(hidden_states)
+        trip = self._prepare(hidden_states)
+        extra = None if shared is None else shared(hidden_states)  # the device works while the host waits
+        trip.send()
+        self._run_experts(trip)
+        output = trip.land().view_as(hidden_states)
+        return output if extra is None else output + extra
 
     def _overlapped(self, hidden_states: Tensor) -> Tensor:
-        assert isinstance(self.token_dispatcher, MoEAlltoAllTokenDispatcher)
-        shared, groups = self.shared_experts, self.config.features.moe_overlap_groups if self.is_pipelined else 1
-        probs, routing_map = self.router(hidden_states)
-        trip = self.token_dispatcher.depart(hidden_states, probs, routing_map, groups, self.zero_memory)
+        dispatcher, shared = self.token_dispatcher, self.shared_experts
+        assert isinstance(dispatcher, MoEAlltoAllTokenDispatcher)
+        groups = self.config.features.moe_overlap_groups if self.is_pipelined else 1
+        if is_prepared := is_ours(dispatcher.depart):
+            trip = self._prepare(hidden_states, groups)
+        else:
+            probs, routing_map = self.router(hidden_states)
+            trip = dispatcher.depart(hidden_states, probs, routing_map, groups, self.zero_memory)
 
         # Half of the shared expert runs at each end. Recomputed, it is one piece, and runs at the far end.
         inner = shared.expand(hidden_states) if shared is not None and self.zero_memory != "level1" else None
+        if is_prepared:
+            trip.send()
         if self.is_pipelined:
             trip.pipeline(self.experts.kernel())
         else:
-            trip.leave(self.experts(*trip.arrive())[0])
+            self._run_experts(trip)
         if shared is None:
             return trip.land().view_as(hidden_states)
         if inner is None:  # torch's kind, which unlike ours also serves autograd.grad

@@ -1,12 +1,14 @@
 """One forward pass's trip to the experts and back, as autograd nodes that start and finish transfers apart.
 
-    depart -> arrive -> (any experts) -> leave -> land        the plain path
-    depart -> pipeline -> land                                the overlap
+    send -> arrive -> (any experts) -> leave -> land        the plain path
+    send -> pipeline -> land                                the overlap
 
 An empty "ticket" tensor chains the nodes. Autograd runs them in reverse, where each does its mirror image, so
 whatever the caller computes between two of them (a shared expert) hides a transfer in both passes.
 """
 
+import dataclasses
+from collections.abc import Iterable
 from typing import Any, Literal
 
 import torch
@@ -14,8 +16,12 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from megatron_npu.core.collectives import Pending
+from megatron_npu.core.ops.grouped_matmul import RowGroups
+from megatron_npu.core.ops.permute import Permuter, Routing
+from megatron_npu.core.transformer.moe.counts import PendingCounts
 from megatron_npu.core.transformer.moe.exchange import ExchangePlan, Shuttle
 from megatron_npu.core.transformer.moe.expert_kernel import ExpertBackward, ExpertKernel
+from megatron_npu.core.transformer.moe.overlap_groups import default_group_count
 
 ZeroMemory = Literal["disable", "level0", "level1"]
 
@@ -23,15 +29,20 @@ ZeroMemory = Literal["disable", "level0", "level1"]
 class _Transfers:
     """What is in flight. The nodes share it; it holds no tensor with a graph, and none at all between the passes."""
 
-    def __init__(self, plan: ExchangePlan, zero_memory: ZeroMemory, tokens: Tensor, probs: Tensor) -> None:
-        self.plan, self.zero_memory, self.groups = plan, zero_memory, range(len(plan.legs))
-        self.rows, self.grads, self.resent = (Shuttle(plan, c) for c in ("rows", "gradients", "recomputed rows"))
-        self.wants_token_grad, self.wants_probs_grad = tokens.requires_grad, probs.requires_grad
+    def __init__(self, zero_memory: ZeroMemory, tokens: Tensor, probs: Tensor) -> None:
+        self.zero_memory, self.wants_token_grad, self.wants_probs_grad = (
+            zero_memory,
+            tokens.requires_grad,
+            probs.requires_grad,
+        )
         self._probs: list[Pending] = []
-        self._what = f"the router weights of {plan.name}"
 
-    def send_probs(self, probs: Tensor) -> None:
-        self._probs.append(self.plan.probs_leg.start(probs.detach(), self._what))
+    def send(self, plan: ExchangePlan, rows: Iterable[Tensor], probs: Tensor) -> None:
+        self.plan, self.groups, self._what = plan, range(len(plan.legs)), f"the router weights of {plan.name}"
+        self.rows, self.grads, self.resent = (Shuttle(plan, c) for c in ("rows", "gradients", "recomputed rows"))
+        self._probs.append(plan.probs_leg.start(probs, self._what))
+        for group, own in enumerate(rows):  # all at once, so that the link never idles
+            self.rows.send(group, own)
 
     def receive_probs(self) -> Tensor:
         return self.plan.probs_leg.finish(self._probs.pop(), self._what)
@@ -47,17 +58,16 @@ class _Transfers:
     def collect_grads(self) -> tuple[Tensor | None, Tensor | None]:
         return (
             self.grads.collect() if self.wants_token_grad else None,
-            self._probs.pop().wait() if self.wants_probs_grad else None,
+            self.plan.by_expert.slots_of(self._probs.pop().wait()) if self.wants_probs_grad else None,
         )
 
 
 class _Depart(torch.autograd.Function):
+    """It is made before the rows are sent, so that in backward it waits for their gradients as late as it can."""
+
     @staticmethod
     def forward(ctx: Any, transfers: _Transfers, tokens: Tensor, probs: Tensor) -> Tensor:
         ctx.transfers = transfers
-        transfers.send_probs(probs)
-        for group, rows in enumerate(transfers.plan.outgoing(tokens)):  # all at once, so that the link never idles
-            transfers.rows.send(group, rows)
         return tokens.new_empty(0)
 
     @staticmethod
@@ -150,19 +160,57 @@ class _Land(torch.autograd.Function):
 
 
 class RoundTrip:
-    """Departs when it is built. `tokens` is [T, h] and `probs` [T, experts]."""
+    """Sorts the slots when it is built. Queue other work before `send`, where the host may wait for the `counts`.
 
-    def __init__(self, plan: ExchangePlan, tokens: Tensor, probs: Tensor, zero_memory: ZeroMemory = "disable") -> None:
-        row_probs = probs.reshape(-1).index_select(0, plan.probs_index)
-        self._transfers = _Transfers(plan, zero_memory, tokens, row_probs)
-        self._tokens_to_resend = None if zero_memory == "disable" else tokens.detach()
-        self._ticket = _Depart.apply(self._transfers, tokens, row_probs)
+    `tokens` is [T, h]. `groups` None picks a count from the message size, for which a token has `topk` rows.
+    """
 
-    def arrive(self) -> tuple[Tensor, Tensor, Tensor]:
-        """With a plan of one group: the rows sorted by local expert, `tokens_per_expert`, and the rows' probs."""
+    def __init__(
+        self,
+        name: str,
+        permuter: Permuter,
+        tokens: Tensor,
+        routing: Routing,
+        counts: PendingCounts | None,
+        topk: int,
+        groups: int | None = 1,
+        zero_memory: ZeroMemory = "disable",
+    ) -> None:
+        if counts is not None:
+            counts.fetch()
+        self._name, self._permuter, self._routing, self._counts = name, permuter, routing, counts
+        self._tokens, self._topk, self._groups = tokens.detach(), topk, groups
+        self._order, self._probs = permuter.sort(routing)
+        # One group's order does not depend on the counts, so its rows are made while those travel.
+        is_known = groups == 1 and not routing.has_empty_slots
+        self._rows = [permuter.spread(self._tokens, self._order)] if is_known else None
+        self._transfers = _Transfers(zero_memory, tokens, routing.weights)
+        self._ticket = _Depart.apply(self._transfers, tokens, routing.weights)
+
+    def _plan(self) -> ExchangePlan:
+        if self._counts is None:
+            return ExchangePlan.local(self._name, self._permuter, self._routing, self._order)
+        counts, placement = self._counts.wait(), self._counts.placement
+        if self._routing.is_padded and (capacity := int(counts.sent.max())) != self._routing.capacity:
+            self._order, self._probs = self._permuter.sort(dataclasses.replace(self._routing, capacity=capacity))
+        most_bytes = counts.most_tokens * self._topk * self._tokens.shape[1] * self._tokens.itemsize
+        groups = self._groups or default_group_count(most_bytes // placement.owners.size)
+        return ExchangePlan.among_ranks(self._name, self._permuter, counts, self._order, placement, groups)
+
+    def send(self) -> None:
+        plan, rows, self._rows = self._plan(), self._rows, None
+        self._transfers.send(plan, rows or plan.outgoing(self._tokens), self._probs[: plan.permutation.rows])
+
+    def receive(self) -> tuple[Tensor, RowGroups, Tensor]:
+        """With a plan of one group: the rows sorted by local expert, how many each has, and the rows' probs."""
         (batch,) = self._transfers.plan.batches
         rows, probs = _Arrive.apply(self._transfers, self._ticket)
-        return rows, batch.groups.as_tensor(), probs
+        return rows, batch.groups, probs
+
+    def arrive(self) -> tuple[Tensor, Tensor, Tensor]:
+        """The same with Megatron's `tokens_per_expert`, which is on the host."""
+        rows, groups, probs = self.receive()
+        return rows, groups.as_tensor(), probs
 
     def leave(self, output: Tensor) -> None:
         self._ticket = _Leave.apply(self._transfers, output)
@@ -173,4 +221,6 @@ class RoundTrip:
 
     def land(self) -> Tensor:
         """Each token's sum over its experts, [T, h]."""
-        return _Land.apply(self._transfers, self._ticket, self._tokens_to_resend)
+        return _Land.apply(
+            self._transfers, self._ticket, None if self._transfers.zero_memory == "disable" else self._tokens
+        )

@@ -1,5 +1,6 @@
 """The top-k router."""
 
+import dataclasses
 import math
 from collections.abc import Callable
 from typing import Any
@@ -9,21 +10,37 @@ from torch import Tensor
 
 from megatron_npu.core import collectives, device
 from megatron_npu.core.initialization import new_parameter
+from megatron_npu.core.ops.permute import Routing
 from megatron_npu.core.rng import activation_noise
 from megatron_npu.core.sharding import describe
 from megatron_npu.core.tensor_parallel.linear import linear
 from megatron_npu.core.transformer.module import MegatronModule
-from megatron_npu.core.transformer.moe.losses import MoEAuxLossAutoScaler, balance_loss_part, z_loss_part
+from megatron_npu.core.transformer.moe.losses import LossPart, MoEAuxLossAutoScaler, with_balance_loss, z_loss_part
 from megatron_npu.core.transformer.moe.metrics import RouterTally
-from megatron_npu.core.transformer.moe.routing import balance_scores, capacity_slots, choose_experts
+from megatron_npu.core.transformer.moe.routing import balance_scores, choose_experts, within_capacity
 from megatron_npu.core.transformer.transformer_config import TransformerConfig
 from megatron_npu.errors import ConfigError
 
 _DTYPES = {"fp32": torch.float32, "fp64": torch.float64}
 
 
+@dataclasses.dataclass(frozen=True)
+class Choice:
+    """A routing, and what the router's losses are computed from."""
+
+    routing: Routing  # what is sent
+    chosen: Routing
+    kept: Routing  # without the slots that a capacity drops
+    logits: Tensor
+    scores: Tensor
+    sequences: int
+
+
 class TopKRouter(MegatronModule):
-    """Maps [s, b, h] to `probs` and `routing_map`, both [s * b, experts]."""
+    """Maps [s, b, h] to Megatron's `probs` and `routing_map`, both [s * b, experts].
+
+    The MoE layer skips those two. It calls `choose`, starts to exchange the counts, and then calls `with_losses`.
+    """
 
     expert_bias: Tensor | None
     local_tokens_per_expert: Tensor | None
@@ -48,7 +65,7 @@ class TopKRouter(MegatronModule):
             bias, counts = (self.weight.new_zeros(self.num_experts, dtype=t) for t in (torch.float32, torch.int64))
         self.register_buffer("expert_bias", bias)
         self.register_buffer("local_tokens_per_expert", counts, persistent=False)
-        self.tally = RouterTally()
+        self.tally, self.kernels = RouterTally(), config.kernels()
 
     def _apply(self, fn: Callable[[Tensor], Tensor], *args: Any, **kwargs: Any) -> "TopKRouter":
         """The bias follows the model to a device but not to 16 bits, where its small steps would round away."""
@@ -63,55 +80,85 @@ class TopKRouter(MegatronModule):
 
     def gating(self, input: Tensor) -> Tensor:
         dtype = _DTYPES.get(self.config.moe_router_dtype or "", input.dtype)
-        return linear(input.to(dtype), self.weight.to(dtype))
+        fused = self.config.gradient_accumulation_fusion and hasattr(self.weight, "main_grad")
+        return linear(input.to(dtype), self.weight.to(dtype), self.kernels.dense, fused=fused)
 
-    def routing(self, logits: Tensor) -> tuple[Tensor, Tensor]:
-        sequences = logits.shape[1] if logits.dim() == 3 else 1
-        logits = logits.reshape(-1, self.num_experts)
-        probs, chosen = choose_experts(logits, self.config, self.expert_bias)
-        kept = sent = chosen
-        if self.config.moe_expert_capacity_factor is not None:
-            slots = self._capacity_slots(probs, chosen, self.config.moe_expert_capacity_factor)
-            kept = chosen & slots
-            probs, sent = probs * kept, slots if self.config.moe_pad_expert_input_to_capacity else kept
-        # Recompute runs its first pass without grad, so this counts each micro-batch once.
-        if self.training and torch.is_grad_enabled():
-            probs = self._learn(probs, logits, chosen, kept, sequences)
-        return probs, sent
-
-    def _capacity_slots(self, probs: Tensor, chosen: Tensor, factor: float) -> Tensor:
-        group, tokens = self.capacity_sharers, len(probs)
-        probs, chosen = (collectives.all_gather(x, group, "the routing").wait() for x in (probs, chosen))
-        capacity = math.ceil(len(probs) * self.topk / self.num_experts * factor)
-        slots = capacity_slots(probs, chosen, capacity, self.config.moe_token_drop_policy)
-        return slots.narrow(0, group.rank * tokens, tokens)
-
-    def _learn(self, probs: Tensor, logits: Tensor, chosen: Tensor, kept: Tensor, sequences: int) -> Tensor:
-        """Count the routing, and tie the router's losses to `probs`."""
-        config, losses, terms = self.config, {}, []
-        kind = config.moe_router_load_balancing_type
-        per_sequence = kind == "seq_aux_loss" or (kind == "none" and config.features.seq_aux)
-        if config.moe_aux_loss_coeff and (per_sequence or kind in ("aux_loss", "pai_megatron_aux_loss")):
-            counted, runs = kept if kind == "seq_aux_loss" else chosen, sequences if per_sequence else 1
-            shape = (len(logits) // max(runs, 1), runs, self.num_experts)
-            scores = balance_scores(logits, config, self.expert_bias).view(shape)
-            losses["load_balancing_loss"] = balance_loss_part(scores, counted.view(shape), self.topk, self.sharers)
-            terms.append(config.moe_aux_loss_coeff * losses["load_balancing_loss"])
-        if config.moe_z_loss_coeff:
-            losses["z_loss"] = z_loss_part(logits, self.sharers)
-            terms.append(config.moe_z_loss_coeff * losses["z_loss"])
-        kept_counts = kept.sum(0)
-        self.tally.add(losses, kept_counts if kept is chosen else chosen.sum(0), kept_counts)
-        if self.local_tokens_per_expert is not None:
-            self.local_tokens_per_expert += kept_counts
-        if not terms:
-            return probs
-        # Gradients are later divided by all tokens, or else averaged over CP, where these parts must add up.
-        weight = len(logits) * self.sharers.size if config.calculate_per_token_loss else self.context_size
-        return MoEAuxLossAutoScaler.apply(probs, sum(terms) * weight)
-
-    def forward(self, input: Tensor) -> tuple[Tensor, Tensor]:
+    def _logits(self, input: Tensor) -> Tensor:
         if self.training and (eps := self.config.moe_input_jitter_eps):
             with activation_noise(self.config.sequence_parallel):
                 input = input * torch.empty_like(input).uniform_(1 - eps, 1 + eps)
-        return self.routing(self.gating(input))
+        return self.gating(input)
+
+    def _count(self, experts: Tensor, sequences: int = 1, has_empty_slots: bool = False) -> Tensor:
+        counts = self.kernels.permutation.count(experts, self.num_experts + has_empty_slots, sequences)
+        return counts[:, : self.num_experts]
+
+    def _choose(self, logits: Tensor) -> Choice:
+        sequences = logits.shape[1] if logits.dim() == 3 else 1
+        logits = logits.reshape(-1, self.num_experts)
+        chosen, weights, scores = choose_experts(logits, self.config, self.expert_bias)
+        sent = kept = routing = Routing(chosen.int(), weights, self._count(chosen)[0])
+        if (factor := self.config.moe_expert_capacity_factor) is not None:
+            kept, sent = self._drop(routing, factor)
+        return Choice(sent, routing, kept, logits, scores, sequences)
+
+    def _keep(self, routing: Routing, is_kept: Tensor, capacity: int, is_padded: bool) -> Routing:
+        is_dropped = ~is_kept
+        experts = routing.experts.masked_fill(is_dropped, self.num_experts)
+        weights, counts = routing.weights.masked_fill(is_dropped, 0), self._count(experts, has_empty_slots=True)[0]
+        return Routing(experts, weights, counts, True, min(capacity, len(experts)), is_padded)
+
+    def _drop(self, routing: Routing, factor: float) -> tuple[Routing, Routing]:
+        """What the capacity keeps, and what is sent for it."""
+        group, whole, is_padded = self.capacity_sharers, routing, self.config.moe_pad_expert_input_to_capacity
+        if group.size > 1:
+            parts = routing.experts, routing.weights
+            experts, weights = (collectives.all_gather(x, group, "the routing").wait() for x in parts)
+            whole = Routing(experts, weights, self._count(experts)[0])
+        tokens = len(whole.experts)
+        capacity = min(math.ceil(tokens * self.topk / self.num_experts * factor), tokens)
+        is_kept = within_capacity(whole, capacity, self.config.moe_token_drop_policy)
+        own = slice(group.rank * len(routing.experts), (group.rank + 1) * len(routing.experts))
+        kept = self._keep(routing, is_kept[own], capacity, is_padded and group.size == 1)
+        if not is_padded or group.size == 1:
+            return kept, kept
+        # The ranks fill one capacity together, so each has a share of the padding that no one knows in advance.
+        return kept, Routing.from_dense(kept.dense()[0], self._keep(whole, is_kept, capacity, True).dense()[1][own])
+
+    def choose(self, input: Tensor) -> Choice:
+        return self._choose(self._logits(input))
+
+    def with_losses(self, choice: Choice) -> Routing:
+        """Count the routing, and tie the router's losses to its weights."""
+        config, routing, losses = self.config, choice.routing, {}
+        # Recompute runs its first pass without grad, so this counts each micro-batch once.
+        if not (self.training and torch.is_grad_enabled()):
+            return routing
+        # Gradients are later divided by all tokens, or else averaged over CP, where these parts must add up.
+        weight = len(choice.logits) * self.sharers.size if config.calculate_per_token_loss else self.context_size
+        kind, weights = config.moe_router_load_balancing_type, routing.weights
+        per_sequence = kind == "seq_aux_loss" or (kind == "none" and config.features.seq_aux)
+        if config.moe_aux_loss_coeff and (per_sequence or kind in ("aux_loss", "pai_megatron_aux_loss")):
+            counted, runs = (
+                choice.kept if kind == "seq_aux_loss" else choice.chosen,
+                choice.sequences if per_sequence else 1,
+            )
+            counts = counted.counts[None] if runs == 1 else self._count(counted.experts, runs, counted.has_empty_slots)
+            scores = balance_scores(choice.scores, config, self.expert_bias)
+            scores = scores.view(len(scores) // max(runs, 1), runs, self.num_experts)
+            weights, losses["load_balancing_loss"] = with_balance_loss(
+                weights, scores, counts, self.topk, self.sharers, config.moe_aux_loss_coeff * weight
+            )
+        if config.moe_z_loss_coeff:
+            losses["z_loss"] = LossPart(z_loss := z_loss_part(choice.logits, self.sharers))
+            weights = MoEAuxLossAutoScaler.apply(weights, z_loss * (config.moe_z_loss_coeff * weight))
+        self.tally.add(losses, choice.chosen.counts, choice.kept.counts)
+        if self.local_tokens_per_expert is not None:
+            self.local_tokens_per_expert += choice.kept.counts
+        return dataclasses.replace(routing, weights=weights)
+
+    def routing(self, logits: Tensor) -> tuple[Tensor, Tensor]:
+        return self.with_losses(self._choose(logits)).dense()
+
+    def forward(self, input: Tensor) -> tuple[Tensor, Tensor]:
+        return self.routing(self._logits(input))

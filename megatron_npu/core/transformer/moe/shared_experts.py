@@ -17,7 +17,7 @@ class SharedExpertMLP(MLP):
     def __init__(self, config: TransformerConfig, submodules: MLPSubmodules, gate: bool = False) -> None:
         super().__init__(config, submodules, ffn_hidden_size=config.moe_shared_expert_intermediate_size)
         keep_out_of_mc2(self)
-        self.gate_weight = None
+        self.gate_weight, self.products = None, config.kernels().dense
         if gate or config.features.shared_expert_gate:
             shape = (1, config.hidden_size)
             record = describe(shape, has_partial_grad=config.sequence_parallel, initializer=config.init_method)
@@ -25,7 +25,9 @@ class SharedExpertMLP(MLP):
 
     def finish(self, inner: Tensor, hidden_states: Tensor) -> Tensor:
         output, _ = self.contract(inner)
-        return output if self.gate_weight is None else output * torch.sigmoid(linear(hidden_states, self.gate_weight))
+        if self.gate_weight is None:
+            return output
+        return output * torch.sigmoid(linear(hidden_states, self.gate_weight, self.products))
 
     def forward(self, hidden_states: Tensor) -> Tensor:  # type: ignore[override]
         return self.finish(self.expand(hidden_states), hidden_states)

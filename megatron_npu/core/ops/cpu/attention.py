@@ -10,13 +10,11 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
+from megatron_npu.core.ops.attention import Attention
 from megatron_npu.core.ops.matmul import without_autocast
+from megatron_npu.core.ops.numerics import at_least_fp32
 
 _BLOCK, _SHORTEST, _LONGEST = 64, 257, 1024
-
-
-def takes(query: Tensor, key: Tensor) -> bool:
-    return query.is_cpu and _SHORTEST <= len(query) == len(key) <= _LONGEST
 
 
 def _by_group(x: Tensor, groups: int) -> Tensor:
@@ -47,7 +45,7 @@ def _blocks(queries: Tensor, keys: Tensor, scale: float) -> Iterator[tuple[slice
         yield slice(start, end), rows, torch.softmax(scores, -1, out=scores)
 
 
-class CausalInBlocks(torch.autograd.Function):
+class _CausalInBlocks(torch.autograd.Function):
     """On [s, b, heads, d]. Keeps only its inputs; the weights are computed again."""
 
     @staticmethod
@@ -81,3 +79,14 @@ class CausalInBlocks(torch.autograd.Function):
         _store_(grad_key, slice(None), grad_keys, groups)
         _store_(grad_value, slice(None), grad_values, groups)
         return grad_query, grad_key, grad_value, None
+
+
+class CpuAttention(Attention):
+    name = f"torch's SDPA, or blocks for {_SHORTEST} to {_LONGEST} tokens"
+
+    def over_all(
+        self, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, causal: bool, scale: float, dropout: float
+    ) -> Tensor:
+        if causal and dropout == 0 and query.is_cpu and _SHORTEST <= len(query) == len(key) <= _LONGEST:
+            return _CausalInBlocks.apply(*map(at_least_fp32, (query, key, value)), scale).to(query.dtype)
+        return super().over_all(query, key, value, mask, causal, scale, dropout)

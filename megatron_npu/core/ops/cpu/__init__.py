@@ -1,0 +1,1 @@
+"""The ops that are tuned for a CPU's threads and caches."""

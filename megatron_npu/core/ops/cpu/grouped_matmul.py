@@ -1,0 +1,41 @@
+"""Two experts of similar load per call: CPU threads share one small product badly, and two of them well."""
+
+import torch
+from torch import Tensor
+
+from megatron_npu.core.ops.grouped_matmul import GroupedProducts, RowGroups
+
+_FEW_ROWS = 384
+
+
+def _two_of(tensor: Tensor, first: int, second: int, length: int | None = None) -> Tensor:
+    """`tensor[[first, second]]`, or the windows of `length` that start there, without a copy."""
+    one = tensor[first] if length is None else tensor[first : first + length]
+    return one.as_strided((2, *one.shape), ((second - first) * tensor.stride(0), *one.stride()))
+
+
+def _in_pairs(rows: Tensor, weights: Tensor, groups: RowGroups) -> Tensor:
+    product = rows.new_empty(len(rows), weights.shape[2])
+    waiting = sorted(groups.occupied(), key=lambda item: item[1].stop - item[1].start)
+    while waiting:
+        expert, own = waiting.pop()
+        length = own.stop - own.start
+        if not waiting or length > _FEW_ROWS or waiting[-1][1].stop - waiting[-1][1].start < 0.8 * length:
+            torch.mm(rows[own], weights[expert], out=product[own])
+            continue
+        (first, first_rows), (second, second_rows) = sorted([(expert, own), waiting.pop()])
+        # The shorter window reaches into its neighbours' rows, whose results are dropped.
+        starts = first_rows.start, min(second_rows.start, len(rows) - length)
+        both = torch.bmm(_two_of(rows, *starts, length), _two_of(weights, first, second))
+        for result, start, wanted in zip(both, starts, (first_rows, second_rows), strict=True):
+            product[wanted] = result[wanted.start - start : wanted.stop - start]
+    return product
+
+
+class CpuGroupedProducts(GroupedProducts):
+    name = "torch, in pairs of experts"
+
+    def forward(self, rows: Tensor, weights: Tensor, groups: RowGroups) -> Tensor:
+        if rows.is_cpu and rows.dtype == torch.float32 and torch.get_num_threads() > 1:
+            return _in_pairs(rows, weights, groups)
+        return super().forward(rows, weights, groups)

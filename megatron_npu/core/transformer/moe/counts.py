@@ -1,0 +1,94 @@
+"""Ranks tell each other how many rows they have for each expert. This is a layer's one wait for the device."""
+
+import dataclasses
+import functools
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from megatron_npu.core import collectives, device
+from megatron_npu.core.ops.permute import Routing
+from megatron_npu.core.transformer.moe.placement import ExpertPlacement
+from megatron_npu.errors import ConfigError
+
+
+@dataclasses.dataclass(frozen=True)
+class RowCounts:
+    sent: np.ndarray  # [owner, expert]
+    arriving: np.ndarray  # [shard, source, expert]
+    most_tokens: int  # of any rank
+    most_slots: int
+
+
+@functools.lru_cache(maxsize=16)
+def _on_device(numbers: tuple[int, ...], place: torch.device) -> Tensor:
+    return device.to_device(torch.tensor(numbers, dtype=torch.int32, device="cpu"), place)
+
+
+class CountExchange:
+    """One for each layer. With experts padded to their capacity, the counts follow from the number of tokens.
+
+    So once all ranks have been seen with one number of tokens, a rank that has it again does not wait. It still sends
+    its counts. A rank with another number thus finds out before any row travels: with fewer it pads further, and with
+    more it stops.
+    """
+
+    def __init__(self, placement: ExpertPlacement, lengths_vary: bool = True, needs_equal_slots: bool = False) -> None:
+        self.placement, self.lengths_vary, self.needs_equal_slots = placement, lengths_vary, needs_equal_slots
+        self.agreed: RowCounts | None = None
+
+    def start(self, routing: Routing, name: str) -> "PendingCounts | None":
+        """None if this rank has all the experts."""
+        return PendingCounts(self, routing, name) if self.placement.everyone.size > 1 else None
+
+
+class PendingCounts:
+    """`fetch` starts the copy to the host. What is queued after it keeps the device busy during `wait`."""
+
+    def __init__(self, exchange: CountExchange, routing: Routing, name: str) -> None:
+        self._exchange, self._name, (self._tokens, self._slots) = exchange, name, routing.experts.shape
+        self._capacity = routing.capacity if routing.is_padded else None
+        self._waits = self._capacity is None or exchange.agreed is None or self._tokens != exchange.agreed.most_tokens
+        self.placement = placement = exchange.placement
+        place = routing.counts.device
+        owners, shards = placement.owners.size, placement.shards.size
+        counts = (
+            routing.counts if self._capacity is None else _on_device((self._capacity,) * len(routing.counts), place)
+        )
+        facts = _on_device((self._tokens, self._slots, routing.is_padded, self._waits), place)
+        facts = facts.expand(owners, shards, -1)
+        self._message = torch.cat([counts.view(owners, 1, -1).expand(-1, shards, -1), facts], 2).flatten(0, 1)
+        one_each, what = [1] * placement.everyone.size, f"the token counts of {name}"
+        self._answer = collectives.all_to_all(self._message, one_each, one_each, placement.everyone, what)
+
+    def fetch(self) -> None:
+        answer = self._answer.wait()
+        if self._waits:
+            self._copy = device.HostCopy(torch.stack([self._message, answer]))
+
+    def _fits(self, agreed: RowCounts, sent: np.ndarray) -> bool:
+        """Whether this rank can send what the ranks that did not wait expect of it."""
+        has_room = self._slots == agreed.most_slots or not self._exchange.needs_equal_slots
+        can_fill = self._capacity is not None or np.array_equal(sent, agreed.sent)
+        return has_room and can_fill and self._tokens <= agreed.most_tokens
+
+    def wait(self) -> RowCounts:
+        exchange, agreed, placement = self._exchange, self._exchange.agreed, self.placement
+        if agreed is not None and not self._waits:
+            return agreed
+        ours, theirs = np.array(self._copy.wait()).reshape(2, placement.owners.size, placement.shards.size, -1)
+        sent, arriving = ours[:, 0, :-4], theirs[..., :-4].swapaxes(0, 1)
+        tokens, slots, is_padded, waits = np.moveaxis(theirs[..., -4:], 2, 0)
+        if agreed is not None and not waits.all():
+            if not self._fits(agreed, sent):
+                raise ConfigError(
+                    f"this rank brings {self._tokens} tokens to {self._name} and others {agreed.most_tokens}, or it "
+                    "routes differently. --moe-pad-expert-input-to-capacity takes the ranks to be alike, as they were "
+                    "so far; if they may differ, set --variable-seq-lengths and --moe-token-dispatcher-type alltoall"
+                )
+            return agreed
+        counts = RowCounts(sent, arriving, int(tokens.max()), int(slots.max()))
+        exchange.lengths_vary |= bool(np.ptp(tokens))
+        exchange.agreed = counts if is_padded.all() and not exchange.lengths_vary else None
+        return counts
