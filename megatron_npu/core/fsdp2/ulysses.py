@@ -46,7 +46,8 @@ class _Split:
     def own(self, whole: Tensor, filling: int = 0) -> Tensor:
         """[b, s, ...] -> [b, share, ...]"""
         run = whole[:, self.group.rank * self.share :][:, : self.share]
-        return F.pad(run, (0, 0) * (run.ndim - 2) + (0, self.share - run.shape[1]), value=filling).contiguous()
+        padding = run.new_full((len(run), self.share - run.shape[1], *run.shape[2:]), filling)
+        return torch.cat([run, padding], 1)  # an NPU is slow to pad int64
 
     def whole(self, own: Tensor) -> Tensor:
         """The reverse. Every rank gets the same gradient and keeps its part, so FSDP's mean must become a sum."""
@@ -62,7 +63,7 @@ class _Split:
             square = self._starts.new_ones(1, 1, self.length, self.length)
             hidden = square.triu(1) | square.tril(-window)
             if self._documents is not None:
-                document = self._starts.cumsum(1)[:, None]
+                document = self._starts.cumsum(1, dtype=torch.int32)[:, None]
                 hidden = hidden | (document.unsqueeze(-1) != document.unsqueeze(-2))
             self._windows[window] = hidden if self._hidden_keys is None else hidden | self._hidden_keys
         return {"mask": self._windows[window]}
