@@ -20,7 +20,7 @@ def _row(schedule: Schedule, rank: int) -> Iterator[str]:
     yield f'<text x="{MARGIN // 2}" y="{top + 17}">rank {rank}</text>'
     for step in (action for action in actions_of(schedule, rank) if isinstance(action, Pass)):
         left, right = (MARGIN + time * unit for time in spans[step])
-        colour = COLOURS[step.direction][step.stage // schedule.ranks]
+        colour = COLOURS[step.direction][schedule.placement.chunk_of(step.stage)]
         yield f'<rect x="{left}" y="{top}" width="{right - left}" height="{ROW}" fill="{colour}" stroke="white"/>'
         yield f'<text x="{(left + right) // 2}" y="{top + 17}">{step.microbatch}</text>'
 

@@ -4,6 +4,7 @@ import dataclasses
 
 from megatron_npu.core import hccl
 from megatron_npu.core.communicators import Communicator, Traffic, share
+from megatron_npu.core.runtime.stage_placement import StagePlacement
 from megatron_npu.core.topology import Topology
 
 # Tensor-parallel transfers (of the shared experts) run beside the experts' exchange, and gradients beside both.
@@ -47,12 +48,14 @@ def is_link(communicator: Communicator) -> bool:
     return communicator.lane.startswith(_LINK)
 
 
-def communicators_of(topology: Topology, options: GroupOptions) -> dict[str, Communicator]:
+def communicators_of(
+    topology: Topology, options: GroupOptions, placement: StagePlacement | None = None
+) -> dict[str, Communicator]:
     """By kind of group, such as "tp" or "dp-cp", and by the name of each link of the pipeline."""
-    traffic = options.traffic()
+    traffic, ends = options.traffic(), (placement or StagePlacement(topology.pp)).end_ranks
     members = {kind: topology.groups(kind) for kind in traffic if kind != "embedding"}
-    members["embedding"] = [sorted({pipeline[0], pipeline[-1]}) for pipeline in members["pp"]]
-    # Neighbours on the ring get a communicator for each direction, which so has one sender and one receiver.
+    members["embedding"] = [sorted({pipeline[end] for end in ends}) for pipeline in members["pp"]]
+    # Neighbours on the ring get a communicator for each direction, so that each has one sender and one receiver.
     for index in range(topology.pp if topology.pp > 1 else 0):
         for name in (link_name(direction, index) for direction in ("forward", "backward")):
             members[name] = [sorted((ranks[index], ranks[(index + 1) % topology.pp])) for ranks in members["pp"]]

@@ -9,6 +9,7 @@ import torch
 from megatron_npu.core.collectives import Group
 from megatron_npu.core.ops.kernels import Kernels, choose_kernels
 from megatron_npu.core.parallel_state import get_group
+from megatron_npu.core.runtime.stage_placement import StagePlacement
 from megatron_npu.errors import ConfigError
 from megatron_npu.options import option
 
@@ -71,6 +72,9 @@ class ModelParallelConfig:
 
     def _compute_dtype(self) -> torch.dtype:
         return torch.bfloat16 if self.bf16 else torch.float16 if self.fp16 else self.params_dtype
+
+    def stage_placement(self) -> StagePlacement:
+        return StagePlacement(self.pipeline_model_parallel_size, self.virtual_pipeline_model_parallel_size or 1)
 
     def group(self, axes: str) -> Group:
         """This rank's group. As in Megatron, a size left at 1 here defers to parallel_state."""

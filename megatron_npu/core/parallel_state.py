@@ -13,6 +13,7 @@ from megatron_npu.core.collectives import Group
 from megatron_npu.core.communicators import Communicator
 from megatron_npu.core.groups import GroupOptions as GroupOptions
 from megatron_npu.core.groups import communicators_of, is_link, link_name
+from megatron_npu.core.runtime.stage_placement import StagePlacement
 from megatron_npu.core.topology import DEFAULT_ORDER, Topology
 from megatron_npu.core.topology import RankGenerator as RankGenerator
 from megatron_npu.errors import ConfigError
@@ -119,13 +120,13 @@ def initialize_model_parallel(
         order=order,
     )
     options, timeout = group_options or GroupOptions(), timedelta(minutes=distributed_timeout_minutes)
-    chosen = communicators_of(topology, options)
+    virtual_size = virtual_pipeline_model_parallel_size
+    chosen = communicators_of(topology, options, StagePlacement(topology.pp, virtual_size or 1))
     if communicators.uses_hccl() and (megabytes := hccl.buffer_sizes(options.hccl_group_buffer).get(hccl.LINKS)):
         hccl.set_link_buffer(megabytes)
     if topology.pp > 1:
         _forget_closed_links()
     groups = {name: _own_group(name, communicator, timeout) for name, communicator in chosen.items()}
-    virtual_size = virtual_pipeline_model_parallel_size
     _state = _State(topology, groups, virtual_size, None if virtual_size is None else 0)
 
 
@@ -148,6 +149,15 @@ def get_topology() -> Topology:
 def get_group(axes: str) -> Group:
     """This rank's group along some axes, such as "tp" or "dp-cp"."""
     return _state.groups[axes] if _state.groups else Group(axes)
+
+
+def get_stage_placement() -> StagePlacement:
+    return StagePlacement(get_group("pp").size, _state.virtual_size or 1)
+
+
+def get_current_stage() -> int:
+    """The stage of the model chunk that this rank is building or running."""
+    return get_stage_placement().stage(get_group("pp").rank, (_state.virtual_size and _state.virtual_rank) or 0)
 
 
 def get_pipeline_link(direction: str, index: int) -> Group:
@@ -309,11 +319,11 @@ def get_context_parallel_global_ranks(check_initialized: bool = True) -> list[in
 
 
 def get_pipeline_model_parallel_first_rank() -> int:
-    return get_group("pp").ranks[0]
+    return get_group("pp").ranks[get_stage_placement().end_ranks[0]]
 
 
 def get_pipeline_model_parallel_last_rank() -> int:
-    return get_group("pp").ranks[-1]
+    return get_group("pp").ranks[get_stage_placement().end_ranks[1]]
 
 
 def get_pipeline_model_parallel_next_rank() -> int:
@@ -342,13 +352,16 @@ def set_virtual_pipeline_model_parallel_rank(rank: int | None) -> None:
     _state.virtual_rank = rank
 
 
+def _is_stage(stage: int, any_chunk: bool) -> bool:
+    return get_stage_placement().rank_of(stage) == get_group("pp").rank if any_chunk else get_current_stage() == stage
+
+
 def is_pipeline_first_stage(ignore_virtual: bool = False) -> bool:
-    return get_group("pp").rank == 0 and (ignore_virtual or not _state.virtual_rank)
+    return _is_stage(0, ignore_virtual)
 
 
 def is_pipeline_last_stage(ignore_virtual: bool = False) -> bool:
-    is_last_chunk = _state.virtual_size is None or _state.virtual_rank == _state.virtual_size - 1
-    return get_group("pp").rank == get_group("pp").size - 1 and (ignore_virtual or is_last_chunk)
+    return _is_stage(get_stage_placement().last_stage, ignore_virtual)
 
 
 def is_rank_in_embedding_group(ignore_virtual: bool = False) -> bool:

@@ -44,7 +44,8 @@ def test_sends_meet_receives_in_order_and_nothing_deadlocks_even_if_every_transf
             links[transfer.source.direction, sender][transfer.is_send].append(transfer[1:])
     assert all(ends[True] == ends[False] for ends in links.values())
     directions = 1 if schedule.forward_only else 2
-    assert sum(len(ends[True]) for ends in links.values()) == directions * schedule.microbatches * (schedule.stages - 1)
+    boundaries = schedule.ranks * schedule.chunks - 1
+    assert sum(len(ends[True]) for ends in links.values()) == directions * schedule.microbatches * boundaries
 
     # Each rank stands at one transfer until its peer stands at the other end of it.
     queues, met = [posted(actions)[::-1] for actions in lists], True
@@ -78,7 +79,7 @@ def test_each_pass_runs_once_after_its_input_and_before_its_send(schedule):
         assert not flying
         passes = schedule.microbatches * (1 if schedule.forward_only else 2)
         assert Counter(step.stage for step in done) == dict.fromkeys(
-            range(rank, schedule.stages, schedule.ranks), passes
+            range(rank, schedule.ranks * schedule.chunks, schedule.ranks), passes
         )
 
 

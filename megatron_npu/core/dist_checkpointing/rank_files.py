@@ -12,6 +12,7 @@ from megatron_npu.core.dist_checkpointing import latent_attention, pickles, rank
 from megatron_npu.core.dist_checkpointing.boxes import Index
 from megatron_npu.core.dist_checkpointing.directory import RANK_FILE, damaged
 from megatron_npu.core.dist_checkpointing.storage import EntryId, StoredTensor
+from megatron_npu.core.runtime.stage_placement import StagePlacement, VShapedPlacement
 from megatron_npu.errors import CheckpointError
 
 _MODEL = re.compile(r"model(\d*)")
@@ -109,10 +110,8 @@ class RankFiles:
         chunks = sorted((int(match[1] or 0), key) for key in self._first if (match := _MODEL.fullmatch(key)))
         if not chunks:
             raise damaged(self._files[0], "it holds no `model`")
-        for number, key in chunks:
-            is_returning = number % 2 and self._flag("schedules_method") == "dualpipev"
-            for stage in range(pipeline_size)[:: -1 if is_returning else 1]:
-                yield key, stage
+        placement = VShapedPlacement if self._flag("schedules_method") == "dualpipev" else StagePlacement
+        return ((chunks[chunk][1], rank) for rank, chunk in placement(pipeline_size, len(chunks)).holders)
 
     def _weights(self, state: dict[str, Any], key: str, file: Path) -> dict[str, Tensor]:
         if not isinstance(model := state.get(key), dict) or "language_model" in model:

@@ -48,7 +48,7 @@ def _sum_partial_grads(model: Sequence[Any]) -> None:
 
 
 def _sum_tied_embedding_grads(model: Sequence[Any]) -> None:
-    ends, is_first = parallel_state.get_group("embedding"), parallel_state.get_group("pp").rank == 0
+    ends, is_first = parallel_state.get_group("embedding"), parallel_state.is_pipeline_first_stage(ignore_virtual=True)
     chunk = model[0 if is_first else -1]
     if (weight := chunk.weight_tied_across_stages()) is not None and len(grad := chunk.owned_grad(weight)):
         collectives.all_reduce(grad, ends, what="the gradient of the tied embedding", any_dtype=True).wait()

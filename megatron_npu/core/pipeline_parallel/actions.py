@@ -54,8 +54,8 @@ def _events(schedule: Schedule, rank: int) -> Iterator[tuple[_Moment, Action]]:
     starts = [spans[step][0] for step in passes]
     sources = {step: source for step in passes if (source := schedule.neighbour(step, -1))}
     receives = {step: _transfer(schedule, source, is_send=False) for step, source in sources.items()}
-    # A pass counts as happening at its end, so that what is sent while it runs is received meanwhile. Not so if that
-    # is a header, which would hold it up.
+    # A pass is ordered by its end time, so that receives are posted before it for what is sent while it runs.
+    # If a header is sent then, the pass is ordered by its start, because posting that receive would block it.
     headers = (spans[receive.source][1] for receive in receives.values() if receive.has_header)
     running = ((bisect.bisect_left(starts, time) - 1, time) for time in headers)
     early = {passes[index] for index, time in running if index >= 0 and time <= spans[passes[index]][1]}
@@ -63,13 +63,13 @@ def _events(schedule: Schedule, rank: int) -> Iterator[tuple[_Moment, Action]]:
 
     for step, moment in zip(passes, moments, strict=True):
         if receive := receives.get(step):
-            yield (spans[receive.source][1], receive.source.stage % schedule.ranks, _POST), Post((receive,))
+            yield (spans[receive.source][1], schedule.placement.rank_of(receive.source.stage), _POST), Post((receive,))
             yield (*moment, _RECEIVE), Wait((receive,))
         yield (*moment, _RUN), step
         if target := schedule.neighbour(step, 1):
             send = _transfer(schedule, step, is_send=True)
             yield (spans[step][1], rank, _POST), Post((send,))
-            # Waiting frees the tensors. It is left until they have been used, so that it costs no time.
+            # Waiting for a send frees its tensors. It comes after the receiver has used them, so it never blocks.
             later = bisect.bisect_left(starts, spans[target][1])
             last = max(spans[target][1], spans[passes[-1]][1]) + 1, rank
             yield (*(moments[later] if later < len(passes) else last), _RELEASE), Wait((send,))

@@ -92,7 +92,7 @@ class Executor:
                 self.inbox[transfer.target] = tensors
 
     def _run_pass(self, step: Pass) -> None:
-        chunk = step.stage // self.schedule.ranks
+        chunk = self.schedule.placement.chunk_of(step.stage)
         is_forward, is_last = step.direction == "forward", step.microbatch == self.schedule.microbatches - 1
         start_sync = self._chunk_callback("grad_sync_func", chunk) if self.is_pipelined else None
         # Without a pipeline the last forward pass is outside no_sync too, as torch's own DDP needs.
@@ -135,7 +135,7 @@ class Executor:
         )
         self.forward_passes += 1
         root: Tensor | passes.OutputGraph | None
-        if step.stage == self.schedule.stages - 1:
+        if step.stage == self.schedule.placement.last_stage:
             root = self._loss(output, loss_func, config)
         else:
             self.outbox[step] = self.boundaries.checked_outputs(step, output)

@@ -1,12 +1,14 @@
 """The order of each rank's forward and backward passes, and when they run if every stage is equally fast.
 
-Chunk c of pipeline rank r is stage c * ranks + r. Nothing here starts a process or needs one.
+Nothing here starts a process or needs one.
 """
 
 import dataclasses
+import functools
 from collections.abc import Iterator
 from typing import Literal, NamedTuple
 
+from megatron_npu.core.runtime.stage_placement import StagePlacement
 from megatron_npu.errors import raise_config_problems
 
 Direction = Literal["forward", "backward"]
@@ -66,9 +68,9 @@ class Schedule:
     def _group(self) -> int:
         return self.group_size or self.ranks
 
-    @property
-    def stages(self) -> int:
-        return self.ranks * self.chunks
+    @functools.cached_property
+    def placement(self) -> StagePlacement:
+        return StagePlacement(self.ranks, self.chunks)
 
     def warm_up(self, rank: int) -> int:
         """The forward passes that a rank runs before it starts to alternate."""
@@ -77,11 +79,11 @@ class Schedule:
         return total if self.forward_only else min(wanted, total)
 
     def passes(self, rank: int) -> list[Pass]:
-        table = get_schedule_table(self.microbatches, self.chunks, self._group)
-        forwards = [Pass("forward", chunk * self.ranks + rank, index) for index, chunk in table]
+        table, stages = get_schedule_table(self.microbatches, self.chunks, self._group), self.placement.stages_of(rank)
+        forwards = [Pass("forward", stages[chunk], index) for index, chunk in table]
         if self.forward_only:
             return forwards
-        backwards = [Pass("backward", (self.chunks - 1 - chunk) * self.ranks + rank, index) for index, chunk in table]
+        backwards = [Pass("backward", stages[-1 - chunk], index) for index, chunk in table]
         ahead = self.warm_up(rank)
         steady = [step for pair in zip(forwards[ahead:], backwards, strict=False) for step in pair]
         return forwards[:ahead] + steady + backwards[len(steady) // 2 :]
@@ -89,7 +91,7 @@ class Schedule:
     def neighbour(self, step: Pass, offset: int) -> Pass | None:
         """The pass that feeds this one (-1), or that it feeds (1). None at an end of the pipeline."""
         other = step.shifted(offset)
-        return other if 0 <= other.stage < self.stages else None
+        return other if 0 <= other.stage <= self.placement.last_stage else None
 
     def timeline(self) -> dict[Pass, tuple[int, int]]:
         """When each pass starts and ends, if forward takes 1, backward 2 and a transfer no time."""

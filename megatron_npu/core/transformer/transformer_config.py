@@ -12,13 +12,13 @@ from torch import Tensor
 from megatron_npu.core.features import BalancingType, FeatureConfig, apply_rules
 from megatron_npu.core.model_parallel_config import ModelParallelConfig
 from megatron_npu.core.ops.kernels import FLAGS, Kernels, choose_kernels
+from megatron_npu.core.runtime.stage_placement import StagePlacement
 from megatron_npu.core.sharding import Initializer
 from megatron_npu.core.topology import divisibility_problems
 from megatron_npu.core.transformer.rotary_embedding import RopeScaling
-from megatron_npu.core.transformer.stage_layers import stage_problems
 from megatron_npu.core.transformer.upstream_fields import KernelHints, UnbuiltFields
 from megatron_npu.core.utils import init_method_normal, scaled_init_method_normal
-from megatron_npu.errors import raise_config_problems
+from megatron_npu.errors import ConfigError, raise_config_problems
 from megatron_npu.limits import EXPERTS_IN_ALL_LAYERS, product_problems
 from megatron_npu.options import above_level, describe_switched_off, off_value, option, value_problems
 
@@ -219,6 +219,18 @@ class TransformerConfig(ModelParallelConfig, UnbuiltFields, KernelHints):
         elif "mla_up_proj" in (self.recompute_modules or ()):
             yield "--recompute-modules mla_up_proj needs --multi-latent-attention; set that, or drop the first"
 
+    def layers_by_stage(self, placement: StagePlacement) -> list[range]:
+        first, last = self.num_layers_in_first_pipeline_stage, self.num_layers_in_last_pipeline_stage
+        return placement.split_layers(self.num_layers, first, last, self.features.num_layer_list)
+
+    def _stage_problems(self) -> Iterator[str]:
+        if beyond := [index for index in self.features.noop_layers or () if not 0 <= index < self.num_layers]:
+            yield f"--noop-layers has {beyond[0]}; layers count from 0 to {self.num_layers - 1}"
+        try:
+            self.layers_by_stage(self.stage_placement())
+        except ConfigError as error:
+            yield from error.problems
+
     def _size_problems(self) -> Iterator[str]:
         tp = ("--tensor-model-parallel-size", self.tensor_model_parallel_size)
         heads, groups = (
@@ -230,7 +242,7 @@ class TransformerConfig(ModelParallelConfig, UnbuiltFields, KernelHints):
         if self.context_parallel_size > 1:  # Ulysses gives each rank whole heads
             ranks = self.tensor_model_parallel_size * self.context_parallel_size
             yield from divisibility_problems(*heads, "--tensor-model-parallel-size x --context-parallel-size", ranks)
-        yield from stage_problems(self)
+        yield from self._stage_problems()
         if self.num_query_groups != self.num_attention_heads:
             yield from divisibility_problems(*groups, *tp)
         pattern = self.moe_layer_freq

@@ -3,13 +3,11 @@
 import argparse
 import dataclasses
 import functools
-import itertools
 from collections.abc import Sequence
 from typing import Any
 
 from megatron_npu.core.pipeline_parallel.orders import Schedule
 from megatron_npu.core.topology import Topology
-from megatron_npu.core.transformer.stage_layers import layers_per_stage
 from megatron_npu.tools.plan.buffers import buffer_bytes
 from megatron_npu.tools.plan.build import Holdings
 from megatron_npu.tools.plan.cost import TOTALS, Cost, others_share
@@ -43,10 +41,8 @@ class Stage:
 
 def chunk_layers(config: Any) -> list[list[range]]:
     """For each pipeline rank, the layers of its chunks."""
-    ranks = config.pipeline_model_parallel_size
-    counts = layers_per_stage(config, ranks, config.virtual_pipeline_model_parallel_size or 1)
-    runs = list(itertools.starmap(range, itertools.pairwise([0, *itertools.accumulate(counts)])))
-    return [runs[rank::ranks] for rank in range(ranks)]
+    layers = config.layers_by_stage(placement := config.stage_placement())
+    return [[layers[stage] for stage in placement.stages_of(rank)] for rank in range(placement.ranks)]
 
 
 def bubble(schedule: Schedule) -> float:
@@ -59,7 +55,7 @@ def _moments(schedule: Schedule, rank: int) -> set[tuple[int, tuple[int, ...]]]:
     """For each backward pass: its chunk, and the passes that every chunk then keeps. A forward pass needs no more."""
     alive, moments = [0] * schedule.chunks, set()
     for step in schedule.passes(rank):
-        chunk = step.stage // schedule.ranks
+        chunk = schedule.placement.chunk_of(step.stage)
         alive[chunk] += step.direction == "forward"
         moments.add((chunk, tuple(alive)))
         alive[chunk] -= step.direction == "backward"
@@ -107,10 +103,9 @@ def _embedding_traffic(config: Any, args: argparse.Namespace, layout: Topology) 
 def plan_stages(
     config: Any, args: argparse.Namespace, layout: Topology, schedule: Schedule, holdings: Sequence[Holdings]
 ) -> list[Stage]:
-    model, stages = LayerCosts(config, args), []
+    model, placement, stages = LayerCosts(config, args), schedule.placement, []
     for rank, (chunks, held) in enumerate(zip(chunk_layers(config), holdings, strict=True)):
-        places = range(rank, schedule.stages, schedule.ranks)
-        ends = [(place == 0, place == schedule.stages - 1) for place in places]
+        ends = [(stage == 0, stage == placement.last_stage) for stage in placement.stages_of(rank)]
         costs = [model.stage(layers, chunk, *ends[chunk]) for chunk, layers in enumerate(chunks)]
         activations, in_flight = _fullest(schedule, rank, costs)
         if layout.pp > 1:  # a message on its way in, and one on its way out
@@ -119,7 +114,7 @@ def plan_stages(
         sent = dict(zip(TOTALS, (whole.forward + whole.backward).tolist(), strict=True))
         sent |= _replica_traffic(args, layout, held)
         sent["pp"] = schedule.microbatches * model.stream * sum(2 - first - last for first, last in ends)
-        sent["embedding"] = _embedding_traffic(config, args, layout) * (rank in (0, layout.pp - 1))
+        sent["embedding"] = _embedding_traffic(config, args, layout) * (rank in placement.end_ranks)
         flops, by_group = sent.pop("flops"), {group: round(size) for group, size in sent.items()}
         neighbours = sum(not all(is_end) for is_end in zip(*ends, strict=True))
         buffers = buffer_bytes(config, args, layout, by_group, links=2 * neighbours)
