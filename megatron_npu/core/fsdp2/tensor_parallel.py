@@ -142,7 +142,9 @@ class _Layout:
         offered = [[name for name in linears if styles[name] == style] for style in ("colwise", "rowwise")]
         everything = cls(model, offered[0], offered[1], styles)
         safe = {
-            block for block in everything.blocks if not (everything.strangers(block) or everything.whole_sizes(block))
+            block
+            for block in everything.blocks
+            if not (everything.strangers(block) or everything.need_of_whole_width(block))
         }
         if not safe:
             raise PlanError(
@@ -169,16 +171,21 @@ class _Layout:
             name for name, _ in self.model.get_submodule(block).named_parameters(block) if _parent(name) not in known
         ]
 
-    def whole_sizes(self, block: str) -> list[str]:
-        """The counts of heads and the widths that the block's `forward` reads, unless they are a rank's already."""
+    def need_of_whole_width(self, block: str) -> str | None:
+        """Why a block of transformers cannot work on a rank's share. A user's own block is the user's to adapt."""
         module = self.model.get_submodule(block)
+        if not type(module).__module__.startswith("transformers"):
+            return None
+        if getattr(module, "activation_sparsity", 0):
+            return "its activation_sparsity is taken over its whole width"
         code = getattr(inspect.unwrap(type(module).forward), "__code__", None)
         linears = (self.model.get_submodule(name) for name in self.rows if _parent(name) == block)
         width = max(getattr(linear, "in_features", 0) for linear in linears)
         heads = getattr(getattr(module, "config", None), "num_attention_heads", None)
         whole = width, width / (getattr(module, "head_dim", None) or 1), heads, None
         names = filter(_WHOLE_SIZES.fullmatch, getattr(code, "co_names", ()))
-        return [name for name in names if getattr(module, name, None) in whole]
+        size = next((name for name in names if getattr(module, name, None) in whole), None)
+        return size and f"it shapes its tensors by its whole {size}"
 
     def problems(self, norms: Mapping[str, nn.Module], ranks: int) -> Iterator[str]:
         model, names = self.model, parameter_names(self.model)
@@ -205,8 +212,8 @@ class _Layout:
                     "whose gradient would be wrong; split all the linears of the block, or none"
                 )
                 break
-            if sizes := self.whole_sizes(block):
-                yield f"tp_plan cannot split {block}, as it shapes its tensors by its whole {sizes[0]}; leave it out"
+            if need := self.need_of_whole_width(block):
+                yield f"tp_plan cannot split {block}, as {need}; leave it out"
                 break
         if any(hasattr(model.get_submodule(block), "head_dim") for block in self.blocks):
             for heads in ("num_attention_heads", "num_key_value_heads"):

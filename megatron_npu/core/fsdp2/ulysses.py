@@ -145,6 +145,8 @@ def _unsupported_parts(model: nn.Module, config: Any) -> Iterator[str]:
     if not hasattr(model, "set_attn_implementation") or config is not model.config:
         yield f"{type(model).__name__}, which is not a transformers model of text alone"
         return
+    if not hasattr(config, "num_attention_heads"):
+        yield f"{type(model).__name__}, whose config has no num_attention_heads"
     for kind in sorted(set(getattr(config, "layer_types", None) or ()) - {"full_attention", "sliding_attention"}):
         yield f"layers of type {kind}"
     if getattr(config, "attn_logit_softcapping", None) or getattr(config, "attn_temperature_tuning", None):
