@@ -14,7 +14,8 @@ _SIZES = [
     (LAYERS, "num_hidden_layers n_layer n_layers num_layers decoder_layers encoder_layers num_blocks"),
     (VOCABULARY, "vocab_size vocab_size_per_layer_input decoder_vocab_size unpadded_vocab_size"),
     (64, "max_position_embeddings n_positions max_seq_len max_target_positions context_length mamba_d_ssm"),
-    (64, "ngram_vocab_size_base shape_vocab_size pronunciation_vocab_size"),
+    (64, "ngram_vocab_size_base shape_vocab_size pronunciation_vocab_size encoder_hash_byte_group_vocab"),
+    (32, "hidden_size_global adapter_in_dim adapter_out_dim adapter_input_size downsample_hidden_size"),
     (32, "hidden_size d_model n_embd embed_dim emb_dim embedding_size embedding_dim word_embed_proj_dim lru_width"),
     (32, "out_hidden_size attention_hidden_size input_embedding_size output_embedding_size ple_embed_dim"),
     (32, "vision_output_dim projector_input_dim projector_output_dim ext_pw_out_channel nemo_conv_channels"),
@@ -26,7 +27,7 @@ _SIZES = [
     (8, "head_dim global_head_dim d_head dim_head kv_channels v_head_dim qk_rope_head_dim qk_nope_head_dim"),
     (8, "linear_key_head_dim linear_value_head_dim linear_head_dim state_size ssm_state_size mamba_d_state"),
     (8, "chunk_size mamba_chunk_size sliding_window hidden_size_per_layer_input laurel_rank patch_size index_topk"),
-    (8, "swa_head_dim rotary_dim"),
+    (8, "swa_head_dim rotary_dim shared_experts_intermediate_size"),
     (4, "num_attention_heads n_head n_heads num_heads attention_heads decoder_attention_heads num_key_value_heads"),
     (4, "encoder_attention_heads num_experts num_local_experts n_routed_experts moe_num_experts mamba_n_heads"),
     (4, "linear_num_value_heads mamba_num_heads linear_num_heads swa_num_attention_heads swa_num_key_value_heads"),
@@ -34,16 +35,25 @@ _SIZES = [
     (2, "num_experts_per_tok num_experts_per_token moe_topk moe_top_k moe_k top_k_experts linear_num_key_heads"),
     (2, "zero_expert_num o_groups"),
     (1, "n_group topk_group n_groups mamba_n_groups first_k_dense_replace depth pad_token_id decoder_start_token_id"),
+    (24, "mlp_only_intermediate_size conv_output_size"),
+    (1, "num_expert_group"),
     (0, "num_kv_shared_layers bos_token_id eos_token_id"),
 ]
 _SHRUNK = {name: size for size, names in _SIZES for name in names.split()}
 _INDEXER = {"n_heads": 2, "kv_heads": 1, "head_dim": 8, "budget": 8, "compress_ratio": 2}
 # What shrinking gets wrong.
 _CORRECTIONS = {
+    "cohere_compass_text": {
+        "rope_parameters": {"full_attention": {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [1, 1, 2]}}
+    },
     "dbrx": {"attn_config": {"kv_n_heads": 2, "rope_theta": 1e4, "clip_qkv": 8.0}},
-    "dory": {"n_recurrent_layers": 2, "n_input_layers": 1, "n_output_layers": 1},
+    "dory": {"num_hidden_layers": 8, "n_recurrent_layers": 4, "n_input_layers": 2, "n_output_layers": 2}
+    | {"layer_types": ["sliding_attention", "mlp", "full_attention", "mlp"] * 2},
     "dots1": {"n_shared_experts": 1},
-    "kolibri1_1": {"index_layers": [1], "kv_source_layers": None},
+    "emu3": {"vocabulary_map": {"<image>": 2, "<|extra_200|>": 3}},
+    "emu3_vqgan": {"base_channels": 32, "channel_multiplier": [1, 1], "codebook_size": 8, "attn_resolutions": [1]},
+    "dots3_note_text": {"per_layer_config": {}, "head_dim": 16},
+    "kolibri1_1": {"head_dim": 16, "index_num_heads": 1, "index_layers": [1], "kv_source_layers": None},
     "lfm2_moe": {"layer_types": ["conv", "full_attention"] * 2},
     "mamba2": {"num_heads": 8},
     "mimo_v2_flash": {"num_key_value_heads": 2, "head_dim": 12},

@@ -41,7 +41,7 @@ def write_corpus(root):
     return root / "corpus"
 
 
-@pytest.mark.parametrize("model_type", sweep(MUST_TRAIN, drawn=2))
+@pytest.mark.parametrize("model_type", sweep([*MUST_TRAIN, "reformer"], drawn=2))
 def test_the_first_loss_is_that_of_from_pretrained_and_the_export_is_whole(model_type, tmp_path):
     folder, export = tmp_path / "model", tmp_path / "out/huggingface"
     try:
@@ -87,7 +87,7 @@ def _split(model_type):
     return trained
 
 
-TRAINS_UNDER = {"stablelm": ["tp"], "doge": ["tp"], "roberta": []}
+TRAINS_UNDER = {"stablelm": ["tp"], "doge": ["tp"], "roberta": [], "gemma3n_text": ["tp", "cp"]}
 
 
 @pytest.mark.parametrize("model_type", sweep(TRAINS_UNDER))

@@ -8,6 +8,7 @@ from torch import Tensor
 from megatron_npu.core.fsdp2 import ParallelEngine
 from megatron_npu.errors import ConfigError
 from megatron_npu.training.fsdp2.data import NO_LOSS
+from megatron_npu.training.fsdp2.model import class_name
 
 
 class TokenLoss:
@@ -15,7 +16,7 @@ class TokenLoss:
 
     def __init__(self, engine: ParallelEngine) -> None:
         model: Any = engine.model
-        self._engine, self._name = engine, type(model).__name__.removeprefix("FSDP")
+        self._engine, self._name = engine, class_name(engine)
         self._cross_entropy, model.loss_function = model.loss_function, self._record
         self._options: dict[str, Any] = {}
         self._found: list[Tensor] = []

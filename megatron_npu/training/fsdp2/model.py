@@ -1,11 +1,12 @@
 """Finds the Hugging Face model and its tokenizer, and puts the model under the engine."""
 
+import contextlib
 import copy
 import functools
 import os
 import shlex
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -193,6 +194,25 @@ def build_engine(config: ParallelEngineConfig, pretrained: Pretrained, seed: int
         model = pretrained.on_meta() if is_meta else pretrained.loaded()
     path = weights.folder if weights and is_meta else None
     return ParallelEngine(config, model, "meta" if is_meta else "cpu", path).train()
+
+
+def class_name(engine: ParallelEngine) -> str:
+    """As transformers has it, before FSDP made a subclass."""
+    return type(engine.model).__name__.removeprefix("FSDP")
+
+
+@contextlib.contextmanager
+def refusing_sharded_reads(engine: ParallelEngine) -> Iterator[None]:
+    """FSDP gathers a unit's weights only while the unit is called. Only a pass shows that a model needs more."""
+    try:
+        yield
+    except RuntimeError as error:
+        if "mixed torch.Tensor and DTensor" not in str(error):
+            raise
+        raise ConfigError(
+            f"{class_name(engine)} uses a module's weights without calling that module, so FSDP cannot shard it. If "
+            f"parallel.fsdp_modules names such a module, take it out; if not, use another model ({_one_line(error)})"
+        ) from error
 
 
 @torch.no_grad()

@@ -15,7 +15,13 @@ from megatron_npu.core.rng import derive_seed
 from megatron_npu.errors import ConfigError, DivergenceError
 from megatron_npu.training.fsdp2.data import NO_LOSS, build_samples, collate, find_source
 from megatron_npu.training.fsdp2.loss import TokenLoss
-from megatron_npu.training.fsdp2.model import Pretrained, build_engine, engine_config, require_packing_support
+from megatron_npu.training.fsdp2.model import (
+    Pretrained,
+    build_engine,
+    engine_config,
+    refusing_sharded_reads,
+    require_packing_support,
+)
 from megatron_npu.training.fsdp2.settings import Settings
 
 
@@ -55,7 +61,8 @@ class Run:
         self.total_steps = training.max_steps if training.max_steps > 0 else max(self._steps_left_in_epochs(), 1)
         self.engine = build_engine(config, self.pretrained, training.seed)
         if self._is_packed:
-            require_packing_support(self.engine)
+            with refusing_sharded_reads(self.engine):
+                require_packing_support(self.engine)
         self._loss = TokenLoss(self.engine)
         self.optimizer = self._build_optimizer()
         self.scheduler = self._build_scheduler()
@@ -139,8 +146,9 @@ class Run:
         targets, tokens = self._sum_over_data(device.to_device(torch.as_tensor(counts, dtype=torch.int32)))
         totals, micro_batches = torch.zeros(2, device=device.current_device()), len(batches) * engine.data_size
         for batch in batches:
-            loss, token_loss, router_loss = self._loss.forward(self._inputs(batch), targets / micro_batches)
-            (loss / len(batches)).backward()
+            with refusing_sharded_reads(engine):
+                loss, token_loss, router_loss = self._loss.forward(self._inputs(batch), targets / micro_batches)
+                (loss / len(batches)).backward()
             totals[0] += token_loss
             if router_loss is not None:
                 totals[1] += router_loss.detach()
