@@ -1,4 +1,4 @@
-"""Which torch, torch_npu and CANN are installed, and whether they fit. Works where `import torch` does not."""
+"""Which torch, torch_npu, CANN and libraries are installed, and whether they fit. Works without `import torch`."""
 
 import contextlib
 import importlib
@@ -9,6 +9,7 @@ import re
 import sys
 from collections.abc import Iterator
 from pathlib import Path
+from types import ModuleType
 
 from megatron_npu.errors import USER_ERROR_STATUS, ConfigError, print_error
 
@@ -19,6 +20,8 @@ CANN_OF_TORCH_NPU = {
     **dict.fromkeys(("2.7.1.post4", "2.9.0.post2", "2.10.0.post2"), "9.0.0"),
     **dict.fromkeys(("2.7.1.post8", "2.10.0.post4", "2.11.0", "2.12.0"), "9.1.0"),
 }
+# As in pyproject.toml, which has no say over a run from a checkout, or over an extra that was not asked for.
+LOWEST_VERSIONS = {"transformers": "5.1.0", "safetensors": "0.6.1"}
 _CANN_VARIABLES = ("ASCEND_HOME_PATH", "ASCEND_TOOLKIT_HOME")  # its set_env.sh sets both
 _CANN_VERSION_FILES = ("*-linux/ascend_toolkit_install.info", "compiler/version.info", "opp/version.info")
 
@@ -33,6 +36,14 @@ def version_of(distribution: str) -> str | None:
 def release_of(version: str) -> tuple[int, ...]:
     """(2, 7, 1) for 2.7.1+cpu and for 2.7.1.post4."""
     return tuple(map(int, re.findall(r"\d+", version)[:3]))
+
+
+def require_version(library: ModuleType, purpose: str) -> None:
+    name, found = library.__name__, library.__version__
+    if release_of(found) < release_of(lowest := LOWEST_VERSIONS[name]):
+        raise ConfigError(
+            f"{purpose} needs {name} {lowest} or later, and this is {found}; run: pip install '{name}>={lowest}'"
+        )
 
 
 def cann_home() -> Path | None:

@@ -7,12 +7,14 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
+import safetensors
 import torch
 from safetensors import safe_open
 from torch import Tensor
 
 from megatron_npu.core.dist_checkpointing import pickles
 from megatron_npu.errors import CheckpointError
+from megatron_npu.installation import require_version
 
 SAFETENSORS, _PICKLE, _INDEX = "model.safetensors", "pytorch_model.bin", ".index.json"
 _TRAINABLE = {torch.float64: "F64", torch.float32: "F32", torch.float16: "F16", torch.bfloat16: "BF16"}
@@ -124,6 +126,8 @@ class WeightFiles:
 
     def _open(self, path: Path) -> Any:
         if path not in self._mapped:
+            if path.suffix == ".safetensors":
+                require_version(safetensors, f"reading {path}")
             try:
                 self._mapped[path] = safe_open(path, "pt") if path.suffix == ".safetensors" else self._unpickle(path)
             except Exception as error:  # a damaged file can raise almost anything

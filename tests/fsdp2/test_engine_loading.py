@@ -11,7 +11,7 @@ from megatron_npu.core.fsdp2 import ParallelEngine
 from megatron_npu.core.weight_files import WeightFiles
 from megatron_npu.errors import CheckpointError, ConfigError
 from tests.fsdp2.engine_cases import assert_close, engine_config, micro_batch, tiny_model
-from tests.launcher import run_on_ranks
+from tests.launcher import RankError, run_on_ranks
 
 pytest.importorskip("transformers")
 
@@ -71,6 +71,10 @@ def load_and_compare(family, layout, changes, folder):
     ],
 )
 def test_each_rank_reads_its_share_and_gets_all_buffers(family, layout, changes, tmp_path):
+    if "intermediate_size" in changes and torch.__version__ < "2.8":  # TP and FSDP together do not divide its rows
+        with pytest.raises(RankError, match=r"ConfigError: torch .* cannot shard LlamaDecoderLayer"):
+            run_on_ranks(4, load_and_compare, family, layout, changes, tmp_path)
+        return
     are_tied = run_on_ranks(4, load_and_compare, family, layout, changes, tmp_path)
     assert are_tied == [family == "llama"] * 4
 

@@ -17,6 +17,7 @@ from megatron_npu.core.fsdp2.config import FSDPPlanConfig, PlanError, dtype_name
 from megatron_npu.core.fsdp2.parallel_state import ParallelState
 from megatron_npu.core.fsdp2.patterns import is_within, matching_modules
 from megatron_npu.core.fsdp2.structure import callable_parts, layers_of, outermost, parameter_names
+from megatron_npu.errors import ConfigError
 
 _UNIT_ARGUMENTS = ("reshard_after_forward", "shard_placement_fn", "mp_policy", "offload_policy")
 _CAN_FORCE_SUMS = hasattr(FSDPModule, "set_force_sum_reduction_for_comms")  # from torch 2.8
@@ -34,7 +35,13 @@ def _shard(module: Any, state: ParallelState, replicas: str, shards: str, **argu
         module.set_force_sum_reduction_for_comms(True)
         return
     # torch 2.7 always uses AVG between replicas, so FSDP is told only of the shards, and a hook does the rest.
-    fully_shard(module, mesh=state.mesh(shards), **arguments)
+    try:
+        fully_shard(module, mesh=state.mesh(shards), **arguments)
+    except NotImplementedError as error:  # for rows that TP and FSDP together do not divide
+        raise ConfigError(
+            f"torch {torch.__version__} cannot shard {type(module).__name__}: {str(error).rstrip('.')}; "
+            "use other sizes of TP and FSDP, or a later torch"
+        ) from error
     if (unit := module._get_fsdp_state()._fsdp_param_group) is not None:
         unit.reduce_scatter_reduce_op = dist.ReduceOp.SUM
         module.set_all_reduce_hook(functools.partial(_average, state.group(replicas), state.sizes[shards]))

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 
 from megatron_npu.core.fsdp2.structure import tensor_names
 from megatron_npu.errors import CheckpointError
+from megatron_npu.installation import require_version
 
 Shape = tuple[int, ...]
 # For a model that transformers has no rules for: what Qwen's files, and Mixtral's, call the parts of a stack.
@@ -141,6 +142,7 @@ class StoredLayout:
         return lambda name: any(re.search(pattern, name) for pattern in patterns)
 
     def _follow_transformers(self) -> None:
+        require_version(sys.modules["transformers"], "finding a model's stored weights")
         from transformers.conversion_mapping import get_model_conversion_mapping
         from transformers.core_model_loading import WeightConverter, rename_source_key
 
@@ -164,6 +166,8 @@ class StoredLayout:
     def _add_conversion(self, name: str, conversion: Conversion) -> None:
         """Tensors that are only stacked or joined become pieces, so that a rank need not read all of them."""
         steps = [(type(step).__name__, getattr(step, "dim", None)) for step in conversion.converter.operations]
+        if steps == [("Force16BytesAlignment", None)]:  # a mere copy, of gpt-oss's experts in transformers 5.1
+            return self._add(name, [self._whole(conversion.keys[0], name)])
         if steps in _STACKING and all(conversion.keys_by_pattern.values()):
             ends = [re.fullmatch(r"(.*)\.[0-9]+\.(.*)", keys[0]) for keys in conversion.keys_by_pattern.values()]
             pieces = _expert_pieces([(end[1], end[2]) for end in ends if end], self._shapes[name])

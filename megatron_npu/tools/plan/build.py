@@ -53,7 +53,8 @@ def built_on_meta(launch: Launch, rank: int) -> Iterator[tuple[list[DistributedD
             model = build_model(gpt.model_provider, args)
             optimizer = build_optimizer(model, args)
         finally:
-            torch.set_default_device(None)
+            # On torch 2.7, get_default_device fails from then on if this is set to None.
+            torch.set_default_device("cpu" if torch.__version__ < "2.8" else None)
         yield model, optimizer
     finally:
         parallel_state.destroy_model_parallel()

@@ -28,7 +28,7 @@ from megatron_npu.core.fsdp2.stored_weights import StoredWeights
 from megatron_npu.core.fsdp2.structure import parameter_names
 from megatron_npu.core.weight_files import broken_tie
 from megatron_npu.errors import CheckpointError, ConfigError, raise_config_problems
-from megatron_npu.installation import check_torch_npu_for_transformers
+from megatron_npu.installation import check_torch_npu_for_transformers, require_version
 from megatron_npu.limits import check_config_file
 from megatron_npu.training.checkpointing.folders import TRACKER
 from megatron_npu.training.fsdp2.settings import ModelSettings, Settings
@@ -57,6 +57,7 @@ class Pretrained:
             from huggingface_hub import try_to_load_from_cache
         except ImportError as error:
             raise ConfigError(f"fsdp2 needs transformers ({error}); run: pip install 'megatron-npu[hf]'") from None
+        require_version(transformers, "fsdp2")
         self.keys, self._models, name = keys, transformers.AutoModelForCausalLM, keys.model_name_or_path
         try:
             found = os.path.join(name, CONFIG) if os.path.exists(name) else try_to_load_from_cache(name, CONFIG)

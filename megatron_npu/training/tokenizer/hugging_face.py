@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 from megatron_npu.core.datasets.megatron_tokenizer import MegatronTokenizer
 from megatron_npu.errors import ConfigError, DataError
+from megatron_npu.installation import require_version
 from megatron_npu.limits import check_config_file
 
 
@@ -14,7 +15,7 @@ class HuggingFaceTokenizer(MegatronTokenizer):
     def __init__(self, path: str, trust_remote_code: bool = False) -> None:
         super().__init__(path)
         try:
-            from transformers import AutoTokenizer
+            import transformers
         except ImportError as error:
             raise ConfigError(
                 f"a Hugging Face tokenizer needs transformers ({error}); run: pip install 'megatron-npu[hf]'"
@@ -23,11 +24,13 @@ class HuggingFaceTokenizer(MegatronTokenizer):
         check_config_file(os.path.join(self._path, "config.json"))  # which transformers reads too
         fix = "give a local folder that holds tokenizer.json and tokenizer_config.json"
         try:
-            self.tokenizer = AutoTokenizer.from_pretrained(
+            self.tokenizer = transformers.AutoTokenizer.from_pretrained(
                 self._path, local_files_only=True, trust_remote_code=trust_remote_code
             )
         except Exception as error:  # The tokenizers library raises plain Exception.
             cause = " ".join(str(error).split()) if os.path.exists(path) else "there is no such folder"
+            if os.path.exists(path):  # transformers 4 reads most tokenizers, but not those that 5 has saved
+                require_version(transformers, f"the tokenizer in {path} does not load ({cause}), and perhaps")
             raise DataError(f"cannot load a Hugging Face tokenizer from {path}: {cause}; {fix}") from None
         ids = set(self.tokenizer.get_vocab().values())
         # Given only a config.json, transformers makes a tokenizer that knows nothing but its special tokens.
