@@ -12,7 +12,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from megatron_npu.core import dist_checkpointing
@@ -81,6 +81,8 @@ def plain_texts(content):
 
 @settings(max_examples=400)
 @given(damage_to(LINES, JSON_PIECES) | damage_to(ARRAY, JSON_PIECES), st.integers(1, 99))
+@example(b'{"text": ' + b"[" * 50_000, 99)
+@example(b'{"id": ' + b"9" * 5000 + b"}", 99)
 def test_json_records(tmp_path, monkeypatch, content, buffer):
     monkeypatch.setattr(records, "_READ_CHARACTERS", buffer)
     found, expected = texts_of(tmp_path / "a.json", content), plain_texts(content)
@@ -140,7 +142,7 @@ def test_records_of_any_shape(record):
     except DataError as error:
         assert str(error).startswith("a.json, line 1: ")
     else:
-        assert examples and all(example.ids.shape == example.is_target.shape for example in examples)
+        assert examples and all(each.ids.shape == each.is_target.shape for each in examples)
 
 
 @pytest.fixture(scope="module")
