@@ -53,6 +53,7 @@ _CORRECTIONS = {
     "emu3": {"vocabulary_map": {"<image>": 2, "<|extra_200|>": 3}},
     "emu3_vqgan": {"base_channels": 32, "channel_multiplier": [1, 1], "codebook_size": 8, "attn_resolutions": [1]},
     "dots3_note_text": {"per_layer_config": {}, "head_dim": 16},
+    "hrm_text": {"num_layers_per_stack": 2, "H_cycles": 1, "L_cycles": 1, "L_bp_cycles": [1]},
     "kolibri1_1": {"head_dim": 16, "index_num_heads": 1, "index_layers": [1], "kv_source_layers": None},
     "lfm2_moe": {"layer_types": ["conv", "full_attention"] * 2},
     "mamba2": {"num_heads": 8},

@@ -53,14 +53,16 @@ def test_the_first_loss_is_that_of_from_pretrained_and_the_export_is_whole(model
         assert model_type not in MUST_TRAIN, error
         pytest.skip(f"transformers does not run it at toy size: {error!r:.200}")
     corpus, flags = write_corpus(tmp_path), f"{ONE_STEP} --training.lr 0"  # so every tensor must come back as it was
+    ranks = 2 if model_type in MUST_TRAIN else 1
+    flags += f" --parallel.fsdp_size {ranks} --training.per_device_train_batch_size {len(SAMPLES) // ranks}"
     try:
-        log = fsdp2_on(1, folder, corpus, export.parent, f"{flags} --training.save_hf_weights false")
+        log = fsdp2_on(ranks, folder, corpus, export.parent, f"{flags} --training.save_hf_weights false")
     except UserError as error:
         assert model_type not in MUST_TRAIN and type(model).__name__ in str(error), error
         pytest.xfail(f"refused: {error}")
     expected = F.cross_entropy(logits.flatten(0, 1), SAMPLES[:, 1:].flatten()).item()
     assert logged_steps(log)[1]["lm loss"] == pytest.approx(expected, rel=1e-5)
-    assert "resumed from" in fsdp2_on(1, folder, corpus, export.parent, flags)
+    assert "resumed from" in fsdp2_on(ranks, folder, corpus, export.parent, flags)
     torch.testing.assert_close(tensors_in(export), tensors_in(folder), rtol=0, atol=0)
     assert not type(whole).from_pretrained(export, output_loading_info=True)[1]["missing_keys"]
     assert read_assets(export).keys() == read_assets(folder).keys()

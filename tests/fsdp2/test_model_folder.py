@@ -73,6 +73,12 @@ def test_weights_that_would_be_misread_are_refused(path, train, tmp_path):
         train(folder, path)
 
 
+def test_a_model_that_transformers_cannot_build_is_named(train, tmp_path):
+    folder = edit_config(write_model(tmp_path / "model", "llama"), hidden_act="unknown")
+    with pytest.raises(UserError, match=r"a llama, is no causal language model that transformers can build: 'unknown'"):
+        train(folder)
+
+
 def test_the_file_that_the_config_names_is_the_one_that_is_read(train, tmp_path):
     folder = write_model(tmp_path / "model", "llama")
     expected = logged_steps(train(folder, out="plain"))[1]["lm loss"]

@@ -94,8 +94,11 @@ class Pretrained:
                 return self._models.from_config(
                     copy.deepcopy(self.config), dtype=torch.float32, trust_remote_code=self.keys.trust_remote_code
                 )
-        except ValueError as error:
-            raise ConfigError(f"{self.folder} is no causal language model: {_one_line(error)[:200]}") from None
+        except Exception as error:  # a model's constructor raises errors of many kinds
+            raise ConfigError(
+                f"{self.folder}, a {self.config.model_type}, is no causal language model that transformers can build: "
+                f"{_one_line(error)[:200]}"
+            ) from error
 
     @functools.cached_property
     def weights(self) -> StoredWeights | None:
