@@ -1,11 +1,12 @@
 """Finds the Hugging Face model and its tokenizer, and puts the model under the engine."""
 
+import contextlib
 import copy
 import functools
 import os
 import shlex
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -27,7 +28,7 @@ from megatron_npu.core.fsdp2.stored_weights import StoredWeights
 from megatron_npu.core.fsdp2.structure import parameter_names
 from megatron_npu.core.weight_files import broken_tie
 from megatron_npu.errors import CheckpointError, ConfigError, raise_config_problems
-from megatron_npu.installation import check_torch_npu_for_transformers
+from megatron_npu.installation import check_torch_npu_for_transformers, require_version
 from megatron_npu.limits import check_config_file
 from megatron_npu.training.checkpointing.folders import TRACKER
 from megatron_npu.training.fsdp2.settings import ModelSettings, Settings
@@ -56,6 +57,7 @@ class Pretrained:
             from huggingface_hub import try_to_load_from_cache
         except ImportError as error:
             raise ConfigError(f"fsdp2 needs transformers ({error}); run: pip install 'megatron-npu[hf]'") from None
+        require_version(transformers, "fsdp2")
         self.keys, self._models, name = keys, transformers.AutoModelForCausalLM, keys.model_name_or_path
         try:
             found = os.path.join(name, CONFIG) if os.path.exists(name) else try_to_load_from_cache(name, CONFIG)
@@ -92,8 +94,11 @@ class Pretrained:
                 return self._models.from_config(
                     copy.deepcopy(self.config), dtype=torch.float32, trust_remote_code=self.keys.trust_remote_code
                 )
-        except ValueError as error:
-            raise ConfigError(f"{self.folder} is no causal language model: {_one_line(error)[:200]}") from None
+        except Exception as error:  # a model's constructor raises errors of many kinds
+            raise ConfigError(
+                f"{self.folder}, a {self.config.model_type}, is no causal language model that transformers can build: "
+                f"{_one_line(error)[:200]}"
+            ) from error
 
     @functools.cached_property
     def weights(self) -> StoredWeights | None:
@@ -193,6 +198,25 @@ def build_engine(config: ParallelEngineConfig, pretrained: Pretrained, seed: int
         model = pretrained.on_meta() if is_meta else pretrained.loaded()
     path = weights.folder if weights and is_meta else None
     return ParallelEngine(config, model, "meta" if is_meta else "cpu", path).train()
+
+
+def class_name(engine: ParallelEngine) -> str:
+    """As transformers has it, before FSDP made a subclass."""
+    return type(engine.model).__name__.removeprefix("FSDP")
+
+
+@contextlib.contextmanager
+def refusing_sharded_reads(engine: ParallelEngine) -> Iterator[None]:
+    """FSDP gathers a unit's weights only while the unit is called. Only a pass shows that a model needs more."""
+    try:
+        yield
+    except RuntimeError as error:
+        if "mixed torch.Tensor and DTensor" not in str(error):
+            raise
+        raise ConfigError(
+            f"{class_name(engine)} uses a module's weights without calling that module, so FSDP cannot shard it. If "
+            f"parallel.fsdp_modules names such a module, take it out; if not, use another model ({_one_line(error)})"
+        ) from error
 
 
 @torch.no_grad()
