@@ -3,6 +3,7 @@
 import argparse
 import dataclasses
 import difflib
+import functools
 import math
 import re
 import sys
@@ -30,6 +31,7 @@ class Option:
     level: int
     inert: bool
     path: bool
+    changes_model: bool
 
 
 def option(
@@ -44,6 +46,7 @@ def option(
     level: int = 0,
     inert: bool = False,
     path: bool = False,
+    changes_model: bool = True,
 ) -> Any:
     """A dataclass field that is also a flag.
 
@@ -51,11 +54,23 @@ def option(
     other spellings. `least`, `above` and `most` bound a number. `level` is the optimization level a feature is in.
     An `inert` option is accepted, cannot change a result and does nothing here; start-up lists those that are set.
     A `path` is read as a shell would read it. Sizes are bounded by their names too, in `limits.py`.
+
+    An option of a model's config `changes_model` unless it says otherwise, has a level or is inert: the same weights
+    then compute another function. Such an option is part of the model's `Architecture`.
     """
-    metadata = {"option": Option(help, tuple(flags), parse, least, above, most, level, inert, path)}
+    changes_model = changes_model and not (level or inert)
+    metadata = {"option": Option(help, tuple(flags), parse, least, above, most, level, inert, path, changes_model)}
     if isinstance(default, list):
         return dataclasses.field(default_factory=default.copy, metadata=metadata)
     return dataclasses.field(default=default, metadata=metadata)
+
+
+# An option of a model's config that only says how the model is run or trained, and so may change on resuming.
+run_option = functools.partial(option, changes_model=False)
+
+
+def default_of(field: dataclasses.Field[Any]) -> Any:
+    return field.default if field.default_factory is dataclasses.MISSING else field.default_factory()
 
 
 def options_of(config: Any) -> Iterator[tuple[dataclasses.Field[Any], Option]]:
@@ -236,7 +251,7 @@ def _argument(field: dataclasses.Field[Any], spec: Option, hint: Any) -> dict[st
     hint, help = without_none(hint), ("No effect. " if spec.inert else "") + spec.help.replace("%", "%%")
     if hint is bool:
         return {"action": "store_false" if field.default else "store_true", "help": help}
-    default = field.default if field.default_factory is dataclasses.MISSING else field.default_factory()
+    default = default_of(field)
     argument: dict[str, Any] = {"required": True} if default is REQUIRED else {"default": default}
     argument["help"] = help if default in (REQUIRED, None) else f"{help} Default: %(default)s."
     if spec.parse is not None:

@@ -6,7 +6,7 @@ from typing import Any, Literal
 
 from megatron_npu.core.rules import Condition, Excludes, Implies, Requires, Rule, above, equals, given
 from megatron_npu.errors import ConfigError
-from megatron_npu.options import option
+from megatron_npu.options import option, run_option
 
 BalancingType = Literal["aux_loss", "seq_aux_loss", "none", "pai_megatron_aux_loss", "softmax_topk"]
 # MindSpeed-LLM's two balancing types also say how tokens are routed.
@@ -33,7 +33,7 @@ def whole_numbers(text: str) -> tuple[int, ...]:
 class FeatureConfig:
     """Stands at `TransformerConfig.features`, which checks the rules when it is built."""
 
-    optimization_level: Literal[0, 1, 2] = option(
+    optimization_level: Literal[0, 1, 2] = run_option(
         2, "0: plain ops. 1: fused ops. 2: overlap and memory savers too. The result is the same."
     )
     gemm_gradient_accumulation_fusion: bool = option(
@@ -62,43 +62,43 @@ class FeatureConfig:
         None, "Layers per rank that use level1; the others use level0. Default: all.", least=0, level=2
     )
     recompute_activation_function: bool = option(False, "Compute the MLP's activation again in backward.", level=2)
-    moe_tp_extend_ep: bool = option(False, "Spread whole experts over TP x EP ranks, instead of splitting them.")
+    moe_tp_extend_ep: bool = run_option(False, "Spread whole experts over TP x EP ranks, instead of splitting them.")
     n_shared_experts: int | None = option(None, "Width of the shared expert, in routed experts.", least=0)
     shared_expert_gate: bool = option(False, "Multiply the shared expert's output by a learned sigmoid gate.")
     first_k_dense_replace: int | None = option(None, "The first layers that are dense, whatever --moe-layer-freq says.")
     norm_topk_prob: bool = option(
         False, "Divide a token's chosen weights by their sum. The flag counts under aux_loss and softmax_topk."
     )
-    seq_aux: bool = option(False, "Under balancing type none, balance each sequence, on scores that include the bias.")
-    fix_router: bool = option(False, "For benchmarks: a rank's token t goes to experts (t * topk + j) % experts.")
+    seq_aux: bool = run_option(False, "With balancing type none, balance each sequence, on scores with the bias.")
+    fix_router: bool = run_option(False, "For benchmarks: a rank's token t goes to experts (t * topk + j) % experts.")
     moe_fb_overlap: bool = option(False, "Runs as --moe-alltoall-overlap-comm, which hides the same traffic.", level=2)
     loss_compute_mode: Literal["default", "chunk"] = option(
         "default", "chunk: keep no logits, and compute them again in backward.", level=2
     )
-    loss_chunk_size: int = option(1024, "Tokens at a time under --loss-compute-mode chunk.", least=1)
+    loss_chunk_size: int = run_option(1024, "Tokens at a time under --loss-compute-mode chunk.", least=1)
 
-    use_multiparameter_pipeline_model_parallel: bool = option(False, "Stages pass a list of tensors, not just one.")
+    use_multiparameter_pipeline_model_parallel: bool = run_option(False, "Stages pass a list of tensors, not just one.")
     # That list: {"shape": ..., "dtype": ...} or None for each entry. Without it, shapes are learnt from what is sent.
     pipeline_tensor_shapes: Sequence[dict[str, Any] | None] | None = None
-    num_layer_list: Sequence[int] | None = option(None, "Layers on each stage, such as 1,3,3,1.", parse=whole_numbers)
+    num_layer_list: Sequence[int] | None = run_option(None, "Layers per stage, such as 1,3,3,1.", parse=whole_numbers)
     noop_layers: Collection[int] | None = option(
         None, "Layers, from 0, that count in --num-layers but do nothing, such as 0,7.", parse=whole_numbers
     )
     context_parallel_algo: Literal["ulysses_cp_algo", "megatron_cp_algo", "hybrid_cp_algo", "kvallgather_cp_algo"] = (
-        option("ulysses_cp_algo", "All give the same result, and all run as Ulysses.")
+        run_option("ulysses_cp_algo", "Every choice runs as Ulysses, with the same result.")
     )
 
-    optimizer_selection: Literal["fused_adamw", "fused_torch_adamw", "fused_ema_adamw"] = option(
+    optimizer_selection: Literal["fused_adamw", "fused_torch_adamw", "fused_ema_adamw"] = run_option(
         "fused_adamw", "The AdamW of --optimizer adam; the last also keeps a moving average of the weights."
     )
-    ema_decay: float = option(0.9999, "The largest decay of that average.", least=0, most=1)
+    ema_decay: float = run_option(0.9999, "The largest decay of the weights' moving average.", least=0, most=1)
     reuse_fp32_param: bool = option(False, "Keep each bf16 weight inside its fp32 master weight.", level=2)
     swap_optimizer: bool = option(False, "Keep the optimizer's state on the host between steps.", level=2)
-    swap_optimizer_times: int = option(16, "Pieces in which that state visits the device; 0 is all at once.", least=0)
-    o2_gradient: bool = option(
+    swap_optimizer_times: int = run_option(16, "Pieces that --swap-optimizer moves; 0 moves all at once.", least=0)
+    o2_gradient: bool = run_option(
         False, "Accumulate and reduce gradients in bf16.", flags=["--o2-gradient", "--grad-reduce-in-bf16"]
     )
-    o2_optimizer: bool = option(False, "Keep Adam's two moments in bf16 between steps.")
+    o2_optimizer: bool = run_option(False, "Keep Adam's two moments in bf16 between steps.")
 
     schedules_method: Literal["dualpipev"] | None = option(None, "The pipeline runs 1F1B.", inert=True)
     moe_permutation_async_comm: bool = option(False, "The dispatchers' transfers are always asynchronous.", inert=True)

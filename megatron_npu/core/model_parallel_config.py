@@ -11,7 +11,7 @@ from megatron_npu.core.ops.kernels import Kernels, choose_kernels
 from megatron_npu.core.parallel_state import get_group
 from megatron_npu.core.runtime.stage_placement import StagePlacement
 from megatron_npu.errors import ConfigError
-from megatron_npu.options import option
+from megatron_npu.options import run_option
 
 _SIZE_FIELDS = {
     "tp": "tensor_model_parallel_size",
@@ -23,26 +23,26 @@ _SIZE_FIELDS = {
 
 @dataclasses.dataclass
 class ModelParallelConfig:
-    tensor_model_parallel_size: int = option(1, "Ranks that split heads, MLP width and vocabulary.", least=1)
-    pipeline_model_parallel_size: int = option(1, "Stages over which the layers are divided.", least=1)
+    tensor_model_parallel_size: int = run_option(1, "Ranks that split heads, MLP width and vocabulary.", least=1)
+    pipeline_model_parallel_size: int = run_option(1, "Stages over which the layers are divided.", least=1)
     virtual_pipeline_model_parallel_size: int | None = None
-    sequence_parallel: bool = option(False, "Split norms, dropout and residuals along the sequence over TP.")
-    context_parallel_size: int = option(1, "Ranks that share each sequence along its length.", least=1)
-    expert_model_parallel_size: int = option(1, "Ranks over which a layer's experts are divided.", least=1)
-    expert_tensor_parallel_size: int | None = option(None, "Ranks that split one expert. Default: TP.", least=1)
+    sequence_parallel: bool = run_option(False, "Split norms, dropout and residuals along the sequence over TP.")
+    context_parallel_size: int = run_option(1, "Ranks that share each sequence along its length.", least=1)
+    expert_model_parallel_size: int = run_option(1, "Ranks over which a layer's experts are divided.", least=1)
+    expert_tensor_parallel_size: int | None = run_option(None, "Ranks that split one expert. Default: TP.", least=1)
 
-    perform_initialization: bool = option(True, "Leave the weights zero, to be loaded.", flags=["--no-initialization"])
-    use_cpu_initialization: bool = option(False, "Create and draw the weights on the CPU.")
-    fp16: bool = option(False, "As --bf16, in float16 with a dynamic loss scale.")
-    bf16: bool = option(False, "Weights and activations in bfloat16, with fp32 gradients and master weights.")
+    perform_initialization: bool = run_option(True, "Skip drawing the initial weights.", flags=["--no-initialization"])
+    use_cpu_initialization: bool = run_option(False, "Create and draw the weights on the CPU.")
+    fp16: bool = run_option(False, "Like --bf16, but in float16 and with a dynamic loss scale.")
+    bf16: bool = run_option(False, "Weights and activations in bfloat16, with fp32 gradients and master weights.")
     params_dtype: torch.dtype = torch.float32
     pipeline_dtype: torch.dtype | None = None
     enable_autocast: bool = False
     autocast_dtype: torch.dtype | None = None  # default: params_dtype
     gradient_accumulation_fusion: bool = False
 
-    variable_seq_lengths: bool = option(False, "Micro-batches may differ in length; stages send a header with each.")
-    microbatch_group_size_per_vp_stage: int | None = option(
+    variable_seq_lengths: bool = run_option(False, "Micro-batches may differ in length; stages send their shapes too.")
+    microbatch_group_size_per_vp_stage: int | None = run_option(
         None,
         "Micro-batches that a virtual stage runs before the next one does. Default: PP.",
         flags=["--microbatch-group-size-per-virtual-pipeline-stage"],

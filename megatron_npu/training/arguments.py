@@ -10,7 +10,6 @@ import torch
 from megatron_npu import limits
 from megatron_npu.core import hccl
 from megatron_npu.core.distributed import DistributedDataParallelConfig
-from megatron_npu.core.features import FeatureConfig
 from megatron_npu.core.optimizer import OptimizerConfig
 from megatron_npu.core.pipeline_parallel.orders import Schedule
 from megatron_npu.core.topology import Topology, divisibility_problems
@@ -45,7 +44,6 @@ ExtraArgsProvider = Callable[[argparse.ArgumentParser], argparse.ArgumentParser]
 
 OPTION_GROUPS: dict[type, str] = {
     **MODEL_OPTION_GROUPS,
-    FeatureConfig: "features",
     flags.RunFlags: "run",
     OptimizerConfig: "optimizer",
     flags.ScheduleFlags: "learning rate",

@@ -1,4 +1,4 @@
-"""The options for saving, loading and leaving."""
+"""The options for saving, loading and exiting."""
 
 import dataclasses
 from collections.abc import Iterator
@@ -11,7 +11,7 @@ from megatron_npu.options import option
 @dataclasses.dataclass
 class CheckpointFlags:
     save: str | None = option(None, "The folder for checkpoints. A run resumes from it if it holds one.", path=True)
-    save_interval: int | None = option(None, "Steps between checkpoints. One also ends the run.", least=1)
+    save_interval: int | None = option(None, "Steps between checkpoints. The run also saves at its end.", least=1)
     async_save: bool = option(False, "Write checkpoints in the background, from a copy in host memory.")
     keep_last_n_checkpoints: int | None = option(
         None,
@@ -28,7 +28,9 @@ class CheckpointFlags:
     load: str | None = option(
         None, "What to start from if --save holds nothing: ours, Megatron's or Hugging Face's.", path=True
     )
-    ckpt_step: int | None = option(None, "Start from this iteration, not the latest. A run goes back once.", least=0)
+    ckpt_step: int | None = option(
+        None, "Start from this iteration. Running the same command again resumes from the newest checkpoint.", least=0
+    )
     finetune: bool = option(False, "Take only the weights of --load, and count steps and samples from 0.")
     no_load_optim: bool = option(False, "Take neither the optimizer's state nor the schedule's from --load.")
     no_load_rng: bool = option(False, "Do not take the random streams from --load.")
@@ -46,7 +48,7 @@ class CheckpointFlags:
     mg_save_dir: str | None = option(None, "No converted copy of a Hugging Face folder is made.", inert=True)
 
     eval_ema: bool = option(False, "Evaluate the moving average of the weights.")
-    optimizer_selection: str = option("fused_adamw", "The features' flag, which --eval-ema depends on.")
+    optimizer_selection: str = option("fused_adamw", "FeatureConfig's option, repeated to check --eval-ema.")
 
     def __post_init__(self) -> None:
         if self.keep_last_n_checkpoints == -1:

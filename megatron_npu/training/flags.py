@@ -18,17 +18,17 @@ class RunFlags:
         "Use only kernels that give the same bits in every run. On an accelerator some of them are slower.",
         flags=("--deterministic-mode", "--npu-deterministic", "--use-deter-comp"),
     )
-    eval_interval: int | None = option(None, "Steps between validations. One also ends the run.", least=0)
+    eval_interval: int | None = option(None, "Steps between validations. The run also validates at its end.", least=0)
     eval_iters: int = option(100, "Global batches per validation or test; 0 turns both off.", least=0)
     check_for_nan_in_loss_and_grad: bool = option(True, "Skip a step whose gradients are not finite, and go on.")
     distributed_backend: Literal["nccl", "hccl", "gloo"] | None = option(
-        None, "Each means the device's own: hccl on an NPU, nccl on a GPU, gloo on a CPU."
+        None, "Whichever is given, the device's own is used: hccl on an NPU, nccl on a GPU, gloo on a CPU."
     )
     distributed_timeout_minutes: float = option(10, "How long a rank waits for the others.", above=0)
     hccl_group_buffer: str | None = option(None, 'On an NPU, the MB of some groups\' buffers, as in "dp:100;exp:400".')
     local_rank: int | None = option(None, "Set by torch.distributed.launch.", flags=["--local-rank", "--local_rank"])
     manual_gc: bool = option(False, "Turn off automatic garbage collection, so that no rank pauses alone.")
-    manual_gc_interval: int = option(0, "Steps between its collections on all ranks; 0 is none.", least=0)
+    manual_gc_interval: int = option(0, "With --manual-gc, steps between collections; 0 is never.", least=0)
 
 
 @dataclasses.dataclass
@@ -41,10 +41,10 @@ class ScheduleFlags:
     lr_warmup_fraction: float | None = option(None, "Warm-up as a share of the decay steps.", least=0, most=1)
     lr_warmup_init: float = option(0.0, "The learning rate that warm-up starts from.", least=0)
     lr_wsd_decay_iters: int | None = option(None, "Steps of the final decay of WSD.", least=1)
-    lr_wsd_decay_style: Literal["exponential", "linear", "cosine"] = option("exponential", "The curve of that decay.")
+    lr_wsd_decay_style: Literal["exponential", "linear", "cosine"] = option("exponential", "The curve of WSD's decay.")
     start_weight_decay: float | None = option(None, "Weight decay at the start. Default: --weight-decay.", least=0)
     end_weight_decay: float | None = option(None, "Weight decay at the end. Default: --weight-decay.", least=0)
-    weight_decay_incr_style: Literal["constant", "linear", "cosine"] = option("constant", "The curve between them.")
+    weight_decay_incr_style: Literal["constant", "linear", "cosine"] = option("constant", "The weight decay's curve.")
     use_checkpoint_opt_param_scheduler: bool = option(
         False,
         "On resuming, take the schedule from the checkpoint and not from the flags.",
@@ -81,12 +81,12 @@ class DataFlags:
 class RawDataFlags:
     """For a data path that is a raw file or folder, which is tokenized at the first start."""
 
-    handler_name: str = option("GeneralPretrainHandler", "How a record becomes a document: its text, as it is.")
+    handler_name: str = option("GeneralPretrainHandler", "Each record's text becomes a document, unchanged.")
     json_keys: list[str] = option(["text"], "The one field of each record to tokenize.")
     append_eod: bool = option(False, "End each document with the end-of-document token.")
     workers: int = option(1, "Processes that tokenize.", least=1)
     output_prefix: str | None = option(
-        None, "Where the tokens are kept. Default: --data-cache-path, or by the input.", path=True
+        None, "Where the tokens are kept. Default: --data-cache-path, or beside the input.", path=True
     )
 
 
@@ -108,7 +108,7 @@ class LogFlags:
     log_interval: int = option(100, "Steps between log lines.", least=1)
     log_throughput: bool = option(False, "Put TFLOP/s in the log line under Megatron's name for it.")
     timing_log_level: Literal[0, 1, 2] = option(0, "A program's own `get_timers()` timers run up to this level.")
-    timing_log_option: Literal["max", "minmax", "all"] = option("minmax", "How those timers are shown over ranks.")
+    timing_log_option: Literal["max", "minmax", "all"] = option("minmax", "How the ranks' timers are combined.")
     tensorboard_dir: str | None = option(
         None, "The folder for TensorBoard: every logged figure, and the expert load.", path=True
     )
@@ -121,7 +121,7 @@ class LogFlags:
 class InertFlags:
     """Flags of Megatron and MindSpeed that only choose between ways to the same result."""
 
-    transformer_impl: Literal["local", "transformer_engine"] | None = option(None, "There is one.", inert=True)
+    transformer_impl: Literal["local", "transformer_engine"] | None = option(None, "Both build our layers.", inert=True)
     bias_gelu_fusion: bool = option(True, "Bias and GELU are separate ops.", inert=True)
     bias_swiglu_fusion: bool = option(True, "Bias and SwiGLU are separate ops.", inert=True)
     create_attention_mask_in_dataloader: bool = option(True, "A mask is made only when it is needed.", inert=True)

@@ -6,10 +6,10 @@ from collections.abc import Sequence
 from datetime import datetime
 
 from megatron_npu.core import device
+from megatron_npu.core.models.architecture import flops_per_token
 from megatron_npu.core.transformer.moe.metrics import MoEMetrics, collect_moe_metrics
 from megatron_npu.core.transformer.multi_token_prediction import collect_mtp_losses
 from megatron_npu.options import from_flags
-from megatron_npu.training.flops import flops_per_token
 from megatron_npu.training.losses import LossTotals, mean_losses
 from megatron_npu.training.plots import open_plots
 from megatron_npu.training.profiling import ProfileFlags, Profiler

@@ -9,30 +9,34 @@ from typing import Any, Literal
 import torch.nn.functional as F
 
 from megatron_npu.core.features import FeatureConfig
+from megatron_npu.core.models.architecture import Architecture
 from megatron_npu.core.transformer.rotary_embedding import yarn_gain
 from megatron_npu.core.transformer.transformer_config import LatentOptions, MLATransformerConfig, TransformerConfig
 from megatron_npu.errors import ConfigError, raise_config_problems
-from megatron_npu.options import flags_of, from_flags, option, options_of
+from megatron_npu.options import default_of, flags_of, from_flags, option, options_of, run_option
+from megatron_npu.training import rope_flags
 from megatron_npu.training.layer_spec import custom_layer_spec, names_custom_spec
 from megatron_npu.training.rope_flags import RopeFlags, check_rope, rope_scaling_from_args, with_one_rope_spelling
 
 
 @dataclasses.dataclass
 class ModelFlags:
-    seq_length: int | None = option(None, "Tokens in a sample.", least=1)
-    max_position_embeddings: int | None = option(None, "The longest sequence. Default: --seq-length.", least=1)
-    position_embedding_type: Literal["learned_absolute", "rope", "none"] = option("learned_absolute", "Positions.")
+    seq_length: int | None = run_option(None, "Tokens in a sample.", least=1)
+    max_position_embeddings: int | None = run_option(None, "The longest sequence. Default: --seq-length.", least=1)
+    position_embedding_type: Literal["learned_absolute", "rope", "none"] = option(
+        "learned_absolute", "How the model is told the position of a token."
+    )
     use_rotary_position_embeddings: bool = option(False, "The same as --position-embedding-type rope.")
-    group_query_attention: bool = option(False, "Make --num-query-groups count.")
+    group_query_attention: bool = option(False, "Use --num-query-groups key and value heads.")
     swiglu: bool = option(False, "A gated SiLU in each MLP, instead of GELU.")
     untie_embeddings_and_output_weights: bool = option(False, "Give the output layer a matrix of its own.")
-    make_vocab_size_divisible_by: int = option(128, "Round the vocabulary up to a multiple of this.", least=1)
-    padded_vocab_size: int | None = option(None, "Rows of the embedding, instead of that rounding.", least=1)
+    make_vocab_size_divisible_by: int = run_option(128, "Round the vocabulary up to a multiple of this.", least=1)
+    padded_vocab_size: int | None = option(None, "Rows of the embedding. Default: the rounded vocabulary.", least=1)
     gradient_accumulation_fusion: bool = option(True, "Do not add dense gradients straight into main_grad.", level=1)
-    num_layers_per_virtual_pipeline_stage: int | None = option(None, "Interleave stages of this many layers.", least=1)
-    num_virtual_stages_per_pipeline_rank: int | None = option(None, "Or interleave this many stages a rank.", least=1)
-    recompute_activations: bool = option(False, "The same as --recompute-granularity selective.")
-    spec: list[str] | None = option(None, "MODULE NAME: a ModuleSpec to use for every layer.")
+    num_layers_per_virtual_pipeline_stage: int | None = run_option(None, "Layers in each virtual stage.", least=1)
+    num_virtual_stages_per_pipeline_rank: int | None = run_option(None, "Virtual stages on each rank.", least=1)
+    recompute_activations: bool = run_option(False, "The same as --recompute-granularity selective.")
+    spec: list[str] | None = run_option(None, "MODULE NAME: a ModuleSpec to use for every layer.")
 
 
 @dataclasses.dataclass
@@ -53,7 +57,36 @@ MODEL_OPTION_GROUPS: dict[type, str] = {
     ModelFlags: "language model",
     RopeFlags: "rotary positions",
     LatentFlags: "latent attention",
+    FeatureConfig: "features",
 }
+MODEL_OPTIONS = {field.name: field for group in MODEL_OPTION_GROUPS for field, _ in options_of(group)}
+MODEL_DEFAULTS = {name: default_of(field) for name, field in MODEL_OPTIONS.items()}
+# `options_in_effect` translates these into other options.
+_SPELLINGS = {"group_query_attention", "use_rotary_position_embeddings", *rope_flags.SPELLINGS}
+_ARCHITECTURAL = {name for name, field in MODEL_OPTIONS.items() if field.metadata["option"].changes_model} - _SPELLINGS
+
+
+def options_in_effect(args: argparse.Namespace) -> dict[str, Any]:
+    """Those that change the model, each under one name. Options that `args` lacks are left out."""
+    values = vars(args) | rope_flags.rope_translations(args)
+    if (is_grouped := values.get("group_query_attention")) is not None:
+        values["num_query_groups"] = (values.get("num_query_groups") or 1) if is_grouped else None
+    if values.get("use_rotary_position_embeddings"):
+        values["position_embedding_type"] = "rope"
+    if values.get("multi_latent_attention") and values.get("position_embedding_type") == "none":
+        values["position_embedding_type"] = "rope"  # latent attention applies RoPE in any case
+    return {name: value for name, value in values.items() if name in _ARCHITECTURAL}
+
+
+def architecture_of(args: argparse.Namespace) -> Architecture:
+    """Before or after validation. Options that `args` lacks have their defaults."""
+    values = {name: MODEL_DEFAULTS[name] for name in MODEL_OPTIONS if name in _ARCHITECTURAL} | options_in_effect(args)
+    unused = set(rope_flags.ALL_SCALING_OPTIONS) - set(rope_flags.SCALING_OPTIONS.get(values["rope_scaling_type"], ()))
+    if not (values["multi_latent_attention"] or values["position_embedding_type"] == "rope"):
+        unused = {"rotary_percent", *rope_flags.REACH_OPTIONS}
+    if values["rotary_seq_len_interpolation_factor"] == 1:
+        values["rotary_seq_len_interpolation_factor"] = None
+    return Architecture.of_options({name: value for name, value in values.items() if name not in unused})
 
 
 def _latent_rope_fields(args: argparse.Namespace) -> dict[str, Any]:

@@ -27,6 +27,8 @@ SCALING_OPTIONS = {
     "longrope": (ORIGINAL_LENGTH, "long_factor", "short_factor", "long_mscale", "short_mscale"),
 }
 ALL_SCALING_OPTIONS = tuple(dict.fromkeys(name for names in SCALING_OPTIONS.values() for name in names))
+# Training for a longer context changes these on purpose.
+REACH_OPTIONS = ("rotary_base", "rotary_seq_len_interpolation_factor", "rope_scaling_type", *ALL_SCALING_OPTIONS)
 
 
 def positive_numbers(text: str) -> tuple[float, ...]:
@@ -46,7 +48,7 @@ class RopeFlags:
     rope_scaling_type: Literal["llama3", "yarn", "longrope"] | None = option(
         None, "Slow RoPE's low frequencies, for longer sequences."
     )
-    rope_scaling_factor: float = option(8.0, "Divides those frequencies.", above=0)
+    rope_scaling_factor: float = option(8.0, "Divides the frequencies that the scaling slows.", above=0)
 
     use_rope_scaling: bool = option(False, "The same as --rope-scaling-type llama3.")
     original_max_position_embeddings: float = option(8192, "llama3: the longest sequence before scaling, L.", above=0)
@@ -60,25 +62,26 @@ class RopeFlags:
     beta_slow: float = option(1, "yarn: pairs that turn this seldom are scaled in full.", above=0)
     rope_scaling_mscale: float = option(1.0, "yarn: cos and sin are multiplied by 1 + 0.1 x this x ln(factor).")
     rope_scaling_mscale_all_dim: float = option(
-        0.0, "yarn: they are divided by the same of this, and MLA's scores multiplied by its square.", least=0
+        0.0, "yarn: 1 + 0.1 x this x ln(factor) divides cos and sin; its square scales MLA's scores.", least=0
     )
 
     rope_type: Literal["rope", "yarn"] | None = option(None, "Megatron's choice for MLA. Default: by the factor.")
     rotary_scaling_factor: float = option(1.0, "Megatron's YaRN for MLA, from --max-position-embeddings on.", least=1)
-    mscale: float = option(1.0, "With that, the gain that multiplies cos and sin, and twice the scores.", least=0)
-    mscale_all_dim: float = option(1.0, "With that, the gain that divides cos and sin.", least=0)
+    mscale: float = option(1.0, "Megatron's YaRN: its gain multiplies cos and sin, and its square the scores.", least=0)
+    mscale_all_dim: float = option(1.0, "Megatron's YaRN: its gain divides cos and sin.", least=0)
 
     long_factor: Sequence[float] | None = option(
         None, "longrope: each pair's divisor, if --seq-length is above the original length.", parse=positive_numbers
     )
-    short_factor: Sequence[float] | None = option(None, "longrope: the divisors otherwise.", parse=positive_numbers)
+    short_factor: Sequence[float] | None = option(None, "longrope: the divisors if it is not.", parse=positive_numbers)
     long_mscale: float | None = option(None, "longrope: multiplies cos and sin, with --long-factor.", above=0)
     short_mscale: float | None = option(None, "longrope: multiplies cos and sin, with --short-factor.", above=0)
-    longrope_freqs_type: Literal["mul", "outer"] = option("mul", "The two differ only in rounding.", inert=True)
+    longrope_freqs_type: Literal["mul", "outer"] = option("mul", "The choices differ only in rounding.", inert=True)
 
 
 _FIELDS = {field.name: field for field, _ in options_of(RopeFlags)}
 _MEGATRON_YARN = ("rope_type", "rotary_scaling_factor", "mscale", "mscale_all_dim")
+SPELLINGS = ("partial_rotary_factor", "use_rope_scaling", *_MEGATRON_YARN)  # those that `rope_translations` reads
 
 
 def _flag(name: str) -> str:

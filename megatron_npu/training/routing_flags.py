@@ -18,7 +18,7 @@ def routing_in_effect(args: argparse.Namespace) -> dict[str, Any]:
     kind = getattr(args, "moe_router_load_balancing_type", "aux_loss")
     if kind in ROUTING_OF_TYPE:
         return dict(ROUTING_OF_TYPE[kind])
-    # Other weights already add up to 1.
+    # In any other case the chosen weights add up to 1 already, so --norm-topk-prob changes nothing.
     can_differ = getattr(args, "moe_router_pre_softmax", False) and getattr(args, "moe_router_topk", 2) > 1
     is_softmax = getattr(args, "moe_router_score_function", "softmax") == "softmax"
     return {"norm_topk_prob": False} if can_differ and is_softmax and kind not in _READS_NORM_TOPK_PROB else {}
@@ -29,7 +29,7 @@ def settle_routing(args: argparse.Namespace) -> set[str]:
     fixed = routing_in_effect(args)
     is_plain_type = args.moe_router_load_balancing_type not in ROUTING_OF_TYPE
     if is_plain_type and fixed and args.norm_topk_prob and _checkpoint_divides_weights(args):
-        return set()  # A model goes on computing what it was trained to.
+        return set()  # a checkpoint that was trained with normalised weights keeps them
     if dropped := [flag_of_name(name) for name, value in fixed.items() if getattr(args, name) and not value]:
         args.parse_notices.append(
             f"--moe-router-load-balancing-type {args.moe_router_load_balancing_type} does not read {', '.join(dropped)}"

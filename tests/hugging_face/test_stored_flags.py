@@ -6,7 +6,7 @@ import pytest
 
 from megatron_npu.training.arguments import parse_args
 from megatron_npu.training.hugging_face import read_assets
-from megatron_npu.training.hugging_face.architecture import Architecture
+from megatron_npu.training.model_flags import architecture_of
 from tests.data import vocabularies
 from tests.hugging_face.models import CASES, convert
 from tests.training.commands import figures, pretrain_on, refusal_on
@@ -31,11 +31,11 @@ def test_typed_flags_stay_and_are_checked(saved, tmp_path):
 def test_the_same_command_resumes_once_the_folder_has_gone(case, saved, tmp_path):
     folder = shutil.copytree(saved(case), tmp_path / "model")
     flags = f"{RUN} --load {folder} --noop-layers 1"
-    unbroken, architecture = pretrain_on(1, flags), Architecture.of(parse_args(argv=flags.split()))
+    unbroken, architecture = pretrain_on(1, flags), architecture_of(parse_args(argv=flags.split()))
     pretrain_on(1, flags := f"{flags} --save {tmp_path}/run --exit-interval 1")
     shutil.rmtree(folder)
     assert figures(pretrain_on(1, flags)) == figures(unbroken, after=1)
-    assert Architecture.of(parse_args(argv=["--load", f"{tmp_path}/run"])) == architecture
+    assert architecture_of(parse_args(argv=["--load", f"{tmp_path}/run"])) == architecture
 
 
 def test_the_tokenizer_outlives_the_folder(saved, tmp_path):

@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from megatron_npu.core import InferenceParams
+from megatron_npu.core.models.architecture import flops_per_token
 from megatron_npu.core.models.common.embeddings import YarnRotaryEmbedding
 from megatron_npu.core.models.gpt import GPTModel
 from megatron_npu.core.models.gpt.gpt_layer_specs import get_gpt_layer_with_transformer_engine_spec
@@ -13,7 +14,6 @@ from megatron_npu.core.transformer.multi_token_prediction import roll_tensor
 from megatron_npu.core.transformer.rotary_embedding import Llama3Scaling
 from megatron_npu.errors import ConfigError
 from megatron_npu.training.arguments import core_transformer_config_from_args, parse_args, validate_args
-from megatron_npu.training.flops import flops_per_token
 from megatron_npu.training.gpt import build_gpt
 from tests import reference
 from tests.models import MLA, MTP, VOCABULARY, assert_close, randomize, tiny_config, tiny_gpt

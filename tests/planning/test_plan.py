@@ -119,5 +119,7 @@ def test_suggest_says_when_nothing_fits_or_the_memory_is_missing(capsys):
 def test_recorded_launches_have_their_published_sizes(capsys, index):
     flags, published = recorded_launch(index)
     report = plan(capsys, flags)
-    assert report["parameters"] == pytest.approx(published or report["parameters"], rel=0.005)
     assert not report["assumptions"] or "as --vocab-size says" in report["assumptions"][0]
+    if published is None:
+        pytest.skip("this launch has no published parameter count")
+    assert report["parameters"] == pytest.approx(published, rel=0.005)

@@ -20,7 +20,7 @@ from megatron_npu.core.transformer.upstream_fields import KernelHints, UnbuiltFi
 from megatron_npu.core.utils import init_method_normal, scaled_init_method_normal
 from megatron_npu.errors import ConfigError, raise_config_problems
 from megatron_npu.limits import EXPERTS_IN_ALL_LAYERS, product_problems
-from megatron_npu.options import above_level, describe_switched_off, off_value, option, value_problems
+from megatron_npu.options import above_level, describe_switched_off, off_value, option, run_option, value_problems
 
 _RECOMPUTE_MODULES = ("core_attn", "mlp", "moe", "moe_act", "mla_up_proj")
 
@@ -48,15 +48,21 @@ def layer_pattern(text: str) -> int | list[int]:
         raise ValueError(text) from error
 
 
+def is_in_moe_pattern(index: int, pattern: int | list[int], dense_layers: int | None) -> bool:
+    """Also takes a pattern that is 0 or too short, which the config's own check reports."""
+    is_listed = any(pattern[index : index + 1]) if isinstance(pattern, list) else index % (pattern or 1) == 0
+    return is_listed and index >= (dense_layers or 0)
+
+
 @dataclasses.dataclass
 class TransformerConfig(ModelParallelConfig, UnbuiltFields, KernelHints):
     """A field typed without None, whose default is None, is derived from the others when it is not given."""
 
     num_layers: int = option(0, "Transformer layers.", least=1)
-    num_layers_in_first_pipeline_stage: int | None = option(
+    num_layers_in_first_pipeline_stage: int | None = run_option(
         None, "Layers on the first pipeline rank.", flags=["--decoder-first-pipeline-num-layers"], least=0
     )
-    num_layers_in_last_pipeline_stage: int | None = option(
+    num_layers_in_last_pipeline_stage: int | None = run_option(
         None, "Layers on the last pipeline rank.", flags=["--decoder-last-pipeline-num-layers"], least=0
     )
     hidden_size: int = option(0, "Width of the residual stream.", least=1)
@@ -64,8 +70,8 @@ class TransformerConfig(ModelParallelConfig, UnbuiltFields, KernelHints):
     num_query_groups: int = option(None, "Key and value heads; counts only with --group-query-attention.", least=1)
     kv_channels: int = option(None, "Width of one head. Default: hidden size / heads.", least=1)
     ffn_hidden_size: int = option(None, "Inner width of an MLP. Default: 4 x hidden, 2/3 of it with SwiGLU.", least=1)
-    hidden_dropout: float = option(0.1, "Dropout after the embedding and each sublayer.", least=0, most=1)
-    attention_dropout: float = option(0.1, "Dropout on the attention weights.", least=0, most=1)
+    hidden_dropout: float = run_option(0.1, "Dropout after the embedding and each sublayer.", least=0, most=1)
+    attention_dropout: float = run_option(0.1, "Dropout on the attention weights.", least=0, most=1)
     softmax_scale: float | None = None
     normalization: Literal["LayerNorm", "RMSNorm"] = option("LayerNorm", "The kind of every norm.")
     layernorm_epsilon: float = option(1e-5, "The epsilon of every norm.", flags=["--norm-epsilon"], least=0)
@@ -74,20 +80,20 @@ class TransformerConfig(ModelParallelConfig, UnbuiltFields, KernelHints):
     add_qkv_bias: bool = option(False, "A bias in the QKV projection, despite --disable-bias-linear.")
     gated_linear_unit: bool = False
     activation_func: Callable[[Tensor], Tensor] = F.gelu
-    init_method_std: float = option(0.02, "Standard deviation of the initial weights.", least=0)
+    init_method_std: float = run_option(0.02, "Standard deviation of the initial weights.", least=0)
     init_method: Initializer | None = None
     output_layer_init_method: Initializer | None = None
-    calculate_per_token_loss: bool = option(False, "Average over the tokens of the global batch, not per micro-batch.")
+    calculate_per_token_loss: bool = run_option(False, "Average over the global batch's tokens, not per micro-batch.")
 
-    recompute_granularity: Literal["full", "selective"] | None = option(
+    recompute_granularity: Literal["full", "selective"] | None = run_option(
         None, "Run whole layers, or the --recompute-modules, again in backward."
     )
-    recompute_method: Literal["uniform", "block"] | None = option(
+    recompute_method: Literal["uniform", "block"] | None = run_option(
         None, "Recompute all layers in runs of N (uniform), or only the first N of a stage (block)."
     )
-    recompute_num_layers: int | None = option(None, "The N of --recompute-method.", least=0)
-    recompute_modules: list[str] | None = option(None, f"Any of {', '.join(_RECOMPUTE_MODULES)}. Default: core_attn.")
-    moe_layer_recompute: bool = option(False, "Run each MoE layer again in backward.")
+    recompute_num_layers: int | None = run_option(None, "The N of --recompute-method.", least=0)
+    recompute_modules: list[str] | None = run_option(None, f"Of {', '.join(_RECOMPUTE_MODULES)}. Default: core_attn.")
+    moe_layer_recompute: bool = run_option(False, "Run each MoE layer again in backward.")
 
     num_moe_experts: int | None = option(None, "Routed experts in each MoE layer.", flags=["--num-experts"], least=1)
     moe_layer_freq: int | list[int] = option(
@@ -99,8 +105,8 @@ class TransformerConfig(ModelParallelConfig, UnbuiltFields, KernelHints):
         flags=["--moe-ffn-hidden-size", "--moe-intermediate-size"],
         least=1,
     )
-    moe_grouped_gemm: bool = option(False, "Run all local experts in one grouped matmul per projection.")
-    moe_token_dispatcher_type: Literal["allgather", "alltoall", "alltoall_seq"] = option(
+    moe_grouped_gemm: bool = run_option(False, "Run all local experts in one grouped matmul per projection.")
+    moe_token_dispatcher_type: Literal["allgather", "alltoall", "alltoall_seq"] = run_option(
         "allgather", "How tokens reach their experts."
     )
     moe_shared_expert_intermediate_size: int | None = option(None, "Inner width of an MLP for every token.", least=1)
@@ -111,23 +117,23 @@ class TransformerConfig(ModelParallelConfig, UnbuiltFields, KernelHints):
     moe_router_topk_scaling_factor: float | None = option(None, "Multiplies the routing weights.", above=0)
     moe_router_num_groups: int | None = option(None, "Runs of adjacent experts, for group-limited routing.", least=1)
     moe_router_group_topk: int | None = option(None, "Groups that a token may choose from.", least=1)
-    moe_router_dtype: Literal["fp32", "fp64"] | None = option(None, "Precision of the router. Default: the model's.")
+    moe_router_dtype: Literal["fp32", "fp64"] | None = run_option(None, "The router's precision. Default: the model's.")
     moe_router_enable_expert_bias: bool = option(False, "Balance the load by a bias on the choice of experts.")
-    moe_router_bias_update_rate: float = option(1e-3, "The step of that bias.", least=0)
-    moe_router_load_balancing_type: BalancingType = option(
+    moe_router_bias_update_rate: float = run_option(1e-3, "The step by which the expert bias is updated.", least=0)
+    moe_router_load_balancing_type: BalancingType = run_option(
         "aux_loss",
         "Balance each micro-batch, each sequence, or nothing. The last two also choose from a softmax over all.",
     )
-    moe_aux_loss_coeff: float = option(0.0, "Weight of the balance loss.", least=0)
-    moe_z_loss_coeff: float | None = option(None, "Weight of the loss that keeps router logits small.", least=0)
-    moe_input_jitter_eps: float | None = option(None, "Multiply the router's input by U(1-eps, 1+eps).", least=0)
-    moe_expert_capacity_factor: float | None = option(None, "Drop an expert's tokens beyond this many times the mean.")
-    moe_token_drop_policy: Literal["probs", "position"] = option("probs", "Keep the largest weights, or the first.")
-    moe_pad_expert_input_to_capacity: bool = option(False, "Fill each expert to its capacity with rows of weight 0.")
+    moe_aux_loss_coeff: float = run_option(0.0, "Weight of the balance loss.", least=0)
+    moe_z_loss_coeff: float | None = run_option(None, "Weight of the loss that keeps router logits small.", least=0)
+    moe_input_jitter_eps: float | None = run_option(None, "Multiply the router's input by U(1-eps, 1+eps).", least=0)
+    moe_expert_capacity_factor: float | None = run_option(None, "Drop an expert's tokens beyond this times the mean.")
+    moe_token_drop_policy: Literal["probs", "position"] = run_option("probs", "Keep the top weights, or the first.")
+    moe_pad_expert_input_to_capacity: bool = run_option(False, "Pad each expert to its capacity with rows of weight 0.")
     moe_apply_probs_on_input: bool = option(False, "Weight an expert's input instead of its activation.")
 
     # Megatron's switches between kernels of equal result.
-    attention_softmax_in_fp32: bool = option(False, "The softmax of attention is always in fp32.")
+    attention_softmax_in_fp32: bool = run_option(False, "The softmax of attention is always in fp32.")
     masked_softmax_fusion: bool = option(True, "Attention is always fused.", inert=True)
     bias_dropout_fusion: bool = option(True, "Bias and dropout are separate ops.", inert=True)
     apply_rope_fusion: bool = option(True, "RoPE is always one op.", flags=["--no-rope-fusion"], inert=True)
@@ -137,7 +143,7 @@ class TransformerConfig(ModelParallelConfig, UnbuiltFields, KernelHints):
         flags=["--moe-permute-fusion", "--use-fused-moe-token-permute-and-unpermute"],
         level=1,
     )
-    moe_use_legacy_grouped_gemm: bool = option(False, "There is one GroupedMLP.", inert=True)
+    moe_use_legacy_grouped_gemm: bool = option(False, "Both choices build the same GroupedMLP.", inert=True)
 
     features: FeatureConfig = dataclasses.field(default_factory=FeatureConfig)
 
@@ -151,8 +157,8 @@ class TransformerConfig(ModelParallelConfig, UnbuiltFields, KernelHints):
     )
     multi_latent_attention: bool = option(False, "DeepSeek's attention, with queries, keys and values from latents.")
     mtp_num_layers: int | None = option(None, "Layers after the stack that each predict one token further.", least=0)
-    mtp_loss_scaling_factor: float = option(0.1, "Weight of the mean of those layers' losses.", least=0)
-    mtp_mem_efficient_logits: bool = option(False, "Compute those layers' logits again in backward.", level=2)
+    mtp_loss_scaling_factor: float = run_option(0.1, "Weight of the mean of the MTP layers' losses.", least=0)
+    mtp_mem_efficient_logits: bool = option(False, "Compute the MTP layers' logits again in backward.", level=2)
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -195,10 +201,8 @@ class TransformerConfig(ModelParallelConfig, UnbuiltFields, KernelHints):
         """For a global layer index, from 0. MTP's layers count on from `num_layers`, and are like the last layer."""
         if index >= self.num_layers:
             index = max((real for real in range(self.num_layers) if not self.is_noop(real)), default=0)
-        if self.num_moe_experts is None or index < (self.features.first_k_dense_replace or 0) or self.is_noop(index):
-            return False
-        pattern = self.moe_layer_freq
-        return bool(pattern[index]) if isinstance(pattern, list) else index % pattern == 0
+        has_experts = self.num_moe_experts is not None and not self.is_noop(index)
+        return has_experts and is_in_moe_pattern(index, self.moe_layer_freq, self.features.first_k_dense_replace)
 
     def _derive_sizes(self) -> Iterator[str]:
         if self.kv_channels is None:
@@ -299,7 +303,7 @@ class LatentOptions:
     )
     enable_mla_scale_q_lora: bool = option(False, "Multiply the query latent by sqrt(hidden size / its width).")
     enable_mla_scale_kv_lora: bool = option(False, "Multiply the key and value latent likewise.")
-    mla_mm_split: bool = option(False, "Hold each up-projection as two matrices. Checkpoints are the same.")
+    mla_mm_split: bool = run_option(False, "Hold each up-projection as two matrices. Checkpoints are the same.")
     recompute_mla_up_proj: bool = option(False, "Keep only the latents; expand and attend again in backward.", level=2)
 
 
@@ -324,8 +328,8 @@ class MLATransformerConfig(TransformerConfig, LatentOptions):
     max_position_embeddings: int = option(4096, "The longest sequence before that scaling.", least=1)
     beta_fast: float = option(32, "Pairs that turn this often within that length are kept.", above=0)
     beta_slow: float = option(1, "Pairs that turn this seldom are scaled in full.", above=0)
-    mscale: float = option(0.707, "Cos and sin are multiplied by this one's gain.")
-    mscale_all_dim: float = option(0.707, "And divided by this one's.", least=0)
+    mscale: float = option(0.707, "Cos and sin are multiplied by 1 + 0.1 x this x ln(factor).")
+    mscale_all_dim: float = option(0.707, "Cos and sin are divided by 1 + 0.1 x this x ln(factor).", least=0)
 
     def __post_init__(self) -> None:
         if self.multi_latent_attention:

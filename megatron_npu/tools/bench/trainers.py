@@ -6,9 +6,9 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from megatron_npu.core.models.architecture import flops_per_token
 from megatron_npu.tools.bench.workloads import Workload
 from megatron_npu.training import gpt
-from megatron_npu.training.flops import flops_per_token
 from megatron_npu.training.initialize import initialize_megatron
 from megatron_npu.training.run import Run
 

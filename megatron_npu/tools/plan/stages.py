@@ -6,11 +6,11 @@ import functools
 from collections.abc import Sequence
 from typing import Any
 
+from megatron_npu.core.models.cost import TOTALS, Cost, others_share
 from megatron_npu.core.pipeline_parallel.orders import Schedule
 from megatron_npu.core.topology import Topology
 from megatron_npu.tools.plan.buffers import buffer_bytes
 from megatron_npu.tools.plan.build import Holdings
-from megatron_npu.tools.plan.cost import TOTALS, Cost, others_share
 from megatron_npu.tools.plan.layers import LayerCosts
 
 _WIDENED_BATCH, _WIDENED_BYTES = 2**26, 16  # under --reuse-fp32-param: elements updated at once, and bytes for each

@@ -151,7 +151,7 @@ def _fields(module: Module, node: ast.ClassDef) -> Iterator[tuple[str, tuple[str
 
 
 def _field_default(module: Module, value: ast.expr | None) -> str | None:
-    if isinstance(value, ast.Call) and _last_name(value.func) in ("option", "unbuilt") and value.args:
+    if isinstance(value, ast.Call) and _last_name(value.func) in ("option", "run_option", "unbuilt") and value.args:
         value = None if _last_name(value.args[0]) == "REQUIRED" else value.args[0]
     elif isinstance(value, ast.Call) and _last_name(value.func) == "field":
         factory, value = _keywords(value).get("default_factory"), _keywords(value).get("default")

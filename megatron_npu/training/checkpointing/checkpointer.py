@@ -16,11 +16,11 @@ from megatron_npu.options import from_flags
 from megatron_npu.training import hugging_face
 from megatron_npu.training.checkpoint_flags import CheckpointFlags
 from megatron_npu.training.checkpointing import folders
-from megatron_npu.training.checkpointing.architecture import check_architecture, plain_args
 from megatron_npu.training.checkpointing.claim import Claim
 from megatron_npu.training.checkpointing.layer_numbers import renumber_as_stored
 from megatron_npu.training.checkpointing.origin import Origin, find_origin
 from megatron_npu.training.checkpointing.random_state import restore_random_state, sharded_random_state
+from megatron_npu.training.checkpointing.stored_flags import check_architecture, plain_args
 from megatron_npu.training.checkpointing.writer import CheckpointWriter
 from megatron_npu.training.global_vars import get_tokenizer
 from megatron_npu.training.hugging_face.assets import with_tokenizer_of

@@ -1,19 +1,125 @@
-"""A model that began as a Hugging Face one keeps its flags in our checkpoints, so that users never type them."""
+"""The flags that a checkpoint stores, and those among them that a run which loads it must repeat."""
 
 import argparse
+import math
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from megatron_npu.core.dist_checkpointing import ranks
-from megatron_npu.errors import CheckpointError
+from megatron_npu.core.features import whole_numbers
+from megatron_npu.errors import CheckpointError, raise_config_problems
+from megatron_npu.options import flag_of_name, flags_of
 from megatron_npu.training.checkpointing import folders
 from megatron_npu.training.hugging_face.assets import restore_tokenizer
 from megatron_npu.training.hugging_face.config import restore_model_flags
 from megatron_npu.training.hugging_face.stored import read_common
+from megatron_npu.training.model_flags import MODEL_DEFAULTS, MODEL_OPTIONS, architecture_of, options_in_effect
+from megatron_npu.training.rope_flags import REACH_OPTIONS
+
+# What Megatron or MindSpeed can compute, and our model cannot.
+_LACKING = (
+    *("rotary_interleaved", "apply_layernorm_1p", "squared_relu", "geglu"),
+    *("apply_residual_connection_post_layernorm", "window_size", "sliding_window"),
+)
+_UPSTREAM_NAMES = {"num_experts": "num_moe_experts", "norm_epsilon": "layernorm_epsilon"}
+# Megatron lacks these flags, and computes what their defaults do.
+_DEFAULT_IF_ABSENT = (
+    "noop_layers",
+    "norm_topk_prob",
+    "mla_rope_interleave",
+    "mla_norm_epsilon",
+    "moe_router_group_score_topk",
+)
+# In a foreign checkpoint these may mean something else, so the tensors' shapes check them instead.
+_CHECKED_BY_SHAPES = (
+    "moe_layer_freq",
+    "first_k_dense_replace",
+    "moe_shared_expert_intermediate_size",
+    "n_shared_experts",
+)
+
+
+def _is_plain(value: Any) -> bool:
+    if type(value) in (list, tuple):
+        return all(map(_is_plain, value))
+    if type(value) is dict:
+        return all(map(_is_plain, value.items()))
+    return value is None or type(value) in (bool, int, float, str, torch.dtype)
+
+
+def plain_args(args: argparse.Namespace) -> argparse.Namespace:
+    """Without what could be loaded only by running code."""
+    values = {
+        name: sorted(value) if isinstance(value, set | frozenset) else value for name, value in vars(args).items()
+    }
+    return argparse.Namespace(**{name: value for name, value in values.items() if _is_plain(value)})
+
+
+def _stored_options(stored: argparse.Namespace, is_ours: bool) -> dict[str, Any]:
+    """The options in effect, as far as the checkpoint tells them."""
+    values = vars(plain_args(stored))
+    values = {ours: values[theirs] for theirs, ours in _UPSTREAM_NAMES.items() if theirs in values} | values
+    values = {name: MODEL_DEFAULTS[name] for name in _DEFAULT_IF_ABSENT} | values
+    if "use_rope_scaling" in values:
+        values.setdefault("rope_scaling_type", None)
+    if isinstance(noops := values["noop_layers"], str):
+        values["noop_layers"] = whole_numbers(noops) if noops else None
+    unknown = [name for name in ("kv_channels", "ffn_hidden_size", "moe_ffn_hidden_size") if values.get(name) is None]
+    if not is_ours:  # Megatron's padding of the vocabulary depends on its layout
+        unknown += ["padded_vocab_size", *_CHECKED_BY_SHAPES]
+    return {name: x for name, x in options_in_effect(argparse.Namespace(**values)).items() if name not in unknown}
+
+
+def _is_same(was: Any, now: Any) -> bool:
+    """Megatron leaves some switches at None, where ours are False."""
+    was, now = (list(x) if isinstance(x, tuple) else None if x is False else x for x in (was, now))
+    return was == now or (type(was) is type(now) is float and math.isclose(was, now, rel_tol=1e-6))
+
+
+def _describe_change(name: str, was: Any, now: Any, has_noops: bool) -> str:
+    field = MODEL_OPTIONS[name]
+    flag = flags_of(field)[0] + (" without --norm-topk-prob" if name == "moe_router_pre_softmax" else "")
+    if isinstance(field.default, bool):
+        return f"{flag} is {'not ' * (now == field.default)}given, but was {'not ' * (was == field.default)}"
+    was, now = ("not given" if value is None else value for value in (was, now))
+    return f"{flag}{' less --noop-layers' * (name == 'num_layers' and has_noops)} is {now}, but was {was} "
+
+
+def check_architecture(
+    stored_args: Any, args: argparse.Namespace, source: str, is_same_run: bool, is_ours: bool = False
+) -> list[str]:
+    """Refuse flags that describe another model than the stored one. Returns notes on what --finetune may change."""
+    if not isinstance(stored_args, argparse.Namespace):
+        return []
+    stored, given = _stored_options(stored_args, is_ours or is_same_run), options_in_effect(plain_args(args))
+    # What the checkpoint does not tell is not compared. It is only filled in to make a whole model.
+    completed = given | {name: MODEL_DEFAULTS[name] for name in _CHECKED_BY_SHAPES} | stored
+    was, now = (architecture_of(argparse.Namespace(**values)).settings() for values in (completed, given))
+    has_noops = bool(stored["noop_layers"] or given.get("noop_layers"))
+    changes = {
+        name: f"{_describe_change(name, was[name], now[name], has_noops)}for {source}"
+        for name in was
+        if name in stored and name in now and not _is_same(was[name], now[name])
+    }
+    tunable = [changes.pop(name) for name in ("padded_vocab_size", *REACH_OPTIONS) if name in changes]
+    problems = [f"{text}; give that model's flags" for text in changes.values()]
+    problems += [
+        f"{source} was trained with {flag_of_name(name)}, which is not supported, so its weights would compute "
+        "something else here; load a model without it"
+        for name in _LACKING
+        if getattr(stored_args, name, None) and not getattr(args, name, None)  # a user's program may add it
+    ]
+    if is_same_run or not args.finetune:
+        advice = "give that model's flags, or start a new --save from it with --load and --finetune"
+        problems += [f"{text}; {advice}" for text in tunable]
+    raise_config_problems(problems)
+    return tunable
 
 
 def apply_stored_flags(args: argparse.Namespace, given: set[str]) -> None:
-    """Fill the options that `given` does not name from the checkpoint that the run will load. Not collective."""
+    """If the checkpoint to load began as a Hugging Face model, fill the options not in `given`. Not collective."""
     try:
         with ranks.reporting("read the checkpoint"):
             common = _own_common(args)

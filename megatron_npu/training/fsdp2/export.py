@@ -27,7 +27,7 @@ from megatron_npu.training.fsdp2.model_record import MTP_COUNTS, ModelRecord
 from megatron_npu.training.fsdp2.settings import ModelSettings
 from megatron_npu.training.hugging_face import assets
 from megatron_npu.training.hugging_face.exporting import published
-from megatron_npu.training.hugging_face.families import Config
+from megatron_npu.training.hugging_face.families.family import Config
 from megatron_npu.training.hugging_face.stored import read_whole
 from megatron_npu.training.hugging_face.tensors import check_shapes
 from megatron_npu.training.hugging_face.weight_files import write_weights

@@ -9,25 +9,35 @@ from collections.abc import Container, Iterator
 from pathlib import Path
 from typing import Any
 
+from megatron_npu.core.models.architecture import Architecture
 from megatron_npu.core.weight_files import WeightFiles
 from megatron_npu.errors import CheckpointError, ConfigError, raise_config_problems
 from megatron_npu.limits import check_config_file, check_config_text
-from megatron_npu.training.hugging_face import assets, deepseek, families, rope
-from megatron_npu.training.hugging_face.architecture import (
-    ALSO_SET_BY,
-    Architecture,
-    flag,
-    with_defaults,
-)
-from megatron_npu.training.hugging_face.families import Config, Family
+from megatron_npu.options import flags_of
+from megatron_npu.training.hugging_face import assets, rope
+from megatron_npu.training.hugging_face.families import FAMILIES
+from megatron_npu.training.hugging_face.families.deepseek import MTP_KEY
+from megatron_npu.training.hugging_face.families.family import Config, Family
 from megatron_npu.training.layer_spec import names_custom_spec
+from megatron_npu.training.model_flags import MODEL_DEFAULTS, MODEL_OPTIONS, architecture_of
 
-FAMILIES = (*families.FAMILIES, *deepseek.FAMILIES)
 _FRACTIONAL = (
     *("rms_norm_eps", "rope_theta", "attention_dropout", "routed_scaling_factor"),
     *("factor", "low_freq_factor", "high_freq_factor"),
 )
 _SWITCHES = ("attention_bias", "mlp_bias")
+# The other options that decide a setting of an Architecture.
+_ALSO_SET_BY = {
+    "num_layers": ("noop_layers",),
+    "add_qkv_bias": ("add_bias_linear",),
+    "rope_scaling_type": ("use_rope_scaling", "rotary_scaling_factor"),
+    "rope_scaling_factor": ("max_position_embeddings", "rotary_scaling_factor"),
+    "rotary_percent": ("partial_rotary_factor",),
+    "moe_layer_freq": ("first_k_dense_replace",),
+    "moe_ffn_hidden_size": ("ffn_hidden_size",),
+    "moe_router_pre_softmax": ("norm_topk_prob",),
+    "moe_shared_expert_intermediate_size": ("n_shared_experts",),
+}
 
 
 class ModelConfig:
@@ -46,7 +56,7 @@ class ModelConfig:
         except (TypeError, AttributeError, ZeroDivisionError, ValueError) as error:
             raise ConfigError(f"{source} has a value of the wrong kind ({error}); restore the original") from error
         raise_config_problems(problems)
-        self.architecture = Architecture.of(with_defaults(self.options))
+        self.architecture = architecture_of(argparse.Namespace(**self.options))
 
     @classmethod
     def parse(cls, text: bytes, source: object) -> "ModelConfig":
@@ -66,11 +76,11 @@ class ModelConfig:
 
     @property
     def may_have_mtp(self) -> bool:
-        return deepseek.MTP_KEY in self.family.defaults
+        return MTP_KEY in self.family.defaults
 
     def mtp_layers_in(self, names: Container[str]) -> int:
         """The tensors decide, since transformers declares an MTP layer and saves none."""
-        count, first = 0, self.architecture.num_layers
+        count, first = 0, len(self.architecture.layers)
         while self.may_have_mtp and f"model.layers.{first + count}.eh_proj.weight" in names:
             count += 1
         return count
@@ -140,10 +150,16 @@ class ModelConfig:
         if kind == "yarn":
             yield from rope.read_yarn(scaling, self.options)
 
+    def differences(self, other: Architecture) -> dict[str, tuple[Any, Any]]:
+        """By option, the other model's value and this one's. MTP layers do not count: the tensors decide on those."""
+        given, own = other.settings(), self.architecture.settings()
+        pairs = {name: (given.get(name), own.get(name)) for name in given | own if name != "mtp_num_layers"}
+        return {name: pair for name, pair in pairs.items() if pair[0] != pair[1]}
+
     def contradictions(self, args: argparse.Namespace, given: set[str]) -> Iterator[str]:
         """A sentence for each difference from `args`. Those that `given` flags cause hide the ones that follow."""
-        differences = Architecture.of(args).differences(self.architecture)
-        causes = {name: [n for n in (name, *ALSO_SET_BY.get(name, ())) if n in given] for name in differences}
+        differences = self.differences(architecture_of(args))
+        causes = {name: [n for n in (name, *_ALSO_SET_BY.get(name, ())) if n in given] for name in differences}
         for name, (ours, theirs) in differences.items():
             if causes[name] or not any(causes.values()):
                 typed = " with ".join(_as_typed(args, cause) for cause in causes[name] or [name])
@@ -163,10 +179,14 @@ def _value_problems(config: Config, keys: dict[str, str]) -> Iterator[str]:
             yield f"has {f'no {key}' if value is None else f'the invalid {key} {value!r}'}; restore the original"
 
 
+def _flag(name: str) -> str:
+    return flags_of(MODEL_OPTIONS[name])[0]
+
+
 def _as_typed(args: argparse.Namespace, name: str) -> str:
     value = getattr(args, name, None)
     text = ",".join(map(str, value)) if isinstance(value, tuple) else value
-    return flag(name) if isinstance(value, bool) else f"{flag(name)} {text}"
+    return _flag(name) if isinstance(value, bool) else f"{_flag(name)} {text}"
 
 
 def apply_model_flags(args: argparse.Namespace, given: set[str]) -> None:
@@ -184,12 +204,12 @@ def apply_model_flags(args: argparse.Namespace, given: set[str]) -> None:
 
 def restore_model_flags(args: argparse.Namespace, stored: argparse.Namespace, given: set[str]) -> None:
     """As `apply_model_flags`, from the flags of a run or conversion that had it applied. Loading checks `given`."""
-    architecture = Architecture.of(stored)
-    names = {name for name, value in vars(architecture).items() if value is not None}
-    names |= {*stored.hugging_face_options, "norm_topk_prob", "mtp_num_layers"}
+    settings = architecture_of(stored).settings()
+    names = {name for name, value in settings.items() if value is not None}
+    names |= {*stored.hugging_face_options, "norm_topk_prob"}
     options = {name: value for name, value in vars(stored).items() if name in names}
-    options["num_layers"] = architecture.num_layers  # no-op layers belong to the layout, which may change
-    if pattern := architecture.moe_layer_freq:
+    options["num_layers"] = settings["num_layers"]  # no-op layers belong to the layout, which may change
+    if pattern := settings.get("moe_layer_freq"):
         options["moe_layer_freq"] = 1 if all(pattern) else pattern
     _fill(args, options, given)
 
@@ -207,21 +227,20 @@ def _fill(args: argparse.Namespace, options: dict[str, Any], given: set[str]) ->
 
 def _describe(family: Family, args: argparse.Namespace) -> Config:
     """The family's nearest config, in the spelling that transformers 4 and 5 both read."""
-    architecture = Architecture.of(args)
-    values = vars(with_defaults(vars(args))) | vars(architecture)
-    values["ffn_hidden_size"] = architecture.ffn_hidden_size or architecture.moe_ffn_hidden_size
+    settings = architecture_of(args).settings()
+    values = MODEL_DEFAULTS | vars(args) | {"num_query_groups": settings["num_attention_heads"]} | settings
+    values["ffn_hidden_size"] = settings.get("ffn_hidden_size") or settings.get("moe_ffn_hidden_size")
     values["max_position_embeddings"] = values["max_position_embeddings"] or values["seq_length"]
     config = {key: values[name] for key, name in family.settings.items()}
     config |= {key: not values[name] for key, name in family.opposites.items()}
-    config |= family.describe_dense_layers([i for i, is_moe in enumerate(values["moe_layer_freq"] or ()) if not is_moe])
-    config["rope_theta"], config["rope_scaling"] = float(architecture.rotary_base), rope.describe_scaling(architecture)
-    return config | family.describe_more(architecture)
+    config["rope_theta"], config["rope_scaling"] = float(values["rotary_base"]), rope.describe_scaling(settings)
+    return config | family.describe_more(settings)
 
 
 def _updated(carried: ModelConfig, args: argparse.Namespace) -> Config:
     """The carried config, with what the run has changed since, such as the base of RoPE."""
     family = carried.family
-    old, new = _describe(family, with_defaults(carried.options)), _describe(family, args)
+    old, new = _describe(family, argparse.Namespace(**carried.options)), _describe(family, args)
     new["max_position_embeddings"] = max(old["max_position_embeddings"], new["max_position_embeddings"] or 0)
     changes = {key: value for key, value in new.items() if value != old[key] and key != "attention_dropout"}
     outdated = {alias for alias, key in family.aliases.items() if key in changes}
@@ -235,15 +254,17 @@ def _updated(carried: ModelConfig, args: argparse.Namespace) -> Config:
 
 def config_for(args: argparse.Namespace, carried: ModelConfig | None = None) -> ModelConfig:
     """A config that, read back, has the architecture of `args`."""
-    architecture = Architecture.of(args)
+    architecture = architecture_of(args)
     if names_custom_spec(args):
         raise ConfigError(
             f"no Hugging Face family is known to compute what --spec {' '.join(args.spec)} does. If it is the standard "
             "layer's function, run `pretrain` without it and with `--train-iters 0 --load RUN --save NEW`; export NEW"
         )
     candidates = [_updated(carried, args)] if carried else []
-    for family in deepseek.FAMILIES if architecture.multi_latent_attention else families.FAMILIES:
-        if architecture.multi_latent_attention or bool(family.moe_mlp) == bool(architecture.num_moe_experts):
+    is_latent, is_moe = (bool(architecture.settings()[name]) for name in ("multi_latent_attention", "num_moe_experts"))
+    for family in FAMILIES:
+        # The families with latent attention can describe a dense model too.
+        if is_latent == ("multi_latent_attention" in family.fixed) and (is_latent or bool(family.moe_mlp) == is_moe):
             names = {"architectures": [family.class_name], "model_type": family.model_type, "hidden_act": "silu"}
             candidates.append(names | _describe(family, args))
     models, refusals = [], []
@@ -254,8 +275,8 @@ def config_for(args: argparse.Namespace, carried: ModelConfig | None = None) -> 
             refusals.append(error)
     if not models:
         raise refusals[0]
-    nearest = min(models, key=lambda model: len(architecture.differences(model.architecture)))
-    differences = architecture.differences(nearest.architecture)
+    nearest = min(models, key=lambda model: len(model.differences(architecture)))
+    differences = nearest.differences(architecture)
     if epsilons := differences.pop("mla_norm_epsilon", None):
         warnings.warn(
             f"transformers norms MLA's latents with an epsilon of {epsilons[1]}, and this model with {epsilons[0]}, so "
@@ -263,7 +284,7 @@ def config_for(args: argparse.Namespace, carried: ModelConfig | None = None) -> 
             stacklevel=2,
         )
     if differences:
-        lacks = "; ".join(f"{n} {theirs}, not {ours} ({flag(n)})" for n, (ours, theirs) in differences.items())
+        lacks = "; ".join(f"{n} {theirs}, not {ours} ({_flag(n)})" for n, (ours, theirs) in differences.items())
         raise ConfigError(
             f"no supported Hugging Face family computes what this model does. The nearest, {nearest.family.model_type},"
             f" has {lacks}. Train with those settings, or keep to checkpoints"

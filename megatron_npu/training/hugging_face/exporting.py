@@ -13,13 +13,13 @@ from torch import Tensor
 from megatron_npu.core.dist_checkpointing import directory, ranks
 from megatron_npu.errors import CheckpointError, UserError
 from megatron_npu.training.hugging_face import assets
-from megatron_npu.training.hugging_face.architecture import layer_slots
 from megatron_npu.training.hugging_face.config import ModelConfig, config_for
-from megatron_npu.training.hugging_face.deepseek import MTP_KEY
-from megatron_npu.training.hugging_face.families import Config
+from megatron_npu.training.hugging_face.families.deepseek import MTP_KEY
+from megatron_npu.training.hugging_face.families.family import Config
 from megatron_npu.training.hugging_face.stored import StoredModel
 from megatron_npu.training.hugging_face.tensors import Link, check_shapes, links_of, mtp_copies
 from megatron_npu.training.hugging_face.weight_files import write_weights
+from megatron_npu.training.model_flags import architecture_of
 
 
 def export(checkpoint_folder: str | Path, out_folder: str | Path, ema: bool = False) -> None:
@@ -32,7 +32,7 @@ def export(checkpoint_folder: str | Path, out_folder: str | Path, ema: bool = Fa
         if depths and not model.may_have_mtp:
             warnings.warn(f"{model.family.model_type} has no MTP layers, so they are left out", stacklevel=2)
             weights, depths = {key: tensor for key, tensor in weights.items() if not key.startswith("mtp.")}, 0
-        links = links_of(model.architecture, model.family.moe_mlp, layer_slots(stored.args), depths)
+        links = links_of(model.architecture, model.family.moe_mlp, architecture_of(stored.args).slots, depths)
         check_shapes(
             {key: tensor.shape for key, tensor in weights.items()},
             {key: link.shape for key, link in links.items()},

@@ -15,13 +15,13 @@ from megatron_npu.core.dist_checkpointing.boxes import boxes_of
 from megatron_npu.core.dist_checkpointing.mapping import LocalNonpersistentObject, ShardedTensor, ShardedTensorFactory
 from megatron_npu.core.weight_files import broken_tie
 from megatron_npu.errors import CheckpointError, raise_config_problems
-from megatron_npu.training.hugging_face.architecture import layer_slots
 from megatron_npu.training.hugging_face.assets import read_assets
 from megatron_npu.training.hugging_face.config import ModelConfig
-from megatron_npu.training.hugging_face.families import EMBEDDING, OUTPUT, STACKED_EXPERTS, STACKED_MOE_MLP
+from megatron_npu.training.hugging_face.families.rules import EMBEDDING, OUTPUT, STACKED_EXPERTS, STACKED_MOE_MLP
 from megatron_npu.training.hugging_face.quantized import BlockScaledFiles
 from megatron_npu.training.hugging_face.tensors import check_shapes, links_of, mtp_copies
 from megatron_npu.training.hugging_face.weight_files import WeightFiles
+from megatron_npu.training.model_flags import architecture_of
 
 _RECOMPUTED = ".rotary_emb.inv_freq"  # older versions of transformers saved it
 _OTHER_TENSORS = (
@@ -41,7 +41,7 @@ class _Source:
         moe_mlp = STACKED_MOE_MLP if is_stacked else model.family.moe_mlp
         stored_depths = model.mtp_layers_in(files.shapes)
         self.mtp_layers = min(stored_depths, getattr(args, "mtp_num_layers", None) or 0)  # those that are read
-        links = functools.partial(links_of, model.architecture, moe_mlp, layer_slots(args))
+        links = functools.partial(links_of, model.architecture, moe_mlp, architecture_of(args).slots)
         self.links = links(self.mtp_layers)
         expected = {name: shape for link in links(stored_depths).values() for name, shape in link.their_shapes.items()}
         copies = mtp_copies(model.architecture, stored_depths).items()

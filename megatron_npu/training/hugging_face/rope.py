@@ -4,8 +4,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from megatron_npu.core.transformer.rotary_embedding import yarn_gain
-from megatron_npu.training.hugging_face.architecture import Architecture
-from megatron_npu.training.hugging_face.families import Config
+from megatron_npu.training.hugging_face.families.family import Config
 from megatron_npu.training.rope_flags import ORIGINAL_LENGTH, SCALING_OPTIONS, mscale_for_gain
 
 LENGTH = "original_max_position_embeddings"
@@ -36,15 +35,15 @@ def read_yarn(rope: Config, options: dict[str, Any]) -> Iterator[str]:
         yield f"has a YaRN factor of {factor}; only factors above 1 are supported"
 
 
-def describe_scaling(model: Architecture) -> Config | None:
-    if (kind := model.rope_scaling_type) not in ("llama3", "yarn"):
-        factor = model.rotary_seq_len_interpolation_factor
+def describe_scaling(settings: dict[str, Any]) -> Config | None:
+    if (kind := settings.get("rope_scaling_type")) not in ("llama3", "yarn"):
+        factor = settings.get("rotary_seq_len_interpolation_factor")
         return {"rope_type": "linear", "factor": float(factor)} if factor else None
-    rope: Config = {key: float(getattr(model, name)) for key, name in KEYS[kind].items()}
+    rope: Config = {key: float(settings[name]) for key, name in KEYS[kind].items()}
     rope.update({"rope_type": kind, LENGTH: int(rope[LENGTH])})
     if kind == "yarn":
-        mscale, all_dim = float(model.rope_scaling_mscale or 0), float(model.rope_scaling_mscale_all_dim or 0)
-        rope.update(type=kind, beta_fast=float(model.beta_fast or 0), beta_slow=float(model.beta_slow or 0))
+        mscale, all_dim = float(settings["rope_scaling_mscale"]), float(settings["rope_scaling_mscale_all_dim"])
+        rope.update(type=kind, beta_fast=float(settings["beta_fast"]), beta_slow=float(settings["beta_slow"]))
         if (mscale, all_dim) != (1, 0):
             rope.update(mscale=mscale, mscale_all_dim=all_dim)
             if not (mscale and all_dim):  # transformers would not read them

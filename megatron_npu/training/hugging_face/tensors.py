@@ -2,24 +2,15 @@
 
 import dataclasses
 from collections.abc import Iterator, Mapping, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
+from megatron_npu.core.models.architecture import Architecture, LayerKind
+from megatron_npu.core.models.mlps import MoE
 from megatron_npu.errors import CheckpointError
-from megatron_npu.training.hugging_face.architecture import Architecture
-from megatron_npu.training.hugging_face.families import (
-    AROUND_MTP_LAYER,
-    ATTENTION,
-    BESIDE_EXPERTS,
-    DENSE_MLP,
-    EMBEDDING,
-    EVERY_LAYER,
-    LATENT_ATTENTION,
-    MTP_COPIES,
-    OUTSIDE_LAYERS,
-    Rule,
-)
+from megatron_npu.training.hugging_face.families import rules
+from megatron_npu.training.hugging_face.families.rules import Rule
 
 Shape = tuple[int, ...]
 _MOST_NAMED = 8
@@ -77,38 +68,39 @@ def links_of(
 ) -> dict[str, Link]:
     """By our key. `slots` has our number of each of their layers."""
 
-    def rules_of(layer: int) -> tuple[Rule, ...]:
-        is_moe = architecture.moe_layer_freq and architecture.moe_layer_freq[layer]
-        attention = LATENT_ATTENTION if architecture.multi_latent_attention else ATTENTION
-        return *EVERY_LAYER, *attention, *((*moe_mlp, *BESIDE_EXPERTS) if is_moe else DENSE_MLP)
+    def layer_scopes(ours: str, theirs: str, layer: LayerKind) -> Iterator[tuple[str, str, tuple[Rule, ...], Any]]:
+        yield ours, theirs, rules.EVERY_LAYER, architecture
+        for block in (layer.mixer, layer.mlp):
+            yield ours, theirs, (moe_mlp if isinstance(block, MoE) else ()) + rules.RULES_OF_KIND[type(block)], block
 
-    scopes: list[tuple[str, str, tuple[Rule, ...]]] = [("", "", OUTSIDE_LAYERS)]
-    scopes += [
-        (f"decoder.layers.{slot}.", f"model.layers.{layer}.", rules_of(layer)) for layer, slot in enumerate(slots)
-    ]
+    # Our prefix, theirs, the rules under those, and what has their sizes.
+    scopes: list[tuple[str, str, tuple[Rule, ...], Any]] = [("", "", rules.OUTSIDE_LAYERS, architecture)]
+    for number, (slot, layer) in enumerate(zip(slots, architecture.layers, strict=True)):
+        scopes += layer_scopes(f"decoder.layers.{slot}.", f"model.layers.{number}.", layer)
     for depth in range(mtp_layers):
         ours, theirs = f"mtp.layers.{depth}.", f"model.layers.{len(slots) + depth}."
-        scopes += [(ours, theirs, AROUND_MTP_LAYER), (f"{ours}transformer_layer.", theirs, rules_of(-1))]
+        scopes.append((ours, theirs, rules.AROUND_MTP_LAYER, architecture))
+        scopes += layer_scopes(f"{ours}transformer_layer.", theirs, architecture.mtp_layer)
     return {
-        ours + rule.ours: _link(rule, theirs, architecture)
-        for ours, theirs, rules in scopes
-        for rule in rules
-        if rule.when is None or getattr(architecture, rule.when)
+        ours + rule.ours: _link(rule, theirs, sizes)
+        for ours, theirs, own_rules, sizes in scopes
+        for rule in own_rules
+        if (not rule.when or getattr(sizes, rule.when)) and not (rule.unless and getattr(sizes, rule.unless))
     }
 
 
 def mtp_copies(architecture: Architecture, mtp_layers: int) -> dict[str, str]:
     """The tensors that their MTP layers repeat, each with the name of its original."""
     return {
-        f"model.layers.{architecture.num_layers + depth}.{copy}": (
-            original if architecture.untie_embeddings_and_output_weights else EMBEDDING
+        f"model.layers.{len(architecture.layers) + depth}.{copy}": (
+            original if architecture.untie_embeddings_and_output_weights else rules.EMBEDDING
         )
         for depth in range(mtp_layers)
-        for copy, original in MTP_COPIES.items()
+        for copy, original in rules.MTP_COPIES.items()
     }
 
 
-def _link(rule: Rule, prefix: str, sizes: Architecture) -> Link:
+def _link(rule: Rule, prefix: str, sizes: Any) -> Link:
     parts = {
         prefix + name: tuple(getattr(sizes, axis) for axis in (rows, *rule.other_axes))
         for name, rows in rule.theirs.items()

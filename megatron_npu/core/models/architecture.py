@@ -1,0 +1,101 @@
+"""What a model computes, however its options spell it and whatever its layout."""
+
+import collections
+import dataclasses
+from collections.abc import Mapping
+from types import SimpleNamespace
+from typing import Any
+
+from megatron_npu.core.models.block_kind import BlockKind, from_options
+from megatron_npu.core.models.mixers import Attention, LatentAttention, mixer_of
+from megatron_npu.core.models.mlps import DenseMLP, MoE, mlp_of
+from megatron_npu.core.transformer.transformer_config import TransformerConfig
+from megatron_npu.options import options_of
+
+_BLOCKS = (Attention, LatentAttention, DenseMLP, MoE)
+# These have no field, since they only decide the number and the kinds of the layers, or other options' values.
+_FOLDED = {"num_layers", "noop_layers", "moe_layer_freq", "first_k_dense_replace", "n_shared_experts", "norm_topk_prob"}
+
+
+@dataclasses.dataclass(frozen=True)
+class LayerKind:
+    mixer: BlockKind
+    mlp: BlockKind
+    normalization: str
+    layernorm_epsilon: float
+
+
+@dataclasses.dataclass(frozen=True)
+class Architecture:
+    """Models with equal architectures compute the same from the same weights."""
+
+    layers: tuple[LayerKind, ...]  # without no-op layers
+    slots: tuple[int, ...] = dataclasses.field(compare=False)  # their global indices, which count no-op layers too
+    mtp_layer: LayerKind
+    mtp_num_layers: int
+    hidden_size: int
+    padded_vocab_size: int | None
+    untie_embeddings_and_output_weights: bool | None
+    position_embedding_type: str | None
+    # Every other option that changes the model, by name: RoPE's, and any that a fork has added.
+    other_options: Mapping[str, Any]
+
+    @classmethod
+    def of(cls, config: TransformerConfig, **model_options: Any) -> "Architecture":
+        """The vocabulary and the positions are GPTModel's arguments, and None unless `model_options` gives them."""
+        values = dict.fromkeys(("padded_vocab_size", "untie_embeddings_and_output_weights", "position_embedding_type"))
+        for part in (config, config.features):
+            values |= {field.name: getattr(part, field.name) for field, spec in options_of(part) if spec.changes_model}
+        for name in ("activation_func", "softmax_scale", "rope_scaling", "rotary_seq_len_interpolation_factor"):
+            values[name] = getattr(config, name)
+        return cls.of_options(values | {"swiglu": config.gated_linear_unit} | model_options)
+
+    @classmethod
+    def of_options(cls, values: Mapping[str, Any]) -> "Architecture":
+        """From the value of each option that changes the model. They need not have been validated."""
+        options = SimpleNamespace(**values)
+        mixer, slots = mixer_of(options), sorted(set(range(options.num_layers)).difference(options.noop_layers or ()))
+        layers = tuple(from_options(LayerKind, options, mixer=mixer, mlp=mlp_of(options, slot)) for slot in slots)
+        last = from_options(LayerKind, options, mixer=mixer, mlp=mlp_of(options, max(slots, default=0)))
+        known = _FOLDED | {field.name for kind in (cls, LayerKind, *_BLOCKS) for field in dataclasses.fields(kind)}
+        return from_options(
+            cls,
+            options,
+            layers=layers,
+            slots=tuple(slots),
+            mtp_layer=last,
+            mtp_num_layers=options.mtp_num_layers or 0,
+            other_options={name: value for name, value in values.items() if name not in known},
+        )
+
+    @property
+    def twice_hidden_size(self) -> int:
+        return 2 * self.hidden_size
+
+    def layer_at(self, slot: int) -> LayerKind | None:
+        """None for a no-op layer."""
+        return self.layers[self.slots.index(slot)] if slot in self.slots else None
+
+    def settings(self) -> dict[str, Any]:
+        """The options in effect, by name. Those of a kind of block that the model lacks are left out."""
+        by_layer = collections.defaultdict(list)
+        for layer in self.layers or [self.mtp_layer]:
+            for name, value in (vars(layer) | vars(layer.mixer) | vars(layer.mlp)).items():
+                by_layer[name].append(value)
+        found = {"num_layers": len(self.layers), "num_moe_experts": None} | vars(self) | dict(self.other_options)
+        found |= {name: values[0] if len(set(values)) == 1 else values for name, values in by_layer.items()}
+        if found["num_moe_experts"]:
+            found["moe_layer_freq"] = [int(isinstance(layer.mlp, MoE)) for layer in self.layers]
+        parts = ("layers", "slots", "mtp_layer", "other_options", "mixer", "mlp")
+        return {name: value for name, value in found.items() if name not in parts}
+
+
+def flops_per_token(config: TransformerConfig, vocab_size: int, seq_length: int) -> float:
+    """Matmuls and causal attention, forward and backward. Recomputation is not counted."""
+    model = Architecture.of(config)
+    hidden, depths = model.hidden_size, model.mtp_num_layers
+    layers = (*model.layers, *[model.mtp_layer] * depths)
+    blocks = sum(layer.mixer.products(seq_length) + layer.mlp.products(seq_length) for layer in layers)
+    outputs = (1 + depths) * hidden * vocab_size + depths * 2 * hidden * hidden
+    # A multiply and an add for each product, once forward and twice backward.
+    return 6.0 * (blocks + outputs)

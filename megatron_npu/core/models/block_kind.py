@@ -1,0 +1,37 @@
+"""What each kind of attention or MLP tells the rest of the tree."""
+
+import abc
+import dataclasses
+from types import SimpleNamespace
+from typing import Any, TypeVar
+
+from megatron_npu.core.models.cost import Cost, OpCosts
+from megatron_npu.core.transformer.spec_utils import ModuleSpec
+from megatron_npu.core.transformer.transformer_config import TransformerConfig
+
+Kind = TypeVar("Kind")
+
+
+def from_options(kind: type[Kind], options: SimpleNamespace, **in_effect: Any) -> Kind:
+    """A dataclass whose fields have the values of the options of their names, unless `in_effect` gives others."""
+    names = kind.__dataclass_fields__.keys() - in_effect  # type: ignore[attr-defined]
+    return kind(**{name: getattr(options, name) for name in names}, **in_effect)
+
+
+@dataclasses.dataclass(frozen=True)
+class BlockKind(abc.ABC):
+    """Each field has the name of its option, and one value for all the ways to spell the same function."""
+
+    hidden_size: int
+
+    @abc.abstractmethod
+    def spec(self, config: TransformerConfig) -> ModuleSpec:
+        """The module that computes it."""
+
+    @abc.abstractmethod
+    def products(self, seq_length: int) -> float:
+        """The multiplications in one token's forward pass: those of matmuls, and of causal attention on average."""
+
+    @abc.abstractmethod
+    def cost(self, ops: OpCosts, zero_memory: str) -> Cost:
+        """On one rank, in a layer with this level of --moe-zero-memory."""

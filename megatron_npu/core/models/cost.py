@@ -1,0 +1,128 @@
+"""The cost of a stretch of the model for one micro-batch on one rank, and the costs of single ops."""
+
+import dataclasses
+
+import numpy as np
+
+from megatron_npu.core.transformer.transformer_config import TransformerConfig
+
+# What adds up over a step: arithmetic, and the bytes that this rank sends in each group.
+TOTALS = ("flops", "tp", "cp", "ep", "etp")
+FP32, INDEX = 4, 8  # bytes
+
+
+def totals(**amounts: float) -> np.ndarray:
+    return np.array([amounts.get(name, 0.0) for name in TOTALS])
+
+
+@dataclasses.dataclass(frozen=True)
+class Cost:
+    kept: float = 0  # bytes, from the forward pass until the backward pass
+    peak: float = 0  # the most bytes at any moment of either pass, those kept included
+    forward: np.ndarray = dataclasses.field(default_factory=totals)
+    backward: np.ndarray = dataclasses.field(default_factory=totals)
+
+    @classmethod
+    def of(cls, kept: float = 0, working: float = 0, flops: float = 0, **sent: float) -> "Cost":
+        """An op whose backward pass does twice the arithmetic, and sends as much."""
+        return cls(kept, kept + working, totals(flops=flops, **sent), totals(flops=2 * flops, **sent))
+
+    def __add__(self, later: "Cost") -> "Cost":
+        """What a later op keeps is gone again when an earlier one runs backward."""
+        peak = max(self.peak, self.kept + later.peak)
+        return Cost(self.kept + later.kept, peak, self.forward + later.forward, self.backward + later.backward)
+
+    def __mul__(self, times: int) -> "Cost":
+        peak = (times - 1) * self.kept + self.peak if times else 0
+        return Cost(times * self.kept, peak, times * self.forward, times * self.backward)
+
+    def plus_backward(self, **amounts: float) -> "Cost":
+        return dataclasses.replace(self, backward=self.backward + totals(**amounts))
+
+    def recomputed(self, inputs: float, when: bool = True) -> "Cost":
+        """Only its `inputs` are kept, and backward starts with another forward pass."""
+        return Cost(inputs, max(self.peak, inputs), self.forward, self.forward + self.backward) if when else self
+
+
+def others_share(ranks: int) -> float:
+    """The part of a tensor that a rank sends in an all-gather, a reduce-scatter or an all-to-all."""
+    return (ranks - 1) / ranks
+
+
+class OpCosts:
+    """The ops that each kind of block adds up to its cost. Sizes are in bytes. Tests hold them to real runs."""
+
+    def __init__(
+        self, config: TransformerConfig, seq_length: int, micro_batch_size: int, has_rope: bool, is_packed: bool
+    ) -> None:
+        self.config, self.features = config, config.features
+        self.seq_length, self.micro_batch_size = seq_length, micro_batch_size
+        self.has_rope, self.is_packed = has_rope, is_packed
+        self.tp, self.cp = config.tensor_model_parallel_size, config.context_parallel_size
+        self.item, self.hidden = config.params_dtype.itemsize, config.hidden_size
+        self.tokens = seq_length * micro_batch_size // self.cp
+        self.is_scattered = config.sequence_parallel and self.tp > 1
+        self.own_tokens = self.tokens // self.tp if self.is_scattered else self.tokens
+        self.column = self.tokens * self.item  # one channel of every token
+        self.stream = self.own_tokens * self.hidden * self.item  # what passes from layer to layer
+        self.halves = 2 if config.gated_linear_unit else 1
+
+    def norm(self, rows: float, width: float, kept_input: float | None = None) -> Cost:
+        elements = rows * width
+        kept = elements * self.item if kept_input is None else kept_input
+        if not self.features.fuses_ops and self.config.normalization == "RMSNorm":
+            kept = elements * FP32 + (kept if self.item == FP32 else elements * FP32)
+        return Cost.of(kept + rows * FP32, elements * (self.item + FP32 * (1 if self.item == FP32 else 3)))
+
+    def matmul(self, tokens: float, inputs: float, outputs: float, kept: float, extra: float = 0) -> Cost:
+        in_place = self.config.gradient_accumulation_fusion and self.item == FP32
+        working = (tokens * (inputs + outputs) + (0 if in_place else inputs * outputs)) * self.item
+        return Cost.of(kept, working + extra, 2 * tokens * inputs * outputs)
+
+    def column_parallel(self, inputs: float, outputs: float, keeps_input: bool = True) -> Cost:
+        """`outputs` is this rank's share. Under sequence parallelism the input is gathered again in backward."""
+        whole, own = self.column * inputs, self.own_tokens * inputs * self.item
+        sent = whole * others_share(self.tp)
+        product = self.matmul(self.tokens, inputs, outputs, own * keeps_input, (whole + own) * self.is_scattered)
+        if self.is_scattered:
+            return (Cost.of(tp=sent) + product).plus_backward(tp=sent)
+        return product.plus_backward(tp=2 * sent)
+
+    def summed_over_tp(self) -> Cost:
+        sent = self.column * self.hidden * others_share(self.tp)
+        return Cost.of(tp=sent) if self.is_scattered else Cost.of(tp=2 * sent).plus_backward(tp=-2 * sent)
+
+    def row_parallel(self, inputs: float, keeps_input: bool = True) -> Cost:
+        product = self.matmul(self.tokens, inputs, self.hidden, self.column * inputs * keeps_input)
+        return product + self.summed_over_tp()
+
+    def dropout(self) -> Cost:
+        return Cost.of(self.stream if self.config.hidden_dropout else 0)
+
+    def core_attention(self, query: float, key: float, value: float, output: float, kept_inputs: float) -> Cost:
+        """The widths are those of all this rank's heads. `kept_inputs` is what only attention holds alive."""
+        config, length = self.config, self.seq_length
+        heads, inputs = config.num_attention_heads / self.tp, self.column * (query + key + value)
+        sent = (inputs + self.column * output) * others_share(self.cp)
+        # Ulysses' all-to-all, and cutting out documents, each copy the inputs and the output.
+        is_copied = self.cp > 1 or (self.is_packed and self.micro_batch_size > 1)
+        kept = (inputs if is_copied else kept_inputs) + self.tokens * heads * FP32
+        kept += self.column * output * (self.cp > 1 or self.is_packed)
+        if self.item < FP32 and not self.features.use_flash_attn:  # torch's own attention may work on fp32 copies
+            kept = (inputs + self.column * output) * FP32 / self.item
+        working = inputs * (3 if self.cp > 1 else 1) + self.column * output * 2
+        if (config.attention_dropout or query != output) and not self.features.use_flash_attn:  # scores are written out
+            working += (5 if config.attention_dropout else 3) * self.tokens * heads * length * FP32
+        core = Cost.of(kept, working, self.tokens * length * (query + output), cp=sent)
+        return core.recomputed(kept_inputs, config.recomputes("core_attn"))
+
+    def activation(self, rows: float, width: float) -> Cost:
+        size = rows * width * self.item
+        is_plain_gate = self.halves == 2 and not self.features.fuses_ops
+        return Cost.of(size * (self.halves + is_plain_gate), size * (2 * self.halves))
+
+    def mlp(self, width: float, keeps_input: bool = True) -> Cost:
+        width /= self.tp
+        expand = self.column_parallel(self.hidden, self.halves * width, keeps_input)
+        contract = self.row_parallel(width, keeps_input=not self.features.recompute_activation_function)
+        return expand + self.activation(self.tokens, width) + contract

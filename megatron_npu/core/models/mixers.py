@@ -1,0 +1,149 @@
+"""The kinds of block that mix a sequence's tokens."""
+
+import dataclasses
+from types import SimpleNamespace
+
+from megatron_npu.core.models.block_kind import BlockKind, from_options
+from megatron_npu.core.models.cost import Cost, OpCosts
+from megatron_npu.core.tensor_parallel.layers import ColumnParallelLinear, RowParallelLinear
+from megatron_npu.core.transformer.attention import SelfAttention, SelfAttentionSubmodules
+from megatron_npu.core.transformer.dot_product_attention import DotProductAttention
+from megatron_npu.core.transformer.enums import AttnMaskType
+from megatron_npu.core.transformer.identity_op import IdentityOp
+from megatron_npu.core.transformer.multi_latent_attention import (
+    DownProjection,
+    MLASelfAttention,
+    MLASelfAttentionSubmodules,
+)
+from megatron_npu.core.transformer.norm import Norm
+from megatron_npu.core.transformer.spec_utils import ModuleSpec
+from megatron_npu.core.transformer.transformer_config import TransformerConfig
+
+
+def attention_spec(is_normed: bool, is_latent: bool) -> ModuleSpec:
+    norm, params = Norm if is_normed else IdentityOp, {"attn_mask_type": AttnMaskType.causal}
+    if not is_latent:
+        parts = SelfAttentionSubmodules(ColumnParallelLinear, DotProductAttention, RowParallelLinear, norm, norm)
+        return ModuleSpec(SelfAttention, params, parts)
+    latent_parts = MLASelfAttentionSubmodules(
+        linear_q_proj=ColumnParallelLinear,
+        linear_q_down_proj=DownProjection,
+        linear_q_up_proj=ColumnParallelLinear,
+        linear_kv_down_proj=DownProjection,
+        linear_kv_up_proj=ColumnParallelLinear,
+        core_attention=DotProductAttention,
+        linear_proj=RowParallelLinear,
+        q_layernorm=norm,
+        kv_layernorm=norm,
+    )
+    return ModuleSpec(MLASelfAttention, params, latent_parts)
+
+
+@dataclasses.dataclass(frozen=True)
+class _Heads(BlockKind):
+    multi_latent_attention: bool
+    num_attention_heads: int
+    qk_layernorm: bool
+    add_bias_linear: bool
+
+    def spec(self, config: TransformerConfig) -> ModuleSpec:
+        return attention_spec(self.qk_layernorm, self.multi_latent_attention)
+
+
+@dataclasses.dataclass(frozen=True)
+class Attention(_Heads):
+    """Multi-head or grouped-query attention."""
+
+    num_query_groups: int
+    kv_channels: int
+    add_qkv_bias: bool
+
+    @property
+    def query_width(self) -> int:
+        return self.num_attention_heads * self.kv_channels
+
+    @property
+    def key_width(self) -> int:
+        return self.num_query_groups * self.kv_channels
+
+    def products(self, seq_length: int) -> float:
+        return 2 * self.hidden_size * (self.query_width + self.key_width) + self.query_width * seq_length
+
+    def cost(self, ops: OpCosts, zero_memory: str) -> Cost:
+        heads, groups = self.num_attention_heads / ops.tp, self.num_query_groups / ops.tp
+        query, key = heads * self.kv_channels, groups * self.kv_channels
+        mixed, copied_query = ops.column * (query + 2 * key), ops.column * query * (1 < groups < heads)
+        cost = ops.column_parallel(ops.hidden, query + 2 * key)
+        if self.qk_layernorm:
+            cost += ops.norm(ops.tokens * heads, self.kv_channels, mixed + copied_query)
+            cost += ops.norm(ops.tokens * groups, self.kv_channels, 0)
+        kept = ops.column * (query + key) if ops.has_rope or self.qk_layernorm else copied_query
+        kept += 0 if self.qk_layernorm else mixed  # the values are a view of it
+        return cost + ops.core_attention(query, key, key, query, kept) + ops.row_parallel(query)
+
+
+@dataclasses.dataclass(frozen=True)
+class LatentAttention(_Heads):
+    """DeepSeek's multi-head latent attention (MLA)."""
+
+    q_lora_rank: int | None
+    kv_lora_rank: int
+    qk_head_dim: int
+    qk_pos_emb_head_dim: int
+    v_head_dim: int
+    mla_rope_interleave: bool
+    mla_norm_epsilon: float
+    enable_mla_scale_q_lora: bool
+    enable_mla_scale_kv_lora: bool
+
+    @property
+    def query_width(self) -> int:
+        return self.num_attention_heads * (self.qk_head_dim + self.qk_pos_emb_head_dim)
+
+    @property
+    def value_width(self) -> int:
+        return self.num_attention_heads * self.v_head_dim
+
+    @property
+    def compressed_width(self) -> int:
+        return self.kv_lora_rank + self.qk_pos_emb_head_dim
+
+    @property
+    def expanded_width(self) -> int:
+        return self.num_attention_heads * (self.qk_head_dim + self.v_head_dim)
+
+    def products(self, seq_length: int) -> float:
+        hidden, query, value = self.hidden_size, self.query_width, self.value_width
+        for_queries = self.q_lora_rank * (hidden + query) if self.q_lora_rank else hidden * query
+        for_keys_and_values = hidden * self.compressed_width + self.kv_lora_rank * self.expanded_width
+        return for_queries + for_keys_and_values + (query + value) * seq_length / 2 + value * hidden
+
+    def cost(self, ops: OpCosts, zero_memory: str) -> Cost:
+        query, value, expanded = self.query_width / ops.tp, self.value_width / ops.tp, self.expanded_width / ops.tp
+
+        def through_latent(rank: int, outputs: float) -> Cost:
+            down = ops.matmul(ops.own_tokens, ops.hidden, rank, 0)
+            norm = ops.norm(ops.own_tokens, rank) if self.qk_layernorm else Cost()
+            return down + norm + ops.column_parallel(rank, outputs)
+
+        cost = Cost.of(ops.stream)
+        if self.q_lora_rank:
+            cost += through_latent(self.q_lora_rank, query)
+        else:
+            cost += ops.column_parallel(ops.hidden, query, keeps_input=False)
+        cost += through_latent(self.kv_lora_rank, expanded)
+        core = ops.core_attention(query, query, value, value, ops.column * (2 * query + value))
+        return cost + core.recomputed(0, ops.config.recomputes("mla_up_proj")) + ops.row_parallel(value)
+
+
+def mixer_of(options: SimpleNamespace) -> BlockKind:
+    if options.multi_latent_attention:
+        epsilon = options.mla_norm_epsilon or options.layernorm_epsilon
+        return from_options(LatentAttention, options, mla_norm_epsilon=epsilon)
+    return from_options(
+        Attention,
+        options,
+        num_query_groups=options.num_query_groups or options.num_attention_heads,
+        kv_channels=options.kv_channels or options.hidden_size // max(options.num_attention_heads, 1),
+        add_qkv_bias=options.add_qkv_bias or options.add_bias_linear,
+    )

@@ -1,0 +1,12 @@
+"""A file for each family of models: its config keys, and the names of its tensors."""
+
+from megatron_npu.training.hugging_face.families.deepseek_v2 import DEEPSEEK_V2
+from megatron_npu.training.hugging_face.families.deepseek_v3 import DEEPSEEK_V3, KIMI_K2
+from megatron_npu.training.hugging_face.families.llama import LLAMA
+from megatron_npu.training.hugging_face.families.mixtral import MIXTRAL
+from megatron_npu.training.hugging_face.families.qwen2 import QWEN2
+from megatron_npu.training.hugging_face.families.qwen3 import QWEN3
+from megatron_npu.training.hugging_face.families.qwen3_moe import QWEN3_MOE
+
+# A model trained from scratch is exported as the first family that can express it.
+FAMILIES = (LLAMA, QWEN2, QWEN3, QWEN3_MOE, MIXTRAL, DEEPSEEK_V3, DEEPSEEK_V2, KIMI_K2)

@@ -1,0 +1,71 @@
+"""What the generations of DeepSeek have in common."""
+
+import dataclasses
+from collections.abc import Iterator
+
+from megatron_npu.training.hugging_face.families.family import DECODER, Config
+from megatron_npu.training.hugging_face.families.rules import moe_rules
+
+MTP_KEY = "num_nextn_predict_layers"
+_COUNTS = ("q_lora_rank", "n_shared_experts", "n_group", "topk_group", "first_k_dense_replace", MTP_KEY)
+
+
+def read_common_keys(config: Config, options: Config) -> Iterator[str]:
+    for key in _COUNTS:
+        if (value := config.get(key)) is not None and (type(value) is not int or value < 0):
+            yield f"has the invalid {key} {value!r}; restore the original"
+    options.update(q_lora_rank=config["q_lora_rank"], n_shared_experts=config["n_shared_experts"] or None)
+    groups, chosen = config.get("n_group") or 1, config.get("topk_group")
+    if config["topk_method"] != "greedy" and chosen and chosen < groups:
+        options.update(moe_router_num_groups=groups, moe_router_group_topk=chosen)
+
+
+def describe_common_keys(settings: Config) -> Config:
+    """A model without experts gets some that no layer uses."""
+    width = settings.get("moe_ffn_hidden_size") or settings["ffn_hidden_size"] or 1
+    pattern = settings.get("moe_layer_freq")
+    return {
+        "q_lora_rank": settings.get("q_lora_rank"),
+        "n_routed_experts": settings.get("num_moe_experts") or 2,
+        "num_experts_per_tok": settings.get("moe_router_topk") or 2,
+        "moe_intermediate_size": width,
+        "routed_scaling_factor": float(settings.get("moe_router_topk_scaling_factor") or 1),
+        "n_shared_experts": (settings.get("moe_shared_expert_intermediate_size") or 0) // width,
+        "first_k_dense_replace": pattern.index(1) if pattern else settings["num_layers"],
+        "n_group": settings.get("moe_router_num_groups") or 1,
+        "topk_group": settings.get("moe_router_group_topk") or 1,
+    }
+
+
+_SETTINGS = {key: name for key, name in DECODER.settings.items() if key != "head_dim"}
+DEEPSEEK = dataclasses.replace(DECODER, settings=_SETTINGS).variant(
+    model_type="",
+    class_name="",
+    settings={
+        "kv_lora_rank": "kv_lora_rank",
+        "qk_nope_head_dim": "qk_head_dim",
+        "qk_rope_head_dim": "qk_pos_emb_head_dim",
+        "v_head_dim": "v_head_dim",
+        "n_routed_experts": "num_moe_experts",
+        "num_experts_per_tok": "moe_router_topk",
+        "moe_intermediate_size": "moe_ffn_hidden_size",
+        "routed_scaling_factor": "moe_router_topk_scaling_factor",
+    },
+    fixed={
+        "multi_latent_attention": True,
+        "qk_layernorm": True,
+        "mla_norm_epsilon": 1e-6,  # transformers' own for the latents, whatever rms_norm_eps is
+        "moe_router_dtype": "fp32",
+    },
+    defaults={
+        "q_lora_rank": 1536,
+        "kv_lora_rank": 512,
+        "qk_nope_head_dim": 128,
+        "qk_rope_head_dim": 64,
+        "v_head_dim": 128,
+    },
+    required={"attention_bias": False, "mlp_bias": False, "moe_layer_freq": 1},
+    nullable=("q_lora_rank", "n_shared_experts"),
+    moe_mlp=moe_rules(),
+    is_moe_layer=lambda config, layer: layer >= config["first_k_dense_replace"],
+)
