@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from megatron_npu.core.inference.base_context import BaseInferenceContext
+from megatron_npu.core.compat.inference import BaseInferenceContext
 from megatron_npu.errors import ConfigError
 
 

@@ -161,7 +161,7 @@ def _timing():
     """With a clock on which a section takes 1 ms on rank 0, and 2 ms on rank 1."""
     rank, ticks = dist.get_rank(), iter(range(1000))
     timers, writer, detector = Timers(1, "minmax"), Mock(), utils.StragglerDetector()
-    module = importlib.import_module("megatron_npu.core.timers")
+    module = importlib.import_module("megatron_npu.core.compat.timers")
     module.time = SimpleNamespace(perf_counter=lambda: next(ticks) * (rank + 1) / 1000)
     try:
         with contextlib.redirect_stdout(io.StringIO()) as output:

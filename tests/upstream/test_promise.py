@@ -1,5 +1,6 @@
 """A program written against a release keeps working in every later one."""
 
+import pkgutil
 import warnings
 
 import pytest
@@ -20,6 +21,13 @@ def test_nothing_public_is_removed_or_changed_incompatibly(present):
     )
     if to_text(present) != RECORD.read_text():
         warnings.warn(f"the public surface has grown; record it with `{COMMAND}`", stacklevel=1)
+
+
+def test_every_recorded_name_can_be_imported():
+    """The surface is read from the source. A re-export by `*` inside an import circle would be empty at run time."""
+    for name in from_text(RECORD.read_text()).names:
+        module, _, attribute = f"megatron_npu.{name}".rpartition(".")
+        assert hasattr(pkgutil.resolve_name(module), attribute) or pkgutil.resolve_name(f"{module}.{attribute}")
 
 
 @pytest.mark.parametrize(

@@ -1,8 +1,10 @@
-"""What datasets and preprocessing need of a tokenizer."""
+"""What datasets and preprocessing need of a tokenizer, and the one for data that is ids already."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from typing import Any
+
+from megatron_npu.errors import DataError
 
 
 class MegatronTokenizer(ABC):
@@ -28,3 +30,30 @@ class MegatronTokenizer(ABC):
     def eod(self) -> int:
         """The id that ends a document."""
         raise NotImplementedError(f"{type(self).__name__} has no end-of-document token")
+
+
+class NullTokenizer(MegatronTokenizer):
+    """Text is ids with spaces between them. The id `vocab_size`, one past the ordinary ones, ends a document."""
+
+    def __init__(self, vocab_size: int) -> None:
+        super().__init__(vocab_size=vocab_size)
+        self._eod = int(vocab_size)
+
+    def tokenize(self, text: str) -> list[int]:
+        try:
+            return [int(word) for word in text.split()]
+        except ValueError as error:
+            raise DataError(
+                f"NullTokenizer reads ids with spaces between them ({error}); for text, choose another --tokenizer-type"
+            ) from None
+
+    def detokenize(self, ids: Sequence[int]) -> str:
+        return " ".join(str(int(token)) for token in ids)
+
+    @property
+    def vocab_size(self) -> int:
+        return self._eod + 1
+
+    @property
+    def eod(self) -> int:
+        return self._eod

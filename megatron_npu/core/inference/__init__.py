@@ -1,1 +1,1 @@
-"""What a model needs to generate text."""
+"""The KV cache under Megatron's later names."""

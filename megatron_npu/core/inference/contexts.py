@@ -1,8 +1,2 @@
-"""The KV cache under Megatron's later names."""
-
-from megatron_npu.core.inference.base_context import BaseInferenceContext
-from megatron_npu.core.inference_params import InferenceParams
-
-__all__ = ["BaseInferenceContext", "StaticInferenceContext"]
-
-StaticInferenceContext = InferenceParams
+from megatron_npu.core.compat.inference import *  # noqa: F403
+from megatron_npu.core.inference_params import InferenceParams as StaticInferenceContext  # noqa: F401

@@ -1,41 +1,14 @@
-"""Megatron's three schedules, as entries to one executor. Its smaller building blocks are exported from here too."""
+"""Megatron's three schedules, as entries to one executor."""
 
 from collections.abc import Callable
 from typing import Any
 
 from megatron_npu.core import parallel_state
+from megatron_npu.core.compat.schedule_steps import *  # noqa: F403
 from megatron_npu.core.pipeline_parallel.executor import Executor
-from megatron_npu.core.pipeline_parallel.orders import Schedule, get_schedule_table
-from megatron_npu.core.pipeline_parallel.steps import (
-    backward_step,
-    forward_step,
-    get_tensor_shapes,
-    recv_backward,
-    recv_forward,
-    send_backward,
-    send_backward_recv_forward,
-    send_forward,
-    send_forward_recv_backward,
-)
+from megatron_npu.core.pipeline_parallel.orders import Schedule, get_schedule_table  # noqa: F401
 from megatron_npu.core.utils import get_model_config
 from megatron_npu.errors import ConfigError
-
-__all__ = [
-    "backward_step",
-    "forward_backward_no_pipelining",
-    "forward_backward_pipelining_with_interleaving",
-    "forward_backward_pipelining_without_interleaving",
-    "forward_step",
-    "get_forward_backward_func",
-    "get_schedule_table",
-    "get_tensor_shapes",
-    "recv_backward",
-    "recv_forward",
-    "send_backward",
-    "send_backward_recv_forward",
-    "send_forward",
-    "send_forward_recv_backward",
-]
 
 
 def _one_per_chunk(name: str, value: Any, chunks: int) -> list[Any]:

@@ -1,18 +1,18 @@
 """Layers and functions that split work over the tensor-parallel ranks."""
 
-from megatron_npu.core.tensor_parallel.cross_entropy import vocab_parallel_cross_entropy
-from megatron_npu.core.tensor_parallel.functional import (
+from megatron_npu.core.compat.tensor_parallel import (
     broadcast_data,
     copy_tensor_model_parallel_attributes,
     linear_with_grad_accumulation_and_async_allreduce,
     param_is_not_tensor_parallel_duplicate,
+    set_defaults_if_not_set_tensor_model_parallel_attributes,
     split_tensor_along_last_dim,
 )
+from megatron_npu.core.tensor_parallel.cross_entropy import vocab_parallel_cross_entropy
 from megatron_npu.core.tensor_parallel.layers import (
     ColumnParallelLinear,
     RowParallelLinear,
     VocabParallelEmbedding,
-    set_defaults_if_not_set_tensor_model_parallel_attributes,
     set_tensor_model_parallel_attributes,
 )
 from megatron_npu.core.tensor_parallel.mappings import (

@@ -7,21 +7,12 @@ from torch import Tensor
 from torch.nn import Parameter
 
 from megatron_npu.core.collectives import ALONE, Group
+from megatron_npu.core.compat.tensor_parallel import *  # noqa: F403
 from megatron_npu.core.initialization import new_parameter
 from megatron_npu.core.model_parallel_config import ModelParallelConfig
 from megatron_npu.core.sharded_module import ShardedModule
 from megatron_npu.core.sharding import Initializer, describe
 from megatron_npu.core.tensor_parallel import mappings
-from megatron_npu.core.tensor_parallel.functional import (
-    copy_tensor_model_parallel_attributes as copy_tensor_model_parallel_attributes,
-)
-from megatron_npu.core.tensor_parallel.functional import linear_with_frozen_weight as linear_with_frozen_weight
-from megatron_npu.core.tensor_parallel.functional import (
-    linear_with_grad_accumulation_and_async_allreduce as linear_with_grad_accumulation_and_async_allreduce,
-)
-from megatron_npu.core.tensor_parallel.functional import (
-    param_is_not_tensor_parallel_duplicate as param_is_not_tensor_parallel_duplicate,
-)
 from megatron_npu.core.tensor_parallel.linear import linear, scattered_linear
 from megatron_npu.core.tensor_parallel.vocabulary import require_within_vocabulary
 from megatron_npu.core.topology import divisibility_problems
@@ -30,11 +21,6 @@ from megatron_npu.errors import ConfigError, raise_config_problems
 
 def set_tensor_model_parallel_attributes(tensor: Any, is_parallel: bool, dim: int, stride: int) -> None:
     tensor.tensor_model_parallel, tensor.partition_dim, tensor.partition_stride = is_parallel, dim, stride
-
-
-def set_defaults_if_not_set_tensor_model_parallel_attributes(tensor: Tensor) -> None:
-    for name, default in {"tensor_model_parallel": False, "partition_dim": -1, "partition_stride": 1}.items():
-        setattr(tensor, name, getattr(tensor, name, default))
 
 
 def _refuse_given(**arguments: bool) -> None:

@@ -8,23 +8,13 @@ import torch
 from torch import Tensor
 
 from megatron_npu.core import device
-from megatron_npu.core.rng import (
+from megatron_npu.core.rng import (  # noqa: F401 (Megatron has these in this module)
     CudaRNGStatesTracker,
     get_cuda_rng_tracker,
     get_expert_parallel_rng_tracker_name,
     model_parallel_cuda_manual_seed,
 )
 from megatron_npu.errors import ConfigError
-
-__all__ = [
-    "CheckpointWithoutOutput",
-    "CudaRNGStatesTracker",
-    "checkpoint",
-    "get_cuda_rng_tracker",
-    "get_expert_parallel_rng_tracker_name",
-    "model_parallel_cuda_manual_seed",
-    "recomputed_when_needed",
-]
 
 
 @contextlib.contextmanager

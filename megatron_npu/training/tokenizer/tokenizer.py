@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Literal, get_args
 
 from megatron_npu.core.datasets.megatron_tokenizer import MegatronTokenizer
-from megatron_npu.core.tokenizers.null_tokenizer import NullTokenizer as NullTokenizer
+from megatron_npu.core.datasets.megatron_tokenizer import NullTokenizer as NullTokenizer
 from megatron_npu.errors import ConfigError, raise_config_problems
 from megatron_npu.options import option, options_of, value_problems
 from megatron_npu.training.tokenizer.byte_pair import GPT2BPETokenizer, TikTokenizer

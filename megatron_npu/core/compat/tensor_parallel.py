@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 
 from megatron_npu.core import collectives, device, parallel_state
+from megatron_npu.core.compat.utils import divide
 from megatron_npu.core.ops.kernels import choose_kernels
 from megatron_npu.core.tensor_parallel.linear import linear
-from megatron_npu.core.utils import divide
 from megatron_npu.errors import ConfigError
 
 _MOST_AXES = 8
@@ -55,6 +55,11 @@ def linear_with_frozen_weight(
 
 def param_is_not_tensor_parallel_duplicate(param: Tensor) -> bool:
     return getattr(param, "tensor_model_parallel", False) or parallel_state.get_tensor_model_parallel_rank() == 0
+
+
+def set_defaults_if_not_set_tensor_model_parallel_attributes(tensor: Tensor) -> None:
+    for name, default in {"tensor_model_parallel": False, "partition_dim": -1, "partition_stride": 1}.items():
+        setattr(tensor, name, getattr(tensor, name, default))
 
 
 def copy_tensor_model_parallel_attributes(destination_tensor: Any, source_tensor: Any) -> None:

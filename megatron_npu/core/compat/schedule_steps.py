@@ -7,8 +7,9 @@ import torch
 from torch import Tensor
 
 from megatron_npu.core import parallel_state
-from megatron_npu.core.pipeline_parallel import p2p_communication, passes
-from megatron_npu.core.pipeline_parallel.shapes import as_tensors
+from megatron_npu.core.compat import p2p_communication
+from megatron_npu.core.pipeline_parallel import passes
+from megatron_npu.core.pipeline_parallel.shapes import as_tensors, without_unsent
 from megatron_npu.core.transformer.moe.losses import MoEAuxLossAutoScaler
 from megatron_npu.core.transformer.multi_token_prediction import MTPLossAutoScaler
 
@@ -79,9 +80,7 @@ def get_tensor_shapes(
 
 
 def _to_send(value: Any, tensor_shapes: Sequence[Any]) -> list[Any]:
-    entries = list(value) if isinstance(value, list | tuple) else [value]
-    unsent = {index for index, shape in enumerate(tensor_shapes) if shape is None}
-    return [None if index in unsent else entry for index, entry in enumerate(entries)]
+    return without_unsent(value if isinstance(value, list | tuple) else [value], tuple(tensor_shapes))
 
 
 def recv_forward(tensor_shapes: Sequence[Any], config: Any) -> list[Tensor | None]:

@@ -3,7 +3,7 @@
 from typing import Any, ClassVar
 
 from megatron_npu.core import collectives
-from megatron_npu.core.timers import Timer, seconds_by_rank
+from megatron_npu.core.compat.timers import Timer, seconds_by_rank
 
 
 class StragglerDetector:
