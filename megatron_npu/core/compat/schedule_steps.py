@@ -10,8 +10,7 @@ from megatron_npu.core import parallel_state
 from megatron_npu.core.compat import p2p_communication
 from megatron_npu.core.pipeline_parallel import passes
 from megatron_npu.core.pipeline_parallel.shapes import as_tensors, without_unsent
-from megatron_npu.core.transformer.moe.losses import MoEAuxLossAutoScaler
-from megatron_npu.core.transformer.multi_token_prediction import MTPLossAutoScaler
+from megatron_npu.core.transformer.auxiliary_loss import MoEAuxLossAutoScaler, MTPLossAutoScaler
 
 
 def forward_step(

@@ -3,19 +3,20 @@
 import itertools
 import math
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
 
 from megatron_npu.core.dist_checkpointing.mapping import ShardedTensor
+from megatron_npu.core.sharding import Box
 
 Index = tuple[int, ...]
 Extent = tuple[Index, Index]  # offset, shape
 
 
-class Box(NamedTuple):
-    """A non-empty view of a shard's data, with as many axes as the global tensor, and its offset there."""
+class ShardView(NamedTuple):
+    """The data of one non-empty box of a shard, with as many axes as the global tensor, and its offset there."""
 
     shard: ShardedTensor
     offset: Index
@@ -27,37 +28,17 @@ class Box(NamedTuple):
         return self.shard.key, self.offset, tuple(self.data.shape), str(self.data.dtype)
 
 
-def boxes_of(shard: ShardedTensor) -> list[Box]:
+def boxes_of(shard: ShardedTensor) -> list[ShardView]:
     assert shard.data is not None
     data, origin = shard.data.detach(), tuple(map(int, shard.global_offset))
     if not data.numel():
         return []
     if shard.flattened_range is None:
-        return [Box(shard, origin, data[(None,) * shard.prepend_axis_num])]
-    extents = list(_cut_flat_range(shard.box_shape, shard.flattened_range.start, shard.flattened_range.stop))
-    runs = data.split([math.prod(shape) for _, shape in extents])
-    return [
-        Box(shard, tuple(int(a + b) for a, b in zip(origin, offset, strict=True)), run.view(shape))
-        for (offset, shape), run in zip(extents, runs, strict=True)
-    ]
-
-
-def _cut_flat_range(shape: Index, start: int, stop: int) -> Iterator[Extent]:
-    """The boxes, in order, that hold the row-major elements `start` to `stop`: at most two for each axis."""
-    if not shape:
-        yield (), ()
-        return
-    row_size = math.prod(shape[1:])
-    while start < stop:
-        row, within = divmod(start, row_size)
-        if not within and (rows := (stop - start) // row_size):
-            yield (row, *(0 for _ in shape[1:])), (rows, *shape[1:])
-            start += rows * row_size
-        else:
-            end = min(row_size, within + stop - start)
-            for offset, part in _cut_flat_range(shape[1:], within, end):
-                yield (row, *offset), (1, *part)
-            start += end - within
+        return [ShardView(shard, origin, data[(None,) * shard.prepend_axis_num])]
+    whole = Box.of(torch.empty(shard.box_shape, device="meta"), origin)
+    parts = whole.within(shard.flattened_range.start, shard.flattened_range.stop)
+    flat_parts = ((part, data[part.start : part.start + math.prod(part.shape)]) for part in parts)
+    return [ShardView(shard, tuple(map(int, part.offset)), run.view(part.shape)) for part, run in flat_parts]
 
 
 def find_miscovered(whole: Extent, parts: Sequence[Extent]) -> tuple[Index, int] | None:

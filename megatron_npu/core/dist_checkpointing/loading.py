@@ -10,7 +10,7 @@ import numpy as np
 import torch
 
 from megatron_npu.core.dist_checkpointing import nesting, ranks, upstream
-from megatron_npu.core.dist_checkpointing.boxes import Box, Index, boxes_of, find_miscovered
+from megatron_npu.core.dist_checkpointing.boxes import Index, ShardView, boxes_of, find_miscovered
 from megatron_npu.core.dist_checkpointing.directory import INDEX, MARKER, Directory, damaged, holds_rank_files
 from megatron_npu.core.dist_checkpointing.mapping import (
     LocalNonpersistentObject,
@@ -159,7 +159,7 @@ class _Checkpoint:
                 f"{message} What is stored in excess is ignored, and what is lacking is zeroed.", stacklevel=2
             )
 
-    def read_into(self, boxes: list[Box]) -> None:
+    def read_into(self, boxes: list[ShardView]) -> None:
         copies: dict[EntryId, list[_Copy]] = {}
         for box in boxes:
             for entry, copy in self._plan(box):
@@ -174,7 +174,7 @@ class _Checkpoint:
         entries = self.reader.read({(shard.unique_key, None) for shard in shards})
         return {key: value for (key, _), (value,) in entries}
 
-    def _plan(self, box: Box) -> list[tuple[EntryId, _Copy]]:
+    def _plan(self, box: ShardView) -> list[tuple[EntryId, _Copy]]:
         """The copies that fill `box`. If it reaches beyond what is stored, it is zeroed first."""
         key, layer = self.sources[box.shard.key]
         stored, data = self.reader.tensors[key], box.data[(None,) * len(layer)]

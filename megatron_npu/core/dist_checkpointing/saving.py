@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import torch
 
 from megatron_npu.core.dist_checkpointing import directory, nesting, pickles, ranks, staging, storage
-from megatron_npu.core.dist_checkpointing.boxes import Box, Extent, Index, boxes_of, find_miscovered
+from megatron_npu.core.dist_checkpointing.boxes import Extent, Index, ShardView, boxes_of, find_miscovered
 from megatron_npu.core.dist_checkpointing.mapping import (
     ShardedObject,
     ShardedStateDict,
@@ -80,7 +80,7 @@ class Save:
         self._tensors = _join(parts_by_rank, check_coverage)
         directory.begin(self.path)
 
-    def _collect(self, state: ShardedStateDict, parts: dict[str, _Part]) -> list[Box]:
+    def _collect(self, state: ShardedStateDict, parts: dict[str, _Part]) -> list[ShardView]:
         """Describe every shard in `parts`, serialise the objects, and return the boxes of the tensors."""
         boxes = []
         for shard in _shards(state):

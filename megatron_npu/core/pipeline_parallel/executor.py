@@ -13,8 +13,7 @@ from megatron_npu.core.pipeline_parallel.actions import Post, Transfer, Wait, ac
 from megatron_npu.core.pipeline_parallel.boundaries import Boundaries
 from megatron_npu.core.pipeline_parallel.links import Message, closing_links_on_error
 from megatron_npu.core.pipeline_parallel.orders import Pass, Schedule
-from megatron_npu.core.transformer.moe.losses import router_losses_scaled_by
-from megatron_npu.core.transformer.multi_token_prediction import mtp_losses_scaled_by
+from megatron_npu.core.transformer.auxiliary_loss import auxiliary_losses_scaled_by
 from megatron_npu.core.transformer.transformer_block import TransformerBlock
 from megatron_npu.core.utils import get_model_config
 
@@ -64,8 +63,7 @@ class Executor:
         scale = passes.router_loss_scale(config, self.scale_loss, self.schedule.microbatches)
         with (
             closing_links_on_error() if self.is_pipelined else contextlib.nullcontext(),
-            router_losses_scaled_by(scale),
-            mtp_losses_scaled_by(scale),
+            auxiliary_losses_scaled_by(scale),
         ):
             for action in actions_of(self.schedule, self.rank):
                 if isinstance(action, Post):

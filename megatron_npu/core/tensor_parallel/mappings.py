@@ -60,13 +60,14 @@ def _own_rows(x: Tensor, group: Group, sizes: Sequence[int]) -> Tensor:
     return x.split(list(sizes))[group.rank].clone(memory_format=torch.contiguous_format)
 
 
-def _gather_rows(x: Tensor, group: Group, sizes: Sequence[int]) -> Tensor:
-    return collectives.all_to_all(torch.cat([x] * group.size), [len(x)] * group.size, sizes, group).wait()
+def gather_rows(x: Tensor, group: Group, sizes: Sequence[int], what: str = "an all-to-all") -> Tensor:
+    """An all-gather, without autograd, in which rank r has `sizes[r]` rows."""
+    return collectives.all_to_all(torch.cat([x] * group.size), [len(x)] * group.size, sizes, group, what).wait()
 
 
-def _sum_and_split_rows(x: Tensor, group: Group, sizes: Sequence[int]) -> Tensor:
-    parts = collectives.all_to_all(x, sizes, [sizes[group.rank]] * group.size, group).wait()
-    return parts.view(group.size, sizes[group.rank], *x.shape[1:]).sum(0)
+def reduce_scatter_rows(x: Tensor, group: Group, sizes: Sequence[int], what: str = "an all-to-all") -> Tensor:
+    parts = collectives.all_to_all(x, sizes, [sizes[group.rank]] * group.size, group, what).wait()
+    return parts.unflatten(0, (group.size, sizes[group.rank])).sum(0)
 
 
 def _sequence_moves(sizes: Sequence[int] | None) -> Sequence[Move]:
@@ -74,7 +75,7 @@ def _sequence_moves(sizes: Sequence[int] | None) -> Sequence[Move]:
     if sizes is None:
         return _gather_first, _sum_and_split_first, _split_first
     rows = [int(size) for size in sizes]
-    return [functools.partial(move, sizes=rows) for move in (_gather_rows, _sum_and_split_rows, _own_rows)]
+    return [functools.partial(move, sizes=rows) for move in (gather_rows, reduce_scatter_rows, _own_rows)]
 
 
 class _Mapping(torch.autograd.Function):

@@ -17,7 +17,7 @@ from megatron_npu.core.transformer.identity_op import IdentityOp
 from megatron_npu.core.transformer.module import MegatronModule, is_ours, is_standard
 from megatron_npu.core.transformer.norm import is_standard_rms_norm
 from megatron_npu.core.transformer.rotary_embedding import tables_of
-from megatron_npu.core.transformer.spec_utils import build_module
+from megatron_npu.core.transformer.spec_utils import build_input_projection, build_module, build_output_projection
 from megatron_npu.core.transformer.transformer_config import TransformerConfig
 from megatron_npu.errors import raise_config_problems
 
@@ -45,17 +45,8 @@ class SelfAttention(MegatronModule):
         heads, groups, tp = config.num_attention_heads, config.num_query_groups, config.group("tp").size
         raise_config_problems(divisibility_problems("num_query_groups", groups, "the tensor-parallel size", tp))
         self.recomputes_core, self.rotary = config.recomputes("core_attn"), config.kernels().rotary
-        self.linear_qkv = build_module(
-            submodules.linear_qkv,
-            config.hidden_size,
-            (heads + 2 * groups) * config.kv_channels,
-            config=config,
-            init_method=config.init_method,
-            gather_output=False,
-            bias=config.add_bias_linear or config.add_qkv_bias,
-            skip_bias_add=False,
-            is_expert=False,
-        )
+        width, bias = (heads + 2 * groups) * config.kv_channels, config.add_bias_linear or config.add_qkv_bias
+        self.linear_qkv = build_input_projection(submodules.linear_qkv, config, config.hidden_size, width, bias)
         self.q_layernorm = self._head_norm(submodules.q_layernorm)
         self.k_layernorm = self._head_norm(submodules.k_layernorm)
         self.core_attention = build_module(
@@ -65,17 +56,7 @@ class SelfAttention(MegatronModule):
             attn_mask_type=attn_mask_type,
             attention_type="self",
         )
-        self.linear_proj = build_module(
-            submodules.linear_proj,
-            heads * config.kv_channels,
-            config.hidden_size,
-            config=config,
-            init_method=config.output_layer_init_method,
-            bias=config.add_bias_linear,
-            input_is_parallel=True,
-            skip_bias_add=True,
-            is_expert=False,
-        )
+        self.linear_proj = build_output_projection(submodules.linear_proj, config, heads * config.kv_channels)
 
     def _head_norm(self, spec: Any) -> Any:
         config = self.config

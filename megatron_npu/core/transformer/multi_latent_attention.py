@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
+from einops import rearrange
 from torch import Tensor
 
 from megatron_npu.core.context_parallel import own_positions
@@ -28,7 +29,7 @@ from megatron_npu.core.transformer.rotary_embedding import (
     tables_of,
     yarn_gain,
 )
-from megatron_npu.core.transformer.spec_utils import build_module
+from megatron_npu.core.transformer.spec_utils import build_input_projection, build_module, build_output_projection
 from megatron_npu.core.transformer.transformer_config import MLATransformerConfig, TransformerConfig
 from megatron_npu.errors import ConfigError
 
@@ -106,13 +107,15 @@ class MLASelfAttention(MegatronModule):
         self.key_value_widths = config.qk_head_dim, config.v_head_dim
         self.global_names: dict[str, str] = {}
         if q_rank is None:
-            self.linear_q_proj = self._projection(submodules.linear_q_proj, hidden, heads * self.q_head_dim)
+            self.linear_q_proj = build_input_projection(
+                submodules.linear_q_proj, config, hidden, heads * self.q_head_dim
+            )
         else:
-            self.linear_q_down_proj = self._projection(submodules.linear_q_down_proj, hidden, q_rank)
+            self.linear_q_down_proj = build_input_projection(submodules.linear_q_down_proj, config, hidden, q_rank)
             self.q_layernorm = self._latent_norm(submodules.q_layernorm, q_rank)
             self._add_up_projection("linear_q_up_proj", submodules.linear_q_up_proj, q_rank, self.query_widths)
         narrow = kv_rank + config.qk_pos_emb_head_dim
-        self.linear_kv_down_proj = self._projection(submodules.linear_kv_down_proj, hidden, narrow)
+        self.linear_kv_down_proj = build_input_projection(submodules.linear_kv_down_proj, config, hidden, narrow)
         self.kv_layernorm = self._latent_norm(submodules.kv_layernorm, kv_rank)
         self._add_up_projection("linear_kv_up_proj", submodules.linear_kv_up_proj, kv_rank, self.key_value_widths)
         self.core_attention = build_module(
@@ -123,31 +126,17 @@ class MLASelfAttention(MegatronModule):
             attention_type="self",
             softmax_scale=self.softmax_scale,
         )
-        self.linear_proj = build_module(
-            submodules.linear_proj,
-            heads * config.v_head_dim,
-            hidden,
-            config=config,
-            init_method=config.output_layer_init_method,
-            bias=config.add_bias_linear,
-            input_is_parallel=True,
-            skip_bias_add=True,
-            is_expert=False,
-        )
-
-    def _projection(self, spec: Any, inputs: int, outputs: int) -> torch.nn.Module:
-        options = {"gather_output": False, "bias": False, "skip_bias_add": False, "is_expert": False}
-        return build_module(spec, inputs, outputs, config=self.config, init_method=self.config.init_method, **options)
+        self.linear_proj = build_output_projection(submodules.linear_proj, config, heads * config.v_head_dim)
 
     def _add_up_projection(self, name: str, spec: Any, inputs: int, widths: tuple[int, int]) -> None:
         """Split or not, it is one logical tensor, so initial weights and checkpoints are the same."""
         heads, total = self.config.num_attention_heads, sum(widths)
         if not (self.config.mla_mm_split and all(widths)):
-            self.add_module(name, self._projection(spec, inputs, heads * total))
+            self.add_module(name, build_input_projection(spec, self.config, inputs, heads * total))
             return
         own_heads = heads // self.tensor_group.size
         for half, first, width in zip(_HALVES[name], (0, widths[0]), widths, strict=True):
-            layer: Any = self._projection(spec, inputs, heads * width)
+            layer: Any = build_input_projection(spec, self.config, inputs, heads * width)
             if not isinstance(layer, ColumnParallelLinear) or len(list(layer.parameters())) > 1:
                 raise ConfigError(f"--mla-mm-split needs a plain ColumnParallelLinear as {name}; drop the flag")
             rows = range(self.tensor_group.rank * own_heads * total + first, heads * total, total)[:own_heads]
@@ -199,7 +188,7 @@ class MLASelfAttention(MegatronModule):
 
     def _turn(self, cos: Tensor, sin: Tensor, scale: float, x: Tensor) -> Tensor:
         if self.config.mla_rope_interleave:  # scores do not depend on the channels' order, so they stay reordered
-            x = x.unflatten(-1, (-1, 2)).transpose(-1, -2).flatten(-2)
+            x = rearrange(x, "... (pair two) -> ... (two pair)", two=2)
         return self.rotary(x, cos, sin, scale)
 
     def _expand(

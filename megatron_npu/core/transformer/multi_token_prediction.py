@@ -1,9 +1,8 @@
 """Multi-token prediction: after the decoder, one more layer for each further token that is predicted."""
 
-import contextlib
 import dataclasses
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any, ClassVar
 
 import torch
@@ -15,9 +14,10 @@ from megatron_npu.core.context_parallel import in_order, own_positions
 from megatron_npu.core.tensor_parallel import mappings
 from megatron_npu.core.tensor_parallel.layers import ColumnParallelLinear
 from megatron_npu.core.tensor_parallel.random import checkpoint
+from megatron_npu.core.transformer.auxiliary_loss import MTPLossAutoScaler
 from megatron_npu.core.transformer.module import MegatronModule
 from megatron_npu.core.transformer.norm import Norm
-from megatron_npu.core.transformer.spec_utils import ModuleSpec, build_module
+from megatron_npu.core.transformer.spec_utils import ModuleSpec, build_input_projection, build_module
 from megatron_npu.core.transformer.stage_layers import get_transformer_layer_offset
 from megatron_npu.core.transformer.transformer_config import TransformerConfig
 from megatron_npu.errors import ConfigError
@@ -30,37 +30,6 @@ def roll_tensor(tensor: Tensor, shifts: int = -1, dims: int = -1) -> tuple[Tenso
     rolled, count = tensor.roll(shifts, dims), min(abs(shifts), tensor.shape[dims])
     rolled.narrow(dims, tensor.shape[dims] - count if shifts < 0 else 0, count).zero_()
     return rolled, rolled.sum()
-
-
-class MTPLossAutoScaler(torch.autograd.Function):
-    """Passes `output` on, and in backward differentiates `mtp_loss` as if it had been added to the loss."""
-
-    main_loss_backward_scale: Tensor | float = 1.0
-
-    @staticmethod
-    def forward(ctx: Any, output: Tensor, mtp_loss: Tensor) -> Tensor:
-        ctx.save_for_backward(mtp_loss)
-        return output
-
-    @staticmethod
-    def backward(ctx: Any, grad_output: Tensor) -> tuple[Tensor, Tensor]:
-        (loss,) = ctx.saved_tensors
-        return grad_output, (torch.ones_like(loss) * MTPLossAutoScaler.main_loss_backward_scale).reshape(loss.shape)
-
-    @staticmethod
-    def set_loss_scale(scale: Tensor | float) -> None:
-        MTPLossAutoScaler.main_loss_backward_scale = scale
-
-
-@contextlib.contextmanager
-def mtp_losses_scaled_by(scale: Tensor | float) -> Iterator[None]:
-    """A schedule gives these losses the factor that it gives the main loss."""
-    outer = MTPLossAutoScaler.main_loss_backward_scale
-    MTPLossAutoScaler.set_loss_scale(scale)
-    try:
-        yield
-    finally:
-        MTPLossAutoScaler.set_loss_scale(outer)
 
 
 class MTPLossLoggingHelper:
@@ -161,17 +130,7 @@ class MultiTokenPredictionLayer(MegatronModule):
         norm = {"config": config, "hidden_size": config.hidden_size, "eps": config.layernorm_epsilon}
         self.enorm = build_module(submodules.enorm, **norm)
         self.hnorm = build_module(submodules.hnorm, **norm)
-        self.eh_proj = build_module(
-            submodules.eh_proj,
-            2 * config.hidden_size,
-            config.hidden_size,
-            config=config,
-            init_method=config.init_method,
-            gather_output=False,
-            bias=False,
-            skip_bias_add=False,
-            is_expert=False,
-        )
+        self.eh_proj = build_input_projection(submodules.eh_proj, config, 2 * config.hidden_size, config.hidden_size)
         number = config.num_layers + layer_number - get_transformer_layer_offset(config)
         self.transformer_layer = build_module(submodules.transformer_layer, config=config, layer_number=number)
         self.final_layernorm = build_module(submodules.layer_norm, **norm)

@@ -34,3 +34,16 @@ def build_module(spec_or_module: Any, *args: Any, **kwargs: Any) -> Any:
     if spec.submodules is not None:
         kwargs["submodules"] = spec.submodules
     return module(*args, **spec.params, **kwargs)
+
+
+def build_input_projection(spec: Any, config: Any, inputs: int, outputs: int, bias: bool = False) -> Any:
+    """A column-parallel linear layer whose output stays split over the tensor-parallel ranks."""
+    options = {"gather_output": False, "bias": bias, "skip_bias_add": False, "is_expert": False}
+    return build_module(spec, inputs, outputs, config=config, init_method=config.init_method, **options)
+
+
+def build_output_projection(spec: Any, config: Any, inputs: int) -> Any:
+    """A row-parallel linear layer from a split input to the hidden size. It returns its bias without adding it."""
+    options = {"input_is_parallel": True, "bias": config.add_bias_linear, "skip_bias_add": True, "is_expert": False}
+    init_method = config.output_layer_init_method
+    return build_module(spec, inputs, config.hidden_size, config=config, init_method=init_method, **options)

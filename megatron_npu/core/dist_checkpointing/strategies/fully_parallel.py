@@ -9,7 +9,7 @@ import torch.distributed as dist
 
 from megatron_npu.core import collectives
 from megatron_npu.core.dist_checkpointing import ranks
-from megatron_npu.core.dist_checkpointing.boxes import Box
+from megatron_npu.core.dist_checkpointing.boxes import ShardView
 from megatron_npu.core.dist_checkpointing.strategies.torch import (
     TorchDistLoadShardedStrategy,
     TorchDistSaveShardedStrategy,
@@ -33,7 +33,7 @@ class FullyParallelSaveStrategyWrapper(TorchDistSaveShardedStrategy):
         self.base_strategy = strategy
         self.parallelization_group = parallelization_group
 
-    def choose_writes(self, boxes: list[Box]) -> list[Box]:
+    def choose_writes(self, boxes: list[ShardView]) -> list[ShardView]:
         held, chosen = {box.identity: box for box in boxes}, self.base_strategy.choose_writes(boxes)
         offer = list(held), [(box.identity, box.data.nbytes) for box in chosen]
         own = ranks.decide_on_first(
@@ -58,7 +58,7 @@ class FullyParallelLoadStrategyWrapper(TorchDistLoadShardedStrategy):
         self.base_strategy = strategy
         self.parallelization_group = parallelization_group
 
-    def choose_reads(self, boxes: list[Box]) -> tuple[list[Box], Callable[[], None]]:
+    def choose_reads(self, boxes: list[ShardView]) -> tuple[list[ShardView], Callable[[], None]]:
         group = self.parallelization_group
         boxes, share_base = self.base_strategy.choose_reads(boxes)
         if ranks.is_alone():

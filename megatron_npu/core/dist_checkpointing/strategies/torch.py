@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 
-from megatron_npu.core.dist_checkpointing.boxes import Box
+from megatron_npu.core.dist_checkpointing.boxes import ShardView
 from megatron_npu.core.dist_checkpointing.mapping import is_main_replica
 from megatron_npu.errors import CheckpointError
 
@@ -24,12 +24,12 @@ class TorchDistSaveShardedStrategy:
                 f"The checkpoint strategy {(backend, version)!r} is not supported; use ('torch_dist', 1)."
             )
 
-    def choose_writes(self, boxes: list[Box]) -> list[Box]:
+    def choose_writes(self, boxes: list[ShardView]) -> list[ShardView]:
         """Those of this rank's boxes that it writes. Every rank calls this."""
         return [box for box in boxes if is_main_replica(box.shard.replica_id)]
 
 
 class TorchDistLoadShardedStrategy:
-    def choose_reads(self, boxes: list[Box]) -> tuple[list[Box], Callable[[], None]]:
+    def choose_reads(self, boxes: list[ShardView]) -> tuple[list[ShardView], Callable[[], None]]:
         """The boxes that this rank reads, and a function that then fills the rest. Every rank calls both."""
         return boxes, lambda: None

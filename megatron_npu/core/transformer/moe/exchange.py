@@ -14,13 +14,10 @@ from megatron_npu.core import collectives, device
 from megatron_npu.core.collectives import Pending
 from megatron_npu.core.ops.grouped_matmul import RowGroups
 from megatron_npu.core.ops.permute import Permutation, Permuter, Routing
+from megatron_npu.core.tensor_parallel.mappings import gather_rows, reduce_scatter_rows
 from megatron_npu.core.transformer.moe.counts import RowCounts
 from megatron_npu.core.transformer.moe.expert_kernel import Batch
-from megatron_npu.core.transformer.moe.overlap_groups import (
-    group_cuts,
-    reorder_blocks,
-    split_counts,
-)
+from megatron_npu.core.transformer.moe.overlap_groups import group_cuts, reorder_blocks, split_counts
 from megatron_npu.core.transformer.moe.placement import ExpertPlacement
 
 
@@ -61,17 +58,13 @@ class Leg:
     def finish(self, pending: Pending, what: str) -> Tensor:
         """The rows of this rank's experts, sorted by expert."""
         rows, shards = pending.wait(), self.placement.shards
-        if shards.size > 1:  # an uneven all-gather
-            copies = torch.cat([rows] * shards.size)
-            rows = collectives.all_to_all(copies, [len(rows)] * shards.size, self.shard_counts, shards, what).wait()
+        rows = gather_rows(rows, shards, self.shard_counts, what) if shards.size > 1 else rows
         return rows if self._by_expert is None else rows.index_select(0, self._by_expert)
 
     def start_back(self, rows: Tensor, out: Tensor | None, what: str) -> Pending:
-        shards, own = self.placement.shards, sum(self.receive_counts)
+        shards = self.placement.shards
         rows = rows if self._by_source is None else rows.index_select(0, self._by_source)
-        if shards.size > 1:  # an uneven reduce-scatter
-            parts = collectives.all_to_all(rows, self.shard_counts, [own] * shards.size, shards, what).wait()
-            rows = parts.unflatten(0, (shards.size, own)).sum(0)
+        rows = reduce_scatter_rows(rows, shards, self.shard_counts, what) if shards.size > 1 else rows
         return collectives.all_to_all(rows, self.receive_counts, self.send_counts, self.placement.owners, what, out)
 
 

@@ -14,8 +14,9 @@ from megatron_npu.core.ops.permute import Routing
 from megatron_npu.core.rng import activation_noise
 from megatron_npu.core.sharding import describe
 from megatron_npu.core.tensor_parallel.linear import linear
+from megatron_npu.core.transformer.auxiliary_loss import MoEAuxLossAutoScaler
 from megatron_npu.core.transformer.module import MegatronModule
-from megatron_npu.core.transformer.moe.losses import LossPart, MoEAuxLossAutoScaler, with_balance_loss, z_loss_part
+from megatron_npu.core.transformer.moe.losses import LossPart, with_balance_loss, z_loss_part
 from megatron_npu.core.transformer.moe.metrics import RouterTally
 from megatron_npu.core.transformer.moe.routing import balance_scores, choose_experts, within_capacity
 from megatron_npu.core.transformer.transformer_config import TransformerConfig
