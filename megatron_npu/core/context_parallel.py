@@ -8,6 +8,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from einops import rearrange, repeat
 from torch import Tensor
 
 from megatron_npu.core import collectives
@@ -38,8 +39,8 @@ def in_order(by_rank: Tensor, ranks: int) -> Tensor:
     return torch.cat([*chunks[::2], *chunks[::-2]])
 
 
-class _Trade(torch.autograd.Function):
-    """Block r of the first axis goes to rank r. That is its own inverse, and so its own gradient."""
+class _AllToAll(torch.autograd.Function):
+    """Block r of the first axis goes to rank r. This all-to-all is its own inverse, so backward runs it again."""
 
     @staticmethod
     def forward(ctx: Any, blocks: Tensor, group: Group, what: str) -> Tensor:
@@ -48,7 +49,7 @@ class _Trade(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
-        return _Trade.apply(grad, ctx.group, f"the gradient of {ctx.what}"), None, None
+        return _AllToAll.apply(grad, ctx.group, f"the gradient of {ctx.what}"), None, None
 
 
 def ulysses_attention(
@@ -73,14 +74,15 @@ def ulysses_attention(
             "lower --context-parallel-size or --tensor-model-parallel-size"
         )
     if (copies := ranks // math.gcd(key.shape[2], ranks)) > 1:  # too few groups for each rank to get whole ones
-        key, value = (x.unsqueeze(3).expand(-1, -1, -1, copies, -1).flatten(2, 3) for x in (key, value))
+        key, value = (repeat(x, "s b groups d -> s b (groups copies) d", copies=copies) for x in (key, value))
 
-    # One message for all three: [rank, s / ranks, b, that rank's heads * d].
-    parts = [x.unflatten(2, (ranks, -1)).movedim(2, 0).flatten(3) for x in (query, key, value)]
-    whole = _Trade.apply(torch.cat(parts, -1), group, f"the queries, keys and values of {name}").flatten(0, 1)
+    # One message carries all three.
+    parts = [rearrange(x, "s b (rank heads) d -> rank s b (heads d)", rank=ranks) for x in (query, key, value)]
+    whole = _AllToAll.apply(torch.cat(parts, -1), group, f"the queries, keys and values of {name}").flatten(0, 1)
     whole = (whole if contiguous else in_order(whole, ranks)).split([part.shape[-1] for part in parts], -1)
     context = attend(
         *(part.unflatten(-1, (-1, x.shape[-1])) for part, x in zip(whole, (query, key, value), strict=True))
     )
     context = context if contiguous else torch.cat(_chunks(context, 0, ranks))
-    return _Trade.apply(context.unflatten(0, (ranks, -1)), group, f"the output of {name}").movedim(0, 2).flatten(2, 3)
+    context = _AllToAll.apply(context.unflatten(0, (ranks, -1)), group, f"the output of {name}")
+    return rearrange(context, "rank s b heads ... -> s b (rank heads) ...")

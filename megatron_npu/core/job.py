@@ -36,10 +36,10 @@ def attempt_name() -> str:
 
 
 def agree_on_attempt(store: dist.Store, rank: int, world_size: int, timeout: timedelta) -> int:
-    """Each rank draws a ticket that no earlier attempt has had, and rank 0 answers it with a new number."""
+    """Each rank posts a request under a number that no earlier attempt has used; rank 0 answers with a new attempt."""
     store.set_timeout(timeout)
     if rank > 0:
-        attempt = int(store.get(f"answer/{store.add('tickets', 1)}"))
+        attempt = int(store.get(f"answer/{store.add('requests', 1)}"))
         store.add(f"joined/{attempt}", 1)
         return attempt
     attempt, deadline = store.add("attempts", 1), time.monotonic() + timeout.total_seconds()
@@ -49,8 +49,8 @@ def agree_on_attempt(store: dist.Store, rank: int, world_size: int, timeout: tim
             raise CommunicationError(
                 f"only {joined} of {world_size} ranks have started after {timeout}; read the other nodes' logs"
             )
-        for ticket in range(answered + 1, store.add("tickets", 0) + 1):
-            store.set(f"answer/{ticket}", str(attempt))
+        for request in range(answered + 1, store.add("requests", 0) + 1):
+            store.set(f"answer/{request}", str(attempt))
             answered = store.add("answered", 1)
         time.sleep(_POLL_SECONDS)
     return attempt

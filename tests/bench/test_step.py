@@ -10,7 +10,7 @@ import torch
 
 from megatron_npu.core import device
 from megatron_npu.core.ops.counting import counted
-from megatron_npu.core.transformer.moe.losses import router_losses_scaled_by
+from megatron_npu.core.transformer.auxiliary_loss import auxiliary_losses_scaled_by
 from megatron_npu.errors import ConfigError
 from megatron_npu.tools.bench import step
 from megatron_npu.tools.bench.breakdown import ATTENTION, COLLECTIVES, IDLE, MATMUL, REST, Breakdown, profile_step
@@ -94,7 +94,7 @@ def counts_of_the_tiny_model():
     counts, layer = count_step(trainer), trainer.run.model[0].module.decoder.layers[0].mlp
     x, grad = torch.randn(2, 4, 1, WORKLOADS["tiny"].hidden)
     for _ in range(2):  # the first pass at a new size makes constants
-        with router_losses_scaled_by(torch.tensor(0.5)), counted() as alone:
+        with auxiliary_losses_scaled_by(torch.tensor(0.5)), counted() as alone:
             layer(x.detach().requires_grad_())[0].backward(grad)
     return *counts.values(), alone
 

@@ -8,7 +8,7 @@ from megatron_npu.core import device
 from megatron_npu.core.distributed import DistributedDataParallel, DistributedDataParallelConfig
 from megatron_npu.core.ops.counting import counted
 from megatron_npu.core.ops.kernels import FLAGS
-from megatron_npu.core.transformer.moe.losses import router_losses_scaled_by
+from megatron_npu.core.transformer.auxiliary_loss import auxiliary_losses_scaled_by
 from megatron_npu.core.transformer.moe.moe_layer import MoELayer
 from tests.models import MOE, OVERLAP, tiny_config, use_layout
 
@@ -39,7 +39,7 @@ def of_a_pass(dtype, settings):
     model = DistributedDataParallel(config, DistributedDataParallelConfig(), MoELayer(config).to(place))
     x, grad = torch.randn(2, 3, 2, config.hidden_size).to(place, dtype)
     as_on_an_accelerator = mock.patch.object(device, "has_fast_matmul", return_value=True)  # a CPU may widen first
-    with router_losses_scaled_by(torch.full((), 0.25, device=place)), as_on_an_accelerator:
+    with auxiliary_losses_scaled_by(torch.full((), 0.25, device=place)), as_on_an_accelerator:
         for _ in range(2):
             with counted() as counts:
                 model(x.detach().requires_grad_())[0].backward(grad)

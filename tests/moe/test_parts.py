@@ -7,6 +7,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from megatron_npu.core.distributed import DistributedDataParallel, DistributedDataParallelConfig, finalize_model_grads
+from megatron_npu.core.transformer.auxiliary_loss import (
+    MoEAuxLossAutoScaler,
+    MTPLossAutoScaler,
+    auxiliary_losses_scaled_by,
+)
 from megatron_npu.core.transformer.module import Float16Module
 from megatron_npu.core.transformer.moe.experts import GroupedMLP
 from megatron_npu.core.transformer.moe.moe_layer import MoELayer
@@ -31,6 +36,26 @@ def test_a_bf16_model_counts_tokens_exactly_and_keeps_its_bias_in_fp32():
     finalize_model_grads([model])
     assert router.expert_bias.tolist() == pytest.approx([1.0011, 0.9991], abs=1e-6)
     assert router.local_tokens_per_expert.tolist() == [0, 0]
+
+
+def test_each_auxiliary_loss_has_a_scale_of_its_own():
+    output, (router_loss, mtp_loss) = torch.ones(1), (torch.ones((), requires_grad=True) for _ in range(2))
+    before = MoEAuxLossAutoScaler.main_loss_backward_scale, MTPLossAutoScaler.main_loss_backward_scale
+    with auxiliary_losses_scaled_by(2.0):
+        MTPLossAutoScaler.set_loss_scale(3.0)
+        MTPLossAutoScaler.apply(MoEAuxLossAutoScaler.apply(output, router_loss), mtp_loss).backward()
+    assert (router_loss.grad, mtp_loss.grad) == (2, 3)
+    assert (MoEAuxLossAutoScaler.main_loss_backward_scale, MTPLossAutoScaler.main_loss_backward_scale) == before
+
+
+def test_the_handle_that_depart_returns_keeps_its_released_methods():
+    layer = MoELayer(tiny_config(**{**MOE, "moe_token_dispatcher_type": "alltoall", "moe_grouped_gemm": True}))
+    hidden = torch.randn(5, 2, layer.config.hidden_size)
+    plain, overlapped = (layer.token_dispatcher.depart(hidden, *layer.router(hidden)) for _ in range(2))
+    plain.leave(layer.experts(*plain.arrive())[0])
+    overlapped.pipeline(layer.experts.kernel())
+    for handle in (plain, overlapped):
+        assert_close(handle.land().view_as(hidden), layer(hidden)[0], "the output")
 
 
 def test_jitter_scales_the_input_in_training_only():

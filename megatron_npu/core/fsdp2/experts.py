@@ -14,10 +14,10 @@ from megatron_npu.core.fsdp2.tensors import all_rows, local, own_rows, split_par
 from megatron_npu.core.ops.kernels import choose_kernels
 from megatron_npu.core.ops.permute import Permuter, Routing
 from megatron_npu.core.transformer.activation import Activation
+from megatron_npu.core.transformer.moe.all_to_all import AllToAllHandle
 from megatron_npu.core.transformer.moe.counts import CountExchange
 from megatron_npu.core.transformer.moe.expert_kernel import ExpertKernel, ExpertWeight
 from megatron_npu.core.transformer.moe.placement import ExpertPlacement
-from megatron_npu.core.transformer.moe.round_trip import RoundTrip
 
 _WEIGHTS = {"gate_up_proj", "down_proj"}, {"up_proj", "down_proj"}
 
@@ -86,13 +86,13 @@ class RoutedExperts(nn.Module, abc.ABC):
     def _activate(self) -> Callable[[Tensor], Tensor]:
         return self._original._apply_gate if self._first == "gate_up_proj" else self.act_fn
 
-    def _depart(self, tokens: Tensor, choices: Tensor, weights: Tensor, groups: int | None) -> RoundTrip:
+    def _start_dispatch(self, tokens: Tensor, choices: Tensor, weights: Tensor, groups: int | None) -> AllToAllHandle:
         # The portable count refuses an expert that does not exist, which a model's own router could name.
         routing = Routing(choices.int(), weights, Permuter().count(choices, self.num_experts)[0])
         counts = CountExchange(ExpertPlacement(self.owners, ALONE, self.owners)).start(routing, self.name)
-        trip = RoundTrip(self.name, self.kernels.permutation, tokens, routing, counts, choices.shape[1], groups)
-        trip.send()
-        return trip
+        handle = AllToAllHandle(self.name, self.kernels.permutation, tokens, routing, counts, choices.shape[1], groups)
+        handle.start_dispatch()
+        return handle
 
 
 def _is_swiglu(activate: Callable[[Tensor], Tensor], width: int) -> bool:
@@ -114,9 +114,11 @@ class ParallelExperts(RoutedExperts):
 
     def _run(self, tokens: Tensor, choices: Tensor, weights: Tensor) -> Tensor:
         fc1, fc2 = self._weight(self._first), self._weight("down_proj")
-        trip = self._depart(tokens.to(fc1.parameter.dtype), choices, weights, None if self.owners.size > 1 else 1)
-        trip.pipeline(ExpertKernel(fc1, fc2, self.activation, self.kernels.grouped))
-        return trip.land().to(tokens.dtype)
+        handle = self._start_dispatch(
+            tokens.to(fc1.parameter.dtype), choices, weights, None if self.owners.size > 1 else 1
+        )
+        handle.run_overlapped(ExpertKernel(fc1, fc2, self.activation, self.kernels.grouped))
+        return handle.finish_combine().to(tokens.dtype)
 
 
 class BiasedExperts(RoutedExperts):
@@ -128,14 +130,14 @@ class BiasedExperts(RoutedExperts):
 
     def _run(self, tokens: Tensor, choices: Tensor, weights: Tensor) -> Tensor:
         first, second = self._projections(self._first), self._projections("down_proj")
-        trip = self._depart(tokens.to(first[0][0].dtype), choices, weights, 1)
-        rows, counts, probs = trip.arrive()
+        handle = self._start_dispatch(tokens.to(first[0][0].dtype), choices, weights, 1)
+        rows, counts, probs = handle.finish_dispatch_with_counts()
         outputs = [
             torch.addmm(bias2, self._activate(torch.addmm(bias1, own, weight1)), weight2)
             for own, (weight1, bias1), (weight2, bias2) in zip(rows.split(counts.tolist()), first, second, strict=True)
         ]
-        trip.leave((torch.cat(outputs) * probs.unsqueeze(1)).to(rows.dtype))
-        return trip.land().to(tokens.dtype)
+        handle.start_combine((torch.cat(outputs) * probs.unsqueeze(1)).to(rows.dtype))
+        return handle.finish_combine().to(tokens.dtype)
 
 
 class CustomExperts(RoutedExperts):

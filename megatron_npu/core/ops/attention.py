@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
+from einops import rearrange
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
@@ -37,12 +38,11 @@ def _attend(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, causal: bool, 
 
 def as_one_sequence(x: Tensor) -> Tensor:
     """[s, b, heads, d] with the batch's sequences laid end to end: [b * s, heads, d]."""
-    return x.transpose(0, 1).flatten(0, 1)
+    return rearrange(x, "s b ... -> (b s) ...")
 
 
 def as_batch(x: Tensor, batch: int) -> Tensor:
-    """The reverse."""
-    return x.unflatten(0, (batch, -1)).transpose(0, 1)
+    return rearrange(x, "(b s) ... -> s b ...", b=batch)
 
 
 class Attention:

@@ -116,7 +116,7 @@ class Executor:
             parallel_state.set_virtual_pipeline_model_parallel_rank(outer)
 
     def _recomputes_fully(self, config: Any) -> bool | None:
-        """The step function's third argument, if it has asked for one."""
+        """The step function's third argument, or None if the config asks for no partial recompute."""
         partial = config.num_microbatches_with_partial_activation_checkpoints
         if partial is None or not self.is_pipelined:
             return None

@@ -9,16 +9,10 @@ from torch import Tensor
 
 from megatron_npu.core import device, parallel_state
 from megatron_npu.core.pipeline_parallel.shapes import Tensors, gradient_slots, slots_of
+from megatron_npu.core.utils import get_attr_wrapped_model
 from megatron_npu.errors import ConfigError
 
 LossScale = Callable[[Tensor], Tensor]
-
-
-def wrapped_attribute(model: Any, name: str) -> Any:
-    """That of the outermost wrapper that has it, or None."""
-    while model is not None and not hasattr(model, name):
-        model = getattr(model, "module", None)
-    return getattr(model, name, None)
 
 
 def autocast(config: Any) -> contextlib.AbstractContextManager[Any]:
@@ -30,7 +24,10 @@ def autocast(config: Any) -> contextlib.AbstractContextManager[Any]:
 def run_step_function(
     step_function: Callable[..., Any], data_iterator: Any, model: Any, inputs: Tensors, config: Any, recompute: Any
 ) -> tuple[Any, Callable[..., Any]]:
-    if set_input_tensor := wrapped_attribute(model, "set_input_tensor"):
+    set_input_tensor = None
+    with contextlib.suppress(RuntimeError):  # a model without a pipeline needs none
+        set_input_tensor = get_attr_wrapped_model(model, "set_input_tensor")
+    if set_input_tensor:
         set_input_tensor(list(inputs))
     elif any(tensor is not None for tensor in inputs):
         raise ConfigError("a model on a later pipeline stage needs a method set_input_tensor(tensors); add one")
@@ -41,7 +38,7 @@ def run_step_function(
 def loss_and_report(
     output: Any, loss_func: Callable[..., Any], config: Any, num_microbatches: int
 ) -> tuple[Tensor, Tensor | int, Any]:
-    """What to differentiate before the loss scale, its tokens (0 if not counted), and the report."""
+    """The loss to differentiate, not yet scaled; its number of tokens (0 if not counted); and the report."""
     loss, *count, report = loss_func(output)
     if config.calculate_per_token_loss:
         if not count:

@@ -18,7 +18,7 @@ class MegatronModule(ShardedModule):
 
 
 def is_ours(function: Any) -> bool:
-    """By where its code lies, which a wrapper cannot copy as it does a name."""
+    """Whether its code is in this package. `__module__` would not do, because a user's wrapper may copy it."""
     module = getattr(getattr(function, "__func__", function), "__globals__", {}).get("__name__", "")
     return module.startswith("megatron_npu.")
 

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from typing import Any
 
 import torch
+from einops import rearrange
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
@@ -18,8 +19,7 @@ _BLOCK, _SHORTEST, _LONGEST = 64, 257, 1024
 
 
 def _by_group(x: Tensor, groups: int) -> Tensor:
-    """[s, b, heads, d] seen as [b, groups, s, heads of a group, d]."""
-    return x.unflatten(2, (groups, -1)).permute(1, 2, 0, 3, 4)
+    return rearrange(x, "s b (groups heads) d -> b groups s heads d", groups=groups)
 
 
 def _folded(x: Tensor, groups: int) -> Tensor:

@@ -1,4 +1,4 @@
-"""The way to the experts and back when every rank gathers all tokens. It has the steps of a `RoundTrip`."""
+"""Dispatch and combine when every rank gathers all tokens. It has the steps of an `AllToAllHandle`."""
 
 import torch.nn.functional as F
 from torch import Tensor
@@ -13,15 +13,15 @@ from megatron_npu.core.tensor_parallel.mappings import (
 from megatron_npu.core.transformer.moe.counts import PendingCounts
 
 
-class AllGatherTrip:
+class AllGatherHandle:
     def __init__(self, name: str, permuter: Permuter, tokens: Tensor, routing: Routing, counts: PendingCounts) -> None:
         counts.fetch()
         self._name, self._permuter, self._tokens, self._routing, self._counts = name, permuter, tokens, routing, counts
 
-    def send(self) -> None:
+    def start_dispatch(self) -> None:
         counts, placement, routing, tokens = self._counts.wait(), self._counts.placement, self._routing, self._tokens
         group, experts, weights, local = placement.everyone, routing.experts, routing.weights, counts.sent.shape[1]
-        # An all-gather takes equal parts; the filling is routed nowhere.
+        # An all-gather takes equal parts; the padding is routed to no expert.
         if any(filling := (0, counts.most_slots - experts.shape[1], 0, counts.most_tokens - len(tokens))):
             experts, weights = F.pad(experts, filling, value=len(routing.counts)), F.pad(weights, filling)
             tokens = F.pad(tokens, (0, 0, *filling[2:]))
@@ -40,12 +40,12 @@ class AllGatherTrip:
         self._rows = permute(tokens, self._permuter, self._order)
         self._probs = with_gradient_to(weights, probs[: self._order.rows], self._order)
 
-    def receive(self) -> tuple[Tensor, RowGroups, Tensor]:
+    def finish_dispatch(self) -> tuple[Tensor, RowGroups, Tensor]:
         return self._rows, self._groups, self._probs
 
-    def leave(self, output: Tensor) -> None:
+    def start_combine(self, output: Tensor) -> None:
         self._partial = unpermute(output, self._permuter, self._order)
 
-    def land(self) -> Tensor:
+    def finish_combine(self) -> Tensor:
         own = reduce_scatter_to_sequence_parallel_region(self._partial, self._counts.placement.everyone)
         return own[: len(self._tokens)]

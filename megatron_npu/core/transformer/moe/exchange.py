@@ -1,4 +1,4 @@
-"""Moving rows to their experts and back by all-to-all, without autograd."""
+"""The all-to-alls that dispatch rows to their experts and combine the results, without autograd."""
 
 import dataclasses
 import functools
@@ -27,8 +27,11 @@ def _block_index(sizes: np.ndarray, axes: tuple[int, ...], place: torch.device) 
 
 
 @dataclasses.dataclass
-class Leg:
-    """One all-to-all among the owners, and its mirror image. Only that is asynchronous: shards are near neighbours."""
+class ExpertAllToAll:
+    """The dispatch and the combine of one group of rows among the owners of the experts.
+
+    The gather and the sum over an expert's shards are not asynchronous, because those ranks are near each other.
+    """
 
     placement: ExpertPlacement
     sent: np.ndarray  # [owner, group, expert]
@@ -52,37 +55,37 @@ class Leg:
     def _by_source(self) -> Tensor | None:
         return self._index(self.arriving.transpose(2, 3, 0, 1))
 
-    def start(self, rows: Tensor, what: str) -> Pending:
+    def start_dispatch(self, rows: Tensor, what: str) -> Pending:
         return collectives.all_to_all(rows, self.send_counts, self.receive_counts, self.placement.owners, what)
 
-    def finish(self, pending: Pending, what: str) -> Tensor:
+    def finish_dispatch(self, pending: Pending, what: str) -> Tensor:
         """The rows of this rank's experts, sorted by expert."""
         rows, shards = pending.wait(), self.placement.shards
         rows = gather_rows(rows, shards, self.shard_counts, what) if shards.size > 1 else rows
         return rows if self._by_expert is None else rows.index_select(0, self._by_expert)
 
-    def start_back(self, rows: Tensor, out: Tensor | None, what: str) -> Pending:
+    def start_combine(self, rows: Tensor, out: Tensor | None, what: str) -> Pending:
         shards = self.placement.shards
         rows = rows if self._by_source is None else rows.index_select(0, self._by_source)
         rows = reduce_scatter_rows(rows, shards, self.shard_counts, what) if shards.size > 1 else rows
         return collectives.all_to_all(rows, self.receive_counts, self.send_counts, self.placement.owners, what, out)
 
 
-class _NoTransfer:
-    """In place of a Leg, on a rank that has all the experts."""
+class _NoAllToAll:
+    """In place of an ExpertAllToAll, on a rank that has all the experts."""
 
-    def start(self, rows: Tensor, what: str) -> Pending:
+    def start_dispatch(self, rows: Tensor, what: str) -> Pending:
         return Pending(rows)
 
-    def finish(self, pending: Pending, what: str) -> Tensor:
+    def finish_dispatch(self, pending: Pending, what: str) -> Tensor:
         return pending.wait()
 
-    def start_back(self, rows: Tensor, out: Tensor | None, what: str) -> Pending:
+    def start_combine(self, rows: Tensor, out: Tensor | None, what: str) -> Pending:
         return Pending(rows)
 
 
 def local_groups(routing: Routing, permutation: Permutation) -> tuple[RowGroups, Permutation]:
-    """The rows of each expert, where all are on this rank. The host reads the counts only of a dense routing."""
+    """The rows of each expert, if this rank has all experts. Only a dense routing needs its counts on the host."""
     place = routing.counts.device
     if routing.is_padded:
         return RowGroups([routing.capacity or 0] * len(routing.counts), place), permutation
@@ -94,9 +97,9 @@ def local_groups(routing: Routing, permutation: Permutation) -> tuple[RowGroups,
 
 @dataclasses.dataclass
 class ExchangePlan:
-    """All that one routing decides.
+    """The order of the rows and the sizes of the all-to-alls, for one routing.
 
-    Rows leave in the order (group, owner, expert, token), so that each group is one message to each owner.
+    Rows are sent in the order (group, owner, expert, token), so that each group is one message to each owner.
     Their probs are small, and go in one message for all groups, in the order `by_expert`.
     """
 
@@ -104,8 +107,8 @@ class ExchangePlan:
     permuter: Permuter
     permutation: Permutation
     by_expert: Permutation
-    probs_leg: Leg | _NoTransfer
-    legs: Sequence[Leg | _NoTransfer]
+    probs_all_to_all: ExpertAllToAll | _NoAllToAll
+    all_to_alls: Sequence[ExpertAllToAll | _NoAllToAll]
     sent_rows: list[slice]
     arrived_rows: list[slice]
     batches: list[Batch]
@@ -113,8 +116,8 @@ class ExchangePlan:
     @classmethod
     def local(cls, name: str, permuter: Permuter, routing: Routing, by_expert: Permutation) -> "ExchangePlan":
         groups, order = local_groups(routing, by_expert)
-        leg, rows = _NoTransfer(), [slice(0, order.rows)]
-        return cls(name, permuter, order, order, leg, [leg], rows, rows, [Batch(slice(None), groups)])
+        all_to_all, rows = _NoAllToAll(), [slice(0, order.rows)]
+        return cls(name, permuter, order, order, all_to_all, [all_to_all], rows, rows, [Batch(slice(None), groups)])
 
     @classmethod
     def among_ranks(
@@ -128,9 +131,9 @@ class ExchangePlan:
     ) -> "ExchangePlan":
         place, cuts = by_expert.places.device, group_cuts(counts.sent.shape[1], groups)
         sent, arriving = split_counts(counts.sent, cuts), split_counts(counts.arriving, cuts)
-        legs = [probs_leg := Leg(placement, sent, arriving, place)]
+        all_to_alls = [probs_all_to_all := ExpertAllToAll(placement, sent, arriving, place)]
         if groups > 1:
-            legs = [Leg(placement, sent[:, [g]], arriving[:, :, [g]], place) for g in range(groups)]
+            all_to_alls = [ExpertAllToAll(placement, sent[:, [g]], arriving[:, :, [g]], place) for g in range(groups)]
         batches = []
         for rows, (low, high) in zip(arriving.sum((0, 1)).tolist(), itertools.pairwise(cuts), strict=True):
             experts = slice(math.floor(low), math.ceil(high))
@@ -138,11 +141,11 @@ class ExchangePlan:
         permutation = by_expert = by_expert.cut_to(int(sent.sum()))
         if (new_row := _block_index(sent.swapaxes(0, 1), (1, 0, 2), place)) is not None:
             permutation = by_expert.with_rows_moved(new_row)
-        sent_rows, arrived_rows = (
-            _consecutive(sent.sum((0, 2)).tolist()),
-            _consecutive(arriving.sum((0, 1, 3)).tolist()),
+        sent_rows = _consecutive(sent.sum((0, 2)).tolist())
+        arrived_rows = _consecutive(arriving.sum((0, 1, 3)).tolist())
+        return cls(
+            name, permuter, permutation, by_expert, probs_all_to_all, all_to_alls, sent_rows, arrived_rows, batches
         )
-        return cls(name, permuter, permutation, by_expert, probs_leg, legs, sent_rows, arrived_rows, batches)
 
     def outgoing(self, tokens: Tensor) -> Iterator[Tensor]:
         """The rows of each group in turn."""
@@ -153,34 +156,35 @@ def _consecutive(sizes: list[int]) -> list[slice]:
     return [slice(end - size, end) for size, end in zip(sizes, itertools.accumulate(sizes), strict=True)]
 
 
-class Shuttle:
-    """Takes one tensor's rows to the experts, group by group, and sums what comes back into tokens."""
+class RowExchange:
+    """Dispatches one tensor's rows group by group, and combines what comes back. Errors name it by `content`."""
 
-    def __init__(self, plan: ExchangePlan, cargo: str) -> None:
-        self.plan, self.cargo = plan, cargo
-        self._outbound: dict[int, Pending] = {}
-        self._inbound: list[Pending] = []
+    def __init__(self, plan: ExchangePlan, content: str) -> None:
+        self.plan, self.content = plan, content
+        self._dispatches: dict[int, Pending] = {}
+        self._combines: list[Pending] = []
         self._returned: Tensor | None = None
 
     def _what(self, direction: str, group: int) -> str:
-        return f"{self.cargo} {direction} the experts of {self.plan.name} (part {group + 1} of {len(self.plan.legs)})"
+        part = f"part {group + 1} of {len(self.plan.all_to_alls)}"
+        return f"{self.content} {direction} the experts of {self.plan.name} ({part})"
 
-    def send(self, group: int, rows: Tensor) -> None:
-        self._outbound[group] = self.plan.legs[group].start(rows, self._what("going to", group))
+    def start_dispatch(self, group: int, rows: Tensor) -> None:
+        self._dispatches[group] = self.plan.all_to_alls[group].start_dispatch(rows, self._what("going to", group))
 
-    def receive(self, group: int) -> Tensor:
-        return self.plan.legs[group].finish(self._outbound.pop(group), self._what("going to", group))
+    def finish_dispatch(self, group: int) -> Tensor:
+        return self.plan.all_to_alls[group].finish_dispatch(self._dispatches.pop(group), self._what("going to", group))
 
-    def send_back(self, group: int, rows: Tensor) -> None:
+    def start_combine(self, group: int, rows: Tensor) -> None:
         out = None
-        if len(self.plan.legs) > 1:
+        if len(self.plan.all_to_alls) > 1:
             if self._returned is None:
                 self._returned = rows.new_empty(self.plan.sent_rows[-1].stop, rows.shape[1])
             out = self._returned[self.plan.sent_rows[group]]
-        self._inbound.append(self.plan.legs[group].start_back(rows, out, self._what("coming from", group)))
+        self._combines.append(self.plan.all_to_alls[group].start_combine(rows, out, self._what("coming from", group)))
 
-    def collect(self) -> Tensor:
-        parts = [pending.wait() for pending in self._inbound]
+    def finish_combine(self) -> Tensor:
+        parts = [pending.wait() for pending in self._combines]
         returned = parts[0] if self._returned is None else self._returned
-        self._inbound, self._returned = [], None
+        self._combines, self._returned = [], None
         return self.plan.permuter.collect(returned, self.plan.permutation)

@@ -13,9 +13,9 @@ from megatron_npu.core.tensor_parallel.layers import ColumnParallelLinear, RowPa
 from megatron_npu.core.tensor_parallel.random import checkpoint
 from megatron_npu.core.transformer.mlp import MLPSubmodules
 from megatron_npu.core.transformer.module import MegatronModule, is_ours, is_standard
+from megatron_npu.core.transformer.moe.all_to_all import ZeroMemory
 from megatron_npu.core.transformer.moe.experts import GroupedMLP, SequentialMLP
 from megatron_npu.core.transformer.moe.placement import ExpertPlacement
-from megatron_npu.core.transformer.moe.round_trip import ZeroMemory
 from megatron_npu.core.transformer.moe.router import TopKRouter
 from megatron_npu.core.transformer.moe.shared_experts import SharedExpertMLP
 from megatron_npu.core.transformer.moe.token_dispatcher import DISPATCHERS, IndexDispatcher, MoEAlltoAllTokenDispatcher
@@ -80,7 +80,7 @@ class MoELayer(MegatronModule):
         return "level1" if index * chunks + chunk < count else "level0"
 
     def _prepare(self, hidden_states: Tensor, groups: int | None = 1) -> Any:
-        """Routes, and sorts. The counts start on their way as soon as the experts are chosen."""
+        """Route and sort the tokens. The exchange of counts starts as soon as the experts are chosen."""
         router, dispatcher = self.router, self.token_dispatcher
         if is_standard(router, TopKRouter, "forward", "routing"):
             choice = router.choose(hidden_states)
@@ -90,10 +90,10 @@ class MoELayer(MegatronModule):
             counts = dispatcher.exchange_counts(routing)
         return dispatcher.prepare(hidden_states, routing, counts, groups, self.zero_memory)
 
-    def _run_experts(self, trip: Any) -> None:
-        rows, groups, probs = trip.receive()
+    def _run_experts(self, handle: Any) -> None:
+        rows, groups, probs = handle.finish_dispatch()
         keeps_counts_on_device = is_standard(self.experts, GroupedMLP, "forward")
-        trip.leave(self.experts(rows, groups if keeps_counts_on_device else groups.as_tensor(), probs)[0])
+        handle.start_combine(self.experts(rows, groups if keeps_counts_on_device else groups.as_tensor(), probs)[0])
 
     def _in_turn(self, hidden_states: Tensor) -> Tensor:
         dispatcher, shared = self.token_dispatcher, self.shared_experts
@@ -101,11 +101,11 @@ class MoELayer(MegatronModule):
             dispatched = dispatcher.token_permutation(hidden_states, *self.router(hidden_states))
             output, _ = dispatcher.token_unpermutation(*self.experts(*dispatched))
             return output if shared is None else output + shared(hidden_states)
-        trip = self._prepare(hidden_states)
+        handle = self._prepare(hidden_states)
         extra = None if shared is None else shared(hidden_states)  # the device works while the host waits
-        trip.send()
-        self._run_experts(trip)
-        output = trip.land().view_as(hidden_states)
+        handle.start_dispatch()
+        self._run_experts(handle)
+        output = handle.finish_combine().view_as(hidden_states)
         return output if extra is None else output + extra
 
     def _overlapped(self, hidden_states: Tensor) -> Tensor:
@@ -113,26 +113,26 @@ class MoELayer(MegatronModule):
         assert isinstance(dispatcher, MoEAlltoAllTokenDispatcher)
         groups = self.config.features.moe_overlap_groups if self.is_pipelined else 1
         if is_prepared := is_ours(dispatcher.depart):
-            trip = self._prepare(hidden_states, groups)
+            handle = self._prepare(hidden_states, groups)
         else:
             probs, routing_map = self.router(hidden_states)
-            trip = dispatcher.depart(hidden_states, probs, routing_map, groups, self.zero_memory)
+            handle = dispatcher.depart(hidden_states, probs, routing_map, groups, self.zero_memory)
 
-        # Half of the shared expert runs at each end. Recomputed, it is one piece, and runs at the far end.
+        # The shared expert runs half during the dispatch and half during the combine, or whole if recomputed.
         inner = shared.expand(hidden_states) if shared is not None and self.zero_memory != "level1" else None
         if is_prepared:
-            trip.send()
+            handle.start_dispatch()
         if self.is_pipelined:
-            trip.pipeline(self.experts.kernel())
+            handle.run_overlapped(self.experts.kernel())
         else:
-            self._run_experts(trip)
+            self._run_experts(handle)
         if shared is None:
-            return trip.land().view_as(hidden_states)
-        if inner is None:  # torch's kind, which unlike ours also serves autograd.grad
+            return handle.finish_combine().view_as(hidden_states)
+        if inner is None:  # torch's checkpoint, because ours does not work with autograd.grad
             extra = torch.utils.checkpoint.checkpoint(shared, hidden_states, use_reentrant=False)
         else:
             extra = shared.finish(inner, hidden_states)
-        return trip.land().view_as(hidden_states) + extra
+        return handle.finish_combine().view_as(hidden_states) + extra
 
     def forward(self, hidden_states: Tensor) -> tuple[Tensor, None]:
         if self.repeats_tokens and self.training and torch.is_grad_enabled():

@@ -7,10 +7,10 @@ from typing import Any
 from torch import Tensor
 
 from megatron_npu.core.ops.permute import Routing
-from megatron_npu.core.transformer.moe.all_gather import AllGatherTrip
+from megatron_npu.core.transformer.moe.all_gather import AllGatherHandle
+from megatron_npu.core.transformer.moe.all_to_all import AllToAllHandle, ZeroMemory
 from megatron_npu.core.transformer.moe.counts import CountExchange, PendingCounts
 from megatron_npu.core.transformer.moe.placement import ExpertPlacement
-from megatron_npu.core.transformer.moe.round_trip import RoundTrip, ZeroMemory
 from megatron_npu.core.transformer.transformer_config import TransformerConfig
 from megatron_npu.errors import ConfigError
 
@@ -60,31 +60,31 @@ class IndexDispatcher(MoETokenDispatcher):
         counts: PendingCounts | None,
         groups: int | None = 1,
         zero_memory: ZeroMemory = "disable",
-    ) -> RoundTrip | AllGatherTrip:
-        """All that can be queued before the host knows the counts."""
+    ) -> AllToAllHandle | AllGatherHandle:
+        """Queue all that does not need the counts on the host, and return the handle of the dispatch."""
         tokens, topk = hidden_states.flatten(0, -2), self.config.moe_router_topk
         if self.gathers and counts is not None:
-            return AllGatherTrip(self.name, self.permuter, tokens, routing, counts)
-        return RoundTrip(self.name, self.permuter, tokens, routing, counts, topk, groups, zero_memory)
+            return AllGatherHandle(self.name, self.permuter, tokens, routing, counts)
+        return AllToAllHandle(self.name, self.permuter, tokens, routing, counts, topk, groups, zero_memory)
 
-    def _send_dense(self, hidden_states: Tensor, probs: Tensor, routing_map: Tensor, *options: Any) -> Any:
+    def _dispatch_dense(self, hidden_states: Tensor, probs: Tensor, routing_map: Tensor, *options: Any) -> Any:
         routing = Routing.from_dense(probs, routing_map)
-        trip = self.prepare(hidden_states, routing, self.exchange_counts(routing), *options)
-        trip.send()
-        return trip
+        handle = self.prepare(hidden_states, routing, self.exchange_counts(routing), *options)
+        handle.start_dispatch()
+        return handle
 
     def token_permutation(
         self, hidden_states: Tensor, probs: Tensor, routing_map: Tensor
     ) -> tuple[Tensor, Tensor, Tensor]:
-        self._shape, self._trip = hidden_states.shape, self._send_dense(hidden_states, probs, routing_map)
-        rows, groups, row_probs = self._trip.receive()
+        self._shape, self._handle = hidden_states.shape, self._dispatch_dense(hidden_states, probs, routing_map)
+        rows, groups, row_probs = self._handle.finish_dispatch()
         return rows, groups.as_tensor(), row_probs
 
     def _combine(self, output: Tensor) -> Tensor:
-        trip = self._trip
-        del self._trip  # it holds the graph
-        trip.leave(output)
-        return trip.land().view(self._shape)
+        handle = self._handle
+        del self._handle  # it holds the graph
+        handle.start_combine(output)
+        return handle.finish_combine().view(self._shape)
 
 
 class MoEAllGatherTokenDispatcher(IndexDispatcher):
@@ -103,16 +103,16 @@ class MoEAlltoAllTokenDispatcher(IndexDispatcher):
         routing_map: Tensor,
         groups: int | None = 1,
         zero_memory: ZeroMemory = "disable",
-    ) -> RoundTrip:
-        """Start the transfers and return at once. `groups` None picks a count from the message size."""
-        return self._send_dense(hidden_states, probs, routing_map, groups, zero_memory)
+    ) -> AllToAllHandle:
+        """Start the dispatch and return its handle. `groups` None picks a count from the message size."""
+        return self._dispatch_dense(hidden_states, probs, routing_map, groups, zero_memory)
 
 
 class MoEAlltoAllSEQTokenDispatcher(MoEAlltoAllTokenDispatcher):
-    """Megatron's older all-to-all, which first trades sequence for width over TP and later gathers the width again.
+    """Megatron's older all-to-all, which splits the rows' width over TP before the dispatch and gathers it after.
 
-    That detour changes no sum, so the rows take the direct way. Its one effect on results, a capacity that the TP
-    ranks share, is the router's.
+    That changes no sum, so the rows are sent as in `alltoall`. The one difference in results is that the TP ranks
+    share a capacity, and the router sees to that.
     """
 
 
