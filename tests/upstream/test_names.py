@@ -375,6 +375,7 @@ def _getters():
         tensor_parallel.set_defaults_if_not_set_tensor_model_parallel_attributes(tensor)
         assert tensor.tensor_model_parallel == is_split
     assert utils.get_attr_wrapped_model(SimpleNamespace(module=embedding), "weight") is embedding.weight
+    tensor_parallel.model_parallel_cuda_manual_seed(0)
     with tensor_parallel.get_cuda_rng_tracker().fork():
         first, second = tensor_parallel.gather_from_sequence_parallel_region(torch.rand(1))
     assert first != second

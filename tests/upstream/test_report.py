@@ -142,7 +142,8 @@ def test_which_changes_break_a_caller(old, new, is_compatible):
 @pytest.mark.parametrize("name", ["core", "core.transformer", "core.optimizer", "core.pipeline_parallel.schedules"])
 def test_the_reader_agrees_with_python(name):
     module, compared = importlib.import_module(f"megatron_npu.{name}"), 0
-    for export in module.__all__:
+    functions = [name for name, _ in inspect.getmembers(module, inspect.isfunction) if name[0] != "_"]
+    for export in getattr(module, "__all__", functions):
         entry, real = describe(own_package().find(f"{name}.{export}")), getattr(module, export)
         assert all(hasattr(real, member) for member, part in entry.members.items() if part.kind == "function")
         if callable(real):

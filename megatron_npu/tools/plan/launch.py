@@ -12,6 +12,7 @@ from typing import Any
 
 from megatron_npu.core.datasets.blended_megatron_dataset_config import BlendedMegatronDatasetConfig
 from megatron_npu.core.datasets.utils import get_blend_from_list
+from megatron_npu.core.topology import Topology
 from megatron_npu.errors import ConfigError, raise_config_problems
 from megatron_npu.options import flags_of, options_of
 from megatron_npu.training.arguments import OPTION_GROUPS, parse_args, validate_args
@@ -35,6 +36,16 @@ def option_names(*config_classes: type) -> list[str]:
 
 def flag_of(name: str) -> str:
     return flags_of(option_fields()[name])[0]
+
+
+def layout_options(layout: Topology) -> dict[str, Any]:
+    return {
+        "tensor_model_parallel_size": layout.tp,
+        "pipeline_model_parallel_size": layout.pp,
+        "context_parallel_size": layout.cp,
+        "expert_model_parallel_size": layout.ep,
+        "expert_tensor_parallel_size": layout.etp,
+    }
 
 
 def _words(name: str, value: Any) -> list[str]:

@@ -13,7 +13,7 @@ from megatron_npu.core.pipeline_parallel.orders import Schedule
 from megatron_npu.core.topology import Topology
 from megatron_npu.errors import ConfigError
 from megatron_npu.tools.plan.build import Holdings
-from megatron_npu.tools.plan.launch import Launch
+from megatron_npu.tools.plan.launch import Launch, layout_options
 from megatron_npu.tools.plan.planning import Plan, make_plan
 from megatron_npu.tools.plan.stages import Stage, bubble, chunk_layers, gradient_size, plan_stages
 
@@ -38,16 +38,11 @@ class Choice:
     recomputes: bool = False
 
     def options(self) -> dict[str, Any]:
-        layout = self.layout
         return {
-            "tensor_model_parallel_size": layout.tp,
-            "pipeline_model_parallel_size": layout.pp,
-            "context_parallel_size": layout.cp,
-            "expert_model_parallel_size": layout.ep,
-            "expert_tensor_parallel_size": layout.etp,
+            **layout_options(self.layout),
             "num_virtual_stages_per_pipeline_rank": self.schedule.chunks if self.schedule.chunks > 1 else None,
             "num_layer_list": self.layer_list,
-            "sequence_parallel": layout.tp > 1,
+            "sequence_parallel": self.layout.tp > 1,
             "use_distributed_optimizer": True,
             **(_FULL_RECOMPUTE if self.recomputes else {}),
         }

@@ -8,7 +8,7 @@ from typing import Any
 
 from megatron_npu.core.topology import Topology
 from megatron_npu.options import options_of
-from megatron_npu.tools.plan.launch import Launch, flag_of, option_names
+from megatron_npu.tools.plan.launch import Launch, flag_of, layout_options, option_names
 from megatron_npu.training.arguments import OPTION_GROUPS, topology_from_args
 from megatron_npu.training.flags import LogFlags, ScheduleFlags
 
@@ -59,16 +59,6 @@ def _small_layouts(real: Topology) -> list[Topology]:
         pp = min(real.pp, 3, MOST_RANKS // width)  # a middle stage too, if there is room
         return [Topology(width * pp, tp, pp, cp, ep, etp)]
     return [Topology(MOST_RANKS, tp, 1, cp, ep, etp), Topology(MOST_RANKS, tp, 2, cp, ep, etp)]
-
-
-def _layout_options(layout: Topology) -> dict[str, Any]:
-    return {
-        "tensor_model_parallel_size": layout.tp,
-        "pipeline_model_parallel_size": layout.pp,
-        "context_parallel_size": layout.cp,
-        "expert_model_parallel_size": layout.ep,
-        "expert_tensor_parallel_size": layout.etp,
-    }
 
 
 def _staging(args: argparse.Namespace, ranks: int) -> tuple[int, dict[str, Any]]:
@@ -160,7 +150,7 @@ def _above_level(level: int) -> list[str]:
 
 
 def _plain(toy: Launch) -> Launch:
-    return toy.without(*_above_level(0), *_NOT_PLAIN, *_layout_options(Topology(1))).changed(optimization_level=0).on(1)
+    return toy.without(*_above_level(0), *_NOT_PLAIN, *layout_options(Topology(1))).changed(optimization_level=0).on(1)
 
 
 def _shallow(toy: Launch, args: argparse.Namespace) -> Launch:
@@ -190,7 +180,7 @@ def shrink(launch: Launch, args: argparse.Namespace) -> Shrunk:
     toy = toy.changed(hidden_dropout=0, attention_dropout=0, eval_iters=0, num_workers=0)
     return Shrunk(
         [
-            toy.changed(**_layout_options(each), **(staging if each.pp > 1 else {})).on(each.world_size)
+            toy.changed(**layout_options(each), **(staging if each.pp > 1 else {})).on(each.world_size)
             for each in layouts
         ],
         _plain(toy),
