@@ -1,9 +1,11 @@
 """Failures that a user can fix. Commands print them without a traceback and exit with status 2."""
 
+import contextlib
 import sys
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator, Mapping
 
 USER_ERROR_STATUS = 2
+_option_names: dict[str, str] = {}
 
 
 class UserError(Exception):
@@ -41,6 +43,21 @@ class CommunicationError(UserError, RuntimeError):
 
 class DivergenceError(UserError, ArithmeticError):
     """The loss or the gradients are no longer finite."""
+
+
+def named(option: str) -> str:
+    """What the running command calls an option, for messages in code that several commands share."""
+    return _option_names.get(option, option)
+
+
+@contextlib.contextmanager
+def naming_options(names: Mapping[str, str]) -> Iterator[None]:
+    """For a command with names of its own. They hold in all threads."""
+    _option_names.update(names)
+    try:
+        yield
+    finally:
+        _option_names.clear()
 
 
 def raise_config_problems(problems: Iterable[str]) -> None:

@@ -14,7 +14,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from megatron_npu.core import device, watchdog
-from megatron_npu.errors import CommunicationError, ConfigError, UserError
+from megatron_npu.errors import CommunicationError, ConfigError, UserError, named
 
 # torch 2.13 renamed these two, and warns about the old names.
 _all_gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
@@ -86,7 +86,8 @@ class Pending:
 def _lost(description: str, error: RuntimeError) -> CommunicationError:
     return CommunicationError(
         f"{watchdog.this_rank()} gave up waiting for {description}. A peer has died, or took "
-        f"longer than --distributed-timeout-minutes: look for the first error in the other ranks' logs. ({error})"
+        f"longer than {named('--distributed-timeout-minutes')}: look for the first error in the other ranks' logs. "
+        f"({error})"
     )
 
 

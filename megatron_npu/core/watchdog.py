@@ -19,7 +19,7 @@ import torch
 import torch.distributed as dist
 
 from megatron_npu.core import device
-from megatron_npu.errors import print_error
+from megatron_npu.errors import named, print_error
 
 _POLL_SECONDS = 0.25
 _MOST_LEAD_SECONDS = 30  # by which the report precedes the timeout, at which the backend may abort
@@ -158,7 +158,7 @@ def _inspect(unfinished: list[Watch]) -> None:
             # Later work is queued behind the first, so a few entries tell the whole story.
             print_error(
                 f"{this_rank()} has waited {age:.0f} s for {'; and for '.join(w.description for w in unfinished[:4])}. "
-                f"The job ends after {timeout:.0f} s (--distributed-timeout-minutes): {entry.advice}"
+                f"The job ends after {timeout:.0f} s ({named('--distributed-timeout-minutes')}): {entry.advice}"
             )
             for other in unfinished:
                 other.is_reported = True

@@ -4,7 +4,7 @@ import dataclasses
 from collections.abc import Iterator
 from typing import Literal
 
-from megatron_npu.errors import raise_config_problems
+from megatron_npu.errors import named, raise_config_problems
 from megatron_npu.options import option
 
 
@@ -59,7 +59,7 @@ class CheckpointFlags:
         if self.keep_last_n_checkpoints is not None and self.keep_last_n_checkpoints < 1:
             yield f"--keep-last-n-checkpoints is {self.keep_last_n_checkpoints}; use 1 or more, or -1 to keep all"
         if min(self.iterations_to_skip, default=1) < 1:
-            yield f"--iterations-to-skip has {min(self.iterations_to_skip)}; iterations count from 1, as in the log"
+            yield f"{named('--iterations-to-skip')} has {min(self.iterations_to_skip)}; iterations count from 1"
         if self.enable_mg2hf_convert and not self.save:
             yield "--enable-mg2hf-convert exports each checkpoint, and none is written; give --save"
         if self.eval_ema and self.optimizer_selection != "fused_ema_adamw":

@@ -14,6 +14,7 @@ from torch.utils.data import DataLoader, Dataset, default_collate
 
 from megatron_npu.core import device, job, parallel_state, watchdog
 from megatron_npu.errors import UserError
+from megatron_npu.training.samples import Samples
 
 
 def samples_needed(args: argparse.Namespace) -> list[int]:
@@ -25,14 +26,12 @@ def samples_needed(args: argparse.Namespace) -> list[int]:
 
 
 class _MicroBatches(Dataset):
-    def __init__(self, samples: Any, size: int) -> None:
+    def __init__(self, samples: Samples, size: int) -> None:
         self.samples, self.size = samples, size
 
     def __getitem__(self, first: int) -> Any:
         try:
-            return default_collate(
-                [self.samples[index % len(self.samples)] for index in range(first, first + self.size)]
-            )
+            return default_collate([self.samples[index] for index in range(first, first + self.size)])
         except UserError as error:  # returned, since a worker would bury a raised one in a traceback
             return error
 
@@ -55,8 +54,8 @@ def _outlive_sigterm(worker_id: int) -> None:
     threading.Thread(target=listen, daemon=True).start()
 
 
-def micro_batches(samples: Any, consumed: int, args: argparse.Namespace) -> Iterator[Any]:
-    """This rank's micro-batches from sample `consumed` on, starting again at the dataset's end.
+def micro_batches(samples: Samples, consumed: int, args: argparse.Namespace) -> Iterator[Any]:
+    """This rank's micro-batches from sample `consumed` on.
 
     Consecutive samples form a micro-batch, and ranks take turns, so every layout sees the same micro-batches.
     """

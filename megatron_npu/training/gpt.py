@@ -22,6 +22,7 @@ from megatron_npu.training.global_vars import get_args, get_tokenizer
 from megatron_npu.training.layer_spec import custom_layer_spec
 from megatron_npu.training.preprocessing.start_up import with_indexed_data
 from megatron_npu.training.rope_flags import with_one_rope_spelling
+from megatron_npu.training.tasks.task import Batch, Task
 
 
 def model_provider(pre_process: bool = True, post_process: bool = True, layer_spec: Any = None) -> GPTModel:
@@ -92,3 +93,19 @@ def forward_step(data_iterator: Iterator[dict[str, Tensor]], model: Any) -> tupl
     for_mtp = {"loss_mask": batch["loss_mask"]} if get_args().mtp_num_layers else {}
     output = model(*inputs, labels=batch["labels"], packed_seq_params=batch.get("packed_seq_params"), **for_mtp)
     return output, functools.partial(loss_func, batch["loss_mask"])
+
+
+def task_step(task: Task, data_iterator: Iterator[Batch], model: Any) -> tuple[Tensor, Callable[..., Any]]:
+    """A forward step with a task's loss, which sees whole sequences on every context-parallel rank."""
+    whole = next(data_iterator)
+
+    def task_loss(losses: Tensor) -> tuple[Tensor, Tensor, dict[str, Any]]:
+        batch = {name: device.to_device(part) for name, part in whole.items()}
+        positions = torch.arange(whole["tokens"].shape[1], device=losses.device)
+        own = get_batch_on_this_cp_rank({"tokens": positions[None]})["tokens"][0]
+        log_probs = losses.new_zeros(whole["tokens"].shape).index_copy(1, own, -losses)
+        log_probs = reduce_from_tensor_model_parallel_region(log_probs, parallel_state.get_group("cp"))
+        (total, figures), count = task.loss(batch, log_probs), task.count(batch)
+        return total, count, {"lm loss": (total.detach(), count), **figures}
+
+    return forward_step(iter([whole]), model)[0], task_loss

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from megatron_npu.core import collectives, device, parallel_state
+from megatron_npu.core.collectives import Group
 
 LossTotals = dict[str, Tensor]
 
@@ -26,14 +27,14 @@ def sum_reports(reports: Iterable[dict[str, Any]]) -> LossTotals:
     return totals
 
 
-def mean_losses(steps: Sequence[LossTotals], by_count: bool = False) -> dict[str, float]:
+def mean_losses(steps: Sequence[LossTotals], by_count: bool = False, group: Group | None = None) -> dict[str, float]:
     """Over the data-parallel ranks, and then over the steps: equally, or `by_count`. Empty before the last stage."""
     names = list(dict.fromkeys(name for step in steps for name in step))
     if not names:
         return {}
     absent = torch.zeros(2, device=device.current_device())
     pairs = torch.stack([torch.stack([step.get(name, absent) for step in steps]) for name in names])
-    collectives.all_reduce(pairs, parallel_state.get_group("dp-cp"), what="the logged losses").wait()
+    collectives.all_reduce(pairs, group or parallel_state.get_group("dp-cp"), what="the logged losses").wait()
     totals, counts = (pairs.sum(1, keepdim=True) if by_count else pairs).unbind(-1)
     means = torch.where(counts > 0, totals / counts, 0).sum(1) / (counts > 0).sum(1).clamp(min=1)
     return dict(zip(names, means.tolist(), strict=True))

@@ -8,11 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from megatron_npu.core.agreement import fail_together
 from megatron_npu.core.transformer.moe.metrics import MoEMetrics
-from megatron_npu.errors import ConfigError
+from megatron_npu.errors import ConfigError, named
 from megatron_npu.training.side_output import SideOutput
-from megatron_npu.training.utils import is_last_rank
 
 _CURVES = {"lm loss": ("training", "-"), "lm loss validation": ("validation", "o")}
 
@@ -22,10 +20,10 @@ class Plots:
 
     def __init__(self, folder: str, iteration: int) -> None:
         if importlib.util.find_spec("matplotlib") is None:
-            raise ConfigError("--plot-dir needs matplotlib; run `pip install matplotlib`")
+            raise ConfigError(f"{named('--plot-dir')} needs matplotlib; run `pip install matplotlib`")
         self.folder, self.history = Path(folder), Path(folder) / "losses.jsonl"
         self.load: np.ndarray | None = None
-        self._output = SideOutput(f"--plot-dir {folder}")
+        self._output = SideOutput(f"{named('--plot-dir')} {folder}")
         try:
             self.folder.mkdir(parents=True, exist_ok=True)
             self.history.touch()
@@ -33,7 +31,7 @@ class Plots:
             earlier = [record for record in self._records() if record["iteration"] <= iteration]
             self.history.write_text("".join(f"{json.dumps(record)}\n" for record in earlier))
         except OSError as error:
-            raise ConfigError(f"--plot-dir {folder} cannot be written ({error}); choose another") from error
+            raise ConfigError(f"{named('--plot-dir')} {folder} cannot be written ({error}); choose another") from error
 
     def _records(self) -> list[dict[str, Any]]:
         records = []
@@ -49,7 +47,8 @@ class Plots:
             with self._output.attempt(), self.history.open("a") as history:
                 history.write(f"{json.dumps({'iteration': iteration, **losses})}\n")
 
-    def draw(self) -> None:
+    def close(self) -> None:
+        """Draws the pictures."""
         with self._output.attempt():
             pictures = {"loss.png": self._loss_curve()}
             if self.load is not None:
@@ -84,9 +83,3 @@ def _expert_load(load: np.ndarray) -> Any:
     axes.set(xlabel="expert", ylabel="MoE layer")
     axes.locator_params(integer=True, min_n_ticks=1)
     return figure
-
-
-def open_plots(folder: str | None, iteration: int) -> Plots | None:
-    """On the rank that prints the log. Every rank must call this."""
-    with fail_together():
-        return Plots(folder, iteration) if folder and is_last_rank() else None

@@ -7,7 +7,7 @@ from typing import Any, Literal
 
 from megatron_npu.core import collectives, device
 from megatron_npu.core.agreement import fail_together
-from megatron_npu.errors import ConfigError
+from megatron_npu.errors import ConfigError, named
 from megatron_npu.options import option
 from megatron_npu.training.side_output import SideOutput
 from megatron_npu.training.utils import print_rank_0
@@ -16,10 +16,9 @@ _ALL_RANKS = -1
 
 
 @dataclasses.dataclass
-class ProfileFlags:
-    peak_tflops: float | None = option(
-        None, "One device's peak, of which MFU is a share. Default: the card's dense 16-bit peak, if known.", above=0
-    )
+class TraceFlags:
+    """The options that the `fsdp2` file has too."""
+
     profile: bool = option(False, "Record a trace, with torch_npu's profiler on an NPU and torch's elsewhere.")
     profile_step_start: int = option(10, "The trace starts after this step.", least=0)
     profile_step_end: int = option(12, "The last step in the trace.", least=1)
@@ -34,13 +33,20 @@ class ProfileFlags:
     )
     profile_export_type: Literal["text", "db"] = option("text", "On an NPU, JSON and CSV files, or one database.")
     profile_data_simplification: bool = option(False, "On an NPU, delete the raw data once it is parsed.")
+
+
+@dataclasses.dataclass
+class ProfileFlags(TraceFlags):
+    peak_tflops: float | None = option(
+        None, "One device's peak, of which MFU is a share. Default: the card's dense 16-bit peak, if known.", above=0
+    )
     use_pytorch_profiler: bool = option(False, "--profile always uses it.", inert=True)
 
     def __post_init__(self) -> None:
         if self.profile and self.profile_step_end <= self.profile_step_start:
             raise ConfigError(
-                f"--profile-step-end {self.profile_step_end} leaves no step to record; "
-                f"make it larger than --profile-step-start {self.profile_step_start}"
+                f"{named('--profile-step-end')} {self.profile_step_end} leaves no step to record; "
+                f"make it larger than {named('--profile-step-start')} {self.profile_step_start}"
             )
 
 
@@ -51,24 +57,26 @@ class Profiler:
         self.flags, self.folder = flags, Path(flags.profile_save_path)
         self._trace: Any = None
         self._steps = range(0)
-        self._output = SideOutput(f"--profile-save-path {self.folder}")
+        self._output = SideOutput(f"{named('--profile-save-path')} {self.folder}")
         if not flags.profile:
             return
         world, ranks = collectives.world(), flags.profile_ranks
         if absent := [rank for rank in ranks if not _ALL_RANKS <= rank < world.size]:
-            raise ConfigError(f"--profile-ranks names rank {absent[0]}; use 0 to {world.size - 1}, or -1 for all")
+            raise ConfigError(
+                f"{named('--profile-ranks')} names rank {absent[0]}; use 0 to {world.size - 1}, or -1 for all"
+            )
         steps = range(max(flags.profile_step_start, done), min(flags.profile_step_end, train_iters))
         if not steps:
             print_rank_0(
-                f"--profile records nothing: its steps {flags.profile_step_start + 1} to {flags.profile_step_end} "
-                f"are not among this run's, {done + 1} to {train_iters}"
+                f"{named('--profile')} records nothing: its steps {flags.profile_step_start + 1} to "
+                f"{flags.profile_step_end} are not among this run's, {done + 1} to {train_iters}"
             )
             return
         with fail_together():
             if _ALL_RANKS in ranks or world.rank in ranks:
                 self._steps = steps
                 self._make_folder()
-        print_rank_0(f"--profile records steps {steps.start + 1} to {steps.stop} in {self.folder}")
+        print_rank_0(f"{named('--profile')} records steps {steps.start + 1} to {steps.stop} in {self.folder}")
 
     def _make_folder(self) -> None:
         try:
@@ -76,7 +84,9 @@ class Profiler:
             if not os.access(self.folder, os.W_OK | os.X_OK):
                 raise PermissionError("it is not writable")
         except OSError as error:
-            raise ConfigError(f"cannot use --profile-save-path {self.folder} ({error}); choose another") from error
+            raise ConfigError(
+                f"cannot use {named('--profile-save-path')} {self.folder} ({error}); choose another"
+            ) from error
 
     def before_step(self, done: int) -> None:
         if self._trace is None and done in self._steps:

@@ -12,7 +12,7 @@ from megatron_npu.core.ops.kernels import FLAGS, choose_kernels
 from megatron_npu.core.sharding import sharding_of
 from megatron_npu.options import flag_of_name, flags_of, options_of
 from megatron_npu.training.arguments import OPTION_GROUPS, inert_flags
-from megatron_npu.training.run import Run
+from megatron_npu.training.engines.megatron.engine import MegatronEngine
 
 _SWITCHES = (
     *("sequence_parallel", "moe_grouped_gemm", "moe_shared_expert_overlap", "moe_layer_recompute"),
@@ -20,27 +20,27 @@ _SWITCHES = (
 )
 
 
-def _count_parameters(run: Run) -> tuple[int, int]:
+def _count_parameters(engine: MegatronEngine) -> tuple[int, int]:
     """In the whole model, and in its routed experts."""
     counts = [0, 0]
-    for sharding in (sharding_of(param) for chunk in run.model for param in chunk.parameters()):
+    for sharding in (sharding_of(param) for chunk in engine.model for param in chunk.parameters()):
         if not any(sharding.replica_id):
             counts[sharding.is_expert] += sum(math.prod(box.shape) for box in sharding.boxes)
     totals = collectives.all_reduce(device.to_device(torch.tensor(counts)), collectives.world()).wait().tolist()
     return sum(totals), totals[1]
 
 
-def _active_features(run: Run) -> list[str]:
+def _active_features(engine: MegatronEngine) -> list[str]:
     names = {*_SWITCHES, *(field.name for field, spec in options_of(FeatureConfig) if not spec.inert)}
     fields = {field.name: field for group in OPTION_GROUPS for field, _ in options_of(group) if field.name in names}
-    given = [(field, value) for name, field in fields.items() if (value := getattr(run.args, name)) != field.default]
+    given = [(field, value) for name, field in fields.items() if (value := getattr(engine.args, name)) != field.default]
     return [flags_of(field)[0] + ("" if isinstance(value, bool) else f" {value}") for field, value in given]
 
 
-def _kernels(run: Run) -> list[tuple[str, str]]:
+def _kernels(engine: MegatronEngine) -> list[tuple[str, str]]:
     """The kernel of each op that the model has, and the flags that choose none on this device."""
-    args, chosen = run.args, run.config.kernels()
-    names = chosen.names() | {"adamw": run.optimizer.adamw.name}
+    args, chosen = engine.args, engine.config.kernels()
+    names = chosen.names() | {"adamw": engine.optimizer.adamw.name}
     is_used = {
         "rms_norm": args.normalization == "RMSNorm",
         "rotary": args.position_embedding_type == "rope" or args.multi_latent_attention,
@@ -56,18 +56,18 @@ def _kernels(run: Run) -> list[tuple[str, str]]:
     return [("kernels" if index == 0 else "", line) for index, line in enumerate(lines)]
 
 
-def _precision(run: Run) -> str:
-    args = run.args
+def _precision(engine: MegatronEngine) -> str:
+    args = engine.args
     weights = "bf16" if args.bf16 else "fp16" if args.fp16 else "fp32"
     if weights != "fp32":
         weights += f", with {'bf16 gradients and fp32' if args.o2_gradient else 'fp32 gradients and'} master weights"
     return weights + ("; bf16 moments" if args.o2_optimizer else "")
 
 
-def describe_run(run: Run) -> str:
+def describe_run(engine: MegatronEngine) -> str:
     """Every rank must call this."""
-    args, layout = run.args, parallel_state.get_topology()
-    total, in_experts = _count_parameters(run)
+    args, layout = engine.args, parallel_state.get_topology()
+    total, in_experts = _count_parameters(engine)
     model = f"{args.num_layers} layers, hidden {args.hidden_size}, vocabulary {args.padded_vocab_size}, "
     model += f"{total:,} parameters"
     sizes = f"TP={layout.tp} PP={layout.pp} CP={layout.cp} DP={layout.dp}"
@@ -80,13 +80,13 @@ def describe_run(run: Run) -> str:
         ("device", f"{layout.world_size} x {device.describe()}"),
         ("layout", sizes),
         ("model", model),
-        ("precision", _precision(run)),
+        ("precision", _precision(engine)),
         (
             "batch",
             f"{args.global_batch_size} x {args.seq_length} tokens, in {args.num_microbatches} micro-batches per rank",
         ),
-        ("features", " ".join(_active_features(run)) or "none"),
-        *_kernels(run),
+        ("features", " ".join(_active_features(engine)) or "none"),
+        *_kernels(engine),
         *([("no effect", " ".join(inert))] if (inert := inert_flags(args)) else []),
         *(
             ("warning", notice)

@@ -7,11 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from megatron_npu.core.agreement import fail_together
 from megatron_npu.core.transformer.moe.metrics import MoEMetrics
-from megatron_npu.errors import ConfigError
+from megatron_npu.errors import ConfigError, named
 from megatron_npu.training.side_output import SideOutput
-from megatron_npu.training.utils import is_last_rank
 
 _IDLE, _EVEN, _DOUBLE = (33, 102, 172), (247, 247, 247), (178, 24, 43)
 _RETRY_SECONDS = 300  # each try starts a file
@@ -29,7 +27,7 @@ class Board:
     """Writes the events itself: SummaryWriter does so in a thread, which a full disk ends with a traceback."""
 
     def __init__(self, folder: str) -> None:
-        self.folder, self._output = folder, SideOutput(f"--tensorboard-dir {folder}")
+        self.folder, self._output = folder, SideOutput(f"{named('--tensorboard-dir')} {folder}")
         try:
             import PIL  # noqa: F401  (torch needs it for images)
             from tensorboard.compat.proto.event_pb2 import Event
@@ -38,9 +36,13 @@ class Board:
             self._event, self._summary = Event, summary
             self._open()
         except ImportError as error:
-            raise ConfigError(f"--tensorboard-dir needs {error.name}; run `pip install tensorboard`") from error
+            raise ConfigError(
+                f"{named('--tensorboard-dir')} needs {error.name}; run `pip install tensorboard`"
+            ) from error
         except OSError as error:
-            raise ConfigError(f"--tensorboard-dir {folder} cannot be written ({error}); choose another") from error
+            raise ConfigError(
+                f"{named('--tensorboard-dir')} {folder} cannot be written ({error}); choose another"
+            ) from error
 
     def _open(self) -> None:
         from tensorboard.compat import tf
@@ -71,8 +73,6 @@ class Board:
                 self._add(step=iteration, summary=picture)
             self._records.flush()
 
-
-def open_board(folder: str | None) -> Board | None:
-    """On the rank that prints the log. Every rank must call this."""
-    with fail_together():
-        return Board(folder) if folder and is_last_rank() else None
+    def close(self) -> None:
+        with self._output.attempt():
+            self._records.close()

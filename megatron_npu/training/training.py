@@ -1,25 +1,24 @@
-"""`pretrain`: set up, then step, log, evaluate and save."""
+"""`pretrain`: set up Megatron's engine, and hand it to the loop."""
 
-import contextlib
-import gc
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch.distributed as dist
 
-from megatron_npu.core import collectives
+from megatron_npu.core import collectives, parallel_state
 from megatron_npu.core.enums import ModelType
-from megatron_npu.errors import ConfigError, DivergenceError
+from megatron_npu.errors import ConfigError
+from megatron_npu.options import from_flags
+from megatron_npu.training import hugging_face, loop
 from megatron_npu.training.arguments import ExtraArgsProvider
-from megatron_npu.training.checkpointing.checkpointer import Checkpointer
-from megatron_npu.training.checkpointing.claim import claiming
-from megatron_npu.training.checkpointing.leaving import ON_SIGNAL, ExitWatch
+from megatron_npu.training.checkpoint_flags import CheckpointFlags
+from megatron_npu.training.checkpointing.checkpointer import open_checkpoints
+from megatron_npu.training.engines.megatron.engine import DatasetsProvider, MegatronEngine
+from megatron_npu.training.engines.megatron.state import MegatronState
 from megatron_npu.training.failure import stopping_all_ranks, watching_other_ranks
 from megatron_npu.training.initialize import initialize_megatron
-from megatron_npu.training.logger import Logger
 from megatron_npu.training.model_setup import ModelProvider
-from megatron_npu.training.run import DatasetsProvider, Run
 from megatron_npu.training.summary import describe_run
 from megatron_npu.training.utils import print_rank_0
 
@@ -42,81 +41,15 @@ def pretrain(
             raise ConfigError("process_non_loss_data_func is not supported; report figures from the loss function")
         args = initialize_megatron(extra_args_provider, args_defaults, argv)
         with watching_other_ranks(), collectives.naming_lost_peers("a transfer between the ranks"):
-            train(Run(args, train_valid_test_dataset_provider, model_provider, forward_step_func), started)
+            train(MegatronEngine(args, train_valid_test_dataset_provider, model_provider, forward_step_func), started)
             collectives.barrier("the other ranks to finish")
     if owns_process_group:
         dist.destroy_process_group()
 
 
-def _is_due(iteration: int, interval: int | None) -> bool:
-    return bool(interval and iteration % interval == 0)
-
-
-@contextlib.contextmanager
-def _manual_collection(is_wanted: bool) -> Iterator[None]:
-    if not (is_wanted and gc.isenabled()):
-        yield
-        return
-    gc.disable()
-    gc.collect()
-    try:
-        yield
-    finally:
-        gc.enable()
-
-
-def train(run: Run, started: float | None = None) -> None:
-    """`started` is the `time.monotonic()` from which `--exit-duration-in-mins` counts."""
-    print_rank_0(describe_run(run))
-    with claiming(run.args.save) as claim:
-        _train(run, Checkpointer(run, claim), started)
-
-
-def _train(run: Run, checkpoints: Checkpointer, started: float | None) -> None:
-    checkpoints.load()
-    logger = Logger(run)
-    if run.progress.iteration >= run.args.train_iters > 0:
-        print_rank_0(f"--train-iters {run.args.train_iters} is already reached; raise it to train further")
-    with (
-        ExitWatch(checkpoints.flags, started) as watch,
-        contextlib.closing(logger),
-        _manual_collection(run.args.manual_gc),
-    ):
-        try:
-            reason = _loop(run, logger, checkpoints, watch)
-        except DivergenceError:  # on all ranks alike, so a save from before it can still be finished
-            checkpoints.close()
-            raise
-        checkpoints.close()
-    if reason:
-        print_rank_0(f"exiting at iteration {run.progress.iteration}, {reason}")
-    else:
-        _evaluate(run, logger, "valid", is_final=True)
-        _evaluate(run, logger, "test", is_final=True)
-    logger.draw()
-
-
-def _loop(run: Run, logger: Logger, checkpoints: Checkpointer, watch: ExitWatch) -> str | None:
-    """Returns the reason for leaving, unless the run has reached its end."""
-    args, reason = run.args, None
-    while run.progress.iteration < args.train_iters and not reason:
-        logger.timed_step()
-        iteration = run.progress.iteration
-        if args.manual_gc and _is_due(iteration, args.manual_gc_interval):
-            gc.collect()
-        reason = watch.reason(iteration)
-        if _is_due(iteration, args.eval_interval):
-            if reason == ON_SIGNAL:  # SIGKILL follows soon
-                run.pass_validation_samples()
-            else:
-                _evaluate(run, logger, "valid")
-        if reason or iteration == args.train_iters or _is_due(iteration, args.save_interval):
-            checkpoints.save()
-        else:
-            checkpoints.poll()
-    return reason
-
-
-def _evaluate(run: Run, logger: Logger, split: str, is_final: bool = False) -> None:
-    if run.args.eval_iters and run.datasets[split] is not None:
-        logger.log_evaluation(run.evaluate(split), split, is_final)
+def train(engine: MegatronEngine, started: float | None = None) -> None:
+    print_rank_0(describe_run(engine))
+    flags = from_flags(CheckpointFlags, engine.args)
+    replicas = parallel_state.get_data_parallel_group(with_context_parallel=True)
+    with open_checkpoints(flags, replicas, hugging_face.export if flags.enable_mg2hf_convert else None) as checkpoints:
+        loop.train(MegatronState(engine, flags), checkpoints, started)

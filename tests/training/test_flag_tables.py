@@ -11,7 +11,7 @@ import pytest
 
 from megatron_npu.errors import ConfigError
 from megatron_npu.options import flags_of, options_of
-from megatron_npu.training import training
+from megatron_npu.training import loop
 from megatron_npu.training.arguments import FOREIGN_FLAGS, OPTION_GROUPS, inert_flags, parse_args, validate_args
 from tests.training.commands import DENSE, EP, MOE, ROOT, free_port, launch, logged_steps, pretrain_on
 
@@ -116,8 +116,8 @@ def test_manual_gc_collects_at_its_interval_only(monkeypatch):
     monkeypatch.setattr(gc, "collect", lambda: collections.append((run.progress.iteration, gc.isenabled())))
     logger = SimpleNamespace(timed_step=lambda: setattr(run.progress, "iteration", run.progress.iteration + 1))
     idle = SimpleNamespace(save=lambda: None, poll=lambda: None, reason=lambda iteration: None)
-    with training._manual_collection(True):
-        training._loop(run, logger, idle, idle)
+    with loop._manual_collection(True):
+        loop._steps(run, logger, idle, idle)
     assert collections == [(0, False), (2, False), (4, False)]
     assert gc.isenabled()
 

@@ -15,7 +15,7 @@ from megatron_npu.core.datasets.blended_megatron_dataset_config import BlendedMe
 from megatron_npu.core.datasets.index_cache import build_in_turns
 from megatron_npu.core.datasets.megatron_dataset import LowLevelDataset, MegatronDataset
 from megatron_npu.core.datasets.utils import Split, normalize
-from megatron_npu.errors import ConfigError, DataError
+from megatron_npu.errors import ConfigError, DataError, named
 
 logger = logging.getLogger(__name__)
 
@@ -107,7 +107,7 @@ class BlendedMegatronDatasetBuilder:
         problem = (
             f"the {split.name} split gets {len(indices)} of the {count} sequences of {prefix}, too few for a sample"
         )
-        fix = "give it a larger share with --split, or use more data"
+        fix = f"give it a larger share with {named('--split')}, or use more data"
         if split is Split.train and size:
             raise DataError(f"{problem}; {fix}")
         if self.sizes[split.value] != 0:

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from megatron_npu.core.datasets.utils import Blend, Split, normalize
-from megatron_npu.errors import ConfigError, raise_config_problems
+from megatron_npu.errors import ConfigError, named, raise_config_problems
 
 SplitMatrix = list[tuple[float, float] | None]
 
@@ -80,7 +80,9 @@ def parse_and_normalize_split(split: str) -> list[float]:
     except ValueError:
         shares = []
     if not any(shares) or min(shares) < 0 or sum(shares) == math.inf or len(shares) > len(Split):
-        raise ConfigError(f"--split is {split!r}; give up to three shares, not all 0 and none negative, as in 98,2,0")
+        raise ConfigError(
+            f"{named('--split')} is {split!r}; give up to three shares, not all 0 or negative, as in 98,2,0"
+        )
     return normalize(shares + [0.0] * (len(Split) - len(shares)))
 
 

@@ -14,7 +14,7 @@ from megatron_npu.core.datasets.index_cache import IndexCache
 from megatron_npu.core.datasets.indexed_dataset import IndexedDataset, get_bin_path
 from megatron_npu.core.datasets.megatron_dataset import LowLevelDataset, MegatronDataset
 from megatron_npu.core.datasets.utils import Split
-from megatron_npu.errors import ConfigError, DataError
+from megatron_npu.errors import ConfigError, DataError, named
 
 _NO_TOKEN = -1
 _MOCK_EPOCH = 100_000
@@ -149,7 +149,7 @@ class GPTDataset(MegatronDataset):
         if self.num_samples and not lengths.any():
             raise DataError(
                 f"the {self.index_split.name} split of {self.dataset_path} has no tokens; "
-                "give it a larger share with --split, or use more data"
+                f"give it a larger share with {named('--split')}, or use more data"
             )
         keep_partial = self.index_split is Split.valid and not self.config.drop_last_partial_validation_sequence
         settings: dict[str, Any] = {
@@ -193,7 +193,7 @@ class GPTDataset(MegatronDataset):
             vocabulary = "vocabulary" if size is None else f"vocabulary of {size} (ids 0 to {size - 1})"
             raise DataError(
                 f"{get_bin_path(self.dataset.path_prefix)} holds the token id {lowest if lowest < 0 else highest}, "
-                f"outside the model's {vocabulary}; train with the tokenizer and --vocab-size that made the data, "
+                f"outside the model's {vocabulary}; train with the tokenizer and vocabulary that made the data, "
                 "or preprocess it again with this model's tokenizer"
             )
 

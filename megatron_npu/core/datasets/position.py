@@ -11,6 +11,7 @@ import torch
 from megatron_npu.core.datasets.blended_dataset import BlendedDataset
 from megatron_npu.core.datasets.gpt_dataset import GPTDataset
 from megatron_npu.core.datasets.utils import normalize
+from megatron_npu.errors import named
 
 _CHUNK = 1 << 22
 
@@ -116,7 +117,10 @@ class ResumedDataset(torch.utils.data.Dataset[dict[str, Any]]):
             if name in self._known:
                 lines.append(f"{path}: weight {old.get(name, 0):.4g} -> {weight:.4g}, goes on from its sample {first}")
             elif any(entry["path"] == str(path) for entry in self._known.values()):
-                lines.append(f"{path} starts afresh, as its contents, --split, --seq-length or --seed have changed")
+                lines.append(
+                    f"{path} starts afresh, as its contents, {named('--split')}, {named('--seq-length')} or "
+                    f"{named('--seed')} have changed"
+                )
             else:
                 lines.append(f"{path} is new, with weight {weight:.4g}")
         paths = {str(stream.part.dataset_path) for stream in self._streams}

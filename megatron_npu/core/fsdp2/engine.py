@@ -47,6 +47,7 @@ class ParallelEngine(nn.Module):
         self.data_group = self.parallel_state.group("dp_fsdp")
         self.data_rank, self.data_size = self.data_group.rank, self.data_group.size
         self.quantization: str | None = None  # what is quantised and how, as a line for the log
+        self.ulysses: Ulysses | None = None
         self._spread_experts: dict[str, RoutedExperts] = {}
         self._inputs = inspect.signature(model.forward).parameters
         base = getattr(model, "base_model", model)  # some heads pass it on without naming it
@@ -92,7 +93,7 @@ class ParallelEngine(nn.Module):
 
     def apply_cp_modules(self) -> None:
         if self.config.context_parallel_size > 1:
-            Ulysses(self.model, self.config.cp_plan or CPPlanConfig(), self.parallel_state)
+            self.ulysses = Ulysses(self.model, self.config.cp_plan or CPPlanConfig(), self.parallel_state)
 
     def apply_recompute_modules(self) -> None:
         if self.config.recompute:

@@ -16,7 +16,7 @@ from megatron_npu.core.collectives import Group
 from megatron_npu.core.communicators import Traffic
 from megatron_npu.core.fsdp2.config import ParallelEngineConfig
 from megatron_npu.core.topology import divisibility_problems
-from megatron_npu.errors import raise_config_problems
+from megatron_npu.errors import named, raise_config_problems
 
 # The last is the first with nothing sharded, for ignored modules.
 _VIEWS = (("dp", "fsdp", "tp"), ("edp", "efsdp", "ep"), ("dp_fsdp", "cp", "tp"), ("replica", "unsharded", "tp"))
@@ -37,9 +37,9 @@ def mesh_sizes(config: ParallelEngineConfig, world_size: int) -> dict[str, int]:
     fsdp, tp, cp = config.fully_shard_parallel_size, config.tensor_parallel_size, config.context_parallel_size
     efsdp, ep = config.expert_fully_shard_parallel_size, config.expert_parallel_size
     divisors = {
-        "fully_shard_parallel_size x tensor_parallel_size": fsdp * tp,
-        "expert_fully_shard_parallel_size x expert_parallel_size": efsdp * ep,
-        "context_parallel_size x tensor_parallel_size": cp * tp,
+        f"{named('fully_shard_parallel_size')} x {named('tensor_parallel_size')}": fsdp * tp,
+        f"{named('expert_fully_shard_parallel_size')} x {named('expert_parallel_size')}": efsdp * ep,
+        f"{named('context_parallel_size')} x {named('tensor_parallel_size')}": cp * tp,
     }
     raise_config_problems(
         problem

@@ -17,7 +17,7 @@ from megatron_npu.core.fsdp2.config import FSDPPlanConfig, PlanError, dtype_name
 from megatron_npu.core.fsdp2.parallel_state import ParallelState
 from megatron_npu.core.fsdp2.patterns import is_within, matching_modules
 from megatron_npu.core.fsdp2.structure import callable_parts, layers_of, outermost, parameter_names
-from megatron_npu.errors import ConfigError
+from megatron_npu.errors import ConfigError, named
 
 _UNIT_ARGUMENTS = ("reshard_after_forward", "shard_placement_fn", "mp_policy", "offload_policy")
 _CAN_FORCE_SUMS = hasattr(FSDPModule, "set_force_sum_reduction_for_comms")  # from torch 2.8
@@ -72,19 +72,21 @@ def _planned_units(model: nn.Module, plan: FSDPPlanConfig) -> dict[str, dict[str
         ends = [name for name, m in model.named_modules() if isinstance(m, nn.Embedding) or name == "lm_head"]
         return {name: {} for name in [*layers, *(e for e in ends if not any(is_within(e, layer) for layer in layers))]}
     patterns = plan.apply_modules if isinstance(plan.apply_modules, Mapping) else dict.fromkeys(plan.apply_modules)
-    matching_modules(model, patterns, "fsdp_plan.apply_modules")  # reports all the bad patterns at once
+    matching_modules(model, patterns, named("fsdp_plan.apply_modules"))  # reports all the bad patterns at once
     units = {}
     for pattern, arguments in patterns.items():
         if unknown := [key for key in arguments or () if key not in _UNIT_ARGUMENTS]:
             known = ", ".join(_UNIT_ARGUMENTS)
-            raise PlanError(f"fsdp_plan.apply_modules gives {pattern!r} the argument {unknown[0]}; use {known}")
-        for match in matching_modules(model, [pattern], "fsdp_plan.apply_modules").items():
+            raise PlanError(
+                f"{named('fsdp_plan.apply_modules')} gives {pattern!r} the argument {unknown[0]}; use {known}"
+            )
+        for match in matching_modules(model, [pattern], named("fsdp_plan.apply_modules")).items():
             units.update({name: dict(arguments or {}) for name, _ in callable_parts(*match)})
     return units
 
 
 def shard_dense(model: nn.Module, experts: Mapping[str, nn.Module], plan: FSDPPlanConfig, state: ParallelState) -> None:
-    matched = matching_modules(model, plan.ignored_modules or (), "fsdp_plan.ignored_modules")
+    matched = matching_modules(model, plan.ignored_modules or (), named("fsdp_plan.ignored_modules"))
     ignored = [name for match in outermost(matched).items() for name, _ in callable_parts(*match)]
     planned = _planned_units(model, plan)
     tied = [names for names in parameter_names(model).values() if len(names) > 1]

@@ -20,6 +20,7 @@ from megatron_npu.core.fsdp2.structure import parameter_names, replace_module, t
 from megatron_npu.core.fsdp2.tensors import all_rows, local, own_rows, split_parameter
 from megatron_npu.core.tensor_parallel import mappings
 from megatron_npu.core.topology import divisibility_problems
+from megatron_npu.errors import named
 
 _USUAL_STYLES = {
     **{f"{name}_proj": "colwise" for name in ("q", "k", "v", "gate", "up")},
@@ -135,8 +136,8 @@ class _Layout:
     def of(cls, model: nn.Module, plan: TPPlanConfig) -> "_Layout":
         styles = _declared_styles(model)
         if plan.colwise_parallel or plan.rowwise_parallel:
-            columns = matching_modules(model, plan.colwise_parallel or (), "tp_plan.colwise_parallel")
-            rows = matching_modules(model, plan.rowwise_parallel or (), "tp_plan.rowwise_parallel")
+            columns = matching_modules(model, plan.colwise_parallel or (), named("tp_plan.colwise_parallel"))
+            rows = matching_modules(model, plan.rowwise_parallel or (), named("tp_plan.rowwise_parallel"))
             return cls(model, list(columns), list(rows), styles)
         linears = [name for name in styles if isinstance(model.get_submodule(name), nn.Linear)]
         offered = [[name for name in linears if styles[name] == style] for style in ("colwise", "rowwise")]
@@ -149,7 +150,7 @@ class _Layout:
         if not safe:
             raise PlanError(
                 f"{type(model).__name__} has no attention or MLP that is known to split over tensor-parallel ranks; "
-                "name its linears in tp_plan, or set tensor_parallel_size to 1"
+                f"name its linears in tp_plan, or set {named('tensor_parallel_size')} to 1"
             )
         columns_of_safe, rows_of_safe = ([name for name in names if _parent(name) in safe] for names in offered)
         return cls(model, columns_of_safe, rows_of_safe, styles)
@@ -201,7 +202,9 @@ class _Layout:
                     yield f"tp_plan cannot split {name}, as {' and '.join(tied)} are tied; leave it out"
                 else:
                     width = f"the width of {name.rpartition('.')[2]}"
-                    yield from divisibility_problems(width, linear.weight.shape[axis], "tensor_parallel_size", ranks)
+                    yield from divisibility_problems(
+                        width, linear.weight.shape[axis], named("tensor_parallel_size"), ranks
+                    )
         for name in self.columns:
             if _parent(name) in self.blocks and _FUSED.search(name):
                 yield f"tp_plan cannot split {name}, as a share would not hold all its fused parts; leave its block out"
@@ -218,7 +221,7 @@ class _Layout:
         if any(hasattr(model.get_submodule(block), "head_dim") for block in self.blocks):
             for heads in ("num_attention_heads", "num_key_value_heads"):
                 count = getattr(text_config(model), heads, None) or 0
-                yield from divisibility_problems(heads, count, "tensor_parallel_size", ranks)
+                yield from divisibility_problems(heads, count, named("tensor_parallel_size"), ranks)
         for name, norm in norms.items():
             if "norm" not in type(norm).__name__.lower() or any(p.ndim != 1 for p in norm.parameters()):
                 yield f"tp_plan.sequence_parallel takes only norms, and {name} is a {type(norm).__name__}"

@@ -21,12 +21,13 @@ from megatron_npu.core.fsdp2.parallel_state import ParallelState
 from megatron_npu.core.fsdp2.structure import text_config
 from megatron_npu.core.fsdp2.tensors import all_rows, with_length, with_scaled_gradient
 from megatron_npu.core.topology import divisibility_problems
+from megatron_npu.errors import named
 
 _SINK_WIDTH = 16  # one would do, but kernels want aligned heads
 
 
 def _refusal(what: str) -> PlanError:
-    return PlanError(f"context parallelism does not support {what}; set context_parallel_size to 1")
+    return PlanError(f"context parallelism does not support {what}; set {named('context_parallel_size')} to 1")
 
 
 class _Split:
@@ -167,7 +168,7 @@ class Ulysses:
         config, tp, self.group, self.plan = text_config(model), state.sizes["tp"], state.group("cp"), plan
         if part := next(_unsupported_parts(model, config), None):
             raise _refusal(part)
-        divisor = "context_parallel_size" + " x tensor_parallel_size" * (tp > 1)
+        divisor = named("context_parallel_size") + f" x {named('tensor_parallel_size')}" * (tp > 1)
         for problem in divisibility_problems(
             "num_attention_heads", config.num_attention_heads, divisor, self.group.size * tp
         ):
@@ -225,6 +226,11 @@ class Ulysses:
             by_sequence = torch.stack(output["router_logits"], 1).unflatten(0, (split.batch, split.share))
             output["router_logits"] = split.whole(by_sequence).flatten(0, 1).unbind(1)
         return output
+
+    def at_labels(self, score: Callable[[Tensor], Tensor], labels: Tensor) -> Tensor:
+        """`score` maps this rank's run of the labels, [b, share], to a number for each. Returns those of all ranks."""
+        assert self._split is not None
+        return self._split.whole(score(self._split.own(labels)))
 
     def _loss(self, logits: Tensor, labels: Tensor, vocab_size: int, **options: Any) -> Tensor:
         if not self._keeps_own_logits:

@@ -12,12 +12,12 @@ import secrets
 import socket
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 from megatron_npu.core.dist_checkpointing import ranks
-from megatron_npu.errors import CheckpointError
+from megatron_npu.errors import CheckpointError, named
 from megatron_npu.training.utils import print_rank_0
 
 _BEAT_SECONDS = 2.0
@@ -29,8 +29,8 @@ _LIVE, _LOST = ".claim", ".claim-lost"
 class Claim:
     """Held by one process. `flag` is what messages call the folder."""
 
-    def __init__(self, folder: Path, flag: str = "--save", say: Callable[[str], None] = print_rank_0) -> None:
-        self.folder, self._flag, self._say = folder, flag, say
+    def __init__(self, folder: Path, flag: str = "--save") -> None:
+        self.folder, self._flag = folder, flag
         self._file = folder / f".{secrets.token_hex(8)}{_LIVE}"
         self._owner = {"host": socket.gethostname(), "pid": os.getpid(), "started": _start_time(os.getpid())}
         self._first_seen: dict[Path, tuple[bytes, float]] = {}  # other jobs' records, and when
@@ -101,7 +101,7 @@ class Claim:
                     return file.unlink()
             elif file not in self._first_seen:
                 self._first_seen[file] = record, time.monotonic()
-                return self._say(
+                return print_rank_0(
                     f"{self.folder} is claimed by {job}; waiting {_SILENCE_SECONDS:.0f} s for a sign of life"
                 )
             elif record == self._first_seen[file][0]:
@@ -120,6 +120,7 @@ def claiming(folder: str | Path | None, flag: str = "--save") -> Iterator[Claim 
     if not folder:
         yield None
         return
+    flag = named(flag)
     claim = Claim(Path(folder), flag) if ranks.rank() == 0 else None
     try:
         is_taken = False

@@ -9,7 +9,7 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from megatron_npu.core.dist_checkpointing import directory
-from megatron_npu.errors import CheckpointError
+from megatron_npu.errors import CheckpointError, named
 
 _CHECKPOINT_PARTS = (
     directory.INDEX,
@@ -64,27 +64,35 @@ def require_no_part_of_checkpoint(folder: Path) -> None:
 def require_no_weights(load: Path, is_also_save: bool) -> None:
     """For a `--load` that has given nothing to load. A run's own folder may hold other runs and a tokenizer."""
     if load.is_symlink() and not load.exists():
-        raise CheckpointError(f"--load {load} is a link to {load.readlink()}, which is not there; fix the link")
+        raise CheckpointError(
+            f"{named('--load')} {load} is a link to {load.readlink()}, which is not there; fix the link"
+        )
     if load.exists() and not load.is_dir():
-        raise CheckpointError(f"--load {load} is a file; name the folder of the checkpoint or the model")
+        raise CheckpointError(f"{named('--load')} {load} is a file; name the folder of the checkpoint or the model")
     if _FINISHED_SAVE.fullmatch(load.name) and not is_also_save:
-        raise CheckpointError(f"--load {load} is {'empty' if load.exists() else 'not there'}; name a finished save")
+        raise CheckpointError(
+            f"{named('--load')} {load} is {'empty' if load.exists() else 'not there'}; name a finished save"
+        )
     if parts := _matching(load, _WEIGHTS if is_also_save else _WEIGHTS + _MODEL_FILES):
         raise CheckpointError(
-            f"--load {load} holds part of a model ({', '.join(parts[:3])}), but no config.json. Copy the Hugging Face "
-            "folder again, whole"
+            f"{named('--load')} {load} holds part of a model ({', '.join(parts[:3])}), but no config.json. Copy the "
+            "Hugging Face folder again, whole"
         )
     if is_also_save:
         return
     if others := _matching(load, _OTHER_FORMATS):
         raise CheckpointError(
-            f"--load {load} holds {others[0]}, and no checkpoint or Hugging Face model; unpack or convert that file, "
-            "or drop --load to start from random weights"
+            f"{named('--load')} {load} holds {others[0]}, and no checkpoint or Hugging Face model; unpack or convert "
+            f"that file, or drop {named('--load')} to start from random weights"
         )
     if load.is_dir() and (inner := _weights_below(load)):
-        raise CheckpointError(f"--load {load} holds no checkpoint itself, but {inner} has weights; name that folder")
+        raise CheckpointError(
+            f"{named('--load')} {load} holds no checkpoint itself, but {inner} has weights; name that folder"
+        )
     if not load.exists() and (twin := _twin_with_weights(load)):
-        raise CheckpointError(f"--load {str(load)!r} is not there, but {str(twin)!r} has weights; fix the path")
+        raise CheckpointError(
+            f"{named('--load')} {str(load)!r} is not there, but {str(twin)!r} has weights; fix the path"
+        )
 
 
 def _twin_with_weights(path: Path) -> Path | None:

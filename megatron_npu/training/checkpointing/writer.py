@@ -15,7 +15,7 @@ from megatron_npu.core.dist_checkpointing.serialization import get_default_save_
 from megatron_npu.core.dist_checkpointing.staging import release_staging_buffers
 from megatron_npu.core.dist_checkpointing.strategies.async_utils import AsyncCallsQueue, AsyncRequest
 from megatron_npu.core.dist_checkpointing.strategies.fully_parallel import FullyParallelSaveStrategyWrapper
-from megatron_npu.errors import CheckpointError
+from megatron_npu.errors import CheckpointError, named
 from megatron_npu.training.checkpoint_flags import CheckpointFlags
 from megatron_npu.training.checkpointing import folders
 from megatron_npu.training.checkpointing.claim import Claim
@@ -35,11 +35,10 @@ class CheckpointWriter:
         flags: CheckpointFlags,
         replicas: dist.ProcessGroup | None = None,
         export: Callable[[Path, Path], Any] | None = None,
-        say: Callable[[str], None] = print_rank_0,
         claim: Claim | None = None,
     ) -> None:
         assert flags.save is not None
-        self.flags, self.root, self._export, self._say = flags, Path(flags.save), export, say
+        self.flags, self.root, self._export = flags, Path(flags.save), export
         self._strategy = FullyParallelSaveStrategyWrapper(get_default_save_sharded_strategy(), replicas)
         self._queue = AsyncCallsQueue()
         self._claim = claim
@@ -52,18 +51,18 @@ class CheckpointWriter:
         """Find out now, not after hours of training, that checkpoints cannot be written."""
         name = f".write_test_{ranks.gather_on_all(uuid.uuid4().hex)[0]}"
         own = self.root / f"{name}_{ranks.rank()}"
-        with ranks.together(f"write to --save {self.root}"):
+        with ranks.together(f"write to {named('--save')} {self.root}"):
             self.root.mkdir(parents=True, exist_ok=True)
             own.touch()
         try:
-            with ranks.together(f"read --save {self.root}"):
+            with ranks.together(f"read {named('--save')} {self.root}"):
                 deadline = time.monotonic() + _VISIBLE_WITHIN_SECONDS
                 while not (self.root / f"{name}_0").exists():
                     if time.monotonic() > deadline:
                         raise CheckpointError(
-                            f"rank {ranks.rank()} does not see what rank 0 writes to --save {self.root}. A checkpoint "
-                            "in pieces on several nodes could not be resumed or exported, so even with "
-                            "--no-shared-storage, give a --save that every node mounts"
+                            f"rank {ranks.rank()} does not see what rank 0 writes to {named('--save')} {self.root}. A "
+                            "checkpoint in pieces on several nodes could not be resumed or exported, so even with "
+                            f"--no-shared-storage, give a {named('--save')} that every node mounts"
                         )
                     time.sleep(_POLL_SECONDS)
         finally:
@@ -71,7 +70,7 @@ class CheckpointWriter:
 
     def _announce(self) -> None:
         flags, keep = self.flags, self.flags.keep_last_n_checkpoints
-        self._say(
+        print_rank_0(
             f"checkpoints go to {self.root} in the torch_dist format"
             + ("" if flags.ckpt_format == "torch_dist" else f" (not --ckpt-format {flags.ckpt_format})")
             + ", which any layout resumes from"
@@ -79,12 +78,12 @@ class CheckpointWriter:
             + (f"; the newest {keep} are kept" if keep else "")
         )
         if flags.no_save_optim:
-            self._say(
+            print_rank_0(
                 "warning: --no-save-optim leaves the optimizer out of checkpoints, so an interrupted run cannot go on "
                 "as it would have; drop the flag unless only the weights matter"
             )
         if flags.no_save_rng:
-            self._say("warning: with --no-save-rng, dropout draws from new random streams after an interruption")
+            print_rank_0("warning: with --no-save-rng, dropout draws from new random streams after an interruption")
 
     def continue_from(self, origin: Origin | None) -> None:
         """Say which checkpoint has been loaded. Later ones in the folder belong to a history that the run has left."""
@@ -93,7 +92,7 @@ class CheckpointWriter:
         self._base = base
         if ranks.rank() == 0 and (later := [str(n) for n in folders.own_checkpoints(self.root) if n > base]):
             shelf = self.root / folders.SET_ASIDE
-            self._say(f"the next save moves the later checkpoints, of iterations {', '.join(later)}, to {shelf}")
+            print_rank_0(f"the next save moves the later checkpoints, of iterations {', '.join(later)}, to {shelf}")
         if self._export is not None and not ranks.gather_on_all(folders.export_folder(self.root, base).exists())[0]:
             self._start_export(origin.folder, base)
 
@@ -104,7 +103,7 @@ class CheckpointWriter:
             with ranks.together(f"make room for {folder}"):
                 self._check_claim()
                 for moved in folders.make_room(self.root, self._base, iteration) if ranks.rank() == 0 else ():
-                    self._say(f"kept what an earlier run saved as {moved}; delete it when it is no longer needed")
+                    print_rank_0(f"kept what an earlier run saved as {moved}; delete it when it is no longer needed")
             request = dist_checkpointing.save(
                 {**state, "ckpt_step": self.flags.ckpt_step},
                 folder,
@@ -129,7 +128,7 @@ class CheckpointWriter:
             self._check_claim()
             if ranks.rank() == 0:
                 folders.write_tracker(self.root, iteration)
-                self._say(f"saved the checkpoint of iteration {iteration} to {folder}")
+                print_rank_0(f"saved the checkpoint of iteration {iteration} to {folder}")
                 self._prune(iteration)
         self._base = iteration
         if self._export is not None:
@@ -150,15 +149,15 @@ class CheckpointWriter:
                     f"To try again: megatron-npu convert --load-dir {folder} --save-dir {out} --to hf"
                 )
 
-        request = AsyncRequest(export if ranks.rank() == 0 else None, (), [lambda: self._say(outcome)])
+        request = AsyncRequest(export if ranks.rank() == 0 else None, (), [lambda: print_rank_0(outcome)])
         self._queue.schedule_async_request(request)
 
     def _prune(self, iteration: int) -> None:
         try:
             for old in folders.prune(self.root, iteration, self.flags.keep_last_n_checkpoints):
-                self._say(f"deleted {old}, as --keep-last-n-checkpoints asks")
+                print_rank_0(f"deleted {old}, as {named('--keep-last-n-checkpoints')} asks")
         except OSError as error:
-            self._say(f"warning: cannot delete old checkpoints from {self.root}: {error}")
+            print_rank_0(f"warning: cannot delete old checkpoints from {self.root}: {error}")
 
     def poll(self) -> None:
         """Publish what has been written in the background. With nothing under way, this makes no collective call."""
@@ -174,7 +173,7 @@ class CheckpointWriter:
         while self._queue.get_num_unfinalized_calls():  # an export may be long and silent, and is not worth the run
             self._poll_and_pause()
             if (seconds := time.monotonic() - since) > job.timeout_seconds():
-                self._say(f"warning: training has waited another {seconds:.0f} s for an export under {self.root}")
+                print_rank_0(f"warning: training has waited another {seconds:.0f} s for an export under {self.root}")
                 since = time.monotonic()
 
     def _poll_and_pause(self) -> None:

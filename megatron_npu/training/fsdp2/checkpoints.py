@@ -1,4 +1,4 @@
-"""Puts a `Run` into a checkpoint under transformers' names, and takes it out again on any layout."""
+"""Puts the FSDP2 engine into a checkpoint under transformers' names, and takes it out again on any layout."""
 
 import dataclasses
 import math
@@ -9,32 +9,23 @@ import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 
-from megatron_npu.core import collectives, device, dist_checkpointing
+from megatron_npu.core import collectives, device
 from megatron_npu.core.dist_checkpointing import ShardedTensor, directory, ranks
-from megatron_npu.core.dist_checkpointing.validation import StrictHandling
 from megatron_npu.core.fsdp2.config import dtype_named
 from megatron_npu.core.fsdp2.stored_weights import StoredWeights
 from megatron_npu.core.fsdp2.tensors import local, local_region
 from megatron_npu.errors import CheckpointError
-from megatron_npu.training.checkpoint_flags import CheckpointFlags
-from megatron_npu.training.checkpointing import folders
-from megatron_npu.training.checkpointing.claim import Claim
-from megatron_npu.training.checkpointing.origin import Origin, find_origin
-from megatron_npu.training.checkpointing.random_state import restore_random_state, sharded_random_state
-from megatron_npu.training.checkpointing.writer import CheckpointWriter
+from megatron_npu.training.checkpointing.checkpointer import EngineState
+from megatron_npu.training.checkpointing.origin import Origin
 from megatron_npu.training.fsdp2.model_record import ModelRecord
-from megatron_npu.training.fsdp2.run import Progress, Run
-from megatron_npu.training.fsdp2.settings import TrainingSettings, in_key_terms
+from megatron_npu.training.fsdp2.run import Fsdp2Engine
+from megatron_npu.training.tokenizer.hugging_face import HuggingFaceTokenizer
 from megatron_npu.training.utils import print_rank_0
 
 FORMAT = 1
 UNTRAINED = "untrained."  # before the names of the tensors that are only kept for the export
 EXPORT_MARK = "exported_from.txt"
 _MOMENTS = ("exp_avg", "exp_avg_sq")
-
-
-def _say(message: str) -> None:
-    print_rank_0(in_key_terms(message))
 
 
 def _replica(tensor: Tensor) -> tuple[int, ...]:
@@ -65,78 +56,65 @@ def is_exported(checkpoint: Path, folder: Path) -> bool:
     return (folder / EXPORT_MARK).is_file() and (folder / EXPORT_MARK).read_bytes() == identity(checkpoint).encode()
 
 
-def _flags(keys: TrainingSettings) -> CheckpointFlags:
-    save, load, step = Path(keys.output_dir) / "checkpoints", keys.resume_from_checkpoint, None
-    if load and (Path(load) / "checkpoints").is_dir():
-        load = str(Path(load) / "checkpoints")
-    if load and Path(load).resolve().parent == save.resolve() and Path(load).is_dir():
-        step = folders.iteration_of(Path(load).resolve())
-    return CheckpointFlags(save=str(save), load=load, ckpt_step=step, keep_last_n_checkpoints=keys.save_total_limit)
+def require_own_checkpoint(origin: Origin | None, load: str | None) -> None:
+    if origin is None and load:
+        raise CheckpointError(
+            f"training.resume_from_checkpoint is {load}, which holds no checkpoint; fix the path, or remove the key: "
+            "a run resumes from its own training.output_dir without it"
+        )
+    if origin is not None and origin.common.get("fsdp2_format") != FORMAT:
+        raise CheckpointError(
+            f"{origin.folder} is no checkpoint that this release of `megatron-npu fsdp2` can resume; use another "
+            "training.output_dir, and give a Hugging Face export of it as model.model_name_or_path"
+        )
 
 
-class Checkpoints:
-    """Every rank must make the same calls. It is made before the run, so that a bad path shows at once."""
+class Fsdp2State(EngineState):
+    engine: Fsdp2Engine
 
-    record: ModelRecord  # from `resume` on
+    def __init__(self, engine: Fsdp2Engine, tokenizer: HuggingFaceTokenizer | None) -> None:
+        self.engine, sizes = engine, engine.settings.parallel
+        self.layout = [device.device_type(), collectives.world().size, sizes.tp_size, sizes.cp_size]
+        with ranks.together(f"read {engine.pretrained.folder}"):
+            self.record = ModelRecord.of(engine.pretrained, tokenizer, dtype_named(sizes.param_dtype) or torch.float32)
 
-    def __init__(self, keys: TrainingSettings, claim: Claim | None = None) -> None:
-        self.flags = _flags(keys)
-        self.writer, self.origin = CheckpointWriter(self.flags, say=_say, claim=claim), find_origin(self.flags, _say)
-        self.latest = self.origin.folder if self.origin else None
-        if self.origin is None and keys.resume_from_checkpoint:
-            raise CheckpointError(
-                f"training.resume_from_checkpoint is {keys.resume_from_checkpoint}, which holds no checkpoint; fix the "
-                "path, or remove the key: a run resumes from its own training.output_dir without it"
-            )
-        if self.origin is not None and self.origin.common.get("fsdp2_format") != FORMAT:
-            raise CheckpointError(
-                f"{self.latest} is no checkpoint that this release of `megatron-npu fsdp2` can resume; use another "
-                "training.output_dir, and give a Hugging Face export of it as model.model_name_or_path"
-            )
-
-    def save(self, run: Run) -> None:
-        progress = run.progress
-        state = {
-            **_tensors(run),
-            "untrained": self._untrained,
+    def gather(self) -> dict[str, Any]:
+        facts = {
             "fsdp2_format": FORMAT,
             "model_record": self.record.state(),
-            "progress": dataclasses.asdict(progress),
-            "data_position": run.samples.position(progress.consumed_train_samples),
-            "rng_state": sharded_random_state(),
-            "layout": _layout(run),
+            "skipped_steps": self.engine.skipped_steps,
         }
-        self.writer.save(state, progress.iteration)
-        self.latest = folders.checkpoint_folder(self.writer.root, progress.iteration)
+        return {**_tensors(self.engine), "untrained": self._untrained, **facts}
 
-    def resume(self, run: Run) -> None:
-        position, stored = None, self.origin and self.origin.common.get("model_record")
-        with ranks.together(f"read {run.pretrained.folder}"):
-            dtype = dtype_named(run.settings.parallel.param_dtype) or torch.float32
-            self.record = ModelRecord.of(run.pretrained, run.tokenizer, dtype)
-            if stored:
-                self._require_same_model(ModelRecord.from_state(stored), run)
-            self._untrained = _untrained_share(self.record, None if stored else run.pretrained.weights)
-        _report_unread(self.record, run.pretrained.weights)
-        if self.origin is not None:
-            _load(run, self.origin, self._untrained if stored else {})
-            position = self.origin.common["data_position"]
-            print_rank_0(
-                f"resumed from {self.origin.folder}, at iteration {run.progress.iteration} of {run.total_steps}"
-            )
-        consumed, steps = run.progress.consumed_train_samples, run.total_steps - run.progress.iteration
-        if steps > 0 and (changes := run.samples.resume(position, consumed, consumed + steps * run.global_batch)):
-            _say("the data or its length has changed:" + "".join(f"\n  {line}" for line in changes))
-        self.writer.continue_from(self.origin)
+    def start(self) -> bool:
+        self._keep_untrained(self.engine.pretrained.weights)
+        return False
 
-    def _require_same_model(self, stored: ModelRecord, run: Run) -> None:
-        assert self.latest is not None
-        now, folder = self.record, run.pretrained.folder
-        if is_exported(self.latest, folder):  # then its weights are the checkpoint's
+    def request(self, origin: Origin, is_same_run: bool, wants_optimizer: bool) -> dict[str, Any]:
+        if not (stored := origin.common.get("model_record")):  # the first release kept none
+            self.start()
+            return _tensors(self.engine)
+        with ranks.together(f"read {origin.folder}"):
+            self._require_same_model(ModelRecord.from_state(stored), origin.folder)
+        self._keep_untrained(None)
+        return _tensors(self.engine) | {"untrained": self._untrained}
+
+    def take(self, origin: Origin, loaded: dict[str, Any], takes_optimizer: bool, takes_schedule: bool) -> None:
+        """The tensors have been loaded in place."""
+        self.engine.resume_schedule(origin.common.get("skipped_steps", 0))
+
+    def _keep_untrained(self, source: StoredWeights | None) -> None:
+        with ranks.together(f"read {self.engine.pretrained.folder}"):
+            self._untrained = _untrained_share(self.record, source)
+        _report_unread(self.record, self.engine.pretrained.weights)
+
+    def _require_same_model(self, stored: ModelRecord, checkpoint: Path) -> None:
+        now, folder = self.record, self.engine.pretrained.folder
+        if is_exported(checkpoint, folder):  # then its weights are the checkpoint's
             stored = dataclasses.replace(stored, weight_digests=stored.weight_digests + now.weight_digests)
-        if differences := list(stored.differences(now, run.pretrained.config)):
+        if differences := list(stored.differences(now, self.engine.pretrained.config)):
             raise CheckpointError(
-                f"{self.latest} is of another model than {folder}: {'; '.join(differences[:6])}. To resume, give the "
+                f"{checkpoint} is of another model than {folder}: {'; '.join(differences[:6])}. To resume, give the "
                 f"model and the tokenizer that the run began with, from {stored.folder}. To start from {folder}, use a "
                 "new training.output_dir, and no training.resume_from_checkpoint"
             )
@@ -164,40 +142,14 @@ def _report_unread(record: ModelRecord, weights: StoredWeights | None) -> None:
             print_rank_0(f"{len(keys)} tensors of the folder, such as {keys[0]}, are not trained; {fate}")
 
 
-def _layout(run: Run) -> list[Any]:
-    return [
-        device.device_type(),
-        collectives.world().size,
-        run.settings.parallel.tp_size,
-        run.settings.parallel.cp_size,
-    ]
-
-
-def _tensors(run: Run) -> dict[str, Any]:
-    model, moments = run.engine.model, {}
+def _tensors(engine: Fsdp2Engine) -> dict[str, Any]:
+    model, moments = engine.parallel.model, {}
     for name, param in model.named_parameters():
         for moment in _MOMENTS if param.requires_grad else ():
-            if moment not in (state := run.optimizer.state[param]):
+            if moment not in (state := engine.optimizer.state[param]):
                 state[moment] = torch.zeros_like(param)
             moments[f"optimizer.state.{moment}.{name}"] = state[moment]
     return {
         part: {key: _record(key, tensor) for key, tensor in tensors.items()}
         for part, tensors in {"model": distinct_tensors(model), "optimizer": moments}.items()
     }
-
-
-def _load(run: Run, origin: Origin, untrained: dict[str, ShardedTensor]) -> None:
-    request, takes_streams = _tensors(run) | {"untrained": untrained}, origin.common["layout"] == _layout(run)
-    if takes_streams:
-        request["rng_state"] = sharded_random_state()
-    state, unused, lacking = dist_checkpointing.load(request, origin.folder, strict=StrictHandling.RETURN_ALL)
-    with ranks.together(f"load {origin.folder}"):
-        StrictHandling.RAISE_ALL.report(
-            origin.folder, {key for key in unused if not key.startswith(("rng_state", UNTRAINED))}, lacking
-        )
-    run.continue_from(Progress(**origin.common["progress"]))
-    if takes_streams:
-        restore_random_state(state["rng_state"])
-    else:
-        run.seed_dropout()
-        print_rank_0("the layout has changed, so dropout draws from new random streams")

@@ -1,36 +1,32 @@
-"""Finds out what kind of data the keys name, and deals its samples out in micro-batches."""
+"""The task of an `fsdp2` file: fine-tuning on records, or with stage pt, training on plain text."""
 
 import dataclasses
+import functools
 import itertools
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
-import torch
-from torch import Tensor
-from torch.nn.utils.rnn import pad_sequence
-
 from megatron_npu.core.agreement import fail_together
+from megatron_npu.core.datasets.blended_megatron_dataset_builder import BlendedMegatronDatasetBuilder
 from megatron_npu.core.datasets.blended_megatron_dataset_config import parse_and_normalize_split
-from megatron_npu.core.datasets.gpt_dataset import GPTDatasetConfig
+from megatron_npu.core.datasets.gpt_dataset import GPTDataset, GPTDatasetConfig
 from megatron_npu.core.datasets.indexed_dataset import IndexedDataset
 from megatron_npu.core.datasets.utils import Blend, get_blend_from_list
 from megatron_npu.errors import ConfigError, DataError
 from megatron_npu.options import misspelt
-from megatron_npu.training.fsdp2.examples import COLUMNS, Encoder
+from megatron_npu.training.fsdp2.examples import COLUMNS, Encoder, Example
 from megatron_npu.training.fsdp2.record_samples import RecordSamples, pack, tokenize_records
 from megatron_npu.training.fsdp2.settings import DataSettings, Settings
 from megatron_npu.training.fsdp2.stream_samples import StreamSamples
 from megatron_npu.training.preprocessing.corpus import PreprocessConfig
 from megatron_npu.training.preprocessing.files import find_files
 from megatron_npu.training.preprocessing.start_up import indexed_prefixes
+from megatron_npu.training.tasks.task import Task
 from megatron_npu.training.tokenizer.hugging_face import HuggingFaceTokenizer
 
-NO_LOSS = -100
 _DATASET_KEYS = ("file_name", "columns", "formatting")
-
-Samples = RecordSamples | StreamSamples
 
 
 @dataclasses.dataclass(frozen=True)
@@ -81,7 +77,8 @@ def find_source(settings: Settings) -> Source:
         )
     is_joined = not files or (is_pretraining and data.packing is not False)
     idle = {
-        "data.split: Beyond the first share, nothing is read.": any(parse_and_normalize_split(data.split)[1:]),
+        "data.split: Without training.eval_steps, only the first share is read.": not settings.training.eval_steps
+        and any(parse_and_normalize_split(data.split)[1:]),
         "data.dataset.formatting: It follows from each record.": isinstance(data.dataset, dict)
         and "formatting" in data.dataset,
         "data.dataset.columns: Indexed files have none.": columns and not files,
@@ -98,6 +95,10 @@ def _kept(data: DataSettings, count: int) -> int:
     return min(round(parse_and_normalize_split(data.split)[0] * count), data.max_samples or count)
 
 
+def _share(start: float, end: float, count: int) -> range:
+    return range(round(start * count), round(end * count))
+
+
 def _template(name: str | None, tokenizer: Any) -> str | None:
     if name is None:
         return tokenizer.get_chat_template() if tokenizer.chat_template else None
@@ -112,76 +113,83 @@ def _template(name: str | None, tokenizer: Any) -> str | None:
         ) from None
 
 
-def _record_samples(settings: Settings, source: Source, tokenizer: Any, vocabulary: int, batch: int) -> RecordSamples:
-    data, training = settings.data, settings.training
-    with fail_together():
-        template = None if training.stage == "pt" else _template(data.template, tokenizer)
-    encoder = Encoder(tokenizer, template, source.columns, text_only=training.stage == "pt")
-    examples = tokenize_records(source.files, lambda count: _kept(data, count), encoder, data.cutoff_len, vocabulary)
-    rows = pack(examples, data.cutoff_len) if data.packing else [[example] for example in examples]
-    per_epoch = len(rows) - (len(rows) % batch if training.dataloader_drop_last else 0)
-    if not per_epoch:
-        raise DataError(f"{len(rows)} samples do not fill a batch of {batch}; unset training.dataloader_drop_last")
-    return RecordSamples(rows, per_epoch, None if training.disable_shuffling else training.seed)
+class FileTask(Task):
+    """Next-token training on the data that the keys name. `batch` is the global one."""
 
+    def __init__(
+        self, settings: Settings, source: Source, tokenizer: HuggingFaceTokenizer | None, model_config: Any, batch: int
+    ) -> None:
+        self.data, self.training, self.source, self.tokenizer = settings.data, settings.training, source, tokenizer
+        self.vocabulary, self.batch = model_config.vocab_size, batch
+        self.is_packed = bool(self.data.packing) and not source.is_joined
 
-def _stream_samples(settings: Settings, blend: Blend, vocabulary: int) -> StreamSamples:
-    data, training, split = settings.data, settings.training, settings.data.split
-    if blend[1] and training.max_steps < 0:
-        raise ConfigError("a weighted blend in data.dataset has no epochs; set training.max_steps")
-    if data.max_samples:
-        if len(blend[0]) > 1:
+    def datasets(self, sample_counts: Sequence[int | None]) -> list[Any]:
+        """All ranks must call it. The held-out shares are read only if they are asked for."""
+        shares = parse_and_normalize_split(self.data.split)
+        held_out = [count != 0 and share > 0 for count, share in zip(sample_counts, shares, strict=True)][1:]
+        if not self.source.is_joined:
+            edges = list(itertools.accumulate(shares))
+            parts = [functools.partial(_share, *pair) for pair in itertools.pairwise(edges)]
+            records = [self._rows(part) if is_read else None for part, is_read in zip(parts, held_out, strict=True)]
+            return [
+                self._record_samples(),
+                *(RecordSamples(rows, len(rows), None) if rows else None for rows in records),
+            ]
+        prefixes, weights = self.source.blend or (self._tokenized(), None)
+        if weights and self.training.max_steps < 0:
+            raise ConfigError("a weighted blend in data.dataset has no epochs; set training.max_steps")
+        config = self._stream_config((prefixes, weights), self._training_split(prefixes))
+        rest: list[Any] = [None, None]
+        if any(held_out):  # each corpus's whole share, whatever its weight
+            whole = self._stream_config((prefixes, None), self.data.split)
+            rest = BlendedMegatronDatasetBuilder(GPTDataset, [0, None, None], lambda: True, whole).build()[1:]
+        return [StreamSamples(config, is_shuffled=not self.training.disable_shuffling), *rest]
+
+    def _rows(self, chosen: Callable[[int], range]) -> list[list[Example]]:
+        assert self.tokenizer is not None
+        tokenizer, length, is_text = self.tokenizer.tokenizer, self.data.cutoff_len, self.training.stage == "pt"
+        with fail_together():
+            template = None if is_text else _template(self.data.template, tokenizer)
+        encoder = Encoder(tokenizer, template, self.source.columns, text_only=is_text)
+        examples = tokenize_records(self.source.files, chosen, encoder, length, self.vocabulary)
+        return pack(examples, length) if self.data.packing else [[example] for example in examples]
+
+    def _record_samples(self) -> RecordSamples:
+        rows, training = self._rows(lambda count: range(_kept(self.data, count))), self.training
+        if not (per_epoch := len(rows) - (len(rows) % self.batch if training.dataloader_drop_last else 0)):
+            raise DataError(
+                f"{len(rows)} samples do not fill a batch of {self.batch}; unset training.dataloader_drop_last"
+            )
+        return RecordSamples(rows, per_epoch, None if training.disable_shuffling else training.seed)
+
+    def _tokenized(self) -> list[str]:
+        assert self.tokenizer is not None
+        config = PreprocessConfig(
+            input=list(map(str, self.source.files)),
+            output_prefix=os.path.join(self.training.output_dir, "cache", "text"),
+            json_keys=[self.source.columns.get("text", "text")],
+            append_eod=True,
+            workers=self.data.preprocessing_num_workers or 1,
+            may_repeat=True,
+        )
+        return indexed_prefixes([config], self.tokenizer)
+
+    def _training_split(self, prefixes: list[str]) -> str:
+        if not self.data.max_samples:
+            return self.data.split
+        if len(prefixes) > 1:
             raise ConfigError("data.max_samples cannot shorten a blend; remove it, and use training.max_steps")
         with fail_together():
-            count = len(IndexedDataset(blend[0][0]))
-        split = f"{_kept(data, count)},{count - _kept(data, count)}"
-    config = GPTDatasetConfig(
-        random_seed=training.seed,
-        sequence_length=data.cutoff_len,
-        blend=blend,
-        split=split,
-        path_to_cache=os.path.join(training.output_dir, "cache"),
-        vocab_size=vocabulary,
-        create_attention_mask=False,
-    )
-    return StreamSamples(config, is_shuffled=not training.disable_shuffling)
+            count = len(IndexedDataset(prefixes[0]))
+        return f"{_kept(self.data, count)},{count - _kept(self.data, count)}"
 
-
-def build_samples(
-    settings: Settings, source: Source, tokenizer: HuggingFaceTokenizer | None, vocabulary: int, batch: int
-) -> Samples:
-    """`batch` is the global one. All ranks must call it."""
-    if source.blend is not None:
-        return _stream_samples(settings, source.blend, vocabulary)
-    assert tokenizer is not None
-    if not source.is_joined:
-        return _record_samples(settings, source, tokenizer.tokenizer, vocabulary, batch)
-    config = PreprocessConfig(
-        input=list(map(str, source.files)),
-        output_prefix=os.path.join(settings.training.output_dir, "cache", "text"),
-        json_keys=[source.columns.get("text", "text")],
-        append_eod=True,
-        workers=settings.data.preprocessing_num_workers or 1,
-        may_repeat=True,
-    )
-    return _stream_samples(settings, (indexed_prefixes([config], tokenizer), None), vocabulary)
-
-
-def collate(samples: Sequence[dict[str, Tensor]]) -> dict[str, Tensor]:
-    """Pads on the right, where causal attention hides it without a mask. The labels are already shifted."""
-
-    def padded(rows: list[Tensor], filler: int = 0) -> Tensor:
-        return pad_sequence(rows, batch_first=True, padding_value=filler)
-
-    tokens = padded([sample["tokens"] for sample in samples])
-    positions = [sample["position_ids"] for sample in samples]
-    return {
-        "input_ids": tokens,
-        "labels": padded(
-            [sample["labels"].masked_fill(sample["loss_mask"] == 0, NO_LOSS) for sample in samples], NO_LOSS
-        ),
-        "position_ids": torch.stack(
-            [torch.cat([row, row[-1] + 1 + torch.arange(tokens.shape[1] - len(row))]) for row in positions]
-        ),
-        "attention_mask": padded([torch.ones_like(row) for row in positions]),
-    }
+    def _stream_config(self, blend: Blend, split: str) -> GPTDatasetConfig:
+        return GPTDatasetConfig(
+            random_seed=self.training.seed,
+            sequence_length=self.data.cutoff_len,
+            blend=blend,
+            split=split,
+            path_to_cache=os.path.join(self.training.output_dir, "cache"),
+            vocab_size=self.vocabulary,
+            create_attention_mask=False,
+        )

@@ -1,25 +1,24 @@
-"""The language-model loss of a transformers model, apart from whatever the model adds to it."""
+"""A task's loss on a transformers model, apart from whatever the model adds to it."""
 
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from megatron_npu.core.fsdp2 import ParallelEngine
 from megatron_npu.errors import ConfigError
-from megatron_npu.training.fsdp2.data import NO_LOSS
 from megatron_npu.training.fsdp2.model import class_name
+from megatron_npu.training.tasks.task import Batch, Task
 
 
-class TokenLoss:
-    """Stands as the model's `loss_function`, as not every model passes keyword arguments on to that."""
+class TaskLoss:
+    """Takes the place of the model's `loss_function`, so that the model still adds its router's loss to the result."""
 
-    def __init__(self, engine: ParallelEngine) -> None:
-        model: Any = engine.model
-        self._engine, self._name = engine, class_name(engine)
-        self._cross_entropy, model.loss_function = model.loss_function, self._record
-        self._options: dict[str, Any] = {}
-        self._found: list[Tensor] = []
+    def __init__(self, parallel: ParallelEngine, task: Task) -> None:
+        model: Any = parallel.model
+        self._parallel, self._task, self._name = parallel, task, class_name(parallel)
+        model.loss_function = self._loss
 
     def _refusal(self, cause: str) -> ConfigError:
         return ConfigError(
@@ -27,22 +26,23 @@ class TokenLoss:
             "loop of your own"
         )
 
-    def _record(self, logits: Tensor, labels: Tensor, vocab_size: int, **options: Any) -> Tensor:
-        is_whole = self._engine.config.context_parallel_size == 1
-        if is_whole and logits.shape[:-1].numel() != self._options["shift_labels"].numel():
-            raise self._refusal("leaves some positions out of its loss")
-        loss = self._cross_entropy(logits, labels, vocab_size, **options | self._options)
-        self._found.append(loss.detach().clone())  # models add their router's loss in place
-        return loss
+    def _loss(self, logits: Tensor, labels: Tensor, vocab_size: int, **options: Any) -> Tensor:
+        def score(own: Tensor) -> Tensor:
+            if logits.shape[:-1].numel() != own.numel():
+                raise self._refusal("leaves some positions out of its loss")
+            return -F.cross_entropy(logits.float().reshape(-1, vocab_size), own.flatten(), reduction="none").view_as(
+                own
+            )
 
-    def forward(self, inputs: dict[str, Tensor], count: float) -> tuple[Tensor, Tensor, Tensor | None]:
-        """The loss to train on, the sum of the tokens' losses over `count`, and the router's loss if there is one.
+        ulysses, targets = self._parallel.ulysses, self._batch["labels"]
+        total, figures = self._task.loss(self._batch, ulysses.at_labels(score, targets) if ulysses else score(targets))
+        self._found.append((total.detach(), figures))
+        return total / self._divisor
 
-        The labels in `inputs` are already shifted.
-        """
-        targets = inputs["labels"]
-        self._options, self._found = {"shift_labels": targets, "num_items_in_batch": count}, []
-        output = self._engine(**inputs | {"labels": torch.full_like(targets, NO_LOSS)})
+    def forward(self, batch: Batch, inputs: dict[str, Tensor], divisor: float) -> tuple[Any, Tensor, dict[str, Any]]:
+        """The model's output, whose loss has the task's sum over `divisor`; that sum; and the task's figures."""
+        self._batch, self._divisor, self._found = batch, divisor, list[tuple[Tensor, dict[str, Any]]]()
+        output = self._parallel(**inputs, labels=torch.full_like(batch["labels"], -100))
         if len(self._found) != 1:
             raise self._refusal("does not compute its loss with transformers' `loss_function`")
-        return output.loss, self._found[0], getattr(output, "aux_loss", None)
+        return output, *self._found[0]

@@ -16,15 +16,16 @@ from megatron_npu.core.dist_checkpointing import ranks
 from megatron_npu.errors import DataError
 from megatron_npu.training.fsdp2.examples import Encoder, Example
 from megatron_npu.training.preprocessing.records import read_values
+from megatron_npu.training.samples import Samples
 from megatron_npu.training.utils import print_rank_0
 
 _RECORDS_PER_EXCHANGE = 2**14
 
 
 def tokenize_records(
-    files: Sequence[Path], kept: Callable[[int], int], encoder: Encoder, cutoff: int, vocabulary: int
+    files: Sequence[Path], chosen: Callable[[int], range], encoder: Encoder, cutoff: int, vocabulary: int
 ) -> list[Example]:
-    """The examples of the first `kept(count)` records, cut to length. The ranks share the work, and each gets all."""
+    """The examples of the records in `chosen(count)`, cut to length. The ranks share the work, and each gets all."""
 
     def records() -> Iterator[tuple[str, Any]]:
         for path, counted in zip(files, counts, strict=True):
@@ -45,10 +46,10 @@ def tokenize_records(
 
     with fail_together():
         counts = [sum(1 for _ in read_values(path)) for path in files]
-        count = kept(sum(counts))
+        count = len(wanted := chosen(sum(counts)))
     if len(set(ranks.gather_on_all(count))) > 1:
         raise DataError("the ranks find different numbers of records in data.dataset; give every node the same files")
-    examples, stream, too_long = list[Example](), records(), 0
+    examples, stream, too_long = list[Example](), itertools.islice(records(), wanted.start, None), 0
     for first in range(0, count, _RECORDS_PER_EXCHANGE):
         with fail_together():
             chunk = list(itertools.islice(stream, min(_RECORDS_PER_EXCHANGE, count - first)))
@@ -58,7 +59,7 @@ def tokenize_records(
             too_long += len(example.ids) > cutoff
             examples.append(Example(example.ids[:cutoff].copy(), example.is_target[:cutoff].copy()))
     useful = [example for example in examples if example.is_target.any()]
-    if not useful:
+    if not useful and wanted.start == 0:  # a held-out share may be empty
         raise DataError(
             f"none of the {count} records of data.dataset has anything to learn within its first {cutoff} tokens; "
             "add records with a text or a response, or raise data.cutoff_len"
@@ -82,12 +83,16 @@ def pack(examples: Iterable[Example], length: int) -> list[list[Example]]:
     return rows
 
 
-class RecordSamples:
+class RecordSamples(Samples):
     """Epoch after epoch of `rows`, each epoch in an order of its own that only `seed` decides; None keeps the order."""
 
     def __init__(self, rows: list[list[Example]], per_epoch: int, seed: int | None) -> None:
-        self.rows, self.per_epoch, self.seed, self._first = rows, per_epoch, seed, 0
+        self.rows, self._per_epoch, self.seed, self._first = rows, per_epoch, seed, 0
         self._order = functools.lru_cache(2)(self._shuffled)
+
+    @property
+    def per_epoch(self) -> int:
+        return self._per_epoch
 
     def _shuffled(self, epoch: int) -> np.ndarray:
         count = len(self.rows)

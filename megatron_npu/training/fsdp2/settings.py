@@ -1,35 +1,30 @@
 """The sections and keys of a YAML file."""
 
 import dataclasses
-import re
 from collections.abc import Iterator
 from typing import Any, Literal
 
 from megatron_npu import limits
 from megatron_npu.errors import raise_config_problems
-from megatron_npu.options import option, options_of, value_problems
+from megatron_npu.options import flag_of_name, option, options_of, value_problems
+from megatron_npu.training.profiling import TraceFlags
 
 Precision = Literal["bf16", "fp32"]
 _DERIVED = "Default: derived from the model."
 ALIASES = {"model.quant_recipe_name": "model.quant_recipe", "model.quant_converters": "model.converters"}
 
-# Messages name `pretrain`'s flags and the engine's fields, since their code is shared.
+# The keys for those of `pretrain`'s flags and the engine's fields that have another name here.
 _KEYS = {
     "--save": "training.output_dir",
     "--load": "training.resume_from_checkpoint",
     "--ckpt-step": "the step of training.resume_from_checkpoint,",
     "--keep-last-n-checkpoints": "training.save_total_limit",
-    "--distributed-timeout-minutes": "training.distributed_timeout_minutes",
-    "--lr": "training.lr",
-    "--min-lr": "training.min_lr",
-    "--seed": "training.seed",
+    "--no-check-for-nan-in-loss-and-grad": "--training.skip_nonfinite_steps",
+    "--train-iters": "training.max_steps or training.num_train_epochs",
     "--split": "data.split",
     "--seq-length": "data.cutoff_len",
-    "--data-path": "data.dataset",
-    "--input": "data.dataset",
     "--output-prefix": "training.output_dir",
     "--json-keys": "the columns of data.dataset",
-    "--vocab-size": "vocabulary",
     "fully_shard_parallel_size": "parallel.fsdp_size",
     "tensor_parallel_size": "parallel.tp_size",
     "context_parallel_size": "parallel.cp_size",
@@ -44,10 +39,6 @@ _KEYS = {
     "ep_plan.dispatcher": "parallel.ep_dispatcher",
     "recompute_plan": "parallel.recompute_modules",
 }
-
-
-def in_key_terms(message: str) -> str:
-    return re.sub(r"--[a-z][a-z-]*|\w+(\.\w+)?", lambda word: _KEYS.get(word[0], word[0]), message)
 
 
 @dataclasses.dataclass
@@ -84,7 +75,7 @@ class DataSettings:
     overwrite_cache: bool = option(False, "A cache is never used for files that have changed.", inert=True)
     preprocessing_num_workers: int | None = option(None, "Processes that tokenize text in stage pt.", least=1)
     data_manager_type: Literal["lf", "mg"] = option("lf", "The kind of data follows from the files.", inert=True)
-    split: str = option("100,0,0", "Training reads the first share. The others are held out, and not evaluated.")
+    split: str = option("100,0,0", "Shares of the data for training, validation and test.")
 
 
 @dataclasses.dataclass
@@ -112,7 +103,7 @@ class ParallelSettings:
 
 
 @dataclasses.dataclass
-class TrainingSettings:
+class TrainingSettings(TraceFlags):
     output_dir: str = option("", "Gets checkpoints/ and huggingface/. A run resumes from it. Required.", path=True)
     stage: Literal["sft", "pt"] = option("sft", "sft: a record is a sample, and prompts take no loss. pt: plain text.")
     optimizer: Literal["adamw"] = option("adamw", "The optimizer.")
@@ -132,6 +123,12 @@ class TrainingSettings:
     seed: int = option(42, "Decides new weights, the order of samples and dropout.", least=0, most=2**32 - 1)
     full_determinism: bool = option(False, "Use only kernels that give the same bits in every run; some are slower.")
     logging_steps: int = option(1, "Steps between log lines.", least=1)
+    eval_steps: int = option(0, "Steps between validations. Any but 0 also evaluates at the end.", least=0)
+    eval_iters: int | None = option(None, "The most global batches in an evaluation. Default: all.", least=1)
+    tensorboard_dir: str | None = option(None, "The folder for TensorBoard's files.", path=True)
+    plot_dir: str | None = option(None, "The folder for a loss curve, which is drawn at the end.", path=True)
+    iterations_to_skip: list[int] = option([], "Pass over the samples of these iterations, as the log numbers them.")
+    skip_nonfinite_steps: bool = option(False, "Skip a step whose gradients are not finite, instead of stopping.")
     save_steps: int = option(500, "Steps between checkpoints; with 0, only the end is saved.", least=0)
     save_total_limit: int | None = option(None, "Keep only this many checkpoints. Default: all.", least=1)
     resume_from_checkpoint: str | None = option(
@@ -159,6 +156,7 @@ SECTIONS: dict[str, type] = {
     "training": TrainingSettings,
     "optimization": OptimizationSettings,
 }
+KEY_NAMES = {flag_of_name(field.name): f"training.{field.name}" for field, _ in options_of(TrainingSettings)} | _KEYS
 
 
 @dataclasses.dataclass

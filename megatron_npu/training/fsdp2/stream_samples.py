@@ -4,14 +4,12 @@ import functools
 from typing import Any
 
 import numpy as np
-from torch import Tensor
 
 from megatron_npu.core.datasets.blended_megatron_dataset_builder import BlendedMegatronDatasetBuilder
 from megatron_npu.core.datasets.gpt_dataset import GPTDataset, GPTDatasetConfig
 from megatron_npu.core.datasets.helpers import require_memory
-from megatron_npu.core.datasets.index_cache import build_in_turns
-from megatron_npu.core.datasets.position import ResumedDataset
 from megatron_npu.errors import DataError
+from megatron_npu.training.samples import Samples
 
 
 class InOrderDataset(GPTDataset):
@@ -41,12 +39,12 @@ class InOrderDataset(GPTDataset):
         return f"{super().fingerprint()}-in-order"
 
 
-class StreamSamples:
-    """Every rank must make the same calls."""
+class StreamSamples(Samples):
+    """They are built once the run knows where it ends."""
 
     def __init__(self, config: GPTDatasetConfig, is_shuffled: bool) -> None:
         self.config, self._kind = config, GPTDataset if is_shuffled else InOrderDataset
-        self._samples: Any = None
+        super().__init__(None)
 
     def _build(self, count: int | None) -> Any:
         samples = BlendedMegatronDatasetBuilder(self._kind, [count, 0, 0], lambda: True, self.config).build()[0]
@@ -69,15 +67,8 @@ class StreamSamples:
         assert self.config.blend is not None
         prefixes, weights = self.config.blend
         # A blend by length is built for one epoch, and ResumedDataset appends the later ones.
-        samples = self._one_epoch if weights is None and len(prefixes) > 1 else self._build(end)
+        self.dataset = self._one_epoch if weights is None and len(prefixes) > 1 else self._build(end)
         is_other_kind = position is not None and "corpora" not in position
         if is_other_kind:
             position = {"corpora": {}, "blend": {"names": [], "asked_weights": [], "weights": [], "step": 0}}
-        self._samples = build_in_turns(lambda: ResumedDataset(samples, consumed, end, position))
-        return self._samples.changes
-
-    def position(self, consumed: int) -> dict[str, Any]:
-        return self._samples.state_dict(consumed)
-
-    def __getitem__(self, number: int) -> dict[str, Tensor]:
-        return self._samples[number]
+        return super().resume(position, consumed, end)

@@ -3,7 +3,7 @@
 from collections.abc import Collection, Iterable, Sequence
 from pathlib import Path
 
-from megatron_npu.errors import DataError
+from megatron_npu.errors import DataError, named
 
 
 def find_name(names: Collection[str], keys: Iterable[str]) -> str | None:
@@ -41,8 +41,8 @@ def find_columns(path: Path, names: Sequence[str], keys: Sequence[str] | None) -
             raise DataError(f"{path} has no column {key!r}, and its header is not valid UTF-8; save the file as UTF-8")
         if name is None:
             raise DataError(
-                f"{path} has no column {key!r}; set --json-keys to some of {names!r:.200}, or, in a CSV file, "
-                "make the first line name the columns"
+                f"{path} has no column {key!r}; set {named('--json-keys')} to some of {names!r:.200}, or, in a CSV "
+                "file, make the first line name the columns"
             )
         if names.count(name) > 1:
             raise DataError(f"{path} has two columns named {name!r}; rename one")

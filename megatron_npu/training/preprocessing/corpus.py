@@ -15,7 +15,7 @@ from tqdm import tqdm
 
 from megatron_npu.core.datasets.indexed_dataset import IndexedDatasetBuilder, get_bin_path, get_idx_path
 from megatron_npu.core.datasets.megatron_tokenizer import MegatronTokenizer
-from megatron_npu.errors import DataError, raise_config_problems
+from megatron_npu.errors import DataError, named, raise_config_problems
 from megatron_npu.options import REQUIRED, option, value_problems
 from megatron_npu.paths import as_file_name
 from megatron_npu.training.preprocessing.encoding import Encoder, encode_batches
@@ -49,9 +49,13 @@ class PreprocessConfig:
         self.json_keys = list(dict.fromkeys(self.json_keys))
         problems = list(value_problems(self))
         if not os.path.basename(self.output_prefix):
-            problems.append(f"--output-prefix {self.output_prefix!r} has no file name; use {self.output_prefix}corpus")
+            problems.append(
+                f"{named('--output-prefix')} {self.output_prefix!r} has no file name; use {self.output_prefix}corpus"
+            )
         if len(set(map(self.prefix_of, self.json_keys))) < len(self.json_keys):
-            problems.append(f"two of --json-keys {self.json_keys} would share a file's name; give them one at a time")
+            problems.append(
+                f"two of {named('--json-keys')} {self.json_keys} would share a file's name; give them one at a time"
+            )
         raise_config_problems(problems)
 
     def files(self) -> list[Path]:
@@ -119,7 +123,9 @@ def publishing(corpora: Sequence[Corpus]) -> Iterator[list[str]]:
                 for path_of in (get_bin_path, get_idx_path):
                     os.replace(path_of(draft), path_of(corpus.prefix))
     except OSError as error:
-        raise DataError(f"cannot write in {folder}: {error.strerror}; make room, or change --output-prefix") from None
+        raise DataError(
+            f"cannot write in {folder}: {error.strerror}; make room, or change {named('--output-prefix')}"
+        ) from None
 
 
 @contextlib.contextmanager

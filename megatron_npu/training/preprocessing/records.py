@@ -11,7 +11,7 @@ from collections.abc import Callable, Generator, Iterator, Sequence
 from pathlib import Path
 from typing import IO, Any, NamedTuple, NoReturn
 
-from megatron_npu.errors import DataError
+from megatron_npu.errors import DataError, named
 from megatron_npu.training.preprocessing import tables
 from megatron_npu.training.preprocessing.columns import find_name, is_misencoded
 from megatron_npu.training.preprocessing.delimited import read_delimited
@@ -236,14 +236,14 @@ def _other_spelling(place: str, value: dict[str, Any], key: str) -> str:
     if is_misencoded("".join(value)):
         raise DataError(f"{place}: the record has no key {key!r}, and is not valid UTF-8; save the file as UTF-8")
     raise DataError(
-        f"{place}: the record has no key {key!r}, only {list(value)!r:.200}; correct it, or set --json-keys"
+        f"{place}: the record has no key {key!r}, only {list(value)!r:.200}; correct it, or set {named('--json-keys')}"
     )
 
 
 def _make_record(place: str, value: Any, keys: Sequence[str]) -> Record:
     if isinstance(value, str):
         if len(keys) > 1:
-            raise DataError(f"{place}: the record is plain text, with no keys; give --json-keys one name")
+            raise DataError(f"{place}: the record is plain text, with no keys; give {named('--json-keys')} one name")
         value = {keys[0]: value}
     if not isinstance(value, dict):
         raise DataError(f'{place}: the record is {value!r:.40}; write it as an object, like {{"{keys[0]}": "..."}}')

@@ -20,7 +20,7 @@ from megatron_npu.core.agreement import fail_together
 from megatron_npu.core.datasets.indexed_dataset import get_bin_path, get_idx_path
 from megatron_npu.core.datasets.megatron_tokenizer import MegatronTokenizer
 from megatron_npu.core.datasets.utils import get_blend_from_list
-from megatron_npu.errors import ConfigError, DataError
+from megatron_npu.errors import ConfigError, DataError, named
 from megatron_npu.training.checkpointing.folders import TRACKER
 from megatron_npu.training.preprocessing.corpus import PreprocessConfig, exiting_on_sigterm, preprocess
 from megatron_npu.training.preprocessing.files import matches_of, without_notes
@@ -68,7 +68,7 @@ def _digest(text: str) -> str:
 
 def _config_for(path: str, args: argparse.Namespace, tokenizer: MegatronTokenizer, is_only: bool) -> PreprocessConfig:
     if len(args.json_keys) > 1:
-        raise ConfigError(f"training reads one field of {path}; give --json-keys one name")
+        raise ConfigError(f"training reads one field of {path}; give {named('--json-keys')} one name")
     # A shell takes `..` after a link from where the link leads.
     source = Path(os.path.realpath(path) if ".." in Path(path).parts else os.path.abspath(path))
     if not source.exists():  # a pattern, whose tokens go beside its first match
@@ -151,7 +151,9 @@ def _refresh(config: PreprocessConfig, tokenizer: MegatronTokenizer, stop: threa
         preprocess(dataclasses.replace(config, input=[str(path) for path, _ in files]), tokenizer, stop)
         stamp.write_bytes(_describe(source, prefix))
     except OSError as error:
-        raise DataError(f"cannot use {error.filename}: {error.strerror}; fix that, or change --output-prefix") from None
+        raise DataError(
+            f"cannot use {error.filename}: {error.strerror}; fix that, or change {named('--output-prefix')}"
+        ) from None
 
 
 def _describe(source: dict[str, Any], prefix: str) -> bytes:

@@ -1,0 +1,1 @@
+"""A task supplies the data and the loss of a run, for either engine."""
