@@ -15,6 +15,7 @@ from megatron_npu.core.dist_checkpointing.mapping import (
     ShardedTensor,
     ShardedTensorFactory,
 )
+from megatron_npu.core.dist_checkpointing.nesting import leaves
 from megatron_npu.core.sharding import Sharding, describe, global_part, sharding_of
 from megatron_npu.errors import CheckpointError
 
@@ -49,12 +50,9 @@ def sharded_entry(key: str, local: Tensor, sharding: Sharding) -> ShardedTensor 
 
 
 def _replace_prefix(entries: Any, old: str, new: str) -> None:
-    if isinstance(entries, ShardedBase):
-        if entries.key.startswith(old):
-            entries.key = new + entries.key.removeprefix(old)
-    elif isinstance(entries, dict | list):
-        for entry in entries.values() if isinstance(entries, dict) else entries:
-            _replace_prefix(entry, old, new)
+    for entry in leaves(entries):
+        if isinstance(entry, ShardedBase) and entry.key.startswith(old):
+            entry.key = new + entry.key.removeprefix(old)
 
 
 def _walk(module: torch.nn.Module, prefix: str, offsets: tuple, metadata: dict | None) -> ShardedStateDict:

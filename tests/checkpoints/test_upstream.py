@@ -59,7 +59,8 @@ def write_rank_files(root, weights, tp=1, pp=1, ep=1, chunks=1, noop=None, style
     for t, p, e in itertools.product(range(tp), range(pp), range(ep)):
         state = {}
         for chunk in range(chunks):
-            stage, model = chunk * pp + p, {}
+            returns = chunk % 2 and flags.get("schedules_method") == "dualpipev"
+            stage, model = chunk * pp + (pp - 1 - p if returns else p), {}
             for key, whole in weights.items():
                 if not (match := re.fullmatch(r"decoder\.layers\.(\d+)\.(.*)", key)):
                     if stage == (0 if key.startswith("embedding") else pp * chunks - 1):
@@ -97,8 +98,9 @@ def write_rank_files(root, weights, tp=1, pp=1, ep=1, chunks=1, noop=None, style
         ({"tp": 2, "ep": 2, "style": "grouped"}, 1, ""),
         ({"tp": 2, "pp": 3, "style": "engine"}, 2, TP),
         ({"tp": 2, "ep": 2, "extend": True}, 1, FAST),
+        ({"pp": 2, "chunks": 2, "noop": 1, "flags": {"schedules_method": "dualpipev"}}, 1, ""),
     ],
-    ids=range(5),
+    ids=range(6),
 )
 def test_rank_files_load_on_another_layout_and_carry_the_progress(source, tmp_path, cut, ranks, layout):
     write_rank_files(tmp_path, source[0], **cut)
