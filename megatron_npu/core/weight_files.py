@@ -1,9 +1,9 @@
-"""The weight files of a Hugging Face folder, read a piece at a time."""
+"""The weight files of a Hugging Face folder, read a piece at a time. Both engines use this reader."""
 
 import hashlib
 import json
 import zipfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -23,7 +23,8 @@ DTYPE_CODES = {
     **{torch.int64: "I64", torch.int32: "I32", torch.int16: "I16", torch.int8: "I8", torch.uint8: "U8"},
     **{torch.bool: "BOOL", torch.complex64: "C64", torch.float8_e4m3fn: "F8_E4M3", torch.float8_e5m2: "F8_E5M2"},
 }
-_DTYPES = {code: dtype for dtype, code in _TRAINABLE.items()}
+DTYPE_OF_CODE = {code: dtype for dtype, code in DTYPE_CODES.items()}
+_SCALES = "_scale_inv"
 _SAMPLED_TENSORS, _SAMPLED_VALUES = 256, 256
 
 
@@ -38,11 +39,23 @@ def broken_tie(folder: Path, copy: str, original: str) -> CheckpointError:
     )
 
 
-def _named_in_config(folder: Path) -> list[str]:
+def _config_value(folder: Path, key: str) -> Any:
     try:
-        name = json.loads((folder / "config.json").read_bytes()).get("transformers_weights")
+        return json.loads((folder / "config.json").read_bytes()).get(key)
     except (OSError, ValueError, AttributeError, RecursionError):  # whoever needs the config reports it
-        return []
+        return None
+
+
+def fp8_block(quantization_config: Any) -> tuple[int, int] | None:
+    """The rows and columns that share a scale, if this is DeepSeek's FP8 format."""
+    match quantization_config:
+        case {"quant_method": "fp8", "weight_block_size": [int(rows), int(columns)]} if min(rows, columns) > 0:
+            return rows, columns
+    return None
+
+
+def _named_in_config(folder: Path) -> list[str]:
+    name = _config_value(folder, "transformers_weights")
     if name and not (isinstance(name, str) and Path(name).name == name and (folder / name).is_file()):
         raise CheckpointError(
             f"config.json has transformers_weights {name!r:.80}, which is no file in {folder}. Correct or remove it."
@@ -77,12 +90,16 @@ def weight_paths(folder: Path) -> list[Path]:
 
 
 class WeightFiles:
-    """The files are mapped, so only the regions that are asked for are read."""
+    """The files are mapped, so only the regions that are asked for are read.
+
+    A matrix in DeepSeek's FP8 format, with a `_scale_inv` tensor of one multiplier for each block, counts as one tensor
+    in bfloat16, and is dequantised as it is read.
+    """
 
     def __init__(self, folder: Path, paths: Sequence[Path] | None = None) -> None:
-        self.shapes: dict[str, tuple[int, ...]] = {}
-        self.dtypes: dict[str, torch.dtype | None] = {}  # None for a type that we do not train in
+        self.folder = folder
         self.codes: dict[str, str] = {}  # each type, as safetensors names it
+        self._stored_shapes: dict[str, tuple[int, ...]] = {}
         self._paths: dict[str, Path] = {}
         self._mapped: dict[Path, Any] = {}
         self._read_whole: dict[Path, dict[str, Tensor]] = {}
@@ -90,25 +107,50 @@ class WeightFiles:
             for name, shape, code in self._contents(path):
                 if self._paths.setdefault(name, path) != path:
                     raise CheckpointError(f"{name} is in both {self._paths[name]} and {path}. Remove the stale file.")
-                self.shapes[name], self.dtypes[name], self.codes[name] = tuple(shape), _DTYPES.get(code), code
+                self._stored_shapes[name], self.codes[name] = tuple(shape), code
             self.release()
+        self.shapes = dict(self._stored_shapes)
+        self._block = fp8_block(_config_value(folder, "quantization_config")) or ()
+        in_fp8 = (name for name, code in self.codes.items() if self._block and code.startswith("F8"))
+        self.dequantised = {name for name in in_fp8 if name + _SCALES in self.shapes}
+        for name in sorted(self.dequantised):
+            blocks = tuple(-(-size // step) for size, step in zip(self.shapes[name], self._block, strict=False))
+            is_float = self.codes[name + _SCALES] in _TRAINABLE.values()
+            if len(self.shapes[name]) != 2 or self.shapes.pop(name + _SCALES) != blocks or not is_float:
+                raise CheckpointError(
+                    f"{name}{_SCALES} in {folder} is not one float for each block of {list(self._block)} of a matrix. "
+                    "Load a model in bf16, fp16 or fp32."
+                )
+            self.codes[name] = "BF16"
 
-    def read(self, name: str, region: tuple[slice, ...] = ()) -> Tensor:
+    def require_trainable(self, names: Iterable[str]) -> None:
+        if found := next((name for name in names if self.codes[name] not in _TRAINABLE.values()), None):
+            raise CheckpointError(f"{found} in {self.folder} is quantised. Load a model in bf16, fp16 or fp32.")
+
+    def read(self, name: str, region: tuple[slice, ...] = (), dequantise_to: torch.dtype = torch.bfloat16) -> Tensor:
         """Without a region, the whole tensor."""
-        file = self._open(self._paths[name])
-        if isinstance(file, dict):
-            return file[name][region]
-        return file.get_slice(name)[region] if region else file.get_tensor(name)
+        if isinstance(file := self._open(self._paths[name]), dict):
+            values = file[name][region]
+        else:
+            values = file.get_slice(name)[region] if region else file.get_tensor(name)
+        if name not in self.dequantised:
+            return values
+        rows, columns = (
+            torch.arange(size, device=values.device)[part] // step
+            for size, part, step in zip(self.shapes[name], region or (slice(None),) * 2, self._block, strict=True)
+        )
+        return (values.float() * self.read(name + _SCALES).float()[rows][:, columns]).to(dequantise_to)
 
     def digest(self) -> str:
         """Of a sample of the values, rounded to bf16, so that a copy in other shards or in that type has the same.
 
         Checkpoints store it, so the sample must never change.
         """
-        keys, digest = sorted(key for key, dtype in self.dtypes.items() if dtype), hashlib.sha256()
+        floats = {key for key, code in self.codes.items() if code in _TRAINABLE.values()} - self.dequantised
+        keys, shapes, digest = sorted(floats), self._stored_shapes, hashlib.sha256()
         for key in keys[:: -(-len(keys) // _SAMPLED_TENSORS) or 1]:
-            middle = [slice(size // 2, size // 2 + 1) for size in self.shapes[key][:-1]]
-            values = self.read(key, (*middle, slice(0, _SAMPLED_VALUES))[: len(self.shapes[key])])
+            middle = [slice(size // 2, size // 2 + 1) for size in shapes[key][:-1]]
+            values = self.read(key, (*middle, slice(0, _SAMPLED_VALUES))[: len(shapes[key])])
             digest.update(values.bfloat16().float().numpy().tobytes())
         self.release()
         return digest.hexdigest()

@@ -14,7 +14,7 @@ from tests.fsdp2.architectures import toy_model
 from tests.fsdp2.commands import fsdp2_on, word_tokenizer, write_model, write_records
 from tests.fsdp2.test_architectures import ONE_STEP, SAMPLES, write_corpus
 from tests.hugging_face.models import convert, refusal, reopened, tensors_in
-from tests.training.commands import BASE, logged_steps, refusal_on
+from tests.training.commands import BASE, figures, logged_steps, refusal_on
 
 transformers = pytest.importorskip("transformers")
 PATHS = pytest.mark.parametrize("path", ["", "--model.init_model_with_meta_device"], ids=["cpu", "meta"])
@@ -71,6 +71,32 @@ def test_weights_that_would_be_misread_are_refused(path, train, tmp_path):
         (folder / name).write_text("{}")
     with pytest.raises(UserError, match="holds a PEFT adapter"):
         train(folder, path)
+
+
+@pytest.mark.parametrize(("path", "ranks"), [("", 1), ("--model.init_model_with_meta_device --parallel.ep_size 2", 2)])
+def test_a_folder_in_fp8_blocks_trains_and_exports_as_its_dequantised_copy(path, ranks, train, tmp_path):
+    plain, generator = write_model(tmp_path / "plain", "qwen3_moe"), torch.Generator().manual_seed(0)
+    untrained = "mtp.eh_proj.weight"
+    matrices = {key: x for key, x in tensors_in(plain).items() if "_proj." in key} | {untrained: torch.ones(9, 7)}
+    narrow, exact = {}, {}
+    for key, matrix in matrices.items():  # the blocks divide neither the matrices nor a rank's share of them
+        rows, columns = matrix.shape
+        scales = torch.rand(-(-rows // 5), -(-columns // 6), generator=generator) / 50
+        narrow |= {key: (matrix * 100).to(torch.float8_e4m3fn), f"{key}_scale_inv": scales}
+        exact[key] = narrow[key].float() * torch.kron(scales, torch.ones(5, 6))[:rows, :columns]
+    fp8 = edit_weights(shutil.copytree(plain, tmp_path / "fp8"), narrow)
+    edit_config(fp8, quantization_config={"quant_method": "fp8", "fmt": "e4m3", "weight_block_size": [5, 6]})
+    edit_weights(plain, exact | {untrained: exact[untrained].bfloat16()})
+
+    path += " --training.lr_scheduler_type constant"
+    expected = figures(train(plain, path, steps=2, ranks=ranks, out="expected"))
+    assert figures(train(fp8, path, ranks=ranks) + train(fp8, path, steps=2, ranks=ranks)) == expected
+    exports = tmp_path / "out/huggingface", tmp_path / "expected/huggingface"
+    torch.testing.assert_close(*map(tensors_in, exports), rtol=0, atol=0)
+    assert config_of(exports[0]) == config_of(exports[1]) and untrained in tensors_in(exports[0])
+
+    with pytest.raises(UserError, match="describes quantised weights"):
+        train(edit_config(fp8, quantization_config={"quant_method": "gptq", "bits": 4}), out="refused")
 
 
 def test_a_model_that_transformers_cannot_build_is_named(train, tmp_path):

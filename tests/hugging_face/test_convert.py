@@ -13,7 +13,7 @@ from megatron_npu.core.dist_checkpointing import ShardedTensor
 from megatron_npu.tools.convert import find_checkpoint
 from megatron_npu.tools.generate import load_stored
 from megatron_npu.training import hugging_face
-from megatron_npu.training.hugging_face import assets, weight_files
+from megatron_npu.training.hugging_face import assets, writing
 from megatron_npu.training.hugging_face.stored import StoredModel
 from tests.data import vocabularies
 from tests.hugging_face.models import CASES, TOKENS, convert, random_model, refusal, reopened, tensors_in
@@ -117,7 +117,7 @@ def test_the_config_follows_what_the_run_has_changed(saved, tmp_path):
 
 
 def test_a_large_export_is_cut_into_shards(saved, tmp_path, monkeypatch):
-    monkeypatch.setattr(weight_files, "SHARD_BYTES", 30_000)
+    monkeypatch.setattr(writing, "SHARD_BYTES", 30_000)
     ours = convert(saved("qwen3_moe"), tmp_path / "ours", "megatron")
     assert len(list(convert(ours, tmp_path / "out", "hf").glob("*.safetensors"))) > 2
     assert_same_logits(tmp_path / "out", ours)

@@ -12,12 +12,12 @@ from safetensors.torch import save_file
 
 from megatron_npu.core import parallel_state
 from megatron_npu.core.sharding import global_name, sharding_of
+from megatron_npu.core.weight_files import WeightFiles
 from megatron_npu.errors import CheckpointError
 from megatron_npu.tools.generate import load_folder
 from megatron_npu.training import hugging_face
 from megatron_npu.training.arguments import validate_args
 from megatron_npu.training.gpt import build_gpt
-from megatron_npu.training.hugging_face.weight_files import WeightFiles
 from tests.hugging_face.models import CASES, TOKENS, flags_for, random_model, tensors_in
 from tests.launcher import run_on_ranks
 

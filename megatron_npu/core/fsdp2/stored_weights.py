@@ -34,9 +34,8 @@ class StoredWeights:
         self.folder, self.files = folder, WeightFiles(folder, _paths(folder))
         self.layout = StoredLayout(model, self.files.shapes, folder)
         for name, parameter in model.named_parameters(remove_duplicate=False):
-            keys = self.layout.keys(name) if name in self.layout.sources and parameter.is_floating_point() else ()
-            if quantised := [key for key in keys if self.files.dtypes[key] is None]:
-                raise CheckpointError(f"{quantised[0]} in {folder} is quantised. Use the model's bf16 or fp32 weights.")
+            if name in self.layout.sources and parameter.is_floating_point():
+                self.files.require_trainable(self.layout.keys(name))
 
     def fill(self, names: Sequence[str], target: Tensor) -> bool:
         """Read this rank's part of the tensor that has these names. False if the files do not have it."""
@@ -52,12 +51,12 @@ class StoredWeights:
     def _read(self, name: str, region: Region, own: Tensor) -> Tensor:
         source = self.layout.sources[name]
         if isinstance(source, Conversion):
-            own.copy_(source.apply(lambda key: self.files.read(key).to(own.dtype))[name][region])
+            own.copy_(source.apply(lambda key: self.files.read(key, (), own.dtype).to(own.dtype))[name][region])
         for piece in source if isinstance(source, list) else ():
             shared = [(max(a.start, b.start), min(a.stop, b.stop)) for a, b in zip(region, piece.region, strict=True)]
             if all(start < stop for start, stop in shared):
                 stored = _shifted(shared, piece.offset)[len(region) - len(piece.shape) :]
-                own[_shifted(shared, [r.start for r in region])].copy_(self.files.read(piece.key, stored))
+                own[_shifted(shared, [r.start for r in region])].copy_(self.files.read(piece.key, stored, own.dtype))
         self.files.release()
         return own
 

@@ -26,11 +26,10 @@ from megatron_npu.training.fsdp2.model import Pretrained, config_like
 from megatron_npu.training.fsdp2.model_record import MTP_COUNTS, ModelRecord
 from megatron_npu.training.fsdp2.settings import ModelSettings
 from megatron_npu.training.hugging_face import assets
-from megatron_npu.training.hugging_face.exporting import published
 from megatron_npu.training.hugging_face.families.family import Config
 from megatron_npu.training.hugging_face.stored import read_whole
 from megatron_npu.training.hugging_face.tensors import check_shapes
-from megatron_npu.training.hugging_face.weight_files import write_weights
+from megatron_npu.training.hugging_face.writing import write_folder
 from megatron_npu.training.utils import print_rank_0
 
 Read = Callable[[str], Tensor]
@@ -135,10 +134,7 @@ def write_export(checkpoint: Path, folder: Path, record: ModelRecord, trust_remo
         untrained = {key: record.stored[key] for key in record.untrained if key not in contents}
         values = itertools.chain((tensor for _, tensor in weights.tensors(read)), map(read_untrained, untrained))
         config = _config(pretrained, model, record, [*contents, *untrained])
-        with published(folder) as draft:
-            write_weights(draft, contents | untrained, values)
-            assets.write_assets(assets.with_config(record.files, config), draft)
-            (draft / EXPORT_MARK).write_text(identity(checkpoint))
+        write_folder(folder, contents | untrained, values, record.files, config, {EXPORT_MARK: identity(checkpoint)})
 
 
 def convert(checkpoint: Path, folder: Path, model_folder: str | None, trust_remote_code: bool) -> None:

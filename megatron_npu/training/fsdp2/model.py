@@ -26,7 +26,7 @@ from megatron_npu.core.fsdp2 import (
 from megatron_npu.core.fsdp2.quantization import quantization_problems
 from megatron_npu.core.fsdp2.stored_weights import StoredWeights
 from megatron_npu.core.fsdp2.structure import parameter_names
-from megatron_npu.core.weight_files import broken_tie
+from megatron_npu.core.weight_files import broken_tie, fp8_block
 from megatron_npu.errors import CheckpointError, ConfigError, raise_config_problems
 from megatron_npu.installation import check_torch_npu_for_transformers, require_version
 from megatron_npu.limits import check_config_file
@@ -80,7 +80,8 @@ class Pretrained:
         except Exception as error:  # a config's checks raise errors of many kinds
             hint = "set model.trust_remote_code" if "trust_remote_code" in str(error) else "correct the file"
             raise ConfigError(f"transformers cannot read {found}: {_one_line(error)}; {hint}") from None
-        if getattr(self.config, "quantization_config", None):
+        # The model is built without it, since FP8 is dequantised as it is read.
+        if (quantization := vars(self.config).pop("quantization_config", None)) and not fp8_block(quantization):
             raise ConfigError(f"{found} describes quantised weights, which cannot be trained; use a bf16 copy")
 
     def tokenizer(self, is_needed: bool) -> HuggingFaceTokenizer | None:
@@ -190,10 +191,10 @@ def engine_config(settings: Settings) -> ParallelEngineConfig:
 
 
 def build_engine(config: ParallelEngineConfig, pretrained: Pretrained, seed: int) -> ParallelEngine:
-    """New weights are always drawn on `meta`, so that the key for it cannot change them."""
+    """New weights and FP8 always go through `meta`, so that `init_model_with_meta_device` cannot change them."""
     with fail_together():
         weights = pretrained.weights
-        is_meta = weights is None or pretrained.keys.init_model_with_meta_device
+        is_meta = weights is None or weights.files.dequantised or pretrained.keys.init_model_with_meta_device
         torch.manual_seed(seed)
         model = pretrained.on_meta() if is_meta else pretrained.loaded()
     path = weights.folder if weights and is_meta else None

@@ -11,7 +11,7 @@ import torch
 
 from megatron_npu.core.fsdp2.stored_weights import StoredWeights
 from megatron_npu.core.fsdp2.structure import layers_of
-from megatron_npu.core.weight_files import DTYPE_CODES
+from megatron_npu.core.weight_files import DTYPE_CODES, DTYPE_OF_CODE
 from megatron_npu.errors import CheckpointError
 from megatron_npu.training.fsdp2.model import Pretrained, config_like
 from megatron_npu.training.hugging_face import assets
@@ -24,9 +24,8 @@ MTP_COUNTS = re.compile(r"num_nextn_predict_layers|num_mtp_(layers|modules)|mtp_
 _FREE_KEYS = re.compile(
     r"_.*|transformers_.*|(torch_)?dtype|architectures|auto_map|use_cache|return_dict|output_(attentions|hidden_states|"
     r"router_logits)|.*loss_(coef|weight)|.*(dropout|pdrop|jitter).*|(bos|eos|pad)_token_id|initializer_range|"
-    + MTP_COUNTS.pattern
+    f"quantization_config|{MTP_COUNTS.pattern}"
 )
-_DTYPES = {code: dtype for dtype, code in DTYPE_CODES.items()}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -60,7 +59,9 @@ class ModelRecord:
 
     @classmethod
     def from_state(cls, state: Mapping[str, Any]) -> "ModelRecord":
-        stored = {key: (tuple(shape), _DTYPES[code]) for key, (shape, code) in json.loads(state["stored"]).items()}
+        stored = {
+            key: (tuple(shape), DTYPE_OF_CODE[code]) for key, (shape, code) in json.loads(state["stored"]).items()
+        }
         return cls(**{**state, "stored": stored})
 
     def differences(self, now: "ModelRecord", config: Any) -> Iterator[str]:
@@ -105,12 +106,12 @@ def _settings(config: Mapping[Any, Any], path: tuple[str, ...] = ()) -> Iterator
 
 def _contents(weights: StoredWeights) -> dict[str, tuple[Shape, torch.dtype]]:
     files = weights.files
-    if unknown := [key for key, code in files.codes.items() if code not in _DTYPES]:
+    if unknown := [key for key in files.shapes if files.codes[key] not in DTYPE_OF_CODE]:
         raise CheckpointError(
             f"{unknown[0]} in {weights.folder} is of the type {files.codes[unknown[0]]}, which cannot be trained or "
             "exported. Use the model's bf16 or fp32 weights."
         )
-    return {key: (shape, _DTYPES[files.codes[key]]) for key, shape in files.shapes.items()}
+    return {key: (shape, DTYPE_OF_CODE[files.codes[key]]) for key, shape in files.shapes.items()}
 
 
 def _untrained(weights: StoredWeights, pretrained: Pretrained) -> list[str]:

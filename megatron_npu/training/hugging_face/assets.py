@@ -116,12 +116,6 @@ def with_json(files: Mapping[str, bytes], name: str, content: Mapping[str, Any])
     return {**files, name: (json.dumps(content, indent=2, sort_keys=True) + "\n").encode()}
 
 
-def with_config(files: Mapping[str, bytes], config: Mapping[str, Any]) -> dict[str, bytes]:
-    """For an export, whose weights are plain and in the usual files, whatever the original's were."""
-    outdated = ("quantization_config", "transformers_weights")
-    return with_json(files, CONFIG, {key: value for key, value in config.items() if not (value and key in outdated)})
-
-
 def with_dtype(config: Mapping[str, Any], dtype: torch.dtype) -> dict[str, Any]:
     """transformers casts the weights to the config's dtype, of which each version has its own key."""
     parts = {key: with_dtype(part, dtype) for key, part in config.items() if isinstance(part, dict)}

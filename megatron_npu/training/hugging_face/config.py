@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from megatron_npu.core.models.architecture import Architecture
-from megatron_npu.core.weight_files import WeightFiles
+from megatron_npu.core.weight_files import WeightFiles, fp8_block
 from megatron_npu.errors import CheckpointError, ConfigError, raise_config_problems
 from megatron_npu.limits import check_config_file, check_config_text
 from megatron_npu.options import flags_of
@@ -49,7 +49,6 @@ class ModelConfig:
         if (model_type := str(config.get("model_type"))) not in known:
             raise ConfigError(f"{source} has model_type {model_type!r}; the supported ones are {', '.join(known)}")
         self.family = known[model_type]
-        self.fp8_block: tuple[int, int] | None = None
         self.options: dict[str, Any] = {}
         try:
             problems = [f"{source} {problem}" for problem in self._read()]
@@ -119,13 +118,8 @@ class ModelConfig:
                 yield f"has {key} {config[key]!r}, and only {value!r} is supported"
         if family.has_window(self.config):
             yield "has an active sliding_window, which is not supported; turn it off if no sequence is longer than it"
-        match config.get("quantization_config"):
-            case {"quant_method": "fp8", "weight_block_size": [int() as rows, int() as columns]} if (
-                min(rows, columns) > 0
-            ):
-                self.fp8_block = rows, columns
-            case quantization if quantization is not None:
-                yield "describes a quantized model; load the unquantized one, or one in FP8 with a weight_block_size"
+        if "quantization_config" in config and not fp8_block(config["quantization_config"]):
+            yield "describes a quantized model; load the unquantized one, or one in FP8 with a weight_block_size"
 
     def _read_rope_scaling(self, scaling: Config) -> Iterator[str]:
         kind = scaling.get("rope_type", scaling.get("type", "default"))

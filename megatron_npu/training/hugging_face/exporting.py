@@ -1,8 +1,6 @@
 """From one of our checkpoints to a Hugging Face folder."""
 
 import contextlib
-import os
-import shutil
 import warnings
 from collections.abc import Iterator
 from pathlib import Path
@@ -10,15 +8,15 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from megatron_npu.core.dist_checkpointing import directory, ranks
-from megatron_npu.errors import CheckpointError, UserError
+from megatron_npu.core.dist_checkpointing import ranks
+from megatron_npu.errors import UserError
 from megatron_npu.training.hugging_face import assets
 from megatron_npu.training.hugging_face.config import ModelConfig, config_for
 from megatron_npu.training.hugging_face.families.deepseek import MTP_KEY
 from megatron_npu.training.hugging_face.families.family import Config
 from megatron_npu.training.hugging_face.stored import StoredModel
 from megatron_npu.training.hugging_face.tensors import Link, check_shapes, links_of, mtp_copies
-from megatron_npu.training.hugging_face.weight_files import write_weights
+from megatron_npu.training.hugging_face.writing import write_folder
 from megatron_npu.training.model_flags import architecture_of
 
 
@@ -26,13 +24,13 @@ def export(checkpoint_folder: str | Path, out_folder: str | Path, ema: bool = Fa
     """Needs one process and uses no collective. `out_folder` appears only when it is complete."""
     with ranks.reporting(f"export {checkpoint_folder} to {out_folder}"):
         stored = StoredModel(Path(checkpoint_folder), ema)
-        model, files = _config_and_files(stored)
-        assets.warn_of_tokenizer(stored.args, files)
-        weights, depths = stored.weights, _mtp_layers(stored)
+        architecture, (model, config) = architecture_of(stored.args), _config_of(stored)
+        assets.warn_of_tokenizer(stored.args, stored.files)
+        weights, depths = stored.weights, architecture.mtp_num_layers
         if depths and not model.may_have_mtp:
             warnings.warn(f"{model.family.model_type} has no MTP layers, so they are left out", stacklevel=2)
             weights, depths = {key: tensor for key, tensor in weights.items() if not key.startswith("mtp.")}, 0
-        links = links_of(model.architecture, model.family.moe_mlp, architecture_of(stored.args).slots, depths)
+        links = links_of(model.architecture, model.family.moe_mlp, architecture.slots, depths)
         check_shapes(
             {key: tensor.shape for key, tensor in weights.items()},
             {key: link.shape for key, link in links.items()},
@@ -46,13 +44,7 @@ def export(checkpoint_folder: str | Path, out_folder: str | Path, ema: bool = Fa
             name: (shape, weights[key].dtype) for key, link in written for name, shape in link.their_shapes.items()
         }
         values = (part for key, link in written for part in _take_apart(stored.read(key), link))
-        with published(Path(out_folder).resolve()) as draft:
-            write_weights(draft, contents, values)
-            assets.write_assets(files, draft)
-
-
-def _mtp_layers(stored: StoredModel) -> int:
-    return getattr(stored.args, "mtp_num_layers", None) or 0
+        write_folder(Path(out_folder).resolve(), contents, values, stored.files, config)
 
 
 def _take_apart(whole: Tensor, link: Link) -> Iterator[Tensor]:
@@ -62,7 +54,7 @@ def _take_apart(whole: Tensor, link: Link) -> Iterator[Tensor]:
     return (parts[0] if len(parts) == 1 else torch.cat(parts) for parts in views.values())
 
 
-def _config_and_files(stored: StoredModel) -> tuple[ModelConfig, dict[str, bytes]]:
+def _config_of(stored: StoredModel) -> tuple[ModelConfig, Config]:
     text = stored.files.get(assets.CONFIG)
     carried = ModelConfig.parse(text, f"the config.json in {stored.folder}") if text else None
     model = config_for(stored.args, carried)
@@ -70,38 +62,15 @@ def _config_and_files(stored: StoredModel) -> tuple[ModelConfig, dict[str, bytes
     if stored.is_from_run:
         config = assets.with_dtype(config, stored.dtype)
     # Only a plain conversion keeps a config that came declaring MTP layers without their weights.
-    depths = _mtp_layers(stored)
+    depths = architecture_of(stored.args).mtp_num_layers
     if model.may_have_mtp and (depths or not carried or (stored.is_from_run and config.get(MTP_KEY))):
         config = config | {MTP_KEY: depths}
-    return model, assets.with_config(stored.files, config)
-
-
-def _dtype_name(stored: StoredModel) -> str:
-    return str(stored.dtype).removeprefix("torch.")
+    return model, config
 
 
 def _run_facts(stored: StoredModel) -> Config:
     """What a new config says besides the architecture. Without a token's id, transformers would assume its own."""
-    facts: Config = {"torch_dtype": _dtype_name(stored), "bos_token_id": None, "eos_token_id": None}
+    facts = assets.with_dtype({"torch_dtype": "float32", "bos_token_id": None, "eos_token_id": None}, stored.dtype)
     with contextlib.suppress(UserError):  # the weights are worth having even if the tokenizer has gone
         facts["eos_token_id"] = assets.carried_tokenizer(stored.args, stored.files).eod
     return facts
-
-
-@contextlib.contextmanager
-def published(folder: Path) -> Iterator[Path]:
-    if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
-        raise CheckpointError(f"{folder} exists and is not an empty folder. Export to another one, or delete it first.")
-    draft = folder.with_name(f".{folder.name}.unfinished")
-    shutil.rmtree(draft, ignore_errors=True)
-    draft.mkdir(parents=True)
-    try:
-        yield draft
-        for path in filter(Path.is_file, draft.rglob("*")):
-            with path.open("rb") as file:
-                os.fsync(file.fileno())
-        directory.sync_folder(draft)
-        draft.replace(folder)
-        directory.sync_folder(folder.parent)
-    finally:
-        shutil.rmtree(draft, ignore_errors=True)

@@ -13,14 +13,12 @@ from torch import Tensor
 from megatron_npu.core.dist_checkpointing import directory, nesting, pickles, ranks
 from megatron_npu.core.dist_checkpointing.boxes import boxes_of
 from megatron_npu.core.dist_checkpointing.mapping import LocalNonpersistentObject, ShardedTensor, ShardedTensorFactory
-from megatron_npu.core.weight_files import broken_tie
+from megatron_npu.core.weight_files import DTYPE_OF_CODE, WeightFiles, broken_tie
 from megatron_npu.errors import CheckpointError, raise_config_problems
 from megatron_npu.training.hugging_face.assets import read_assets
 from megatron_npu.training.hugging_face.config import ModelConfig
 from megatron_npu.training.hugging_face.families.rules import EMBEDDING, OUTPUT, STACKED_EXPERTS, STACKED_MOE_MLP
-from megatron_npu.training.hugging_face.quantized import BlockScaledFiles
 from megatron_npu.training.hugging_face.tensors import check_shapes, links_of, mtp_copies
-from megatron_npu.training.hugging_face.weight_files import WeightFiles
 from megatron_npu.training.model_flags import architecture_of
 
 _RECOMPUTED = ".rotary_emb.inv_freq"  # older versions of transformers saved it
@@ -36,7 +34,7 @@ class _Source:
     def __init__(self, folder: Path, args: argparse.Namespace) -> None:
         self.folder, model = folder, ModelConfig.of_folder(folder)
         raise_config_problems(model.contradictions(args, set()))
-        self.files = files = BlockScaledFiles(folder, model.fp8_block) if model.fp8_block else WeightFiles(folder)
+        self.files = files = WeightFiles(folder)
         is_stacked = any(name.endswith(STACKED_EXPERTS) for name in files.shapes)
         moe_mlp = STACKED_MOE_MLP if is_stacked else model.family.moe_mlp
         stored_depths = model.mtp_layers_in(files.shapes)
@@ -54,20 +52,20 @@ class _Source:
         found = {name: shape for name, shape in files.shapes.items() if not name.endswith(_RECOMPUTED)}
         failure = f"The weights in {folder} are not those of its config.json"
         check_shapes(found, expected, failure, _OTHER_TENSORS)
-        if quantized := [name for name in expected if files.dtypes[name] is None]:
-            raise CheckpointError(f"{quantized[0]} in {folder} is quantized. Load a model in bf16, fp16 or fp32.")
+        files.require_trainable(expected)
 
     def dtype(self, key: str) -> torch.dtype:
-        dtypes: list[Any] = [self.files.dtypes[name] for name in self.links[key].their_shapes]
+        dtypes = (DTYPE_OF_CODE[self.files.codes[name]] for name in self.links[key].their_shapes)
         return functools.reduce(torch.promote_types, dtypes)
 
     def read_into(self, key: str, box: Tensor, offset: Sequence[int]) -> Tensor:
         for name, region, view in self.links[key].overlaps(box, offset):
-            view.copy_(values := self.files.read(name, region))
-            if name == EMBEDDING and self._has_tied_copy and not torch.equal(values, self.files.read(OUTPUT, region)):
+            read = functools.partial(self.files.read, region=region, dequantise_to=box.dtype)
+            view.copy_(values := read(name))
+            if name == EMBEDDING and self._has_tied_copy and not torch.equal(values, read(OUTPUT)):
                 raise broken_tie(self.folder, OUTPUT, EMBEDDING)
             for copy in [copy for copy, original in self._mtp_copies.items() if original == name]:
-                if not torch.equal(values, self.files.read(copy, region)):
+                if not torch.equal(values, read(copy)):
                     warnings.warn(f"{copy} in {self.folder} differs from {name}, which MTP uses here", stacklevel=2)
         self.files.release()
         return box
