@@ -9,7 +9,7 @@ import re
 import sys
 import types
 import typing
-from collections.abc import Callable, Container, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, Literal, NoReturn, TypeVar
 
 from megatron_npu.errors import ConfigError, raise_config_problems
@@ -73,9 +73,15 @@ def default_of(field: dataclasses.Field[Any]) -> Any:
     return field.default if field.default_factory is dataclasses.MISSING else field.default_factory()
 
 
-def options_of(config: Any) -> Iterator[tuple[dataclasses.Field[Any], Option]]:
-    """The options of a dataclass or of an instance of one."""
-    return ((field, field.metadata["option"]) for field in dataclasses.fields(config) if "option" in field.metadata)
+def options_of(*configs: Any) -> Iterator[tuple[dataclasses.Field[Any], Option]]:
+    """The options of dataclasses, or of their instances."""
+    fields = (field for config in configs for field in dataclasses.fields(config))
+    return ((field, field.metadata["option"]) for field in fields if "option" in field.metadata)
+
+
+def fields_by_name(*configs: Any) -> dict[str, dataclasses.Field[Any]]:
+    """Of the options. As in the parser, the first class that declares a name gives its flags."""
+    return {field.name: field for field, _ in options_of(*reversed(configs))}
 
 
 def flag_of_name(name: str) -> str:
@@ -87,9 +93,9 @@ def flags_of(field: dataclasses.Field[Any]) -> tuple[str, ...]:
     return field.metadata["option"].flags or (flag_of_name(negation + field.name),)
 
 
-def value_problems(config: Any, values: Any = None, skip: Container[str] = ()) -> Iterator[str]:
+def value_problems(config: Any, values: Any = None) -> Iterator[str]:
     """Options that are out of bounds or not among the choices: of an instance, or of a class with these `values`."""
-    return (problem for field, problem in bad_values(config, values) if field.name not in skip)
+    return (problem for _, problem in bad_values(config, values))
 
 
 def bad_values(config: Any, values: Any = None) -> Iterator[tuple[dataclasses.Field[Any], str]]:
@@ -116,6 +122,15 @@ def bad_values(config: Any, values: Any = None) -> Iterator[tuple[dataclasses.Fi
             yield field, f"{flag} is {value}; use more than {spec.above}"
         if spec.most is not None and not value <= spec.most:
             yield field, f"{flag} is {value}; use {spec.most} or less"
+
+
+def problems_of(args: argparse.Namespace, *checks: Callable[[argparse.Namespace], object]) -> Iterator[str]:
+    """Runs every check, even after one has raised, so that one error can tell all that is wrong."""
+    for check in checks:
+        try:
+            check(args)
+        except ConfigError as error:
+            yield from error.problems
 
 
 def unbuilt(default: Any, nearest: str | None = None) -> Any:
@@ -162,7 +177,7 @@ def stray_word(word: str, fix: str) -> ConfigError:
 
 
 def misspelt(typed: str, names: Iterable[str]) -> str | None:
-    """The name that `typed` is a slip for. A mere likeness is none: other programs have many flags that we lack."""
+    """The name that `typed` is a typo of. It must be very close, since other programs have many flags that we lack."""
 
     def plain(name: str) -> str:
         return name[:200].lower().replace("_", "-").strip("-")

@@ -2,6 +2,7 @@
 
 import argparse
 import dataclasses
+import functools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -24,6 +25,7 @@ from megatron_npu.options import (
     from_flags,
     off_value,
     options_of,
+    problems_of,
 )
 from megatron_npu.training import flags, hugging_face
 from megatron_npu.training.checkpoint_flags import CheckpointFlags
@@ -31,7 +33,7 @@ from megatron_npu.training.checkpointing.stored_flags import apply_stored_flags
 from megatron_npu.training.foreign_flags import ForeignFlags
 from megatron_npu.training.hugging_face.config import ModelConfig
 from megatron_npu.training.ignored_flags import IGNORED
-from megatron_npu.training.model_flags import MODEL_OPTION_GROUPS, check_model
+from megatron_npu.training.model_flags import MODEL_OPTION_GROUPS, UPSTREAM_NAMES, check_model
 from megatron_npu.training.model_flags import core_transformer_config_from_args as core_transformer_config_from_args
 from megatron_npu.training.model_setup import check_optimizer_flags
 from megatron_npu.training.profiling import ProfileFlags
@@ -60,8 +62,6 @@ OPTION_GROUPS: dict[type, str] = {
 FOREIGN_FLAGS = ForeignFlags(IGNORED, REFUSED)
 _SIZES = ("num_layers", "hidden_size", "num_attention_heads")  # 0 until they are given
 REQUIRED_OPTIONS = (*_SIZES, "seq_length", "micro_batch_size", "train_iters", "lr", "tokenizer_type")
-# Megatron's names for these on `args`.
-_ALIASES = {"num_experts": "num_moe_experts", "norm_epsilon": "layernorm_epsilon"}
 # MindSpeed-LLM's names of the families whose `model_type` is spelled otherwise.
 _MODEL_TYPES = {"llama2": "llama", "qwen25": "qwen2", "deepseek2-lite": "deepseek_v2", "deepseek3": "deepseek_v3"}
 
@@ -88,7 +88,7 @@ def parse_args(
     argv: Sequence[str] | None = None,
 ) -> argparse.Namespace:
     parser = build_parser(extra_args_provider)
-    parser.set_defaults(**{_ALIASES.get(name, name): value for name, value in (args_defaults or {}).items()})
+    parser.set_defaults(**{UPSTREAM_NAMES.get(name, name): value for name, value in (args_defaults or {}).items()})
     args = parser.parse_flags(argv)
     args.parse_notices = []
     _drop_empty_paths(args)
@@ -103,8 +103,8 @@ def parse_args(
 
 
 def _drop_empty_paths(args: argparse.Namespace) -> None:
-    """A variable that is not set gives one, which would otherwise mean the current folder."""
-    for field, spec in (pair for group in OPTION_GROUPS for pair in options_of(group)):
+    """An unset shell variable gives an empty path, which would otherwise mean the current folder."""
+    for field, spec in options_of(*OPTION_GROUPS):
         if spec.path and getattr(args, field.name) == "":
             setattr(args, field.name, field.default)
             if field.name in ("save", "load"):
@@ -126,7 +126,7 @@ def _compare_model_type(args: argparse.Namespace) -> None:
 
 def inert_flags(args: argparse.Namespace) -> list[str]:
     """The flags that were given and do nothing."""
-    options = (pair for config_class in OPTION_GROUPS for pair in options_of(config_class))
+    options = options_of(*OPTION_GROUPS)
     own = [flags_of(field)[0] for field, spec in options if spec.inert and getattr(args, field.name) != field.default]
     return own + FOREIGN_FLAGS.ignored(args)
 
@@ -159,21 +159,9 @@ def validate_args(args: argparse.Namespace, world_size: int) -> None:
         raise_config_problems([*problems, *too_large])
 
     _derive(args)
-    for check in (
-        _check_virtual_stages,
-        _check_layout,
-        _check_group_buffers,
-        check_model,
-        _check_schedule,
-        check_optimizer_flags,
-        _check_checkpoints,
-        _check_profile,
-        _check_positions,
-    ):
-        try:
-            check(args)
-        except ConfigError as error:
-            problems += error.problems
+    problems += problems_of(args, _check_virtual_stages, _check_layout, _check_group_buffers, check_model)
+    problems += problems_of(args, _check_schedule, check_optimizer_flags)
+    problems += problems_of(args, *(functools.partial(from_flags, group) for group in (CheckpointFlags, ProfileFlags)))
     raise_config_problems([*problems, *_sequence_problems(args), *_data_problems(args)])
     _apply_optimization_level(args)
 
@@ -220,7 +208,7 @@ def _derive(args: argparse.Namespace) -> None:
         args.recompute_granularity = "selective"
     if args.ffn_hidden_size is None:
         args.ffn_hidden_size = max(8 * args.hidden_size // 3 // 64, 1) * 64 if args.swiglu else 4 * args.hidden_size
-    for alias, name in _ALIASES.items():
+    for alias, name in UPSTREAM_NAMES.items():
         setattr(args, alias, getattr(args, name))
     args.notices += [*derive_moe_flags(args), *_substitutions(args)]
 
@@ -263,19 +251,6 @@ def _check_group_buffers(args: argparse.Namespace) -> None:
         args.notices.append(f"--hccl-group-buffer has no effect on {', '.join(absent)}: no such group is made here")
 
 
-def _check_checkpoints(args: argparse.Namespace) -> None:
-    from_flags(CheckpointFlags, args)
-
-
-def _check_profile(args: argparse.Namespace) -> None:
-    from_flags(ProfileFlags, args)
-
-
-def _check_positions(args: argparse.Namespace) -> None:
-    if not args.add_position_embedding and args.position_embedding_type == "learned_absolute":
-        raise ConfigError("--no-position-embedding needs --position-embedding-type rope or none; set one of them")
-
-
 def _check_layout(args: argparse.Namespace) -> None:
     args.data_parallel_size = topology_from_args(args).dp
     per_round = args.micro_batch_size * args.data_parallel_size
@@ -298,6 +273,8 @@ def _check_schedule(args: argparse.Namespace) -> None:
 
 
 def _sequence_problems(args: argparse.Namespace) -> Iterator[str]:
+    if not args.add_position_embedding and args.position_embedding_type == "learned_absolute":
+        yield "--no-position-embedding needs --position-embedding-type rope or none; set one of them"
     tp = args.tensor_model_parallel_size
     if args.seq_length > args.max_position_embeddings:
         yield f"--max-position-embeddings is {args.max_position_embeddings}; raise it to --seq-length {args.seq_length}"

@@ -4,7 +4,6 @@ import dataclasses
 from typing import Literal
 
 from megatron_npu.options import option
-from megatron_npu.training.model_flags import ModelFlags as ModelFlags
 
 
 @dataclasses.dataclass

@@ -13,10 +13,18 @@ from megatron_npu.core.models.architecture import Architecture
 from megatron_npu.core.transformer.rotary_embedding import yarn_gain
 from megatron_npu.core.transformer.transformer_config import LatentOptions, MLATransformerConfig, TransformerConfig
 from megatron_npu.errors import ConfigError, raise_config_problems
-from megatron_npu.options import default_of, flags_of, from_flags, option, options_of, run_option
+from megatron_npu.options import (
+    default_of,
+    fields_by_name,
+    flags_of,
+    from_flags,
+    option,
+    options_of,
+    problems_of,
+    run_option,
+)
 from megatron_npu.training import rope_flags
 from megatron_npu.training.layer_spec import custom_layer_spec, names_custom_spec
-from megatron_npu.training.rope_flags import RopeFlags, check_rope, rope_scaling_from_args, with_one_rope_spelling
 
 
 @dataclasses.dataclass
@@ -43,9 +51,6 @@ class ModelFlags:
 class LatentFlags(LatentOptions):
     q_lora_rank: int | None = option(None, "Width of the query latent. Default: queries have no latent.", least=1)
     kv_lora_rank: int = option(32, "Width of the key and value latent.", least=1)
-    qk_head_dim: int = option(128, "Channels of a query or key head that RoPE leaves alone.", least=0)
-    qk_pos_emb_head_dim: int = option(64, "Channels of a query or key head that RoPE turns.", least=2)
-    v_head_dim: int = option(128, "Channels of a value head.", least=1)
     mla_fa_without_pad: bool = option(False, "Values always go to attention at their own width.", inert=True)
     mla_swap_core_attn_out: bool = option(False, "Attention's output stays on the device.", inert=True)
     mla_up_proj_tp_overlap: bool = option(False, "The up-projections overlap as other linears do.", inert=True)
@@ -55,12 +60,13 @@ class LatentFlags(LatentOptions):
 MODEL_OPTION_GROUPS: dict[type, str] = {
     TransformerConfig: "transformer and layout",
     ModelFlags: "language model",
-    RopeFlags: "rotary positions",
+    rope_flags.RopeFlags: "rotary positions",
     LatentFlags: "latent attention",
     FeatureConfig: "features",
 }
-MODEL_OPTIONS = {field.name: field for group in MODEL_OPTION_GROUPS for field, _ in options_of(group)}
+MODEL_OPTIONS = fields_by_name(*MODEL_OPTION_GROUPS)
 MODEL_DEFAULTS = {name: default_of(field) for name, field in MODEL_OPTIONS.items()}
+UPSTREAM_NAMES = {"num_experts": "num_moe_experts", "norm_epsilon": "layernorm_epsilon"}  # Megatron's, on `args`
 # `options_in_effect` translates these into other options.
 _SPELLINGS = {"group_query_attention", "use_rotary_position_embeddings", *rope_flags.SPELLINGS}
 _ARCHITECTURAL = {name for name, field in MODEL_OPTIONS.items() if field.metadata["option"].changes_model} - _SPELLINGS
@@ -91,7 +97,7 @@ def architecture_of(args: argparse.Namespace) -> Architecture:
 
 def _latent_rope_fields(args: argparse.Namespace) -> dict[str, Any]:
     """The flags scale scores by the gain of mscale_all_dim, where the config's own rule would take mscale's."""
-    rope = with_one_rope_spelling(args)
+    rope = rope_flags.with_one_rope_spelling(args)
     if rope.rope_scaling_type != "yarn" or not rope.rope_scaling_original_max_position_embeddings:
         plain = {"rope_type": "rope", "rotary_scaling_factor": 1.0, "mscale": 1.0, "mscale_all_dim": 1.0}
         return plain | {"rotary_percent": rope.rotary_percent}
@@ -120,7 +126,7 @@ def core_transformer_config_from_args(args: argparse.Namespace, config_class: ty
         gated_linear_unit=args.swiglu,
         activation_func=F.silu if args.swiglu else F.gelu,
         pipeline_dtype=args.params_dtype,
-        rope_scaling=rope_scaling_from_args(args),
+        rope_scaling=rope_flags.rope_scaling_from_args(args),
     )
     if issubclass(config_class, MLATransformerConfig):
         values.update(_latent_rope_fields(args))
@@ -128,13 +134,7 @@ def core_transformer_config_from_args(args: argparse.Namespace, config_class: ty
 
 
 def check_model(args: argparse.Namespace) -> None:
-    problems: list[str] = []
-    for check in (_check_config, check_rope, _check_layers):
-        try:
-            check(args)
-        except ConfigError as error:
-            problems += error.problems
-    raise_config_problems(problems)
+    raise_config_problems(problems_of(args, _check_config, rope_flags.check_rope, _check_layers))
 
 
 def _check_layers(args: argparse.Namespace) -> None:
@@ -163,9 +163,9 @@ def _check_config(args: argparse.Namespace) -> None:
         args.notices.append("--num-query-groups does nothing without --group-query-attention")
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
-        warnings.filterwarnings("ignore", "--optimization-level")  # told below, with the features of other configs
+        warnings.filterwarnings("ignore", "--optimization-level")  # start-up reports that for all configs together
         config = core_transformer_config_from_args(args)
-    # Start-up tells of a rule's warning once. With its consequence on `args`, later configs have none to give.
+    # Start-up prints each rule's warning once. What the rules set is copied to `args`, so later configs do not warn.
     args.notices += [str(warning.message) for warning in caught]
     for name in ("moe_shared_expert_overlap", "kv_channels", "moe_ffn_hidden_size", "expert_tensor_parallel_size"):
         setattr(args, name, getattr(config, name))

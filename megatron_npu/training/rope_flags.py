@@ -14,7 +14,7 @@ from megatron_npu.core.transformer.rotary_embedding import (
     yarn_gain,
 )
 from megatron_npu.errors import ConfigError, raise_config_problems
-from megatron_npu.options import flags_of, option, options_of
+from megatron_npu.options import fields_by_name, flags_of, option
 
 ORIGINAL_LENGTH = "rope_scaling_original_max_position_embeddings"
 # The options that each type of scaling reads.
@@ -79,7 +79,7 @@ class RopeFlags:
     longrope_freqs_type: Literal["mul", "outer"] = option("mul", "The choices differ only in rounding.", inert=True)
 
 
-_FIELDS = {field.name: field for field, _ in options_of(RopeFlags)}
+_FIELDS = fields_by_name(RopeFlags)
 _MEGATRON_YARN = ("rope_type", "rotary_scaling_factor", "mscale", "mscale_all_dim")
 SPELLINGS = ("partial_rotary_factor", "use_rope_scaling", *_MEGATRON_YARN)  # those that `rope_translations` reads
 

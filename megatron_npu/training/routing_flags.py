@@ -42,7 +42,7 @@ def _checkpoint_divides_weights(args: argparse.Namespace) -> bool:
     try:
         with ranks.reporting("read the checkpoint"):
             stored = _own_common(args).get("args")
-    except CheckpointError:  # loading tells every rank
+    except CheckpointError:  # loading reports it on every rank
         return False
     return getattr(stored, "norm_topk_prob", False) and getattr(stored, "moe_router_pre_softmax", False)
 

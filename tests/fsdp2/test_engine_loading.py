@@ -42,8 +42,8 @@ def load_and_compare(family, layout, changes, folder):
     direct.save_pretrained(folder, max_shard_size="30KB")
     torch.distributed.barrier()
 
-    def counted(files, name, region):
-        elements.append((part := read(files, name, region)).numel())
+    def counted(*arguments):
+        elements.append((part := read(*arguments)).numel())
         return part
 
     with pytest.MonkeyPatch.context() as patch:

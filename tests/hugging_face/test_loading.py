@@ -62,8 +62,8 @@ def _load_share(folder, flags):
         ends = parallel_state.is_pipeline_first_stage(), parallel_state.is_pipeline_last_stage()
         chunks.append(build_gpt(args, *ends))
 
-    def counted(*arguments):
-        counts.append((values := read(*arguments)).numel())
+    def counted(*arguments, **options):
+        counts.append((values := read(*arguments, **options)).numel())
         return values
 
     with pytest.MonkeyPatch.context() as patch:

@@ -14,7 +14,7 @@ from megatron_npu.core.datasets.blended_megatron_dataset_config import BlendedMe
 from megatron_npu.core.datasets.utils import get_blend_from_list
 from megatron_npu.core.topology import Topology
 from megatron_npu.errors import ConfigError, raise_config_problems
-from megatron_npu.options import flags_of, options_of
+from megatron_npu.options import fields_by_name, flags_of, problems_of
 from megatron_npu.training.arguments import OPTION_GROUPS, parse_args, validate_args
 from megatron_npu.training.checkpoint_flags import CheckpointFlags
 from megatron_npu.training.tokenizer import TokenizerConfig
@@ -22,20 +22,11 @@ from megatron_npu.training.tokenizer import TokenizerConfig
 _DATA_PATHS = ("data_path", "train_data_path", "valid_data_path", "test_data_path", "data_cache_path", "split")
 # A run needs these, but they have no bearing on its size or on how its gradients are computed.
 _STAND_INS = {"train_iters": 1_000_000, "lr": 1.0, "tokenizer_type": "NullTokenizer"}
-
-
-@functools.cache
-def option_fields() -> dict[str, dataclasses.Field[Any]]:
-    """As in the parser, the first class that declares a name gives its flags."""
-    return {field.name: field for group in reversed(OPTION_GROUPS) for field, _ in options_of(group)}
-
-
-def option_names(*config_classes: type) -> list[str]:
-    return [field.name for config_class in config_classes for field, _ in options_of(config_class)]
+_FIELDS = fields_by_name(*OPTION_GROUPS)
 
 
 def flag_of(name: str) -> str:
-    return flags_of(option_fields()[name])[0]
+    return flags_of(_FIELDS[name])[0]
 
 
 def layout_options(layout: Topology) -> dict[str, Any]:
@@ -49,7 +40,7 @@ def layout_options(layout: Topology) -> dict[str, Any]:
 
 
 def _words(name: str, value: Any) -> list[str]:
-    field = option_fields()[name]
+    field = _FIELDS[name]
     if value is None or isinstance(value, bool):
         return [flag_of(name)] if value is not None and value != bool(field.default) else []
     if isinstance(value, list) and field.metadata["option"].parse is None:
@@ -78,7 +69,7 @@ class Launch:
 
     def changed(self, **values: Any) -> "Launch":
         """None, and the default of a switch, take an option out."""
-        rest = self._without_flags({flag for name in values for flag in flags_of(option_fields()[name])})
+        rest = self._without_flags({flag for name in values for flag in flags_of(_FIELDS[name])})
         added = (word for name, value in values.items() for word in _words(name, value))
         return Launch((*rest.words, *added), self.world_size)
 
@@ -107,16 +98,8 @@ class Launch:
     def checked(self) -> argparse.Namespace:
         """The settings that a run would have. Raises one error with all that is wrong."""
         args = self.parsed()
-        problems: list[str] = []
-        for check in (
-            functools.partial(validate_args, world_size=self.world_size or _fewest_ranks(args)),
-            _check_blend,
-        ):
-            try:
-                check(args)
-            except ConfigError as error:
-                problems += error.problems
-        raise_config_problems(problems)
+        validate = functools.partial(validate_args, world_size=self.world_size or _fewest_ranks(args))
+        raise_config_problems(problems_of(args, validate, _check_blend))
         return args
 
     def _with_broken_rules(self, error: ConfigError) -> ConfigError:
@@ -133,9 +116,9 @@ class Launch:
         """The same model on generated tokens, reading and writing no file."""
         args = self.parsed()
         filled = {name: getattr(args, name) for name in getattr(args, "hugging_face_options", None) or ()}
-        stored = set(option_names(CheckpointFlags)) - {"optimizer_selection"}
-        explicit = self.changed(**{name: value for name, value in filled.items() if name in option_fields()})
-        return explicit.without(*stored, *_DATA_PATHS, *option_names(TokenizerConfig), "tensorboard_dir").changed(
+        stored = fields_by_name(CheckpointFlags).keys() - {"optimizer_selection"}
+        explicit = self.changed(**{name: value for name, value in filled.items() if name in _FIELDS})
+        return explicit.without(*stored, *_DATA_PATHS, *fields_by_name(TokenizerConfig), "tensorboard_dir").changed(
             mock_data=True, tokenizer_type="NullTokenizer", vocab_size=vocab_size - 1
         )
 

@@ -7,8 +7,8 @@ from collections.abc import Iterator
 from typing import Any
 
 from megatron_npu.core.topology import Topology
-from megatron_npu.options import options_of
-from megatron_npu.tools.plan.launch import Launch, flag_of, layout_options, option_names
+from megatron_npu.options import fields_by_name, options_of
+from megatron_npu.tools.plan.launch import Launch, flag_of, layout_options
 from megatron_npu.training.arguments import OPTION_GROUPS, topology_from_args
 from megatron_npu.training.flags import LogFlags, ScheduleFlags
 
@@ -146,7 +146,7 @@ def _microbatches(args: argparse.Namespace, layout: Topology) -> int:
 
 
 def _above_level(level: int) -> list[str]:
-    return [field.name for group in OPTION_GROUPS for field, spec in options_of(group) if spec.level > level]
+    return [field.name for field, spec in options_of(*OPTION_GROUPS) if spec.level > level]
 
 
 def _plain(toy: Launch) -> Launch:
@@ -175,7 +175,7 @@ def shrink(launch: Launch, args: argparse.Namespace) -> Shrunk:
     off = {name: reason for name, reason in _SWITCHED_OFF.items() if getattr(args, name)}
     unrelated = ["padded_vocab_size", "min_lr", "perform_initialization", "eval_interval"]
     unrelated += _above_level(args.optimization_level)  # off already, yet the rules would still read their flags
-    toy = launch.detached(_VOCABULARY).without(*option_names(ScheduleFlags, LogFlags), *unrelated, *_STAGING, *off)
+    toy = launch.detached(_VOCABULARY).without(*fields_by_name(ScheduleFlags, LogFlags), *unrelated, *_STAGING, *off)
     toy = toy.changed(**_SIZES, **_TRAINING, **options, global_batch_size=batch, make_vocab_size_divisible_by=1)
     toy = toy.changed(hidden_dropout=0, attention_dropout=0, eval_iters=0, num_workers=0)
     return Shrunk(

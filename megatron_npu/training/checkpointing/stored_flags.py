@@ -11,6 +11,7 @@ from megatron_npu.core.dist_checkpointing import ranks
 from megatron_npu.core.features import whole_numbers
 from megatron_npu.errors import CheckpointError, raise_config_problems
 from megatron_npu.options import flag_of_name, flags_of
+from megatron_npu.training import model_flags
 from megatron_npu.training.checkpointing import folders
 from megatron_npu.training.hugging_face.assets import restore_tokenizer
 from megatron_npu.training.hugging_face.config import restore_model_flags
@@ -23,22 +24,13 @@ _LACKING = (
     *("rotary_interleaved", "apply_layernorm_1p", "squared_relu", "geglu"),
     *("apply_residual_connection_post_layernorm", "window_size", "sliding_window"),
 )
-_UPSTREAM_NAMES = {"num_experts": "num_moe_experts", "norm_epsilon": "layernorm_epsilon"}
 # Megatron lacks these flags, and computes what their defaults do.
 _DEFAULT_IF_ABSENT = (
-    "noop_layers",
-    "norm_topk_prob",
-    "mla_rope_interleave",
-    "mla_norm_epsilon",
-    "moe_router_group_score_topk",
+    *("noop_layers", "norm_topk_prob", "moe_router_group_score_topk"),
+    *("mla_rope_interleave", "mla_norm_epsilon"),
 )
 # In a foreign checkpoint these may mean something else, so the tensors' shapes check them instead.
-_CHECKED_BY_SHAPES = (
-    "moe_layer_freq",
-    "first_k_dense_replace",
-    "moe_shared_expert_intermediate_size",
-    "n_shared_experts",
-)
+_LEFT_TO_SHAPES = ("moe_layer_freq", "first_k_dense_replace", "moe_shared_expert_intermediate_size", "n_shared_experts")
 
 
 def _is_plain(value: Any) -> bool:
@@ -60,7 +52,7 @@ def plain_args(args: argparse.Namespace) -> argparse.Namespace:
 def _stored_options(stored: argparse.Namespace, is_ours: bool) -> dict[str, Any]:
     """The options in effect, as far as the checkpoint tells them."""
     values = vars(plain_args(stored))
-    values = {ours: values[theirs] for theirs, ours in _UPSTREAM_NAMES.items() if theirs in values} | values
+    values = {ours: values[theirs] for theirs, ours in model_flags.UPSTREAM_NAMES.items() if theirs in values} | values
     values = {name: MODEL_DEFAULTS[name] for name in _DEFAULT_IF_ABSENT} | values
     if "use_rope_scaling" in values:
         values.setdefault("rope_scaling_type", None)
@@ -68,7 +60,7 @@ def _stored_options(stored: argparse.Namespace, is_ours: bool) -> dict[str, Any]
         values["noop_layers"] = whole_numbers(noops) if noops else None
     unknown = [name for name in ("kv_channels", "ffn_hidden_size", "moe_ffn_hidden_size") if values.get(name) is None]
     if not is_ours:  # Megatron's padding of the vocabulary depends on its layout
-        unknown += ["padded_vocab_size", *_CHECKED_BY_SHAPES]
+        unknown += ["padded_vocab_size", *_LEFT_TO_SHAPES]
     return {name: x for name, x in options_in_effect(argparse.Namespace(**values)).items() if name not in unknown}
 
 
@@ -95,7 +87,7 @@ def check_architecture(
         return []
     stored, given = _stored_options(stored_args, is_ours or is_same_run), options_in_effect(plain_args(args))
     # What the checkpoint does not tell is not compared. It is only filled in to make a whole model.
-    completed = given | {name: MODEL_DEFAULTS[name] for name in _CHECKED_BY_SHAPES} | stored
+    completed = given | {name: MODEL_DEFAULTS[name] for name in _LEFT_TO_SHAPES} | stored
     was, now = (architecture_of(argparse.Namespace(**values)).settings() for values in (completed, given))
     has_noops = bool(stored["noop_layers"] or given.get("noop_layers"))
     changes = {
@@ -124,7 +116,7 @@ def apply_stored_flags(args: argparse.Namespace, given: set[str]) -> None:
         with ranks.reporting("read the checkpoint"):
             common = _own_common(args)
     except CheckpointError:
-        if args.num_layers:  # the run gets as far as loading, which tells every rank
+        if args.num_layers:  # the run gets as far as loading, which reports the error on every rank
             return
         raise
     if getattr(stored := common.get("args"), "hugging_face_options", None):

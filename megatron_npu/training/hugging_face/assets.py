@@ -131,7 +131,8 @@ def end_tokens(config: Mapping[str, Any]) -> list[int]:
 def with_tokenizer(files: Mapping[str, bytes], tokenizer: Mapping[str, bytes], end: int | None) -> dict[str, bytes]:
     """A model's files with the tokenizer from `tokenizer`, whose end token is `end`, in place of their own.
 
-    Nothing of another vocabulary stays, since transformers would mix the two. The same one keeps its chat template.
+    The old tokenizer's files are dropped, since transformers would mix the two. If the vocabulary is the same and
+    `tokenizer` has no chat template, the old template stays.
     """
     common = [name for name in _VOCABULARIES if name in files and name in tokenizer]
     is_same = bool(common) and all(files[name] == tokenizer[name] for name in common)

@@ -78,7 +78,7 @@ class ModelConfig:
         return MTP_KEY in self.family.defaults
 
     def mtp_layers_in(self, names: Container[str]) -> int:
-        """The tensors decide, since transformers declares an MTP layer and saves none."""
+        """Counted from the tensors, since transformers declares an MTP layer in the config and saves none."""
         count, first = 0, len(self.architecture.layers)
         while self.may_have_mtp and f"model.layers.{first + count}.eh_proj.weight" in names:
             count += 1
@@ -151,7 +151,7 @@ class ModelConfig:
         return {name: pair for name, pair in pairs.items() if pair[0] != pair[1]}
 
     def contradictions(self, args: argparse.Namespace, given: set[str]) -> Iterator[str]:
-        """A sentence for each difference from `args`. Those that `given` flags cause hide the ones that follow."""
+        """A sentence for each difference from `args`. If `given` flags cause any, only those are listed."""
         differences = self.differences(architecture_of(args))
         causes = {name: [n for n in (name, *_ALSO_SET_BY.get(name, ())) if n in given] for name in differences}
         for name, (ours, theirs) in differences.items():
@@ -187,7 +187,7 @@ def apply_model_flags(args: argparse.Namespace, given: set[str]) -> None:
     """Fill the model flags from the folder `args.load`. `given` names the options that the user typed, which stay."""
     model = ModelConfig.of_folder(args.load)
     options = dict(model.options)
-    with contextlib.suppress(CheckpointError):  # loading tells every rank
+    with contextlib.suppress(CheckpointError):  # loading reports it on every rank
         if model.may_have_mtp and (count := model.mtp_layers_in(WeightFiles(Path(args.load)).shapes)):
             options["mtp_num_layers"] = count
     _fill(args, options, given)
