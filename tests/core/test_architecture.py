@@ -115,7 +115,7 @@ def test_how_a_model_is_run_may_change():
 def test_a_config_has_the_layers_of_its_flags():
     args = checked(f"{LATENT} --num-layers 5 --noop-layers 1,4 --moe-layer-freq [0,1,1,0,1] --n-shared-experts 1")
     model = Architecture.of(core_transformer_config_from_args(args))
-    assert model.layers == architecture_of(args).layers
+    assert (model.layers, model.hidden_size) == (architecture_of(args).layers, 32)
     kinds = [(kind := model.layer_at(index)) and type(kind.mlp).__name__ for index in range(5)]
     assert kinds == ["DenseMLP", None, "MoE", "DenseMLP", None] and model.mtp_layer == model.layers[-1]
 
