@@ -39,7 +39,7 @@ class FeatureConfig:
     gemm_gradient_accumulation_fusion: bool = option(
         False, "Add the experts' weight gradients straight into the fp32 main_grad.", level=1
     )
-    use_flash_attn: bool = option(False, "On an NPU, run attention in Ascend's fused kernel.", level=1)
+    use_flash_attn: bool = option(False, "Ascend's fused attention; on a GPU, one call for packed documents.", level=1)
     pad_attention_values: bool = option(
         False, "For a CANN whose fused attention refuses unequal head sizes: pad the values with zeros.", level=1
     )

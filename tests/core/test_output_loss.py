@@ -4,7 +4,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from megatron_npu.core.collectives import Group
+from megatron_npu.core.collectives import ALONE, Group
 from megatron_npu.core.ops.kernels import choose_kernels
 from megatron_npu.core.tensor_parallel.output_loss import output_loss
 from tests.counting import kept_for_backward, watching
@@ -51,3 +51,15 @@ def test_recomputing_never_holds_the_logits_of_more_than_a_chunk():
     assert max(activity.allocations) == 16 * 256 * 4
     assert sum(kept.values()) < 16 * 256 * 4
     assert not activity.syncs
+
+
+def test_a_scale_that_all_rows_share_is_not_rounded_to_bf16():
+    """With equal logits, every row has the same divisor. bf16 would round this factor to 1."""
+    hidden = torch.randn(512, 1, 16, generator=torch.Generator().manual_seed(0)).bfloat16()
+    weight, labels = torch.zeros(4, 16, dtype=torch.bfloat16, requires_grad=True), torch.arange(512)[:, None] % 4
+    norms = []
+    for factor in (1, 1 + 2**-8 - 2**-12):
+        weight.main_grad = torch.zeros(4, 16)
+        (output_loss(hidden, weight, labels, KERNELS, group=ALONE, vocab_size=4, fused=True).sum() * factor).backward()
+        norms.append(weight.main_grad.norm())
+    assert norms[1] / norms[0] > 1.001

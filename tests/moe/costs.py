@@ -39,7 +39,8 @@ def of_a_pass(dtype, settings):
     model = DistributedDataParallel(config, DistributedDataParallelConfig(), MoELayer(config).to(place))
     x, grad = torch.randn(2, 3, 2, config.hidden_size).to(place, dtype)
     as_on_an_accelerator = mock.patch.object(device, "has_fast_matmul", return_value=True)  # a CPU may widen first
-    with auxiliary_losses_scaled_by(torch.full((), 0.25, device=place)), as_on_an_accelerator:
+    costly_reads = mock.patch("megatron_npu.core.transformer.moe.counts.is_free_to_read", return_value=False)
+    with auxiliary_losses_scaled_by(torch.full((), 0.25, device=place)), as_on_an_accelerator, costly_reads:
         for _ in range(2):
             with counted() as counts:
                 model(x.detach().requires_grad_())[0].backward(grad)

@@ -11,6 +11,7 @@ import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
 from megatron_npu.core import collectives
+from megatron_npu.core.tensor_parallel.vocabulary import finish_checks
 from megatron_npu.errors import ConfigError
 
 _loans: "weakref.WeakSet[GradientLoan]" = weakref.WeakSet()
@@ -60,6 +61,7 @@ class GradientLoan:
 @functools.cache
 def _watch_optimizers() -> None:
     def before_step(optimizer: torch.optim.Optimizer, *_: Any) -> None:
+        finish_checks()
         for loan in list(_loans):
             loan.lend(optimizer)
 

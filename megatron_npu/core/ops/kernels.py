@@ -74,7 +74,7 @@ def _for_the_device(kind: str) -> dict[str, Any]:
     if kind == "npu":
         return {"dense": AscendDenseProducts(), "adamw": AscendAdamW()}
     if kind == "cuda":
-        return {"attention": CudaAttention()}
+        return {}
     vocabulary = {"embedding": CpuEmbedding(), "cross_entropy": CpuCrossEntropy()}
     return {"attention": CpuAttention(), "grouped": CpuGroupedProducts(), **vocabulary}
 
@@ -118,4 +118,5 @@ def choose_kernels(
     if level == 0:
         return Kernels(**chosen, rms_norm=PlainRMSNorm(), rotary=PlainRotary(), swiglu=PlainSwiGLU())
     fused = _ascend(dtype, pads_values) if kind == "npu" else _triton(dtype)
+    fused |= {"attention": CudaAttention()} if kind == "cuda" else {}
     return Kernels(**chosen | {op: kernel for op, kernel in fused.items() if op in flagged or op not in FLAGS})

@@ -14,6 +14,8 @@ from torch import Tensor
 
 from megatron_npu.core.ops.numerics import constant, sorting_order
 
+_PADDING_BAG = 64  # rows; a device sums each bag one row after another
+
 
 @dataclasses.dataclass(frozen=True)
 class Routing:
@@ -81,8 +83,10 @@ class Permutation:
 
     @functools.cached_property
     def bags(self) -> tuple[Tensor, Tensor]:
-        """The rows in the order of their tokens, and where each token's begin. The last entry is for the padding."""
+        """The rows in the order of their tokens, and where each token's begin. Further bags share the padding."""
         starts = F.pad((self.places >= 0).sum(1, dtype=torch.int32).cumsum(0, dtype=torch.int32), (1, 0))
+        cuts = torch.arange(0, self.rows, _PADDING_BAG, dtype=torch.int32, device=starts.device)
+        starts = torch.cat([starts, cuts.maximum(starts[-1:])]) if self.has_padding else starts
         return sorting_order(self.token_of_row, len(self.places)).int(), starts
 
     def cut_to(self, rows: int) -> "Permutation":
@@ -136,7 +140,7 @@ class Permuter:
         if not permutation.has_empty_slots:
             return F.embedding_bag(permutation.places, rows.detach(), mode="sum")
         order, starts = permutation.bags
-        return F.embedding_bag(order, rows.detach(), starts, mode="sum")[:-1]
+        return F.embedding_bag(order, rows.detach(), starts, mode="sum")[: len(permutation.places)]
 
 
 class FusedPermuter(Permuter):

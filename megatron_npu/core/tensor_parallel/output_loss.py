@@ -71,11 +71,12 @@ class _OutputLoss(torch.autograd.Function):
             scale = own_grad / divisor
             if rows.dtype == torch.float16:
                 rows, scale = scale_(rows, scale), torch.ones_like(scale)
-            products, words, scale = head.kernels.dense, slice(rows.shape[1]), scale.to(chunk.dtype)
+            # The scale stays in fp32: many rows may share it, and its rounding would then not average out.
+            products, words = head.kernels.dense, slice(rows.shape[1])
             if wants_hidden:
-                products.input_grad(rows, weight[words], out=grad_chunk).mul_(scale)
+                grad_chunk.copy_(products.input_grad(rows, weight[words], out=grad_chunk) * scale)
             if sink is not None:
-                products.add_weight_grad_(sink[words], chunk * scale, rows)
+                products.add_weight_grad_(sink[words], (chunk * scale).to(chunk.dtype), rows)
             del rows
         grad_weight = None
         if sink is not None:

@@ -188,8 +188,8 @@ class AllToAllHandle:
         if self._counts is None:
             return ExchangePlan.local(self._name, self._permuter, self._routing, self._order)
         counts, placement = self._counts.wait(), self._counts.placement
-        if self._routing.is_padded and (capacity := int(counts.sent.max())) != self._routing.capacity:
-            self._order, self._probs = self._permuter.sort(dataclasses.replace(self._routing, capacity=capacity))
+        if self._routing.is_padded and counts.capacity != self._routing.capacity:
+            self._order, self._probs = self._permuter.sort(dataclasses.replace(self._routing, capacity=counts.capacity))
         most_bytes = counts.most_tokens * self._topk * self._tokens.shape[1] * self._tokens.itemsize
         groups = self._groups or default_group_count(most_bytes // placement.owners.size)
         return ExchangePlan.among_ranks(self._name, self._permuter, counts, self._order, placement, groups)

@@ -20,6 +20,15 @@ class RowCounts:
     most_tokens: int  # of any rank
     most_slots: int
 
+    @property
+    def capacity(self) -> int:
+        """If the experts are padded."""
+        return int(self.sent.max())
+
+
+def is_free_to_read(place: torch.device) -> bool:
+    return place.type == "cpu"
+
 
 @functools.lru_cache(maxsize=16)
 def _on_device(numbers: tuple[int, ...], place: torch.device) -> Tensor:
@@ -31,7 +40,7 @@ class CountExchange:
 
     So once all ranks have been seen with one number of tokens, a rank that has it again does not wait. It still sends
     its counts. A rank with another number thus finds out before any row travels: with fewer it pads further, and with
-    more it stops.
+    more it stops. On a CPU the counts have arrived by the time they are needed, so there they are always read.
     """
 
     def __init__(self, placement: ExpertPlacement, lengths_vary: bool = True, needs_equal_slots: bool = False) -> None:
@@ -49,14 +58,18 @@ class PendingCounts:
     def __init__(self, exchange: CountExchange, routing: Routing, name: str) -> None:
         self._exchange, self._name, (self._tokens, self._slots) = exchange, name, routing.experts.shape
         self._capacity = routing.capacity if routing.is_padded else None
-        self._waits = self._capacity is None or exchange.agreed is None or self._tokens != exchange.agreed.most_tokens
         self.placement = placement = exchange.placement
-        place = routing.counts.device
+        agreed, place = exchange.agreed, routing.counts.device
+        self._is_as_agreed = agreed is not None and (self._tokens, self._capacity) == (
+            agreed.most_tokens,
+            agreed.capacity,
+        )
+        self._reads = not self._is_as_agreed or is_free_to_read(place)
         owners, shards = placement.owners.size, placement.shards.size
         counts = (
             routing.counts if self._capacity is None else _on_device((self._capacity,) * len(routing.counts), place)
         )
-        facts = _on_device((self._tokens, self._slots, routing.is_padded, self._waits), place)
+        facts = _on_device((self._tokens, self._slots, routing.is_padded, self._reads), place)
         facts = facts.expand(owners, shards, -1)
         self._message = torch.cat([counts.view(owners, 1, -1).expand(-1, shards, -1), facts], 2).flatten(0, 1)
         one_each, what = [1] * placement.everyone.size, f"the token counts of {name}"
@@ -64,23 +77,24 @@ class PendingCounts:
 
     def fetch(self) -> None:
         answer = self._answer.wait()
-        if self._waits:
+        if self._reads:
             self._copy = device.HostCopy(torch.stack([self._message, answer]))
 
     def _fits(self, agreed: RowCounts, sent: np.ndarray) -> bool:
         """Whether this rank can send what the ranks that did not wait expect of it."""
         has_room = self._slots == agreed.most_slots or not self._exchange.needs_equal_slots
-        can_fill = self._capacity is not None or np.array_equal(sent, agreed.sent)
+        can_fill = np.array_equal(sent, agreed.sent) if self._capacity is None else self._capacity <= agreed.capacity
         return has_room and can_fill and self._tokens <= agreed.most_tokens
 
     def wait(self) -> RowCounts:
         exchange, agreed, placement = self._exchange, self._exchange.agreed, self.placement
-        if agreed is not None and not self._waits:
+        if agreed is not None and not self._reads:
             return agreed
-        ours, theirs = np.array(self._copy.wait()).reshape(2, placement.owners.size, placement.shards.size, -1)
+        values = self._copy.poll() if self._is_as_agreed else self._copy.wait()
+        ours, theirs = np.array(values).reshape(2, placement.owners.size, placement.shards.size, -1)
         sent, arriving = ours[:, 0, :-4], theirs[..., :-4].swapaxes(0, 1)
-        tokens, slots, is_padded, waits = np.moveaxis(theirs[..., -4:], 2, 0)
-        if agreed is not None and not waits.all():
+        tokens, slots, is_padded, reads = np.moveaxis(theirs[..., -4:], 2, 0)
+        if agreed is not None and not reads.all():
             if not self._fits(agreed, sent):
                 raise ConfigError(
                     f"this rank brings {self._tokens} tokens to {self._name} and others {agreed.most_tokens}, or it "
