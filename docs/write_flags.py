@@ -10,7 +10,7 @@ from typing import Any, Literal
 from megatron_npu.options import REQUIRED, Option, flags_of, options_of, without_none
 from megatron_npu.tools import preprocess
 from megatron_npu.training import arguments
-from megatron_npu.training.foreign_flags import ForeignFlag, ForeignFlags
+from megatron_npu.training.flags.foreign import ForeignFlag, ForeignFlags
 from megatron_npu.training.tokenizer import TokenizerConfig
 
 PAGE = Path(__file__).with_name("flags.md")

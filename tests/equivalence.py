@@ -5,16 +5,17 @@ import functools
 
 import torch
 
-from megatron_npu.core import collectives, parallel_state
+from megatron_npu.core import parallel_state
 from megatron_npu.core.distributed import DistributedDataParallel, DistributedDataParallelConfig, finalize_model_grads
 from megatron_npu.core.optimizer import OptimizerConfig, get_megatron_optimizer
 from megatron_npu.core.packed_seq_params import PackedSeqParams
 from megatron_npu.core.pipeline_parallel import get_forward_backward_func
+from megatron_npu.core.runtime import collectives
 from megatron_npu.core.transformer.moe.metrics import collect_moe_metrics
 from megatron_npu.core.transformer.multi_token_prediction import collect_mtp_losses
 from megatron_npu.core.utils import get_batch_on_this_cp_rank
 from megatron_npu.training.gpt import loss_func
-from megatron_npu.training.losses import mean_losses, sum_reports
+from megatron_npu.training.metrics.losses import mean_losses, sum_reports
 from tests import reference
 from tests.models import (
     GRADIENT_TOLERANCE,

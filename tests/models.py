@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from megatron_npu.core import FeatureConfig, parallel_state
 from megatron_npu.core.models.gpt import GPTModel
 from megatron_npu.core.models.gpt.gpt_layer_specs import get_gpt_decoder_block_spec
-from megatron_npu.core.sharding import global_name, sharding_of
+from megatron_npu.core.parameters.sharding import global_name, sharding_of
 from megatron_npu.core.transformer.transformer_config import MLATransformerConfig, TransformerConfig
 from tests import rounding
 

@@ -17,7 +17,7 @@ from unittest import mock
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from megatron_npu.core import collectives
+from megatron_npu.core.runtime import collectives
 
 MARGIN = 4
 ROOT = Path(__file__).parents[1]
@@ -29,12 +29,12 @@ _INSTRUCTIONS = {
     "scalar": {"ATEN_CPU_CAPABILITY": "default", "MKL_ENABLE_INSTRUCTIONS": "SSE4_2"},
 }
 _TESTS = [
-    "tests/core/test_training_equivalence.py",
+    "tests/core/models/test_training_equivalence.py",
     "tests/core/test_context_parallel.py",
-    "tests/latent/test_layouts.py",
-    "tests/moe/test_layer.py",
-    "tests/optimizer/test_distributed.py",
-    "tests/pipeline/test_gpt.py",
+    "tests/core/transformer/latent/test_layouts.py",
+    "tests/core/transformer/moe/test_layer.py",
+    "tests/core/optimizer/test_distributed.py",
+    "tests/core/pipeline_parallel/test_gpt.py",
 ]
 
 

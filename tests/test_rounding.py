@@ -5,8 +5,8 @@ from unittest import mock
 import pytest
 
 from tests import equivalence
+from tests.core.transformer.latent.test_layouts import CASES, DEEPSEEK, FUSED
 from tests.equivalence import ADAM, check_training, check_training_in_float64
-from tests.latent.test_layouts import CASES, DEEPSEEK, FUSED
 from tests.launcher import run_on_ranks
 from tests.models import MOE, tiny_config
 

@@ -1,6 +1,7 @@
 """Imports point one way, one module knows the device, and importing changes nothing."""
 
 import ast
+import graphlib
 import sys
 from pathlib import Path
 
@@ -8,8 +9,24 @@ import megatron_npu
 from tests.training.commands import launch
 
 PACKAGE = Path(megatron_npu.__file__).parent
-# A module may import from its own layer and from those after it. The ones not named here lie between any two.
-LAYERS = ["tools", "training", "core.models", "core.transformer", "core.tensor_parallel", "core.ops", "core.device"]
+# A module may import from its own entry and from later ones. A longer entry takes its module out of its package.
+ORDER = """
+    __main__ tools
+    training.__init__ training.training training.run training.engines training.loop
+    training.metrics.logger training.checkpointing.checkpointer training.engines.engine
+    training.gpt training.initialize training.arguments training.engines.megatron.model_setup
+    training.engines.megatron.schedule training.flags.routing training.checkpointing.stored_flags
+    training.hugging_face training.tasks training.data training.checkpointing training.flags training.metrics
+    training.tokenizer training.global_vars training.utils
+    core.__init__ core.fsdp2 core.optimizer core.distributed core.pipeline_parallel core.models core.transformer
+    core.extensions core.fusions core.inference core.tokenizers core.config_logger core.rerun_state_machine core.timers
+    core.utils core.inference_params core.packed_seq_params core.context_parallel core.tensor_parallel core.datasets
+    core.dist_checkpointing core.parameters core.model_parallel_config core.features core.optimizer_param_scheduler
+    core.ops core.runtime.rng core.parallel_state core.runtime core.device core.enums core.package_info
+    rules options installation limits paths errors __init__
+""".split()  # noqa: SIM905
+# It builds on all of `core`, and Megatron's paths, which lie all over `core`, re-export it.
+COMPAT = "core.compat"
 MODULES = {".".join(path.relative_to(PACKAGE).with_suffix("").parts): path for path in PACKAGE.rglob("*.py")}
 
 
@@ -21,20 +38,35 @@ def imports_of(path):
             yield from (f"{node.module}.{alias.name}" for alias in node.names)
 
 
-def layer_of(module):
-    return next((index for index, layer in enumerate(LAYERS) if f"{module}.".startswith(f"{layer}.")), None)
+def own_imports(path):
+    """The modules of ours that a file imports."""
+    for name in (f"{name}.__init__" for name in imports_of(path) if name.startswith("megatron_npu.")):
+        parts = name.split(".")[1:]
+        candidates = (
+            ".".join([*parts[:end], *init]) for end in range(len(parts), -1, -1) for init in ([], ["__init__"])
+        )
+        yield next(candidate for candidate in candidates if candidate in MODULES)
+
+
+def place_of(module):
+    entries = [entry for entry in ORDER if f"{module}.".startswith(f"{entry}.")]
+    assert entries, f"{module} has no place in ORDER"
+    return ORDER.index(max(entries, key=len))
 
 
 def test_imports_point_one_way():
-    wrong = []
-    for module, path in MODULES.items():
-        own = layer_of(module)
-        least = own if own is not None else 0 if module == "__main__" else LAYERS.index("core.models")
-        for imported in imports_of(path):
-            target = layer_of(imported.removeprefix("megatron_npu.")) if imported.startswith("megatron_npu.") else None
-            if target is not None and target < least:
-                wrong.append(f"{module} imports {imported}")
-    assert not wrong
+    def least(module):
+        return ORDER.index("core.__init__") if module.startswith(COMPAT) else place_of(module)
+
+    pairs = ((module, imported) for module, path in MODULES.items() for imported in own_imports(path))
+    assert not {pair for pair in pairs if not pair[1].startswith(COMPAT) and place_of(pair[1]) < least(pair[0])}
+    assert all(map(least, MODULES.keys() - {"__main__"}))
+
+
+def test_no_modules_import_each_other_in_a_circle():
+    """Not even for annotations, or inside a function."""
+    graph = {module: set(own_imports(path)) for module, path in MODULES.items() if not module.startswith(COMPAT)}
+    assert set(graphlib.TopologicalSorter(graph).static_order()) >= graph.keys()
 
 
 def test_only_the_device_layer_names_a_device_runtime():

@@ -7,11 +7,11 @@ import safetensors
 import torch
 from safetensors.torch import save_file
 
-from megatron_npu.core.weight_files import WeightFiles
+from megatron_npu.core.dist_checkpointing.weight_files import WeightFiles
 from megatron_npu.errors import ConfigError
 from megatron_npu.installation import LOWEST_VERSIONS
-from megatron_npu.training.fsdp2.model import Pretrained
-from megatron_npu.training.fsdp2.settings import ModelSettings
+from megatron_npu.training.engines.fsdp2.model import Pretrained
+from megatron_npu.training.flags.fsdp2 import ModelSettings
 from megatron_npu.training.tokenizer.hugging_face import HuggingFaceTokenizer
 from tests.training.commands import ROOT
 

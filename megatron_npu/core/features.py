@@ -4,9 +4,9 @@ import dataclasses
 from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any, Literal
 
-from megatron_npu.core.rules import Condition, Excludes, Implies, Requires, Rule, above, equals, given
 from megatron_npu.errors import ConfigError
 from megatron_npu.options import option, run_option
+from megatron_npu.rules import Condition, Excludes, Implies, Requires, Rule, above, equals, given
 
 BalancingType = Literal["aux_loss", "seq_aux_loss", "none", "pai_megatron_aux_loss", "softmax_topk"]
 # MindSpeed-LLM's two balancing types also say how tokens are routed.

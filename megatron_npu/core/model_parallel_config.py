@@ -6,9 +6,9 @@ from typing import Any
 
 import torch
 
-from megatron_npu.core.collectives import Group
 from megatron_npu.core.ops.kernels import Kernels, choose_kernels
 from megatron_npu.core.parallel_state import get_group
+from megatron_npu.core.runtime.collectives import Group
 from megatron_npu.core.runtime.stage_placement import StagePlacement
 from megatron_npu.errors import ConfigError
 from megatron_npu.options import run_option

@@ -8,14 +8,15 @@ from typing import Any
 
 import torch.distributed as dist
 
-from megatron_npu.core import collectives, communicators, device, hccl
-from megatron_npu.core.collectives import Group
-from megatron_npu.core.communicators import Communicator
-from megatron_npu.core.groups import GroupOptions as GroupOptions
-from megatron_npu.core.groups import communicators_of, is_link, link_name
+from megatron_npu.core import device
+from megatron_npu.core.runtime import collectives, communicators, hccl
+from megatron_npu.core.runtime.collectives import Group
+from megatron_npu.core.runtime.communicators import Communicator
+from megatron_npu.core.runtime.groups import GroupOptions as GroupOptions
+from megatron_npu.core.runtime.groups import communicators_of, is_link, link_name
 from megatron_npu.core.runtime.stage_placement import StagePlacement
-from megatron_npu.core.topology import DEFAULT_ORDER, Topology
-from megatron_npu.core.topology import RankGenerator as RankGenerator
+from megatron_npu.core.runtime.topology import DEFAULT_ORDER, Topology
+from megatron_npu.core.runtime.topology import RankGenerator as RankGenerator
 from megatron_npu.errors import ConfigError
 
 

@@ -10,8 +10,8 @@ from megatron_npu.core import parallel_state
 from megatron_npu.core.compat.sharded_state import *  # noqa: F403
 from megatron_npu.core.compat.stragglers import *  # noqa: F403
 from megatron_npu.core.compat.utils import *  # noqa: F403
-from megatron_npu.core.context_parallel import own_positions
-from megatron_npu.core.sharding import Initializer
+from megatron_npu.core.context_parallel.ulysses import own_positions
+from megatron_npu.core.parameters.sharding import Initializer
 
 
 def init_method_normal(sigma: float) -> Initializer:

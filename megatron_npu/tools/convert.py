@@ -52,7 +52,7 @@ def _is_from_fsdp2(checkpoint: Path) -> bool:
 
 
 def _from_fsdp2(checkpoint: Path, flags: argparse.Namespace) -> None:
-    from megatron_npu.training.fsdp2 import export  # slow to import
+    from megatron_npu.training.engines.fsdp2 import export  # slow to import
 
     if flags.ema:
         raise ConfigError(f"{checkpoint} is from fsdp2, which keeps no moving average of the weights; drop --ema")

@@ -2,13 +2,13 @@
 
 from collections.abc import Sequence
 
-from megatron_npu.training.fsdp2.config_file import describe_keys
+from megatron_npu.training.flags.config_file import describe_keys
 
 
 def main(argv: Sequence[str]) -> None:
     if not argv or {"-h", "--help"} & set(argv):
         print(f"usage: megatron-npu fsdp2 [CONFIG.yaml] [--section.key value]...\n\n{__doc__}\n{describe_keys()}")
         return
-    from megatron_npu.training.fsdp2.training import launch  # slow to import
+    from megatron_npu.training.engines.fsdp2.training import launch  # slow to import
 
     launch(argv)

@@ -20,11 +20,11 @@ from megatron_npu.options import REQUIRED, FlagParser, from_flags, option, optio
 from megatron_npu.tools.convert import find_checkpoint, flags_of_folder
 from megatron_npu.training import hugging_face
 from megatron_npu.training.arguments import parse_args
+from megatron_npu.training.flags.layer_spec import names_custom_spec
 from megatron_npu.training.gpt import build_gpt
 from megatron_npu.training.hugging_face import assets
 from megatron_npu.training.hugging_face.stored import StoredModel
 from megatron_npu.training.hugging_face.tensors import check_shapes
-from megatron_npu.training.layer_spec import names_custom_spec
 from megatron_npu.training.tokenizer import TokenizerConfig, build_tokenizer
 
 # What belongs to a run's layout or to training, and goes back to its default.

@@ -5,11 +5,11 @@ from collections.abc import Sequence
 
 from megatron_npu.errors import raise_config_problems
 from megatron_npu.options import FlagParser, from_flags, option, value_problems
-from megatron_npu.training.foreign_flags import ForeignFlags
-from megatron_npu.training.ignored_flags import IGNORED_BY_PREPROCESS
-from megatron_npu.training.preprocessing.corpus import Corpus, PreprocessConfig, exiting_on_sigterm, preprocess
-from megatron_npu.training.preprocessing.merging import merge_groups
-from megatron_npu.training.refused_flags import REFUSED_BY_PREPROCESS
+from megatron_npu.training.data.preprocessing.corpus import Corpus, PreprocessConfig, exiting_on_sigterm, preprocess
+from megatron_npu.training.data.preprocessing.merging import merge_groups
+from megatron_npu.training.flags.foreign import ForeignFlags
+from megatron_npu.training.flags.ignored import IGNORED_BY_PREPROCESS
+from megatron_npu.training.flags.refused import REFUSED_BY_PREPROCESS
 from megatron_npu.training.tokenizer import TokenizerConfig, build_tokenizer
 
 __all__ = ["Corpus", "PreprocessConfig", "main", "preprocess"]

@@ -9,11 +9,11 @@ from typing import Any
 import torch
 
 from megatron_npu import limits
-from megatron_npu.core import hccl
 from megatron_npu.core.distributed import DistributedDataParallelConfig
 from megatron_npu.core.optimizer import OptimizerConfig
 from megatron_npu.core.pipeline_parallel.orders import Schedule
-from megatron_npu.core.topology import Topology, divisibility_problems
+from megatron_npu.core.runtime import hccl
+from megatron_npu.core.runtime.topology import Topology, divisibility_problems
 from megatron_npu.errors import ConfigError, raise_config_problems
 from megatron_npu.options import (
     FlagParser,
@@ -27,19 +27,20 @@ from megatron_npu.options import (
     options_of,
     problems_of,
 )
-from megatron_npu.training import flags, hugging_face
-from megatron_npu.training.checkpoint_flags import CheckpointFlags
+from megatron_npu.training import hugging_face
 from megatron_npu.training.checkpointing.stored_flags import apply_stored_flags
-from megatron_npu.training.foreign_flags import ForeignFlags
+from megatron_npu.training.engines.megatron.model_setup import check_optimizer_flags
+from megatron_npu.training.engines.megatron.schedule import build_scheduler
+from megatron_npu.training.flags import run as flags
+from megatron_npu.training.flags.checkpoints import CheckpointFlags
+from megatron_npu.training.flags.foreign import ForeignFlags
+from megatron_npu.training.flags.ignored import IGNORED
+from megatron_npu.training.flags.model import MODEL_OPTION_GROUPS, UPSTREAM_NAMES, check_model
+from megatron_npu.training.flags.model import core_transformer_config_from_args as core_transformer_config_from_args
+from megatron_npu.training.flags.refused import REFUSED
+from megatron_npu.training.flags.routing import derive_moe_flags, settle_routing
 from megatron_npu.training.hugging_face.config import ModelConfig
-from megatron_npu.training.ignored_flags import IGNORED
-from megatron_npu.training.model_flags import MODEL_OPTION_GROUPS, UPSTREAM_NAMES, check_model
-from megatron_npu.training.model_flags import core_transformer_config_from_args as core_transformer_config_from_args
-from megatron_npu.training.model_setup import check_optimizer_flags
-from megatron_npu.training.profiling import ProfileFlags
-from megatron_npu.training.refused_flags import REFUSED
-from megatron_npu.training.routing_flags import derive_moe_flags, settle_routing
-from megatron_npu.training.schedule import build_scheduler
+from megatron_npu.training.metrics.profiling import ProfileFlags
 from megatron_npu.training.tokenizer import TokenizerConfig
 
 ExtraArgsProvider = Callable[[argparse.ArgumentParser], argparse.ArgumentParser]

@@ -18,10 +18,10 @@ from megatron_npu.core.packed_seq_params import PackedSeqParams
 from megatron_npu.core.tensor_parallel import reduce_from_tensor_model_parallel_region
 from megatron_npu.core.utils import get_batch_on_this_cp_rank
 from megatron_npu.training.arguments import core_transformer_config_from_args
+from megatron_npu.training.data.preprocessing.start_up import with_indexed_data
+from megatron_npu.training.flags.layer_spec import custom_layer_spec
+from megatron_npu.training.flags.rope import with_one_rope_spelling
 from megatron_npu.training.global_vars import get_args, get_tokenizer
-from megatron_npu.training.layer_spec import custom_layer_spec
-from megatron_npu.training.preprocessing.start_up import with_indexed_data
-from megatron_npu.training.rope_flags import with_one_rope_spelling
 from megatron_npu.training.tasks.task import Batch, Task
 
 

@@ -11,11 +11,12 @@ import numpy as np
 import torch
 import torch.distributed as dist
 
-from megatron_npu.core import device, hccl, parallel_state
-from megatron_npu.core.agreement import fail_together
-from megatron_npu.core.groups import GroupOptions
-from megatron_npu.core.job import join_job
-from megatron_npu.core.rng import model_parallel_cuda_manual_seed
+from megatron_npu.core import device, parallel_state
+from megatron_npu.core.runtime import hccl
+from megatron_npu.core.runtime.agreement import fail_together
+from megatron_npu.core.runtime.groups import GroupOptions
+from megatron_npu.core.runtime.job import join_job
+from megatron_npu.core.runtime.rng import model_parallel_cuda_manual_seed
 from megatron_npu.training.arguments import ExtraArgsProvider, parse_args, validate_args
 from megatron_npu.training.global_vars import set_global_variables
 from megatron_npu.training.tokenizer import build_tokenizer

@@ -8,7 +8,7 @@ from megatron_npu.errors import DivergenceError, named
 from megatron_npu.training.checkpointing.checkpointer import Checkpointer, EngineState
 from megatron_npu.training.checkpointing.early_exit import ON_SIGNAL, ExitWatch
 from megatron_npu.training.engines.engine import Engine
-from megatron_npu.training.logger import Logger
+from megatron_npu.training.metrics.logger import Logger
 from megatron_npu.training.utils import print_rank_0
 
 

@@ -6,20 +6,21 @@ from typing import Any
 
 import torch.distributed as dist
 
-from megatron_npu.core import collectives, parallel_state
+from megatron_npu.core import parallel_state
 from megatron_npu.core.enums import ModelType
+from megatron_npu.core.runtime import collectives
+from megatron_npu.core.runtime.failure import stopping_all_ranks, watching_other_ranks
 from megatron_npu.errors import ConfigError
 from megatron_npu.options import from_flags
 from megatron_npu.training import hugging_face, loop
 from megatron_npu.training.arguments import ExtraArgsProvider
-from megatron_npu.training.checkpoint_flags import CheckpointFlags
 from megatron_npu.training.checkpointing.checkpointer import open_checkpoints
 from megatron_npu.training.engines.megatron.engine import DatasetsProvider, MegatronEngine
+from megatron_npu.training.engines.megatron.model_setup import ModelProvider
 from megatron_npu.training.engines.megatron.state import MegatronState
-from megatron_npu.training.failure import stopping_all_ranks, watching_other_ranks
+from megatron_npu.training.engines.megatron.summary import describe_run
+from megatron_npu.training.flags.checkpoints import CheckpointFlags
 from megatron_npu.training.initialize import initialize_megatron
-from megatron_npu.training.model_setup import ModelProvider
-from megatron_npu.training.summary import describe_run
 from megatron_npu.training.utils import print_rank_0
 
 

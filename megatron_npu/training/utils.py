@@ -7,8 +7,9 @@ from collections.abc import Iterator, Sequence
 import torch
 from torch import Tensor
 
-from megatron_npu.core import collectives, device, parallel_state
+from megatron_npu.core import device, parallel_state
 from megatron_npu.core.datasets.utils import Blend, get_blend_from_list
+from megatron_npu.core.runtime import collectives
 from megatron_npu.core.utils import get_batch_on_this_cp_rank as get_batch_on_this_cp_rank
 from megatron_npu.core.utils import unwrap_model as unwrap_model
 

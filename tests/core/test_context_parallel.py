@@ -9,7 +9,7 @@ from megatron_npu.core.packed_seq_params import PackedSeqParams
 from megatron_npu.core.utils import get_batch_on_this_cp_rank
 from megatron_npu.errors import ConfigError
 from tests import reference
-from tests.core.test_training_equivalence import GPT2, LEARNED_AND_TIED
+from tests.core.models.test_training_equivalence import GPT2, LEARNED_AND_TIED
 from tests.equivalence import check_training
 from tests.launcher import run_on_ranks
 from tests.models import (

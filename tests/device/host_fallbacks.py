@@ -4,7 +4,7 @@ import functools
 
 import torch
 
-from tests.ascend.wheel import VERSIONS, is_present, table_of
+from tests.core.ops.npu.wheel import VERSIONS, is_present, table_of
 from tests.device.vector_cores import SlowOpError
 
 

@@ -15,7 +15,7 @@ import sys
 import pytest
 import torch
 
-from tests.ascend.harness import needs_wheel
+from tests.core.ops.npu.harness import needs_wheel
 from tests.training.commands import ROOT, free_port, launch
 
 MARKS = [

@@ -10,10 +10,11 @@ import torch.distributed as dist
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from megatron_npu.core import collectives, dist_checkpointing, host_messages
+from megatron_npu.core import dist_checkpointing
 from megatron_npu.core.dist_checkpointing import ShardedTensor
 from megatron_npu.core.dist_checkpointing.strategies.fully_parallel import FullyParallelSaveStrategyWrapper
 from megatron_npu.core.dist_checkpointing.strategies.torch import TorchDistSaveShardedStrategy
+from megatron_npu.core.runtime import collectives, host_messages
 from megatron_npu.errors import ConfigError
 from megatron_npu.training import gpt
 from megatron_npu.training.initialize import initialize_megatron

@@ -10,8 +10,8 @@ from megatron_npu.core import device
 from megatron_npu.errors import ConfigError
 from megatron_npu.installation import check_torch_npu_for_transformers
 from megatron_npu.tools.doctor.versions import check_versions
-from tests.ascend.harness import needs_wheel
-from tests.ascend.wheel import VERSIONS, folder_of
+from tests.core.ops.npu.harness import needs_wheel
+from tests.core.ops.npu.wheel import VERSIONS, folder_of
 from tests.training.commands import DENSE, ROOT, launch, logged_steps
 
 PRETRAIN = [sys.executable, "-m", "megatron_npu", "pretrain", *DENSE.split(), "--train-iters", "1"]

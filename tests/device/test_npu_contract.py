@@ -11,9 +11,9 @@ import torch.distributed as dist
 
 from megatron_npu.core import device, parallel_state
 from megatron_npu.core.ops.npu import FallbackWarning
-from tests.ascend.harness import each_wheel, stand_in_npu
-from tests.ascend.kernels import HALVES, require, require_one_float
-from tests.ascend.wheel import folder_of
+from tests.core.ops.npu.harness import each_wheel, stand_in_npu
+from tests.core.ops.npu.kernels import HALVES, require, require_one_float
+from tests.core.ops.npu.wheel import folder_of
 from tests.device.test_mc2 import MC2, check_pair
 from tests.launcher import run_on_ranks
 from tests.models import tiny_config

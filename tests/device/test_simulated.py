@@ -16,15 +16,15 @@ from megatron_npu.errors import VocabularyError
 from megatron_npu.training import gpt
 from megatron_npu.training.initialize import initialize_megatron
 from megatron_npu.training.run import Run
-from tests.ascend.test_training import FLAGS, scanning_in_int64
+from tests.core.ops.npu.test_training import FLAGS, scanning_in_int64
+from tests.core.transformer.moe import costs
 from tests.device.simulation import MARKS, Simulation
 from tests.device.test_on_device import KERNELS
 from tests.device.vector_cores import SlowOpError
-from tests.fsdp2 import commands as fsdp2
 from tests.launcher import run_on_ranks
-from tests.moe import costs
 from tests.training import commands
 from tests.training.commands import BASE, DENSE, EP, FAST, MOE, OVERLAP, TP, figures, free_port, logged_steps
+from tests.training.engines.fsdp2 import commands as fsdp2
 
 pytestmark = MARKS
 PP, SHARDED = "--pipeline-model-parallel-size 2", "--use-distributed-optimizer"

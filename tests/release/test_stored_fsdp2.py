@@ -10,10 +10,10 @@ from pathlib import Path
 import pytest
 import torch
 
-from megatron_npu.core.weight_files import WeightFiles
-from tests.fsdp2.commands import fsdp2_on, write_model
-from tests.hugging_face.models import convert, refusal, reopened, tensors_in
+from megatron_npu.core.dist_checkpointing.weight_files import WeightFiles
 from tests.training.commands import figures
+from tests.training.engines.fsdp2.commands import fsdp2_on, write_model
+from tests.training.hugging_face.models import convert, refusal, reopened, tensors_in
 
 pytest.importorskip("transformers")
 FLAGS = "--training.warmup_ratio 0.03 --training.adam_epsilon 1e-5 --training.lr 1e-2"

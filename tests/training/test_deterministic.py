@@ -6,7 +6,7 @@ from unittest import mock
 import pytest
 import torch
 
-from megatron_npu.training.fsdp2 import training as fsdp2
+from megatron_npu.training.engines.fsdp2 import training as fsdp2
 from tests.launcher import run_on_ranks
 from tests.training import commands
 from tests.training.commands import EP, FAST, MOE, figures

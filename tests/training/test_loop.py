@@ -12,17 +12,17 @@ import pytest
 import torch
 
 from megatron_npu.errors import ConfigError, DivergenceError
+from megatron_npu.training.engines.fsdp2 import training as fsdp2_training
+from megatron_npu.training.engines.fsdp2.loss import TaskLoss
 from megatron_npu.training.engines.megatron.engine import MegatronEngine
-from megatron_npu.training.fsdp2 import training as fsdp2_training
-from megatron_npu.training.fsdp2.config_file import read_settings
-from megatron_npu.training.fsdp2.loss import TaskLoss
+from megatron_npu.training.flags.config_file import read_settings
 from megatron_npu.training.initialize import initialize_megatron
 from megatron_npu.training.tasks.task import Task
 from megatron_npu.training.training import train
-from tests.fsdp2 import commands as fsdp2
-from tests.fsdp2.commands import fsdp2_on
 from tests.launcher import run_on_ranks
 from tests.training.commands import DENSE, figures, logged_steps
+from tests.training.engines.fsdp2 import commands as fsdp2
+from tests.training.engines.fsdp2.commands import fsdp2_on
 
 transformers = pytest.importorskip("transformers")
 

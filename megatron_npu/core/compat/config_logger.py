@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from megatron_npu.core import collectives
+from megatron_npu.core.runtime import collectives
 from megatron_npu.errors import ConfigError
 
 

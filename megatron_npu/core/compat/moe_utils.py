@@ -7,7 +7,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from megatron_npu.core import collectives, device, parallel_state
+from megatron_npu.core import device, parallel_state
+from megatron_npu.core.runtime import collectives
 from megatron_npu.core.transformer.auxiliary_loss import MoEAuxLossAutoScaler as MoEAuxLossAutoScaler
 from megatron_npu.core.transformer.moe.metrics import LOSSES, tallies_in_use
 

@@ -6,7 +6,7 @@ import warnings
 from collections.abc import Callable
 from typing import Any
 
-from megatron_npu.core import collectives
+from megatron_npu.core.runtime import collectives
 from megatron_npu.errors import ConfigError
 
 

@@ -7,8 +7,8 @@ from torch import Tensor
 
 from megatron_npu.core import parallel_state
 from megatron_npu.core.dist_checkpointing.mapping import ReplicaId, ShardedObject, ShardedStateDict, ShardedTensor
-from megatron_npu.core.sharded_module import ShardedModule
-from megatron_npu.core.sharding import describe
+from megatron_npu.core.dist_checkpointing.sharded_module import ShardedModule
+from megatron_npu.core.parameters.sharding import describe
 
 Offsets = tuple[tuple[int, int, int], ...]
 

@@ -2,8 +2,8 @@
 
 from typing import Any, ClassVar
 
-from megatron_npu.core import collectives
 from megatron_npu.core.compat.timers import Timer, seconds_by_rank
+from megatron_npu.core.runtime import collectives
 
 
 class StragglerDetector:

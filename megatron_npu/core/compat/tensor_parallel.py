@@ -6,9 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from megatron_npu.core import collectives, device, parallel_state
+from megatron_npu.core import device, parallel_state
 from megatron_npu.core.compat.utils import divide
 from megatron_npu.core.ops.kernels import choose_kernels
+from megatron_npu.core.runtime import collectives
 from megatron_npu.core.tensor_parallel.linear import linear
 from megatron_npu.errors import ConfigError
 

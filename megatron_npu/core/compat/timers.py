@@ -7,7 +7,8 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from megatron_npu.core import collectives, device
+from megatron_npu.core import device
+from megatron_npu.core.runtime import collectives
 from megatron_npu.errors import ConfigError
 
 _LOG_OPTIONS = ("max", "minmax", "all")

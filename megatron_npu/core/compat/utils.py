@@ -8,8 +8,8 @@ import torch
 from packaging.version import Version
 from torch import Tensor
 
-from megatron_npu.core import collectives
-from megatron_npu.core.sharded_module import ModuleWrapper
+from megatron_npu.core.dist_checkpointing.sharded_module import ModuleWrapper
+from megatron_npu.core.runtime import collectives
 from megatron_npu.errors import ConfigError
 
 

@@ -14,8 +14,8 @@ from typing import Any, BinaryIO, TypeVar
 import numpy as np
 import torch.distributed as dist
 
-from megatron_npu.core.agreement import fail_together
 from megatron_npu.core.datasets.mapped_file import MappedFile
+from megatron_npu.core.runtime.agreement import fail_together
 from megatron_npu.errors import DataError
 
 logger = logging.getLogger(__name__)

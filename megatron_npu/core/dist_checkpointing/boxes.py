@@ -9,7 +9,7 @@ from typing import NamedTuple
 import torch
 
 from megatron_npu.core.dist_checkpointing.mapping import ShardedTensor
-from megatron_npu.core.sharding import Box
+from megatron_npu.core.parameters.sharding import Box
 
 Index = tuple[int, ...]
 Extent = tuple[Index, Index]  # offset, shape

@@ -6,8 +6,8 @@ from typing import Any, TypeVar
 
 import torch.distributed as dist
 
-from megatron_npu.core import collectives, host_messages
-from megatron_npu.core.agreement import fail_together
+from megatron_npu.core.runtime import collectives, host_messages
+from megatron_npu.core.runtime.agreement import fail_together
 from megatron_npu.errors import CheckpointError, UserError
 
 T = TypeVar("T")

@@ -10,15 +10,16 @@ import torch
 from torch import Tensor
 from torch.nn import Parameter
 
-from megatron_npu.core import collectives, parallel_state
-from megatron_npu.core.collectives import Pending
+from megatron_npu.core import parallel_state
 from megatron_npu.core.dist_checkpointing.mapping import ShardedStateDict
+from megatron_npu.core.dist_checkpointing.sharded_module import ModuleWrapper
 from megatron_npu.core.distributed.distributed_data_parallel_config import DistributedDataParallelConfig
 from megatron_npu.core.distributed.flat_buffer import FlatBuffer
 from megatron_npu.core.distributed.param_gather import ParamGather
 from megatron_npu.core.distributed.torch_optimizers import GradientLoan
-from megatron_npu.core.sharded_module import ModuleWrapper
-from megatron_npu.core.sharding import sharding_of
+from megatron_npu.core.parameters.sharding import sharding_of
+from megatron_npu.core.runtime import collectives
+from megatron_npu.core.runtime.collectives import Pending
 from megatron_npu.errors import ConfigError
 
 

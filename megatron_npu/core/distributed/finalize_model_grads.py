@@ -7,9 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from megatron_npu.core import collectives, parallel_state
-from megatron_npu.core.collectives import Group
-from megatron_npu.core.sharding import sharding_of
+from megatron_npu.core import parallel_state
+from megatron_npu.core.parameters.sharding import sharding_of
+from megatron_npu.core.runtime import collectives
+from megatron_npu.core.runtime.collectives import Group
 
 
 def finalize_model_grads(model: Sequence[Any], num_tokens: Tensor | None = None) -> None:

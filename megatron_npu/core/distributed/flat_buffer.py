@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 from torch.nn import Parameter
 
-from megatron_npu.core import collectives
-from megatron_npu.core.collectives import Group, Pending
+from megatron_npu.core.runtime import collectives
+from megatron_npu.core.runtime.collectives import Group, Pending
 
 ALIGNMENT = 64  # elements; matmul kernels want aligned addresses
 

@@ -5,8 +5,8 @@ from typing import Any
 
 from torch.nn import Module
 
-from megatron_npu.core.collectives import Pending
 from megatron_npu.core.distributed.flat_buffer import Bucket
+from megatron_npu.core.runtime.collectives import Pending
 from megatron_npu.core.transformer.transformer_layer import TransformerLayer
 
 

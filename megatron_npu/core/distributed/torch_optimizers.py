@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
-from megatron_npu.core import collectives
+from megatron_npu.core.runtime import collectives
 from megatron_npu.core.tensor_parallel.vocabulary import finish_checks
 from megatron_npu.errors import ConfigError
 

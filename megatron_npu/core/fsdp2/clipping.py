@@ -7,8 +7,9 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
-from megatron_npu.core import collectives, device
+from megatron_npu.core import device
 from megatron_npu.core.fsdp2.tensors import local
+from megatron_npu.core.runtime import collectives
 from megatron_npu.errors import ConfigError, DivergenceError
 
 _ROW = 4096

@@ -16,7 +16,7 @@ from megatron_npu.core.fsdp2.experts import (
 from megatron_npu.core.fsdp2.parallel_state import ParallelState
 from megatron_npu.core.fsdp2.patterns import is_within, matching_modules
 from megatron_npu.core.fsdp2.structure import replace_module
-from megatron_npu.core.topology import divisibility_problems
+from megatron_npu.core.runtime.topology import divisibility_problems
 from megatron_npu.errors import named
 
 

@@ -8,11 +8,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from megatron_npu.core.collectives import ALONE
 from megatron_npu.core.fsdp2.parallel_state import ParallelState
 from megatron_npu.core.fsdp2.tensors import all_rows, local, own_rows, split_parameter, with_scaled_gradient
 from megatron_npu.core.ops.kernels import choose_kernels
 from megatron_npu.core.ops.permute import Permuter, Routing
+from megatron_npu.core.runtime.collectives import ALONE
 from megatron_npu.core.transformer.activation import Activation
 from megatron_npu.core.transformer.moe.all_to_all import AllToAllHandle
 from megatron_npu.core.transformer.moe.counts import CountExchange

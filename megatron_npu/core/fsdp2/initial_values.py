@@ -11,7 +11,7 @@ from megatron_npu.core import device
 from megatron_npu.core.fsdp2.config import PlanError
 from megatron_npu.core.fsdp2.experts import is_stacked_experts
 from megatron_npu.core.fsdp2.tensors import local, local_region
-from megatron_npu.core.rng import derive_seed
+from megatron_npu.core.runtime.rng import derive_seed
 
 
 def _own_tensors(module: nn.Module) -> dict[str, Tensor]:

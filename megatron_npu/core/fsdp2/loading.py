@@ -8,11 +8,12 @@ from pathlib import Path
 import torch
 from torch import Tensor, nn
 
-from megatron_npu.core import collectives, device
-from megatron_npu.core.agreement import fail_together
+from megatron_npu.core import device
 from megatron_npu.core.fsdp2.initial_values import InitialValues
 from megatron_npu.core.fsdp2.stored_weights import StoredWeights
 from megatron_npu.core.fsdp2.structure import parameter_names
+from megatron_npu.core.runtime import collectives
+from megatron_npu.core.runtime.agreement import fail_together
 from megatron_npu.errors import CheckpointError
 
 

@@ -11,11 +11,12 @@ import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
 
-from megatron_npu.core import communicators, device, job
-from megatron_npu.core.collectives import Group
-from megatron_npu.core.communicators import Traffic
+from megatron_npu.core import device
 from megatron_npu.core.fsdp2.config import ParallelEngineConfig
-from megatron_npu.core.topology import divisibility_problems
+from megatron_npu.core.runtime import communicators, job
+from megatron_npu.core.runtime.collectives import Group
+from megatron_npu.core.runtime.communicators import Traffic
+from megatron_npu.core.runtime.topology import divisibility_problems
 from megatron_npu.errors import named, raise_config_problems
 
 # The last is the first with nothing sharded, for ignored modules.

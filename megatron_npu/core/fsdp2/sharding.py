@@ -11,12 +11,12 @@ from torch import Tensor, nn
 from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import Shard
 
-from megatron_npu.core import collectives
-from megatron_npu.core.collectives import Group
 from megatron_npu.core.fsdp2.config import FSDPPlanConfig, PlanError, dtype_named
 from megatron_npu.core.fsdp2.parallel_state import ParallelState
 from megatron_npu.core.fsdp2.patterns import is_within, matching_modules
 from megatron_npu.core.fsdp2.structure import callable_parts, layers_of, outermost, parameter_names
+from megatron_npu.core.runtime import collectives
+from megatron_npu.core.runtime.collectives import Group
 from megatron_npu.errors import ConfigError, named
 
 _UNIT_ARGUMENTS = ("reshard_after_forward", "shard_placement_fn", "mp_policy", "offload_policy")

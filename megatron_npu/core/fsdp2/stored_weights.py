@@ -6,9 +6,9 @@ from pathlib import Path
 import torch
 from torch import Tensor, nn
 
+from megatron_npu.core.dist_checkpointing.weight_files import WeightFiles, broken_tie, find_weight_paths
 from megatron_npu.core.fsdp2.stored_layout import Conversion, StoredLayout
 from megatron_npu.core.fsdp2.tensors import Region, local, local_region
-from megatron_npu.core.weight_files import WeightFiles, broken_tie, find_weight_paths
 from megatron_npu.errors import CheckpointError
 
 

@@ -11,15 +11,15 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 
-from megatron_npu.core import collectives
-from megatron_npu.core.collectives import Group
 from megatron_npu.core.fsdp2.config import PlanError, TPPlanConfig
 from megatron_npu.core.fsdp2.parallel_state import ParallelState
 from megatron_npu.core.fsdp2.patterns import matches, matching_modules
 from megatron_npu.core.fsdp2.structure import parameter_names, replace_module, text_config
 from megatron_npu.core.fsdp2.tensors import all_rows, local, own_rows, split_parameter
+from megatron_npu.core.runtime import collectives
+from megatron_npu.core.runtime.collectives import Group
+from megatron_npu.core.runtime.topology import divisibility_problems
 from megatron_npu.core.tensor_parallel import mappings
-from megatron_npu.core.topology import divisibility_problems
 from megatron_npu.errors import named
 
 _USUAL_STYLES = {

@@ -12,15 +12,15 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from megatron_npu.core import collectives
-from megatron_npu.core.collectives import Group
-from megatron_npu.core.context_parallel import ulysses_attention
+from megatron_npu.core.context_parallel.ulysses import ulysses_attention
 from megatron_npu.core.fsdp2.config import CPPlanConfig, PlanError
 from megatron_npu.core.fsdp2.kernels import UNSUPPORTED_ARGUMENTS, attention_of, set_attention
 from megatron_npu.core.fsdp2.parallel_state import ParallelState
 from megatron_npu.core.fsdp2.structure import text_config
 from megatron_npu.core.fsdp2.tensors import all_rows, with_length, with_scaled_gradient
-from megatron_npu.core.topology import divisibility_problems
+from megatron_npu.core.runtime import collectives
+from megatron_npu.core.runtime.collectives import Group
+from megatron_npu.core.runtime.topology import divisibility_problems
 from megatron_npu.errors import named
 
 _SINK_WIDTH = 16  # one would do, but kernels want aligned heads

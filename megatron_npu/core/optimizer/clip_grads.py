@@ -5,7 +5,7 @@ from collections.abc import Iterable
 import torch
 from torch import Tensor
 
-from megatron_npu.core import collectives
+from megatron_npu.core.runtime import collectives
 
 _ROW = 4096
 

@@ -6,7 +6,7 @@ from torch.nn import Parameter
 
 from megatron_npu.core.distributed.flat_buffer import Bucket
 from megatron_npu.core.optimizer.optimizer import Entry, MegatronOptimizer
-from megatron_npu.core.sharding import sharding_of
+from megatron_npu.core.parameters.sharding import sharding_of
 
 
 class DistributedOptimizer(MegatronOptimizer):

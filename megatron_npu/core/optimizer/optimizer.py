@@ -25,7 +25,7 @@ from megatron_npu.core.optimizer.bucket_state import MASTER, BucketState, Residu
 from megatron_npu.core.optimizer.clip_grads import clip_factor, global_norm
 from megatron_npu.core.optimizer.grad_scaler import GradScaler
 from megatron_npu.core.optimizer.optimizer_config import OptimizerConfig
-from megatron_npu.core.sharding import sharding_of
+from megatron_npu.core.parameters.sharding import sharding_of
 from megatron_npu.core.tensor_parallel.vocabulary import finish_checks
 from megatron_npu.errors import CheckpointError, ConfigError
 

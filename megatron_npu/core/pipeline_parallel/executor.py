@@ -7,12 +7,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from megatron_npu.core import device, parallel_state, watchdog
+from megatron_npu.core import device, parallel_state
 from megatron_npu.core.pipeline_parallel import passes
 from megatron_npu.core.pipeline_parallel.actions import Post, Transfer, Wait, actions_of
 from megatron_npu.core.pipeline_parallel.boundaries import Boundaries
 from megatron_npu.core.pipeline_parallel.links import Message, closing_links_on_error
 from megatron_npu.core.pipeline_parallel.orders import Pass, Schedule
+from megatron_npu.core.runtime import watchdog
 from megatron_npu.core.transformer.auxiliary_loss import auxiliary_losses_scaled_by
 from megatron_npu.core.transformer.transformer_block import TransformerBlock
 from megatron_npu.core.utils import get_model_config

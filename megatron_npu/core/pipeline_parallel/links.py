@@ -11,10 +11,11 @@ import torch.distributed as dist
 from torch import Tensor
 
 from megatron_npu import errors
-from megatron_npu.core import collectives, device, job, parallel_state, watchdog
-from megatron_npu.core.collectives import Group, Pending
+from megatron_npu.core import device, parallel_state
 from megatron_npu.core.pipeline_parallel.orders import Direction
 from megatron_npu.core.pipeline_parallel.shapes import Slots, Tensors, slots_of
+from megatron_npu.core.runtime import collectives, job, watchdog
+from megatron_npu.core.runtime.collectives import Group, Pending
 
 _HEADER_WORDS = 64  # the first is the count of the others; any that do not fit follow in a second message
 _FAREWELL_SECONDS = 2

@@ -7,11 +7,12 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from megatron_npu.core import collectives, parallel_state
-from megatron_npu.core.collectives import Group
+from megatron_npu.core import parallel_state
 from megatron_npu.core.ops.cross_entropy import CrossEntropy, VocabularyShare
 from megatron_npu.core.ops.kernels import choose_kernels
 from megatron_npu.core.ops.numerics import scale_
+from megatron_npu.core.runtime import collectives
+from megatron_npu.core.runtime.collectives import Group
 from megatron_npu.core.tensor_parallel.vocabulary import require_within_vocabulary
 
 

@@ -6,16 +6,16 @@ import torch
 from torch import Tensor
 from torch.nn import Parameter
 
-from megatron_npu.core.collectives import ALONE, Group
 from megatron_npu.core.compat.tensor_parallel import *  # noqa: F403
-from megatron_npu.core.initialization import new_parameter
+from megatron_npu.core.dist_checkpointing.sharded_module import ShardedModule
 from megatron_npu.core.model_parallel_config import ModelParallelConfig
-from megatron_npu.core.sharded_module import ShardedModule
-from megatron_npu.core.sharding import Initializer, describe
+from megatron_npu.core.parameters.initialization import new_parameter
+from megatron_npu.core.parameters.sharding import Initializer, describe
+from megatron_npu.core.runtime.collectives import ALONE, Group
+from megatron_npu.core.runtime.topology import divisibility_problems
 from megatron_npu.core.tensor_parallel import mappings
 from megatron_npu.core.tensor_parallel.linear import linear, scattered_linear
 from megatron_npu.core.tensor_parallel.vocabulary import require_within_vocabulary
-from megatron_npu.core.topology import divisibility_problems
 from megatron_npu.errors import ConfigError, raise_config_problems
 
 

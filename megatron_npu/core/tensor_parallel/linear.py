@@ -6,10 +6,10 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from megatron_npu.core import collectives
-from megatron_npu.core.collectives import ALONE, Group
 from megatron_npu.core.ops.main_grad import grad_after_fusion, main_grad_of
 from megatron_npu.core.ops.matmul import DenseProducts
+from megatron_npu.core.runtime import collectives
+from megatron_npu.core.runtime.collectives import ALONE, Group
 from megatron_npu.core.tensor_parallel.mappings import check_divides
 from megatron_npu.core.tensor_parallel.mc2 import all_gather_matmul, matmul_reduce_scatter
 

@@ -8,8 +8,9 @@ import torch
 from torch import Tensor
 from torch.distributed import ProcessGroup
 
-from megatron_npu.core import collectives, parallel_state
-from megatron_npu.core.collectives import Group
+from megatron_npu.core import parallel_state
+from megatron_npu.core.runtime import collectives
+from megatron_npu.core.runtime.collectives import Group
 from megatron_npu.errors import ConfigError
 
 Move = Callable[[Tensor, Group], Tensor]

@@ -5,11 +5,11 @@ import itertools
 import torch
 from torch import Tensor
 
-from megatron_npu.core import collectives
-from megatron_npu.core.collectives import Group
 from megatron_npu.core.ops import npu
 from megatron_npu.core.ops.matmul import matmul
 from megatron_npu.core.ops.npu import mc2 as kernels
+from megatron_npu.core.runtime import collectives
+from megatron_npu.core.runtime.collectives import Group
 
 _MANY_ROWS = 2048  # per rank; with fewer, a quarter of them would not fill a device
 

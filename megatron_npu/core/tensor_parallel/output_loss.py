@@ -7,13 +7,13 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from megatron_npu.core import collectives
-from megatron_npu.core.collectives import Group
 from megatron_npu.core.ops.cross_entropy import VocabularyShare
 from megatron_npu.core.ops.kernels import Kernels
 from megatron_npu.core.ops.main_grad import grad_after_fusion, main_grad_of
 from megatron_npu.core.ops.matmul import without_autocast
 from megatron_npu.core.ops.numerics import scale_
+from megatron_npu.core.runtime import collectives
+from megatron_npu.core.runtime.collectives import Group
 from megatron_npu.core.tensor_parallel.cross_entropy import vocabulary_share
 from megatron_npu.core.tensor_parallel.vocabulary import require_within_vocabulary
 

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from megatron_npu.core import device
-from megatron_npu.core.rng import (  # noqa: F401 (Megatron has these in this module)
+from megatron_npu.core.runtime.rng import (  # noqa: F401 (Megatron has these in this module)
     CudaRNGStatesTracker,
     get_cuda_rng_tracker,
     get_expert_parallel_rng_tracker_name,

@@ -9,9 +9,9 @@ from torch import Tensor
 from megatron_npu.core.inference_params import InferenceParams
 from megatron_npu.core.ops.rotary import HeadNorms, split_heads
 from megatron_npu.core.packed_seq_params import PackedSeqParams
-from megatron_npu.core.sharding import set_sharding, sharding_of
+from megatron_npu.core.parameters.sharding import set_sharding, sharding_of
+from megatron_npu.core.runtime.topology import divisibility_problems
 from megatron_npu.core.tensor_parallel.random import checkpoint
-from megatron_npu.core.topology import divisibility_problems
 from megatron_npu.core.transformer.enums import AttnMaskType
 from megatron_npu.core.transformer.identity_op import IdentityOp
 from megatron_npu.core.transformer.module import MegatronModule, is_ours, is_standard

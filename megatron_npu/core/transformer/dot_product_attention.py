@@ -5,9 +5,9 @@ import functools
 
 from torch import Tensor
 
-from megatron_npu.core.context_parallel import ulysses_attention
+from megatron_npu.core.context_parallel.ulysses import ulysses_attention
 from megatron_npu.core.packed_seq_params import PackedSeqParams
-from megatron_npu.core.rng import activation_noise
+from megatron_npu.core.runtime.rng import activation_noise
 from megatron_npu.core.transformer.enums import AttnMaskType
 from megatron_npu.core.transformer.module import MegatronModule
 from megatron_npu.core.transformer.transformer_config import TransformerConfig

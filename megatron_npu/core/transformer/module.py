@@ -6,7 +6,7 @@ import torch
 from torch.utils._pytree import tree_map_only
 
 from megatron_npu.core import parallel_state
-from megatron_npu.core.sharded_module import ModuleWrapper, ShardedModule
+from megatron_npu.core.dist_checkpointing.sharded_module import ModuleWrapper, ShardedModule
 from megatron_npu.core.transformer.transformer_config import TransformerConfig
 from megatron_npu.errors import ConfigError
 

@@ -10,11 +10,11 @@ import torch
 from einops import rearrange
 from torch import Tensor
 
-from megatron_npu.core.context_parallel import own_positions
+from megatron_npu.core.context_parallel.ulysses import own_positions
 from megatron_npu.core.inference_params import InferenceParams
-from megatron_npu.core.initialization import new_parameter
 from megatron_npu.core.packed_seq_params import PackedSeqParams
-from megatron_npu.core.sharding import Box, Initializer, describe, set_sharding, sharding_of
+from megatron_npu.core.parameters.initialization import new_parameter
+from megatron_npu.core.parameters.sharding import Box, Initializer, describe, set_sharding, sharding_of
 from megatron_npu.core.tensor_parallel import mappings
 from megatron_npu.core.tensor_parallel.layers import ColumnParallelLinear
 from megatron_npu.core.tensor_parallel.linear import linear

@@ -8,9 +8,10 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor
 
-from megatron_npu.core import collectives, parallel_state
-from megatron_npu.core.collectives import Group
-from megatron_npu.core.context_parallel import in_order, own_positions
+from megatron_npu.core import parallel_state
+from megatron_npu.core.context_parallel.ulysses import in_order, own_positions
+from megatron_npu.core.runtime import collectives
+from megatron_npu.core.runtime.collectives import Group
 from megatron_npu.core.tensor_parallel import mappings
 from megatron_npu.core.tensor_parallel.layers import ColumnParallelLinear
 from megatron_npu.core.tensor_parallel.random import checkpoint

@@ -4,8 +4,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from megatron_npu.core.initialization import new_parameter
-from megatron_npu.core.sharding import describe
+from megatron_npu.core.parameters.initialization import new_parameter
+from megatron_npu.core.parameters.sharding import describe
 from megatron_npu.core.transformer.module import MegatronModule, is_standard
 from megatron_npu.core.transformer.transformer_config import TransformerConfig
 

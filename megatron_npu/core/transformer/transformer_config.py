@@ -12,9 +12,9 @@ from torch import Tensor
 from megatron_npu.core.features import BalancingType, FeatureConfig, apply_rules
 from megatron_npu.core.model_parallel_config import ModelParallelConfig
 from megatron_npu.core.ops.kernels import FLAGS, Kernels, choose_kernels
+from megatron_npu.core.parameters.sharding import Initializer
 from megatron_npu.core.runtime.stage_placement import StagePlacement
-from megatron_npu.core.sharding import Initializer
-from megatron_npu.core.topology import divisibility_problems
+from megatron_npu.core.runtime.topology import divisibility_problems
 from megatron_npu.core.transformer.rotary_embedding import RopeScaling
 from megatron_npu.core.transformer.upstream_fields import KernelHints, UnbuiltFields
 from megatron_npu.core.utils import init_method_normal, scaled_init_method_normal

@@ -7,7 +7,7 @@ from typing import Any
 from torch import Tensor
 
 from megatron_npu.core.fusions.fused_bias_dropout import get_bias_dropout_add
-from megatron_npu.core.rng import activation_noise
+from megatron_npu.core.runtime.rng import activation_noise
 from megatron_npu.core.tensor_parallel.random import checkpoint
 from megatron_npu.core.transformer.identity_op import IdentityOp
 from megatron_npu.core.transformer.mlp import MLP

@@ -13,7 +13,7 @@ import torch.distributed as dist
 
 from megatron_npu.core import FeatureConfig, device, parallel_state
 from megatron_npu.core.distributed import DistributedDataParallel, DistributedDataParallelConfig
-from megatron_npu.core.rng import model_parallel_cuda_manual_seed
+from megatron_npu.core.runtime.rng import model_parallel_cuda_manual_seed
 from megatron_npu.core.transformer.moe.moe_layer import MoELayer
 from megatron_npu.errors import ConfigError
 from megatron_npu.options import option

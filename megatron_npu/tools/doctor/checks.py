@@ -7,9 +7,10 @@ from collections.abc import Iterable, Sequence
 import torch
 import torch.distributed as dist
 
-from megatron_npu.core import collectives, device
+from megatron_npu.core import device
 from megatron_npu.core.ops import triton
 from megatron_npu.core.ops.cases import OpCase
+from megatron_npu.core.runtime import collectives
 from megatron_npu.tools.doctor import ops, transfers, versions
 from megatron_npu.tools.doctor.report import Finding, Table
 from megatron_npu.training.initialize import initialize_distributed

@@ -8,7 +8,6 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from megatron_npu.core import device
-from megatron_npu.core.collectives import ALONE
 from megatron_npu.core.ops.cases import (
     CASES,
     PORTABLE_CASES,
@@ -19,6 +18,7 @@ from megatron_npu.core.ops.cases import (
     outputs_and_grads,
 )
 from megatron_npu.core.ops.kernels import Kernels, choose_kernels
+from megatron_npu.core.runtime.collectives import ALONE
 from megatron_npu.core.tensor_parallel.output_loss import output_loss
 from megatron_npu.tools.doctor.measuring import attempt, excess, kernels_of, name_of, seconds
 from megatron_npu.tools.doctor.report import Finding, Table

@@ -9,10 +9,11 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from megatron_npu.core import collectives, device
-from megatron_npu.core.collectives import Group
+from megatron_npu.core import device
 from megatron_npu.core.ops.cases import TOLERANCES, relative_error
 from megatron_npu.core.ops.matmul import matmul
+from megatron_npu.core.runtime import collectives
+from megatron_npu.core.runtime.collectives import Group
 from megatron_npu.core.tensor_parallel import mc2
 from megatron_npu.tools.doctor.measuring import attempt, excess, kernels_of, name_of, seconds
 from megatron_npu.tools.doctor.report import Finding, Table

@@ -4,9 +4,9 @@ import argparse
 import functools
 from typing import Any
 
-from megatron_npu.core import hccl
-from megatron_npu.core.groups import communicators_of
-from megatron_npu.core.topology import Topology
+from megatron_npu.core.runtime import hccl
+from megatron_npu.core.runtime.groups import communicators_of
+from megatron_npu.core.runtime.topology import Topology
 from megatron_npu.training.initialize import group_options, world_buffer
 
 _BYTES_PER_MEGABYTE = hccl.BUFFERS_PER_COMMUNICATOR * 2**20

@@ -13,11 +13,11 @@ import torch.distributed as dist
 from megatron_npu.core import parallel_state
 from megatron_npu.core.distributed import DistributedDataParallel
 from megatron_npu.core.optimizer import MegatronOptimizer
-from megatron_npu.core.sharding import global_name, sharding_of
+from megatron_npu.core.parameters.sharding import global_name, sharding_of
 from megatron_npu.tools.plan.launch import Launch
 from megatron_npu.training import gpt
+from megatron_npu.training.engines.megatron.model_setup import build_model, build_optimizer
 from megatron_npu.training.initialize import initialize_megatron
-from megatron_npu.training.model_setup import build_model, build_optimizer
 
 
 class Weight(NamedTuple):

@@ -12,11 +12,11 @@ from typing import Any
 
 from megatron_npu.core.datasets.blended_megatron_dataset_config import BlendedMegatronDatasetConfig
 from megatron_npu.core.datasets.utils import get_blend_from_list
-from megatron_npu.core.topology import Topology
+from megatron_npu.core.runtime.topology import Topology
 from megatron_npu.errors import ConfigError, raise_config_problems
 from megatron_npu.options import fields_by_name, flags_of, problems_of
 from megatron_npu.training.arguments import OPTION_GROUPS, parse_args, validate_args
-from megatron_npu.training.checkpoint_flags import CheckpointFlags
+from megatron_npu.training.flags.checkpoints import CheckpointFlags
 from megatron_npu.training.tokenizer import TokenizerConfig
 
 _DATA_PATHS = ("data_path", "train_data_path", "valid_data_path", "test_data_path", "data_cache_path", "split")

@@ -6,14 +6,14 @@ import warnings
 from typing import Any
 
 from megatron_npu.core.pipeline_parallel.orders import Schedule
-from megatron_npu.core.topology import Topology
+from megatron_npu.core.runtime.topology import Topology
 from megatron_npu.errors import UserError
 from megatron_npu.tools.plan.build import Weight, weigh_stages
 from megatron_npu.tools.plan.launch import Launch
 from megatron_npu.tools.plan.stages import Stage, plan_stages
 from megatron_npu.training.arguments import core_transformer_config_from_args, inert_flags, topology_from_args
+from megatron_npu.training.flags.layer_spec import names_custom_spec
 from megatron_npu.training.global_vars import get_args
-from megatron_npu.training.layer_spec import names_custom_spec
 from megatron_npu.training.tokenizer import build_tokenizer
 
 ASSUMED_VOCABULARY = 131072

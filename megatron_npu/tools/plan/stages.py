@@ -8,7 +8,7 @@ from typing import Any
 
 from megatron_npu.core.models.cost import TOTALS, Cost, others_share
 from megatron_npu.core.pipeline_parallel.orders import Schedule
-from megatron_npu.core.topology import Topology
+from megatron_npu.core.runtime.topology import Topology
 from megatron_npu.tools.plan.buffers import buffer_bytes
 from megatron_npu.tools.plan.build import Holdings
 from megatron_npu.tools.plan.layers import LayerCosts

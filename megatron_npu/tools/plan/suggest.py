@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from megatron_npu.core.pipeline_parallel.orders import Schedule
-from megatron_npu.core.topology import Topology
+from megatron_npu.core.runtime.topology import Topology
 from megatron_npu.errors import ConfigError
 from megatron_npu.tools.plan.build import Holdings
 from megatron_npu.tools.plan.launch import Launch, layout_options

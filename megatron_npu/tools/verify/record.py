@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from megatron_npu.core.sharding import sharding_of
+from megatron_npu.core.parameters.sharding import sharding_of
 from megatron_npu.core.transformer.moe.metrics import collect_moe_metrics
 from megatron_npu.core.transformer.multi_token_prediction import collect_mtp_losses
 from megatron_npu.core.utils import get_model_config
@@ -16,7 +16,7 @@ from megatron_npu.tools.plan.build import named_tensors
 from megatron_npu.tools.plan.launch import Launch
 from megatron_npu.training import gpt
 from megatron_npu.training.initialize import initialize_megatron
-from megatron_npu.training.losses import mean_losses
+from megatron_npu.training.metrics.losses import mean_losses
 from megatron_npu.training.run import Run
 
 NORM = "grad norm"

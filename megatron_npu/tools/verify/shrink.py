@@ -6,11 +6,11 @@ import math
 from collections.abc import Iterator
 from typing import Any
 
-from megatron_npu.core.topology import Topology
+from megatron_npu.core.runtime.topology import Topology
 from megatron_npu.options import fields_by_name, options_of
 from megatron_npu.tools.plan.launch import Launch, flag_of, layout_options
 from megatron_npu.training.arguments import OPTION_GROUPS, topology_from_args
-from megatron_npu.training.flags import LogFlags, ScheduleFlags
+from megatron_npu.training.flags.run import LogFlags, ScheduleFlags
 
 MOST_RANKS = 8
 STEPS = 2  # the second starts from the gathered weights and the cleared buffers of the first

@@ -18,8 +18,8 @@ from megatron_npu.tools.plan.build import named_tensors
 from megatron_npu.tools.plan.launch import Launch
 from megatron_npu.tools.verify.compare import Finding, in_backward_order
 from megatron_npu.tools.verify.record import start_run
-from megatron_npu.training.data import micro_batches
-from megatron_npu.training.losses import mean_losses, sum_reports
+from megatron_npu.training.data.loader import micro_batches
+from megatron_npu.training.metrics.losses import mean_losses, sum_reports
 from megatron_npu.training.run import Run
 
 _RISE, _LONGEST_STEP = 2e-3, 0.004  # the change of the loss to aim at, and the most that an element moves on average

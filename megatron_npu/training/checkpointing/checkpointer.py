@@ -13,14 +13,14 @@ from megatron_npu.core import dist_checkpointing
 from megatron_npu.core.dist_checkpointing import ranks
 from megatron_npu.core.dist_checkpointing.validation import StrictHandling
 from megatron_npu.errors import CheckpointError
-from megatron_npu.training.checkpoint_flags import CheckpointFlags
 from megatron_npu.training.checkpointing import folders
 from megatron_npu.training.checkpointing.claim import claiming
 from megatron_npu.training.checkpointing.origin import Origin, find_origin
 from megatron_npu.training.checkpointing.random_state import restore_random_state, sharded_random_state
 from megatron_npu.training.checkpointing.writer import CheckpointWriter
+from megatron_npu.training.data.samples import Position
 from megatron_npu.training.engines.engine import Engine, Progress
-from megatron_npu.training.samples import Position
+from megatron_npu.training.flags.checkpoints import CheckpointFlags
 from megatron_npu.training.utils import print_rank_0
 
 _NOT_WEIGHTS = ("optimizer.", "chained_", "rng_state", "rerun_state_machine", "untrained.")

@@ -6,7 +6,7 @@ import time
 from typing import Any
 
 from megatron_npu.core.dist_checkpointing import ranks
-from megatron_npu.training.checkpoint_flags import CheckpointFlags
+from megatron_npu.training.flags.checkpoints import CheckpointFlags
 
 ON_SIGNAL = "as SIGTERM asks"
 

@@ -7,8 +7,8 @@ from typing import Any
 from megatron_npu.core import dist_checkpointing
 from megatron_npu.core.dist_checkpointing import ranks
 from megatron_npu.errors import CheckpointError, named
-from megatron_npu.training.checkpoint_flags import CheckpointFlags
 from megatron_npu.training.checkpointing import folders, remnants
+from megatron_npu.training.flags.checkpoints import CheckpointFlags
 from megatron_npu.training.utils import print_rank_0
 
 

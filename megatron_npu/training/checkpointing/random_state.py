@@ -6,9 +6,10 @@ from typing import Any
 import numpy as np
 import torch
 
-from megatron_npu.core import collectives, device
+from megatron_npu.core import device
 from megatron_npu.core.dist_checkpointing import ShardedObject
-from megatron_npu.core.rng import get_cuda_rng_tracker
+from megatron_npu.core.runtime import collectives
+from megatron_npu.core.runtime.rng import get_cuda_rng_tracker
 
 
 def sharded_random_state() -> ShardedObject:

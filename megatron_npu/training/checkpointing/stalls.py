@@ -5,7 +5,7 @@ import threading
 from collections.abc import Iterator
 from pathlib import Path
 
-from megatron_npu.core import job, watchdog
+from megatron_npu.core.runtime import job, watchdog
 
 
 @contextlib.contextmanager

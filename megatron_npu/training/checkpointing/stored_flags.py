@@ -11,13 +11,13 @@ from megatron_npu.core.dist_checkpointing import ranks
 from megatron_npu.core.features import whole_numbers
 from megatron_npu.errors import CheckpointError, raise_config_problems
 from megatron_npu.options import flag_of_name, flags_of
-from megatron_npu.training import model_flags
 from megatron_npu.training.checkpointing import folders
+from megatron_npu.training.flags import model as model_flags
+from megatron_npu.training.flags.model import MODEL_DEFAULTS, MODEL_OPTIONS, architecture_of, options_in_effect
+from megatron_npu.training.flags.rope import REACH_OPTIONS
 from megatron_npu.training.hugging_face.assets import restore_tokenizer
 from megatron_npu.training.hugging_face.config import restore_model_flags
 from megatron_npu.training.hugging_face.stored import read_common
-from megatron_npu.training.model_flags import MODEL_DEFAULTS, MODEL_OPTIONS, architecture_of, options_in_effect
-from megatron_npu.training.rope_flags import REACH_OPTIONS
 
 # What Megatron or MindSpeed can compute, and our model cannot.
 _LACKING = (

@@ -9,18 +9,19 @@ from typing import Any
 
 import torch.distributed as dist
 
-from megatron_npu.core import dist_checkpointing, job
+from megatron_npu.core import dist_checkpointing
 from megatron_npu.core.dist_checkpointing import ranks
 from megatron_npu.core.dist_checkpointing.serialization import get_default_save_sharded_strategy
 from megatron_npu.core.dist_checkpointing.staging import release_staging_buffers
 from megatron_npu.core.dist_checkpointing.strategies.async_utils import AsyncCallsQueue, AsyncRequest
 from megatron_npu.core.dist_checkpointing.strategies.fully_parallel import FullyParallelSaveStrategyWrapper
+from megatron_npu.core.runtime import job
 from megatron_npu.errors import CheckpointError, named
-from megatron_npu.training.checkpoint_flags import CheckpointFlags
 from megatron_npu.training.checkpointing import folders
 from megatron_npu.training.checkpointing.claim import Claim
 from megatron_npu.training.checkpointing.origin import Origin
 from megatron_npu.training.checkpointing.stalls import ending_if_stalled
+from megatron_npu.training.flags.checkpoints import CheckpointFlags
 from megatron_npu.training.utils import print_rank_0
 
 _VISIBLE_WITHIN_SECONDS = 3

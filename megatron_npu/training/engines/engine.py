@@ -6,13 +6,13 @@ import dataclasses
 import math
 from collections.abc import Sequence
 
-from megatron_npu.core import collectives
-from megatron_npu.core.agreement import fail_together
 from megatron_npu.core.optimizer_param_scheduler import OptimizerParamScheduler
+from megatron_npu.core.runtime import collectives
+from megatron_npu.core.runtime.agreement import fail_together
 from megatron_npu.core.transformer.moe.metrics import MoEMetrics
 from megatron_npu.errors import DivergenceError, named
-from megatron_npu.training.losses import LossTotals
-from megatron_npu.training.samples import Samples
+from megatron_npu.training.data.samples import Samples
+from megatron_npu.training.metrics.losses import LossTotals
 from megatron_npu.training.utils import print_rank_0
 
 

@@ -9,17 +9,17 @@ from collections.abc import Container, Iterator
 from pathlib import Path
 from typing import Any
 
+from megatron_npu.core.dist_checkpointing.weight_files import WeightFiles, fp8_block
 from megatron_npu.core.models.architecture import Architecture
-from megatron_npu.core.weight_files import WeightFiles, fp8_block
 from megatron_npu.errors import CheckpointError, ConfigError, raise_config_problems
 from megatron_npu.limits import check_config_file, check_config_text
 from megatron_npu.options import flags_of
+from megatron_npu.training.flags.layer_spec import names_custom_spec
+from megatron_npu.training.flags.model import MODEL_DEFAULTS, MODEL_OPTIONS, architecture_of
 from megatron_npu.training.hugging_face import assets, rope
 from megatron_npu.training.hugging_face.families import FAMILIES
 from megatron_npu.training.hugging_face.families.deepseek import MTP_KEY
 from megatron_npu.training.hugging_face.families.family import Config, Family
-from megatron_npu.training.layer_spec import names_custom_spec
-from megatron_npu.training.model_flags import MODEL_DEFAULTS, MODEL_OPTIONS, architecture_of
 
 _FRACTIONAL = (
     *("rms_norm_eps", "rope_theta", "attention_dropout", "routed_scaling_factor"),

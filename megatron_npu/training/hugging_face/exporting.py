@@ -10,6 +10,7 @@ from torch import Tensor
 
 from megatron_npu.core.dist_checkpointing import ranks
 from megatron_npu.errors import UserError
+from megatron_npu.training.flags.model import architecture_of
 from megatron_npu.training.hugging_face import assets
 from megatron_npu.training.hugging_face.config import ModelConfig, config_for
 from megatron_npu.training.hugging_face.families.deepseek import MTP_KEY
@@ -17,7 +18,6 @@ from megatron_npu.training.hugging_face.families.family import Config
 from megatron_npu.training.hugging_face.stored import StoredModel
 from megatron_npu.training.hugging_face.tensors import Link, check_shapes, links_of, mtp_copies
 from megatron_npu.training.hugging_face.writing import write_folder
-from megatron_npu.training.model_flags import architecture_of
 
 
 def export(checkpoint_folder: str | Path, out_folder: str | Path, ema: bool = False) -> None:

@@ -13,13 +13,13 @@ from torch import Tensor
 from megatron_npu.core.dist_checkpointing import directory, nesting, pickles, ranks
 from megatron_npu.core.dist_checkpointing.boxes import boxes_of
 from megatron_npu.core.dist_checkpointing.mapping import LocalNonpersistentObject, ShardedTensor, ShardedTensorFactory
-from megatron_npu.core.weight_files import DTYPE_OF_CODE, WeightFiles, broken_tie
+from megatron_npu.core.dist_checkpointing.weight_files import DTYPE_OF_CODE, WeightFiles, broken_tie
 from megatron_npu.errors import CheckpointError, raise_config_problems
+from megatron_npu.training.flags.model import architecture_of
 from megatron_npu.training.hugging_face.assets import read_assets
 from megatron_npu.training.hugging_face.config import ModelConfig
 from megatron_npu.training.hugging_face.families.rules import EMBEDDING, OUTPUT, STACKED_EXPERTS, STACKED_MOE_MLP
 from megatron_npu.training.hugging_face.tensors import check_shapes, links_of, mtp_copies
-from megatron_npu.training.model_flags import architecture_of
 
 _RECOMPUTED = ".rotary_emb.inv_freq"  # older versions of transformers saved it
 _OTHER_TENSORS = (

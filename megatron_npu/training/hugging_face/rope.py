@@ -4,8 +4,8 @@ from collections.abc import Iterator
 from typing import Any
 
 from megatron_npu.core.transformer.rotary_embedding import yarn_gain
+from megatron_npu.training.flags.rope import ORIGINAL_LENGTH, SCALING_OPTIONS, mscale_for_gain
 from megatron_npu.training.hugging_face.families.family import Config
-from megatron_npu.training.rope_flags import ORIGINAL_LENGTH, SCALING_OPTIONS, mscale_for_gain
 
 LENGTH = "original_max_position_embeddings"
 # For each type, the keys that it must have, and their options.

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from megatron_npu.core.dist_checkpointing import directory
-from megatron_npu.core.weight_files import DTYPE_CODES, SAFETENSORS
+from megatron_npu.core.dist_checkpointing.weight_files import DTYPE_CODES, SAFETENSORS
 from megatron_npu.errors import CheckpointError
 from megatron_npu.training.hugging_face import assets
 from megatron_npu.training.hugging_face.tensors import Shape

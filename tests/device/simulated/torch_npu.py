@@ -1,7 +1,7 @@
 """Stands in for torch_npu: `torch.npu` and the backend `hccl`, over the device that device.cpp defines.
 
 Its work is done at once, so streams and events are empty. Random ops draw from the host's generator. Ascend's own ops
-are the stand-ins of tests/ascend. With this folder and the checkout on PYTHONPATH, any command runs on it.
+are the stand-ins of tests/core/ops/npu. With this folder and the checkout on PYTHONPATH, any command runs on it.
 """
 
 import atexit
@@ -17,7 +17,7 @@ import torch
 import torch.distributed as dist
 from torch.utils import cpp_extension
 
-from tests.ascend.harness import Record, stand_in_kernels
+from tests.core.ops.npu.harness import Record, stand_in_kernels
 from tests.device.host_fallbacks import refuse_without_kernel
 from tests.device.vector_cores import refuse_if_slow
 

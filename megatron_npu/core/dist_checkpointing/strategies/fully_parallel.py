@@ -7,13 +7,13 @@ from typing import TypeVar
 import torch
 import torch.distributed as dist
 
-from megatron_npu.core import collectives
 from megatron_npu.core.dist_checkpointing import ranks
 from megatron_npu.core.dist_checkpointing.boxes import ShardView
 from megatron_npu.core.dist_checkpointing.strategies.torch import (
     TorchDistLoadShardedStrategy,
     TorchDistSaveShardedStrategy,
 )
+from megatron_npu.core.runtime import collectives
 
 Identity = TypeVar("Identity", bound=Hashable)
 

@@ -8,16 +8,16 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
-from megatron_npu.core import collectives
 from megatron_npu.core.config_logger import has_config_logger_enabled, log_config_to_disk
-from megatron_npu.core.context_parallel import in_order, own_positions
+from megatron_npu.core.context_parallel.ulysses import in_order, own_positions
 from megatron_npu.core.enums import ModelType
 from megatron_npu.core.inference_params import InferenceParams
-from megatron_npu.core.initialization import initialized_by_name
 from megatron_npu.core.models.common.embeddings.language_model_embedding import LanguageModelEmbedding
 from megatron_npu.core.models.gpt.gpt_layer_specs import get_gpt_mtp_block_spec
 from megatron_npu.core.packed_seq_params import PackedSeqParams
-from megatron_npu.core.sharding import set_sharding, sharding_of
+from megatron_npu.core.parameters.initialization import initialized_by_name
+from megatron_npu.core.parameters.sharding import set_sharding, sharding_of
+from megatron_npu.core.runtime import collectives
 from megatron_npu.core.tensor_parallel.cross_entropy import vocab_parallel_cross_entropy
 from megatron_npu.core.tensor_parallel.layers import ColumnParallelLinear
 from megatron_npu.core.tensor_parallel.output_loss import output_loss

@@ -6,9 +6,9 @@ import torch
 from torch import Tensor
 
 from megatron_npu.core import device
-from megatron_npu.core.collectives import Group
 from megatron_npu.core.ops import npu
 from megatron_npu.core.ops.fallback import within_limits
+from megatron_npu.core.runtime.collectives import Group
 
 
 def takes(rows: Tensor, matrix: Tensor, group: Group) -> bool:

@@ -3,9 +3,9 @@
 import torch.nn.functional as F
 from torch import Tensor
 
-from megatron_npu.core import collectives
 from megatron_npu.core.ops.grouped_matmul import RowGroups
 from megatron_npu.core.ops.permute import Permuter, Routing, permute, unpermute, with_gradient_to
+from megatron_npu.core.runtime import collectives
 from megatron_npu.core.tensor_parallel.mappings import (
     gather_from_sequence_parallel_region,
     reduce_scatter_to_sequence_parallel_region,

@@ -15,9 +15,9 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from megatron_npu.core.collectives import Pending
 from megatron_npu.core.ops.grouped_matmul import RowGroups
 from megatron_npu.core.ops.permute import Permuter, Routing
+from megatron_npu.core.runtime.collectives import Pending
 from megatron_npu.core.transformer.moe.counts import PendingCounts
 from megatron_npu.core.transformer.moe.exchange import ExchangePlan, RowExchange
 from megatron_npu.core.transformer.moe.expert_kernel import ExpertBackward, ExpertKernel

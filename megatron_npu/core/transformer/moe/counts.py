@@ -7,8 +7,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from megatron_npu.core import collectives, device
+from megatron_npu.core import device
 from megatron_npu.core.ops.permute import Routing
+from megatron_npu.core.runtime import collectives
 from megatron_npu.core.transformer.moe.placement import ExpertPlacement
 from megatron_npu.errors import ConfigError
 

@@ -10,10 +10,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from megatron_npu.core import collectives, device
-from megatron_npu.core.collectives import Pending
+from megatron_npu.core import device
 from megatron_npu.core.ops.grouped_matmul import RowGroups
 from megatron_npu.core.ops.permute import Permutation, Permuter, Routing
+from megatron_npu.core.runtime import collectives
+from megatron_npu.core.runtime.collectives import Pending
 from megatron_npu.core.tensor_parallel.mappings import gather_rows, reduce_scatter_rows
 from megatron_npu.core.transformer.moe.counts import RowCounts
 from megatron_npu.core.transformer.moe.expert_kernel import Batch

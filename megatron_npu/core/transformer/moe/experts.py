@@ -8,10 +8,10 @@ from torch import Tensor
 from torch.nn import Parameter
 
 from megatron_npu.core import parallel_state
-from megatron_npu.core.initialization import new_parameter
 from megatron_npu.core.ops.grouped_matmul import RowGroups
-from megatron_npu.core.sharding import Box, Initializer, Sharding, set_sharding, sharding_of
-from megatron_npu.core.topology import divisibility_problems
+from megatron_npu.core.parameters.initialization import new_parameter
+from megatron_npu.core.parameters.sharding import Box, Initializer, Sharding, set_sharding, sharding_of
+from megatron_npu.core.runtime.topology import divisibility_problems
 from megatron_npu.core.transformer.activation import Activation
 from megatron_npu.core.transformer.mlp import MLP, MLPSubmodules
 from megatron_npu.core.transformer.module import MegatronModule

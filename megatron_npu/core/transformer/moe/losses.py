@@ -5,9 +5,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from megatron_npu.core import collectives
-from megatron_npu.core.collectives import Group
 from megatron_npu.core.ops.numerics import at_least_fp32
+from megatron_npu.core.runtime import collectives
+from megatron_npu.core.runtime.collectives import Group
 from megatron_npu.core.transformer.auxiliary_loss import MoEAuxLossAutoScaler
 
 

@@ -2,8 +2,8 @@
 
 import dataclasses
 
-from megatron_npu.core.collectives import ALONE, Group
-from megatron_npu.core.topology import divisibility_problems
+from megatron_npu.core.runtime.collectives import ALONE, Group
+from megatron_npu.core.runtime.topology import divisibility_problems
 from megatron_npu.core.transformer.transformer_config import TransformerConfig
 from megatron_npu.errors import raise_config_problems
 

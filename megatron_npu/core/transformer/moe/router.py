@@ -8,11 +8,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from megatron_npu.core import collectives, device
-from megatron_npu.core.initialization import new_parameter
+from megatron_npu.core import device
 from megatron_npu.core.ops.permute import Routing
-from megatron_npu.core.rng import activation_noise
-from megatron_npu.core.sharding import describe
+from megatron_npu.core.parameters.initialization import new_parameter
+from megatron_npu.core.parameters.sharding import describe
+from megatron_npu.core.runtime import collectives
+from megatron_npu.core.runtime.rng import activation_noise
 from megatron_npu.core.tensor_parallel.linear import linear
 from megatron_npu.core.transformer.auxiliary_loss import MoEAuxLossAutoScaler
 from megatron_npu.core.transformer.module import MegatronModule

@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor
 
-from megatron_npu.core.initialization import new_parameter
-from megatron_npu.core.sharding import describe
+from megatron_npu.core.parameters.initialization import new_parameter
+from megatron_npu.core.parameters.sharding import describe
 from megatron_npu.core.tensor_parallel.layers import keep_out_of_mc2
 from megatron_npu.core.tensor_parallel.linear import linear
 from megatron_npu.core.transformer.mlp import MLP, MLPSubmodules

@@ -9,22 +9,22 @@ from typing import Any
 import torch
 
 from megatron_npu.core import device
-from megatron_npu.core.agreement import fail_together
 from megatron_npu.core.datasets.blended_megatron_dataset_builder import built_on_every_rank
 from megatron_npu.core.models.architecture import flops_per_token
 from megatron_npu.core.pipeline_parallel import get_forward_backward_func
-from megatron_npu.core.rng import derive_seed, model_parallel_cuda_manual_seed
+from megatron_npu.core.runtime.agreement import fail_together
+from megatron_npu.core.runtime.rng import derive_seed, model_parallel_cuda_manual_seed
 from megatron_npu.core.transformer.moe.metrics import MoEMetrics, collect_moe_metrics
 from megatron_npu.core.transformer.multi_token_prediction import collect_mtp_losses
 from megatron_npu.core.utils import get_model_config
 from megatron_npu.errors import DataError
 from megatron_npu.training import gpt
-from megatron_npu.training.data import micro_batches, samples_needed
+from megatron_npu.training.data.loader import micro_batches, samples_needed
+from megatron_npu.training.data.samples import by_split
 from megatron_npu.training.engines.engine import Engine, Progress
-from megatron_npu.training.losses import LossTotals, mean_losses, sum_reports
-from megatron_npu.training.model_setup import ModelProvider, build_model, build_optimizer
-from megatron_npu.training.samples import by_split
-from megatron_npu.training.schedule import build_scheduler
+from megatron_npu.training.engines.megatron.model_setup import ModelProvider, build_model, build_optimizer
+from megatron_npu.training.engines.megatron.schedule import build_scheduler
+from megatron_npu.training.metrics.losses import LossTotals, mean_losses, sum_reports
 from megatron_npu.training.tasks.task import Task
 
 DatasetsProvider = Callable[[list[int]], Sequence[Any]]

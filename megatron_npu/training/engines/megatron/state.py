@@ -8,20 +8,20 @@ from typing import Any
 
 from megatron_npu.core import device, parallel_state
 from megatron_npu.core.dist_checkpointing import ranks
-from megatron_npu.core.weight_files import WeightFiles
+from megatron_npu.core.dist_checkpointing.weight_files import WeightFiles
 from megatron_npu.errors import CheckpointError
 from megatron_npu.training import hugging_face
-from megatron_npu.training.checkpoint_flags import CheckpointFlags
 from megatron_npu.training.checkpointing import folders
 from megatron_npu.training.checkpointing.checkpointer import EngineState
-from megatron_npu.training.checkpointing.layer_numbers import renumber_as_stored
 from megatron_npu.training.checkpointing.origin import Origin
 from megatron_npu.training.checkpointing.stored_flags import check_architecture, plain_args
 from megatron_npu.training.engines.megatron.engine import MegatronEngine
+from megatron_npu.training.engines.megatron.layer_numbers import renumber_as_stored
+from megatron_npu.training.engines.megatron.schedule import resume_scheduler
+from megatron_npu.training.flags.checkpoints import CheckpointFlags
+from megatron_npu.training.flags.routing import routing_in_effect
 from megatron_npu.training.global_vars import get_tokenizer
 from megatron_npu.training.hugging_face.assets import with_tokenizer_of
-from megatron_npu.training.routing_flags import routing_in_effect
-from megatron_npu.training.schedule import resume_scheduler
 from megatron_npu.training.utils import print_rank_0
 
 _RANDOM = "random"

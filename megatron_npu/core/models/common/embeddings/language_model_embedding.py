@@ -3,9 +3,9 @@
 import torch.nn.functional as F
 from torch import Tensor
 
-from megatron_npu.core.initialization import new_parameter
-from megatron_npu.core.rng import dropout
-from megatron_npu.core.sharding import describe
+from megatron_npu.core.parameters.initialization import new_parameter
+from megatron_npu.core.parameters.sharding import describe
+from megatron_npu.core.runtime.rng import dropout
 from megatron_npu.core.tensor_parallel.layers import VocabParallelEmbedding
 from megatron_npu.core.tensor_parallel.mappings import scatter_to_sequence_parallel_region
 from megatron_npu.core.transformer.module import MegatronModule

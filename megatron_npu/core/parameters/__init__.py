@@ -1,0 +1,1 @@
+"""A parameter's sharding record, and its initial value by name."""

@@ -1,0 +1,1 @@
+"""From files to micro-batches: preprocessing, samples, and the loader."""

@@ -1,0 +1,79 @@
+"""Deals a dataset out in micro-batches. The position is one number, the samples consumed, whatever the layout."""
+
+import argparse
+import itertools
+import multiprocessing
+import os
+import signal
+import threading
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch.utils.data import DataLoader, Dataset, default_collate
+
+from megatron_npu.core import device, parallel_state
+from megatron_npu.core.runtime import job, watchdog
+from megatron_npu.errors import UserError
+from megatron_npu.training.data.samples import Samples
+
+
+def samples_needed(args: argparse.Namespace) -> list[int]:
+    """For training, validation and test."""
+    validations = (args.train_iters // args.eval_interval if args.eval_interval else 0) + 1
+    return [
+        iters * args.global_batch_size for iters in (args.train_iters, validations * args.eval_iters, args.eval_iters)
+    ]
+
+
+class _MicroBatches(Dataset):
+    def __init__(self, samples: Samples, size: int) -> None:
+        self.samples, self.size = samples, size
+
+    def __getitem__(self, first: int) -> Any:
+        try:
+            return default_collate([self.samples[index] for index in range(first, first + self.size)])
+        except UserError as error:  # returned, since a worker would bury a raised one in a traceback
+            return error
+
+
+def _outlive_sigterm(worker_id: int) -> None:
+    """Launchers signal a rank's loader processes too, and their death would fail the step that precedes the save.
+
+    Only the rank itself, as it exits, may end them that way.
+    """
+    if not hasattr(signal, "sigwaitinfo"):
+        return
+    signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
+    rank = getattr(multiprocessing.parent_process(), "pid", None)
+
+    def listen() -> None:
+        while signal.sigwaitinfo([signal.SIGTERM]).si_pid != rank:
+            pass
+        os._exit(0)
+
+    threading.Thread(target=listen, daemon=True).start()
+
+
+def micro_batches(samples: Samples, consumed: int, args: argparse.Namespace) -> Iterator[Any]:
+    """This rank's micro-batches from sample `consumed` on.
+
+    Consecutive samples form a micro-batch, and ranks take turns, so every layout sees the same micro-batches.
+    """
+    data, size = parallel_state.get_group("dp"), args.micro_batch_size
+    loader = DataLoader(
+        _MicroBatches(samples, size),
+        batch_size=None,
+        sampler=itertools.count(consumed + data.rank * size, data.size * size),
+        num_workers=2 * device.is_accelerator() if args.num_workers is None else args.num_workers,
+        worker_init_fn=_outlive_sigterm if args.save or args.exit_signal_handler else None,
+        pin_memory=device.is_accelerator(),
+        generator=torch.Generator(),  # or it would draw from the default one, and a resumed run would differ
+    )
+    batches, seconds = iter(loader), job.timeout_seconds()
+    while True:
+        with watchdog.reading_data(seconds):
+            batch = next(batches)
+        if isinstance(batch, UserError):
+            raise batch
+        yield batch

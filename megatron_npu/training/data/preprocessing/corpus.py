@@ -1,0 +1,172 @@
+"""Writes the `.bin` and `.idx` pairs of a raw corpus."""
+
+import contextlib
+import os
+import signal
+import sys
+import tempfile
+import threading
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+from tqdm import tqdm
+
+from megatron_npu.core.datasets.indexed_dataset import IndexedDatasetBuilder, get_bin_path, get_idx_path
+from megatron_npu.core.datasets.megatron_tokenizer import MegatronTokenizer
+from megatron_npu.errors import DataError, named, raise_config_problems
+from megatron_npu.options import REQUIRED, option, value_problems
+from megatron_npu.paths import as_file_name
+from megatron_npu.training.data.preprocessing.encoding import Encoder, encode_batches
+from megatron_npu.training.data.preprocessing.files import find_files
+from megatron_npu.training.data.preprocessing.records import Record, read_records
+
+_BATCH_CHARACTERS = 2**18
+_BATCH_RECORDS = 1024
+
+
+@dataclass
+class PreprocessConfig:
+    input: list[str] = option(
+        REQUIRED, "Files, folders or patterns of JSON, plain text, CSV, parquet or arrow.", path=True
+    )
+    output_prefix: str = option(REQUIRED, "Writes PREFIX_KEY_document.bin and .idx for each key.", path=True)
+    json_keys: list[str] = option(["text"], "The fields of each record to tokenize.")
+    append_eod: bool = option(False, "End each document with the end-of-document token.")
+    workers: int = option(1, "Processes that tokenize. The output does not depend on it.", least=1)
+    log_interval: int = option(1000, "Records between updates of the progress bar.", least=1)
+    handler_name: Literal["GeneralPretrainHandler"] = option(
+        "GeneralPretrainHandler", "How a record becomes a document; this one tokenizes its text as it is."
+    )
+    may_repeat: bool = False
+    """Whether a name that `input` has twice is read twice, as in a blend."""
+
+    def __post_init__(self) -> None:
+        if isinstance(self.input, str | os.PathLike):
+            self.input = [os.fspath(self.input)]
+        self.output_prefix = os.fspath(self.output_prefix)
+        self.json_keys = list(dict.fromkeys(self.json_keys))
+        problems = list(value_problems(self))
+        if not os.path.basename(self.output_prefix):
+            problems.append(
+                f"{named('--output-prefix')} {self.output_prefix!r} has no file name; use {self.output_prefix}corpus"
+            )
+        if len(set(map(self.prefix_of, self.json_keys))) < len(self.json_keys):
+            problems.append(
+                f"two of {named('--json-keys')} {self.json_keys} would share a file's name; give them one at a time"
+            )
+        raise_config_problems(problems)
+
+    def files(self) -> list[Path]:
+        return find_files(self.input, self.json_keys, self.may_repeat)
+
+    def prefix_of(self, key: str) -> str:
+        return f"{self.output_prefix}_{as_file_name(key)}_document"
+
+
+@dataclass
+class Corpus:
+    """One pair of files that was written. `prefix` is its --data-path."""
+
+    prefix: str
+    documents: int = 0
+    empty_documents: int = 0
+    tokens: int = 0
+
+
+def _read_batches(files: Sequence[Path], config: PreprocessConfig, bar: tqdm) -> Iterator[list[Record]]:
+    batch: list[Record] = []
+    characters = records = finished_bytes = 0
+
+    def show_progress(position: int) -> None:
+        nonlocal records
+        records += 1
+        if records % config.log_interval == 0:
+            bar.set_postfix_str(f"{records} records", refresh=False)
+            bar.update(finished_bytes + position - bar.n)
+
+    for path in files:
+        for record in read_records(path, config.json_keys, show_progress):
+            batch.append(record)
+            characters += sum(len(text) for texts in record.texts for text in texts)
+            if characters >= _BATCH_CHARACTERS or len(batch) >= _BATCH_RECORDS:
+                yield batch
+                batch, characters = [], 0
+        finished_bytes += path.stat().st_size
+    yield batch
+    bar.set_postfix_str(f"{records} records", refresh=False)
+    bar.update(finished_bytes - bar.n)
+
+
+def preprocess(
+    config: PreprocessConfig, tokenizer: MegatronTokenizer, stop: threading.Event | None = None
+) -> list[Corpus]:
+    """Write one pair of files for each key. Another thread may set `stop` to abandon them."""
+    files, encoder = config.files(), Encoder(tokenizer, config.append_eod)
+    corpora = [Corpus(config.prefix_of(key)) for key in config.json_keys]
+    with publishing(corpora) as drafts:
+        _write_drafts(files, config, encoder, corpora, drafts, stop or threading.Event())
+    return corpora
+
+
+@contextlib.contextmanager
+def publishing(corpora: Sequence[Corpus]) -> Iterator[list[str]]:
+    """Gives a prefix to write each corpus at. They appear, or replace earlier ones, only when all are complete."""
+    folder = Path(corpora[0].prefix).parent
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(prefix=".preprocess-", dir=folder) as scratch:
+            drafts = [os.path.join(scratch, str(number)) for number in range(len(corpora))]
+            yield drafts
+            for draft, corpus in zip(drafts, corpora, strict=True):
+                for path_of in (get_bin_path, get_idx_path):
+                    os.replace(path_of(draft), path_of(corpus.prefix))
+    except OSError as error:
+        raise DataError(
+            f"cannot write in {folder}: {error.strerror}; make room, or change {named('--output-prefix')}"
+        ) from None
+
+
+@contextlib.contextmanager
+def exiting_on_sigterm() -> Iterator[None]:
+    """Schedulers stop a job with SIGTERM, which by default would leave the drafts behind."""
+    if threading.current_thread() is not threading.main_thread():
+        yield
+        return
+    previous = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGTERM, previous)
+
+
+def _write_drafts(
+    files: Sequence[Path],
+    config: PreprocessConfig,
+    encoder: Encoder,
+    corpora: Sequence[Corpus],
+    drafts: Sequence[str],
+    stop: threading.Event,
+) -> None:
+    with contextlib.ExitStack() as stack:
+        builders = [
+            stack.enter_context(contextlib.closing(IndexedDatasetBuilder(get_bin_path(draft), encoder.dtype)))
+            for draft in drafts
+        ]
+        total = sum(os.path.getsize(path) for path in files if os.path.exists(path))
+        bar = stack.enter_context(tqdm(desc="tokenizing", total=total, unit="B", unit_scale=True, mininterval=1))
+        batches = encode_batches(_read_batches(files, config, bar), encoder, config.workers, Path(drafts[0]).parent)
+        for batch in stack.enter_context(contextlib.closing(batches)):
+            if stop.is_set():
+                raise DataError("tokenizing was stopped; start it again")
+            for documents in batch:
+                for builder, corpus, document in zip(builders, corpora, documents, strict=True):
+                    builder.add_document(document.ids, document.lengths)
+                    corpus.documents += 1
+                    corpus.empty_documents += not document.lengths
+                    corpus.tokens += len(document.ids)
+        for builder, corpus, draft, key in zip(builders, corpora, drafts, config.json_keys, strict=True):
+            if not corpus.tokens:
+                raise DataError(f"{' '.join(map(str, config.input)):.300} holds no text for {key!r}; check the input")
+            builder.finalize(get_idx_path(draft))

@@ -1,0 +1,204 @@
+"""A Hugging Face model under FSDP2, its optimizer and data, and one step of training or evaluation on them."""
+
+import argparse
+import math
+import statistics
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
+from torch.utils.data import default_collate
+
+from megatron_npu.core import device
+from megatron_npu.core.optimizer.adamw import AdamW
+from megatron_npu.core.optimizer_param_scheduler import OptimizerParamScheduler
+from megatron_npu.core.runtime import collectives, job, watchdog
+from megatron_npu.core.runtime.rng import derive_seed
+from megatron_npu.errors import ConfigError
+from megatron_npu.training.data.samples import by_split
+from megatron_npu.training.engines.engine import Engine, Progress
+from megatron_npu.training.engines.fsdp2.loss import TaskLoss
+from megatron_npu.training.engines.fsdp2.model import (
+    Pretrained,
+    build_engine,
+    engine_config,
+    refusing_sharded_reads,
+    require_packing_support,
+)
+from megatron_npu.training.flags.fsdp2 import Settings
+from megatron_npu.training.metrics.losses import LossTotals, mean_losses, sum_reports
+from megatron_npu.training.tasks.task import Batch, Task
+
+
+def collate(samples: Sequence[dict[str, Any]]) -> Batch:
+    """Pads on the right, where causal attention hides it without a mask. `attention_mask` is 0 there."""
+    samples = [{**sample, "attention_mask": torch.ones_like(sample["tokens"])} for sample in samples]
+    columns = {name: [sample[name] for sample in samples] for name in samples[0]}
+    batch = {
+        name: pad_sequence(rows, batch_first=True) if getattr(rows[0], "ndim", 0) else default_collate(rows)
+        for name, rows in columns.items()
+    }
+    for padded, own in zip(batch["position_ids"], columns["position_ids"], strict=True):
+        padded[len(own) :] = own[-1] + 1 + torch.arange(len(padded) - len(own))  # or padding would be new records
+    return batch
+
+
+class Fsdp2Engine(Engine):
+    def __init__(self, settings: Settings, args: argparse.Namespace, pretrained: Pretrained, task: Task) -> None:
+        self.settings, self.args, self.pretrained, self.task = settings, args, pretrained, task
+        self.progress, training = Progress(), settings.training
+        self._has_router_loss = bool(getattr(pretrained.config.get_text_config(), "output_router_logits", False))
+        if task.is_packed and self._has_router_loss:
+            raise ConfigError(
+                "with data.packing, the router's loss would count padding; turn it off, or set output_router_logits "
+                "to false in config.json"
+            )
+        # The data comes first: its mistakes are the commonest, and a large model takes minutes to build.
+        needed = training.max_steps * args.global_batch_size if training.max_steps > 0 else None
+        self.datasets = by_split(task.datasets([needed, *[None if args.eval_iters else 0] * 2]))
+        if args.eval_iters and "valid" not in self.datasets:
+            raise ConfigError(
+                "training.eval_steps is set, and no data is held out; raise the second share of data.split"
+            )
+        args.train_iters = training.max_steps if needed else max(self._steps_left_in_epochs(), 1)
+        self.parallel = build_engine(engine_config(settings), pretrained, training.seed)
+        if task.is_packed:
+            with refusing_sharded_reads(self.parallel):
+                require_packing_support(self.parallel)
+        self._loss = TaskLoss(self.parallel, task)
+        self.optimizer = self._build_optimizer()
+        self.scheduler = self._build_scheduler()
+        self.skipped_steps = 0
+        self.reseed()
+        device.keep_freed_memory()
+
+    def _steps_left_in_epochs(self) -> int:
+        training, batch = self.settings.training, self.args.global_batch_size
+        batches = self.datasets["train"].per_epoch / batch
+        steps = training.num_train_epochs * (math.floor(batches) if training.dataloader_drop_last else batches)
+        return max(math.ceil(round(steps - self.progress.consumed_train_samples / batch, 6)), 0)
+
+    def resume_schedule(self, skipped_steps: int) -> None:
+        """Epochs count samples, so under another global batch the rest of them takes another number of steps."""
+        progress, batch, self.skipped_steps = self.progress, self.args.global_batch_size, skipped_steps
+        for group in self.optimizer.param_groups:
+            group["step"] = progress.iteration - skipped_steps
+        if self.settings.training.max_steps > 0:
+            self.scheduler.step((progress.iteration - skipped_steps) * batch)
+        else:
+            self.scheduler.step(max(progress.consumed_train_samples - skipped_steps * batch, 0))
+            self.args.train_iters = progress.iteration + self._steps_left_in_epochs()
+
+    def _build_optimizer(self) -> AdamW:
+        training = self.settings.training
+        groups: dict[bool, list[Tensor]] = {True: [], False: []}
+        for name, param in self.parallel.model.named_parameters():
+            if param.requires_grad:
+                groups[param.ndim > 1 and not name.endswith("bias")].append(param)
+        return AdamW(
+            [{"params": params, "wd_mult": float(decays)} for decays, params in groups.items()],
+            betas=(training.adam_beta1, training.adam_beta2),
+            eps=training.adam_epsilon,
+        )
+
+    def _build_scheduler(self) -> OptimizerParamScheduler:
+        """It is never saved: the rate is a function of the progress and of the keys as they now are."""
+        training, steps, batch = self.settings.training, self.args.train_iters, self.args.global_batch_size
+        return OptimizerParamScheduler(
+            self.optimizer,
+            init_lr=0.0,
+            max_lr=training.lr,
+            min_lr=training.min_lr,
+            lr_warmup_steps=math.ceil(round(training.warmup_ratio * steps, 6)) * batch,
+            lr_decay_steps=steps * batch,
+            lr_decay_style=training.lr_scheduler_type,
+            start_wd=training.weight_decay,
+            end_wd=training.weight_decay,
+            wd_incr_steps=steps * batch,
+            wd_incr_style="constant",
+        )
+
+    def reseed(self) -> None:
+        """Tensor-parallel ranks hold the same activations, and must drop the same ones."""
+        place = self.parallel.data_rank, self.parallel.parallel_state.get_cp_rank()
+        torch.manual_seed(derive_seed(self.settings.training.seed, self.progress.iteration, place))
+
+    def _own_starts(self, first: int, end: int) -> range:
+        """Consecutive samples form a micro-batch, and ranks take turns, so every layout sees the same ones."""
+        size = self.args.micro_batch_size
+        return range(first + self.parallel.data_rank * size, end, self.parallel.data_size * size)
+
+    def _read(self, split: str, first: int, end: int) -> Batch:
+        numbers = range(first, min(first + self.args.micro_batch_size, end))
+        with watchdog.reading_data(job.timeout_seconds()):
+            return collate([self.datasets[split][number] for number in numbers])
+
+    def _forward(self, batch: Batch, divisor: float) -> tuple[Any, Tensor, dict[str, Any]]:
+        on_device = {name: device.to_device(part) for name, part in batch.items()}
+        inputs = {"input_ids": on_device["tokens"]}
+        if self.task.is_packed:  # transformers keeps apart the records that these mark, if there is no mask
+            inputs["position_ids"] = on_device["position_ids"]
+        elif self._has_router_loss and not batch["attention_mask"].all():
+            inputs["attention_mask"] = on_device["attention_mask"]
+        return self._loss.forward(on_device, inputs, divisor)
+
+    def _sum_over_data(self, values: Tensor) -> list[float]:
+        return collectives.all_reduce(values, self.parallel.data_group).wait().tolist()
+
+    def compute_gradients(self) -> tuple[LossTotals, float]:
+        """The loss is the task's sum over the global batch, divided by its count."""
+        consumed, reports = self.progress.consumed_train_samples, []
+        end = consumed + self.args.global_batch_size
+        batches = [self._read("train", first, end) for first in self._own_starts(consumed, end)]
+        counts = sum(torch.stack([self.task.count(each), each["attention_mask"].sum()]) for each in batches)
+        count, tokens = self._sum_over_data(device.to_device(torch.as_tensor(counts, dtype=torch.int32)))
+        totals, micro_batches = torch.zeros(2, device=device.current_device()), len(batches) * self.parallel.data_size
+        for batch in batches:
+            with refusing_sharded_reads(self.parallel):
+                output, total, figures = self._forward(batch, divisor := count / micro_batches)
+                (output.loss / len(batches)).backward()
+            totals[0] += total / divisor
+            if (router_loss := getattr(output, "aux_loss", None)) is not None:
+                totals[1] += router_loss.detach()
+            reports.append(figures)
+            del output  # its logits are the largest activation
+        loss, router = self._sum_over_data(totals / micro_batches)
+        if self.progress.iteration == 0 and not abs(loss) > 0:
+            folder = self.pretrained.folder
+            raise ConfigError(f"the first loss is {loss}; check that the weights of {folder} are finite")
+        means = {"lm loss": loss, **({"load_balancing_loss": router} if self._has_router_loss else {})}
+        means |= mean_losses([sum_reports(reports)], group=self.parallel.data_group)
+        return {name: torch.tensor([mean, 1]) for name, mean in means.items()}, tokens
+
+    def update(self) -> tuple[bool, float | None]:
+        norm = float(self.parallel.clip_grad_norm_(self.settings.training.max_grad_norm or math.inf))
+        if is_finite := math.isfinite(norm):
+            self.optimizer.step()
+        self.optimizer.zero_grad()
+        self.skipped_steps += not is_finite
+        return is_finite, norm
+
+    def pass_over(self, split: str) -> None:
+        super().pass_over(split)
+        self.skipped_steps += split == "train"
+
+    def mean_losses(self, steps: Sequence[LossTotals]) -> tuple[dict[str, float], None]:
+        """Each step's are means over all ranks already."""
+        names = dict.fromkeys(name for step in steps for name in step)
+        return {name: statistics.fmean(step[name][0].item() for step in steps if name in step) for name in names}, None
+
+    @torch.no_grad()
+    def evaluate(self, split: str) -> dict[str, float]:
+        """On each sample once, or on the first `training.eval_iters` global batches."""
+        end, reports = min(self.datasets[split].per_epoch, self.args.eval_iters * self.args.global_batch_size), []
+        per_round = self.args.micro_batch_size * self.parallel.data_size
+        self.parallel.eval()
+        for first in self._own_starts(0, math.ceil(end / per_round) * per_round):
+            batch = self._read(split, first % end, end)  # a rank with nothing left must still join the collectives
+            _, total, figures = self._forward(batch, 1)
+            report = sum_reports([{"lm loss": (total, self.task.count(batch)), **figures}])
+            reports.append({name: pair * (first < end) for name, pair in report.items()})
+        self.parallel.train()
+        return mean_losses([sum_reports(reports)], group=self.parallel.data_group)

@@ -1,0 +1,99 @@
+"""What a run says about itself before its first step."""
+
+import math
+
+import torch
+
+from megatron_npu import __version__
+from megatron_npu.core import device, parallel_state
+from megatron_npu.core.features import FeatureConfig
+from megatron_npu.core.ops import triton
+from megatron_npu.core.ops.kernels import FLAGS, choose_kernels
+from megatron_npu.core.parameters.sharding import sharding_of
+from megatron_npu.core.runtime import collectives
+from megatron_npu.options import flag_of_name, flags_of, options_of
+from megatron_npu.training.arguments import OPTION_GROUPS, inert_flags
+from megatron_npu.training.engines.megatron.engine import MegatronEngine
+
+_SWITCHES = (
+    *("sequence_parallel", "moe_grouped_gemm", "moe_shared_expert_overlap", "moe_layer_recompute"),
+    *("recompute_granularity", "overlap_grad_reduce"),
+)
+
+
+def _count_parameters(engine: MegatronEngine) -> tuple[int, int]:
+    """In the whole model, and in its routed experts."""
+    counts = [0, 0]
+    for sharding in (sharding_of(param) for chunk in engine.model for param in chunk.parameters()):
+        if not any(sharding.replica_id):
+            counts[sharding.is_expert] += sum(math.prod(box.shape) for box in sharding.boxes)
+    totals = collectives.all_reduce(device.to_device(torch.tensor(counts)), collectives.world()).wait().tolist()
+    return sum(totals), totals[1]
+
+
+def _active_features(engine: MegatronEngine) -> list[str]:
+    names = {*_SWITCHES, *(field.name for field, spec in options_of(FeatureConfig) if not spec.inert)}
+    fields = {field.name: field for group in OPTION_GROUPS for field, _ in options_of(group) if field.name in names}
+    given = [(field, value) for name, field in fields.items() if (value := getattr(engine.args, name)) != field.default]
+    return [flags_of(field)[0] + ("" if isinstance(value, bool) else f" {value}") for field, value in given]
+
+
+def _kernels(engine: MegatronEngine) -> list[tuple[str, str]]:
+    """The kernel of each op that the model has, and the flags that choose none on this device."""
+    args, chosen = engine.args, engine.config.kernels()
+    names = chosen.names() | {"adamw": engine.optimizer.adamw.name}
+    is_used = {
+        "rms_norm": args.normalization == "RMSNorm",
+        "rotary": args.position_embedding_type == "rope" or args.multi_latent_attention,
+        "swiglu": args.swiglu,
+        "permutation": args.num_moe_experts,
+        "grouped": args.num_moe_experts and args.moe_grouped_gemm,
+        "adamw": args.optimizer == "adam",
+    }
+    lines = [f"{op}: {name}" for op, name in names.items() if is_used.get(op, True)]
+    unflagged = choose_kernels(args.params_dtype, flagged=()).names()
+    if idle := [flag_of_name(flag) for op, flag in FLAGS.items() if getattr(args, flag) and names[op] == unflagged[op]]:
+        lines.append(f"no other kernel here for {' '.join(idle)}")
+    return [("kernels" if index == 0 else "", line) for index, line in enumerate(lines)]
+
+
+def _precision(engine: MegatronEngine) -> str:
+    args = engine.args
+    weights = "bf16" if args.bf16 else "fp16" if args.fp16 else "fp32"
+    if weights != "fp32":
+        weights += f", with {'bf16 gradients and fp32' if args.o2_gradient else 'fp32 gradients and'} master weights"
+    return weights + ("; bf16 moments" if args.o2_optimizer else "")
+
+
+def describe_run(engine: MegatronEngine) -> str:
+    """Every rank must call this."""
+    args, layout = engine.args, parallel_state.get_topology()
+    total, in_experts = _count_parameters(engine)
+    model = f"{args.num_layers} layers, hidden {args.hidden_size}, vocabulary {args.padded_vocab_size}, "
+    model += f"{total:,} parameters"
+    sizes = f"TP={layout.tp} PP={layout.pp} CP={layout.cp} DP={layout.dp}"
+    if args.num_moe_experts:
+        active = total - in_experts + in_experts * args.moe_router_topk // args.num_moe_experts
+        model += f" ({active:,} active); top-{args.moe_router_topk} of {args.num_moe_experts} experts"
+        sizes += f" EP={layout.ep} expert-TP={layout.etp} expert-DP={layout.edp}"
+        sizes += f"; {args.moe_token_dispatcher_type} dispatcher"
+    rows = [
+        ("device", f"{layout.world_size} x {device.describe()}"),
+        ("layout", sizes),
+        ("model", model),
+        ("precision", _precision(engine)),
+        (
+            "batch",
+            f"{args.global_batch_size} x {args.seq_length} tokens, in {args.num_microbatches} micro-batches per rank",
+        ),
+        ("features", " ".join(_active_features(engine)) or "none"),
+        *_kernels(engine),
+        *([("no effect", " ".join(inert))] if (inert := inert_flags(args)) else []),
+        *(
+            ("warning", notice)
+            for notice in [*args.notices, device.unused_npu_notice(), triton.unused_notice()]
+            if notice
+        ),
+    ]
+    heading = f"megatron_npu {__version__} on torch {torch.__version__}"
+    return heading + "".join(f"\n  {name and name + ':':<11}{text}" for name, text in rows)

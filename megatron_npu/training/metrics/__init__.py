@@ -1,0 +1,1 @@
+"""The log line and its sinks, reported losses, and the profiler."""

@@ -1,0 +1,195 @@
+"""The task of an `fsdp2` file: fine-tuning on records, or with stage pt, training on plain text."""
+
+import dataclasses
+import functools
+import itertools
+import os
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+from megatron_npu.core.datasets.blended_megatron_dataset_builder import BlendedMegatronDatasetBuilder
+from megatron_npu.core.datasets.blended_megatron_dataset_config import parse_and_normalize_split
+from megatron_npu.core.datasets.gpt_dataset import GPTDataset, GPTDatasetConfig
+from megatron_npu.core.datasets.indexed_dataset import IndexedDataset
+from megatron_npu.core.datasets.utils import Blend, get_blend_from_list
+from megatron_npu.core.runtime.agreement import fail_together
+from megatron_npu.errors import ConfigError, DataError
+from megatron_npu.options import misspelt
+from megatron_npu.training.data.examples import COLUMNS, Encoder, Example
+from megatron_npu.training.data.preprocessing.corpus import PreprocessConfig
+from megatron_npu.training.data.preprocessing.files import find_files
+from megatron_npu.training.data.preprocessing.start_up import indexed_prefixes
+from megatron_npu.training.data.record_samples import RecordSamples, pack, tokenize_records
+from megatron_npu.training.data.stream_samples import StreamSamples
+from megatron_npu.training.flags.fsdp2 import DataSettings, Settings
+from megatron_npu.training.tasks.task import Task
+from megatron_npu.training.tokenizer.hugging_face import HuggingFaceTokenizer
+
+_DATASET_KEYS = ("file_name", "columns", "formatting")
+
+
+@dataclasses.dataclass(frozen=True)
+class Source:
+    """Either `blend` or `files`. With `is_joined`, documents are joined and cut to one length."""
+
+    blend: Blend | None
+    files: list[Path]
+    columns: dict[str, str]
+    is_joined: bool
+    without_effect: list[str]
+
+
+def _unknown(name: str, where: str, known: Sequence[str]) -> ConfigError:
+    meant = misspelt(name, known)
+    fix = f"the nearest valid one is {where}.{meant}" if meant else f"the valid ones are {', '.join(known)}"
+    return ConfigError(f"unknown key {where}.{name}; {fix}")
+
+
+def _paths_and_columns(dataset: Any) -> tuple[list[str], dict[str, str]]:
+    if not isinstance(dataset, dict):
+        return dataset, {}
+    if unknown := [key for key in dataset if key not in _DATASET_KEYS]:
+        raise _unknown(str(unknown[0]), "data.dataset", _DATASET_KEYS)
+    names, columns = dataset.get("file_name"), dataset.get("columns") or {}
+    paths: list[Any] = names if isinstance(names, list) else [names]
+    if not paths or not all(isinstance(path, str) for path in paths):
+        raise ConfigError(f"data.dataset.file_name is {names!r:.60}; give a path, or a list of them")
+    if not isinstance(columns, dict) or not all(isinstance(name, str) for name in columns.values()):
+        raise ConfigError(f"data.dataset.columns is {columns!r:.60}; map parts to the records' keys, as in text: body")
+    if unknown := [key for key in columns if key not in COLUMNS]:
+        raise _unknown(str(unknown[0]), "data.dataset.columns", list(COLUMNS))
+    return paths, {"text": columns["prompt"]} if set(columns) == {"prompt"} else columns
+
+
+def find_source(settings: Settings) -> Source:
+    data, is_pretraining = settings.data, settings.training.stage == "pt"
+    words, columns = _paths_and_columns(data.dataset)
+    paths, weights = get_blend_from_list(words) or ([], None)
+    prefixes = [path[:-4] if path.endswith((".bin", ".idx")) else path for path in paths]
+    is_indexed = [any(os.path.exists(f"{prefix}.{end}") for end in ("bin", "idx")) for prefix in prefixes]
+    keys = [columns.get("text", "text")] if is_pretraining else [*columns.values(), *itertools.chain(*COLUMNS.values())]
+    raw = [path for path, found in zip(paths, is_indexed, strict=True) if not found]
+    files = find_files(raw, keys, may_repeat=True)
+    if files and (weights or any(is_indexed)):
+        raise ConfigError(
+            f"data.dataset blends {files[0]} by weight or with .bin/.idx files; run `megatron-npu preprocess` on it"
+        )
+    is_joined = not files or (is_pretraining and data.packing is not False)
+    idle = {
+        "data.split: Without training.eval_steps, only the first share is read.": not settings.training.eval_steps
+        and any(parse_and_normalize_split(data.split)[1:]),
+        "data.dataset.formatting: It follows from each record.": isinstance(data.dataset, dict)
+        and "formatting" in data.dataset,
+        "data.dataset.columns: Indexed files have none.": columns and not files,
+        "data.packing: Indexed documents are always joined.": data.packing is False and not files,
+        "data.template: Plain text has none.": data.template and (is_pretraining or not files),
+        "data.preprocessing_num_workers: Only stage pt's text needs them.": data.preprocessing_num_workers
+        and not (files and is_joined),
+    }
+    blend = None if files else (prefixes, weights)
+    return Source(blend, files, columns, is_joined, [note for note, holds in idle.items() if holds])
+
+
+def _kept(data: DataSettings, count: int) -> int:
+    return min(round(parse_and_normalize_split(data.split)[0] * count), data.max_samples or count)
+
+
+def _share(start: float, end: float, count: int) -> range:
+    return range(round(start * count), round(end * count))
+
+
+def _template(name: str | None, tokenizer: Any) -> str | None:
+    if name is None:
+        return tokenizer.get_chat_template() if tokenizer.chat_template else None
+    if name == "empty":
+        return None
+    try:
+        return Path(name).read_text(encoding="utf-8-sig")
+    except (OSError, UnicodeError) as error:
+        raise ConfigError(
+            f"data.template is {name!r}, which is no readable Jinja file ({error}). There are no named templates: "
+            "remove the key to use the tokenizer's own, or give `empty` for none"
+        ) from None
+
+
+class FileTask(Task):
+    """Next-token training on the data that the keys name. `batch` is the global one."""
+
+    def __init__(
+        self, settings: Settings, source: Source, tokenizer: HuggingFaceTokenizer | None, model_config: Any, batch: int
+    ) -> None:
+        self.data, self.training, self.source, self.tokenizer = settings.data, settings.training, source, tokenizer
+        self.vocabulary, self.batch = model_config.vocab_size, batch
+        self.is_packed = bool(self.data.packing) and not source.is_joined
+
+    def datasets(self, sample_counts: Sequence[int | None]) -> list[Any]:
+        """All ranks must call it. The held-out shares are read only if they are asked for."""
+        shares = parse_and_normalize_split(self.data.split)
+        held_out = [count != 0 and share > 0 for count, share in zip(sample_counts, shares, strict=True)][1:]
+        if not self.source.is_joined:
+            edges = list(itertools.accumulate(shares))
+            parts = [functools.partial(_share, *pair) for pair in itertools.pairwise(edges)]
+            records = [self._rows(part) if is_read else None for part, is_read in zip(parts, held_out, strict=True)]
+            return [
+                self._record_samples(),
+                *(RecordSamples(rows, len(rows), None) if rows else None for rows in records),
+            ]
+        prefixes, weights = self.source.blend or (self._tokenized(), None)
+        if weights and self.training.max_steps < 0:
+            raise ConfigError("a weighted blend in data.dataset has no epochs; set training.max_steps")
+        config = self._stream_config((prefixes, weights), self._training_split(prefixes))
+        rest: list[Any] = [None, None]
+        if any(held_out):  # each corpus's whole share, whatever its weight
+            whole = self._stream_config((prefixes, None), self.data.split)
+            rest = BlendedMegatronDatasetBuilder(GPTDataset, [0, None, None], lambda: True, whole).build()[1:]
+        return [StreamSamples(config, is_shuffled=not self.training.disable_shuffling), *rest]
+
+    def _rows(self, chosen: Callable[[int], range]) -> list[list[Example]]:
+        assert self.tokenizer is not None
+        tokenizer, length, is_text = self.tokenizer.tokenizer, self.data.cutoff_len, self.training.stage == "pt"
+        with fail_together():
+            template = None if is_text else _template(self.data.template, tokenizer)
+        encoder = Encoder(tokenizer, template, self.source.columns, text_only=is_text)
+        examples = tokenize_records(self.source.files, chosen, encoder, length, self.vocabulary)
+        return pack(examples, length) if self.data.packing else [[example] for example in examples]
+
+    def _record_samples(self) -> RecordSamples:
+        rows, training = self._rows(lambda count: range(_kept(self.data, count))), self.training
+        if not (per_epoch := len(rows) - (len(rows) % self.batch if training.dataloader_drop_last else 0)):
+            raise DataError(
+                f"{len(rows)} samples do not fill a batch of {self.batch}; unset training.dataloader_drop_last"
+            )
+        return RecordSamples(rows, per_epoch, None if training.disable_shuffling else training.seed)
+
+    def _tokenized(self) -> list[str]:
+        assert self.tokenizer is not None
+        config = PreprocessConfig(
+            input=list(map(str, self.source.files)),
+            output_prefix=os.path.join(self.training.output_dir, "cache", "text"),
+            json_keys=[self.source.columns.get("text", "text")],
+            append_eod=True,
+            workers=self.data.preprocessing_num_workers or 1,
+            may_repeat=True,
+        )
+        return indexed_prefixes([config], self.tokenizer)
+
+    def _training_split(self, prefixes: list[str]) -> str:
+        if not self.data.max_samples:
+            return self.data.split
+        if len(prefixes) > 1:
+            raise ConfigError("data.max_samples cannot shorten a blend; remove it, and use training.max_steps")
+        with fail_together():
+            count = len(IndexedDataset(prefixes[0]))
+        return f"{_kept(self.data, count)},{count - _kept(self.data, count)}"
+
+    def _stream_config(self, blend: Blend, split: str) -> GPTDatasetConfig:
+        return GPTDatasetConfig(
+            random_seed=self.training.seed,
+            sequence_length=self.data.cutoff_len,
+            blend=blend,
+            split=split,
+            path_to_cache=os.path.join(self.training.output_dir, "cache"),
+            vocab_size=self.vocabulary,
+            create_attention_mask=False,
+        )
