@@ -80,7 +80,7 @@ def options_of(*configs: Any) -> Iterator[tuple[dataclasses.Field[Any], Option]]
 
 
 def fields_by_name(*configs: Any) -> dict[str, dataclasses.Field[Any]]:
-    """Of the options. As in the parser, the first class that declares a name gives its flags."""
+    """The options' fields. As in the parser, the first class that declares a name gives its flags."""
     return {field.name: field for field, _ in options_of(*reversed(configs))}
 
 
@@ -254,6 +254,17 @@ def from_flags(config_class: type[Config], args: argparse.Namespace, **overrides
     """Build a dataclass from parsed flags."""
     values = {field.name: getattr(args, field.name) for field, _ in options_of(config_class)}
     return config_class(**{**values, **overrides})
+
+
+def parse_options(
+    flags_class: type[Config], command: str, description: str | None, argv: Sequence[str] | None
+) -> Config:
+    """The checked flags of a sub-command that has one class of options."""
+    parser = FlagParser(f"megatron-npu {command}", description)
+    parser.add_options(flags_class, command)
+    args = parser.parse_flags(argv)
+    raise_config_problems(value_problems(flags_class, args))
+    return from_flags(flags_class, args)
 
 
 def without_none(hint: Any) -> Any:

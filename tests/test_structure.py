@@ -15,7 +15,7 @@ ORDER = """
     training.__init__ training.training training.run training.engines training.loop
     training.metrics.logger training.checkpointing.checkpointer training.engines.engine
     training.gpt training.initialize training.arguments training.engines.megatron.model_setup
-    training.engines.megatron.schedule training.flags.routing training.checkpointing.stored_flags
+    training.engines.schedule training.flags.routing training.checkpointing.stored_flags
     training.hugging_face training.tasks training.data training.checkpointing training.flags training.metrics
     training.tokenizer training.global_vars training.utils
     core.__init__ core.fsdp2 core.optimizer core.distributed core.pipeline_parallel core.models core.transformer

@@ -7,13 +7,15 @@ from pathlib import Path
 from typing import Literal
 
 from megatron_npu.core.dist_checkpointing import directory, ranks
-from megatron_npu.errors import CheckpointError, ConfigError
-from megatron_npu.options import REQUIRED, FlagParser, option
+from megatron_npu.errors import CheckpointError, ConfigError, naming_options
+from megatron_npu.options import REQUIRED, option, parse_options
 from megatron_npu.training import hugging_face
 from megatron_npu.training.arguments import parse_args
 from megatron_npu.training.checkpointing import folders
 from megatron_npu.training.checkpointing.claim import claiming
 from megatron_npu.training.hugging_face.loading import write_checkpoint
+
+_FLAG_OF_KEY = {"model.model_name_or_path": "--hf-cfg-dir", "model.trust_remote_code": "--trust-remote-code"}
 
 
 @dataclasses.dataclass
@@ -51,16 +53,13 @@ def _is_from_fsdp2(checkpoint: Path) -> bool:
         return directory.is_ours(checkpoint) and "fsdp2_format" in directory.Directory.open(checkpoint).read_common()
 
 
-def _from_fsdp2(checkpoint: Path, flags: argparse.Namespace) -> None:
+def _from_fsdp2(checkpoint: Path, flags: ConvertFlags) -> None:
     from megatron_npu.training.engines.fsdp2 import export  # slow to import
 
     if flags.ema:
         raise ConfigError(f"{checkpoint} is from fsdp2, which keeps no moving average of the weights; drop --ema")
-    try:
+    with naming_options(_FLAG_OF_KEY):
         export.convert(checkpoint, Path(flags.save_dir).resolve(), flags.hf_cfg_dir, flags.trust_remote_code)
-    except ConfigError as error:  # in the terms of fsdp2's keys
-        message = str(error).replace("model.model_name_or_path", "--hf-cfg-dir")
-        raise ConfigError(message.replace("set model.trust_remote_code", "add --trust-remote-code")) from error
 
 
 def _to_megatron(source: str, root: str) -> None:
@@ -79,10 +78,8 @@ def _to_megatron(source: str, root: str) -> None:
 
 
 def main(argv: Sequence[str] | None = None) -> None:
-    parser = FlagParser("megatron-npu convert", "Turn a checkpoint into a Hugging Face folder, or back.")
-    parser.add_options(ConvertFlags, "conversion")
-    flags = parser.parse_flags(argv)
-    source = find_checkpoint(flags.load_dir) if flags.to == "hf" else flags.load_dir
+    flags = parse_options(ConvertFlags, "convert", "Turn a checkpoint into a Hugging Face folder, or back.", argv)
+    source = find_checkpoint(flags.load_dir) if flags.to == "hf" else Path(flags.load_dir)
     if flags.to == "hf" and _is_from_fsdp2(source):
         _from_fsdp2(source, flags)
     elif flags.hf_cfg_dir or flags.trust_remote_code:

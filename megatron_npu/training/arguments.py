@@ -30,7 +30,7 @@ from megatron_npu.options import (
 from megatron_npu.training import hugging_face
 from megatron_npu.training.checkpointing.stored_flags import apply_stored_flags
 from megatron_npu.training.engines.megatron.model_setup import check_optimizer_flags
-from megatron_npu.training.engines.megatron.schedule import build_scheduler
+from megatron_npu.training.engines.schedule import build_scheduler
 from megatron_npu.training.flags import run as flags
 from megatron_npu.training.flags.checkpoints import CheckpointFlags
 from megatron_npu.training.flags.foreign import ForeignFlags

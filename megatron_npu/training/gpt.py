@@ -11,7 +11,6 @@ from torch import Tensor
 from megatron_npu.core import device, parallel_state
 from megatron_npu.core.datasets.blended_megatron_dataset_builder import BlendedMegatronDatasetBuilder
 from megatron_npu.core.datasets.gpt_dataset import GPTDataset, GPTDatasetConfig, MockGPTDataset
-from megatron_npu.core.datasets.utils import get_blend_from_list
 from megatron_npu.core.models.gpt import GPTModel
 from megatron_npu.core.models.gpt.gpt_layer_specs import get_gpt_decoder_block_spec
 from megatron_npu.core.packed_seq_params import PackedSeqParams
@@ -23,6 +22,7 @@ from megatron_npu.training.flags.layer_spec import custom_layer_spec
 from megatron_npu.training.flags.rope import with_one_rope_spelling
 from megatron_npu.training.global_vars import get_args, get_tokenizer
 from megatron_npu.training.tasks.task import Batch, Task
+from megatron_npu.training.utils import get_blend_and_blend_per_split
 
 
 def model_provider(pre_process: bool = True, post_process: bool = True, layer_spec: Any = None) -> GPTModel:
@@ -50,13 +50,11 @@ def build_gpt(
 def datasets_provider(sample_counts: Sequence[int]) -> list[Any]:
     """The training, validation and test datasets; None for one that has no data."""
     args = with_indexed_data(get_args(), get_tokenizer())
-    per_split = [
-        get_blend_from_list(paths) for paths in (args.train_data_path, args.valid_data_path, args.test_data_path)
-    ]
+    blend, per_split = get_blend_and_blend_per_split(args)
     config = GPTDatasetConfig(
         random_seed=args.seed,
         sequence_length=args.seq_length,
-        blend=get_blend_from_list(args.data_path),
+        blend=blend,
         blend_per_split=per_split,
         split=args.split,
         path_to_cache=args.data_cache_path,

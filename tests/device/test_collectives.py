@@ -17,8 +17,8 @@ from megatron_npu.core.dist_checkpointing.strategies.torch import TorchDistSaveS
 from megatron_npu.core.runtime import collectives, host_messages
 from megatron_npu.errors import ConfigError
 from megatron_npu.training import gpt
+from megatron_npu.training.engines.megatron.engine import MegatronEngine
 from megatron_npu.training.initialize import initialize_megatron
-from megatron_npu.training.run import Run
 from megatron_npu.training.training import train
 from tests.device.hccl import Recorder, assert_hccl_supports
 from tests.launcher import run_on_ranks
@@ -32,7 +32,11 @@ PP = "--pipeline-model-parallel-size 2"
 def record(launches, forward_step=gpt.forward_step):
     with Recorder() as recorder, contextlib.redirect_stdout(io.StringIO()) as log:
         for flags in launches:
-            train(Run(initialize_megatron(argv=flags.split()), gpt.datasets_provider, gpt.model_provider, forward_step))
+            train(
+                MegatronEngine(
+                    initialize_megatron(argv=flags.split()), gpt.datasets_provider, gpt.model_provider, forward_step
+                )
+            )
     return recorder.calls, log.getvalue()
 
 

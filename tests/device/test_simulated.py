@@ -14,8 +14,8 @@ from megatron_npu.core.ops.counting import counted
 from megatron_npu.core.tensor_parallel.vocabulary import finish_checks, require_within_vocabulary
 from megatron_npu.errors import VocabularyError
 from megatron_npu.training import gpt
+from megatron_npu.training.engines.megatron.engine import MegatronEngine
 from megatron_npu.training.initialize import initialize_megatron
-from megatron_npu.training.run import Run
 from tests.core.ops.npu.test_training import FLAGS, scanning_in_int64
 from tests.core.transformer.moe import costs
 from tests.device.simulation import MARKS, Simulation
@@ -153,7 +153,9 @@ def ids_outside_the_vocabulary():
     assert counts.syncs == []
     with pytest.raises(VocabularyError, match="token id is outside the vocabulary of 8: 8"):
         finish_checks()
-    run = Run(initialize_megatron(argv=f"{MOE} {KERNELS}".split()), too_large_ids, gpt.model_provider, gpt.forward_step)
+    run = MegatronEngine(
+        initialize_megatron(argv=f"{MOE} {KERNELS}".split()), too_large_ids, gpt.model_provider, gpt.forward_step
+    )
     before = [param.detach().clone() for param in run.model[0].parameters()]
     with pytest.raises(VocabularyError, match="is outside the vocabulary"):
         run.train_step()

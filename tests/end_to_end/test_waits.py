@@ -17,8 +17,8 @@ from megatron_npu.core.runtime import failure, job
 from megatron_npu.errors import DataError
 from megatron_npu.training import gpt, pretrain
 from megatron_npu.training.data import loader as data
+from megatron_npu.training.engines.megatron.engine import MegatronEngine
 from megatron_npu.training.metrics import tensorboard
-from megatron_npu.training.run import Run
 from tests.launcher import run_on_ranks
 from tests.training.checkpointing.runs import saved, train_with
 from tests.training.commands import DENSE, free_port, logged_steps
@@ -59,14 +59,14 @@ def ending_of_node_1(tmp_path, flags, fault):
 
 
 def _after_the_first_step(action):
-    step = Run.train_step
+    step = MegatronEngine.train_step
 
     def train_step(run):
         if run.progress.iteration == 1:
             action()
         return step(run)
 
-    Run.train_step = train_step
+    MegatronEngine.train_step = train_step
 
 
 def _freeze_node_0(rank):

@@ -12,8 +12,8 @@ from pathlib import Path
 
 from megatron_npu.errors import UserError
 from megatron_npu.training import gpt
+from megatron_npu.training.engines.megatron.engine import MegatronEngine
 from megatron_npu.training.initialize import initialize_megatron
-from megatron_npu.training.run import Run
 from megatron_npu.training.training import train
 from tests.launcher import run_on_ranks
 
@@ -36,7 +36,7 @@ def _train(flags):
     with contextlib.redirect_stdout(io.StringIO()) as output:
         try:
             train(
-                Run(
+                MegatronEngine(
                     initialize_megatron(argv=flags.split()), gpt.datasets_provider, gpt.model_provider, gpt.forward_step
                 )
             )

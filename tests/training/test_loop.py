@@ -93,6 +93,11 @@ def test_a_task_trains_evaluates_and_resumes(engine, split, folder, tmp_path):
     assert evaluations(spread)[6, ""] == pytest.approx(evaluations(whole)[6, ""], rel=1e-3)
 
 
+def test_megatrons_engine_refuses_a_packed_task():
+    with pytest.raises(ConfigError, match="packed records"):
+        MegatronEngine.for_task(None, mock.Mock(is_packed=True))
+
+
 def test_fsdp2_evaluates_each_held_out_record_once_on_any_layout(folder, tmp_path):
     records = [json.loads(line) for line in (folder / "records.jsonl").read_text().splitlines()][:20]
     (data := tmp_path / "data.jsonl").write_text("".join(json.dumps({"text": r["text"]}) + "\n" for r in records))
@@ -121,7 +126,9 @@ def test_evaluating_and_side_outputs_leave_fsdp2s_training_alone(folder, tmp_pat
     outputs = f"""--training.eval_steps 2 --training.tensorboard_dir {tmp_path}/board --training.plot_dir {tmp_path}
         --training.profile --training.profile_step_start 1 --training.profile_save_path {tmp_path}/trace"""
     watched = log("watched", outputs)
-    assert figures(watched) == figures(log("plain")) and set(evaluations(watched)) == {(2, ""), (3, "validation")}
+    plain = log("plain", "--training.eval_iters 1")
+    assert "training.eval_iters: It needs training.eval_steps" in plain
+    assert figures(watched) == figures(plain) and set(evaluations(watched)) == {(2, ""), (3, "validation")}
     assert (tmp_path / "loss.png").read_bytes().startswith(b"\x89PNG") and list(tmp_path.glob("trace/*.json"))
     assert b"lm loss validation" in next(tmp_path.glob("board/events*")).read_bytes()
 

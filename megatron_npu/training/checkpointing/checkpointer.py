@@ -3,7 +3,7 @@
 import abc
 import contextlib
 import dataclasses
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -13,11 +13,12 @@ from megatron_npu.core import dist_checkpointing
 from megatron_npu.core.dist_checkpointing import ranks
 from megatron_npu.core.dist_checkpointing.validation import StrictHandling
 from megatron_npu.errors import CheckpointError
+from megatron_npu.options import flag_of_name
 from megatron_npu.training.checkpointing import folders
 from megatron_npu.training.checkpointing.claim import claiming
 from megatron_npu.training.checkpointing.origin import Origin, find_origin
 from megatron_npu.training.checkpointing.random_state import restore_random_state, sharded_random_state
-from megatron_npu.training.checkpointing.writer import CheckpointWriter
+from megatron_npu.training.checkpointing.writer import CheckpointWriter, Export
 from megatron_npu.training.data.samples import Position
 from megatron_npu.training.engines.engine import Engine, Progress
 from megatron_npu.training.flags.checkpoints import CheckpointFlags
@@ -30,7 +31,7 @@ class EngineState(abc.ABC):
     """An engine's own part of a checkpoint: its weights, its optimizer, and what says which model they are."""
 
     engine: Engine
-    layout: Any  # random streams are taken only from a checkpoint with an equal one
+    layout: Any  # random streams are restored only from a checkpoint of the same layout
 
     @abc.abstractmethod
     def gather(self) -> dict[str, Any]:
@@ -46,10 +47,10 @@ class EngineState(abc.ABC):
 
     @abc.abstractmethod
     def take(self, origin: Origin, loaded: dict[str, Any], takes_optimizer: bool, takes_schedule: bool) -> None:
-        """The engine's progress is the checkpoint's by now."""
+        """Put what has been loaded into the engine, whose progress is already restored."""
 
     def prepare_to_save(self) -> None:  # noqa: B027
-        """Once the weights are in place, in a run that saves."""
+        """Called once the weights are loaded, if the run saves checkpoints."""
 
 
 class Checkpointer:
@@ -98,9 +99,7 @@ class Checkpointer:
                 f"loaded the weights of {folder}, and starting at iteration {iteration} and sample {consumed} with a "
                 "fresh optimizer"
             )
-        given = [
-            f"--{name.replace('_', '-')}" for name in ("finetune", "no_load_optim", "no_load_rng") if vars(flags)[name]
-        ]
+        given = [flag_of_name(name) for name in ("finetune", "no_load_optim", "no_load_rng") if vars(flags)[name]]
         if origin.is_resumed and given:
             print_rank_0(f"--save holds this run's checkpoint, so it resumes in full, in spite of {', '.join(given)}")
         if is_same_run and not takes_optimizer:
@@ -141,7 +140,7 @@ class Checkpointer:
 
 @contextlib.contextmanager
 def open_checkpoints(
-    flags: CheckpointFlags, replicas: dist.ProcessGroup | None = None, export: Callable[[Path, Path], Any] | None = None
+    flags: CheckpointFlags, replicas: dist.ProcessGroup | None = None, export: Export | None = None
 ) -> Iterator[Checkpointer]:
     """No other job writes to `--save` while this is open. `replicas` and `export` are the writer's."""
     with claiming(flags.save) as claim:

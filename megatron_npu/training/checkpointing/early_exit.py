@@ -33,7 +33,7 @@ class ExitWatch:
         self._is_signalled = True
 
     def reason(self, iteration: int) -> str | None:
-        """Why to leave now, if at all. All ranks must call it after each step."""
+        """Why the run should exit now, or None. All ranks must call it after each step."""
         if self._heeds_signal and not ranks.holds_on_all(not self._is_signalled, "they had a SIGTERM"):
             return ON_SIGNAL
         if self.flags.exit_interval and iteration % self.flags.exit_interval == 0:

@@ -16,7 +16,7 @@ from megatron_npu.training.utils import print_rank_0
 class Origin:
     folder: Path
     common: dict[str, Any]
-    is_resumed: bool  # it is this run's own, from --save, and so --finetune and --no-load-* have had their turn
+    is_resumed: bool  # it is this run's own, from --save, so --finetune and --no-load-* no longer apply
     is_in_save: bool = False
 
 

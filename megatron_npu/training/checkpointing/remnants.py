@@ -63,32 +63,27 @@ def require_no_part_of_checkpoint(folder: Path) -> None:
 
 def require_no_weights(load: Path, is_also_save: bool) -> None:
     """For a `--load` that has given nothing to load. A run's own folder may hold other runs and a tokenizer."""
+    given = f"{named('--load')} {load}"
     if load.is_symlink() and not load.exists():
-        raise CheckpointError(
-            f"{named('--load')} {load} is a link to {load.readlink()}, which is not there; fix the link"
-        )
+        raise CheckpointError(f"{given} is a link to {load.readlink()}, which is not there; fix the link")
     if load.exists() and not load.is_dir():
-        raise CheckpointError(f"{named('--load')} {load} is a file; name the folder of the checkpoint or the model")
+        raise CheckpointError(f"{given} is a file; name the folder of the checkpoint or the model")
     if _FINISHED_SAVE.fullmatch(load.name) and not is_also_save:
-        raise CheckpointError(
-            f"{named('--load')} {load} is {'empty' if load.exists() else 'not there'}; name a finished save"
-        )
+        raise CheckpointError(f"{given} is {'empty' if load.exists() else 'not there'}; name a finished save")
     if parts := _matching(load, _WEIGHTS if is_also_save else _WEIGHTS + _MODEL_FILES):
         raise CheckpointError(
-            f"{named('--load')} {load} holds part of a model ({', '.join(parts[:3])}), but no config.json. Copy the "
-            "Hugging Face folder again, whole"
+            f"{given} holds part of a model ({', '.join(parts[:3])}), but no config.json. Copy the Hugging Face "
+            "folder again, whole"
         )
     if is_also_save:
         return
     if others := _matching(load, _OTHER_FORMATS):
         raise CheckpointError(
-            f"{named('--load')} {load} holds {others[0]}, and no checkpoint or Hugging Face model; unpack or convert "
-            f"that file, or drop {named('--load')} to start from random weights"
+            f"{given} holds {others[0]}, and no checkpoint or Hugging Face model; unpack or convert that file, or "
+            f"drop {named('--load')} to start from random weights"
         )
     if load.is_dir() and (inner := _weights_below(load)):
-        raise CheckpointError(
-            f"{named('--load')} {load} holds no checkpoint itself, but {inner} has weights; name that folder"
-        )
+        raise CheckpointError(f"{given} holds no checkpoint itself, but {inner} has weights; name that folder")
     if not load.exists() and (twin := _twin_with_weights(load)):
         raise CheckpointError(
             f"{named('--load')} {str(load)!r} is not there, but {str(twin)!r} has weights; fix the path"

@@ -1,4 +1,4 @@
-"""A slow disk is waited for. One that has stopped is not: it may hold up all ranks alike, so that none times out."""
+"""Ends a save that has stopped making progress. A hung disk may block all ranks alike, so that none times out."""
 
 import contextlib
 import threading
@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from megatron_npu.core.runtime import job, watchdog
+from megatron_npu.errors import named
 
 
 @contextlib.contextmanager
@@ -14,7 +15,7 @@ def ending_if_stalled(folder: Path) -> Iterator[None]:
     seconds, done = min(job.timeout_seconds(), threading.TIMEOUT_MAX), threading.Event()
     message = (
         f"{watchdog.this_rank()} gave up waiting for the save to {folder}, which has not grown for {seconds:.0f} s "
-        "(--distributed-timeout-minutes). Check that every node can write there, and run the same command again"
+        f"({named('--distributed-timeout-minutes')}). Check that every node can write there, and run the command again"
     )
 
     def watch() -> None:

@@ -113,8 +113,7 @@ def check_architecture(
 def apply_stored_flags(args: argparse.Namespace, given: set[str]) -> None:
     """If the checkpoint to load began as a Hugging Face model, fill the options not in `given`. Not collective."""
     try:
-        with ranks.reporting("read the checkpoint"):
-            common = _own_common(args)
+        common = common_to_load(args)
     except CheckpointError:
         if args.num_layers:  # the run gets as far as loading, which reports the error on every rank
             return
@@ -125,9 +124,11 @@ def apply_stored_flags(args: argparse.Namespace, given: set[str]) -> None:
         restore_tokenizer(args, common.get("hugging_face_files") or {})
 
 
-def _own_common(args: argparse.Namespace) -> dict[str, Any]:
-    folder = _checkpoint_in(args.save, args.ckpt_step) or _checkpoint_in(args.load, args.ckpt_step)
-    return {} if folder is None else read_common(folder)
+def common_to_load(args: argparse.Namespace) -> dict[str, Any]:
+    """The common state of the checkpoint that the run will load. Empty if there is none, or it is not ours."""
+    with ranks.reporting("read the checkpoint"):
+        folder = _checkpoint_in(args.save, args.ckpt_step) or _checkpoint_in(args.load, args.ckpt_step)
+        return {} if folder is None else read_common(folder)
 
 
 def _checkpoint_in(root: str | None, step: int | None) -> Path | None:

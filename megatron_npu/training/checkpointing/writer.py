@@ -26,17 +26,14 @@ from megatron_npu.training.utils import print_rank_0
 
 _VISIBLE_WITHIN_SECONDS = 3
 _POLL_SECONDS = 0.02
+Export = Callable[[Path, Path], Any]
 
 
 class CheckpointWriter:
     """`replicas` share the writing. `export(checkpoint, folder)` runs on rank 0, in a thread, after each save."""
 
     def __init__(
-        self,
-        flags: CheckpointFlags,
-        replicas: dist.ProcessGroup | None = None,
-        export: Callable[[Path, Path], Any] | None = None,
-        claim: Claim | None = None,
+        self, flags: CheckpointFlags, replicas: dist.ProcessGroup | None, export: Export | None, claim: Claim | None
     ) -> None:
         assert flags.save is not None
         self.flags, self.root, self._export = flags, Path(flags.save), export

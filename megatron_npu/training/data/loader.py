@@ -21,9 +21,8 @@ from megatron_npu.training.data.samples import Samples
 def samples_needed(args: argparse.Namespace) -> list[int]:
     """For training, validation and test."""
     validations = (args.train_iters // args.eval_interval if args.eval_interval else 0) + 1
-    return [
-        iters * args.global_batch_size for iters in (args.train_iters, validations * args.eval_iters, args.eval_iters)
-    ]
+    batches = args.train_iters, validations * args.eval_iters, args.eval_iters
+    return [count * args.global_batch_size for count in batches]
 
 
 class _MicroBatches(Dataset):

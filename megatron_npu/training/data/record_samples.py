@@ -87,12 +87,8 @@ class RecordSamples(Samples):
     """Epoch after epoch of `rows`, each epoch in an order of its own that only `seed` decides; None keeps the order."""
 
     def __init__(self, rows: list[list[Example]], per_epoch: int, seed: int | None) -> None:
-        self.rows, self._per_epoch, self.seed, self._first = rows, per_epoch, seed, 0
+        self.rows, self.per_epoch, self.seed, self._first = rows, per_epoch, seed, 0
         self._order = functools.lru_cache(2)(self._shuffled)
-
-    @property
-    def per_epoch(self) -> int:
-        return self._per_epoch
 
     def _shuffled(self, epoch: int) -> np.ndarray:
         count = len(self.rows)

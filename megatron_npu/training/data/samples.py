@@ -1,5 +1,6 @@
 """A dataset as a run reads it: without an end, and on from the position that a checkpoint holds."""
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -16,7 +17,7 @@ class Samples:
     def __init__(self, dataset: Any) -> None:
         self.dataset = dataset
 
-    @property
+    @functools.cached_property
     def per_epoch(self) -> int:
         return 0 if self.dataset is None else len(self.dataset)
 
@@ -38,7 +39,5 @@ class Samples:
 
 def by_split(datasets: Sequence[Any]) -> dict[str, Samples]:
     """Validation and test are left out if they have no data."""
-    given = (
-        (split, data) for split, data in zip(SPLITS, datasets, strict=True) if data is not None or split == "train"
-    )
-    return {split: data if isinstance(data, Samples) else Samples(data) for split, data in given}
+    present = [(split, x) for split, x in zip(SPLITS, datasets, strict=True) if x is not None or split == "train"]
+    return {split: data if isinstance(data, Samples) else Samples(data) for split, data in present}

@@ -40,7 +40,7 @@ class InOrderDataset(GPTDataset):
 
 
 class StreamSamples(Samples):
-    """They are built once the run knows where it ends."""
+    """Their index is built in `resume`, once the run knows how many samples it needs."""
 
     def __init__(self, config: GPTDatasetConfig, is_shuffled: bool) -> None:
         self.config, self._kind = config, GPTDataset if is_shuffled else InOrderDataset
@@ -59,7 +59,7 @@ class StreamSamples(Samples):
     def _one_epoch(self) -> Any:
         return self._build(None)
 
-    @property
+    @functools.cached_property
     def per_epoch(self) -> int:
         return len(self._one_epoch)
 
@@ -68,7 +68,6 @@ class StreamSamples(Samples):
         prefixes, weights = self.config.blend
         # A blend by length is built for one epoch, and ResumedDataset appends the later ones.
         self.dataset = self._one_epoch if weights is None and len(prefixes) > 1 else self._build(end)
-        is_other_kind = position is not None and "corpora" not in position
-        if is_other_kind:
+        if position is not None and "corpora" not in position:  # the checkpoint's run was on records
             position = {"corpora": {}, "blend": {"names": [], "asked_weights": [], "weights": [], "step": 0}}
         return super().resume(position, consumed, end)

@@ -43,7 +43,7 @@ class Engine(abc.ABC):
 
     @abc.abstractmethod
     def compute_gradients(self) -> tuple[LossTotals, float]:
-        """Of the next global batch. Returns the losses, and the tokens of all ranks."""
+        """Run forward and backward on the next global batch. Returns its losses, and its tokens on all ranks."""
 
     @abc.abstractmethod
     def update(self) -> tuple[bool, float | None]:
@@ -55,7 +55,7 @@ class Engine(abc.ABC):
 
     @abc.abstractmethod
     def mean_losses(self, steps: Sequence[LossTotals]) -> tuple[dict[str, float], MoEMetrics | None]:
-        """For the log line of these steps, at least on the last rank."""
+        """The mean losses of these steps, and the experts' metrics, for a log line. At least on the last rank."""
 
     @abc.abstractmethod
     def reseed(self) -> None:

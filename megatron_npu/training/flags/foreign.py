@@ -39,7 +39,7 @@ class _Note(argparse.Action):
 
 
 class ForeignFlags:
-    """The tables have the form of those in `ignored_flags.py` and `refused_flags.py`."""
+    """The tables have the form of those in `ignored.py` and `refused.py`."""
 
     def __init__(self, ignored: dict[str, str], refused: dict[str, str]) -> None:
         self.flags = {flag.name: flag for flag in (*_read(ignored, False), *_read(refused, True))}

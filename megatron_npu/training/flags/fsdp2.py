@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Iterator
-from typing import Any, Literal
+from typing import Any, Literal, get_type_hints
 
 from megatron_npu import limits
 from megatron_npu.errors import raise_config_problems
@@ -24,6 +24,7 @@ _KEYS = {
     "--split": "data.split",
     "--seq-length": "data.cutoff_len",
     "--output-prefix": "training.output_dir",
+    "--workers": "data.preprocessing_num_workers",
     "--json-keys": "the columns of data.dataset",
     "fully_shard_parallel_size": "parallel.fsdp_size",
     "tensor_parallel_size": "parallel.tp_size",
@@ -149,13 +150,6 @@ class OptimizationSettings:
     moe_grouped_gemm: bool = option(False, "Experts always run as grouped products.", inert=True)
 
 
-SECTIONS: dict[str, type] = {
-    "model": ModelSettings,
-    "data": DataSettings,
-    "parallel": ParallelSettings,
-    "training": TrainingSettings,
-    "optimization": OptimizationSettings,
-}
 KEY_NAMES = {flag_of_name(field.name): f"training.{field.name}" for field, _ in options_of(TrainingSettings)} | _KEYS
 
 
@@ -208,3 +202,6 @@ class Settings:
             for field, spec in options_of(getattr(self, section))
             if spec.inert and getattr(getattr(self, section), field.name) != field.default
         ]
+
+
+SECTIONS: dict[str, type] = get_type_hints(Settings)

@@ -4,11 +4,10 @@ import argparse
 from collections.abc import Iterator
 from typing import Any
 
-from megatron_npu.core.dist_checkpointing import ranks
 from megatron_npu.core.features import CAN_OVERLAP, ROUTING_OF_TYPE
 from megatron_npu.errors import CheckpointError
 from megatron_npu.options import flag_of_name
-from megatron_npu.training.checkpointing.stored_flags import _own_common
+from megatron_npu.training.checkpointing.stored_flags import common_to_load
 
 _READS_NORM_TOPK_PROB = ("aux_loss", "softmax_topk")
 
@@ -40,8 +39,7 @@ def settle_routing(args: argparse.Namespace) -> set[str]:
 
 def _checkpoint_divides_weights(args: argparse.Namespace) -> bool:
     try:
-        with ranks.reporting("read the checkpoint"):
-            stored = _own_common(args).get("args")
+        stored = common_to_load(args).get("args")
     except CheckpointError:  # loading reports it on every rank
         return False
     return getattr(stored, "norm_topk_prob", False) and getattr(stored, "moe_router_pre_softmax", False)

@@ -16,6 +16,7 @@ import torch
 
 from megatron_npu.core.datasets.megatron_tokenizer import MegatronTokenizer
 from megatron_npu.errors import CheckpointError, DataError
+from megatron_npu.training.checkpointing.folders import TRACKER
 from megatron_npu.training.tokenizer import build_tokenizer
 
 CONFIG, GENERATION_CONFIG = "config.json", "generation_config.json"
@@ -39,8 +40,6 @@ _HUGGING_FACE_TOKENIZERS = ("HuggingFaceTokenizer", "PretrainedFromHF")
 
 def is_hugging_face_folder(path: str | Path | None) -> bool:
     """A folder of checkpoints is not one, even if someone has copied a config into it."""
-    from megatron_npu.training.checkpointing.folders import TRACKER  # that package imports this one
-
     return path is not None and os.path.isfile(Path(path) / CONFIG) and not (Path(path) / TRACKER).exists()
 
 

@@ -20,7 +20,7 @@ EMA_PREFIX = "optimizer.state.ema_params."
 
 
 def read_common(checkpoint: Path) -> dict[str, Any]:
-    """Of a checkpoint of `pretrain`. Empty for one of Megatron's own."""
+    """The common state of a checkpoint of `pretrain`. Empty for one of Megatron's own."""
     if directory.holds_rank_files(checkpoint) or (opened := directory.Directory.open(checkpoint)).is_upstream:
         return {}
     if "fsdp2_format" in (common := opened.read_common()):

@@ -23,15 +23,13 @@ class Plots:
             raise ConfigError(f"{named('--plot-dir')} needs matplotlib; run `pip install matplotlib`")
         self.folder, self.history = Path(folder), Path(folder) / "losses.jsonl"
         self.load: np.ndarray | None = None
-        self._output = SideOutput(f"{named('--plot-dir')} {folder}")
-        try:
+        self._output = SideOutput("--plot-dir", folder)
+        with self._output.opening():
             self.folder.mkdir(parents=True, exist_ok=True)
             self.history.touch()
             # Steps after the checkpoint are run again.
             earlier = [record for record in self._records() if record["iteration"] <= iteration]
             self.history.write_text("".join(f"{json.dumps(record)}\n" for record in earlier))
-        except OSError as error:
-            raise ConfigError(f"{named('--plot-dir')} {folder} cannot be written ({error}); choose another") from error
 
     def _records(self) -> list[dict[str, Any]]:
         records = []

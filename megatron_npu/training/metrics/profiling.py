@@ -1,4 +1,4 @@
-"""`--profile`: a trace of some steps on some ranks. And the peak that MFU is a share of."""
+"""`--profile`, which traces some steps on some ranks, and `--peak-tflops` for MFU."""
 
 import dataclasses
 import os
@@ -58,7 +58,7 @@ class Profiler:
         self.flags, self.folder = flags, Path(flags.profile_save_path)
         self._trace: Any = None
         self._steps = range(0)
-        self._output = SideOutput(f"{named('--profile-save-path')} {self.folder}")
+        self._output = SideOutput("--profile-save-path", self.folder)
         if not flags.profile:
             return
         world, ranks = collectives.world(), flags.profile_ranks
@@ -73,21 +73,13 @@ class Profiler:
                 f"{flags.profile_step_end} are not among this run's, {done + 1} to {train_iters}"
             )
             return
-        with fail_together():
+        with fail_together(), self._output.opening():
             if _ALL_RANKS in ranks or world.rank in ranks:
                 self._steps = steps
-                self._make_folder()
+                self.folder.mkdir(parents=True, exist_ok=True)
+                if not os.access(self.folder, os.W_OK | os.X_OK):
+                    raise PermissionError("permission denied")
         print_rank_0(f"{named('--profile')} records steps {steps.start + 1} to {steps.stop} in {self.folder}")
-
-    def _make_folder(self) -> None:
-        try:
-            self.folder.mkdir(parents=True, exist_ok=True)
-            if not os.access(self.folder, os.W_OK | os.X_OK):
-                raise PermissionError("it is not writable")
-        except OSError as error:
-            raise ConfigError(
-                f"cannot use {named('--profile-save-path')} {self.folder} ({error}); choose another"
-            ) from error
 
     def before_step(self, done: int) -> None:
         if self._trace is None and done in self._steps:

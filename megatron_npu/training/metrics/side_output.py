@@ -1,14 +1,21 @@
-"""What a run writes beside its log and its checkpoints is not worth the run."""
+"""Plots, traces and TensorBoard's files: a failure to write them stops a run only at its start."""
 
 import contextlib
 from collections.abc import Iterator
 
+from megatron_npu.errors import ConfigError, named
+
 
 class SideOutput:
-    """`name` is the flag and its folder."""
+    def __init__(self, flag: str, folder: object) -> None:
+        self.name, self.is_failing = f"{named(flag)} {folder}", False
 
-    def __init__(self, name: str) -> None:
-        self.name, self.is_failing = name, False
+    @contextlib.contextmanager
+    def opening(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            raise ConfigError(f"{self.name} cannot be written ({error}); choose another") from error
 
     @contextlib.contextmanager
     def attempt(self) -> Iterator[None]:

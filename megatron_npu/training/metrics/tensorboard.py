@@ -27,22 +27,18 @@ class Board:
     """Writes the events itself: SummaryWriter does so in a thread, which a full disk ends with a traceback."""
 
     def __init__(self, folder: str) -> None:
-        self.folder, self._output = folder, SideOutput(f"{named('--tensorboard-dir')} {folder}")
+        self.folder, self._output = folder, SideOutput("--tensorboard-dir", folder)
         try:
             import PIL  # noqa: F401  (torch needs it for images)
             from tensorboard.compat.proto.event_pb2 import Event
             from torch.utils.tensorboard import summary
-
-            self._event, self._summary = Event, summary
-            self._open()
         except ImportError as error:
             raise ConfigError(
                 f"{named('--tensorboard-dir')} needs {error.name}; run `pip install tensorboard`"
             ) from error
-        except OSError as error:
-            raise ConfigError(
-                f"{named('--tensorboard-dir')} {folder} cannot be written ({error}); choose another"
-            ) from error
+        self._event, self._summary = Event, summary
+        with self._output.opening():
+            self._open()
 
     def _open(self) -> None:
         from tensorboard.compat import tf

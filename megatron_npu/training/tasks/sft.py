@@ -79,6 +79,8 @@ def find_source(settings: Settings) -> Source:
     idle = {
         "data.split: Without training.eval_steps, only the first share is read.": not settings.training.eval_steps
         and any(parse_and_normalize_split(data.split)[1:]),
+        "training.eval_iters: It needs training.eval_steps.": settings.training.eval_iters
+        and not settings.training.eval_steps,
         "data.dataset.formatting: It follows from each record.": isinstance(data.dataset, dict)
         and "formatting" in data.dataset,
         "data.dataset.columns: Indexed files have none.": columns and not files,
@@ -131,10 +133,8 @@ class FileTask(Task):
             edges = list(itertools.accumulate(shares))
             parts = [functools.partial(_share, *pair) for pair in itertools.pairwise(edges)]
             records = [self._rows(part) if is_read else None for part, is_read in zip(parts, held_out, strict=True)]
-            return [
-                self._record_samples(),
-                *(RecordSamples(rows, len(rows), None) if rows else None for rows in records),
-            ]
+            others = [RecordSamples(rows, len(rows), None) if rows else None for rows in records]
+            return [self._record_samples(), *others]
         prefixes, weights = self.source.blend or (self._tokenized(), None)
         if weights and self.training.max_steps < 0:
             raise ConfigError("a weighted blend in data.dataset has no epochs; set training.max_steps")

@@ -6,13 +6,15 @@ import io
 from megatron_npu.errors import UserError
 from megatron_npu.training import gpt
 from megatron_npu.training.checkpointing.folders import TRACKER, own_checkpoints
+from megatron_npu.training.engines.megatron.engine import MegatronEngine
 from megatron_npu.training.initialize import initialize_megatron
-from megatron_npu.training.run import Run
 from megatron_npu.training.training import train
 
 
 def build_run(flags, forward_step=gpt.forward_step):
-    return Run(initialize_megatron(argv=flags.split()), gpt.datasets_provider, gpt.model_provider, forward_step)
+    return MegatronEngine(
+        initialize_megatron(argv=flags.split()), gpt.datasets_provider, gpt.model_provider, forward_step
+    )
 
 
 def train_with(flags, after_step=None, forward_step=gpt.forward_step):

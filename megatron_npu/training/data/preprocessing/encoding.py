@@ -16,7 +16,7 @@ import numpy as np
 
 from megatron_npu.core.datasets.indexed_dataset import DType
 from megatron_npu.core.datasets.megatron_tokenizer import MegatronTokenizer
-from megatron_npu.errors import DataError
+from megatron_npu.errors import DataError, named
 from megatron_npu.training.data.preprocessing.records import Record
 
 
@@ -101,6 +101,6 @@ def encode_batches(
         while pending:
             yield pending.popleft().result()
     except BrokenProcessPool:
-        raise DataError("a tokenizing process died, perhaps for lack of memory; use fewer --workers") from None
+        raise DataError(f"a tokenizing process died, perhaps for lack of memory; lower {named('--workers')}") from None
     finally:
         pool.shutdown(cancel_futures=True)

@@ -49,7 +49,9 @@ def with_indexed_data(args: argparse.Namespace, tokenizer: MegatronTokenizer) ->
         return args
     with fail_together():
         for name, words in blends.items():
-            if (blend := get_blend_from_list(words)) and blend[1] is None:  # no shell writes weights
+            if (blend := get_blend_from_list(words)) and blend[
+                1
+            ] is None:  # a list with weights was typed, not expanded
                 blends[name] = without_notes(blend[0])
         paths = [path for words in blends.values() for path in (get_blend_from_list(words) or [[]])[0]]
         raw = [path for path in dict.fromkeys(paths) if is_raw(path)]

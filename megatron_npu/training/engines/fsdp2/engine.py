@@ -13,7 +13,6 @@ from torch.utils.data import default_collate
 
 from megatron_npu.core import device
 from megatron_npu.core.optimizer.adamw import AdamW
-from megatron_npu.core.optimizer_param_scheduler import OptimizerParamScheduler
 from megatron_npu.core.runtime import collectives, job, watchdog
 from megatron_npu.core.runtime.rng import derive_seed
 from megatron_npu.errors import ConfigError
@@ -27,6 +26,7 @@ from megatron_npu.training.engines.fsdp2.model import (
     refusing_sharded_reads,
     require_packing_support,
 )
+from megatron_npu.training.engines.schedule import build_scheduler
 from megatron_npu.training.flags.fsdp2 import Settings
 from megatron_npu.training.metrics.losses import LossTotals, mean_losses, sum_reports
 from megatron_npu.training.tasks.task import Batch, Task
@@ -69,7 +69,9 @@ class Fsdp2Engine(Engine):
                 require_packing_support(self.parallel)
         self._loss = TaskLoss(self.parallel, task)
         self.optimizer = self._build_optimizer()
-        self.scheduler = self._build_scheduler()
+        # The scheduler is never saved: the rate follows from the progress and from the keys as they now are.
+        args.lr_warmup_iters = math.ceil(round(training.warmup_ratio * args.train_iters, 6))
+        self.scheduler = build_scheduler(self.optimizer, args)
         self.skipped_steps = 0
         self.reseed()
         device.keep_freed_memory()
@@ -103,23 +105,6 @@ class Fsdp2Engine(Engine):
             eps=training.adam_epsilon,
         )
 
-    def _build_scheduler(self) -> OptimizerParamScheduler:
-        """It is never saved: the rate is a function of the progress and of the keys as they now are."""
-        training, steps, batch = self.settings.training, self.args.train_iters, self.args.global_batch_size
-        return OptimizerParamScheduler(
-            self.optimizer,
-            init_lr=0.0,
-            max_lr=training.lr,
-            min_lr=training.min_lr,
-            lr_warmup_steps=math.ceil(round(training.warmup_ratio * steps, 6)) * batch,
-            lr_decay_steps=steps * batch,
-            lr_decay_style=training.lr_scheduler_type,
-            start_wd=training.weight_decay,
-            end_wd=training.weight_decay,
-            wd_incr_steps=steps * batch,
-            wd_incr_style="constant",
-        )
-
     def reseed(self) -> None:
         """Tensor-parallel ranks hold the same activations, and must drop the same ones."""
         place = self.parallel.data_rank, self.parallel.parallel_state.get_cp_rank()
@@ -138,7 +123,7 @@ class Fsdp2Engine(Engine):
     def _forward(self, batch: Batch, divisor: float) -> tuple[Any, Tensor, dict[str, Any]]:
         on_device = {name: device.to_device(part) for name, part in batch.items()}
         inputs = {"input_ids": on_device["tokens"]}
-        if self.task.is_packed:  # transformers keeps apart the records that these mark, if there is no mask
+        if self.task.is_packed:  # given no mask, transformers finds the records' boundaries in the positions
             inputs["position_ids"] = on_device["position_ids"]
         elif self._has_router_loss and not batch["attention_mask"].all():
             inputs["attention_mask"] = on_device["attention_mask"]
@@ -185,7 +170,7 @@ class Fsdp2Engine(Engine):
         self.skipped_steps += split == "train"
 
     def mean_losses(self, steps: Sequence[LossTotals]) -> tuple[dict[str, float], None]:
-        """Each step's are means over all ranks already."""
+        """Each step's losses are already means over all ranks."""
         names = dict.fromkeys(name for step in steps for name in step)
         return {name: statistics.fmean(step[name][0].item() for step in steps if name in step) for name in names}, None
 

@@ -30,9 +30,8 @@ class TaskLoss:
         def score(own: Tensor) -> Tensor:
             if logits.shape[:-1].numel() != own.numel():
                 raise self._refusal("leaves some positions out of its loss")
-            return -F.cross_entropy(logits.float().reshape(-1, vocab_size), own.flatten(), reduction="none").view_as(
-                own
-            )
+            losses = F.cross_entropy(logits.float().reshape(-1, vocab_size), own.flatten(), reduction="none")
+            return -losses.view_as(own)
 
         ulysses, targets = self._parallel.ulysses, self._batch["labels"]
         total, figures = self._task.loss(self._batch, ulysses.at_labels(score, targets) if ulysses else score(targets))
@@ -40,7 +39,7 @@ class TaskLoss:
         return total / self._divisor
 
     def forward(self, batch: Batch, inputs: dict[str, Tensor], divisor: float) -> tuple[Any, Tensor, dict[str, Any]]:
-        """The model's output, whose loss has the task's sum over `divisor`; that sum; and the task's figures."""
+        """Returns the output, the task's summed loss, and its figures. The output's loss includes sum / `divisor`."""
         self._batch, self._divisor, self._found = batch, divisor, list[tuple[Tensor, dict[str, Any]]]()
         output = self._parallel(**inputs, labels=torch.full_like(batch["labels"], -100))
         if len(self._found) != 1:

@@ -27,7 +27,7 @@ from megatron_npu.core.fsdp2.quantization import quantization_problems
 from megatron_npu.core.fsdp2.stored_weights import StoredWeights
 from megatron_npu.core.fsdp2.structure import parameter_names
 from megatron_npu.core.runtime.agreement import fail_together
-from megatron_npu.errors import CheckpointError, ConfigError, raise_config_problems
+from megatron_npu.errors import CheckpointError, ConfigError, named, raise_config_problems
 from megatron_npu.installation import check_torch_npu_for_transformers, require_version
 from megatron_npu.limits import check_config_file
 from megatron_npu.training.checkpointing.folders import TRACKER
@@ -41,7 +41,7 @@ def _one_line(error: Exception) -> str:
 
 
 def config_like(config: Any, text: bytes) -> Any:
-    """Another config of this class. It passes through a file, as only that route reads an infinity."""
+    """Parse `text` as a config of the same class. It goes through a file, as only that way reads infinite values."""
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, CONFIG).write_bytes(text)
         return type(config).from_pretrained(folder)
@@ -64,13 +64,14 @@ class Pretrained:
         except ValueError:  # not the name of a repository
             found = None
         if not isinstance(found, str) or not os.path.isfile(found):
+            key = named("model.model_name_or_path")
             if any(Path(name, place).exists() for place in (TRACKER, f"checkpoints/{TRACKER}", directory.MARKER)):
                 raise ConfigError(
-                    f"model.model_name_or_path is {name}, which holds a checkpoint. Run `megatron-npu convert "
+                    f"{key} is {name}, which holds a checkpoint. Run `megatron-npu convert "
                     f"--load-dir {shlex.quote(name)} --save-dir NEW --to hf`, and use NEW"
                 )
             raise ConfigError(
-                f"model.model_name_or_path is {name}, which is neither a folder with a {CONFIG} nor in the Hugging "
+                f"{key} is {name}, which is neither a folder with a {CONFIG} nor in the Hugging "
                 f"Face cache; fix the path, or run: hf download {name}"
             )
         self.folder = Path(found).parent
@@ -78,7 +79,8 @@ class Pretrained:
         try:
             self.config = transformers.AutoConfig.from_pretrained(self.folder, trust_remote_code=keys.trust_remote_code)
         except Exception as error:  # a config's checks raise errors of many kinds
-            hint = "set model.trust_remote_code" if "trust_remote_code" in str(error) else "correct the file"
+            needs_trust = "trust_remote_code" in str(error)
+            hint = f"set {named('model.trust_remote_code')}" if needs_trust else "correct the file"
             raise ConfigError(f"transformers cannot read {found}: {_one_line(error)}; {hint}") from None
         # The model is built without it, since FP8 is dequantised as it is read.
         if (quantization := vars(self.config).pop("quantization_config", None)) and not fp8_block(quantization):
@@ -208,7 +210,7 @@ def class_name(engine: ParallelEngine) -> str:
 
 @contextlib.contextmanager
 def refusing_sharded_reads(engine: ParallelEngine) -> Iterator[None]:
-    """FSDP gathers a unit's weights only while the unit is called. Only a pass shows that a model needs more."""
+    """Explain the error of a model that reads a module's weights outside its call, when FSDP has not gathered them."""
     try:
         yield
     except RuntimeError as error:
@@ -222,9 +224,9 @@ def refusing_sharded_reads(engine: ParallelEngine) -> Iterator[None]:
 
 @torch.no_grad()
 def require_packing_support(engine: ParallelEngine) -> None:
-    """Tries it: a recurrent layer, or a mask that overlooks `position_ids`, carries one record into the next."""
+    """Runs a trial: a recurrent layer, or a mask that overlooks `position_ids`, carries one record into the next."""
     records = torch.arange(3, 15, device=device.current_device()).view(3, 4)
-    ids = torch.cat([records[:2], records[2].expand(2, 4)], 1)  # two beginnings, and one end
+    ids = torch.cat([records[:2], records[2].expand(2, 4)], 1)  # different first records, the same second
     places = torch.arange(8, device=ids.device).expand(2, 8)
     packed, counted, own = (
         engine.eval()(input_ids=ids, **inputs).logits[:, 4:].float()

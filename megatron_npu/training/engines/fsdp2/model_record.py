@@ -44,9 +44,8 @@ class ModelRecord:
         if tokenizer is not None:
             own = assets.read_tokenizer(pretrained.keys.tokenizer_name_or_path or pretrained.folder)
             files = assets.with_tokenizer(files, own, tokenizer.tokenizer.eos_token_id)
-            vocabulary = hashlib.sha256(
-                json.dumps(tokenizer.tokenizer.get_vocab(), sort_keys=True).encode()
-            ).hexdigest()
+            tokens = json.dumps(tokenizer.tokenizer.get_vocab(), sort_keys=True)
+            vocabulary = hashlib.sha256(tokens.encode()).hexdigest()
         if weights is None:
             return cls(str(pretrained.folder), files, dtype, {}, [], [], vocabulary)
         stored, untrained = _contents(weights), _untrained(weights, pretrained)
@@ -65,7 +64,7 @@ class ModelRecord:
         return cls(**{**state, "stored": stored})
 
     def differences(self, now: "ModelRecord", config: Any) -> Iterator[str]:
-        """How the model of `now`, which has this config, is another than ours."""
+        """How the model of `now`, whose parsed config is `config`, differs from this one."""
         before = self.files[assets.CONFIG]
         if (kind := json.loads(before).get("model_type")) != json.loads(now.files[assets.CONFIG]).get("model_type"):
             yield f"model_type is {config.model_type}, and was {kind}"
@@ -83,7 +82,7 @@ class ModelRecord:
             yield "its weights are not those that the run began with" + " at random" * (not self.weight_digests)
 
     def continued_as(self, now: "ModelRecord") -> "ModelRecord":
-        """The tensors stay ours, and what may be edited follows `now`."""
+        """The record for a resumed run: this one's list of tensors, with the config, tokenizer and dtype of `now`."""
         files = now.files if now.vocabulary_digest else assets.with_tokenizer(now.files, self.files, None)
         return dataclasses.replace(
             self,

@@ -49,7 +49,7 @@ def distinct_tensors(model: torch.nn.Module) -> dict[str, Tensor]:
 
 
 def identity(checkpoint: Path) -> str:
-    """A run that goes back saves other weights under the same name."""
+    """With the time of saving, since a run that goes back to an earlier step saves other weights under this name."""
     return f"{checkpoint.name}, saved at {(checkpoint / directory.MARKER).stat().st_mtime_ns}\n"
 
 
@@ -123,7 +123,7 @@ class Fsdp2State(EngineState):
 
 
 def _untrained_share(record: ModelRecord, weights: StoredWeights | None) -> dict[str, ShardedTensor]:
-    """This rank's turn of them, on the host, and as bytes, since masks and limits need not be finite."""
+    """This rank's share of the untrained tensors, on the host. They are bytes, since a save refuses infinities."""
     world, share = collectives.world(), {}
     for key in record.untrained[world.rank :: world.size]:
         shape, dtype = record.stored[key]

@@ -16,7 +16,7 @@ from megatron_npu.core.runtime.failure import stopping_all_ranks, watching_other
 from megatron_npu.core.runtime.job import join_job
 from megatron_npu.errors import naming_options
 from megatron_npu.limits import SAMPLES
-from megatron_npu.options import from_flags
+from megatron_npu.options import default_of, fields_by_name, from_flags
 from megatron_npu.training import loop
 from megatron_npu.training.checkpointing import folders
 from megatron_npu.training.checkpointing.checkpointer import Checkpointer, open_checkpoints
@@ -27,7 +27,7 @@ from megatron_npu.training.engines.fsdp2.state import Fsdp2State, is_exported, r
 from megatron_npu.training.flags.checkpoints import CheckpointFlags
 from megatron_npu.training.flags.config_file import read_settings
 from megatron_npu.training.flags.fsdp2 import KEY_NAMES, Settings
-from megatron_npu.training.flags.run import LogFlags, RunFlags
+from megatron_npu.training.flags.run import LogFlags, RunFlags, ScheduleFlags
 from megatron_npu.training.metrics.profiling import ProfileFlags
 from megatron_npu.training.tasks.sft import FileTask, Source, find_source
 from megatron_npu.training.tasks.task import Task
@@ -57,7 +57,7 @@ def train(settings: Settings, task: Task | None = None) -> None:
 
 
 def _loop_args(settings: Settings) -> argparse.Namespace:
-    """The keys that the loop reads, under its names for them."""
+    """The settings that the loop and the scheduler read, under the names of `pretrain`'s flags."""
     keys, size = settings.training, settings.training.per_device_train_batch_size
     save, load, step = Path(keys.output_dir) / "checkpoints", keys.resume_from_checkpoint, None
     if load and (Path(load) / "checkpoints").is_dir():
@@ -65,10 +65,12 @@ def _loop_args(settings: Settings) -> argparse.Namespace:
     if load and Path(load).resolve().parent == save.resolve() and Path(load).is_dir():
         step = folders.iteration_of(Path(load).resolve())
     data_ranks = mesh_sizes(engine_config(settings), collectives.world().size)["dp_fsdp"]
-    values = vars(RunFlags()) | vars(LogFlags()) | vars(ProfileFlags()) | vars(CheckpointFlags()) | vars(keys)
+    groups = RunFlags, ScheduleFlags, LogFlags, ProfileFlags, CheckpointFlags
+    values = {name: default_of(field) for name, field in fields_by_name(*groups).items()} | vars(keys)
     values.update(
         micro_batch_size=size,
         global_batch_size=size * keys.gradient_accumulation_steps * data_ranks,
+        lr_decay_style=keys.lr_scheduler_type,
         log_interval=keys.logging_steps,
         eval_interval=keys.eval_steps,
         eval_iters=(keys.eval_iters or SAMPLES.most) if keys.eval_steps else 0,
@@ -121,7 +123,7 @@ def _describe(engine: Fsdp2Engine, source: Source | None) -> str:
         *filter(None, [engine.parallel.quantization]),
         f"steps: {args.train_iters} of {args.global_batch_size} samples, each "
         + (f"{settings.data.cutoff_len} tokens of joined documents" if is_joined else "of whole records"),
-        *([f"these keys have no effect:{''.join(f'{chr(10)}  {note}' for note in idle)}"] if idle else []),
+        *(["these keys have no effect:", *(f"  {note}" for note in idle)] if idle else []),
     ]
     positions = getattr(engine.pretrained.config.get_text_config(), "max_position_embeddings", None)
     if positions and settings.data.cutoff_len > positions:

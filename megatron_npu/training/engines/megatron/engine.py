@@ -17,13 +17,13 @@ from megatron_npu.core.runtime.rng import derive_seed, model_parallel_cuda_manua
 from megatron_npu.core.transformer.moe.metrics import MoEMetrics, collect_moe_metrics
 from megatron_npu.core.transformer.multi_token_prediction import collect_mtp_losses
 from megatron_npu.core.utils import get_model_config
-from megatron_npu.errors import DataError
+from megatron_npu.errors import ConfigError, DataError
 from megatron_npu.training import gpt
 from megatron_npu.training.data.loader import micro_batches, samples_needed
 from megatron_npu.training.data.samples import by_split
 from megatron_npu.training.engines.engine import Engine, Progress
 from megatron_npu.training.engines.megatron.model_setup import ModelProvider, build_model, build_optimizer
-from megatron_npu.training.engines.megatron.schedule import build_scheduler
+from megatron_npu.training.engines.schedule import build_scheduler
 from megatron_npu.training.metrics.losses import LossTotals, mean_losses, sum_reports
 from megatron_npu.training.tasks.task import Task
 
@@ -56,6 +56,8 @@ class MegatronEngine(Engine):
 
     @classmethod
     def for_task(cls, args: argparse.Namespace, task: Task) -> "MegatronEngine":
+        if task.is_packed:
+            raise ConfigError("this engine would let a task's packed records see each other; do not pack, or use fsdp2")
         return cls(args, task.datasets, gpt.model_provider, functools.partial(gpt.task_step, task))
 
     def _check_training_data(self) -> None:

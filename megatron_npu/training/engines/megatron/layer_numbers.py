@@ -1,4 +1,4 @@
-"""No-op layers shift the numbers of the others, yet where they stand belongs to the layout and not to the model."""
+"""No-op layers shift the numbers of the other layers, and may move between runs. Loading matches layers by order."""
 
 import re
 from collections.abc import Iterable

@@ -17,7 +17,7 @@ from megatron_npu.training.checkpointing.origin import Origin
 from megatron_npu.training.checkpointing.stored_flags import check_architecture, plain_args
 from megatron_npu.training.engines.megatron.engine import MegatronEngine
 from megatron_npu.training.engines.megatron.layer_numbers import renumber_as_stored
-from megatron_npu.training.engines.megatron.schedule import resume_scheduler
+from megatron_npu.training.engines.schedule import resume_scheduler
 from megatron_npu.training.flags.checkpoints import CheckpointFlags
 from megatron_npu.training.flags.routing import routing_in_effect
 from megatron_npu.training.global_vars import get_tokenizer
@@ -70,7 +70,7 @@ class MegatronState(EngineState):
         return False
 
     def _require_same_start(self, origin: Origin) -> None:
-        """A script that names another model than its --save began from means that model."""
+        """Refuse to resume --save if --load names another Hugging Face model than that run began from."""
         load, named = self.flags.load, self._first_weights
         with ranks.together(f"read --load {load}"):
             if self._first_weights and load and hugging_face.is_hugging_face_folder(load):

@@ -33,7 +33,7 @@ def _count_parameters(engine: MegatronEngine) -> tuple[int, int]:
 
 def _active_features(engine: MegatronEngine) -> list[str]:
     names = {*_SWITCHES, *(field.name for field, spec in options_of(FeatureConfig) if not spec.inert)}
-    fields = {field.name: field for group in OPTION_GROUPS for field, _ in options_of(group) if field.name in names}
+    fields = {field.name: field for field, _ in options_of(*OPTION_GROUPS) if field.name in names}
     given = [(field, value) for name, field in fields.items() if (value := getattr(engine.args, name)) != field.default]
     return [flags_of(field)[0] + ("" if isinstance(value, bool) else f" {value}") for field, value in given]
 
@@ -77,23 +77,18 @@ def describe_run(engine: MegatronEngine) -> str:
         model += f" ({active:,} active); top-{args.moe_router_topk} of {args.num_moe_experts} experts"
         sizes += f" EP={layout.ep} expert-TP={layout.etp} expert-DP={layout.edp}"
         sizes += f"; {args.moe_token_dispatcher_type} dispatcher"
+    batch = f"{args.global_batch_size} x {args.seq_length} tokens, in {args.num_microbatches} micro-batches per rank"
+    notices = [*args.notices, device.unused_npu_notice(), triton.unused_notice()]
     rows = [
         ("device", f"{layout.world_size} x {device.describe()}"),
         ("layout", sizes),
         ("model", model),
         ("precision", _precision(engine)),
-        (
-            "batch",
-            f"{args.global_batch_size} x {args.seq_length} tokens, in {args.num_microbatches} micro-batches per rank",
-        ),
+        ("batch", batch),
         ("features", " ".join(_active_features(engine)) or "none"),
         *_kernels(engine),
         *([("no effect", " ".join(inert))] if (inert := inert_flags(args)) else []),
-        *(
-            ("warning", notice)
-            for notice in [*args.notices, device.unused_npu_notice(), triton.unused_notice()]
-            if notice
-        ),
+        *(("warning", notice) for notice in notices if notice),
     ]
     heading = f"megatron_npu {__version__} on torch {torch.__version__}"
     return heading + "".join(f"\n  {name and name + ':':<11}{text}" for name, text in rows)
