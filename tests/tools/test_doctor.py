@@ -11,6 +11,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from megatron_npu.core.ops.cases import CASES, PORTABLE_CASES
 from megatron_npu.errors import ConfigError
+from megatron_npu.installation import LOWEST_VERSIONS, version_of
 from megatron_npu.tools import doctor
 from megatron_npu.tools.doctor.ops import cases_here
 from megatron_npu.tools.doctor.transfers import TRANSFERS, check_transfers
@@ -37,6 +38,7 @@ def test_every_op_passes_here():
     status, rows = run_doctor()
     assert status == 0, rows
     assert rows["torch"][0].startswith(torch.__version__.partition("+")[0])
+    assert [rows[name][0] for name in LOWEST_VERSIONS] == [version_of(n) or "not installed" for n in LOWEST_VERSIONS]
     assert all(rows[case.name][-1] == "ok" and rows[case.name][2].endswith("x") for case in cases_here())
     with pytest.raises(ConfigError, match="--dtypes names 'fp64'"):
         run_doctor("--dtypes", "fp64")

@@ -78,6 +78,11 @@ def _parser_of(words):
     return print_help.call_args and print_help.call_args.args[0], output.getvalue()
 
 
+def parse_signature(text):
+    """The inverse of a Signature's `str`."""
+    return Signature.of(ast.parse(f"def function{text}: ...").body[0].args)
+
+
 def _flags_of(words, outer=None):
     command, (parser, text) = "/".join(words), _parser_of(words)
     yield (command, "--help"), {}
@@ -135,7 +140,7 @@ def from_text(text):
             flag, commands, facts = line.split(" ", 2)
             surface.flags |= {(command, flag): json.loads(facts) for command in commands.split(",")}
         elif match := _NAME_LINE.fullmatch(line):
-            signature = match["signature"] and Signature.parse(match["signature"])
+            signature = match["signature"] and parse_signature(match["signature"])
             entry = Entry(match["kind"].replace("def", "function"), signature)
             (members if match["indent"] else surface.names)[match["name"]] = entry
             members = members if match["indent"] else entry.members

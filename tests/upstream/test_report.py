@@ -8,8 +8,9 @@ import pytest
 
 from megatron_npu.tools import cli
 from megatron_npu.tools.upstream.package import own_package
-from megatron_npu.tools.upstream.signatures import Signature, breaks
+from megatron_npu.tools.upstream.signatures import breaks
 from megatron_npu.tools.upstream.surface import describe
+from tests.upstream.promise import parse_signature
 
 OLD = {
     "core/__init__.py": "raise SystemExit('this was run')\nfrom .timers import Timers, Gone\nfrom .enums import *\n",
@@ -135,8 +136,8 @@ def test_a_wrong_call_is_a_users_mistake(tmp_path, capsys, argv, message):
     ],
 )
 def test_which_changes_break_a_caller(old, new, is_compatible):
-    assert str(Signature.parse(old)) == old and str(Signature.parse(new)) == new
-    assert (not list(breaks(Signature.parse(old), Signature.parse(new)))) == is_compatible
+    assert str(parse_signature(old)) == old and str(parse_signature(new)) == new
+    assert (not list(breaks(parse_signature(old), parse_signature(new)))) == is_compatible
 
 
 @pytest.mark.parametrize("name", ["core", "core.transformer", "core.optimizer", "core.pipeline_parallel.schedules"])

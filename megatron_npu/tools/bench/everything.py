@@ -8,15 +8,11 @@ import sys
 import tempfile
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Literal
-
-import torch
 
 from megatron_npu.core import device
 from megatron_npu.errors import ConfigError
-from megatron_npu.options import option
-from megatron_npu.tools.bench.measure import BenchFlags, Figure, figure_rows, parse_bench_flags, print_table
-from megatron_npu.tools.bench.workloads import MODEL_HELP
+from megatron_npu.options import option, parse_options
+from megatron_npu.tools.bench.measure import Figure, WorkloadFlags, figure_rows, print_table
 
 # Each command, and the devices that it needs.
 RUNS = {
@@ -33,14 +29,13 @@ _MET, _MISSED = "#2166ac", "#d6604d"
 
 
 @dataclasses.dataclass
-class EverythingFlags(BenchFlags):
-    model: Literal["reference", "qwen3-30b-a3b", "tiny"] | None = option(None, MODEL_HELP)
+class EverythingFlags(WorkloadFlags):
     output_dir: str = option("outputs/bench", "The folder for benchmarks.md and benchmarks.png.", path=True)
     only: list[str] | None = option(None, "The benchmarks to run. Default: all.")
 
 
 def _run(command: str, flags: EverythingFlags) -> list[Figure] | None:
-    """In a process of its own, which the overlap may move to another network namespace. None if it fails."""
+    """In a process of its own, since `bench overlap` changes its network namespace. None if it fails."""
     print(f"\n== megatron-npu bench {command}", flush=True)
     shared = [f"--rounds={flags.rounds}", *["--bf16"] * flags.bf16, *[f"--model={flags.model}"] * bool(flags.model)]
     with tempfile.NamedTemporaryFile() as file:
@@ -79,7 +74,7 @@ def write_report(figures: Sequence[Figure], title: str, folder: Path) -> None:
 
 
 def main(argv: Sequence[str]) -> None:
-    flags = parse_bench_flags(EverythingFlags, "", __doc__, argv)
+    flags = parse_options(EverythingFlags, "bench", __doc__, argv)
     names = dict.fromkeys(command.split()[0] for command in RUNS)
     if unknown := set(flags.only or ()).difference(names):
         raise ConfigError(f"--only has {', '.join(sorted(unknown))}; choose among {', '.join(names)}")
@@ -94,9 +89,7 @@ def main(argv: Sequence[str]) -> None:
         elif command.split()[0] in (flags.only or names):
             results[command] = _run(command, flags)
     figures = [figure for found in results.values() for figure in found or ()]
-    dtype = str(flags.dtype).removeprefix("torch.")
-    title = f"{device.device_name()}, {dtype}, torch {torch.__version__}, {flags.rounds} rounds"
-    write_report(figures, title, Path(flags.output_dir))
+    write_report(figures, f"{flags.platform}, {flags.rounds} rounds", Path(flags.output_dir))
     flags.record(figures)
     if failed := [command for command, found in results.items() if found is None]:
         sys.exit(f"these did not finish, for the reasons above: {', '.join(failed)}")

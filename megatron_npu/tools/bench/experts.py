@@ -4,7 +4,6 @@ import contextlib
 import dataclasses
 import functools
 from collections.abc import Sequence
-from typing import Literal
 
 import torch
 import torch.nn.functional as F
@@ -13,15 +12,10 @@ from megatron_npu.core import FeatureConfig, device
 from megatron_npu.core.distributed import DistributedDataParallel, DistributedDataParallelConfig
 from megatron_npu.core.transformer import TransformerConfig, build_module
 from megatron_npu.core.transformer.moe.moe_layer import MoESubmodules
-from megatron_npu.options import option
-from megatron_npu.tools.bench.measure import BenchFlags, Figure, LargeMatmul, alternate, parse_bench_flags, print_table
+from megatron_npu.options import parse_options
+from megatron_npu.tools.bench.measure import Figure, LargeMatmul, WorkloadFlags, alternate, print_table
 from megatron_npu.tools.bench.team import Team
-from megatron_npu.tools.bench.workloads import MODEL_HELP, Workload, workload_named
-
-
-@dataclasses.dataclass
-class ExpertsFlags(BenchFlags):
-    model: Literal["reference", "qwen3-30b-a3b", "tiny"] | None = option(None, MODEL_HELP)
+from megatron_npu.tools.bench.workloads import Workload, workload_named
 
 
 def moe_config(work: Workload, dtype: torch.dtype, features: FeatureConfig, **settings: object) -> TransformerConfig:
@@ -67,7 +61,7 @@ class _Experts:
 
 
 def main(argv: Sequence[str]) -> None:
-    flags = parse_bench_flags(ExpertsFlags, "experts", __doc__, argv)
+    flags = parse_options(WorkloadFlags, "bench experts", __doc__, argv)
     work = workload_named(flags.model)
     cases = {
         "GroupedMLP": (work, True),

@@ -15,13 +15,16 @@ from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from megatron_npu.core import device
 from megatron_npu.core.fsdp2 import FSDPPlanConfig, ParallelEngine, ParallelEngineConfig
 from megatron_npu.errors import ConfigError
-from megatron_npu.options import option
-from megatron_npu.tools.bench.measure import BenchFlags, Figure, alternate, parse_bench_flags, print_table
+from megatron_npu.installation import LOWEST_VERSIONS
+from megatron_npu.options import option, parse_options
+from megatron_npu.tools.bench.measure import Figure, WorkloadFlags, alternate, print_table
 from megatron_npu.tools.bench.peer_models import transformers_model
-from megatron_npu.tools.bench.peers import check_settings, fastest_setting
+from megatron_npu.tools.bench.peers import check_settings, try_alone
 from megatron_npu.tools.bench.team import Team
-from megatron_npu.tools.bench.trainers import CLIP, LEARNING_RATE, WEIGHT_DECAY, RandomSamples
-from megatron_npu.tools.bench.workloads import MODEL_HELP, Workload, workload_named
+from megatron_npu.tools.bench.trainers import CLIP, LEARNING_RATE, WEIGHT_DECAY, peer_batches
+from megatron_npu.tools.bench.workloads import Workload, workload_named
+
+_TRANSFORMERS = f"transformers>={LOWEST_VERSIONS['transformers']}"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -42,8 +45,7 @@ PEER_SETTINGS = {
 
 
 @dataclasses.dataclass
-class FSDP2Flags(BenchFlags):
-    model: Literal["reference", "qwen3-30b-a3b", "tiny"] | None = option(None, MODEL_HELP)
+class FSDP2Flags(WorkloadFlags):
     ranks: Literal[2, 4] = option(2, "Ranks that share the step. Both sides shard over all; ours with EP too.")
     peer_settings: list[str] = option(list(PEER_SETTINGS), "The settings of fully_shard to choose the fastest from.")
 
@@ -52,7 +54,7 @@ class _Trainer:
     """What the sides share: the batches, fp32 master weights, torch's fused AdamW and the allocator's setting."""
 
     def __init__(self, work: Workload, model: Any) -> None:
-        self.work, self.model, self.samples, self.consumed = work, model.train(), RandomSamples(work, 2**31), 0
+        self.model, self.batches = model.train(), peer_batches(work)
         self.optimizer = torch.optim.AdamW(model.parameters(), LEARNING_RATE, weight_decay=WEIGHT_DECAY, fused=True)
         device.keep_freed_memory()
 
@@ -63,14 +65,9 @@ class _Trainer:
         torch.nn.utils.clip_grad_norm_(self.model.parameters(), CLIP)
 
     def step(self) -> None:
-        work = self.work
-        own = range(dist.get_rank(), work.micro_batches, dist.get_world_size())
-        for index in own:
-            first = self.consumed + index * work.micro_batch
-            ids = device.to_device(torch.stack([self.samples[first + i]["tokens"] for i in range(work.micro_batch)]))
-            with self.micro_batch(index == own[-1]):
+        for ids in (own := next(self.batches)):
+            with self.micro_batch(is_last=ids is own[-1]):
                 (self.model(input_ids=ids, labels=ids).loss / len(own)).backward()
-        self.consumed += work.micro_batches * work.micro_batch
         self.clip()
         self.optimizer.step()
         self.optimizer.zero_grad()
@@ -113,6 +110,17 @@ class FullyShardTrainer(_Trainer):
         return contextlib.nullcontext()
 
 
+def _fastest(flags: FSDP2Flags, work: Workload, names: Sequence[str]) -> str:
+    seconds = {}
+    for name in names:
+        build = functools.partial(FullyShardTrainer, work, flags.dtype, PEER_SETTINGS[name])
+        if outcome := try_alone(f"fully_shard, {name}", functools.partial(Team, flags.ranks, build), work, 2):
+            seconds[name] = outcome.timing.best
+    if not seconds:
+        raise ConfigError(f"fully_shard runs in none of its settings; install a {_TRANSFORMERS} that fits torch")
+    return min(seconds, key=seconds.__getitem__)
+
+
 def _compare(flags: FSDP2Flags, work: Workload, name: str) -> Figure:
     setting = PEER_SETTINGS[name]  # ours then keeps weights and gradients as long as the peer does
     with (
@@ -133,17 +141,13 @@ def _compare(flags: FSDP2Flags, work: Workload, name: str) -> Figure:
 
 
 def main(argv: Sequence[str]) -> None:
-    flags = parse_bench_flags(FSDP2Flags, "fsdp2", __doc__, argv)
+    flags = parse_options(FSDP2Flags, "bench fsdp2", __doc__, argv)
     if importlib.util.find_spec("transformers") is None:
-        raise ConfigError("this benchmark runs a transformers model; run `pip install 'transformers>=5'`")
+        raise ConfigError(f"this benchmark runs a transformers model; run `pip install '{_TRANSFORMERS}'`")
     work = workload_named(flags.model)
-
-    def peer_team(setting: Setting) -> Team:
-        return Team(flags.ranks, functools.partial(FullyShardTrainer, work, flags.dtype, setting))
-
     check_settings(PEER_SETTINGS, flags.peer_settings)
     figures = []
     for is_tuned in (False, True):
         if names := [name for name in flags.peer_settings if PEER_SETTINGS[name].keeps_weights == is_tuned]:
-            figures.append(_compare(flags, work, fastest_setting("fully_shard", PEER_SETTINGS, names, peer_team, work)))
+            figures.append(_compare(flags, work, _fastest(flags, work, names) if len(names) > 1 else names[0]))
     flags.record(figures)

@@ -41,7 +41,7 @@ class _Passes:
 
 
 def count_step(trainer: OurTrainer) -> dict[str, Launches]:
-    layer = next(module for module in trainer.run.model[0].modules() if isinstance(module, TransformerLayer))
+    layer = next(module for module in trainer.engine.model[0].modules() if isinstance(module, TransformerLayer))
     with counted() as counts, contextlib.ExitStack() as hooks:
         whole, moe = _Passes(layer, counts, hooks), _Passes(layer.mlp, counts, hooks)
         trainer.step()

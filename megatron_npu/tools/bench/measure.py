@@ -5,18 +5,17 @@ import json
 import statistics
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from pathlib import Path
-from typing import TypeVar
+from typing import Literal, TypeVar
 
 import torch
 
 from megatron_npu.core import device
 from megatron_npu.core.ops.matmul import matmul
-from megatron_npu.errors import ConfigError, raise_config_problems
-from megatron_npu.options import FlagParser, from_flags, option, value_problems
+from megatron_npu.errors import ConfigError
+from megatron_npu.options import option
 from megatron_npu.tools.bench.workloads import Workload
 
 Side = TypeVar("Side", bound=Hashable)
-Flags = TypeVar("Flags")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -55,18 +54,19 @@ class BenchFlags:
     def dtype(self) -> torch.dtype:
         return torch.bfloat16 if self.bf16 or device.is_accelerator() else torch.float32
 
+    @property
+    def platform(self) -> str:
+        return f"{device.device_name()}, {str(self.dtype).removeprefix('torch.')}, torch {torch.__version__}"
+
     def heading(self, ranks: int, threads: int) -> str:
-        dtype = str(self.dtype).removeprefix("torch.")
-        place = f"{device.device_name()}, {dtype}, torch {torch.__version__}"
-        return f"{place}; {ranks} x {threads} threads; the fastest of {self.rounds} alternating rounds"
+        return f"{self.platform}; {ranks} x {threads} threads; the fastest of {self.rounds} alternating rounds"
 
 
-def parse_bench_flags(flags_class: type[Flags], name: str, description: str | None, argv: Sequence[str]) -> Flags:
-    parser = FlagParser(f"megatron-npu bench {name}", description)
-    parser.add_options(flags_class, "benchmark")
-    flags = from_flags(flags_class, parser.parse_flags(argv))
-    raise_config_problems(value_problems(flags))
-    return flags
+@dataclasses.dataclass
+class WorkloadFlags(BenchFlags):
+    model: Literal["reference", "qwen3-30b-a3b", "tiny"] | None = option(
+        None, "Default: reference on a CPU, and else four layers of qwen3-30b-a3b."
+    )
 
 
 @dataclasses.dataclass(frozen=True)
@@ -90,7 +90,7 @@ def alternate(sides: Mapping[Side, Callable[[], float]], rounds: int) -> dict[Si
 
 
 class LargeMatmul:
-    """The limit: no step runs its arithmetic faster than this."""
+    """The upper bound on speed: no training step reaches more FLOP/s than one large matmul."""
 
     def __init__(self, work: Workload, dtype: torch.dtype) -> None:
         # A toy model gets a toy product: the full one takes an emulated device hours.

@@ -7,24 +7,23 @@ import tempfile
 import threading
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
 import torch
 
 from megatron_npu.core import dist_checkpointing
 from megatron_npu.core.dist_checkpointing.strategies.async_utils import AsyncCallsQueue, AsyncRequest
 from megatron_npu.errors import ConfigError
-from megatron_npu.options import option
-from megatron_npu.tools.bench.measure import BenchFlags, Figure, Timing, alternate, parse_bench_flags, print_table
+from megatron_npu.options import option, parse_options
+from megatron_npu.tools.bench.measure import Figure, Timing, WorkloadFlags, alternate, print_table
 from megatron_npu.tools.bench.team import Team
 from megatron_npu.tools.bench.trainers import CLIP, LEARNING_RATE, WEIGHT_DECAY, OurTrainer
-from megatron_npu.tools.bench.workloads import MODEL_HELP, Workload, workload_named
+from megatron_npu.tools.bench.workloads import Workload, workload_named
 
 
 @dataclasses.dataclass
-class OptimizerFlags(BenchFlags):
+class OptimizerFlags(WorkloadFlags):
     bf16: bool = True  # not a choice: the cast to bf16 is part of the work
-    model: Literal["reference", "qwen3-30b-a3b", "tiny"] | None = option(None, MODEL_HELP)
     save_dir: str | None = option(
         None, "A folder on the disk to time. Default: the one for temporary files.", path=True
     )
@@ -34,8 +33,8 @@ class Sides:
     """One bf16 model with its optimizer, and for torch's optimizer separate tensors of the same shapes."""
 
     def __init__(self, work: Workload, folder: str) -> None:
-        run = OurTrainer(work, torch.bfloat16).run
-        (self.model,), self.optimizer = run.model, run.optimizer
+        engine = OurTrainer(work, torch.bfloat16).engine
+        (self.model,), self.optimizer = engine.model, engine.optimizer
         self.weights = [param.detach().clone() for param in self.model.parameters()]
         self.masters = [weight.float().requires_grad_() for weight in self.weights]
         self.grads = [torch.randn_like(master) for master in self.masters]  # far above the clipping norm
@@ -92,7 +91,7 @@ def _print_timings(unit: str, timings: dict[str, Timing]) -> None:
 
 
 def main(argv: Sequence[str]) -> None:
-    flags = parse_bench_flags(OptimizerFlags, "optimizer", __doc__, argv)
+    flags = parse_options(OptimizerFlags, "bench optimizer", __doc__, argv)
     try:
         scratch = tempfile.TemporaryDirectory(dir=flags.save_dir)
     except OSError as error:

@@ -16,10 +16,10 @@ from megatron_npu.core.distributed import DistributedDataParallel, DistributedDa
 from megatron_npu.core.runtime.rng import model_parallel_cuda_manual_seed
 from megatron_npu.core.transformer.moe.moe_layer import MoELayer
 from megatron_npu.errors import ConfigError
-from megatron_npu.options import option
+from megatron_npu.options import option, parse_options
 from megatron_npu.tools.bench import slow_link, timeline
 from megatron_npu.tools.bench.experts import moe_config
-from megatron_npu.tools.bench.measure import BenchFlags, Figure, Timing, alternate, parse_bench_flags, print_table
+from megatron_npu.tools.bench.measure import BenchFlags, Figure, Timing, alternate, print_table
 from megatron_npu.tools.bench.team import Team
 from megatron_npu.tools.bench.workloads import Workload, workload_named
 
@@ -153,7 +153,7 @@ def _cell(timing: Timing) -> str:
 
 
 def main(argv: Sequence[str]) -> None:
-    flags, link = parse_bench_flags(OverlapFlags, "overlap", __doc__, argv), None
+    flags, link = parse_options(OverlapFlags, "bench overlap", __doc__, argv), None
     if flags.timeline and (device.is_accelerator() or importlib.util.find_spec("matplotlib") is None):
         raise ConfigError(
             "--timeline reads a CPU trace and needs matplotlib; install it, and set MEGATRON_NPU_DEVICE=cpu"

@@ -12,7 +12,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from megatron_npu.core import device
 from megatron_npu.tools.bench.peer_models import PEER_MODELS
-from megatron_npu.tools.bench.trainers import CLIP, LEARNING_RATE, WEIGHT_DECAY, RandomSamples
+from megatron_npu.tools.bench.trainers import CLIP, LEARNING_RATE, WEIGHT_DECAY, peer_batches
 from megatron_npu.tools.bench.workloads import Workload
 
 
@@ -81,7 +81,7 @@ class _MasterWeights:
 class PeerTrainer:
     def __init__(self, work: Workload, peer: Peer) -> None:
         dtype = torch.float32 if peer.precision == "fp32" else torch.bfloat16
-        self.work, self.samples, self.consumed = work, RandomSamples(work, 2**31), 0
+        self.batches = peer_batches(work)
         torch.manual_seed(0)
         with device.current_device():
             model = PEER_MODELS[peer.setting].build(work, dtype).train()
@@ -92,13 +92,8 @@ class PeerTrainer:
 
     def step(self) -> tuple[float, float]:
         """Returns this rank's mean loss, and the gradient norm."""
-        work, losses = self.work, []
-        own = range(dist.get_rank(), work.micro_batches, dist.get_world_size())
-        for index in own:
-            first = self.consumed + index * work.micro_batch
-            ids = device.to_device(torch.stack([self.samples[first + i]["tokens"] for i in range(work.micro_batch)]))
-            losses.append(self.weights.backward(ids, len(own), is_last=index == own[-1]))
-        self.consumed += work.micro_batches * work.micro_batch
+        own = next(self.batches)
+        losses = [self.weights.backward(ids, len(own), is_last=ids is own[-1]) for ids in own]
         norm = torch.nn.utils.clip_grad_norm_(self.weights.trained, CLIP)
         self.optimizer.step()
         self.weights.finish_step()

@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any, Literal
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -12,15 +12,14 @@ from torch import Tensor, nn
 from megatron_npu.core import FeatureConfig, device, parallel_state
 from megatron_npu.core.pipeline_parallel import get_forward_backward_func
 from megatron_npu.core.transformer import TransformerConfig
-from megatron_npu.options import option
-from megatron_npu.tools.bench.measure import BenchFlags, Figure, alternate, parse_bench_flags, print_table
+from megatron_npu.options import option, parse_options
+from megatron_npu.tools.bench.measure import Figure, WorkloadFlags, alternate, print_table
 from megatron_npu.tools.bench.team import Team
-from megatron_npu.tools.bench.workloads import MODEL_HELP, Workload, workload_named
+from megatron_npu.tools.bench.workloads import Workload, workload_named
 
 
 @dataclasses.dataclass
-class PipelineFlags(BenchFlags):
-    model: Literal["reference", "qwen3-30b-a3b", "tiny"] | None = option(None, MODEL_HELP)
+class PipelineFlags(WorkloadFlags):
     ranks: int = option(2, "Pipeline stages.", least=2)
     micro_batches: int = option(8, "Micro-batches in a step.", least=1)
 
@@ -74,7 +73,7 @@ class _Rank:
 
 
 def main(argv: Sequence[str]) -> None:
-    flags = parse_bench_flags(PipelineFlags, "pipeline", __doc__, argv)
+    flags = parse_options(PipelineFlags, "bench pipeline", __doc__, argv)
     build = functools.partial(_Rank, workload_named(flags.model), flags.dtype, flags.micro_batches)
     with Team(flags.ranks, build) as team:
         sides = {

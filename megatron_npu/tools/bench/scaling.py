@@ -4,28 +4,22 @@ import contextlib
 import dataclasses
 import functools
 from collections.abc import Sequence
-from typing import Literal
 
 import torch
 
 from megatron_npu.core import device
-from megatron_npu.options import option
-from megatron_npu.tools.bench.measure import BenchFlags, Figure, alternate, parse_bench_flags, print_table
+from megatron_npu.options import parse_options
+from megatron_npu.tools.bench.measure import Figure, WorkloadFlags, alternate, print_table
 from megatron_npu.tools.bench.team import Team
 from megatron_npu.tools.bench.trainers import OurTrainer
-from megatron_npu.tools.bench.workloads import MODEL_HELP, Workload, workload_named
-
-
-@dataclasses.dataclass
-class ScalingFlags(BenchFlags):
-    model: Literal["reference", "qwen3-30b-a3b", "tiny"] | None = option(None, MODEL_HELP)
+from megatron_npu.tools.bench.workloads import Workload, workload_named
 
 
 class _Trainer:
     def __init__(self, work: Workload, dtype: torch.dtype) -> None:
         self.memory_before = device.peak_memory_bytes()
         self.trainer = OurTrainer(work, dtype)
-        self.parameters = sum(param.numel() for param in self.trainer.run.model[0].parameters())
+        self.parameters = sum(param.numel() for param in self.trainer.engine.model[0].parameters())
 
     def step(self) -> tuple[float, int, int]:
         """Returns its FLOPs, the parameters, and the most memory that the run has added."""
@@ -33,7 +27,7 @@ class _Trainer:
 
 
 def main(argv: Sequence[str]) -> None:
-    flags = parse_bench_flags(ScalingFlags, "scaling", __doc__, argv)
+    flags = parse_options(WorkloadFlags, "bench scaling", __doc__, argv)
     work = workload_named(flags.model)
     # Small enough that each can grow tenfold on one device.
     base = dataclasses.replace(work, layers=1, micro_batches=1, experts=max(work.experts // 4, 2 * work.topk))

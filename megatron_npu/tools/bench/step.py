@@ -3,17 +3,17 @@
 import contextlib
 import dataclasses
 import functools
-import importlib.metadata
 from collections.abc import Iterator, Sequence
 from typing import Literal
 
 import torch
 
 from megatron_npu.core import device
-from megatron_npu.options import option
+from megatron_npu.installation import version_of
+from megatron_npu.options import option, parse_options
 from megatron_npu.tools.bench.breakdown import profile_step
 from megatron_npu.tools.bench.launches import count_step
-from megatron_npu.tools.bench.measure import BenchFlags, Figure, LargeMatmul, alternate, parse_bench_flags
+from megatron_npu.tools.bench.measure import BenchFlags, Figure, LargeMatmul, alternate
 from megatron_npu.tools.bench.peer_models import PEER_MODELS
 from megatron_npu.tools.bench.peer_trainer import Peer, PeerTrainer
 from megatron_npu.tools.bench.peers import Outcome, check_settings, try_alone
@@ -38,12 +38,9 @@ def installed_peers(flags: StepFlags) -> Iterator[Peer]:
     settings = flags.peer_settings or [name for name, m in PEER_MODELS.items() if device.device_type() in m.default_on]
     check_settings(PEER_MODELS, settings)
     for package in dict.fromkeys(PEER_MODELS[setting].package for setting in settings):
-        try:
-            print(f"{package} {importlib.metadata.version(package)}")
-        except importlib.metadata.PackageNotFoundError:
-            print(f"{package}: skipped, since it is not installed")
-            continue
-        for setting in (setting for setting in settings if PEER_MODELS[setting].package == package):
+        version = version_of(package)
+        print(f"{package} {version}" if version else f"{package}: skipped, since it is not installed")
+        for setting in (setting for setting in settings if version and PEER_MODELS[setting].package == package):
             if flags.dtype == torch.float32:
                 yield Peer(setting, "fp32")
             else:
@@ -90,7 +87,7 @@ def measure(flags: StepFlags, model: str, peers: Sequence[Peer]) -> Measurements
 
 
 def main(argv: Sequence[str]) -> None:
-    flags = parse_bench_flags(StepFlags, "step", __doc__, argv)
+    flags = parse_options(StepFlags, "bench step", __doc__, argv)
     peers, figures = list(installed_peers(flags)), list[Figure]()
     for model in [flags.model] if flags.model else ["share", "whole"] if device.is_accelerator() else ["reference"]:
         figures += report(flags, model, flags.ranks, measure(flags, model, peers))

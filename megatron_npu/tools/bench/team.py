@@ -46,7 +46,7 @@ def _serve(pipe: Any, environment: dict[str, str], threads: int, build: Callable
 
 
 def last_line(failure: RuntimeError) -> str:
-    """Of a team's failure. It names the error, even one whose message goes on with pages of advice."""
+    """The one-line summary that ends a team's failure."""
     return str(failure).rpartition("\n")[2]
 
 
@@ -54,7 +54,7 @@ def _reset_peak_memory(subject: Any) -> None:
     device.reset_peak_memory()
 
 
-class Team:
+class Team(contextlib.AbstractContextManager["Team"]):
     """`ranks` processes that each hold the object that `build` makes, and call its methods together."""
 
     def __init__(self, ranks: int, build: Callable[[], Any], threads: int | None = None) -> None:
@@ -106,9 +106,6 @@ class Team:
         """One step, after which the peak no longer holds what building, compiling and autotuning took."""
         self.time()
         self.time(_reset_peak_memory)
-
-    def __enter__(self) -> "Team":
-        return self
 
     def __exit__(self, *exception: object) -> None:
         for pipe in self._pipes:

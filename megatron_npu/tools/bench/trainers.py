@@ -1,29 +1,30 @@
 """Our side of `bench step`, and the samples and settings that it shares with the peers."""
 
-from collections.abc import Sequence
-from typing import Any
+import itertools
+from collections.abc import Iterator
 
 import torch
 import torch.distributed as dist
 
+from megatron_npu.core import device
 from megatron_npu.core.models.architecture import flops_per_token
 from megatron_npu.tools.bench.workloads import Workload
 from megatron_npu.training import gpt
+from megatron_npu.training.engines.megatron.engine import MegatronEngine
 from megatron_npu.training.initialize import initialize_megatron
-from megatron_npu.training.run import Run
 
 LEARNING_RATE = 1e-7  # so low that no router learns to favour a few experts
 WEIGHT_DECAY, CLIP = 0.01, 1.0
 
 
 class RandomSamples:
-    """Uniformly random tokens."""
+    """Uniformly random tokens, in more samples than any benchmark reads."""
 
-    def __init__(self, work: Workload, count: int) -> None:
-        self.work, self.count = work, count
+    def __init__(self, work: Workload) -> None:
+        self.work = work
 
     def __len__(self) -> int:
-        return self.count
+        return 2**31
 
     def __getitem__(self, index: int) -> dict[str, torch.Tensor]:
         length = self.work.length
@@ -34,6 +35,14 @@ class RandomSamples:
             "loss_mask": torch.ones(length),
             "position_ids": torch.arange(length),
         }
+
+
+def peer_batches(work: Workload) -> Iterator[list[torch.Tensor]]:
+    """For each step, the ids of this rank's micro-batches. They are those that our side reads."""
+    samples, size = RandomSamples(work), work.micro_batch
+    for first in itertools.count(0, work.micro_batches * size):
+        starts = range(first + dist.get_rank() * size, first + work.micro_batches * size, dist.get_world_size() * size)
+        yield [device.to_device(torch.stack([samples[start + i]["tokens"] for i in range(size)])) for start in starts]
 
 
 def pretrain_flags(work: Workload, dtype: torch.dtype, expert_ranks: int) -> list[str]:
@@ -58,14 +67,12 @@ class OurTrainer:
     """The step of `pretrain`, with the experts spread over all ranks."""
 
     def __init__(self, work: Workload, dtype: torch.dtype) -> None:
-        def datasets(counts: Sequence[int]) -> list[Any]:
-            return [RandomSamples(work, counts[0]), None, None]
-
         args = initialize_megatron(argv=pretrain_flags(work, dtype, dist.get_world_size()))
-        self.run = Run(args, datasets, gpt.model_provider, gpt.forward_step)
-        self.flops = work.tokens_per_step * flops_per_token(self.run.config, work.vocabulary, work.length)
+        datasets = [RandomSamples(work), None, None]
+        self.engine = MegatronEngine(args, lambda counts: datasets, gpt.model_provider, gpt.forward_step)
+        self.flops = work.tokens_per_step * flops_per_token(self.engine.config, work.vocabulary, work.length)
 
     def step(self) -> float:
         """Returns the FLOPs of all ranks."""
-        self.run.train_step()
+        self.engine.train_step()
         return self.flops

@@ -37,7 +37,6 @@ WORKLOADS = {
     "share": dataclasses.replace(_WHOLE, layers=12, experts=16, vocabulary=151936),
     "tiny": Workload(layers=1, hidden=32, head_width=8, experts=4, expert_width=16, topk=2, vocabulary=64, length=16),
 }
-MODEL_HELP = "Default: reference on a CPU, and else four layers of qwen3-30b-a3b."
 
 
 def workload_named(name: str | None) -> Workload:

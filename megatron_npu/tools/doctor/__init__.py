@@ -6,8 +6,8 @@ import sys
 from collections.abc import Sequence
 from typing import Any
 
-from megatron_npu.errors import ConfigError, raise_config_problems
-from megatron_npu.options import FlagParser, from_flags, option, value_problems
+from megatron_npu.errors import ConfigError
+from megatron_npu.options import option, parse_options
 from megatron_npu.tools.doctor import versions
 
 _DTYPES = {"bf16": "bfloat16", "fp16": "float16", "fp32": "float32"}
@@ -19,7 +19,6 @@ class DoctorFlags:
     distributed_timeout_minutes: float = option(2, "How long a rank waits for the others.", above=0)
 
     def __post_init__(self) -> None:
-        raise_config_problems(value_problems(self))
         if unknown := [name for name in self.dtypes if name not in _DTYPES]:
             raise ConfigError(f"--dtypes names {unknown[0]!r}; choose among {', '.join(_DTYPES)}")
 
@@ -31,9 +30,7 @@ def _say(text: str) -> None:
 
 def main(argv: Sequence[str] | None = None, **options: Any) -> None:
     """Exits with status 1 if a check fails. `cases=` replaces the ops to check."""
-    parser = FlagParser("megatron-npu doctor", __doc__)
-    parser.add_options(DoctorFlags, "doctor")
-    flags = from_flags(DoctorFlags, parser.parse_flags(argv))
+    flags = parse_options(DoctorFlags, "doctor", __doc__, argv)
     findings = list(versions.check_versions())
     _say("\n".join([versions.TABLE.heading().lstrip(), *map(versions.TABLE.row, findings)]))
 

@@ -44,7 +44,7 @@ def _device() -> Finding:
     return Finding("device", [f"{collectives.world().size} x {device.describe()}"], problem)
 
 
-def check_device(dtypes: Sequence[str], timeout_minutes: float = 2, cases: Sequence[OpCase] = ()) -> list[Finding]:
+def check_device(dtypes: Sequence[str], timeout_minutes: float, cases: Sequence[OpCase] = ()) -> list[Finding]:
     """Goes on with the table of versions, and prints the others."""
     joins = not dist.is_initialized() and int(os.environ.get("WORLD_SIZE", 1)) > 1
     if joins:

@@ -42,5 +42,10 @@ def check_versions() -> Iterator[Finding]:
     else:
         yield Finding("torch_npu", [extension], installation.torch_mismatch())
     yield _cann(extension)
+    for name, lowest in installation.LOWEST_VERSIONS.items():
+        found = installation.version_of(name)
+        fits = found is not None and installation.release_of(found) >= installation.release_of(lowest)
+        remark = None if fits else f"Hugging Face models need {lowest} or later"
+        yield Finding(name, [found or "not installed"], remark=remark)
     if settings := [f"{name}={os.environ[name]}" for name in _SETTINGS if name in os.environ]:
         yield Finding("environment", [" ".join(settings)])

@@ -39,12 +39,12 @@ def _report(flags: PlanFlags, launch: Launch) -> dict[str, Any]:
     except ConfigError as error:
         if not flags.suggest or (other := plan_of_any_layout(launch, flags.devices_per_node)) is None:
             raise
-        plan = dataclasses.replace(other, assumptions=[f"another layout, as the given one fails: {error}"])
-        plan.assumptions.extend(other.assumptions)
+        plan = other
+        plan.assumptions.insert(0, f"another layout, as the given one fails: {error}")
     report = describe_plan(plan)
     if flags.device_memory_gb is not None:
         memory = round(flags.device_memory_gb * GIB)
-        report |= {"device_memory_bytes": memory, "fits": plan.needed_bytes <= memory}
+        report |= {"device_memory_bytes": memory, "fits": report["needed_bytes_per_rank"] <= memory}
         if flags.suggest:
             found = suggest(launch, plan, memory, flags.devices_per_node, _SUGGESTIONS)
             report["suggestions"] = describe_suggestions(found, launch)

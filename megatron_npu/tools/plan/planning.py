@@ -31,32 +31,6 @@ class Plan:
     warnings: list[str]
     assumptions: list[str]
 
-    def _count(self, is_mtp: bool, expert_share: float = 1) -> int:
-        own = (weight for name, weight in self.weights.items() if name.startswith("mtp.") == is_mtp)
-        return round(sum(weight.elements * (expert_share if weight.is_expert else 1) for weight in own))
-
-    @property
-    def parameters(self) -> int:
-        """Without multi-token prediction, as models are published."""
-        return self._count(is_mtp=False)
-
-    @property
-    def active_parameters(self) -> int:
-        return self._count(False, self.config.moe_router_topk / (self.config.num_moe_experts or 1))
-
-    @property
-    def mtp_parameters(self) -> int:
-        return self._count(is_mtp=True)
-
-    @property
-    def peak_bytes(self) -> int:
-        return max(stage.peak for stage in self.stages)
-
-    @property
-    def needed_bytes(self) -> int:
-        """With HCCL's buffers."""
-        return max(stage.needed for stage in self.stages)
-
 
 def _vocabulary(args: argparse.Namespace) -> tuple[int, list[str]]:
     """The number of ids, and what had to be assumed for it."""

@@ -28,18 +28,25 @@ def _stage_entry(stage: Stage, plan: Plan) -> dict[str, Any]:
     }
 
 
+def _parameters(plan: Plan, is_mtp: bool = False, expert_share: float = 1) -> int:
+    """Multi-token prediction is counted apart, since published counts leave it out."""
+    own = (weight for name, weight in plan.weights.items() if name.startswith("mtp.") == is_mtp)
+    return round(sum(weight.elements * (expert_share if weight.is_expert else 1) for weight in own))
+
+
 def describe_plan(plan: Plan) -> dict[str, Any]:
+    active_share = plan.config.moe_router_topk / (plan.config.num_moe_experts or 1)
     return {
         "world_size": plan.layout.world_size,
         "layout": {axis: getattr(plan.layout, axis) for axis in ("tp", "pp", "cp", "dp", "ep", "etp", "edp")},
         "virtual_stages": plan.schedule.chunks,
         "microbatches": plan.schedule.microbatches,
         "vocabulary": plan.args.padded_vocab_size,
-        "parameters": plan.parameters,
-        "active_parameters": plan.active_parameters,
-        "mtp_parameters": plan.mtp_parameters,
-        "peak_bytes_per_rank": plan.peak_bytes,
-        "needed_bytes_per_rank": plan.needed_bytes,
+        "parameters": _parameters(plan),
+        "active_parameters": _parameters(plan, expert_share=active_share),
+        "mtp_parameters": _parameters(plan, is_mtp=True),
+        "peak_bytes_per_rank": max(stage.peak for stage in plan.stages),
+        "needed_bytes_per_rank": max(stage.needed for stage in plan.stages),
         "bubble": bubble(plan.schedule),
         "stages": [_stage_entry(stage, plan) for stage in plan.stages],
         "ignored_flags": plan.ignored_flags,

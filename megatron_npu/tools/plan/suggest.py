@@ -140,9 +140,8 @@ class _Estimator:
         has_copy = is_last and (self.plan.config.mtp_num_layers or not self.args.untie_embeddings_and_output_weights)
         names: list[int | str] = [*itertools.chain(*chunks)]
         names += ["first"] * bool(rank == 0 or has_copy) + ["last"] * is_last
-        replicated, split, experts = map(
-            sum, zip([0, 0, 0], *(self.parts.get(n, [0, 0, 0]) for n in names), strict=True)
-        )
+        parts = [self.parts[name] for name in names if name in self.parts]
+        replicated, split, experts = (sum(part[kind] for part in parts) for kind in range(3))
         dense, experts = replicated + split // layout.tp, experts // (layout.ep * layout.etp)
         owned = dense / (layout.dp * layout.cp) + experts / layout.edp
         weights, gradients = (

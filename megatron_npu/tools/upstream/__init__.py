@@ -1,12 +1,13 @@
 """`megatron-npu upstream`: compare with a Megatron tree, or port a project that imports one."""
 
+import json
 import sys
 from collections.abc import Sequence
 from pathlib import Path
 
 from megatron_npu.options import FlagParser
 from megatron_npu.tools.upstream.port import format_port, plan_port, write_port
-from megatron_npu.tools.upstream.report import build_report, format_report
+from megatron_npu.tools.upstream.report import build_report, report_lines
 
 
 def _parser() -> FlagParser:
@@ -27,8 +28,8 @@ def _parser() -> FlagParser:
 def main(argv: Sequence[str]) -> None:
     args = _parser().parse_flags(argv)
     if args.action == "report":
-        since = args.since and args.since.expanduser()
-        text = format_report(build_report(args.path.expanduser(), since, args.only or ()), args.details, args.json)
+        report = build_report(args.path, args.since, args.only or ())
+        text = json.dumps(report, indent=1) if args.json else "\n".join(report_lines(report, args.details))
     else:
         port = plan_port(args.path.expanduser())
         if args.write:

@@ -3,7 +3,6 @@
 import ast
 import collections
 import dataclasses
-import json
 import textwrap
 from collections.abc import Iterable, Iterator
 from pathlib import Path
@@ -141,7 +140,7 @@ def _details(rows: dict[str, Any], titles: dict[str, str]) -> Iterator[str]:
             yield f"  {'.'.join(filter(None, (row['module'], row['name'])))}{detail}{absent}"
 
 
-def _lines(report: dict[str, Any], details: bool) -> Iterator[str]:
+def report_lines(report: dict[str, Any], details: bool) -> Iterator[str]:
     mirrored, missing = len(report["mirrored_modules"]), len(report["missing_modules"])
     yield f"Megatron {report['version'] or '(no version found)'} at {report['path']}"
     yield f"We mirror {mirrored} of its {mirrored + missing} modules. In those:"
@@ -158,7 +157,3 @@ def _lines(report: dict[str, Any], details: bool) -> Iterator[str]:
     else:
         yield from _details(report, _AGAINST_US)
         yield from ["\nModules missing here:", *(f"  {name}" for name in report["missing_modules"])] if missing else []
-
-
-def format_report(report: dict[str, Any], details: bool, as_json: bool) -> str:
-    return json.dumps(report, indent=1) if as_json else "\n".join(_lines(report, details))

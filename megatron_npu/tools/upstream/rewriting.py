@@ -2,6 +2,7 @@
 
 import ast
 import dataclasses
+import itertools
 import re
 from collections.abc import Iterator
 
@@ -119,9 +120,7 @@ def _is_imported_globally(tree: ast.Module) -> bool:
 class _Editor:
     def __init__(self, source: Source) -> None:
         self.text, self.tree, self.lines = source.text, source.tree, source.lines
-        self.starts = [0]
-        for line in self.lines:
-            self.starts.append(self.starts[-1] + len(line))
+        self.starts = list(itertools.accumulate(map(len, self.lines), initial=0))
 
     def span(self, node: ast.stmt | ast.expr | ast.alias) -> tuple[int, int]:
         def offset(line: int, utf8_column: int) -> int:

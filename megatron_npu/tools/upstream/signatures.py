@@ -29,13 +29,6 @@ class Signature:
             arguments.kwarg is not None,
         )
 
-    @classmethod
-    def parse(cls, text: str) -> "Signature":
-        """The inverse of `str`."""
-        (function,) = ast.parse(f"def function{text}: ...").body
-        assert isinstance(function, ast.FunctionDef)
-        return cls.of(function.args)
-
     def __str__(self) -> str:
         parts = [name if default is None else f"{name}={default}" for name, default in self.defaults.items()]
         if self.any_positional or len(parts) > len(self.positional):

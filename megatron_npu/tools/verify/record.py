@@ -9,15 +9,12 @@ import torch
 from torch import Tensor
 
 from megatron_npu.core.parameters.sharding import sharding_of
-from megatron_npu.core.transformer.moe.metrics import collect_moe_metrics
-from megatron_npu.core.transformer.multi_token_prediction import collect_mtp_losses
 from megatron_npu.core.utils import get_model_config
 from megatron_npu.tools.plan.build import named_tensors
 from megatron_npu.tools.plan.launch import Launch
 from megatron_npu.training import gpt
+from megatron_npu.training.engines.megatron.engine import MegatronEngine
 from megatron_npu.training.initialize import initialize_megatron
-from megatron_npu.training.metrics.losses import mean_losses
-from megatron_npu.training.run import Run
 
 NORM = "grad norm"
 
@@ -52,14 +49,14 @@ def _pieces(name: str, tensor: Tensor, values: Tensor, is_held: Tensor) -> Itera
         yield Piece(name, record.global_shape, box.region, box.view(values).numpy().copy(), box.view(is_held).numpy())
 
 
-def _weights(run: Run) -> list[Piece]:
-    tensors = (pair for chunk in run.model for pair in named_tensors(chunk))
+def _weights(engine: MegatronEngine) -> list[Piece]:
+    tensors = (pair for chunk in engine.model for pair in named_tensors(chunk))
     return [piece for name, x in tensors for piece in _pieces(name, x, x, torch.ones(x.shape, dtype=torch.bool))]
 
 
-def _gradients(run: Run) -> Iterator[Piece]:
+def _gradients(engine: MegatronEngine) -> Iterator[Piece]:
     param: Any
-    for chunk in run.model:
+    for chunk in engine.model:
         for name, param in named_tensors(chunk):
             if param.requires_grad:
                 owned, is_held = chunk.owned_grad(param), torch.zeros(param.shape, dtype=torch.bool)
@@ -68,24 +65,25 @@ def _gradients(run: Run) -> Iterator[Piece]:
                 yield from _pieces(name, param, param.main_grad, is_held)
 
 
-def start_run(launch: Launch) -> Run:
-    return Run(initialize_megatron(argv=launch.words), gpt.datasets_provider, gpt.model_provider, gpt.forward_step)
+def start_engine(launch: Launch) -> MegatronEngine:
+    args = initialize_megatron(argv=launch.words)
+    return MegatronEngine(args, gpt.datasets_provider, gpt.model_provider, gpt.forward_step)
 
 
 def record_training(launch: Launch) -> Record:
-    run, gradients = start_run(launch), []
-    finalize = run.config.finalize_model_grads_func
+    engine, gradients = start_engine(launch), []
+    finalize = engine.config.finalize_model_grads_func
 
     def finalize_and_record(*args: Any, **kwargs: Any) -> None:
         finalize(*args, **kwargs)
-        gradients.append(list(_gradients(run)))  # now, since clipping overwrites them
+        gradients.append(list(_gradients(engine)))  # now, since clipping overwrites them
 
-    for chunk in run.model:
+    for chunk in engine.model:
         get_model_config(chunk).finalize_model_grads_func = finalize_and_record
-    record = Record(_weights(run), [])
-    for _ in range(run.args.train_iters):
-        result = run.train_step()
-        figures, moe = mean_losses([result.losses]), collect_moe_metrics(run.model, run.config)
-        figures |= {**(moe.losses if moe else {}), **collect_mtp_losses(run.config), NORM: result.grad_norm or 0.0}
-        record.steps.append(Step(figures, moe.load if moe else None, gradients.pop(), _weights(run)))
+    record = Record(_weights(engine), [])
+    for _ in range(engine.args.train_iters):
+        result = engine.train_step()
+        losses, moe = engine.mean_losses([result.losses])
+        figures = losses | {NORM: result.grad_norm or 0.0}
+        record.steps.append(Step(figures, moe.load if moe else None, gradients.pop(), _weights(engine)))
     return record

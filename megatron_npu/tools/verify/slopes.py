@@ -17,10 +17,10 @@ from megatron_npu.core.transformer.multi_token_prediction import collect_mtp_los
 from megatron_npu.tools.plan.build import named_tensors
 from megatron_npu.tools.plan.launch import Launch
 from megatron_npu.tools.verify.compare import Finding, in_backward_order
-from megatron_npu.tools.verify.record import start_run
+from megatron_npu.tools.verify.record import start_engine
 from megatron_npu.training.data.loader import micro_batches
+from megatron_npu.training.engines.megatron.engine import MegatronEngine
 from megatron_npu.training.metrics.losses import mean_losses, sum_reports
-from megatron_npu.training.run import Run
 
 _RISE, _LONGEST_STEP = 2e-3, 0.004  # the change of the loss to aim at, and the most that an element moves on average
 _LONGEST_RANDOM_STEP = 0.001  # of every element
@@ -47,37 +47,37 @@ class _SameChoices(TorchFunctionMode):
 
 
 class _Objective:
-    def __init__(self, run: Run) -> None:
-        self.run, self.choices = run, _SameChoices()
-        batches = micro_batches(run.datasets["train"], 0, run.args)
-        self.batches = list(itertools.islice(batches, run.args.num_microbatches))
+    def __init__(self, engine: MegatronEngine) -> None:
+        self.engine, self.choices = engine, _SameChoices()
+        batches = micro_batches(engine.datasets["train"], 0, engine.args)
+        self.batches = list(itertools.islice(batches, engine.args.num_microbatches))
 
     def __call__(self, with_backward: bool = False) -> float:
         """The sum that training is meant to descend, from the figures of the log."""
-        run, config, self.choices.position = self.run, self.run.config, 0
+        engine, config, self.choices.position = self.engine, self.engine.config, 0
         with self.choices:
-            reports = run.forward_backward(
-                forward_step_func=run.forward_step_func,
+            reports = engine.forward_backward(
+                forward_step_func=engine.forward_step_func,
                 data_iterator=[iter(self.batches)],
-                model=run.model,
+                model=engine.model,
                 num_microbatches=len(self.batches),
                 forward_only=not with_backward,
             )
         total = mean_losses([sum_reports(reports)])["lm loss"]
-        if moe := collect_moe_metrics(run.model, config):
+        if moe := collect_moe_metrics(engine.model, config):
             weights = {"load_balancing_loss": config.moe_aux_loss_coeff, "z_loss": config.moe_z_loss_coeff}
             total += len(moe.layers) * sum(weights[name] * loss for name, loss in moe.losses.items())
         depths = collect_mtp_losses(config)
         for depth, loss in enumerate(depths.values(), 1):
             # Each depth has one target fewer, yet a per-token loss is divided by all the tokens.
-            share = 1 - depth / run.args.seq_length if config.calculate_per_token_loss else 1
+            share = 1 - depth / engine.args.seq_length if config.calculate_per_token_loss else 1
             total += config.mtp_loss_scaling_factor * share * loss / len(depths)
         return total
 
 
-def _kinds(run: Run) -> dict[str, list[Any]]:
+def _kinds(engine: MegatronEngine) -> dict[str, list[Any]]:
     """Parameters that differ only in their layer or expert are moved together."""
-    tensors = [(name, tensor) for name, tensor in named_tensors(run.model[0]) if tensor.requires_grad]
+    tensors = [(name, tensor) for name, tensor in named_tensors(engine.model[0]) if tensor.requires_grad]
     order = {name: place for place, name in enumerate(in_backward_order([name for name, _ in tensors]))}
     kinds: dict[str, list[Any]] = {}
     for name, param in sorted(tensors, key=lambda pair: order[pair[0]]):
@@ -113,7 +113,7 @@ def _findings(objective: _Objective, kind: str, params: list[Any]) -> Iterator[F
 
 
 def check_slopes(launch: Launch) -> list[Finding]:
-    run = start_run(launch)
-    objective = _Objective(run)
+    engine = start_engine(launch)
+    objective = _Objective(engine)
     objective(with_backward=True)
-    return [finding for kind in _kinds(run).items() for finding in _findings(objective, *kind)]
+    return [finding for kind in _kinds(engine).items() for finding in _findings(objective, *kind)]

@@ -8,6 +8,8 @@ import torch
 from megatron_npu.tools.bench.peer_trainer import Peer, PeerTrainer
 from megatron_npu.tools.bench.trainers import LEARNING_RATE, OurTrainer
 from megatron_npu.tools.bench.workloads import WORKLOADS
+from megatron_npu.training.engines.megatron.engine import MegatronEngine
+from megatron_npu.training.run import Run
 from tests.launcher import run_on_ranks
 
 pytest.importorskip("transformers")
@@ -15,13 +17,20 @@ TINY = WORKLOADS["tiny"]
 
 
 def sizes_of_both_models():
-    ours, theirs = OurTrainer(TINY, torch.float32).run.model[0], PeerTrainer(TINY, Peer("eager", "fp32")).weights.model
+    ours, theirs = (
+        OurTrainer(TINY, torch.float32).engine.model[0],
+        PeerTrainer(TINY, Peer("eager", "fp32")).weights.model,
+    )
     return [sum(param.numel() for param in model.parameters()) for model in (ours, theirs)]
 
 
 def test_both_sides_train_a_model_of_the_same_size():
     ((ours, theirs),) = run_on_ranks(1, sizes_of_both_models)
     assert ours == theirs
+
+
+def test_outside_benchmarks_find_the_engine_under_its_short_name():
+    assert Run is MegatronEngine
 
 
 def gradient_norms(precision):

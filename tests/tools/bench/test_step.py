@@ -1,5 +1,6 @@
 """What `bench step` runs and reports. The times here are scripted, or not looked at."""
 
+import importlib.metadata
 import json
 import os
 import re
@@ -51,12 +52,12 @@ class ScriptedTeam(Team):
 def gpu(monkeypatch):
     def version(package):
         if package == "megatron-core":
-            raise step.importlib.metadata.PackageNotFoundError(package)
+            raise importlib.metadata.PackageNotFoundError(package)
         return "1.0"
 
     for name, value in {"device_type": "cuda", "device_name": "NVIDIA H100", "memory_bytes": 80 * GIB}.items():
         monkeypatch.setattr(device, name, lambda value=value: value)
-    monkeypatch.setattr(step.importlib.metadata, "version", version)
+    monkeypatch.setattr(importlib.metadata, "version", version)
     monkeypatch.setattr(step, "Team", ScriptedTeam)
 
 
@@ -91,7 +92,7 @@ def test_without_a_peer_our_own_figures_remain(gpu, capsys):
 def counts_of_the_tiny_model():
     trainer = OurTrainer(WORKLOADS["tiny"], torch.float32)
     trainer.step()
-    counts, layer = count_step(trainer), trainer.run.model[0].module.decoder.layers[0].mlp
+    counts, layer = count_step(trainer), trainer.engine.model[0].module.decoder.layers[0].mlp
     x, grad = torch.randn(2, 4, 1, WORKLOADS["tiny"].hidden)
     for _ in range(2):  # the first pass at a new size makes constants
         with auxiliary_losses_scaled_by(torch.tensor(0.5)), counted() as alone:

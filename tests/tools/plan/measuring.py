@@ -12,8 +12,8 @@ from torch.utils._pytree import tree_leaves
 
 from megatron_npu.core.runtime import watchdog
 from megatron_npu.training import gpt
+from megatron_npu.training.engines.megatron.engine import MegatronEngine
 from megatron_npu.training.initialize import initialize_megatron
-from megatron_npu.training.run import Run
 
 _GROUPS = {"dp-cp": "dp", "tp-cp": "tp", "etp-ep": "ep"}
 # The argument that holds the whole tensor, and how often the others' share of it is sent.
@@ -61,7 +61,7 @@ def measure_step(flags):
     """Bytes held before the step, the most held during it, those sent by group, and the communicators used."""
     args = initialize_megatron(argv=flags.split())
     with Meter() as meter:
-        run = Run(args, gpt.datasets_provider, gpt.model_provider, gpt.forward_step)
+        run = MegatronEngine(args, gpt.datasets_provider, gpt.model_provider, gpt.forward_step)
         gc.collect()
         held = meter.peak = meter.now
         meter.sent.clear()
