@@ -13,7 +13,7 @@ from megatron_npu.core.transformer.transformer_config import TransformerConfig
 from megatron_npu.options import options_of
 
 _BLOCKS = (Attention, LatentAttention, DenseMLP, MoE)
-# These have no field, since they only decide the number and the kinds of the layers, or other options' values.
+# Options without a field: they only decide the number and the kinds of the layers, or other options' values.
 _FOLDED = {"num_layers", "noop_layers", "moe_layer_freq", "first_k_dense_replace", "n_shared_experts", "norm_topk_prob"}
 
 
@@ -31,7 +31,7 @@ class Architecture:
 
     layers: tuple[LayerKind, ...]  # without no-op layers
     slots: tuple[int, ...] = dataclasses.field(compare=False)  # their global indices, which count no-op layers too
-    mtp_layer: LayerKind
+    mtp_layer: LayerKind  # MTP's layers are like the last layer
     mtp_num_layers: int
     hidden_size: int
     padded_vocab_size: int | None
@@ -45,14 +45,16 @@ class Architecture:
         """The vocabulary and the positions are GPTModel's arguments, and None unless `model_options` gives them."""
         values = dict.fromkeys(("padded_vocab_size", "untie_embeddings_and_output_weights", "position_embedding_type"))
         for part in (config, config.features):
-            values |= {field.name: getattr(part, field.name) for field, spec in options_of(part) if spec.changes_model}
+            # Base classes count too, since a subclass that gives a field a new default drops its declaration.
+            declared = options_of(*filter(dataclasses.is_dataclass, type(part).__mro__))
+            values |= {field.name: getattr(part, field.name) for field, spec in declared if spec.changes_model}
         for name in ("activation_func", "softmax_scale", "rope_scaling", "rotary_seq_len_interpolation_factor"):
             values[name] = getattr(config, name)
         return cls.of_options(values | {"swiglu": config.gated_linear_unit} | model_options)
 
     @classmethod
     def of_options(cls, values: Mapping[str, Any]) -> "Architecture":
-        """From the value of each option that changes the model. They need not have been validated."""
+        """`values` has each option that changes the model. They need not have been validated."""
         options = SimpleNamespace(**values)
         mixer, slots = mixer_of(options), sorted(set(range(options.num_layers)).difference(options.noop_layers or ()))
         layers = tuple(from_options(LayerKind, options, mixer=mixer, mlp=mlp_of(options, slot)) for slot in slots)
@@ -73,7 +75,7 @@ class Architecture:
         return 2 * self.hidden_size
 
     def layer_at(self, slot: int) -> LayerKind | None:
-        """None for a no-op layer."""
+        """The layer with this global index, or None if that is a no-op layer."""
         return self.layers[self.slots.index(slot)] if slot in self.slots else None
 
     def settings(self) -> dict[str, Any]:

@@ -1,6 +1,7 @@
 """One Architecture decides what a checkpoint must agree on, and what an export must express."""
 
 import argparse
+import dataclasses
 import functools
 import shutil
 import sys
@@ -8,6 +9,8 @@ import sys
 import pytest
 
 from megatron_npu.core.models.architecture import Architecture
+from megatron_npu.core.models.gpt.gpt_layer_specs import get_gpt_decoder_block_spec
+from megatron_npu.core.transformer import TransformerConfig
 from megatron_npu.errors import ConfigError
 from megatron_npu.training.arguments import core_transformer_config_from_args, parse_args, validate_args
 from megatron_npu.training.checkpointing.stored_flags import check_architecture, plain_args
@@ -118,6 +121,14 @@ def test_a_config_has_the_layers_of_its_flags():
     assert (model.layers, model.hidden_size) == (architecture_of(args).layers, 32)
     kinds = [(kind := model.layer_at(index)) and type(kind.mlp).__name__ for index in range(5)]
     assert kinds == ["DenseMLP", None, "MoE", "DenseMLP", None] and model.mtp_layer == model.layers[-1]
+
+
+def test_a_subclass_of_the_config_may_give_options_new_defaults():
+    sizes = {"num_layers": 2, "hidden_size": 32, "num_attention_heads": 4, "qk_layernorm": True}
+    fields = [(name, type(value), value) for name, value in sizes.items()]
+    config = dataclasses.make_dataclass("SmallConfig", fields, bases=(TransformerConfig,))()
+    assert Architecture.of(config) == Architecture.of(TransformerConfig(**sizes))
+    assert len(get_gpt_decoder_block_spec(config).layer_specs) == 2
 
 
 def test_a_programs_own_flags_and_options_that_a_checkpoint_lacks_are_not_compared():
