@@ -197,7 +197,7 @@ def has_grouped_matmul(dtype: torch.dtype, kind: str) -> bool:
 
 
 def has_grouped_kernel(dtype: torch.dtype) -> bool:
-    """Whether that is one kernel on the present device. On other cards torch reads the offsets back, and loops."""
+    """Whether torch's grouped matmul is one kernel here. On other cards it reads the offsets back, and loops."""
     is_there = device_type() == "cuda" and has_grouped_matmul(dtype, "cuda")
     return is_there and torch.cuda.get_device_capability()[0] in (9, 10)
 
@@ -233,7 +233,7 @@ def seeded_state(seed: int, kind: str | None = None) -> torch.Tensor:
 
 
 def use_deterministic_kernels() -> None:
-    """Ours always are. This is for the vendors', attention's backward pass above all. Call it before joining a job."""
+    """Make the vendors' kernels deterministic, as ours always are. Call it before joining a job."""
     torch.use_deterministic_algorithms(True)
     torch.utils.deterministic.fill_uninitialized_memory = False  # type: ignore[attr-defined]  # it is slow
     os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
@@ -260,7 +260,7 @@ def peak_memory_bytes() -> int:
 
 
 def reset_peak_memory() -> None:
-    """On an accelerator. A process's peak on a CPU stays."""
+    """Does nothing on a CPU, where the peak is that of the whole process."""
     if is_accelerator():
         _runtime().reset_peak_memory_stats()
 
@@ -302,9 +302,7 @@ def profiler(
         tools = importlib.import_module("torch_npu.profiler")
         extra["experimental_config"] = tools._ExperimentalConfig(
             profiler_level=getattr(tools.ProfilerLevel, _NPU_PROFILE_LEVELS[level]),
-            aic_metrics=tools.AiCMetrics.PipeUtilization
-            if level in ("level1", "level2")
-            else tools.AiCMetrics.AiCoreNone,
+            aic_metrics=getattr(tools.AiCMetrics, "PipeUtilization" if level in ("level1", "level2") else "AiCoreNone"),
             export_type=export_type,
             data_simplification=data_simplification,
         )

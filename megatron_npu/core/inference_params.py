@@ -1,10 +1,20 @@
 """The keys and values of the tokens so far, for generating text."""
 
+from abc import ABC, abstractmethod
+
 import torch
 from torch import Tensor
 
-from megatron_npu.core.compat.inference import BaseInferenceContext
 from megatron_npu.errors import ConfigError
+
+
+class BaseInferenceContext(ABC):
+    @abstractmethod
+    def is_static_batching(self) -> bool:
+        """Whether all sequences of a batch advance together. The models here take no other kind."""
+
+    def is_dynamic_batching(self) -> bool:
+        return not self.is_static_batching()
 
 
 class InferenceParams(BaseInferenceContext):

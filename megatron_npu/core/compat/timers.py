@@ -63,7 +63,7 @@ class Timer:
 
 
 class _UnusedTimer(Timer):
-    """Stands for those above the log level, and so never waits for the device."""
+    """A timer above the log level. It does nothing, and so never waits for the device."""
 
     def start(self, barrier: bool = False) -> None:
         pass
@@ -107,10 +107,8 @@ class Timers:
         if barrier and dist.is_initialized():
             dist.barrier()
         own = [self._timers[name].elapsed(reset) / normalizer if name in self._timers else 0.0 for name in names]
-        rows = (
-            [{rank: time for rank, time in enumerate(row) if time > 0} for row in seconds_by_rank(own)] if own else []
-        )
-        return {name: row for name, row in zip(names, rows, strict=True) if row}
+        rows = zip(names, seconds_by_rank(own) if own else [], strict=True)
+        return {name: {rank: time for rank, time in enumerate(row) if time > 0} for name, row in rows if any(row)}
 
     def get_all_timers_string(
         self, names: Sequence[str] | None = None, normalizer: float = 1.0, reset: bool = True, barrier: bool = False

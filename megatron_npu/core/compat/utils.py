@@ -1,4 +1,4 @@
-"""Version checks, and the other small helpers of Megatron's `core.utils` that nothing here needs."""
+"""Version checks, and the other helpers of Megatron's `core.utils` that only its programs use."""
 
 import logging
 import warnings

@@ -2,7 +2,8 @@
 
 import copy
 import dataclasses
-from collections import Counter
+import itertools
+from collections import defaultdict
 from typing import Any
 
 import numpy as np
@@ -168,9 +169,5 @@ class ResumedDataset(torch.utils.data.Dataset[dict[str, Any]]):
 
 def _unique(names: list[str]) -> list[str]:
     """A blend may name a corpus twice."""
-    seen: Counter[str] = Counter()
-    numbered = []
-    for name in names:
-        numbered.append(f"{name}-{seen[name]}")
-        seen[name] += 1
-    return numbered
+    repeats: dict[str, itertools.count[int]] = defaultdict(itertools.count)
+    return [f"{name}-{next(repeats[name])}" for name in names]

@@ -67,7 +67,9 @@ def loads(data: bytes | Path, also_allowed: Iterable[Any] = (), *, mapped: bool 
 
 def loads_foreign(data: bytes | Path) -> Any:
     """As `loads`, with a Placeholder for each of upstream's own classes."""
-    return loads(data, [(Placeholder, name) for name in _unknown_names(data) if _FOREIGN.fullmatch(name)])
+    with _allow_list_lock:
+        unknown = torch.serialization.get_unsafe_globals_in_checkpoint(_source(data))
+    return loads(data, [(Placeholder, name) for name in unknown if _FOREIGN.fullmatch(name)])
 
 
 def dumps(value: Any, what: str) -> bytes:
@@ -102,8 +104,3 @@ def zip_is_intact(data: bytes | Path) -> bool:
 
 def _source(data: bytes | Path) -> io.BytesIO | Path:
     return data if isinstance(data, Path) else io.BytesIO(data)
-
-
-def _unknown_names(data: bytes | Path) -> list[str]:
-    with _allow_list_lock:
-        return torch.serialization.get_unsafe_globals_in_checkpoint(_source(data))

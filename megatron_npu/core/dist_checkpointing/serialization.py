@@ -15,9 +15,9 @@ from megatron_npu.core.dist_checkpointing.strategies.async_utils import AsyncReq
 from megatron_npu.core.dist_checkpointing.strategies.torch import (
     TorchDistLoadShardedStrategy,
     TorchDistSaveShardedStrategy,
+    check_backend,
 )
 from megatron_npu.core.dist_checkpointing.validation import StrictHandling, parse_strict_flag
-from megatron_npu.errors import CheckpointError
 
 PathLike = str | os.PathLike[str]
 
@@ -42,9 +42,9 @@ def save(
     """
     from megatron_npu.core.dist_checkpointing.saving import Save
 
-    _check_backend(common_strategy, "torch")
+    check_backend(common_strategy, "torch")
     if not isinstance(sharded_strategy, TorchDistSaveShardedStrategy):
-        _check_backend(sharded_strategy, "torch_dist")
+        check_backend(sharded_strategy, "torch_dist")
         sharded_strategy = TorchDistSaveShardedStrategy()
     job = Save(
         sharded_state_dict,
@@ -77,9 +77,9 @@ def load(
     """
     from megatron_npu.core.dist_checkpointing import loading
 
-    _check_backend(common_strategy, "torch")
+    check_backend(common_strategy, "torch")
     if not isinstance(sharded_strategy, TorchDistLoadShardedStrategy):
-        _check_backend(sharded_strategy, "torch_dist")
+        check_backend(sharded_strategy, "torch_dist")
         sharded_strategy = TorchDistLoadShardedStrategy()
     strict = parse_strict_flag(strict)
     loaded, missing, unexpected = loading.load(sharded_state_dict, Path(checkpoint_dir), sharded_strategy, strict)
@@ -126,8 +126,3 @@ def get_default_save_sharded_strategy(backend: str = "torch_dist", version: int 
 def get_default_load_sharded_strategy(checkpoint_dir: PathLike) -> TorchDistLoadShardedStrategy:
     """One strategy reads every checkpoint that we know, and `load` refuses the others on all ranks at once."""
     return TorchDistLoadShardedStrategy()
-
-
-def _check_backend(strategy: object, backend: str) -> None:
-    if strategy not in (None, (backend, 1)):
-        raise CheckpointError(f"The checkpoint strategy {strategy!r} is not supported; use ('{backend}', 1) or None.")

@@ -18,9 +18,7 @@ _ROW = 4096
 def _shards(grad: Tensor) -> int:
     if not isinstance(grad, DTensor):
         return 1
-    return math.prod(
-        n for n, cut in zip(grad.device_mesh.shape, grad.placements, strict=True) if not cut.is_replicate()
-    )
+    return math.prod(grad.device_mesh.size(axis) for axis, cut in enumerate(grad.placements) if not cut.is_replicate())
 
 
 def _norms(part: Tensor, order: float) -> Tensor:

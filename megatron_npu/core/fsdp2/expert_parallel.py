@@ -15,7 +15,6 @@ from megatron_npu.core.fsdp2.experts import (
 )
 from megatron_npu.core.fsdp2.parallel_state import ParallelState
 from megatron_npu.core.fsdp2.patterns import is_within, matching_modules
-from megatron_npu.core.fsdp2.structure import replace_module
 from megatron_npu.core.runtime.topology import divisibility_problems
 from megatron_npu.errors import named
 
@@ -88,7 +87,7 @@ def apply_expert_parallel(
             replacement = BiasedExperts(module, name, place, dtype)
         else:
             continue
-        replace_module(model, name, replacement)
+        model.set_submodule(name, replacement)
         if place:
             spread[name] = replacement
     return spread

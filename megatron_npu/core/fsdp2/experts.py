@@ -96,7 +96,7 @@ class RoutedExperts(nn.Module, abc.ABC):
 
 
 def _is_swiglu(activate: Callable[[Tensor], Tensor], width: int) -> bool:
-    """By its values, which also show a clamp or interleaved columns."""
+    """Compares outputs on a probe, which also reveals a clamp or interleaved columns."""
     ramp = torch.linspace(-2, 3, width, dtype=torch.float32, device="cpu")
     hidden = torch.stack([ramp, -ramp, 1e4 * ramp, -1e4 * ramp])
     (gate, up), result = hidden.chunk(2, -1), activate(hidden)

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from megatron_npu.core.fsdp2.structure import replace_module, text_config
+from megatron_npu.core.fsdp2.structure import text_config
 from megatron_npu.core.ops.attention import Attention
 from megatron_npu.core.ops.kernels import choose_kernels
 from megatron_npu.core.ops.norm import plain_rms_norm
@@ -27,7 +27,7 @@ class FusedRMSNorm(nn.Module):
 
 
 def _fused_norm(norm: Any) -> FusedRMSNorm | None:
-    """Judged by its values, since some of this name add 1 to the weight, or work in groups."""
+    """A replacement, if a probe shows a plain RMSNorm. Some so named add 1 to the weight, or use groups."""
     eps = getattr(norm, "variance_epsilon", getattr(norm, "eps", None))
     if not type(norm).__name__.endswith("RMSNorm") or not isinstance(eps, float):
         return None
@@ -45,7 +45,7 @@ def _fused_norm(norm: Any) -> FusedRMSNorm | None:
 def use_fused_norms(model: nn.Module) -> None:
     fused = {name: norm for name, module in model.named_modules() if (norm := _fused_norm(module))}
     for name, norm in fused.items():
-        replace_module(model, name, norm)
+        model.set_submodule(name, norm)
     if not fused:
         warnings.warn(f"use_fused_rmsnorm has no effect: {type(model).__name__} has no plain RMSNorm", stacklevel=3)
 

@@ -75,9 +75,10 @@ class MetaModel:
 
 
 def _report_missing(stored: StoredWeights) -> None:
-    """A new head may be missing. A tensor whose layer has unknown ones in the files is there by another name.
+    """Warn of parameters that the files lack, such as a new head, and refuse those that seem to be only misnamed.
 
-    So is one that the files have under another prefix, unless transformers' rules say that it is not.
+    A parameter seems misnamed if the files have unknown tensors in its layer. For a model that transformers has no
+    rules for, it also does if the files have it under another prefix.
     """
     layout, unexpected = stored.layout, stored.layout.unexpected()
     if not layout.sources:

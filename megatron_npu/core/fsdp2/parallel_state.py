@@ -1,6 +1,5 @@
 """The engine's device meshes: three row-major views of the same ranks."""
 
-import functools
 import re
 import warnings
 from collections.abc import Callable
@@ -95,9 +94,6 @@ class ParallelState:
     def __getattr__(self, name: str) -> Callable[[], Any]:
         if not (asked := _GETTER.fullmatch(name)) or (asked[1] == "is") != (asked[3] == "enable"):
             raise AttributeError(f"ParallelState has no attribute {name!r}")
-        return functools.partial(self._answer, asked[2], asked[3])
-
-    def _answer(self, dimension: str, question: str) -> Any:
-        group = self.group(dimension)
+        dimension, question, group = asked[2], asked[3], self.group(asked[2])
         answers = {"enable": group.size > 1, "group": group.handle, "group_size": group.size, "rank": group.rank}
-        return self.mesh(dimension) if question == "device_mesh" else answers[question]
+        return lambda: self.mesh(dimension) if question == "device_mesh" else answers[question]

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from megatron_npu.core.fsdp2.config import QuantizeConfig
 from megatron_npu.core.fsdp2.experts import ParallelExperts, RoutedExperts
 from megatron_npu.core.fsdp2.patterns import is_within, matching_modules
-from megatron_npu.core.fsdp2.structure import layers_of, replace_module
+from megatron_npu.core.fsdp2.structure import layers_of
 from megatron_npu.core.fsdp2.tensor_parallel import SplitLinear
 from megatron_npu.core.ops.kernels import choose_kernels
 from megatron_npu.core.ops.matmul import DenseProducts
@@ -100,7 +100,7 @@ def apply_quantization(model: nn.Module, plan: QuantizeConfig) -> str:
         elif isinstance(module, SplitLinear):
             module.product = functools.partial(mx_linear, products=products)
         elif isinstance(module, nn.Linear):
-            replace_module(model, name, MXLinear(module, products))
+            model.set_submodule(name, MXLinear(module, products))
     linears = sum(isinstance(module, nn.Linear) for module in modules.values())
     how = "on Ascend's FP8 kernels"
     if type(products) is MXDenseProducts:

@@ -84,7 +84,7 @@ def _natural_order(key: str) -> list[tuple[int, str]]:
 
 
 def _has_rules(model: nn.Module) -> bool:
-    """transformers has its rules as data from version 5 on."""
+    """Whether transformers can list how it renames and converts this model's weights, as it can from version 5."""
     is_theirs = "transformers" in sys.modules and isinstance(model, sys.modules["transformers"].PreTrainedModel)
     return is_theirs and importlib.util.find_spec("transformers.conversion_mapping") is not None
 
@@ -100,7 +100,7 @@ def _expert_pieces(keys: Sequence[tuple[str, str]], shape: Shape) -> list[Piece]
 
 
 class StoredLayout:
-    """Made from names and shapes alone. Stored tensors that do not fit the model are refused here."""
+    """Maps the model's tensors to stored ones by names and shapes alone, and refuses those that do not fit."""
 
     def __init__(self, model: nn.Module, stored: Mapping[str, Shape], folder: object) -> None:
         self.model, self._stored, self._folder = model, stored, folder

@@ -28,7 +28,7 @@ def _paths(folder: Path) -> list[Path]:
 
 
 class StoredWeights:
-    """Made for the whole model, before it is cut up."""
+    """Build it before the model is sharded, since it needs the whole shapes."""
 
     def __init__(self, folder: Path, model: nn.Module) -> None:
         self.folder, self.files = folder, WeightFiles(folder, _paths(folder))

@@ -41,7 +41,7 @@ def layers_of(model: nn.Module) -> dict[str, nn.Module]:
 
 
 def parameter_names(model: nn.Module) -> dict[Tensor, list[str]]:
-    """Tied weights have several."""
+    """The names of each parameter. A tied weight has several."""
     names: dict[Tensor, list[str]] = {}
     for name, parameter in model.named_parameters(remove_duplicate=False):
         names.setdefault(parameter, []).append(name)
@@ -49,13 +49,8 @@ def parameter_names(model: nn.Module) -> dict[Tensor, list[str]]:
 
 
 def tensor_names(model: nn.Module) -> dict[Tensor, list[str]]:
-    """The parameters, and then the buffers."""
+    """The names of each parameter, and then of each buffer."""
     names = parameter_names(model)
     for name, buffer in model.named_buffers(remove_duplicate=False):
         names.setdefault(buffer, []).append(name)
     return names
-
-
-def replace_module(model: nn.Module, name: str, module: nn.Module) -> None:
-    parent, _, child = name.rpartition(".")
-    model.get_submodule(parent).register_module(child, module)

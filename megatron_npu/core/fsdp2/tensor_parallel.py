@@ -14,7 +14,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from megatron_npu.core.fsdp2.config import PlanError, TPPlanConfig
 from megatron_npu.core.fsdp2.parallel_state import ParallelState
 from megatron_npu.core.fsdp2.patterns import matches, matching_modules
-from megatron_npu.core.fsdp2.structure import parameter_names, replace_module, text_config
+from megatron_npu.core.fsdp2.structure import parameter_names, text_config
 from megatron_npu.core.fsdp2.tensors import all_rows, local, own_rows, split_parameter
 from megatron_npu.core.runtime import collectives
 from megatron_npu.core.runtime.collectives import Group
@@ -243,4 +243,4 @@ def apply_tensor_parallel(model: nn.Module, plan: TPPlanConfig, state: ParallelS
         for name in names:
             whole = model.get_submodule(name)
             assert isinstance(whole, nn.Linear)
-            replace_module(model, name, kind(whole, mesh, group, blocks.get(_parent(name))))
+            model.set_submodule(name, kind(whole, mesh, group, blocks.get(_parent(name))))

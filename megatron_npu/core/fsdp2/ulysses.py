@@ -168,10 +168,9 @@ class Ulysses:
         config, tp, self.group, self.plan = text_config(model), state.sizes["tp"], state.group("cp"), plan
         if part := next(_unsupported_parts(model, config), None):
             raise _refusal(part)
+        ranks = self.group.size * tp
         divisor = named("context_parallel_size") + f" x {named('tensor_parallel_size')}" * (tp > 1)
-        for problem in divisibility_problems(
-            "num_attention_heads", config.num_attention_heads, divisor, self.group.size * tp
-        ):
+        for problem in divisibility_problems("num_attention_heads", config.num_attention_heads, divisor, ranks):
             raise PlanError(problem)
         if not set_attention(model, "megatron_npu_ulysses", _attend, _make_mask):
             raise _refusal(f"{type(model).__name__}, which does not use transformers' attention interface")
@@ -206,11 +205,8 @@ class Ulysses:
             positions = torch.arange(tokens.shape[1], device=tokens.device)
         positions = positions.expand(tokens.shape[:2])
         split = self._split = _Split(self.group, positions, padding, may_be_packed)
-        cut: dict[str, Tensor] = {
-            k: split.own(kwargs[k])
-            for k in ("input_ids", "inputs_embeds", "token_type_ids")
-            if k in kwargs and kwargs[k] is not None
-        }
+        per_token = ("input_ids", "inputs_embeds", "token_type_ids")
+        cut = {name: split.own(kwargs[name]) for name in per_token if kwargs.get(name) is not None}
         changed = {"position_ids": split.own(positions), "attention_mask": None, "use_cache": False}
         return (), {**kwargs, **cut, **changed, "sequence_split": split, "return_dict": True}
 

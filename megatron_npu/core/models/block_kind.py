@@ -1,4 +1,4 @@
-"""What each kind of attention or MLP tells the rest of the tree."""
+"""The base class of the kinds of attention and MLP. Each gives its spec, its FLOPs and its cost."""
 
 import abc
 import dataclasses
@@ -20,13 +20,13 @@ def from_options(kind: type[Kind], options: SimpleNamespace, **in_effect: Any) -
 
 @dataclasses.dataclass(frozen=True)
 class BlockKind(abc.ABC):
-    """Each field has the name of its option, and one value for all the ways to spell the same function."""
+    """Each field is named after an option. Options that compute the same function give equal fields."""
 
     hidden_size: int
 
     @abc.abstractmethod
     def spec(self, config: TransformerConfig) -> ModuleSpec:
-        """The module that computes it."""
+        """The spec of the module that computes this block."""
 
     @abc.abstractmethod
     def products(self, seq_length: int) -> float:
@@ -34,4 +34,4 @@ class BlockKind(abc.ABC):
 
     @abc.abstractmethod
     def cost(self, ops: OpCosts, zero_memory: str) -> Cost:
-        """On one rank, in a layer with this level of --moe-zero-memory."""
+        """The block's memory, FLOPs and traffic on one rank. `zero_memory` is its layer's --moe-zero-memory."""

@@ -28,7 +28,7 @@ class Cost:
         return cls(kept, kept + working, totals(flops=flops, **sent), totals(flops=2 * flops, **sent))
 
     def __add__(self, later: "Cost") -> "Cost":
-        """What a later op keeps is gone again when an earlier one runs backward."""
+        """This op, then `later`. What `later` keeps has been freed by the time this op runs backward."""
         peak = max(self.peak, self.kept + later.peak)
         return Cost(self.kept + later.kept, peak, self.forward + later.forward, self.backward + later.backward)
 

@@ -44,7 +44,7 @@ class MoE(BlockKind):
     swiglu: bool
     moe_router_topk: int
     moe_router_score_function: str
-    moe_router_pre_softmax: bool  # and not normalised afterwards
+    moe_router_pre_softmax: bool  # False if the chosen weights are normalised, which undoes it
     moe_router_topk_scaling_factor: float | None
     moe_router_num_groups: int | None
     moe_router_group_topk: int | None
@@ -80,7 +80,7 @@ class MoE(BlockKind):
         return Cost.of(kept, 2 * scores + ops.stream, 2 * ops.own_tokens * ops.hidden * self.num_moe_experts)
 
     def _experts_cost(self, ops: OpCosts, zero_memory: str) -> Cost:
-        """If every expert gets an equal share of the tokens."""
+        """Assumes that every expert gets an equal share of the tokens."""
         config, features = ops.config, ops.features
         owners, shards = config.expert_model_parallel_size, config.expert_tensor_parallel_size or 1
         if features.moe_tp_extend_ep:
@@ -118,7 +118,7 @@ class MoE(BlockKind):
 
 
 def mlp_of(options: SimpleNamespace, index: int) -> BlockKind:
-    """That of the layer with this global index."""
+    """The MLP of the layer with this global index."""
     is_sparse = is_in_moe_pattern(index, options.moe_layer_freq, options.first_k_dense_replace)
     if not (options.num_moe_experts and is_sparse):
         return from_options(DenseMLP, options)

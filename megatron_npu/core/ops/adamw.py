@@ -1,4 +1,4 @@
-"""One AdamW step over lists of contiguous tensors, in one pass over memory."""
+"""One AdamW step over lists of contiguous tensors, in one pass over memory, and the weights' moving average."""
 
 import dataclasses
 from collections.abc import Sequence
@@ -34,6 +34,13 @@ def write_copies_(copies: Sequence[Tensor | None], params: Sequence[Tensor]) -> 
     for copy, param in zip(copies, params, strict=False):
         if copy is not None:
             copy.copy_(param)
+
+
+def ema_step_(averages: list[Tensor], params: list[Tensor], decay: float, updates: int | None) -> None:
+    """With `updates`, counted from 1, the decay starts at 2/11 so that the initial weights are soon forgotten."""
+    if updates is not None:
+        decay = min(decay, (1 + updates) / (10 + updates))
+    torch._foreach_lerp_(averages, params, 1 - decay)
 
 
 class AdamW:

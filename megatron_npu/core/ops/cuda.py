@@ -15,9 +15,8 @@ from megatron_npu.core.ops.fallback import within_limits
 @functools.lru_cache(maxsize=8)  # all layers of a micro-batch share it
 def _starts(lengths: tuple[int, ...], place: torch.device) -> Tensor:
     with torch.inference_mode(False):  # a later call may keep it for backward
-        return device.to_device(
-            torch.tensor([0, *itertools.accumulate(lengths)], dtype=torch.int32, device="cpu"), place
-        )
+        starts = torch.tensor([0, *itertools.accumulate(lengths)], dtype=torch.int32, device="cpu")
+        return device.to_device(starts, place)
 
 
 def variable_length_attention(
@@ -38,10 +37,9 @@ def _takes(query: Tensor, key: Tensor, value: Tensor, causal: bool, dropout: flo
         return False
     q, k = (x.permute(1, 2, 0, 3) for x in (query, key))
     problem = torch.backends.cuda.SDPAParams(q, k, k, None, dropout, causal, True)
+    is_supported = torch.backends.cuda.can_use_flash_attention(problem)
     limits = {
-        "a card and a head size that torch's flash attention takes": torch.backends.cuda.can_use_flash_attention(
-            problem
-        ),
+        "a card and a head size that torch's flash attention takes": is_supported,
         "a head size that is a multiple of 8": query.shape[-1] % 8 == 0,
         "values of the queries' dtype, and no wider": value.dtype == query.dtype and value.shape[-1] <= query.shape[-1],
     }

@@ -77,7 +77,7 @@ class RowGroups:
 
 
 def torch_takes(rows: Tensor, weights: Tensor) -> bool:
-    """Whether torch's own grouped matmul does."""
+    """Whether torch's own grouped matmul accepts these tensors."""
     alignment = 16 // rows.element_size()
     return (
         len(rows) > 0

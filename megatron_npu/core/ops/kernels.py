@@ -70,7 +70,7 @@ class Kernels:
 
 
 def _for_the_device(kind: str) -> dict[str, Any]:
-    """What each level uses."""
+    """The kernels that this kind of device uses at every optimization level."""
     if kind == "npu":
         return {"dense": AscendDenseProducts(), "adamw": AscendAdamW()}
     if kind == "cuda":

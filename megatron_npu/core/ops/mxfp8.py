@@ -62,14 +62,8 @@ def _scaled_blocks(tensor: Tensor, kind: Float8) -> tuple[Tensor, Tensor]:
     return values.div_(steps).round_().mul_(steps), scales.masked_fill_(is_lost, _NAN_SCALE)
 
 
-def quantize(tensor: Tensor, kind: Float8) -> tuple[Tensor, Tensor]:
-    """[..., K] as float8 values and E8M0 bytes [..., ceil(K / 32)]. A block that is not finite becomes NaN."""
-    values, scales = _scaled_blocks(tensor, kind)
-    return values.flatten(-2)[..., : tensor.shape[-1]].to(kind.dtype), scales.squeeze(-1).to(torch.uint8)
-
-
 def rounded(tensor: Tensor, kind: Float8) -> Tensor:
-    """The numbers that `quantize` stands for. bf16 holds them exactly if the input is bf16; otherwise they are fp32."""
+    """Rounded to MXFP8: exact in bf16 for a bf16 input, else fp32. A block that is not finite is NaN."""
     values, scales = _scaled_blocks(tensor, kind)
     numbers = values.mul_(_power_of_two(scales)).flatten(-2)[..., : tensor.shape[-1]]
     return numbers.to(torch.bfloat16 if tensor.dtype == torch.bfloat16 else torch.float32).contiguous()

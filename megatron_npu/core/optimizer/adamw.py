@@ -8,8 +8,7 @@ import torch
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
-from megatron_npu.core.ops.adamw import AdamWState, AdamWStep
-from megatron_npu.core.ops.ema import ema_step_
+from megatron_npu.core.ops.adamw import AdamWState, AdamWStep, ema_step_
 from megatron_npu.core.ops.kernels import choose_kernels
 from megatron_npu.errors import ConfigError
 

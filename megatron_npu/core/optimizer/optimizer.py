@@ -17,8 +17,7 @@ from megatron_npu.core.dist_checkpointing.nesting import leaves
 from megatron_npu.core.distributed import DistributedDataParallel
 from megatron_npu.core.distributed.flat_buffer import Bucket, round_up
 from megatron_npu.core.features import FeatureConfig
-from megatron_npu.core.ops.adamw import AdamWState, AdamWStep, write_copies_
-from megatron_npu.core.ops.ema import ema_step_
+from megatron_npu.core.ops.adamw import AdamWState, AdamWStep, ema_step_, write_copies_
 from megatron_npu.core.ops.kernels import choose_kernels
 from megatron_npu.core.ops.sgd import sgd_step_
 from megatron_npu.core.optimizer.bucket_state import MASTER, BucketState, ResidualState, SwappedState, cut

@@ -9,7 +9,14 @@ from torch.nn import Parameter
 
 from megatron_npu.core import device, parallel_state
 from megatron_npu.core.model_parallel_config import ModelParallelConfig
-from megatron_npu.core.parameters.sharding import Sharding, global_name, set_sharding, sharding_of
+from megatron_npu.core.parameters.sharding import (
+    Initializer,
+    Sharding,
+    describe,
+    global_name,
+    set_sharding,
+    sharding_of,
+)
 from megatron_npu.core.runtime.rng import derive_seed, get_cuda_rng_tracker
 
 _deferred = contextvars.ContextVar("initialization_deferred", default=False)
@@ -30,6 +37,11 @@ def new_parameter(config: ModelParallelConfig, shape: tuple[int, ...], sharding:
         owner = parallel_state.get_group("ep").rank if sharding.is_expert and not sharding.is_stacked else 0
         _initialize(param, derive_seed(get_cuda_rng_tracker().next_parameter_seed(), owner))
     return param
+
+
+def replicated_parameter(config: ModelParallelConfig, shape: tuple[int, ...], init: Initializer | None) -> Parameter:
+    """Whole on every TP rank. Under sequence parallelism each rank sees only its tokens' part of the gradient."""
+    return new_parameter(config, shape, describe(shape, has_partial_grad=config.sequence_parallel, initializer=init))
 
 
 @contextlib.contextmanager

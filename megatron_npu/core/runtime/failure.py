@@ -42,11 +42,6 @@ def _job_store() -> dist.Store | None:
     return dist.PrefixStore(f"megatron_npu/failure/{attempt_name()}", store)
 
 
-def _exit(status: int) -> NoReturn:
-    sys.stdout.flush()
-    os._exit(status)  # an orderly exit would wait for collectives that cannot finish
-
-
 def _wait_for_the_others(store: dist.Store, seconds: float) -> None:
     """torchrun kills the rest when one rank exits, so wait until each has had its turn."""
 
@@ -60,15 +55,15 @@ def _wait_for_the_others(store: dist.Store, seconds: float) -> None:
         ask_store(count_in, seconds)
 
 
-def _give_up(store: dist.Store | None, story: object) -> NoReturn:
-    """After a lost peer or a timeout, each rank has its own story to tell."""
+def _give_up(store: dist.Store | None, message: object) -> NoReturn:
+    """After a lost peer or a timeout, each rank prints its own message, since each waited for something else."""
     _stopping.acquire()
-    print_error(story)
+    print_error(message)
     if store is not None:
         with contextlib.suppress(RuntimeError):
             ask_store(lambda: store.compare_set("gave up", "", watchdog.this_rank()), _STORE_SECONDS)
             _wait_for_the_others(store, _ROLL_CALL_SECONDS)
-    _exit(1)
+    watchdog.end_process()
 
 
 def _stop(store: dist.Store, message: str) -> NoReturn:
@@ -85,7 +80,7 @@ def _stop(store: dist.Store, message: str) -> NoReturn:
         _wait_for_the_others(store, _PATIENCE_SECONDS)
     except RuntimeError:  # the store has gone, or frozen, with its process
         print_error(message)
-    _exit(USER_ERROR_STATUS)
+    watchdog.end_process(status=USER_ERROR_STATUS)
 
 
 def _posted(store: dist.Store, key: str = "message") -> str | None:

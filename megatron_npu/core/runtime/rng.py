@@ -95,15 +95,8 @@ def model_parallel_cuda_manual_seed(
         _tracker.add(name, derive_seed(seed, name, place))
 
 
-def activation_noise(is_split: bool) -> contextlib.AbstractContextManager[None]:
+def activation_noise(is_split: bool, when: bool = True) -> contextlib.AbstractContextManager[None]:
     """The stream for dropout and jitter: tensor-parallel ranks share it, unless each has its own part of the tensor."""
-    if not _tracker.is_initialized():
+    if not (when and _tracker.is_initialized()):
         return contextlib.nullcontext()
     return _tracker.fork(_OWN_NOISE_STREAM if is_split else _SHARED_NOISE_STREAM)
-
-
-def dropout(x: Tensor, probability: float, training: bool, is_split: bool) -> Tensor:
-    if not training or probability == 0:
-        return x
-    with activation_noise(is_split):
-        return torch.nn.functional.dropout(x, probability)

@@ -45,14 +45,14 @@ def this_rank() -> str:
     return f"rank {dist.get_rank() if dist.is_initialized() else os.environ.get('RANK', 0)} on {socket.gethostname()}"
 
 
-def end_process(message: str | None = None) -> NoReturn:
-    """From another thread, while the main one is inside a call where no exception reaches it."""
+def end_process(message: str | None = None, status: int = 1) -> NoReturn:
+    """Exit at once, from any thread. An orderly exit would wait for collectives that cannot finish."""
     try:
         if message:
             print_error(message)
         sys.stdout.flush()
     finally:
-        os._exit(1)
+        os._exit(status)
 
 
 @contextlib.contextmanager

@@ -21,6 +21,8 @@ from megatron_npu.core.transformer.spec_utils import build_input_projection, bui
 from megatron_npu.core.transformer.transformer_config import TransformerConfig
 from megatron_npu.errors import raise_config_problems
 
+Heads = tuple[Tensor, Tensor, Tensor]  # queries, keys and values
+
 
 @dataclasses.dataclass
 class SelfAttentionSubmodules:
@@ -31,7 +33,32 @@ class SelfAttentionSubmodules:
     k_layernorm: Any = None
 
 
-class SelfAttention(MegatronModule):
+class AttentionBase(MegatronModule):
+    """What plain and latent attention share: the core between the projections, with its cache and its recompute."""
+
+    core_attention: Any
+
+    def __init__(self, config: TransformerConfig, layer_number: int, attn_mask_type: AttnMaskType) -> None:
+        super().__init__(config)
+        self.layer_number, self.attn_mask_type = layer_number, attn_mask_type
+        self.recomputes_core, self.rotary = config.recomputes("core_attn"), config.kernels().rotary
+
+    def _build_core(self, spec: Any, **options: Any) -> Any:
+        options |= {"layer_number": self.layer_number, "attn_mask_type": self.attn_mask_type, "attention_type": "self"}
+        return build_module(spec, config=self.config, **options)
+
+    def _attend(
+        self, heads: Heads, mask: Tensor | None, bias: Tensor | None, packing: Any, cache: InferenceParams | None
+    ) -> Tensor:
+        query, key, value = heads
+        if cache is not None:
+            key, value = cache.extend(self.layer_number, key, value)
+        options = {"attention_mask": mask, "attention_bias": bias, "packed_seq_params": packing}
+        attend = functools.partial(self.core_attention, attn_mask_type=self.attn_mask_type, **options)
+        return checkpoint(attend, False, query, key, value) if self.recomputes_core else attend(query, key, value)
+
+
+class SelfAttention(AttentionBase):
     def __init__(
         self,
         config: TransformerConfig,
@@ -40,22 +67,14 @@ class SelfAttention(MegatronModule):
         attn_mask_type: AttnMaskType = AttnMaskType.padding,
         cp_comm_type: str | None = None,
     ) -> None:
-        super().__init__(config)
-        self.layer_number, self.attn_mask_type = layer_number, attn_mask_type
+        super().__init__(config, layer_number, attn_mask_type)
         heads, groups, tp = config.num_attention_heads, config.num_query_groups, config.group("tp").size
         raise_config_problems(divisibility_problems("num_query_groups", groups, "the tensor-parallel size", tp))
-        self.recomputes_core, self.rotary = config.recomputes("core_attn"), config.kernels().rotary
         width, bias = (heads + 2 * groups) * config.kv_channels, config.add_bias_linear or config.add_qkv_bias
-        self.linear_qkv = build_input_projection(submodules.linear_qkv, config, config.hidden_size, width, bias)
+        self.linear_qkv = build_input_projection(submodules.linear_qkv, config, config.hidden_size, width, bias=bias)
         self.q_layernorm = self._head_norm(submodules.q_layernorm)
         self.k_layernorm = self._head_norm(submodules.k_layernorm)
-        self.core_attention = build_module(
-            submodules.core_attention,
-            config=config,
-            layer_number=layer_number,
-            attn_mask_type=attn_mask_type,
-            attention_type="self",
-        )
+        self.core_attention = self._build_core(submodules.core_attention)
         self.linear_proj = build_output_projection(submodules.linear_proj, config, heads * config.kv_channels)
 
     def _head_norm(self, spec: Any) -> Any:
@@ -72,12 +91,12 @@ class SelfAttention(MegatronModule):
         queries_per_group = self.config.num_attention_heads // self.config.num_query_groups
         return self.linear_qkv(hidden_states)[0].unflatten(-1, (-1, queries_per_group + 2, self.config.kv_channels))
 
-    def get_query_key_value_tensors(self, hidden_states: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    def get_query_key_value_tensors(self, hidden_states: Tensor) -> Heads:
         """Each [s, b, local heads, d]."""
         query, key, value = split_heads(self._project(hidden_states))
         return self.q_layernorm(query), self.k_layernorm(key), value
 
-    def _turned_heads(self, hidden_states: Tensor, angles: Tensor, scale: float) -> tuple[Tensor, Tensor, Tensor]:
+    def _turned_heads(self, hidden_states: Tensor, angles: Tensor, scale: float) -> Heads:
         """Queries, keys and values after RoPE: in one op, unless a user has changed one of the steps."""
         (cos, sin), q_norm, k_norm = tables_of(angles), self.q_layernorm, self.k_layernorm
         if is_ours(self.get_query_key_value_tensors):
@@ -101,17 +120,9 @@ class SelfAttention(MegatronModule):
         rotary_scale: float = 1.0,
     ) -> tuple[Tensor, Tensor | None]:
         if rotary_pos_emb is None:
-            query, key, value = self.get_query_key_value_tensors(hidden_states)
+            heads = self.get_query_key_value_tensors(hidden_states)
         else:
-            query, key, value = self._turned_heads(hidden_states, rotary_pos_emb, rotary_scale)
-        if inference_context is not None:
-            key, value = inference_context.extend(self.layer_number, key, value)
-        attend = functools.partial(
-            self.core_attention,
-            attention_mask=attention_mask,
-            attn_mask_type=self.attn_mask_type,
-            attention_bias=attention_bias,
-            packed_seq_params=packed_seq_params,
+            heads = self._turned_heads(hidden_states, rotary_pos_emb, rotary_scale)
+        return self.linear_proj(
+            self._attend(heads, attention_mask, attention_bias, packed_seq_params, inference_context)
         )
-        context = checkpoint(attend, False, query, key, value) if self.recomputes_core else attend(query, key, value)
-        return self.linear_proj(context)

@@ -1,6 +1,5 @@
 """The core of attention, between the projections."""
 
-import contextlib
 import functools
 
 from torch import Tensor
@@ -56,6 +55,6 @@ class DotProductAttention(MegatronModule):
             dropout=dropout,
             documents=documents,
         )
-        with activation_noise(is_split=True) if dropout else contextlib.nullcontext():
+        with activation_noise(is_split=True, when=dropout > 0):
             name = f"attention layer {self.layer_number}"
             return ulysses_attention(attend, query, key, value, self.context_group, name).flatten(2)

@@ -8,7 +8,7 @@ from torch import Tensor
 from megatron_npu.core.tensor_parallel.random import recomputed_when_needed
 from megatron_npu.core.transformer.activation import Activation
 from megatron_npu.core.transformer.module import MegatronModule
-from megatron_npu.core.transformer.spec_utils import build_module
+from megatron_npu.core.transformer.spec_utils import build_input_projection, build_output_projection
 from megatron_npu.core.transformer.transformer_config import TransformerConfig
 
 
@@ -34,24 +34,10 @@ class MLP(MegatronModule):
         )
         width = ffn_hidden_size or (config.moe_ffn_hidden_size if is_expert else config.ffn_hidden_size)
         halves = 2 if config.gated_linear_unit else 1
-        common = {"config": config, "bias": config.add_bias_linear, "skip_bias_add": True, "is_expert": is_expert}
-        self.linear_fc1 = build_module(
-            submodules.linear_fc1,
-            input_size or config.hidden_size,
-            halves * width,
-            init_method=config.init_method,
-            gather_output=False,
-            stride=halves,
-            **common,
-        )
-        self.linear_fc2 = build_module(
-            submodules.linear_fc2,
-            width,
-            config.hidden_size,
-            init_method=config.output_layer_init_method,
-            input_is_parallel=True,
-            **common,
-        )
+        inputs = input_size or config.hidden_size
+        options = {"bias": config.add_bias_linear, "skip_bias_add": True, "is_expert": is_expert, "stride": halves}
+        self.linear_fc1 = build_input_projection(submodules.linear_fc1, config, inputs, halves * width, **options)
+        self.linear_fc2 = build_output_projection(submodules.linear_fc2, config, width, is_expert)
 
     def expand(self, hidden_states: Tensor) -> Tensor:
         inner, bias = self.linear_fc1(hidden_states)

@@ -13,12 +13,13 @@ from torch import Tensor
 from megatron_npu.core.context_parallel.ulysses import own_positions
 from megatron_npu.core.inference_params import InferenceParams
 from megatron_npu.core.packed_seq_params import PackedSeqParams
-from megatron_npu.core.parameters.initialization import new_parameter
-from megatron_npu.core.parameters.sharding import Box, Initializer, describe, set_sharding, sharding_of
+from megatron_npu.core.parameters.initialization import replicated_parameter
+from megatron_npu.core.parameters.sharding import Box, Initializer, set_sharding, sharding_of
 from megatron_npu.core.tensor_parallel import mappings
 from megatron_npu.core.tensor_parallel.layers import ColumnParallelLinear
 from megatron_npu.core.tensor_parallel.linear import linear
 from megatron_npu.core.tensor_parallel.random import checkpoint
+from megatron_npu.core.transformer.attention import AttentionBase, Heads
 from megatron_npu.core.transformer.enums import AttnMaskType
 from megatron_npu.core.transformer.identity_op import IdentityOp
 from megatron_npu.core.transformer.module import MegatronModule
@@ -60,9 +61,8 @@ class DownProjection(MegatronModule):
         self, input_size: int, output_size: int, *, config: TransformerConfig, init_method: Initializer, **unused: Any
     ) -> None:
         super().__init__(config)
-        shape = (output_size, input_size)
-        record = describe(shape, has_partial_grad=config.sequence_parallel, initializer=init_method)
-        self.weight, self.products = new_parameter(config, shape, record), config.kernels().dense
+        self.weight = replicated_parameter(config, (output_size, input_size), init_method)
+        self.products = config.kernels().dense
 
     def forward(self, input_: Tensor) -> tuple[Tensor, None]:
         return linear(input_, self.weight, self.products, fused=self.config.gradient_accumulation_fusion), None
@@ -79,7 +79,7 @@ def latent_rotary_embedding(
     return RotaryEmbedding(width, 1.0, seq_len_interpolation_factor=interpolation, rotary_base=base, scaling=scaling)
 
 
-class MLASelfAttention(MegatronModule):
+class MLASelfAttention(AttentionBase):
     config: MLATransformerConfig
 
     def __init__(
@@ -92,14 +92,14 @@ class MLASelfAttention(MegatronModule):
     ) -> None:
         if not isinstance(config, MLATransformerConfig):
             raise ConfigError("a spec with latent attention needs an MLATransformerConfig (--multi-latent-attention)")
-        super().__init__(config)
-        self.layer_number, self.attn_mask_type = layer_number, attn_mask_type
+        super().__init__(config, layer_number, attn_mask_type)
         self.tensor_group, self.context_group = config.group("tp"), config.group("cp")
-        self.recomputes_core, self.recomputes_up = config.recomputes("core_attn"), config.recomputes("mla_up_proj")
+        self.recomputes_up = config.recomputes("mla_up_proj")
+        self.recomputes_core &= not self.recomputes_up  # that recomputes the core too
         self.q_head_dim = config.qk_head_dim + config.qk_pos_emb_head_dim
         gain = yarn_gain(config.rotary_scaling_factor, config.mscale)
         self.softmax_scale = config.softmax_scale or gain**2 / math.sqrt(self.q_head_dim)
-        self.rotary_pos_emb, self.rotary = latent_rotary_embedding(config), config.kernels().rotary
+        self.rotary_pos_emb = latent_rotary_embedding(config)
 
         hidden, heads = config.hidden_size, config.num_attention_heads
         q_rank, kv_rank = config.q_lora_rank, config.kv_lora_rank
@@ -107,9 +107,8 @@ class MLASelfAttention(MegatronModule):
         self.key_value_widths = config.qk_head_dim, config.v_head_dim
         self.global_names: dict[str, str] = {}
         if q_rank is None:
-            self.linear_q_proj = build_input_projection(
-                submodules.linear_q_proj, config, hidden, heads * self.q_head_dim
-            )
+            width = heads * self.q_head_dim
+            self.linear_q_proj = build_input_projection(submodules.linear_q_proj, config, hidden, width)
         else:
             self.linear_q_down_proj = build_input_projection(submodules.linear_q_down_proj, config, hidden, q_rank)
             self.q_layernorm = self._latent_norm(submodules.q_layernorm, q_rank)
@@ -118,14 +117,7 @@ class MLASelfAttention(MegatronModule):
         self.linear_kv_down_proj = build_input_projection(submodules.linear_kv_down_proj, config, hidden, narrow)
         self.kv_layernorm = self._latent_norm(submodules.kv_layernorm, kv_rank)
         self._add_up_projection("linear_kv_up_proj", submodules.linear_kv_up_proj, kv_rank, self.key_value_widths)
-        self.core_attention = build_module(
-            submodules.core_attention,
-            config=config,
-            layer_number=layer_number,
-            attn_mask_type=attn_mask_type,
-            attention_type="self",
-            softmax_scale=self.softmax_scale,
-        )
+        self.core_attention = self._build_core(submodules.core_attention, softmax_scale=self.softmax_scale)
         self.linear_proj = build_output_projection(submodules.linear_proj, config, heads * config.v_head_dim)
 
     def _add_up_projection(self, name: str, spec: Any, inputs: int, widths: tuple[int, int]) -> None:
@@ -191,9 +183,7 @@ class MLASelfAttention(MegatronModule):
             x = rearrange(x, "... (pair two) -> ... (two pair)", two=2)
         return self.rotary(x, cos, sin, scale)
 
-    def _expand(
-        self, for_query: Tensor, latent: Tensor, rotary_key: Tensor, turn: Callable[[Tensor], Tensor]
-    ) -> tuple[Tensor, Tensor, Tensor]:
+    def _expand(self, for_query: Tensor, latent: Tensor, rotary_key: Tensor, turn: Callable[[Tensor], Tensor]) -> Heads:
         """Queries, keys and values, each [s, b, local heads, its width]."""
         for_queries = "linear_q_proj" if self.config.q_lora_rank is None else "linear_q_up_proj"
         query, rotary_query = self._project_up(for_queries, for_query, self.query_widths)
@@ -224,21 +214,10 @@ class MLASelfAttention(MegatronModule):
             rotary_pos_emb = self._own_angles(latents[2], inference_context)
             rotary_scale = self.rotary_pos_emb.magnitude
         turn = functools.partial(self._turn, *tables_of(rotary_pos_emb), rotary_scale)
-        attend = functools.partial(
-            self.core_attention,
-            attention_mask=attention_mask,
-            attn_mask_type=self.attn_mask_type,
-            attention_bias=attention_bias,
-            packed_seq_params=packed_seq_params,
-        )
 
         def expand_and_attend(for_query: Tensor, latent: Tensor, rotary_key: Tensor) -> Tensor:
-            query, key, value = self._expand(for_query, latent, rotary_key, turn)
-            if inference_context is not None:
-                key, value = inference_context.extend(self.layer_number, key, value)
-            if self.recomputes_core and not self.recomputes_up:
-                return checkpoint(attend, False, query, key, value)
-            return attend(query, key, value)
+            heads = self._expand(for_query, latent, rotary_key, turn)
+            return self._attend(heads, attention_mask, attention_bias, packed_seq_params, inference_context)
 
         context = checkpoint(expand_and_attend, False, *latents) if self.recomputes_up else expand_and_attend(*latents)
         return self.linear_proj(context)

@@ -4,8 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from megatron_npu.core.parameters.initialization import new_parameter
-from megatron_npu.core.parameters.sharding import describe
+from megatron_npu.core.parameters.initialization import replicated_parameter
 from megatron_npu.core.transformer.module import MegatronModule, is_standard
 from megatron_npu.core.transformer.transformer_config import TransformerConfig
 
@@ -15,12 +14,10 @@ class Norm(MegatronModule):
 
     def __init__(self, config: TransformerConfig, hidden_size: int, eps: float = 1e-5) -> None:
         super().__init__(config)
-        self.eps, shape, partial = eps, (hidden_size,), config.sequence_parallel
-        self.kernel = config.kernels().rms_norm
-        self.weight = new_parameter(config, shape, describe(shape, has_partial_grad=partial))
+        self.eps, self.kernel = eps, config.kernels().rms_norm
+        self.weight = replicated_parameter(config, (hidden_size,), None)
         torch.nn.init.ones_(self.weight)
-        has_bias = config.normalization == "LayerNorm"
-        self.bias = new_parameter(config, shape, describe(shape, has_partial_grad=partial)) if has_bias else None
+        self.bias = replicated_parameter(config, (hidden_size,), None) if config.normalization == "LayerNorm" else None
 
     def forward(self, x: Tensor) -> Tensor:
         if self.bias is not None:

@@ -36,14 +36,14 @@ def build_module(spec_or_module: Any, *args: Any, **kwargs: Any) -> Any:
     return module(*args, **spec.params, **kwargs)
 
 
-def build_input_projection(spec: Any, config: Any, inputs: int, outputs: int, bias: bool = False) -> Any:
+def build_input_projection(spec: Any, config: Any, inputs: int, outputs: int, **overrides: Any) -> Any:
     """A column-parallel linear layer whose output stays split over the tensor-parallel ranks."""
-    options = {"gather_output": False, "bias": bias, "skip_bias_add": False, "is_expert": False}
+    options = {"gather_output": False, "bias": False, "skip_bias_add": False, "is_expert": False} | overrides
     return build_module(spec, inputs, outputs, config=config, init_method=config.init_method, **options)
 
 
-def build_output_projection(spec: Any, config: Any, inputs: int) -> Any:
+def build_output_projection(spec: Any, config: Any, inputs: int, is_expert: bool = False) -> Any:
     """A row-parallel linear layer from a split input to the hidden size. It returns its bias without adding it."""
-    options = {"input_is_parallel": True, "bias": config.add_bias_linear, "skip_bias_add": True, "is_expert": False}
+    options = {"input_is_parallel": True, "bias": config.add_bias_linear, "skip_bias_add": True, "is_expert": is_expert}
     init_method = config.output_layer_init_method
     return build_module(spec, inputs, config.hidden_size, config=config, init_method=init_method, **options)

@@ -23,10 +23,6 @@ class TransformerBlockSubmodules:
     layer_norm: Any = None
 
 
-class _Layers(torch.nn.ModuleList):
-    global_names: dict[str, str]
-
-
 class NoopTransformerLayer(torch.nn.Module):
     """Holds the place of a layer, so that the stages divide evenly."""
 
@@ -55,13 +51,13 @@ class TransformerBlock(MegatronModule):
             if config.num_moe_experts and (config.features.first_k_dense_replace or 0) > 0:
                 raise ConfigError("first_k_dense_replace needs a spec for each layer; use get_gpt_decoder_block_spec")
             parts = TransformerBlockSubmodules([spec] * len(indices), Norm)
-        self.layers = _Layers(
+        self.layers = torch.nn.ModuleList(
             NoopTransformerLayer()
             if config.is_noop(indices.start + number - 1)
             else build_module(layer, config=config, layer_number=number)
             for number, layer in enumerate(parts.layer_specs, 1)
         )
-        self.layers.global_names = {str(local): str(indices.start + local) for local in range(len(self.layers))}
+        vars(self.layers)["global_names"] = {str(n): str(indices.start + n) for n in range(len(self.layers))}
         self.final_layernorm = None
         if parts.layer_norm is not None and post_process and post_layer_norm:
             size, eps = config.hidden_size, config.layernorm_epsilon

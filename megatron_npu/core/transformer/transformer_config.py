@@ -237,10 +237,8 @@ class TransformerConfig(ModelParallelConfig, UnbuiltFields, KernelHints):
 
     def _size_problems(self) -> Iterator[str]:
         tp = ("--tensor-model-parallel-size", self.tensor_model_parallel_size)
-        heads, groups = (
-            ("--num-attention-heads", self.num_attention_heads),
-            ("--num-query-groups", self.num_query_groups),
-        )
+        heads = ("--num-attention-heads", self.num_attention_heads)
+        groups = ("--num-query-groups", self.num_query_groups)
         yield from divisibility_problems(*heads, *groups)
         yield from divisibility_problems(*heads, *tp)
         if self.context_parallel_size > 1:  # Ulysses gives each rank whole heads

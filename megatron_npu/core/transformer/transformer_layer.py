@@ -1,6 +1,5 @@
 """One pre-norm layer: attention, then an MLP or a mixture of experts."""
 
-import contextlib
 import dataclasses
 from typing import Any
 
@@ -55,8 +54,7 @@ class TransformerLayer(MegatronModule):
         self.recomputes_mlp = isinstance(self.mlp, MLP) and config.recomputes("mlp")
 
     def _add(self, bias_dropout_add: Any, output: tuple[Tensor, Tensor | None], residual: Tensor) -> Tensor:
-        is_noisy = self.training and self.hidden_dropout > 0
-        with activation_noise(self.config.sequence_parallel) if is_noisy else contextlib.nullcontext():
+        with activation_noise(self.config.sequence_parallel, when=self.training and self.hidden_dropout > 0):
             add = bias_dropout_add(self.training, self.config.bias_dropout_fusion)
             return add(output, residual, self.hidden_dropout)
 

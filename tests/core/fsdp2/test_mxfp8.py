@@ -7,12 +7,13 @@ from megatron_npu.core.ops import mxfp8
 from megatron_npu.core.ops.grouped_matmul import RowGroups
 from megatron_npu.core.ops.kernels import choose_kernels
 from tests.core.fsdp2 import mx_reference
+from tests.core.ops.npu.mx_kernels import quantize
 
 KINDS = {"E4M3": mxfp8.E4M3, "E5M2": mxfp8.E5M2}
 
 
 def assert_same_bits(matrix, name):
-    values, scales = mxfp8.quantize(matrix, KINDS[name])
+    values, scales = quantize(matrix, KINDS[name])
     rows = (matrix.bfloat16() if matrix.dtype == torch.float32 else matrix).tolist()
     codes, bytes_, numbers = map(list, zip(*(mx_reference.encode(row, name) for row in rows), strict=True))
     assert values.view(torch.uint8).tolist() == codes
@@ -46,7 +47,7 @@ def test_short_blocks_zero_blocks_views_and_fp32(name, width):
 def test_a_value_that_is_not_finite_spoils_its_block_and_no_other(name, value):
     row = torch.ones(64)
     row[5] = value
-    assert mxfp8.quantize(row, KINDS[name])[1].tolist() == [255, 127 - KINDS[name].greatest_exponent]
+    assert quantize(row, KINDS[name])[1].tolist() == [255, 127 - KINDS[name].greatest_exponent]
     assert mxfp8.rounded(row, KINDS[name]).isnan().tolist() == [True] * 32 + [False] * 32
 
 

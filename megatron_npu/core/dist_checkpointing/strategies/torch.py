@@ -7,6 +7,11 @@ from megatron_npu.core.dist_checkpointing.mapping import is_main_replica
 from megatron_npu.errors import CheckpointError
 
 
+def check_backend(strategy: object, backend: str) -> None:
+    if strategy not in (None, (backend, 1)):
+        raise CheckpointError(f"The checkpoint strategy {strategy!r} is not supported; use ('{backend}', 1) or None.")
+
+
 class TorchDistSaveShardedStrategy:
     """The arguments after `version` tune Megatron's writer, and change nothing here."""
 
@@ -19,10 +24,7 @@ class TorchDistSaveShardedStrategy:
         cached_metadata: bool = False,
         separation_hint: str | None = None,
     ) -> None:
-        if (backend, version) != ("torch_dist", 1):
-            raise CheckpointError(
-                f"The checkpoint strategy {(backend, version)!r} is not supported; use ('torch_dist', 1)."
-            )
+        check_backend((backend, version), "torch_dist")
 
     def choose_writes(self, boxes: list[ShardView]) -> list[ShardView]:
         """Those of this rank's boxes that it writes. Every rank calls this."""

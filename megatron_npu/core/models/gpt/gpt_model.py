@@ -173,10 +173,8 @@ class GPTModel(MegatronModule):
         those losses; here it masks MTP's, which join in backward."""
         if decoder_input is None and self.pre_process:
             decoder_input = self.embedding(input_ids, position_ids)
-        cache, first_states = (
-            inference_context or inference_params,
-            decoder_input if self.pre_process else self.decoder.input_tensor,
-        )
+        cache = inference_context or inference_params
+        first_states = decoder_input if self.pre_process else self.decoder.input_tensor
         if cache is not None and self.context_group.size > 1:
             raise ConfigError("a KV cache cannot be combined with context parallelism; generate with a size of 1")
         mask = self._with_all_rows(attention_mask)
@@ -218,7 +216,7 @@ class GPTModel(MegatronModule):
         weight = getattr(layer, "weight", None) if tied is None else tied
         if weight is None or not (features.fuses_ops and self._has_standard_head()):
             logits, _ = layer(hidden_states, weight=tied, runtime_gather_output=False)
-            if self._overrides_loss():  # with Megatron's signature, and perhaps a further use for the logits
+            if self._overrides_loss():  # an override has Megatron's signature, and may still need the logits
                 return self.compute_language_model_loss(labels, logits)
             return self.compute_language_model_loss(labels, logits, overwrite_logits=True)
         losses = output_loss(
@@ -255,7 +253,7 @@ class GPTModel(MegatronModule):
             return {"rotary_pos_emb": None}
         angles = rope(len(hidden_states) * self.sequence_shares, offset, hidden_states.device)
         inputs = {"rotary_pos_emb": with_tables(own_positions(angles, 0, self.context_group))}
-        # Only where it is needed, so that a user's attention need not know of it.
+        # The scale is passed only if it is not 1, so that a user's attention need not take that argument.
         return inputs if (scale := getattr(rope, "magnitude", 1)) == 1 else {**inputs, "rotary_scale": scale}
 
     def _without_padding(self, logits: Tensor) -> Tensor:
@@ -280,7 +278,7 @@ class GPTModel(MegatronModule):
 
 
 def _chosen_scaling(given: bool | RopeScaling, factor: float, configured: RopeScaling | None) -> RopeScaling | None:
-    """True asks for Llama 3's, and the config says all of that which `factor` does not."""
+    """True means Llama 3's scaling with this `factor`. Its other settings come from the config."""
     if given is not True:
         return given or configured
     llama3 = configured if isinstance(configured, Llama3Scaling) else Llama3Scaling()

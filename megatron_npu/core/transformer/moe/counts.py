@@ -23,7 +23,7 @@ class RowCounts:
 
     @property
     def capacity(self) -> int:
-        """If the experts are padded."""
+        """The rows of each expert, where experts are padded to a capacity."""
         return int(self.sent.max())
 
 
@@ -37,7 +37,7 @@ def _on_device(numbers: tuple[int, ...], place: torch.device) -> Tensor:
 
 
 class CountExchange:
-    """One for each layer. With experts padded to their capacity, the counts follow from the number of tokens.
+    """Each layer has its own. With experts padded to their capacity, the counts follow from the number of tokens.
 
     So once all ranks have been seen with one number of tokens, a rank that has it again does not wait. It still sends
     its counts. A rank with another number thus finds out before any row travels: with fewer it pads further, and with
@@ -61,15 +61,13 @@ class PendingCounts:
         self._capacity = routing.capacity if routing.is_padded else None
         self.placement = placement = exchange.placement
         agreed, place = exchange.agreed, routing.counts.device
-        self._is_as_agreed = agreed is not None and (self._tokens, self._capacity) == (
-            agreed.most_tokens,
-            agreed.capacity,
-        )
+        sizes = self._tokens, self._capacity
+        self._is_as_agreed = agreed is not None and sizes == (agreed.most_tokens, agreed.capacity)
         self._reads = not self._is_as_agreed or is_free_to_read(place)
         owners, shards = placement.owners.size, placement.shards.size
-        counts = (
-            routing.counts if self._capacity is None else _on_device((self._capacity,) * len(routing.counts), place)
-        )
+        counts = routing.counts
+        if self._capacity is not None:
+            counts = _on_device((self._capacity,) * len(counts), place)
         facts = _on_device((self._tokens, self._slots, routing.is_padded, self._reads), place)
         facts = facts.expand(owners, shards, -1)
         self._message = torch.cat([counts.view(owners, 1, -1).expand(-1, shards, -1), facts], 2).flatten(0, 1)

@@ -45,16 +45,13 @@ class ExpertAllToAll:
         self.receive_counts = per_source[self.placement.shards.rank].tolist()
         self.shard_counts = per_source.sum(1).tolist()
 
-    def _index(self, sizes: np.ndarray) -> Tensor | None:
-        return _block_index(sizes, (2, 3, 0, 1), self.device)
-
     @functools.cached_property
     def _by_expert(self) -> Tensor | None:
-        return self._index(self.arriving)
+        return _block_index(self.arriving, (2, 3, 0, 1), self.device)
 
     @functools.cached_property
     def _by_source(self) -> Tensor | None:
-        return self._index(self.arriving.transpose(2, 3, 0, 1))
+        return _block_index(self.arriving.transpose(2, 3, 0, 1), (2, 3, 0, 1), self.device)
 
     def start_dispatch(self, rows: Tensor, what: str) -> Pending:
         return collectives.all_to_all(rows, self.send_counts, self.receive_counts, self.placement.owners, what)

@@ -18,7 +18,11 @@ from megatron_npu.core.transformer.moe.experts import GroupedMLP, SequentialMLP
 from megatron_npu.core.transformer.moe.placement import ExpertPlacement
 from megatron_npu.core.transformer.moe.router import TopKRouter
 from megatron_npu.core.transformer.moe.shared_experts import SharedExpertMLP
-from megatron_npu.core.transformer.moe.token_dispatcher import DISPATCHERS, IndexDispatcher, MoEAlltoAllTokenDispatcher
+from megatron_npu.core.transformer.moe.token_dispatcher import (
+    DISPATCHERS,
+    MoEAlltoAllTokenDispatcher,
+    MoETokenDispatcher,
+)
 from megatron_npu.core.transformer.spec_utils import ModuleSpec, build_module
 from megatron_npu.core.transformer.stage_layers import get_transformer_layer_offset
 from megatron_npu.core.transformer.transformer_config import TransformerConfig
@@ -97,7 +101,7 @@ class MoELayer(MegatronModule):
 
     def _in_turn(self, hidden_states: Tensor) -> Tensor:
         dispatcher, shared = self.token_dispatcher, self.shared_experts
-        if not is_standard(dispatcher, IndexDispatcher, "token_permutation", "token_unpermutation"):
+        if not is_standard(dispatcher, MoETokenDispatcher, "token_permutation", "token_unpermutation"):
             dispatched = dispatcher.token_permutation(hidden_states, *self.router(hidden_states))
             output, _ = dispatcher.token_unpermutation(*self.experts(*dispatched))
             return output if shared is None else output + shared(hidden_states)

@@ -10,8 +10,7 @@ from torch import Tensor
 
 from megatron_npu.core import device
 from megatron_npu.core.ops.permute import Routing
-from megatron_npu.core.parameters.initialization import new_parameter
-from megatron_npu.core.parameters.sharding import describe
+from megatron_npu.core.parameters.initialization import replicated_parameter
 from megatron_npu.core.runtime import collectives
 from megatron_npu.core.runtime.rng import activation_noise
 from megatron_npu.core.tensor_parallel.linear import linear
@@ -59,9 +58,7 @@ class TopKRouter(MegatronModule):
         # Megatron's alltoall_seq fills the experts' capacity from the tokens of all TP ranks.
         is_gathered = config.moe_token_dispatcher_type == "alltoall_seq" and config.sequence_parallel
         self.capacity_sharers = config.group("tp") if is_gathered else collectives.ALONE
-        shape = (self.num_experts, config.hidden_size)
-        record = describe(shape, has_partial_grad=config.sequence_parallel, initializer=config.init_method)
-        self.weight = new_parameter(config, shape, record)
+        self.weight = replicated_parameter(config, (self.num_experts, config.hidden_size), config.init_method)
         bias = counts = None
         if config.moe_router_enable_expert_bias:
             bias, counts = (self.weight.new_zeros(self.num_experts, dtype=t) for t in (torch.float32, torch.int64))
@@ -141,10 +138,8 @@ class TopKRouter(MegatronModule):
         kind, weights = config.moe_router_load_balancing_type, routing.weights
         per_sequence = kind == "seq_aux_loss" or (kind == "none" and config.features.seq_aux)
         if config.moe_aux_loss_coeff and (per_sequence or kind in ("aux_loss", "pai_megatron_aux_loss")):
-            counted, runs = (
-                choice.kept if kind == "seq_aux_loss" else choice.chosen,
-                choice.sequences if per_sequence else 1,
-            )
+            counted = choice.kept if kind == "seq_aux_loss" else choice.chosen
+            runs = choice.sequences if per_sequence else 1
             counts = counted.counts[None] if runs == 1 else self._count(counted.experts, runs, counted.has_empty_slots)
             scores = balance_scores(choice.scores, config, self.expert_bias)
             scores = scores.view(len(scores) // max(runs, 1), runs, self.num_experts)

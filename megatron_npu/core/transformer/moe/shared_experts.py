@@ -3,8 +3,7 @@
 import torch
 from torch import Tensor
 
-from megatron_npu.core.parameters.initialization import new_parameter
-from megatron_npu.core.parameters.sharding import describe
+from megatron_npu.core.parameters.initialization import replicated_parameter
 from megatron_npu.core.tensor_parallel.layers import keep_out_of_mc2
 from megatron_npu.core.tensor_parallel.linear import linear
 from megatron_npu.core.transformer.mlp import MLP, MLPSubmodules
@@ -19,9 +18,7 @@ class SharedExpertMLP(MLP):
         keep_out_of_mc2(self)
         self.gate_weight, self.products = None, config.kernels().dense
         if gate or config.features.shared_expert_gate:
-            shape = (1, config.hidden_size)
-            record = describe(shape, has_partial_grad=config.sequence_parallel, initializer=config.init_method)
-            self.gate_weight = new_parameter(config, shape, record)
+            self.gate_weight = replicated_parameter(config, (1, config.hidden_size), config.init_method)
 
     def finish(self, inner: Tensor, hidden_states: Tensor) -> Tensor:
         output, _ = self.contract(inner)

@@ -1,6 +1,5 @@
 """Dispatchers take tokens to their experts, and the results back. They differ in traffic, never in result."""
 
-import abc
 from collections.abc import Sequence
 from typing import Any
 
@@ -15,7 +14,11 @@ from megatron_npu.core.transformer.transformer_config import TransformerConfig
 from megatron_npu.errors import ConfigError
 
 
-class MoETokenDispatcher(abc.ABC):
+class MoETokenDispatcher:
+    """The MoE layer calls `exchange_counts` and `prepare` with a `Routing`. Megatron's methods convert to one."""
+
+    gathers = False
+
     def __init__(self, num_local_experts: int, local_expert_indices: Sequence[int], config: TransformerConfig) -> None:
         self.config, self.placement = config, ExpertPlacement.of(config)
         self.num_local_experts, self.local_expert_indices = num_local_experts, list(local_expert_indices)
@@ -23,30 +26,6 @@ class MoETokenDispatcher(abc.ABC):
         own = list(self.placement.local_experts(config.num_moe_experts or 0))
         if (num_local_experts, self.local_expert_indices) != (len(own), own):
             raise ConfigError(f"this rank holds experts {own}, not {self.local_expert_indices}; pass those")
-
-    @abc.abstractmethod
-    def token_permutation(
-        self, hidden_states: Tensor, probs: Tensor, routing_map: Tensor
-    ) -> tuple[Tensor, Tensor, Tensor]:
-        """The rows of this rank's experts sorted by expert, their count per expert, and their probs."""
-
-    @abc.abstractmethod
-    def _combine(self, output: Tensor) -> Tensor: ...
-
-    def token_unpermutation(self, hidden_states: Tensor, bias: Tensor | None = None) -> tuple[Tensor, None]:
-        """Sum the experts' rows into the shape that `token_permutation` was given."""
-        if bias is not None:
-            raise ConfigError("experts cannot return a bias; add it to their output")
-        return self._combine(hidden_states), None
-
-
-class IndexDispatcher(MoETokenDispatcher):
-    """Works on a `Routing`. The MoE layer calls `exchange_counts` and `prepare`; Megatron's methods convert."""
-
-    gathers = False
-
-    def __init__(self, num_local_experts: int, local_expert_indices: Sequence[int], config: TransformerConfig) -> None:
-        super().__init__(num_local_experts, local_expert_indices, config)
         self.permuter = config.kernels().permutation
         self._counts = CountExchange(self.placement, config.variable_seq_lengths, needs_equal_slots=self.gathers)
 
@@ -76,24 +55,28 @@ class IndexDispatcher(MoETokenDispatcher):
     def token_permutation(
         self, hidden_states: Tensor, probs: Tensor, routing_map: Tensor
     ) -> tuple[Tensor, Tensor, Tensor]:
+        """The rows of this rank's experts sorted by expert, their count per expert, and their probs."""
         self._shape, self._handle = hidden_states.shape, self._dispatch_dense(hidden_states, probs, routing_map)
         rows, groups, row_probs = self._handle.finish_dispatch()
         return rows, groups.as_tensor(), row_probs
 
-    def _combine(self, output: Tensor) -> Tensor:
+    def token_unpermutation(self, hidden_states: Tensor, bias: Tensor | None = None) -> tuple[Tensor, None]:
+        """Sum the experts' rows into the shape that `token_permutation` was given."""
+        if bias is not None:
+            raise ConfigError("experts cannot return a bias; add it to their output")
         handle = self._handle
         del self._handle  # it holds the graph
-        handle.start_combine(output)
-        return handle.finish_combine().view(self._shape)
+        handle.start_combine(hidden_states)
+        return handle.finish_combine().view(self._shape), None
 
 
-class MoEAllGatherTokenDispatcher(IndexDispatcher):
+class MoEAllGatherTokenDispatcher(MoETokenDispatcher):
     """Every rank gets all tokens, and picks out those of its experts."""
 
     gathers = True
 
 
-class MoEAlltoAllTokenDispatcher(IndexDispatcher):
+class MoEAlltoAllTokenDispatcher(MoETokenDispatcher):
     """Each row goes only to the ranks of its expert."""
 
     def depart(
@@ -116,7 +99,7 @@ class MoEAlltoAllSEQTokenDispatcher(MoEAlltoAllTokenDispatcher):
     """
 
 
-DISPATCHERS: dict[str, type[IndexDispatcher]] = {
+DISPATCHERS: dict[str, type[MoETokenDispatcher]] = {
     "allgather": MoEAllGatherTokenDispatcher,
     "alltoall": MoEAlltoAllTokenDispatcher,
     "alltoall_seq": MoEAlltoAllSEQTokenDispatcher,

@@ -10,11 +10,17 @@ _KINDS = {291: mxfp8.E5M2, 292: mxfp8.E4M3, 23: mxfp8.E5M2, 24: mxfp8.E4M3}
 _OUTPUTS, _E8M0 = {6: torch.float32, 15: torch.bfloat16}, 293
 
 
+def quantize(tensor, kind):
+    """[..., K] as float8 values and E8M0 bytes [..., ceil(K / 32)]."""
+    values, scales = mxfp8._scaled_blocks(tensor, kind)
+    return values.flatten(-2)[..., : tensor.shape[-1]].to(kind.dtype), scales.squeeze(-1).to(torch.uint8)
+
+
 def npu_dynamic_mx_quant(x, *, axis=-1, dst_type=296, block_size=32):
     require_one_float(x, among=HALVES)
     require(x.is_contiguous() and block_size == 32, "a contiguous input, in blocks of 32")
     axis %= x.dim()
-    values, scales = mxfp8.quantize(x.movedim(axis, -1), _KINDS[dst_type])
+    values, scales = quantize(x.movedim(axis, -1), _KINDS[dst_type])
     pairs = F.pad(scales, (0, scales.shape[-1] % 2)).unflatten(-1, (-1, 2))
     return values.movedim(-1, axis).contiguous(), pairs.movedim(-2, axis).contiguous()
 

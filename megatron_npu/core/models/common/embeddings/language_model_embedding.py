@@ -5,7 +5,7 @@ from torch import Tensor
 
 from megatron_npu.core.parameters.initialization import new_parameter
 from megatron_npu.core.parameters.sharding import describe
-from megatron_npu.core.runtime.rng import dropout
+from megatron_npu.core.runtime.rng import activation_noise
 from megatron_npu.core.tensor_parallel.layers import VocabParallelEmbedding
 from megatron_npu.core.tensor_parallel.mappings import scatter_to_sequence_parallel_region
 from megatron_npu.core.transformer.module import MegatronModule
@@ -58,4 +58,5 @@ class LanguageModelEmbedding(MegatronModule):
             hidden = hidden.transpose(0, 1).contiguous()
             if self.scatters:
                 hidden = scatter_to_sequence_parallel_region(hidden, self.word_embeddings.group)
-        return dropout(hidden, self.config.hidden_dropout, self.training, is_split=self.scatters)
+        with activation_noise(self.scatters, when=self.training and self.config.hidden_dropout > 0):
+            return F.dropout(hidden, self.config.hidden_dropout, self.training)
