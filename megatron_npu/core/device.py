@@ -300,9 +300,10 @@ def profiler(
     extra = {}
     if device_type() == "npu":
         tools = importlib.import_module("torch_npu.profiler")
+        is_detailed = level in ("level1", "level2")
         extra["experimental_config"] = tools._ExperimentalConfig(
             profiler_level=getattr(tools.ProfilerLevel, _NPU_PROFILE_LEVELS[level]),
-            aic_metrics=getattr(tools.AiCMetrics, "PipeUtilization" if level in ("level1", "level2") else "AiCoreNone"),
+            aic_metrics=tools.AiCMetrics.PipeUtilization if is_detailed else tools.AiCMetrics.AiCoreNone,
             export_type=export_type,
             data_simplification=data_simplification,
         )
