@@ -151,7 +151,7 @@ def test_other_layouts_of_experts_and_other_activations(family, model):
 def fused_kernels(family, layout, kind):
     plan = FSDPPlanConfig(reshard_after_forward=False)
     config = engine_config(**layout, fsdp_plan=plan, use_fused_rmsnorm=True, use_flash_attn=True)
-    with mock.patch.object(kernels, "attention", wraps=kernels.attention) as attention:
+    with mock.patch.object(kernels, "attention_of", wraps=kernels.attention_of) as attention:
         training = Training(steps=2, micro_batches=2, kind=kind, skips_sync=True)
         engine = train_both(tiny_model(family, rms_norm_eps=0.01), config, training)
     return sum(isinstance(module, kernels.FusedRMSNorm) for module in engine.modules()), attention.call_count
