@@ -137,7 +137,7 @@ def test_the_watchdog_reports_device_work_that_never_ends_and_then_ends_the_proc
     program = """
 import time, types, torch
 from unittest import mock
-from megatron_npu.core import collectives, watchdog
+from megatron_npu.core.runtime import collectives, watchdog
 group = collectives.Group("ep", (0, 1), 0, object(), timeout_seconds=2)
 def start(what, is_done):
     work = types.SimpleNamespace(wait=lambda: None, is_completed=lambda: is_done)
