@@ -293,11 +293,8 @@ class TransformerConfig(ModelParallelConfig, UnbuiltFields, KernelHints):
 
 @dataclasses.dataclass(kw_only=True)
 class LatentOptions:
-    """The options of latent attention whose defaults are the same for the config and for the flags."""
+    """What MindSpeed and Hugging Face add to latent attention."""
 
-    qk_head_dim: int = option(128, "Channels of a query or key head that RoPE leaves alone.", least=0)
-    qk_pos_emb_head_dim: int = option(64, "Channels of a query or key head that RoPE turns.", least=2)
-    v_head_dim: int = option(128, "Channels of a value head.", least=1)
     mla_rope_interleave: bool = option(True, "MLA's RoPE pairs channel j with j + r/2, instead of its neighbour.")
     mla_norm_epsilon: float | None = option(
         None, "The epsilon of the latents' norms. Default: --norm-epsilon.", above=0
@@ -319,6 +316,9 @@ class MLATransformerConfig(TransformerConfig, LatentOptions):
     normalization: Literal["LayerNorm", "RMSNorm"] = option("RMSNorm", "The kind of every norm.")
     q_lora_rank: int | None = option(512, "Width of the query latent; None projects queries directly.", least=1)
     kv_lora_rank: int = option(512, "Width of the key and value latent.", least=1)
+    qk_head_dim: int = option(128, "Channels of a query or key head that RoPE leaves alone.", least=0)
+    qk_pos_emb_head_dim: int = option(64, "Channels of a query or key head that RoPE turns.", least=2)
+    v_head_dim: int = option(128, "Channels of a value head.", least=1)
     rope_type: Literal["rope", "yarn"] = option("yarn", "Plain RoPE, or YaRN.")
     rotary_base: float = option(10000, "RoPE frequency j is base^(-2j/r).", above=1)
     rotary_percent: float = 1.0

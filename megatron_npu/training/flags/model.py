@@ -51,6 +51,9 @@ class ModelFlags:
 class LatentFlags(LatentOptions):
     q_lora_rank: int | None = option(None, "Width of the query latent. Default: queries have no latent.", least=1)
     kv_lora_rank: int = option(32, "Width of the key and value latent.", least=1)
+    qk_head_dim: int = option(128, "Channels of a query or key head that RoPE leaves alone.", least=0)
+    qk_pos_emb_head_dim: int = option(64, "Channels of a query or key head that RoPE turns.", least=2)
+    v_head_dim: int = option(128, "Channels of a value head.", least=1)
     mla_fa_without_pad: bool = option(False, "Values always go to attention at their own width.", inert=True)
     mla_swap_core_attn_out: bool = option(False, "Attention's output stays on the device.", inert=True)
     mla_up_proj_tp_overlap: bool = option(False, "The up-projections overlap as other linears do.", inert=True)
