@@ -12,6 +12,7 @@ from examples import multi_parameter_pipeline as example
 from megatron_npu.core import parallel_state
 from megatron_npu.core.pipeline_parallel import p2p_communication, schedules
 from megatron_npu.core.runtime import collectives
+from megatron_npu.core.transformer.auxiliary_loss import auxiliary_losses_scaled_by
 from tests.core.pipeline_parallel import toys
 from tests.launcher import run_on_ranks
 from tests.models import assert_close, tiny_config, use_layout
@@ -139,6 +140,7 @@ def test_non_loss_data_is_collected_on_the_last_stage():
     assert run_on_ranks(2, non_loss_data) == [[], [(True, 0)] * 3]
 
 
+@auxiliary_losses_scaled_by(1.0)  # `forward_step` leaves its scale set, as Megatron's does, and the ranks are reused
 def hand_written_1f1b():
     (serial,) = example.build_chunks()
     serial.set_input_tensor([None])
