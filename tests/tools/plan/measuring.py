@@ -10,7 +10,7 @@ import torch.distributed as dist
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from megatron_npu.core.runtime import watchdog
+from megatron_npu.core.runtime import communicators, watchdog
 from megatron_npu.training import gpt
 from megatron_npu.training.engines.megatron.engine import MegatronEngine
 from megatron_npu.training.initialize import initialize_megatron
@@ -59,6 +59,7 @@ class Meter(TorchDispatchMode):
 
 def measure_step(flags):
     """Bytes held before the step, the most held during it, those sent by group, and the communicators used."""
+    communicators.opened().clear()  # one from an earlier test may have the name of another kind of group
     args = initialize_megatron(argv=flags.split())
     with Meter() as meter:
         run = MegatronEngine(args, gpt.datasets_provider, gpt.model_provider, gpt.forward_step)
