@@ -101,6 +101,7 @@ OUTPUT_ARGS=(
     --log-interval 20
     --eval-interval 100
     --eval-iters 10
+    --eval-fixed-samples
     --save "$OUTPUT_DIR/checkpoints"
     --save-interval 200
 )

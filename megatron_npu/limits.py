@@ -27,6 +27,7 @@ class Limit(NamedTuple):
 
 SEQUENCES = Limit("sequences in a batch", 2**24, r"(micro|global|per_device_train)_batch_size")
 MICRO_BATCHES = Limit("micro-batches in a step", 2**20, r"gradient_accumulation_steps|micro_batches")
+SAMPLES = Limit("samples in a run", 2**40, r"train_samples|rampup_batch_size")
 LIMITS = (
     # A count that may stand for "all", or an interval for "never", decides no size and has no limit.
     Limit(
@@ -56,6 +57,7 @@ LIMITS = (
     SEQUENCES,
     MICRO_BATCHES,
     Limit("steps", 10**9, r"(train|eval)_iters|max_steps"),
+    SAMPLES,
     Limit("epochs", 10**6, r"num_train_epochs"),
     Limit("ranks", 2**20, r"world_size|ranks|devices_per_node|\w+_parallel_size|(fsdp|tp|cp|ep|ep_fsdp)_size"),
     Limit("processes on one machine", 1024, r"(\w+_)?workers|partitions|n_subs"),
@@ -64,7 +66,6 @@ LIMITS = (
 # These bound products of sizes.
 EXPERTS_IN_ALL_LAYERS = Limit("experts in all layers", 2**20)
 TOKENS_IN_MICRO_BATCH = Limit("tokens in a micro-batch", 2**28)
-SAMPLES = Limit("samples in a run", 2**40)
 # For the keys of models that we do not know by name.
 OTHER_SIZE = Limit("for any other size", 2**28, r"(?!\w*(window|chunk|total|file|data))\w+_(size|dim|rank|kernel)")
 MOST_OF_ANY_NUMBER = 2**63 - 1

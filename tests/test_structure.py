@@ -13,8 +13,10 @@ PACKAGE = Path(megatron_npu.__file__).parent
 ORDER = """
     __main__ tools
     training.__init__ training.training training.run training.engines training.loop
-    training.metrics.logger training.checkpointing.checkpointer training.engines.engine
+    training.metrics.logger training.evaluation training.health.rollback training.checkpointing.checkpointer
+    training.engines.engine training.health
     training.gpt training.initialize training.arguments training.engines.megatron.model_setup
+    training.engines.batch_sizes
     training.engines.schedule training.flags.routing training.checkpointing.stored_flags
     training.hugging_face training.tasks training.data training.checkpointing training.flags training.metrics
     training.tokenizer training.global_vars training.utils

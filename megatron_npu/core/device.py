@@ -275,6 +275,15 @@ def peak_reserved_bytes() -> int | None:
     return _runtime().max_memory_reserved() if is_accelerator() else None
 
 
+def memory_in_use() -> dict[str, int]:
+    """Bytes, under Megatron's names. A CPU has only its peak."""
+    figures = {"mem-max-allocated-bytes": peak_memory_bytes()}
+    if is_accelerator():
+        figures["mem-allocated-bytes"] = _runtime().memory_allocated()
+        figures["mem-reserved-bytes"] = _runtime().memory_reserved()
+    return figures
+
+
 def describe() -> str:
     """The kind, the name, the memory and the backend."""
     memory = f" with {memory_bytes() / 2**30:.0f} GiB" if is_accelerator() else ""

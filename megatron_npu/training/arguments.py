@@ -29,6 +29,7 @@ from megatron_npu.options import (
 )
 from megatron_npu.training import hugging_face
 from megatron_npu.training.checkpointing.stored_flags import apply_stored_flags
+from megatron_npu.training.engines.batch_sizes import BatchSizes
 from megatron_npu.training.engines.megatron.model_setup import check_optimizer_flags
 from megatron_npu.training.engines.schedule import build_scheduler
 from megatron_npu.training.flags import run as flags
@@ -37,6 +38,7 @@ from megatron_npu.training.flags.foreign import ForeignFlags
 from megatron_npu.training.flags.ignored import IGNORED
 from megatron_npu.training.flags.model import MODEL_OPTION_GROUPS, UPSTREAM_NAMES, check_model
 from megatron_npu.training.flags.model import core_transformer_config_from_args as core_transformer_config_from_args
+from megatron_npu.training.flags.monitoring import HealthFlags, MetricsFlags
 from megatron_npu.training.flags.refused import REFUSED
 from megatron_npu.training.flags.routing import derive_moe_flags, settle_routing
 from megatron_npu.training.hugging_face.config import ModelConfig
@@ -56,6 +58,8 @@ OPTION_GROUPS: dict[type, str] = {
     TokenizerConfig: "tokenizer",
     CheckpointFlags: "checkpoints",
     flags.LogFlags: "logging",
+    MetricsFlags: "metrics",
+    HealthFlags: "spikes and faulty devices",
     ProfileFlags: "profiling and MFU",
     flags.SpellingFlags: "other spellings",
     flags.InertFlags: "accepted, without effect",
@@ -146,6 +150,8 @@ def topology_from_args(args: argparse.Namespace) -> Topology:
 def validate_args(args: argparse.Namespace, world_size: int) -> None:
     """Fill in what follows from other flags, and report all that is wrong in one error. No path needs to exist."""
     args.world_size = world_size
+    if args.skip_train:
+        args.train_iters, args.lr = args.train_iters or (None if args.train_samples else 0), args.lr or args.min_lr
     missing, bad = _missing(args), _bad_values(args)
     problems = [f"{flag_of_name(name)} is required; give it a value" for name in missing]
     problems += [*FOREIGN_FLAGS.refusals(args), *(problem for _, problem in bad)]
@@ -168,9 +174,8 @@ def validate_args(args: argparse.Namespace, world_size: int) -> None:
 
 
 def _missing(args: argparse.Namespace) -> list[str]:
-    return [
-        name for name in REQUIRED_OPTIONS if getattr(args, name) is None or (name in _SIZES and not getattr(args, name))
-    ]
+    required = (name for name in REQUIRED_OPTIONS if not (name == "train_iters" and args.train_samples))
+    return [name for name in required if getattr(args, name) is None or (name in _SIZES and not getattr(args, name))]
 
 
 def _bad_values(args: argparse.Namespace) -> list[tuple[dataclasses.Field[Any], str]]:
@@ -182,7 +187,7 @@ def _product_problems(args: argparse.Namespace) -> Iterator[str]:
     batch = args.global_batch_size or args.micro_batch_size
     for limit, factors in (
         (limits.TOKENS_IN_MICRO_BATCH, {"--micro-batch-size": args.micro_batch_size, "--seq-length": args.seq_length}),
-        (limits.SAMPLES, {"--train-iters": args.train_iters, "--global-batch-size": batch}),
+        (limits.SAMPLES, {"--train-iters": args.train_iters or 0, "--global-batch-size": batch}),
         (limits.SAMPLES, {"--eval-iters": args.eval_iters, "--global-batch-size": batch}),
     ):
         yield from limits.product_problems(limit, factors)
@@ -265,11 +270,20 @@ def _check_layout(args: argparse.Namespace) -> None:
     if problem := limits.past_limit(limits.MICRO_BATCHES, args.num_microbatches):
         raise ConfigError(f"--global-batch-size / (--micro-batch-size x data-parallel ranks) {problem}")
     chunks, group_size = args.virtual_pipeline_model_parallel_size or 1, args.microbatch_group_size_per_vp_stage
-    Schedule(args.pipeline_model_parallel_size, args.num_microbatches, chunks, group_size)  # checks the count
+    (batches := BatchSizes.of(args)).require_multiples_of(per_round)
+    for size in batches.sizes()[-1:] if chunks == 1 else batches.sizes():
+        Schedule(args.pipeline_model_parallel_size, size // per_round, chunks, group_size)  # checks the count
 
 
 def _check_schedule(args: argparse.Namespace) -> None:
     if args.global_batch_size is not None:
+        if args.train_samples:
+            steps = BatchSizes.of(args).steps_until(0, args.train_samples)
+            if args.train_iters not in (None, steps):
+                raise ConfigError("--train-iters and --train-samples both give the run's length; drop one of them")
+            if not steps:
+                raise ConfigError(f"--train-samples {args.train_samples} is less than one batch; raise it")
+            args.train_iters = steps
         build_scheduler(argparse.Namespace(param_groups=[]), args)
 
 
@@ -296,3 +310,7 @@ def _data_problems(args: argparse.Namespace) -> Iterator[str]:
         yield "there is no data to train on; give --data-path, --train-data-path or --mock-data"
     if args.save_interval and not args.save:
         args.notices.append("--save-interval does nothing without --save")
+    if args.on_spike == "rollback" and (args.no_save_optim or not args.save):
+        yield "--on-spike rollback goes back to a whole checkpoint; give --save, and do not give --no-save-optim"
+    if args.skip_train and not args.eval_iters:
+        yield "--skip-train with --eval-iters 0 leaves nothing to do; raise --eval-iters"

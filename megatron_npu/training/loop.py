@@ -8,7 +8,11 @@ from megatron_npu.errors import DivergenceError, named
 from megatron_npu.training.checkpointing.checkpointer import Checkpointer, EngineState
 from megatron_npu.training.checkpointing.early_exit import ON_SIGNAL, ExitWatch
 from megatron_npu.training.engines.engine import Engine
+from megatron_npu.training.evaluation import evaluate
+from megatron_npu.training.health import rollback
+from megatron_npu.training.health.weights import ReplicaError, require_equal_replicas
 from megatron_npu.training.metrics.logger import Logger
+from megatron_npu.training.metrics.record import Event
 from megatron_npu.training.utils import print_rank_0
 
 
@@ -16,53 +20,80 @@ def train(state: EngineState, checkpoints: Checkpointer, started: float | None =
     """Returns whether the run has reached its end. `--exit-duration-in-mins` counts from the monotonic `started`."""
     engine, args = state.engine, state.engine.args
     checkpoints.load(state)
-    logger = Logger(engine)
-    if engine.progress.iteration >= args.train_iters > 0:
+    engine.spikes.rollbacks = rollback.earlier_rollbacks(checkpoints)
+    loop = _Loop(engine, checkpoints)
+    if engine.progress.iteration >= args.train_iters > 0 and not args.skip_train:
         print_rank_0(f"step {args.train_iters} is already reached; raise {named('--train-iters')} to train further")
     with (
         ExitWatch(checkpoints.flags, started) as watch,
-        contextlib.closing(logger.profiler),
+        contextlib.closing(loop.logger.profiler),
         _manual_collection(args.manual_gc),
     ):
         try:
-            reason = _steps(engine, logger, checkpoints, watch)
-        except DivergenceError:  # on all ranks alike, so a save from before it can still be finished
+            reason = None if args.skip_train else loop.run(watch)
+        except DivergenceError as error:  # on all ranks alike, so a save from before it can still be finished
             checkpoints.close()
+            loop.logger.close(Event("replicas" if isinstance(error, ReplicaError) else "stop", str(error)))
             raise
         checkpoints.close()
     if reason:
         print_rank_0(f"exiting at iteration {engine.progress.iteration}, {reason}")
     else:
-        _evaluate(engine, logger, "valid", is_final=True)
-        _evaluate(engine, logger, "test", is_final=True)
-    logger.close()
+        loop.evaluate("valid", is_final=True)
+        loop.evaluate("test", is_final=True)
+    loop.logger.close()
     return not reason
 
 
-def _steps(engine: Engine, logger: Logger, checkpoints: Checkpointer, watch: ExitWatch) -> str | None:
-    """Returns the reason for an early exit, if there is one."""
-    args, reason = engine.args, None
-    while engine.progress.iteration < args.train_iters and not reason:
-        logger.timed_step()
-        iteration = engine.progress.iteration
-        if args.manual_gc and _is_due(iteration, args.manual_gc_interval):
-            gc.collect()
-        reason = watch.reason(iteration)
-        if _is_due(iteration, args.eval_interval):
-            if reason == ON_SIGNAL:  # SIGKILL follows soon
-                engine.pass_over("valid")
+class _Loop:
+    def __init__(self, engine: Engine, checkpoints: Checkpointer) -> None:
+        self.engine, self.checkpoints, self.logger = engine, checkpoints, Logger(engine)
+
+    def run(self, watch: ExitWatch) -> str | None:
+        """Returns the reason for an early exit, if there is one."""
+        engine, args, reason = self.engine, self.engine.args, None
+        self._start_from_checkpoint()
+        while engine.progress.iteration < args.train_iters and not reason:
+            self.logger.timed_step()
+            if engine.spikes.is_lasting:
+                event = rollback.roll_back(engine, self.checkpoints)
+                self._start_from_checkpoint()
+                self.logger.log_event(event)
+                continue
+            iteration = engine.progress.iteration
+            if args.manual_gc and _is_due(iteration, args.manual_gc_interval):
+                gc.collect()
+            reason = watch.reason(iteration)
+            # Amid spikes, a save could take the place of the checkpoint that the run is about to need.
+            is_periodic = _is_due(iteration, args.save_interval) and not engine.spikes.in_a_row
+            saves = bool(args.save and (reason or iteration == args.train_iters or is_periodic))
+            interval = args.check_weight_hash_across_dp_replicas_interval
+            if interval and (saves or _is_due(iteration, interval)):
+                require_equal_replicas(engine.held_weights(), iteration)
+            validates = _is_due(iteration, args.eval_interval)
+            if validates and reason != ON_SIGNAL:  # SIGKILL follows soon
+                self.evaluate("valid")
+            if saves:
+                self._save(owes_validation=validates and reason == ON_SIGNAL)
             else:
-                _evaluate(engine, logger, "valid")
-        if reason or iteration == args.train_iters or _is_due(iteration, args.save_interval):
-            checkpoints.save()
-        else:
-            checkpoints.poll()
-    return reason
+                self.checkpoints.poll()
+        return reason
 
+    def evaluate(self, split: str, is_final: bool = False) -> None:
+        if self.engine.args.eval_iters and split in self.engine.datasets:
+            self.logger.log_evaluation(evaluate(self.engine, split), split, is_final)
 
-def _evaluate(engine: Engine, logger: Logger, split: str, is_final: bool = False) -> None:
-    if engine.args.eval_iters and split in engine.datasets:
-        logger.log_evaluation(engine.evaluate(split), split, is_final)
+    def _save(self, owes_validation: bool) -> None:
+        spikes = self.engine.spikes
+        state = {"log": self.logger.state(), "spikes": spikes.state(), "rollbacks": list(map(list, spikes.rollbacks))}
+        self.checkpoints.save({**state, "owes_validation": owes_validation})
+
+    def _start_from_checkpoint(self) -> None:
+        state = self.checkpoints.loop_state
+        self.engine.spikes.load_state(state.get("spikes", {}))
+        self.logger.start_from(state.get("log", {}))
+        if state.get("owes_validation"):
+            self.evaluate("valid")
 
 
 def _is_due(iteration: int, interval: int | None) -> bool:

@@ -63,8 +63,12 @@ class BlendedDataset(torch.utils.data.Dataset[dict[str, Any]]):
     def __len__(self) -> int:
         return len(self.dataset_index)
 
-    def __getitem__(self, idx: int) -> dict[str, Any]:
-        dataset_id = self.dataset_index[idx]
-        dataset = self.datasets[dataset_id]
+    def locate(self, idx: int) -> tuple[MegatronDataset, int]:
+        """The dataset that gives an item, and its number there."""
+        dataset = self.datasets[self.dataset_index[idx]]
         # In a short blend of many parts, rounding can ask one for more than it was built with; it then starts again.
-        return {"dataset_id": dataset_id, **dataset[int(self.dataset_sample_index[idx]) % len(dataset)]}
+        return dataset, int(self.dataset_sample_index[idx]) % len(dataset)
+
+    def __getitem__(self, idx: int) -> dict[str, Any]:
+        dataset, number = self.locate(idx)
+        return {"dataset_id": self.dataset_index[idx], **dataset[number]}

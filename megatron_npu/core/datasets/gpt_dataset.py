@@ -170,14 +170,24 @@ class GPTDataset(MegatronDataset):
             lambda: build_sample_indices(self.dataset.sequence_lengths, sequences, **settings),
         )
 
-    def _read(self, idx: int) -> np.ndarray:
+    def _pieces(self, idx: int) -> Iterator[tuple[int, int, int]]:
+        """Each sequence that a sample is cut from, with the offset and the length of its piece."""
         place, offset = self.sample_index[self.shuffle_index[idx]].tolist()
-        documents, lengths, pieces, missing = self.document_index, self.dataset.sequence_lengths, [], self._span
+        documents, lengths, missing = self.document_index, self.dataset.sequence_lengths, self._span
         while missing and place < len(documents):
             length = min(missing, int(lengths[documents[place]]) - offset)
-            pieces.append(self.dataset.get(documents[place], offset, length))
+            yield int(documents[place]), offset, length
             place, offset, missing = place + 1, 0, missing - length
-        ids = np.concatenate(pieces)
+
+    def documents_of(self, idx: int) -> tuple[str, list[int]] | None:
+        """The corpus, and the numbers there of the documents that a sample is cut from. None for made-up data."""
+        if self.dataset_path is None:
+            return None
+        sequences = [sequence for sequence, _, length in self._pieces(idx) if length]
+        return self.dataset_path, (np.searchsorted(self.dataset.document_indices, sequences, "right") - 1).tolist()
+
+    def _read(self, idx: int) -> np.ndarray:
+        ids = np.concatenate([self.dataset.get(*piece) for piece in self._pieces(idx)])
         self._check_vocabulary(ids)
         return ids
 

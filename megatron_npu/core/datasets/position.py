@@ -51,13 +51,13 @@ class _Stream:
     def __len__(self) -> int:
         return sum(map(len, self.orders))
 
-    def __getitem__(self, number: int) -> dict[str, Any]:
+    def locate(self, number: int) -> tuple[GPTDataset, int]:
         number %= len(self)  # a loader reads ahead, beyond the run's end
         for order in self.orders:
             if number < len(order):
                 break
             number -= len(order)
-        return order[number]
+        return order, number
 
 
 @dataclasses.dataclass
@@ -159,12 +159,20 @@ class ResumedDataset(torch.utils.data.Dataset[dict[str, Any]]):
     def __len__(self) -> int:
         return self._end
 
-    def __getitem__(self, idx: int) -> dict[str, Any]:
+    def _place(self, idx: int) -> tuple[Any, int]:
+        """Which stream gives a sample, and its number there."""
         step = (idx - self._first_sample) % (self._end - self._first_sample)
-        if not self._is_blend:
-            return self._streams[0][int(self._read_before_blend[0]) + step]
-        part, number = (array[step] for array in self._index.arrays)
-        return {"dataset_id": part, **self._streams[part][int(self._read_before_blend[part]) + int(number)]}
+        part, number = (array[step] for array in self._index.arrays) if self._is_blend else (0, step)
+        return part, int(self._read_before_blend[part]) + int(number)
+
+    def locate(self, idx: int) -> tuple[GPTDataset, int]:
+        """The dataset that gives a sample, and its number there."""
+        part, number = self._place(idx)
+        return self._streams[part].locate(number)
+
+    def __getitem__(self, idx: int) -> dict[str, Any]:
+        dataset, number = self.locate(idx)
+        return {"dataset_id": self._place(idx)[0], **dataset[number]} if self._is_blend else dataset[number]
 
 
 def _unique(names: list[str]) -> list[str]:

@@ -7,7 +7,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Shard
 from torch.nn import Parameter
 
-from megatron_npu.core.runtime.collectives import Group
+from megatron_npu.core.runtime.collectives import Group, world
 from megatron_npu.core.tensor_parallel.mappings import (
     gather_from_sequence_parallel_region,
     scatter_to_sequence_parallel_region,
@@ -18,6 +18,14 @@ Region = tuple[slice, ...]
 
 def local(tensor: Tensor) -> Tensor:
     return tensor.to_local() if isinstance(tensor, DTensor) else tensor
+
+
+def replica_id(tensor: Tensor) -> tuple[int, ...]:
+    """All zeros on one of the ranks that hold the same part. Each copy of a mesh holds the whole tensor."""
+    if not isinstance(tensor, DTensor):
+        return (world().rank,)
+    places = zip(tensor.device_mesh.get_coordinate() or (), tensor.placements, strict=True)
+    return int(tensor.device_mesh.mesh.min()), *(index for index, placement in places if placement.is_replicate())
 
 
 def split_parameter(whole: Tensor, mesh: DeviceMesh, axis: int) -> Parameter:

@@ -61,21 +61,45 @@ class Checkpointer:
     def __init__(self, flags: CheckpointFlags, writer: CheckpointWriter | None) -> None:
         self.flags, self._writer, self.origin = flags, writer, find_origin(flags)
         self.latest = self.origin.folder if self.origin else None  # the checkpoint that was last loaded or saved
+        self.loop_state: dict[str, Any] = {}  # what the loop gave to the save that the run goes on from
+        self.first_sample = 0  # the data can be read from this sample on
 
     def load(self, state: EngineState) -> None:
         """Resume from a checkpoint in `--save`, or else start from `--load`, which is saved if no step is due."""
         self._state, engine, origin = state, state.engine, self.origin
         position = self._resume(origin) if origin else None
         is_from_load = not origin.is_in_save if origin else state.start()
-        consumed, steps = engine.progress.consumed_train_samples, engine.args.train_iters - engine.progress.iteration
-        end = consumed + steps * engine.args.global_batch_size
-        if steps > 0 and (changes := engine.datasets["train"].resume(position, consumed, end)):
-            print_rank_0("the data blend or its length has changed:" + "".join(f"\n  {line}" for line in changes))
+        has_steps = self._resume_data(position)
         if self._writer is not None:
             state.prepare_to_save()
             self._writer.continue_from(origin)
-            if is_from_load and steps <= 0:
-                self._save(position)
+            if is_from_load and not has_steps:
+                self._save(position, self.loop_state)
+            elif has_steps and engine.args.on_spike == "rollback" and not (origin and origin.is_resumed):
+                self.save(self.loop_state)  # so that there is always one to go back to
+
+    def _resume_data(self, position: Position) -> bool:
+        """Returns whether any step is due."""
+        engine = self._state.engine
+        self.first_sample, end = engine.progress.consumed_train_samples, engine.start_from_progress()
+        has_steps = engine.progress.iteration < engine.args.train_iters and not self.flags.skip_train
+        if has_steps and (changes := engine.datasets["train"].resume(position, self.first_sample, end)):
+            print_rank_0("the data blend or its length has changed:" + "".join(f"\n  {line}" for line in changes))
+            self.loop_state.pop("spikes", None)  # other data may have another loss
+        return has_steps
+
+    def go_back(self, before: int) -> None:
+        """Load the newest checkpoint from before this iteration, or else the oldest, and set the later ones aside."""
+        assert self._writer is not None and self.latest is not None
+        self._writer.wait()
+        before = min(before, (folders.iteration_of(self.latest) or 0) + 1)  # later ones are of another history
+        with ranks.together(f"read {self._writer.root}"):
+            saved = folders.own_checkpoints(self._writer.root)
+            folder = saved[max((iteration for iteration in saved if iteration < before), default=min(saved))]
+            origin = Origin(folder, dist_checkpointing.load_common_state_dict(folder), True, True)
+        self._resume_data(self._resume(origin))
+        self._writer.go_back_to(self._state.engine.progress.iteration)
+        self.latest = folder
 
     def _resume(self, origin: Origin) -> Position:
         state, engine, flags, common, folder = self._state, self._state.engine, self.flags, origin.common, origin.folder
@@ -113,17 +137,19 @@ class Checkpointer:
             engine.reseed()
             has_moved = is_same_run and common.get("layout") not in (None, state.layout)
             print_rank_0("the layout has changed, so " * has_moved + "dropout draws from new random streams")
+        self.loop_state = dict(common.get("loop", {})) if is_same_run else {}
         return common.get("data_position") if is_same_run else None
 
-    def save(self) -> None:
+    def save(self, loop_state: dict[str, Any]) -> None:
         engine = self._state.engine
-        self._save(engine.datasets["train"].position(engine.progress.consumed_train_samples))
+        self._save(engine.datasets["train"].position(engine.progress.consumed_train_samples), loop_state)
 
-    def _save(self, position: Position) -> None:
+    def _save(self, position: Position, loop_state: dict[str, Any]) -> None:
         if self._writer is None:
             return
         progress = self._state.engine.progress
         state = {**self._state.gather(), "progress": dataclasses.asdict(progress), "data_position": position}
+        state["loop"] = loop_state
         if not self.flags.no_save_rng:
             state |= {"rng_state": sharded_random_state(), "layout": self._state.layout}
         self._writer.save(state, progress.iteration)
@@ -143,8 +169,9 @@ def open_checkpoints(
     flags: CheckpointFlags, replicas: dist.ProcessGroup | None = None, export: Export | None = None
 ) -> Iterator[Checkpointer]:
     """No other job writes to `--save` while this is open. `replicas` and `export` are the writer's."""
-    with claiming(flags.save) as claim:
-        yield Checkpointer(flags, CheckpointWriter(flags, replicas, export, claim) if flags.save else None)
+    writes = bool(flags.save) and not flags.skip_train
+    with claiming(flags.save if writes else None) as claim:
+        yield Checkpointer(flags, CheckpointWriter(flags, replicas, export, claim) if writes else None)
 
 
 def _read(request: dict[str, Any], folder: Path) -> dict[str, Any]:

@@ -94,14 +94,22 @@ class CheckpointWriter:
         if self._export is not None and not ranks.gather_on_all(folders.export_folder(self.root, base).exists())[0]:
             self._start_export(origin.folder, base)
 
+    def go_back_to(self, iteration: int) -> None:
+        """Set the later checkpoints aside now, so that a run that is interrupted resumes from this one."""
+        self._base = iteration
+        self._make_room(iteration + 1)
+
+    def _make_room(self, iteration: int) -> None:
+        with ranks.together(f"make room for {folders.checkpoint_folder(self.root, iteration)}"):
+            self._check_claim()
+            for moved in folders.make_room(self.root, self._base, iteration) if ranks.rank() == 0 else ():
+                print_rank_0(f"kept what an earlier run saved as {moved}; delete it when it is no longer needed")
+
     def save(self, state: dict[str, Any], iteration: int) -> None:
         self.wait()
         folder = folders.checkpoint_folder(self.root, iteration)
         with ending_if_stalled(folder):
-            with ranks.together(f"make room for {folder}"):
-                self._check_claim()
-                for moved in folders.make_room(self.root, self._base, iteration) if ranks.rank() == 0 else ():
-                    print_rank_0(f"kept what an earlier run saved as {moved}; delete it when it is no longer needed")
+            self._make_room(iteration)
             request = dist_checkpointing.save(
                 {**state, "ckpt_step": self.flags.ckpt_step},
                 folder,

@@ -1,21 +1,24 @@
 """A dataset as a run reads it: without an end, and on from the position that a checkpoint holds."""
 
 import functools
+import sys
 from collections.abc import Sequence
 from typing import Any
 
 from megatron_npu.core.datasets.index_cache import build_in_turns
 from megatron_npu.core.datasets.position import ResumedDataset, has_positions
+from megatron_npu.training.data.provenance import Corpus, corpora_of, documents_of
 
 Position = dict[str, Any] | None
 SPLITS = ("train", "valid", "test")
+_MOST_NAMED = 6
 
 
 class Samples:
     """Any map-style dataset, which starts again at its end. Every rank must make the same calls."""
 
     def __init__(self, dataset: Any) -> None:
-        self.dataset = dataset
+        self.dataset = self._whole = dataset
 
     @functools.cached_property
     def per_epoch(self) -> int:
@@ -23,7 +26,7 @@ class Samples:
 
     def resume(self, position: Position, consumed: int, end: int) -> list[str]:
         """Prepare samples `consumed` to `end`. Returns what has changed since `position` was stored."""
-        data = self.dataset
+        data = self._whole = self._whole if isinstance(self.dataset, ResumedDataset) else self.dataset
         resumed = build_in_turns(lambda: ResumedDataset(data, consumed, end, position) if has_positions(data) else None)
         if resumed is None:
             return []
@@ -35,6 +38,49 @@ class Samples:
 
     def __getitem__(self, number: int) -> Any:
         return self.dataset[number % len(self.dataset)]
+
+    @functools.cached_property
+    def corpora(self) -> list[Corpus]:
+        return build_in_turns(lambda: corpora_of(self.dataset))
+
+    def only_first(self, count: int) -> "Samples":
+        """The first `count` samples, and after them fillers that take no loss, for whole batches on any layout."""
+        return Samples(_Filled(self, count))
+
+    def documents_of(self, number: int) -> tuple[str, list[int]] | None:
+        return documents_of(self.dataset, number % len(self.dataset))
+
+    def describe(self, numbers: range) -> tuple[str, dict[str, list[int]]]:
+        """Where these samples come from: the end of a sentence, and all of their documents by corpus."""
+        found: dict[str, set[int]] = {}
+        for corpus, documents in filter(None, map(self.documents_of, numbers)):
+            found.setdefault(corpus, set()).update(documents)
+        by_corpus = {corpus: sorted(documents) for corpus, documents in found.items()}
+        parts = [f"{corpus} (documents {_first_of(documents)})" for corpus, documents in by_corpus.items()]
+        return f", from {_first_of(parts)}" * bool(parts), by_corpus
+
+
+class _Filled:
+    def __init__(self, samples: Samples, count: int) -> None:
+        self.samples, self.count = samples, count
+
+    def __len__(self) -> int:
+        return sys.maxsize
+
+    def __getitem__(self, number: int) -> Any:
+        sample = self.samples[number % self.count]
+        return sample if number < self.count else _without_loss(sample)
+
+
+def _without_loss(sample: Any) -> Any:
+    if not isinstance(sample, dict):
+        return sample
+    return {name: part * 0 if name == "loss_mask" else _without_loss(part) for name, part in sample.items()}
+
+
+def _first_of(items: Sequence[Any]) -> str:
+    rest = len(items) - _MOST_NAMED
+    return ", ".join(map(str, items[:_MOST_NAMED])) + f" and {rest} more" * (rest > 0)
 
 
 def by_split(datasets: Sequence[Any]) -> dict[str, Samples]:

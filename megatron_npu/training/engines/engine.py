@@ -3,16 +3,26 @@
 import abc
 import argparse
 import dataclasses
+import functools
 import math
 from collections.abc import Sequence
 
+import torch
+
+from megatron_npu.core import device
 from megatron_npu.core.optimizer_param_scheduler import OptimizerParamScheduler
 from megatron_npu.core.runtime import collectives
 from megatron_npu.core.runtime.agreement import fail_together
 from megatron_npu.core.transformer.moe.metrics import MoEMetrics
 from megatron_npu.errors import DivergenceError, named
+from megatron_npu.options import from_flags
 from megatron_npu.training.data.samples import Samples
+from megatron_npu.training.engines.batch_sizes import BatchSizes
+from megatron_npu.training.flags.monitoring import HealthFlags
+from megatron_npu.training.health.spikes import SpikeGuard
+from megatron_npu.training.health.weights import HeldWeight, zeros_in_gradient
 from megatron_npu.training.metrics.losses import LossTotals
+from megatron_npu.training.metrics.record import Event
 from megatron_npu.training.utils import print_rank_0
 
 
@@ -30,6 +40,9 @@ class StepResult:
     learning_rate: float
     is_skipped: bool
     tokens: float
+    batch_size: int
+    zeros_in_grad: int | None = None
+    event: Event | None = None
 
 
 class Engine(abc.ABC):
@@ -46,12 +59,19 @@ class Engine(abc.ABC):
         """Run forward and backward on the next global batch. Returns its losses, and its tokens on all ranks."""
 
     @abc.abstractmethod
-    def update(self) -> tuple[bool, float | None]:
-        """Step the optimizer if the gradients are finite. Returns whether it did, and their norm."""
+    def update(self, norm_limit: float = math.inf) -> tuple[bool, float | None]:
+        """Step the optimizer if the gradients' norm is finite and within the limit. Returns whether, and that norm."""
 
     @abc.abstractmethod
     def evaluate(self, split: str) -> dict[str, float]:
         """The mean losses, at least on the last rank."""
+
+    @abc.abstractmethod
+    def score(self, samples: Samples, count: int) -> dict[str, float]:
+        """The mean losses of the first `count` samples, each taken once. At least on the last rank."""
+
+    @abc.abstractmethod
+    def held_weights(self) -> list[HeldWeight]: ...
 
     @abc.abstractmethod
     def mean_losses(self, steps: Sequence[LossTotals]) -> tuple[dict[str, float], MoEMetrics | None]:
@@ -64,36 +84,88 @@ class Engine(abc.ABC):
     def loss_scale(self) -> float:
         return 1.0
 
-    def pass_over(self, split: str) -> None:
-        """Move past the samples of one step or evaluation."""
-        if split == "train":
-            self.progress.consumed_train_samples += self.args.global_batch_size
+    @functools.cached_property
+    def batches(self) -> BatchSizes:
+        return BatchSizes.of(self.args)
+
+    @functools.cached_property
+    def spikes(self) -> SpikeGuard:
+        return SpikeGuard(from_flags(HealthFlags, self.args))
+
+    def next_samples(self) -> range:
+        """The numbers of the next step's samples."""
+        first = self.progress.consumed_train_samples
+        return range(first, first + self.batches.at(first))
+
+    def start_from_progress(self) -> int:
+        """Called whenever a checkpoint may have moved the progress. Returns the sample at which the run ends."""
+        args, consumed = self.args, self.progress.consumed_train_samples
+        if args.train_samples:
+            args.train_iters = self.progress.iteration + self.batches.steps_until(consumed, args.train_samples)
+            return args.train_samples
+        return consumed + (args.train_iters - self.progress.iteration) * args.global_batch_size
+
+    def pass_over(self) -> None:
+        """Move past one step without running it."""
+        self.progress.consumed_train_samples = self.next_samples().stop
+        self.progress.iteration += 1
 
     def train_step(self) -> StepResult:
-        args, progress, rate = self.args, self.progress, self.scheduler.get_lr()
-        args.curr_iteration = progress.iteration
-        if progress.iteration + 1 in args.iterations_to_skip:
-            print_rank_0(f"skipping {self._next_step()}, as {named('--iterations-to-skip')} asks")
-            self.pass_over("train")
-            progress.iteration += 1
-            return StepResult({}, None, rate, is_skipped=True, tokens=0)
+        args, progress, rate, samples = self.args, self.progress, self.scheduler.get_lr(), self.next_samples()
+        args.curr_iteration, iteration = progress.iteration, progress.iteration + 1
+        if (is_listed := iteration in args.iterations_to_skip) or self.spikes.passes_over(samples.start):
+            cause = f"{named('--iterations-to-skip')} asks" if is_listed else "a rollback has decided"
+            print_rank_0(f"skipping {self._next_step()}, as {cause}")
+            self.pass_over()
+            return StepResult({}, None, rate, is_skipped=True, tokens=0, batch_size=len(samples))
         losses, tokens = self.compute_gradients()
-        if args.check_for_nan_in_loss_and_grad:
-            with fail_together():
-                for name, (total, _) in losses.items():
-                    self._require_finite(f"the {name} on rank {collectives.world().rank}", total.item())
-        is_updated, grad_norm = self.update()
-        if args.check_for_nan_in_loss_and_grad and grad_norm is not None:
+        loss = self._checked_loss(losses)
+        is_counted = args.log_num_zeros_in_grad and iteration % args.log_interval == 0
+        zeros = zeros_in_gradient(self.held_weights()) if is_counted else None
+        is_updated, grad_norm = self.update(self.spikes.norm_limit(loss))
+        if self._stops_unless_finite and grad_norm is not None:
             self._require_finite("the gradient norm", grad_norm)
+        event = None
+        if cause := self.spikes.judge(loss, grad_norm, iteration, samples.start):
+            event = self._spike(cause, is_updated)
         if is_updated:
-            self.scheduler.step(args.global_batch_size)
-        progress.iteration += 1
-        progress.consumed_train_samples += args.global_batch_size
-        return StepResult(losses, grad_norm, rate, not is_updated, tokens)
+            self.scheduler.step(len(samples))
+        progress.iteration, progress.consumed_train_samples = iteration, samples.stop
+        return StepResult(losses, grad_norm, rate, not is_updated, tokens, len(samples), zeros, event)
+
+    @property
+    def _stops_unless_finite(self) -> bool:
+        return self.args.check_for_nan_in_loss_and_grad and not self.spikes.skips
+
+    def _checked_loss(self, losses: LossTotals) -> float | None:
+        """The step's first loss, alike on all ranks. None if the flags spare the host this wait."""
+        if not (self.args.check_for_nan_in_loss_and_grad or self.spikes.skips):
+            return None
+        total, count, everything = self.sum_over_ranks(losses)
+        if self._stops_unless_finite and not math.isfinite(everything):
+            with fail_together():
+                for name, (own, _) in losses.items():
+                    self._require_finite(f"the {name} on rank {collectives.world().rank}", own.item())
+        return total / count if count else None
+
+    def sum_over_ranks(self, losses: LossTotals) -> list[float]:
+        """The total and the count of the first loss, and the total of all losses."""
+        sums = torch.zeros(3, device=device.current_device())
+        if losses:
+            main = losses.get("lm loss", next(iter(losses.values())))
+            sums = torch.cat([main, torch.stack(list(losses.values())).sum(0)[:1]])
+        return collectives.all_reduce(sums, collectives.world(), what="the step's loss").wait().tolist()
+
+    def _spike(self, cause: str, is_applied: bool) -> Event:
+        samples = self.next_samples()
+        sources, documents = self.datasets["train"].describe(samples)
+        fate = f"was applied; {named('--on-spike')} skip would leave it out" if is_applied else "was skipped"
+        message = f"{cause}. The step {fate}. It had samples {samples.start} to {samples.stop - 1}{sources}"
+        return Event("spike", message, {"applied": is_applied, "documents": documents})
 
     def _next_step(self) -> str:
-        first, count = self.progress.consumed_train_samples, self.args.global_batch_size
-        return f"iteration {self.progress.iteration + 1} (samples {first} to {first + count - 1})"
+        samples = self.next_samples()
+        return f"iteration {self.progress.iteration + 1} (samples {samples.start} to {samples.stop - 1})"
 
     def _require_finite(self, what: str, value: float) -> None:
         if not math.isfinite(value):

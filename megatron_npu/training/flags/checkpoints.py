@@ -35,6 +35,7 @@ class CheckpointFlags:
     no_load_optim: bool = option(False, "Take neither the optimizer's state nor the schedule's from --load.")
     no_load_rng: bool = option(False, "Do not take the random streams from --load.")
     exit_on_missing_checkpoint: bool = option(False, "Stop if there is nothing to load, instead of starting afresh.")
+    skip_train: bool = option(False, "Only evaluate the weights that the run would start from, and write nothing.")
     iterations_to_skip: list[int] = option([], "Pass over the samples of these iterations, as the log numbers them.")
 
     exit_interval: int | None = option(None, "Save and exit at each step that is a multiple of this.", least=1)

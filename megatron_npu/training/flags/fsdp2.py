@@ -7,6 +7,7 @@ from typing import Any, Literal, get_type_hints
 from megatron_npu import limits
 from megatron_npu.errors import raise_config_problems
 from megatron_npu.options import flag_of_name, option, options_of, value_problems
+from megatron_npu.training.flags.monitoring import HealthFlags, MetricsFlags
 from megatron_npu.training.metrics.profiling import TraceFlags
 
 Precision = Literal["bf16", "fp32"]
@@ -104,7 +105,7 @@ class ParallelSettings:
 
 
 @dataclasses.dataclass
-class TrainingSettings(TraceFlags):
+class TrainingSettings(HealthFlags, MetricsFlags, TraceFlags):
     output_dir: str = option("", "Gets checkpoints/ and huggingface/. A run resumes from it. Required.", path=True)
     stage: Literal["sft", "pt"] = option("sft", "sft: a record is a sample, and prompts take no loss. pt: plain text.")
     optimizer: Literal["adamw"] = option("adamw", "The optimizer.")
@@ -119,6 +120,10 @@ class TrainingSettings(TraceFlags):
     warmup_ratio: float = option(0.03, "The share of the steps in which the rate rises from 0.", least=0, most=1)
     num_train_epochs: float = option(3.0, "Passes over the data, unless max_steps is given.", above=0)
     max_steps: int = option(-1, "The steps of the whole run; -1 counts epochs instead.", least=-1)
+    train_samples: int | None = option(None, "The samples of the whole run, in place of steps or epochs.", least=1)
+    rampup_batch_size: list[int] | None = option(
+        None, "With train_samples: the first global batch, its increment, and the samples over which it grows."
+    )
     per_device_train_batch_size: int = option(8, "Samples in a micro-batch.", least=1)
     gradient_accumulation_steps: int = option(1, "Micro-batches of each data-parallel rank in a step.", least=1)
     seed: int = option(42, "Decides new weights, the order of samples and dropout.", least=0, most=2**32 - 1)
@@ -126,8 +131,8 @@ class TrainingSettings(TraceFlags):
     logging_steps: int = option(1, "Steps between log lines.", least=1)
     eval_steps: int = option(0, "Steps between validations. Any but 0 also evaluates at the end.", least=0)
     eval_iters: int | None = option(None, "The most global batches in an evaluation. Default: all.", least=1)
-    tensorboard_dir: str | None = option(None, "The folder for TensorBoard's files.", path=True)
-    plot_dir: str | None = option(None, "The folder for a loss curve, which is drawn at the end.", path=True)
+    eval_fixed_samples: bool = option(False, "Share the evaluation's samples among the corpora, and report each.")
+    skip_train: bool = option(False, "Only evaluate the weights that the run would start from, and write nothing.")
     iterations_to_skip: list[int] = option([], "Pass over the samples of these iterations, as the log numbers them.")
     skip_nonfinite_steps: bool = option(False, "Skip a step whose gradients are not finite, instead of stopping.")
     save_steps: int = option(500, "Steps between checkpoints; with 0, only the end is saved.", least=0)
@@ -178,6 +183,8 @@ class Settings:
         yield from (f"{key} is not set; give it in the file, or as --{key}" for key, x in required.items() if not x)
         if self.training.max_steps == 0:
             yield "training.max_steps is 0; use 1 or more, or -1 to train for training.num_train_epochs"
+        if self.training.max_steps > 0 and self.training.train_samples:
+            yield "training.max_steps and training.train_samples both give the run's length; remove one"
         if self.training.min_lr > self.training.lr:
             yield f"training.min_lr {self.training.min_lr} is above training.lr {self.training.lr}; lower it"
         if self.model.quant_format and not self.model.quant_recipe:

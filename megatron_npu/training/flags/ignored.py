@@ -46,18 +46,15 @@ IGNORED: dict[str, str] = {
         --auto-detect-ckpt-format --use-dist-ckpt --dist-ckpt-format= --ckpt-fully-parallel-save
         --no-ckpt-fully-parallel-save --ckpt-fully-parallel-load --ckpt-assume-constant-structure
         --use-persistent-ckpt-worker""",
-    "The log line is fixed, and --tensorboard-dir gets all of its figures at --log-interval": """
-        --log-params-norm --log-num-zeros-in-grad --log-progress --log-straggler --logging-level=
-        --no-barrier-with-level-1-timing --tensorboard-log-interval= --tensorboard-queue-size=
-        --log-timers-to-tensorboard --log-memory-to-tensorboard --log-validation-ppl-to-tensorboard
-        --log-world-size-to-tensorboard --log-batch-size-to-tensorboard --no-log-loss-scale-to-tensorboard
-        --moe-per-layer-logging --log-learning-rate-to-tensorboard --no-log-learnig-rate-to-tensorboard
+    "The metrics file and TensorBoard get every logged figure, at --log-interval": """
+        --log-progress --log-straggler --logging-level= --no-barrier-with-level-1-timing --tensorboard-log-interval=
+        --tensorboard-queue-size= --log-timers-to-tensorboard --log-batch-size-to-tensorboard
+        --no-log-loss-scale-to-tensorboard --log-learning-rate-to-tensorboard --no-log-learnig-rate-to-tensorboard
         --log-max-attention-logit --log-energy --log-memory-interval= --disable-straggler-on-startup
         --straggler-ctrlr-port= --straggler-minmax-count=""",
-    "Nothing is sent to a logging service; use --tensorboard-dir": """
-        --use-wandb --wandb-project= --wandb-exp-name= --wandb-save-dir= --wandb-entity= --no-one-logger
-        --one-logger-project= --one-logger-run-name= --one-logger-async --app-tag-run-name= --app-tag-run-version=
-        --use-swanlab --swanlab-project= --swanlab-exp-name= --swanlab-save-dir=""",
+    "Weights & Biases is the one logging service": """
+        --no-one-logger --one-logger-project= --one-logger-run-name= --one-logger-async --app-tag-run-name=
+        --app-tag-run-version= --use-swanlab --swanlab-project= --swanlab-exp-name= --swanlab-save-dir=""",
 }
 
 IGNORED_BY_PREPROCESS: dict[str, str] = {

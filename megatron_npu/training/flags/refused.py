@@ -12,11 +12,8 @@ REFUSED: dict[str, str] = {
         --fp4-recipe= --fp4-param-gather --qat-scheme= --fp16-lm-cross-entropy --disable-bf16-reduced-precision-matmul
         --te-precision-config-file= --kitchen-config-file= --kitchen-recipe-number= --no-use-gmm-fp8
         --fp8-reuse-quantized-weight""",
-    "--train-iters": "--train-samples=",
-    "--lr-decay-iters": "--lr-decay-samples=",
-    "--lr-warmup-iters": "--lr-warmup-samples=0 --warmup=",
-    "--lr-wsd-decay-iters": "--lr-wsd-decay-samples=",
-    "a fixed --global-batch-size": "--rampup-batch-size= --decrease-batch-size-if-needed --batch-size=",
+    "--lr-warmup-iters": "--warmup=",
+    "a --global-batch-size that the ranks divide": "--decrease-batch-size-if-needed --batch-size=",
     "one --lr and --min-lr for all weights": "--decoupled-lr= --decoupled-min-lr=",
     "--o2-optimizer with --o2-gradient": """
         --use-precision-aware-optimizer --main-grads-dtype=fp32 --main-params-dtype=fp32 --exp-avg-dtype=fp32
@@ -35,7 +32,6 @@ REFUSED: dict[str, str] = {
     "--load with --finetune": "--pretrained-checkpoint=",
     "a strict load, which refuses a missing or spare weight": """
         --dist-ckpt-strictness=raise_all|assume_ok_unexpected --load-checkpoint-loosely""",
-    "--train-iters 0, which only evaluates": "--skip-train",
     "the seeded order that every run has": "--dataloader-type=single --no-data-sharding --no-shuffle --padded-samples",
     "--reset-attention-mask, which uses the documents' real lengths": "--fix-sub-seq-length=-1|0",
     "`megatron-npu fsdp2`, which fine-tunes all weights on prompts and chats": """
@@ -147,10 +143,9 @@ REFUSED: dict[str, str] = {
         --enable-high-availability --enable-optimizer-state-local-copy --enable-hbmfault-repair --enable-worker-reboot
         --distributed-optimizer-no-replica --enable-elastic-training --exit-signal=SIGTERM
         --distributed-timeout-seconds-after-init=""",
-    "the check that losses and gradients are finite, and `megatron-npu verify`": """
+    "--on-spike, --check-weight-hash-across-dp-replicas-interval and `megatron-npu verify`": """
         --rerun-mode=disabled --error-injection-rate=0 --error-injection-type= --check-for-spiky-loss
-        --check-for-large-grads --check-weight-hash-across-dp-replicas-interval= --result-rejected-tracker-filename=
-        --train-sync-interval= --test-mode""",
+        --check-for-large-grads --result-rejected-tracker-filename= --train-sync-interval= --test-mode""",
     "--profile": """
         --record-memory-history --memory-snapshot-path= --config-logger-dir= --run-workload-inspector-server
         --op-cal-tflops""",
@@ -158,7 +153,7 @@ REFUSED: dict[str, str] = {
         --data-args-path= --per-split-data-args-path= --s3-cache-path= --object-storage-cache-path=
         --renormalize-blend-weights --mid-level-dataset-surplus=0.005 --mmap-warmup --disable-msc --streaming
         --hf-datasets-params= --cache-dir= --fim-data --fim-rate= --fim-spm-rate=""",
-    "--eval-iters, over one validation set": """
+    "--eval-iters, with --eval-fixed-samples": """
         --full-validation --multiple-validation-sets --eval-micro-batch-size= --eval-global-batch-size=""",
     "the flags themselves": """
         --yaml-cfg= --heterogeneous-layers-config-path= --heterogeneous-layers-config-encoded-json=""",

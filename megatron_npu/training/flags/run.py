@@ -11,6 +11,10 @@ class RunFlags:
     micro_batch_size: int | None = option(None, "Sequences per forward pass on one data-parallel rank.", least=1)
     global_batch_size: int | None = option(None, "Sequences per step. Default: micro batch x DP.", least=1)
     train_iters: int | None = option(None, "The step at which training ends.", least=0)
+    train_samples: int | None = option(None, "The samples after which it ends, in place of --train-iters.", least=1)
+    rampup_batch_size: list[int] | None = option(
+        None, "The first global batch, its increment, and the samples over which it grows to --global-batch-size."
+    )
     seed: int = option(1234, "Seeds the weights, dropout and the order of samples.", least=0, most=2**32 - 1)
     deterministic_mode: bool = option(
         False,
@@ -19,6 +23,7 @@ class RunFlags:
     )
     eval_interval: int | None = option(None, "Steps between validations. The run also validates at its end.", least=0)
     eval_iters: int = option(100, "Global batches per validation or test; 0 turns both off.", least=0)
+    eval_fixed_samples: bool = option(False, "Evaluate on the same samples every time, and report each corpus.")
     check_for_nan_in_loss_and_grad: bool = option(True, "Skip a step whose gradients are not finite, and go on.")
     distributed_backend: Literal["nccl", "hccl", "gloo"] | None = option(
         None, "Whichever is given, the device's own is used: hccl on an NPU, nccl on a GPU, gloo on a CPU."
@@ -37,9 +42,12 @@ class ScheduleFlags:
     )
     lr_decay_iters: int | None = option(None, "The step that reaches --min-lr. Default: --train-iters.", least=1)
     lr_warmup_iters: int = option(0, "Steps of linear warm-up.", least=0)
+    lr_decay_samples: int | None = option(None, "As --lr-decay-iters, with --train-samples.", least=1)
+    lr_warmup_samples: int = option(0, "As --lr-warmup-iters, with --train-samples.", least=0)
     lr_warmup_fraction: float | None = option(None, "Warm-up as a share of the decay steps.", least=0, most=1)
     lr_warmup_init: float = option(0.0, "The learning rate that warm-up starts from.", least=0)
     lr_wsd_decay_iters: int | None = option(None, "Steps of the final decay of WSD.", least=1)
+    lr_wsd_decay_samples: int | None = option(None, "As --lr-wsd-decay-iters, with --train-samples.", least=1)
     lr_wsd_decay_style: Literal["exponential", "linear", "cosine"] = option("exponential", "The curve of WSD's decay.")
     start_weight_decay: float | None = option(None, "Weight decay at the start. Default: --weight-decay.", least=0)
     end_weight_decay: float | None = option(None, "Weight decay at the end. Default: --weight-decay.", least=0)
@@ -108,12 +116,7 @@ class LogFlags:
     log_throughput: bool = option(False, "Put TFLOP/s in the log line under Megatron's name for it.")
     timing_log_level: Literal[0, 1, 2] = option(0, "A program's own `get_timers()` timers run up to this level.")
     timing_log_option: Literal["max", "minmax", "all"] = option("minmax", "How the ranks' timers are combined.")
-    tensorboard_dir: str | None = option(
-        None, "The folder for TensorBoard: every logged figure, and the expert load.", path=True
-    )
-    plot_dir: str | None = option(
-        None, "The folder for a loss curve and a picture of the expert load, drawn at the end.", path=True
-    )
+    moe_per_layer_logging: bool = option(False, "Record each MoE layer's router losses and expert load.")
 
 
 @dataclasses.dataclass

@@ -1,18 +1,26 @@
 """Megatron's log lines, with our figures after its own."""
 
+import argparse
 import math
 import time
 from datetime import datetime
-from typing import Protocol
+from pathlib import Path
+from typing import Any
 
 from megatron_npu.core import device
+from megatron_npu.core.dist_checkpointing import ranks
 from megatron_npu.core.runtime import collectives
 from megatron_npu.core.runtime.agreement import fail_together
 from megatron_npu.core.transformer.moe.metrics import MoEMetrics
 from megatron_npu.options import from_flags
 from megatron_npu.training.engines.engine import Engine, StepResult
+from megatron_npu.training.evaluation import Scores, perplexity
+from megatron_npu.training.health.weights import weight_norm
+from megatron_npu.training.metrics import metrics_file, weights_and_biases
+from megatron_npu.training.metrics.interval import Interval
 from megatron_npu.training.metrics.plots import Plots
 from megatron_npu.training.metrics.profiling import ProfileFlags, Profiler
+from megatron_npu.training.metrics.record import Event, Record, Sink
 from megatron_npu.training.metrics.tensorboard import Board
 from megatron_npu.training.utils import is_last_rank, print_rank_last
 
@@ -39,52 +47,101 @@ def _expert_health(moe: MoEMetrics) -> list[Field]:
     ]
 
 
-class Sink(Protocol):
-    """Somewhere else than the console for the logged figures to go."""
+def _layer_losses(moe: MoEMetrics) -> dict[str, float]:
+    by_layer = ((name, zip(moe.layers, losses, strict=True)) for name, losses in moe.layer_losses.items())
+    return {f"moe/{name}_layer_{layer}": loss for name, pairs in by_layer for layer, loss in pairs}
 
-    def write(self, figures: dict[str, float], iteration: int, moe: MoEMetrics | None = None) -> None: ...
 
-    def close(self) -> None: ...
+def _layer_loads(moe: MoEMetrics) -> dict[str, float]:
+    ratios = moe.load.max(1) / moe.load.mean(1).clip(min=1e-9)
+    return {f"moe/expert_imbalance_layer_{layer}": x for layer, x in zip(moe.layers, ratios.tolist(), strict=True)}
+
+
+def _open_sinks(args: argparse.Namespace) -> list[Sink]:
+    if args.skip_train:  # the sinks hold the history of training
+        return []
+    path = args.metrics_file or (args.save and Path(args.save) / metrics_file.NAME)
+    history = metrics_file.MetricsFile(Path(path)) if path else None
+    sinks: list[Sink] = [history] if history else []
+    sinks += [Board(args.tensorboard_dir)] if args.tensorboard_dir else []
+    sinks += [Plots(args.plot_dir)] if args.plot_dir else []
+    sinks += [weights_and_biases.WeightsAndBiases(args, history)] if weights_and_biases.is_wanted(args) else []
+    return sinks
 
 
 class Logger:
     """Every rank must make the same calls. The last one prints, and has the sinks."""
 
     def __init__(self, engine: Engine) -> None:
-        self.engine, args, iteration = engine, engine.args, engine.progress.iteration
-        self._sinks: list[Sink] = []
+        self.engine, args = engine, engine.args
         with fail_together():
-            if is_last_rank():
-                self._sinks += [Board(args.tensorboard_dir)] if args.tensorboard_dir else []
-                self._sinks += [Plots(args.plot_dir, iteration)] if args.plot_dir else []
+            self._sinks = _open_sinks(args) if is_last_rank() else []
         flags = from_flags(ProfileFlags, args)
         self.peak_tflops = flags.peak_tflops or device.peak_tflops()
-        self.profiler = Profiler(flags, iteration, args.train_iters)
-        self._steps: list[StepResult] = []
-        self._seconds = 0.0
+        self.profiler = Profiler(flags, engine.progress.iteration, args.train_iters)
+        self._steps: list[StepResult] = []  # since the last line or the start, whichever is later
+        self._fetched = 0  # how many of them are in the interval
+        self._interval, self._seconds = Interval(), 0.0
+
+    def state(self) -> dict[str, Any]:
+        """For a checkpoint: what the next line needs of the steps so far."""
+        if self.engine.progress.iteration % self.engine.args.log_interval == 0:
+            return {}
+        self._fetch()
+        return ranks.gather_on_all(self._interval.state() if is_last_rank() else {})[-1]
+
+    def start_from(self, state: dict[str, Any]) -> None:
+        """Forget all that came after the step at which the engine now is."""
+        self._fetch()
+        self._start_interval(Interval(**state))
+        for sink in self._sinks:
+            sink.start_after(self.engine.progress.iteration)
+
+    def _start_interval(self, interval: Interval) -> None:
+        self._interval, self._steps, self._fetched, self._seconds = interval, [], 0, 0.0
 
     def timed_step(self) -> None:
         """Train one step, and print a line if one is due. Evaluating and saving do not count in its time."""
         progress = self.engine.progress
         self.profiler.before_step(progress.iteration)
         start = time.perf_counter()
-        self._steps.append(self.engine.train_step())
+        self._steps.append(step := self.engine.train_step())
         is_due = progress.iteration % self.engine.args.log_interval == 0
         if is_due:
             device.synchronize()
         self._seconds += time.perf_counter() - start
         if is_due:
             self._log_steps()
-            self._steps, self._seconds = [], 0.0
+            self._start_interval(Interval())
+        if step.event is not None:
+            self.log_event(step.event)
         self.profiler.after_step(progress.iteration)
 
-    def close(self) -> None:
+    def close(self, cause: Event | None = None) -> None:
+        """`cause` is what ends the run early. It is recorded, and the caller prints it."""
+        if cause is not None:
+            self._record(event=cause)
         for sink in self._sinks:
             sink.close()
 
-    def _record(self, figures: dict[str, float], moe: MoEMetrics | None = None) -> None:
+    def _record(self, **content: Any) -> None:
+        progress = self.engine.progress
         for sink in self._sinks:
-            sink.write(figures, self.engine.progress.iteration, moe)
+            sink.write(Record(progress.iteration, progress.consumed_train_samples, **content))
+
+    def _fetch(self) -> MoEMetrics | None:
+        """Bring the figures of the new steps from the device into the interval."""
+        steps, self._fetched = self._steps[self._fetched :], len(self._steps)
+        if not steps:
+            return None
+        applied = [step.losses for step in steps if not step.is_skipped]
+        losses, moe = self.engine.mean_losses(applied)
+        if moe and self.engine.args.moe_per_layer_logging:
+            losses |= _layer_losses(moe)
+        self._interval.add(losses, max(len(applied), 1), moe)
+        self._interval.skipped += len(steps) - len(applied)
+        self._interval.not_finite += sum(not math.isfinite(step.grad_norm or 0) for step in steps)
+        return moe
 
     def _log_steps(self) -> None:
         engine, args, progress, last = self.engine, self.engine.args, self.engine.progress, self._steps[-1]
@@ -92,33 +149,49 @@ class Logger:
         teraflops = None
         if engine.flops_per_token is not None:
             teraflops = tokens_per_second * engine.flops_per_token / collectives.world().size / 1e12
-        losses, moe = engine.mean_losses([step.losses for step in self._steps if not step.is_skipped])
+        moe, interval = self._fetch(), self._interval
+        moe, losses = moe and interval.whole(moe), interval.means()
         fields: list[Field] = [
             ("consumed samples", progress.consumed_train_samples, "12d"),
             ("elapsed time per iteration (ms)", 1000 * self._seconds / len(self._steps), ".1f"),
             *([("throughput per GPU (TFLOP/s/GPU)", teraflops or 0, ".1f")] if args.log_throughput else []),
             ("learning rate", last.learning_rate, ".6E"),
-            ("global batch size", args.global_batch_size, "5d"),
-            *((name, value, ".6E") for name, value in losses.items()),
+            ("global batch size", last.batch_size, "5d"),
+            *((name, value, ".6E") for name, value in losses.items() if not name.startswith("moe/")),
             ("loss scale", engine.loss_scale(), ".1f"),
             *([] if last.grad_norm is None else [("grad norm", last.grad_norm, _seven_digits(last.grad_norm))]),
-            ("number of skipped iterations", sum(step.is_skipped for step in self._steps), "3d"),
-            ("number of nan iterations", sum(not math.isfinite(step.grad_norm or 0) for step in self._steps), "3d"),
+            *([] if last.zeros_in_grad is None else [("num zeros", last.zeros_in_grad, "d")]),
+            *([("params norm", weight_norm(engine.held_weights()), ".3f")] if args.log_params_norm else []),
+            ("number of skipped iterations", interval.skipped, "3d"),
+            ("number of nan iterations", interval.not_finite, "3d"),
             ("tokens/s", tokens_per_second, ".0f"),
             *_device_fields(teraflops, self.peak_tflops),
             *(_expert_health(moe) if moe else []),
         ]
         head = f" [{datetime.now():%Y-%m-%d %H:%M:%S.%f}] iteration {progress.iteration:8d}/{args.train_iters:8d} |"
         print_rank_last(head + "".join(f" {name}: {value:{form}} |" for name, value, form in fields))
-        self._record({name: value for name, value, _ in fields}, moe)
+        figures = {name: value for name, value, _ in fields} | losses
+        figures |= _layer_loads(moe) if moe and args.moe_per_layer_logging else {}
+        figures |= device.memory_in_use() if args.log_memory_to_tensorboard else {}
+        figures |= {"world size": collectives.world().size} if args.log_world_size_to_tensorboard else {}
+        self._record(figures=figures, expert_load=moe.load if moe else None)
 
-    def log_evaluation(self, losses: dict[str, float], split: str, is_final: bool) -> None:
+    def log_event(self, event: Event) -> None:
+        print_rank_last(f" iteration {self.engine.progress.iteration} | {event.kind}: {event.message}")
+        self._record(event=event)
+
+    def log_evaluation(self, scores: Scores, split: str, is_final: bool) -> None:
         name, iteration = "validation" if split == "valid" else split, self.engine.progress.iteration
-        figures = "".join(
-            f"{key} value: {value:.6E} | {key} PPL: {math.exp(min(20, value)):.6E} | " for key, value in losses.items()
-        )
-        print_rank_last(f" validation loss at iteration {iteration}{f' on {name} set' if is_final else ''} | {figures}")
-        self._record({f"{key} {name}": value for key, value in losses.items()})
+        places = {f" on {name} set" if is_final else "": scores.losses}
+        figures = {f"{key} {name}": value for key, value in scores.losses.items()}
+        figures |= {f"{key} {name} ppl": perplexity(value) for key, value in scores.losses.items()}
+        for corpus, losses in scores.by_corpus.items() if len(scores.by_corpus) > 1 else ():
+            places[f" on {name} set {corpus}"] = losses
+            figures |= {f"{key} {name}/{corpus}": value for key, value in losses.items()}
+        for place, losses in places.items():
+            text = "".join(f"{key} value: {x:.6E} | {key} PPL: {perplexity(x):.6E} | " for key, x in losses.items())
+            print_rank_last(f" validation loss at iteration {iteration}{place} | {text}")
+        self._record(figures=figures, is_final=is_final)
 
 
 def _seven_digits(value: float) -> str:

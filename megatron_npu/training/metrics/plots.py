@@ -1,15 +1,15 @@
 """Pictures of a run: its loss curve and its experts' load."""
 
-import contextlib
+import dataclasses
 import importlib.util
-import json
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from megatron_npu.core.transformer.moe.metrics import MoEMetrics
 from megatron_npu.errors import ConfigError, named
+from megatron_npu.training.metrics.metrics_file import MetricsFile
+from megatron_npu.training.metrics.record import Record
 from megatron_npu.training.metrics.side_output import SideOutput
 
 _CURVES = {"lm loss": ("training", "-"), "lm loss validation": ("validation", "o")}
@@ -18,32 +18,21 @@ _CURVES = {"lm loss": ("training", "-"), "lm loss validation": ("validation", "o
 class Plots:
     """Keeps the losses in a file, so that a resumed run draws the whole curve."""
 
-    def __init__(self, folder: str, iteration: int) -> None:
+    def __init__(self, folder: str) -> None:
         if importlib.util.find_spec("matplotlib") is None:
             raise ConfigError(f"{named('--plot-dir')} needs matplotlib; run `pip install matplotlib`")
-        self.folder, self.history = Path(folder), Path(folder) / "losses.jsonl"
+        self.folder, self._output = Path(folder), SideOutput("--plot-dir", folder)
+        self.history = MetricsFile(self.folder / "losses.jsonl", self._output)
         self.load: np.ndarray | None = None
-        self._output = SideOutput("--plot-dir", folder)
-        with self._output.opening():
-            self.folder.mkdir(parents=True, exist_ok=True)
-            self.history.touch()
-            # Steps after the checkpoint are run again.
-            earlier = [record for record in self._records() if record["iteration"] <= iteration]
-            self.history.write_text("".join(f"{json.dumps(record)}\n" for record in earlier))
 
-    def _records(self) -> list[dict[str, Any]]:
-        records = []
-        for line in self.history.read_text(errors="replace").splitlines():
-            with contextlib.suppress(ValueError):  # a kill can cut a line short
-                records.append(json.loads(line))
-        return [record for record in records if isinstance(record, dict) and isinstance(record.get("iteration"), int)]
+    def start_after(self, iteration: int) -> None:
+        self.history.start_after(iteration)
 
-    def write(self, figures: dict[str, float], iteration: int, moe: MoEMetrics | None = None) -> None:
-        if moe is not None:
-            self.load = moe.load
-        if losses := {name: figures[name] for name in _CURVES if name in figures}:
-            with self._output.attempt(), self.history.open("a") as history:
-                history.write(f"{json.dumps({'iteration': iteration, **losses})}\n")
+    def write(self, record: Record) -> None:
+        if record.expert_load is not None:
+            self.load = record.expert_load
+        if losses := {name: record.figures[name] for name in _CURVES if name in record.figures}:
+            self.history.write(dataclasses.replace(record, figures=losses))
 
     def close(self) -> None:
         """Draws the pictures."""
@@ -56,9 +45,9 @@ class Plots:
             print(f"drew {' and '.join(str(self.folder / name) for name in pictures)}", flush=True)
 
     def _loss_curve(self) -> Any:
-        (figure, axes), records = _new_figure(), self._records()
+        (figure, axes), records = _new_figure(), list(self.history.records())
         for name, (label, style) in _CURVES.items():
-            if points := {record["iteration"]: record[name] for record in records if name in record}:
+            if points := {record.iteration: record.figures[name] for record in records if name in record.figures}:
                 axes.plot(list(points), list(points.values()), style, label=label)
                 axes.legend(frameon=False)
         axes.set(xlabel="step", ylabel="language-model loss")

@@ -1,7 +1,10 @@
-"""Plots, traces and TensorBoard's files: a failure to write them stops a run only at its start."""
+"""Metrics, plots and traces: a failure to write them stops a run only at its start."""
 
 import contextlib
+import os
+import shutil
 from collections.abc import Iterator
+from pathlib import Path
 
 from megatron_npu.errors import ConfigError, named
 
@@ -29,3 +32,11 @@ class SideOutput:
             self.is_failing = True
         else:
             self.is_failing = False
+
+
+def move_tail(path: Path, offset: int, shelf: Path) -> None:
+    """Cut a file short, and append what is cut off to `shelf`, so that no record is ever lost."""
+    with path.open("rb") as source, shelf.open("ab") as target:
+        source.seek(offset)
+        shutil.copyfileobj(source, target)
+    os.truncate(path, offset)

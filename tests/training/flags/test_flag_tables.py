@@ -5,14 +5,16 @@ import gc
 import json
 import runpy
 import sys
-from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 
 from megatron_npu.errors import ConfigError
 from megatron_npu.options import flags_of, options_of
-from megatron_npu.training import loop
 from megatron_npu.training.arguments import FOREIGN_FLAGS, OPTION_GROUPS, inert_flags, parse_args, validate_args
+from megatron_npu.training.training import train
+from tests.launcher import run_on_ranks
+from tests.training.checkpointing.runs import build_run
 from tests.training.commands import DENSE, EP, MOE, ROOT, free_port, launch, logged_steps, pretrain_on
 
 
@@ -110,16 +112,15 @@ def test_a_model_type_that_differs_from_the_folder_is_told(tmp_path):
     assert "holds a llama model" in checked(f"{DENSE} --load {tmp_path} --model-type-hf qwen3").notices[0]
 
 
-def test_manual_gc_collects_at_its_interval_only(monkeypatch):
-    collections, run = [], SimpleNamespace(args=checked(f"{DENSE} --manual-gc --manual-gc-interval 2"))
-    run.progress = SimpleNamespace(iteration=0)
-    monkeypatch.setattr(gc, "collect", lambda: collections.append((run.progress.iteration, gc.isenabled())))
-    logger = SimpleNamespace(timed_step=lambda: setattr(run.progress, "iteration", run.progress.iteration + 1))
-    idle = SimpleNamespace(save=lambda: None, poll=lambda: None, reason=lambda iteration: None)
-    with loop._manual_collection(True):
-        loop._steps(run, logger, idle, idle)
-    assert collections == [(0, False), (2, False), (4, False)]
-    assert gc.isenabled()
+def _collections():
+    collections, run = [], build_run(f"{DENSE} --manual-gc --manual-gc-interval 2")
+    with mock.patch.object(gc, "collect", lambda: collections.append((run.progress.iteration, gc.isenabled()))):
+        train(run)
+    return collections, gc.isenabled()
+
+
+def test_manual_gc_collects_at_its_interval_only():
+    assert run_on_ranks(1, _collections) == [([(0, False), (2, False), (4, False)], True)]
 
 
 def test_start_up_lists_what_does_nothing():

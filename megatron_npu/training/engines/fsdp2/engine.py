@@ -12,11 +12,12 @@ from torch.nn.utils.rnn import pad_sequence
 from torch.utils.data import default_collate
 
 from megatron_npu.core import device
+from megatron_npu.core.fsdp2.tensors import local, local_region, replica_id
 from megatron_npu.core.optimizer.adamw import AdamW
 from megatron_npu.core.runtime import collectives, job, watchdog
 from megatron_npu.core.runtime.rng import derive_seed
 from megatron_npu.errors import ConfigError
-from megatron_npu.training.data.samples import by_split
+from megatron_npu.training.data.samples import Samples, by_split
 from megatron_npu.training.engines.engine import Engine, Progress
 from megatron_npu.training.engines.fsdp2.loss import TaskLoss
 from megatron_npu.training.engines.fsdp2.model import (
@@ -28,6 +29,7 @@ from megatron_npu.training.engines.fsdp2.model import (
 )
 from megatron_npu.training.engines.schedule import build_scheduler
 from megatron_npu.training.flags.fsdp2 import Settings
+from megatron_npu.training.health.weights import HeldWeight
 from megatron_npu.training.metrics.losses import LossTotals, mean_losses, sum_reports
 from megatron_npu.training.tasks.task import Batch, Task
 
@@ -56,13 +58,14 @@ class Fsdp2Engine(Engine):
                 "to false in config.json"
             )
         # The data comes first: its mistakes are the commonest, and a large model takes minutes to build.
-        needed = training.max_steps * args.global_batch_size if training.max_steps > 0 else None
+        self.batches.require_multiples_of(args.global_batch_size // training.gradient_accumulation_steps)
+        needed = training.max_steps * args.global_batch_size if training.max_steps > 0 else training.train_samples
         self.datasets = by_split(task.datasets([needed, *[None if args.eval_iters else 0] * 2]))
         if args.eval_iters and "valid" not in self.datasets:
-            raise ConfigError(
-                "training.eval_steps is set, and no data is held out; raise the second share of data.split"
-            )
+            key = "training.skip_train" if args.skip_train else "training.eval_steps"
+            raise ConfigError(f"{key} is set, and no data is held out; raise the second share of data.split")
         args.train_iters = training.max_steps if needed else max(self._steps_left_in_epochs(), 1)
+        self.start_from_progress()
         self.parallel = build_engine(engine_config(settings), pretrained, training.seed)
         if task.is_packed:
             with refusing_sharded_reads(self.parallel):
@@ -70,7 +73,10 @@ class Fsdp2Engine(Engine):
         self._loss = TaskLoss(self.parallel, task)
         self.optimizer = self._build_optimizer()
         # The scheduler is never saved: the rate follows from the progress and from the keys as they now are.
-        args.lr_warmup_iters = math.ceil(round(training.warmup_ratio * args.train_iters, 6))
+        if training.train_samples:
+            args.lr_warmup_fraction = training.warmup_ratio
+        else:
+            args.lr_warmup_iters = math.ceil(round(training.warmup_ratio * args.train_iters, 6))
         self.scheduler = build_scheduler(self.optimizer, args)
         self.skipped_steps = 0
         self.reseed()
@@ -82,16 +88,19 @@ class Fsdp2Engine(Engine):
         steps = training.num_train_epochs * (math.floor(batches) if training.dataloader_drop_last else batches)
         return max(math.ceil(round(steps - self.progress.consumed_train_samples / batch, 6)), 0)
 
-    def resume_schedule(self, skipped_steps: int) -> None:
+    def resume_schedule(self, skipped_steps: int, applied_samples: int | None) -> None:
         """Epochs count samples, so under another global batch the rest of them takes another number of steps."""
         progress, batch, self.skipped_steps = self.progress, self.args.global_batch_size, skipped_steps
         for group in self.optimizer.param_groups:
             group["step"] = progress.iteration - skipped_steps
+        place = max(progress.consumed_train_samples - skipped_steps * batch, 0)
         if self.settings.training.max_steps > 0:
-            self.scheduler.step((progress.iteration - skipped_steps) * batch)
-        else:
-            self.scheduler.step(max(progress.consumed_train_samples - skipped_steps * batch, 0))
+            place = (progress.iteration - skipped_steps) * batch
+        elif not self.args.train_samples:
             self.args.train_iters = progress.iteration + self._steps_left_in_epochs()
+        elif applied_samples is not None:
+            place = applied_samples
+        self.scheduler.step(place - self.scheduler.num_steps)
 
     def _build_optimizer(self) -> AdamW:
         training = self.settings.training
@@ -115,10 +124,10 @@ class Fsdp2Engine(Engine):
         size = self.args.micro_batch_size
         return range(first + self.parallel.data_rank * size, end, self.parallel.data_size * size)
 
-    def _read(self, split: str, first: int, end: int) -> Batch:
+    def _read(self, samples: Samples, first: int, end: int) -> Batch:
         numbers = range(first, min(first + self.args.micro_batch_size, end))
         with watchdog.reading_data(job.timeout_seconds()):
-            return collate([self.datasets[split][number] for number in numbers])
+            return collate([samples[number] for number in numbers])
 
     def _forward(self, batch: Batch, divisor: float) -> tuple[Any, Tensor, dict[str, Any]]:
         on_device = {name: device.to_device(part) for name, part in batch.items()}
@@ -134,9 +143,8 @@ class Fsdp2Engine(Engine):
 
     def compute_gradients(self) -> tuple[LossTotals, float]:
         """The loss is the task's sum over the global batch, divided by its count."""
-        consumed, reports = self.progress.consumed_train_samples, []
-        end = consumed + self.args.global_batch_size
-        batches = [self._read("train", first, end) for first in self._own_starts(consumed, end)]
+        numbers, samples, reports = self.next_samples(), self.datasets["train"], []
+        batches = [self._read(samples, first, numbers.stop) for first in self._own_starts(numbers.start, numbers.stop)]
         counts = sum(torch.stack([self.task.count(each), each["attention_mask"].sum()]) for each in batches)
         count, tokens = self._sum_over_data(device.to_device(torch.as_tensor(counts, dtype=torch.int32)))
         totals, micro_batches = torch.zeros(2, device=device.current_device()), len(batches) * self.parallel.data_size
@@ -157,33 +165,50 @@ class Fsdp2Engine(Engine):
         means |= mean_losses([sum_reports(reports)], group=self.parallel.data_group)
         return {name: torch.tensor([mean, 1]) for name, mean in means.items()}, tokens
 
-    def update(self) -> tuple[bool, float | None]:
+    def sum_over_ranks(self, losses: LossTotals) -> list[float]:
+        """They are already means over all ranks, and on the host."""
+        return [*losses["lm loss"].tolist(), sum(pair[0].item() for pair in losses.values())]
+
+    def update(self, norm_limit: float = math.inf) -> tuple[bool, float | None]:
         norm = float(self.parallel.clip_grad_norm_(self.settings.training.max_grad_norm or math.inf))
-        if is_finite := math.isfinite(norm):
+        if is_applied := math.isfinite(norm) and norm <= norm_limit:
             self.optimizer.step()
         self.optimizer.zero_grad()
-        self.skipped_steps += not is_finite
-        return is_finite, norm
+        self.skipped_steps += not is_applied
+        return is_applied, norm
 
-    def pass_over(self, split: str) -> None:
-        super().pass_over(split)
-        self.skipped_steps += split == "train"
+    def pass_over(self) -> None:
+        super().pass_over()
+        self.skipped_steps += 1
+
+    def held_weights(self) -> list[HeldWeight]:
+        weights = []
+        for name, param in self.parallel.model.named_parameters():
+            own, is_first, grad = local(param.detach()), not any(replica_id(param)), None
+            if param.requires_grad:
+                grad = local(param.grad) if is_first and param.grad is not None else own.new_zeros(0)
+            place = tuple((span.start, span.stop) for span in local_region(param))
+            weights.append(HeldWeight(name, place, [own], is_first, grad))
+        return weights
 
     def mean_losses(self, steps: Sequence[LossTotals]) -> tuple[dict[str, float], None]:
         """Each step's losses are already means over all ranks."""
         names = dict.fromkeys(name for step in steps for name in step)
         return {name: statistics.fmean(step[name][0].item() for step in steps if name in step) for name in names}, None
 
-    @torch.no_grad()
     def evaluate(self, split: str) -> dict[str, float]:
         """On each sample once, or on the first `training.eval_iters` global batches."""
-        end, reports = min(self.datasets[split].per_epoch, self.args.eval_iters * self.args.global_batch_size), []
-        per_round = self.args.micro_batch_size * self.parallel.data_size
+        samples = self.datasets[split]
+        return self.score(samples, min(samples.per_epoch, self.args.eval_iters * self.args.global_batch_size))
+
+    @torch.no_grad()
+    def score(self, samples: Samples, count: int) -> dict[str, float]:
+        per_round, reports = self.args.micro_batch_size * self.parallel.data_size, []
         self.parallel.eval()
-        for first in self._own_starts(0, math.ceil(end / per_round) * per_round):
-            batch = self._read(split, first % end, end)  # a rank with nothing left must still join the collectives
+        for first in self._own_starts(0, math.ceil(count / per_round) * per_round):
+            batch = self._read(samples, first % count, count)  # a rank with nothing left must still join the others
             _, total, figures = self._forward(batch, 1)
             report = sum_reports([{"lm loss": (total, self.task.count(batch)), **figures}])
-            reports.append({name: pair * (first < end) for name, pair in report.items()})
+            reports.append({name: pair * (first < count) for name, pair in report.items()})
         self.parallel.train()
         return mean_losses([sum_reports(reports)], group=self.parallel.data_group)

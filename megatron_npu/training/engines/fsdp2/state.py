@@ -7,13 +7,12 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.distributed.tensor import DTensor
 
 from megatron_npu.core import device
 from megatron_npu.core.dist_checkpointing import ShardedTensor, directory, ranks
 from megatron_npu.core.fsdp2.config import dtype_named
 from megatron_npu.core.fsdp2.stored_weights import StoredWeights
-from megatron_npu.core.fsdp2.tensors import local, local_region
+from megatron_npu.core.fsdp2.tensors import local, local_region, replica_id
 from megatron_npu.core.runtime import collectives
 from megatron_npu.errors import CheckpointError
 from megatron_npu.training.checkpointing.checkpointer import EngineState
@@ -29,17 +28,9 @@ EXPORT_MARK = "exported_from.txt"
 _MOMENTS = ("exp_avg", "exp_avg_sq")
 
 
-def _replica(tensor: Tensor) -> tuple[int, ...]:
-    """All zeros on one of the ranks that hold the same part. Each copy of a mesh holds the whole tensor."""
-    if not isinstance(tensor, DTensor):
-        return (collectives.world().rank,)
-    places = zip(tensor.device_mesh.get_coordinate() or (), tensor.placements, strict=True)
-    return int(tensor.device_mesh.mesh.min()), *(index for index, placement in places if placement.is_replicate())
-
-
 def _record(key: str, tensor: Tensor) -> ShardedTensor:
     own, offset = local(tensor.detach()), tuple(span.start for span in local_region(tensor))
-    return ShardedTensor(key, own, own.dtype, tuple(own.shape), tuple(tensor.shape), offset, None, _replica(tensor))
+    return ShardedTensor(key, own, own.dtype, tuple(own.shape), tuple(tensor.shape), offset, None, replica_id(tensor))
 
 
 def distinct_tensors(model: torch.nn.Module) -> dict[str, Tensor]:
@@ -84,6 +75,7 @@ class Fsdp2State(EngineState):
             "fsdp2_format": FORMAT,
             "model_record": self.record.state(),
             "skipped_steps": self.engine.skipped_steps,
+            "applied_samples": self.engine.scheduler.num_steps,
         }
         return {**_tensors(self.engine), "untrained": self._untrained, **facts}
 
@@ -102,7 +94,7 @@ class Fsdp2State(EngineState):
 
     def take(self, origin: Origin, loaded: dict[str, Any], takes_optimizer: bool, takes_schedule: bool) -> None:
         """The tensors have been loaded in place."""
-        self.engine.resume_schedule(origin.common.get("skipped_steps", 0))
+        self.engine.resume_schedule(origin.common.get("skipped_steps", 0), origin.common.get("applied_samples"))
 
     def _keep_untrained(self, source: StoredWeights | None) -> None:
         with ranks.together(f"read {self.engine.pretrained.folder}"):

@@ -73,7 +73,7 @@ def _loop_args(settings: Settings) -> argparse.Namespace:
         lr_decay_style=keys.lr_scheduler_type,
         log_interval=keys.logging_steps,
         eval_interval=keys.eval_steps,
-        eval_iters=(keys.eval_iters or SAMPLES.most) if keys.eval_steps else 0,
+        eval_iters=(keys.eval_iters or SAMPLES.most) if keys.eval_steps or keys.skip_train else 0,
         check_for_nan_in_loss_and_grad=not keys.skip_nonfinite_steps,
         save=str(save),
         save_interval=keys.save_steps or None,
@@ -100,7 +100,7 @@ def _train(settings: Settings, args: argparse.Namespace, task: Task | None, chec
     is_finished = loop.train(state, checkpoints)
     # The last collective, since the others would time out during a long export.
     collectives.barrier("the other ranks to finish")
-    if is_finished and settings.training.save_hf_weights and dist.get_rank() == 0:
+    if is_finished and settings.training.save_hf_weights and not args.skip_train and dist.get_rank() == 0:
         latest, folder = checkpoints.latest, Path(settings.training.output_dir) / "huggingface"
         assert latest is not None
         if not is_exported(latest, folder):

@@ -3,6 +3,7 @@
 import argparse
 import contextlib
 import functools
+import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -11,19 +12,21 @@ import torch
 from megatron_npu.core import device
 from megatron_npu.core.datasets.blended_megatron_dataset_builder import built_on_every_rank
 from megatron_npu.core.models.architecture import flops_per_token
+from megatron_npu.core.parameters.sharding import global_name, sharding_of
 from megatron_npu.core.pipeline_parallel import get_forward_backward_func
 from megatron_npu.core.runtime.agreement import fail_together
 from megatron_npu.core.runtime.rng import derive_seed, model_parallel_cuda_manual_seed
 from megatron_npu.core.transformer.moe.metrics import MoEMetrics, collect_moe_metrics
 from megatron_npu.core.transformer.multi_token_prediction import collect_mtp_losses
-from megatron_npu.core.utils import get_model_config
+from megatron_npu.core.utils import get_model_config, unwrap_model
 from megatron_npu.errors import ConfigError, DataError
 from megatron_npu.training import gpt
 from megatron_npu.training.data.loader import micro_batches, samples_needed
-from megatron_npu.training.data.samples import by_split
+from megatron_npu.training.data.samples import Samples, by_split
 from megatron_npu.training.engines.engine import Engine, Progress
 from megatron_npu.training.engines.megatron.model_setup import ModelProvider, build_model, build_optimizer
 from megatron_npu.training.engines.schedule import build_scheduler
+from megatron_npu.training.health.weights import HeldWeight
 from megatron_npu.training.metrics.losses import LossTotals, mean_losses, sum_reports
 from megatron_npu.training.tasks.task import Task
 
@@ -69,47 +72,77 @@ class MegatronEngine(Engine):
                     "put weights in --data-path so that a blend may repeat, or lower --train-iters"
                 )
 
-    def _run_micro_batches(self, split: str, forward_only: bool) -> LossTotals:
+    def _run_micro_batches(self, iterators: list[Any], batch_size: int, forward_only: bool) -> LossTotals:
         args = self.args
-        if split not in self._iterators:  # not before now, since a checkpoint may have moved the position
-            consumed = getattr(self.progress, f"consumed_{split}_samples", 0)
-            self._iterators[split] = [micro_batches(self.datasets[split], consumed, args) for _ in self.model]
         reports = self.forward_backward(
             forward_step_func=self.forward_step_func,
-            data_iterator=self._iterators[split],
+            data_iterator=iterators,
             model=self.model,
-            num_microbatches=args.num_microbatches,
+            num_microbatches=batch_size * args.num_microbatches // args.global_batch_size,
             seq_length=args.seq_length,
             micro_batch_size=args.micro_batch_size,
             forward_only=forward_only,
         )
         return sum_reports(reports)
 
+    def _reading(self, split: str) -> list[Any]:
+        if split not in self._iterators:  # not before now, since a checkpoint may have moved the position
+            consumed = getattr(self.progress, f"consumed_{split}_samples", 0)
+            self._iterators[split] = [micro_batches(self.datasets[split], consumed, self.args) for _ in self.model]
+        return self._iterators[split]
+
+    def start_from_progress(self) -> int:
+        self._iterators.clear()
+        return super().start_from_progress()
+
+    def pass_over(self) -> None:
+        super().pass_over()
+        self._iterators.pop("train", None)
+
     def compute_gradients(self) -> tuple[LossTotals, float]:
         self.optimizer.zero_grad()
-        return self._run_micro_batches("train", forward_only=False), self.args.global_batch_size * self.args.seq_length
+        size = len(self.next_samples())
+        return self._run_micro_batches(self._reading("train"), size, forward_only=False), size * self.args.seq_length
 
-    def update(self) -> tuple[bool, float | None]:
-        return self.optimizer.step()[:2]
+    def update(self, norm_limit: float = math.inf) -> tuple[bool, float | None]:
+        return self.optimizer.step(norm_limit)[:2]
 
     @torch.no_grad()
-    def evaluate(self, split: str) -> dict[str, float]:
-        """On the next `--eval-iters` global batches."""
+    def _mean_losses_of(self, iterators: list[Any], batches: int) -> dict[str, float]:
         for chunk in self.model:
             chunk.eval()
         with self.optimizer.ema_weights() if self.args.eval_ema else contextlib.nullcontext():
-            results = [self._run_micro_batches(split, forward_only=True) for _ in range(self.args.eval_iters)]
+            size = self.args.global_batch_size
+            results = [self._run_micro_batches(iterators, size, forward_only=True) for _ in range(batches)]
         for chunk in self.model:
             chunk.train()
-        self.pass_over(split)
         return mean_losses(results, by_count=True)
 
-    def pass_over(self, split: str) -> None:
-        super().pass_over(split)
-        if split == "train":
-            self._iterators.pop(split, None)
-        elif split == "valid":
+    def evaluate(self, split: str) -> dict[str, float]:
+        """On the next `--eval-iters` global batches."""
+        losses = self._mean_losses_of(self._reading(split), self.args.eval_iters)
+        if split == "valid":
             self.progress.consumed_valid_samples += self.args.eval_iters * self.args.global_batch_size
+        return losses
+
+    def score(self, samples: Samples, count: int) -> dict[str, float]:
+        in_process = argparse.Namespace(**vars(self.args) | {"num_workers": 0})  # they would take longer to start
+        iterators = [micro_batches(samples.only_first(count), 0, in_process) for _ in self.model]
+        return self._mean_losses_of(iterators, math.ceil(count / self.args.global_batch_size))
+
+    def held_weights(self) -> list[HeldWeight]:
+        weights = []
+        for chunk in self.model:
+            chunk.finish_param_sync()
+            for name, param in (model := unwrap_model(chunk)).named_parameters():
+                record, grad = sharding_of(param), None
+                if param.requires_grad:
+                    # Data-parallel replicas each own a part of the gradient, or all have the whole.
+                    copy_id = record.replica_id[: 2 if self.args.use_distributed_optimizer else 3]
+                    grad = chunk.owned_grad(param)[: 0 if any(copy_id) else None]
+                place, parts = tuple(box.offset for box in record.boxes), [box.view(param) for box in record.boxes]
+                weights.append(HeldWeight(global_name(model, name), place, parts, not any(record.replica_id), grad))
+        return weights
 
     def mean_losses(self, steps: Sequence[LossTotals]) -> tuple[dict[str, float], MoEMetrics | None]:
         losses = mean_losses(steps) | collect_mtp_losses(self.config)

@@ -1,0 +1,49 @@
+"""The options for watching a run. The `fsdp2` file has them too, under `training`."""
+
+import dataclasses
+from typing import Literal
+
+from megatron_npu.options import option
+
+
+@dataclasses.dataclass
+class MetricsFlags:
+    metrics_file: str | None = option(
+        None,
+        "Gets a JSON line for each logged step, evaluation and event. Default: metrics.jsonl beside the checkpoints.",
+        path=True,
+    )
+    tensorboard_dir: str | None = option(
+        None, "The folder for TensorBoard: every logged figure, and the expert load.", path=True
+    )
+    plot_dir: str | None = option(
+        None, "The folder for a loss curve and a picture of the expert load, drawn at the end.", path=True
+    )
+    wandb_project: str | None = option(None, "Send the logged figures to this Weights & Biases project.")
+    use_wandb: bool = option(False, "Use Weights & Biases even if no project is named.")
+    wandb_exp_name: str | None = option(None, "The run's name in Weights & Biases.")
+    wandb_entity: str | None = option(None, "The user or team that owns the Weights & Biases project.")
+    wandb_save_dir: str | None = option(
+        None, "The folder in which Weights & Biases makes its wandb/. Default: that of the checkpoints.", path=True
+    )
+    log_params_norm: bool = option(False, "Log the L2 norm of all weights.")
+    log_num_zeros_in_grad: bool = option(False, "Log how many elements of the step's gradient are zero.")
+    log_memory_to_tensorboard: bool = option(False, "Record the bytes that the last rank has allocated and reserved.")
+    log_world_size_to_tensorboard: bool = option(False, "Record the number of ranks.")
+    log_validation_ppl_to_tensorboard: bool = option(False, "Perplexity is always recorded.")
+
+
+@dataclasses.dataclass
+class HealthFlags:
+    on_spike: Literal["ignore", "warn", "skip", "rollback"] = option(
+        "warn", "What a spike leads to. `rollback` skips it too, and goes back to a checkpoint if it lasts."
+    )
+    spike_loss_factor: float = option(1.3, "A spike's loss is at least this many times the recent one.", above=1)
+    spike_norm_factor: float = option(5.0, "Or its gradient norm is this many times the recent one.", above=1)
+    spike_patience: int = option(5, "After this many skipped spikes in a row, the run goes back or stops.", least=1)
+    max_rollbacks: int = option(3, "The run stops instead of going back more often than this.", least=0)
+    check_weight_hash_across_dp_replicas_interval: int | None = option(
+        None,
+        "Every so many steps and before each save, stop if replicas of a weight differ, and name the rank.",
+        least=1,
+    )

@@ -1,0 +1,1 @@
+"""What shows that a long run has gone wrong: spikes in its loss, and replicas that differ."""

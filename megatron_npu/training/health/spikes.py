@@ -1,0 +1,94 @@
+"""Finds steps whose loss or gradient norm is far above the recent ones. Every rank has the same figures and state."""
+
+import collections
+import itertools
+import math
+import statistics
+from collections.abc import Iterable
+from typing import Any, NamedTuple
+
+from megatron_npu.training.flags.monitoring import HealthFlags
+
+_LEAST_STEPS = 10  # that a level is taken from
+_NOISE_STEPS = 100
+_DEVIATIONS = 6
+_DEVIATION_PER_MEDIAN_STEP = 1.048  # of normal noise, from the median distance between neighbours
+
+
+class RecentRun:
+    """The last values of a figure. Medians make its level and its noise blind to earlier spikes."""
+
+    def __init__(self, factor: float, values: Iterable[float] = ()) -> None:
+        self.factor, self.values = factor, collections.deque(values, _NOISE_STEPS)
+
+    def add(self, value: float | None) -> None:
+        if value is not None and math.isfinite(value):
+            self.values.append(value)
+
+    def level(self) -> float:
+        return statistics.median(list(self.values)[-_LEAST_STEPS:])
+
+    def limit(self) -> float:
+        """Above this, a value is a spike. The noise is taken from neighbours, so that a falling curve adds none."""
+        logs = [math.log(value) for value in self.values if value > 0]
+        if len(logs) < _LEAST_STEPS or (level := self.level()) <= 0:
+            return math.inf
+        noise = _DEVIATION_PER_MEDIAN_STEP * statistics.median(abs(b - a) for a, b in itertools.pairwise(logs))
+        return level * max(self.factor, math.exp(min(_DEVIATIONS * noise, 100)))
+
+
+class Rollback(NamedTuple):
+    """The samples `first` to `end` are passed over."""
+
+    first: int
+    end: int
+
+
+class SpikeGuard:
+    def __init__(self, flags: HealthFlags) -> None:
+        self.flags, self.is_on, self.skips = flags, flags.on_spike != "ignore", flags.on_spike in ("skip", "rollback")
+        self.rollbacks: list[Rollback] = []
+        self.load_state({})
+
+    def state(self) -> dict[str, Any]:
+        recent = {"loss": list(self._loss.values), "norm": list(self._norm.values)}
+        return {**recent, "in_a_row": self.in_a_row, "suspect": self.suspect}
+
+    def load_state(self, state: dict[str, Any]) -> None:
+        self._loss = RecentRun(self.flags.spike_loss_factor, state.get("loss", ()))
+        self._norm = RecentRun(self.flags.spike_norm_factor, state.get("norm", ()))
+        self.in_a_row: int = state.get("in_a_row", 0) * self.skips  # spikes skipped since a step was applied
+        # The iteration and the first sample of that step. If spikes last, it has harmed the weights.
+        self.suspect: tuple[int, int] | None = state.get("suspect")
+
+    @property
+    def is_lasting(self) -> bool:
+        return self.in_a_row >= self.flags.spike_patience
+
+    def passes_over(self, sample: int) -> bool:
+        return any(first <= sample < end for first, end in self.rollbacks)
+
+    def norm_limit(self, loss: float | None) -> float:
+        """The largest gradient norm with which a step of this loss is applied."""
+        if not self.skips:
+            return math.inf
+        return -math.inf if loss is not None and loss > self._loss.limit() else self._norm.limit()
+
+    def judge(self, loss: float | None, norm: float | None, iteration: int, first_sample: int) -> str | None:
+        """Note a step. If it is a spike, returns what makes it one."""
+        if not self.is_on or norm is None:  # an overflow in fp16 is the loss scale's business
+            return None
+        causes = [
+            f"the {name} is {value:.6g} after about {recent.level():.4g}"
+            for name, value, recent in (("loss", loss, self._loss), ("gradient norm", norm, self._norm))
+            if value is not None and value > recent.limit()
+        ]
+        if self.skips and not math.isfinite(norm):
+            causes = [f"the gradient norm is {norm}"]
+        if self.skips and causes:
+            self.in_a_row += 1
+        else:
+            self._loss.add(loss)
+            self._norm.add(norm)
+            self.in_a_row, self.suspect = 0, (iteration, first_sample)
+        return ", and ".join(causes) or None

@@ -1,0 +1,38 @@
+"""What the loop hands to its sinks."""
+
+import dataclasses
+from typing import Any, Protocol
+
+import numpy as np
+
+
+@dataclasses.dataclass(frozen=True)
+class Event:
+    """Something that happened to a run. Only the metrics file gets the `details`."""
+
+    kind: str
+    message: str
+    details: dict[str, Any] = dataclasses.field(default_factory=dict)
+
+
+@dataclasses.dataclass(frozen=True)
+class Record:
+    """A logged step, an evaluation or an event."""
+
+    iteration: int
+    samples: int
+    figures: dict[str, float] = dataclasses.field(default_factory=dict)
+    event: Event | None = None
+    expert_load: np.ndarray | None = None
+    is_final: bool = False  # an evaluation after the last step
+
+
+class Sink(Protocol):
+    """Somewhere else than the console for records to go."""
+
+    def start_after(self, iteration: int) -> None:
+        """The run goes on from this step. What the sink holds of later ones is about to be replaced."""
+
+    def write(self, record: Record) -> None: ...
+
+    def close(self) -> None: ...
