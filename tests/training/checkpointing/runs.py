@@ -2,6 +2,8 @@
 
 import contextlib
 import io
+import json
+import re
 
 from megatron_npu.errors import UserError
 from megatron_npu.training import gpt
@@ -40,3 +42,14 @@ def train_with(flags, after_step=None, forward_step=gpt.forward_step):
 def saved(root):
     """The iteration that the tracker names, and those that are complete."""
     return int((root / TRACKER).read_text()), list(own_checkpoints(root))
+
+
+def metrics(path):
+    """The lines of a metrics file, without the figures that depend on the machine."""
+    entries = map(json.loads, path.read_text().splitlines())
+    return [{name: x for name, x in entry.items() if not re.search("time|/s|memory", name)} for entry in entries]
+
+
+def kill_after(iteration, run):
+    if run.progress.iteration == iteration:
+        raise UserError("killed")
