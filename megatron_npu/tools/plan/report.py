@@ -1,13 +1,10 @@
 """A plan as JSON, and that JSON as text."""
 
 import dataclasses
-from collections.abc import Sequence
 from typing import Any
 
-from megatron_npu.tools.plan.launch import Launch
 from megatron_npu.tools.plan.planning import Plan
 from megatron_npu.tools.plan.stages import Stage, bubble
-from megatron_npu.tools.plan.suggest import Suggestion
 
 GIB = 2**30
 _GROUP_NAMES = {"etp": "expert-TP", "edp": "expert-DP", "embedding": "embedding"}
@@ -55,21 +52,7 @@ def describe_plan(plan: Plan) -> dict[str, Any]:
     }
 
 
-def describe_suggestions(suggestions: Sequence[Suggestion], launch: Launch) -> list[dict[str, Any]]:
-    return [
-        {
-            "flags": str(Launch().changed(**each.choice.options())),
-            "argv": list(each.choice.applied_to(launch).words),
-            "peak_bytes_per_rank": each.peak_bytes,
-            "needed_bytes_per_rank": each.needed_bytes,
-            "bubble": bubble(each.choice.schedule),
-            "relative_step_time": each.seconds_per_sample / suggestions[0].seconds_per_sample,
-        }
-        for each in suggestions
-    ]
-
-
-def _size(count: float) -> str:
+def size_text(count: float) -> str:
     unit, name = next((pair for pair in ((GIB, "GiB"), (2**20, "MiB")) if count >= pair[0]), (2**10, "KiB"))
     return f"{count / unit:.1f} {name}" if count else "-"
 
@@ -86,7 +69,7 @@ def _table(title: str, rows: list[list[str]]) -> list[str]:
     return ["", title, *("".join(f"{cell:>{w + 2}}" for cell, w in zip(row, widths, strict=True)) for row in rows)]
 
 
-def _group_name(group: str) -> str:
+def group_name(group: str) -> str:
     return _GROUP_NAMES.get(group, group.upper())
 
 
@@ -96,39 +79,24 @@ def _stage_tables(stages: list[dict[str, Any]]) -> list[str]:
     memory = [
         ["stage", "layers", "in flight", *(name.replace("_", " ").replace("hccl buffer", "HCCL") for name in kinds)]
     ]
-    traffic = [["stage", *map(_group_name, groups)]]
+    traffic = [["stage", *map(group_name, groups)]]
     for rank, stage in enumerate(stages):
-        sizes = (_size(stage[f"{name}_bytes"]) for name in kinds)
+        sizes = (size_text(stage[f"{name}_bytes"]) for name in kinds)
         memory.append([str(rank), _ranges(stage["layers"]), str(stage["passes_in_flight"]), *sizes])
-        traffic.append([str(rank), *(_size(stage["sent_bytes"][group]) for group in groups)])
+        traffic.append([str(rank), *(size_text(stage["sent_bytes"][group]) for group in groups)])
     return _table("Memory of a rank", memory) + (_table("Sent by a rank in a step", traffic) if groups else [])
 
 
-def _suggestion_lines(report: dict[str, Any]) -> list[str]:
-    memory = _size(report["device_memory_bytes"])
-    if not report["suggestions"]:
-        return [
-            "",
-            f"No layout of {report['world_size']} ranks fits {memory}. Use more ranks, a smaller --micro-batch-size, "
-            "--swap-optimizer or --loss-compute-mode chunk.",
-        ]
-    lines = ["", f"Layouts that fit {memory}, the fastest first. Replace your layout and recompute flags with:"]
-    for place, each in enumerate(report["suggestions"], 1):
-        figures = f"needs {_size(each['needed_bytes_per_rank'])}, bubble {each['bubble']:.1%}"
-        lines += [f"{place:3}. time x{each['relative_step_time']:.2f}, {figures}", f"     {each['flags']}"]
-    return lines
-
-
 def as_text(report: dict[str, Any]) -> str:
-    sizes = " ".join(f"{_group_name(axis)}={size}" for axis, size in report["layout"].items())
+    sizes = " ".join(f"{group_name(axis)}={size}" for axis, size in report["layout"].items())
     model = f"{report['parameters']:,} parameters, {report['active_parameters']:,} active"
     model += f"; {report['mtp_parameters']:,} more for MTP" if report["mtp_parameters"] else ""
     chunks = f", {report['virtual_stages']} virtual stages" if report["virtual_stages"] > 1 else ""
-    peak = f"{_size(report['peak_bytes_per_rank'])} of tensors on the fullest rank"
+    peak = f"{size_text(report['peak_bytes_per_rank'])} of tensors on the fullest rank"
     if report["needed_bytes_per_rank"] > report["peak_bytes_per_rank"]:
-        peak += f", {_size(report['needed_bytes_per_rank'])} with HCCL's buffers"
+        peak += f", {size_text(report['needed_bytes_per_rank'])} with HCCL's buffers"
     if "fits" in report:
-        peak += f"; {'fits' if report['fits'] else 'does NOT fit'} {_size(report['device_memory_bytes'])}"
+        peak += f"; {'fits' if report['fits'] else 'does NOT fit'} {size_text(report['device_memory_bytes'])}"
     rows = [
         ("layout", f"{report['world_size']} ranks: {sizes}"),
         ("model", f"{model}; vocabulary {report['vocabulary']}"),
@@ -139,4 +107,4 @@ def as_text(report: dict[str, Any]) -> str:
         *(("assumed", text) for text in report["assumptions"]),
     ]
     lines = [f"{name + ':':<11}{text}" for name, text in rows] + _stage_tables(report["stages"])
-    return "\n".join(lines + (_suggestion_lines(report) if "suggestions" in report else []))
+    return "\n".join(lines)
