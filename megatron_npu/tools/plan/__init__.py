@@ -11,9 +11,11 @@ from typing import Any
 from megatron_npu.core.device import DEVICE_VARIABLE
 from megatron_npu.errors import ConfigError, raise_config_problems
 from megatron_npu.options import FlagParser, option, value_problems
+from megatron_npu.tools.plan.advice import advice_text, describe_ranking
+from megatron_npu.tools.plan.headroom import Headroom
 from megatron_npu.tools.plan.launch import Launch
 from megatron_npu.tools.plan.planning import make_plan
-from megatron_npu.tools.plan.report import GIB, as_text, describe_plan, describe_suggestions
+from megatron_npu.tools.plan.report import GIB, as_text, describe_plan
 from megatron_npu.tools.plan.suggest import plan_of_any_layout, suggest
 
 _SUGGESTIONS = 8
@@ -26,6 +28,18 @@ class PlanFlags:
     device_memory_gb: float | None = option(None, "GiB for a device's tensors and HCCL buffers.", above=0, most=2**20)
     suggest: bool = option(False, "Rank the layouts that fit --device-memory-gb.")
     devices_per_node: int = option(8, "Devices joined by fast links, for that ranking.", least=1)
+    headroom_percent: float = option(
+        10.0,
+        "Of a device, what a suggestion leaves for transfers in flight, workspaces and fragments.",
+        least=0,
+        most=90,
+    )
+    routing_imbalance: float = option(
+        1.5,
+        "A suggestion must fit when a rank's experts get this many times their share of tokens.",
+        least=1,
+        most=1024,
+    )
 
     def __post_init__(self) -> None:
         raise_config_problems(value_problems(self))
@@ -35,19 +49,20 @@ class PlanFlags:
 
 def _report(flags: PlanFlags, launch: Launch) -> dict[str, Any]:
     try:
-        plan = make_plan(launch)
+        plan, is_own_plan = make_plan(launch), True
     except ConfigError as error:
         if not flags.suggest or (other := plan_of_any_layout(launch, flags.devices_per_node)) is None:
             raise
-        plan = other
+        plan, is_own_plan = other, False
         plan.assumptions.insert(0, f"another layout, as the given one fails: {error}")
     report = describe_plan(plan)
     if flags.device_memory_gb is not None:
         memory = round(flags.device_memory_gb * GIB)
         report |= {"device_memory_bytes": memory, "fits": report["needed_bytes_per_rank"] <= memory}
         if flags.suggest:
-            found = suggest(launch, plan, memory, flags.devices_per_node, _SUGGESTIONS)
-            report["suggestions"] = describe_suggestions(found, launch)
+            headroom = Headroom(memory, flags.headroom_percent, flags.routing_imbalance)
+            ranking = suggest(launch, plan, is_own_plan, headroom, flags.devices_per_node, _SUGGESTIONS)
+            report |= describe_ranking(ranking, launch, headroom, flags.devices_per_node)
     return report
 
 
@@ -59,4 +74,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     os.environ[DEVICE_VARIABLE] = "cpu"  # a device that is present may be busy
     with contextlib.redirect_stdout(sys.stderr):  # a --spec of the user's may print
         report = _report(flags, Launch(tuple(words), flags.world_size))
-    print(json.dumps(report, indent=2) if flags.json else as_text(report))
+    if flags.json:
+        print(json.dumps(report, indent=2))
+    else:
+        print(as_text(report), *([advice_text(report)] if flags.suggest else []), sep="\n\n")

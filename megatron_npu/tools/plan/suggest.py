@@ -3,7 +3,6 @@
 import argparse
 import copy
 import dataclasses
-import functools
 import itertools
 import math
 from collections.abc import Iterator
@@ -13,15 +12,14 @@ from megatron_npu.core.pipeline_parallel.orders import Schedule
 from megatron_npu.core.runtime.topology import Topology
 from megatron_npu.errors import ConfigError
 from megatron_npu.tools.plan.build import Holdings
+from megatron_npu.tools.plan.headroom import Headroom
 from megatron_npu.tools.plan.launch import Launch, layout_options
 from megatron_npu.tools.plan.planning import Plan, make_plan
-from megatron_npu.tools.plan.stages import Stage, bubble, chunk_layers, gradient_size, plan_stages
+from megatron_npu.tools.plan.stages import chunk_layers, gradient_size, plan_stages
+from megatron_npu.tools.plan.step_time import seconds_per_sample
 
-# Round figures for one accelerator. Only their ratios matter, and only to the order of the suggestions.
-_FLOPS, _BYTES_WITHIN_NODE, _BYTES_BETWEEN_NODES = 150e12, 100e9, 20e9
 _LONG_SEQUENCE = 4096  # context parallelism is tried while it leaves each rank this many positions
 _MOST_STAGES, _MOST_CHUNKS, _MOST_CHECKS = 32, 4, 150
-_GROUP_AXES = {"dp": "dp-cp", "embedding": "pp"}
 _FULL_RECOMPUTE = {"recompute_granularity": "full", "recompute_method": "uniform", "recompute_num_layers": 1}
 _REPLACED = (
     *("num_layers_per_virtual_pipeline_stage", "microbatch_group_size_per_vp_stage", "num_layer_list"),
@@ -55,8 +53,34 @@ class Choice:
 class Suggestion:
     choice: Choice
     peak_bytes: int
-    needed_bytes: int
-    seconds_per_sample: float
+    needed_bytes: int  # with HCCL's buffers
+    routing_bytes: int  # what uneven routing adds to that
+    time_parts: dict[str, float]  # seconds for each sample, by what they are spent on
+    is_given: bool = False  # the launch as it stands, of which `choice` holds only the layout
+
+    @property
+    def seconds(self) -> float:
+        return sum(self.time_parts.values())
+
+    @property
+    def loaded_bytes(self) -> int:
+        return self.needed_bytes + self.routing_bytes
+
+    def is_like(self, other: "Suggestion") -> bool:
+        """The same launch, if perhaps spelt with other flags."""
+        return (
+            (self.choice.layout, self.choice.schedule.chunks) == (other.choice.layout, other.choice.schedule.chunks)
+            and math.isclose(self.seconds, other.seconds, rel_tol=1e-3)
+            and math.isclose(self.peak_bytes, other.peak_bytes, rel_tol=1e-2)
+        )
+
+
+@dataclasses.dataclass(frozen=True)
+class Ranking:
+    best: list[Suggestion]  # the fastest first, and all with the headroom
+    given: Suggestion | None  # None if the launch's own layout breaks a rule
+    given_place: int | None  # from 1; None if it lacks the headroom, or is too far down to count
+    passed_over: Suggestion | None  # the fastest that would beat them all, and fits only without the headroom
 
 
 def _divisors(number: int, most: int) -> list[int]:
@@ -113,8 +137,8 @@ def _is_valid(launch: Launch) -> bool:
 
 
 class _Estimator:
-    def __init__(self, plan: Plan, node_size: int) -> None:
-        self.plan, self.node_size = plan, node_size
+    def __init__(self, plan: Plan, node_size: int, headroom: Headroom) -> None:
+        self.plan, self.node_size, self.headroom = plan, node_size, headroom
         self.args = argparse.Namespace(**{**vars(plan.args), "use_distributed_optimizer": True})
         # By layer number or end of the pipeline: elements that are [replicated, split over TP, experts'].
         self.parts: dict[int | str, list[int]] = {}
@@ -150,42 +174,55 @@ class _Estimator:
         )
         return Holdings(dense, experts, weights, gradients, *(round(owned * each) for each in self.state_bytes))
 
-    def _seconds(self, choice: Choice, stage: Stage) -> float:
-        """As if no transfer overlapped with arithmetic."""
-        times = {
-            group: size / _bandwidth(choice.layout, _GROUP_AXES.get(group, group), self.node_size)
-            for group, size in stage.sent.items()
-            if size
-        }
-        once = sum(times.pop(group, 0) for group in ("dp", "edp", "embedding"))
-        return once + (stage.flops / _FLOPS + sum(times.values())) / (1 - bubble(choice.schedule))
+    def _estimate(self, choice: Choice, config: Any, args: argparse.Namespace, holdings: list[Holdings]) -> Suggestion:
+        layout, schedule = choice.layout, choice.schedule
+        stages = plan_stages(config, args, layout, schedule, holdings)
+        needed = loaded = max(stage.needed for stage in stages)
+        if uneven := self.headroom.busiest_rank_config(config):
+            loaded = max(needed, *(stage.needed for stage in plan_stages(uneven, args, layout, schedule, holdings)))
+        times = seconds_per_sample(stages, layout, schedule, self.node_size)
+        return Suggestion(choice, max(stage.peak for stage in stages), needed, loaded - needed, times)
 
-    def fitting(self, choice: Choice, memory: float) -> Suggestion | None:
-        """Without recompute if that fits, or else with it."""
-        layout = choice.layout
-        holdings = [self._holdings(layout, *pair) for pair in enumerate(chunk_layers(self._config(choice)))]
-        if any(held.weights + held.gradients + held.optimizer > memory for held in holdings):
-            return None
+    def given(self) -> Suggestion:
+        plan = self.plan
+        choice = Choice(plan.layout, plan.schedule, None, plan.config.recompute_granularity == "full")
+        estimate = self._estimate(choice, plan.config, plan.args, [stage.holdings for stage in plan.stages])
+        return dataclasses.replace(estimate, is_given=True)
+
+    def fitting(self, choice: Choice) -> Iterator[Suggestion]:
+        """What fits the device: without recompute, and with it too unless the first leaves the headroom."""
+        holdings = [self._holdings(choice.layout, *pair) for pair in enumerate(chunk_layers(self._config(choice)))]
+        if any(held.weights + held.gradients + held.optimizer > self.headroom.memory for held in holdings):
+            return
         for variant in (choice, dataclasses.replace(choice, recomputes=True)):
-            stages = plan_stages(self._config(variant), self.args, layout, choice.schedule, holdings)
-            if (needed := max(stage.needed for stage in stages)) <= memory:
-                peak = max(stage.peak for stage in stages)
-                seconds = max(self._seconds(variant, stage) for stage in stages)
-                return Suggestion(variant, peak, needed, seconds / (choice.schedule.microbatches * layout.dp))
-        return None
+            estimate = self._estimate(variant, self._config(variant), self.args, holdings)
+            if estimate.needed_bytes <= self.headroom.memory:
+                yield estimate
+            if estimate.loaded_bytes <= self.headroom.usable:
+                return
 
 
-@functools.cache
-def _bandwidth(layout: Topology, axes: str, node_size: int) -> float:
-    ranks = layout.groups(axes)[0]
-    return _BYTES_WITHIN_NODE if ranks[-1] < node_size else _BYTES_BETWEEN_NODES
-
-
-def suggest(launch: Launch, plan: Plan, memory: float, node_size: int, count: int) -> list[Suggestion]:
-    """The fastest layouts that fit in `memory` bytes and break no rule. Features and batch sizes stay as they are."""
+def suggest(launch: Launch, plan: Plan, is_own_plan: bool, headroom: Headroom, node_size: int, count: int) -> Ranking:
+    """The fastest layouts that leave the headroom and break no rule. Features and batch sizes stay as they are."""
     completed = launch.completed()[0].on(plan.layout.world_size)
-    estimator, choices = _Estimator(plan, node_size), _choices(completed.parsed(), plan.layout.world_size, node_size)
-    found = (suggestion for choice in choices if (suggestion := estimator.fitting(choice, memory)))
-    ranked = sorted(found, key=lambda suggestion: (suggestion.seconds_per_sample, suggestion.peak_bytes))
-    valid = (each for each in ranked[:_MOST_CHECKS] if _is_valid(each.choice.applied_to(completed)))
-    return list(itertools.islice(valid, count))
+    estimator = _Estimator(plan, node_size, headroom)
+    choices = _choices(completed.parsed(), plan.layout.world_size, node_size)
+    found = [estimate for choice in choices for estimate in estimator.fitting(choice)]
+    if given := estimator.given() if is_own_plan else None:
+        found = [given, *(each for each in found if not each.is_like(given))]
+    # Nobody should change a launch for a tie.
+    found.sort(key=lambda each: (each.seconds, not each.is_given, each.loaded_bytes))
+
+    def valid(estimates: list[Suggestion]) -> Iterator[Suggestion]:
+        checked = estimates[:_MOST_CHECKS]
+        return (each for each in checked if each.is_given or _is_valid(each.choice.applied_to(completed)))
+
+    roomy = [each for each in found if each.loaded_bytes <= headroom.usable]
+    last = next((place for place, each in enumerate(roomy[:_MOST_CHECKS], 1) if each.is_given), None)
+    ranked = list(valid(roomy[:last])) if last else []
+    given_place = len(ranked) or None
+    ranked += itertools.islice(valid(roomy[last:]), max(count - len(ranked), 0))
+    fastest = ranked[0].seconds if ranked else math.inf
+    tight = [each for each in found if each.seconds < fastest and headroom.usable < each.loaded_bytes]
+    passed_over = next(valid([each for each in tight if not each.is_given]), None)
+    return Ranking(ranked[:count], given, given_place, passed_over)
