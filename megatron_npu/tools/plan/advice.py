@@ -64,7 +64,7 @@ def _reason(ranking: Ranking, node_size: int) -> str | None:
     if rival := next(slower, None):
         sentences.append(_lead(first, rival[1], rival[0], node_size))
     if ties := [place for place, each in others if each.seconds <= first.seconds * (1 + _TIE)]:
-        sentences.append(f"The first {ties[-1]} are within {_TIE:.0%}, which only timing them can decide.")
+        sentences.append(f"The first {ties[-1]} are within {_TIE:.0%}, so time them to choose.")
     return " ".join(sentences)
 
 

@@ -1,6 +1,5 @@
 """`megatron-npu report`: one self-contained HTML page from metrics files and logs. It imports no torch."""
 
-import argparse
 import dataclasses
 from collections.abc import Sequence
 from pathlib import Path
@@ -24,7 +23,7 @@ class ReportFlags:
 
 
 class _Parser(FlagParser):
-    def parse_known_args(self, args: Any = None, namespace: Any = None) -> tuple[argparse.Namespace, list[str]]:
+    def parse_known_args(self, args: Any = None, namespace: Any = None) -> Any:
         """argparse takes only the first group of positional words, but a run may also follow a flag."""
         parsed, rest = super().parse_known_args(args, namespace)
         parsed.runs += [word for word in rest if not word.startswith("-")]

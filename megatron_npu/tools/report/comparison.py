@@ -70,6 +70,16 @@ def _loss_difference(first: Run, other: Run) -> tuple[Series, list[str]]:
     return Series(steps[is_whole], shares), notes * (usual[0] != usual[1])
 
 
+def _missing_loss_notes(first: Run, other: Run) -> list[str]:
+    """A step that was skipped is logged without a loss, and must not pass for agreement."""
+    shared, notes = np.intersect1d(first.steps, other.steps, assume_unique=True), []
+    for lacking, having in ((first, other), (other, first)):
+        steps = np.setdiff1d(np.intersect1d(shared, having.get(LOSS).steps), lacking.get(LOSS).steps)
+        if len(steps):
+            notes.append(f"{lacking.label} logs no loss at {len(steps)} of the shared steps, first at step {steps[0]}.")
+    return notes
+
+
 def _setting_notes(first: Run, other: Run) -> list[str]:
     notes = {}
     for name, tolerance in _SETTINGS.items():
@@ -87,4 +97,6 @@ def _setting_notes(first: Run, other: Run) -> list[str]:
 
 def compare(first: Run, other: Run) -> Comparison:
     difference, notes = _loss_difference(first, other)
-    return Comparison(first, other, difference, notes + _setting_notes(first, other))
+    return Comparison(
+        first, other, difference, notes + _missing_loss_notes(first, other) + _setting_notes(first, other)
+    )

@@ -11,7 +11,7 @@ from megatron_npu.tools.report.runs import LOSS, Run, Series
 from megatron_npu.tools.report.summary import STEP_TIME, VALIDATION_LOSS
 
 # By section and title, a figure's names: ours first, then Megatron's.
-_KNOWN = {
+_KNOWN: dict[str, dict[str, tuple[str, ...]]] = {
     "Training": {
         "Loss": (LOSS,),
         "Validation loss": (VALIDATION_LOSS,),
@@ -69,8 +69,8 @@ def _further_section(panels: list[Panel]) -> Section:
     sizes = [len(line.steps) for panel in panels for line in panel.lines]
     if sum(sizes) <= _MOST_FURTHER_POINTS:
         return Section("Further figures", panels, is_open=False)
-    most = max(_MOST_FURTHER_POINTS // np.count_nonzero(sizes), _FEWEST_POINTS)
-    thinned = [Panel(panel.title, [extremes(line, int(most)) for line in panel.lines]) for panel in panels]
+    most = max(_MOST_FURTHER_POINTS // sum(map(bool, sizes)), _FEWEST_POINTS)
+    thinned = [Panel(panel.title, [extremes(line, most) for line in panel.lines]) for panel in panels]
     return Section(f"Further figures, each thinned to its {most} lowest and highest points", thinned, is_open=False)
 
 

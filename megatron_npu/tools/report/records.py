@@ -69,7 +69,7 @@ def _fields(text: str) -> dict[str, float]:
 def log_records(line: str) -> Iterator[Record]:
     if "iteration" not in line:
         return
-    line = _COLOUR.sub("", line).rstrip()
+    line = _COLOUR.sub("", line).replace("\xa0", " ").rstrip()  # web pages put no-break spaces into a log
     heads = list(_HEAD.finditer(line))
     for head, later in itertools.zip_longest(heads, heads[1:]):
         text = line[head.end() : later.start() if later else None]
@@ -90,16 +90,15 @@ def log_records(line: str) -> Iterator[Record]:
 
 def metrics_record(line: str) -> Record | None:
     """None if the line is not a whole object with an iteration."""
-    values = None
+    values: dict[str, Any] = {}
     if (text := line.strip("\0\ufeff \t\n")).startswith("{"):  # a crash can leave zeros in a file
         with contextlib.suppress(ValueError, RecursionError):
             values = json.loads(text)
-    iteration = values.pop("iteration", None) if values else None
-    if values is None or not isinstance(iteration, int | float) or not 0 <= iteration <= _LAST_STEP or iteration % 1:
+    figures = _numbers(values)
+    if not 0 <= (iteration := figures.pop("iteration", -1)) <= _LAST_STEP or iteration % 1:
         return None
     if "event" in values:
         return Event(int(iteration), str(values["event"]), str(values.get("message", "")))
-    figures = _numbers(values)
     if all(map(_EVALUATED.search, figures)):
         # A perplexity only repeats its loss.
         return Evaluation(int(iteration), {name: n for name, n in figures.items() if not _PERPLEXITY.search(name)})

@@ -58,3 +58,8 @@ def test_runs_with_no_step_in_common_are_not_said_to_agree(tmp_path):
 def test_another_learning_rate_is_named(tmp_path):
     runs = (run_of(tmp_path, [step_line(1, 4), step_line(2, 4, rate=rate)]) for rate in (1e-4, 2e-4))
     assert compare(*runs).notes == ["At step 2 they first differ in learning rate: 0.0002 against 0.0001."]
+
+
+def test_a_step_that_one_run_skipped_is_named(tmp_path):
+    runs = (run_of(tmp_path, [step_line(1, 4), step_line(2, loss), step_line(3, 4)]) for loss in (4, None))
+    assert compare(*runs).notes == ["run logs no loss at 1 of the shared steps, first at step 2."]

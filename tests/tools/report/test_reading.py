@@ -43,6 +43,7 @@ SAVED = {
     "progress bar": lambda lines: "".join(f" 10%|#  | 1/10\r{line}\n" for line in lines),
     "two ranks": lambda lines: "\n".join(lines + lines),
     "glued": lambda lines: "".join(lines[:3]) + "\n" + "\n".join(lines[3:]),
+    "copied from a web page": lambda lines: "\n".join(lines).replace(" ", "\xa0"),
     "zeros": lambda lines: "".join(f"\0\0{line}\n" for line in lines),
 }
 
@@ -58,7 +59,7 @@ def test_a_log_reads_alike_however_it_was_saved(tmp_path, form):
 def test_a_metrics_file_has_the_logs_names(tmp_path):
     records = [
         {"iteration": 1, "lm loss": 9.5, "per layer": [1, 2], "host": "a", "none": None},
-        {"iteration": 2, "lm loss": "nan", "grad norm": "-inf"},
+        {"iteration": "2", "lm loss": "nan", "grad norm": "-inf"},
         {"iteration": 2, "lm loss validation": 4.2, "lm loss validation ppl": 66.7, "lm loss validation/wiki": 4},
         {"iteration": 1, "event": "straggler", "message": "rank 3"},
     ]

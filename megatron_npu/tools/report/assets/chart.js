@@ -58,9 +58,10 @@ class Chart {
 
   chooseBounds() {
     const { from, to, fitsSpikes, tolerance } = this.view;
-    const rangesOf = (isLog) => this.shownLines.flatMap((line) => valueRange(line, from, to, { isLog, fitsSpikes }) ?? []);
-    this.isLog = this.view.isLog && !this.isDifference && rangesOf(true).length > 0;
-    const ends = rangesOf(this.isLog);
+    const lines = this.shownLines;
+    const isLog = this.view.isLog && !this.isDifference && lines.every((line) => isMostlyPositive(line, from, to));
+    const ends = lines.flatMap((line) => valueRange(line, from, to, { isLog, fitsSpikes }) ?? []);
+    this.isLog = isLog && ends.length > 0;
     this.isEmpty = !ends.length;
     if (this.isDifference) ends.push(-1.3 * tolerance, 1.3 * tolerance);
     const [low, high] = ends.length ? [Math.min(...ends), Math.max(...ends)] : [0, 1];
@@ -126,7 +127,7 @@ class Chart {
       pen.fillText(labels[i], this.left - 7, this.y(tick));
     });
     pen.textAlign = "center";
-    const room = pen.measureText(formatNumber(view.to)).width + 14;
+    const room = pen.measureText(formatNumber(view.to)).width + 26;
     for (const step of linearTicks(view.from, view.to, Math.min((this.right - this.left) / room, 10), 1)) {
       const label = formatNumber(step), half = pen.measureText(label).width / 2;
       pen.fillStyle = this.colour("--rule");
@@ -150,7 +151,7 @@ class Chart {
   /** The values as they were logged, in a pale colour. */
   drawRange(points) {
     const { pen } = this;
-    pen.globalAlpha = 0.22;
+    pen.globalAlpha = 0.15;
     pen.beginPath();
     for (const { step, low, high } of points.filter((point) => point.low <= point.high)) {
       pen.lineTo(this.x(step), this.y(low));
@@ -244,7 +245,11 @@ class Chart {
     this.cursor.hidden = step === null;
     if (step !== null) this.cursor.style.left = `${this.x(step)}px`;
     this.readout.textContent = "";
-    for (const { run, text } of this.pointsAt(step ?? this.view.to)) {
+    const lastInView = ({ run, steps, values }) => {
+      const [start, end] = indicesWithin(steps, this.view.from, this.view.to);
+      return start < end ? [{ run, text: this.format(values[end - 1]) }] : [];
+    };
+    for (const { run, text } of step === null ? this.shownLines.flatMap(lastInView) : this.pointsAt(step)) {
       const value = this.readout.appendChild(element("span", "", text));
       value.style.color = `var(${colourName(run)})`;
     }

@@ -65,6 +65,14 @@ function parting(differences, tolerance) {
   return { first, count };
 }
 
+/** A log scale suits a line with a few zeros, such as a warm-up's first rate, but not a count that is often 0. */
+function isMostlyPositive({ steps, values }, from, to) {
+  const [start, end] = indicesWithin(steps, from, to);
+  let others = 0;
+  for (let i = start; i < end; i++) others += values[i] <= 0;
+  return others <= (end - start) / 10;
+}
+
 /** The lowest and highest value to show between two steps, or null. Rare values far from the rest may be left out. */
 function valueRange(line, from, to, { isLog, fitsSpikes }) {
   const { values } = line, [start, end] = indicesWithin(line.steps, from, to);
@@ -96,7 +104,8 @@ function valueRange(line, from, to, { isLog, fitsSpikes }) {
  * A value beyond `bounds` counts as the bound in a mean, so that one huge spike does not lift a long window.
  */
 function pointsToDraw(line, from, to, columns, window, bounds) {
-  const { steps, values } = line, scale = columns / (to - from);
+  const { steps, values } = line;
+  const columnOf = (step) => (step === to ? columns - 1 : Math.floor(((step - from) * columns) / (to - from)));
   let [start, end] = indicesWithin(steps, from, to);
   [start, end] = [Math.max(start - 1, 0), Math.min(end + 1, steps.length)];
   const [first, last] = indicesWithin(steps, steps[start] - window / 2, steps[end - 1] + window / 2);
@@ -108,9 +117,9 @@ function pointsToDraw(line, from, to, columns, window, bounds) {
   }
   const points = [];
   for (let i = start; i < end; ) {
-    const begin = i, column = Math.floor((steps[i] - from) * scale);
+    const begin = i, column = columnOf(steps[i]);
     let low = Infinity, high = -Infinity, hasNonFinite = false;
-    for (; i < end && Math.floor((steps[i] - from) * scale) === column; i++) {
+    for (; i < end && columnOf(steps[i]) === column; i++) {
       if (!Number.isFinite(values[i])) hasNonFinite = true;
       else [low, high] = [Math.min(low, values[i]), Math.max(high, values[i])];
     }
