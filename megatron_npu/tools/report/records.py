@@ -49,9 +49,11 @@ Record = Step | Evaluation | RankMemory | Event
 
 
 def _numbers(values: dict[str, Any]) -> dict[str, float]:
-    """`float` also reads the words for what is not finite. Text and lists are not figures."""
+    """`float` also reads the words for what is not finite. Text, lists and switches are not figures."""
     numbers = {}
     for name, value in values.items():
+        if isinstance(value, bool):
+            continue
         try:  # noqa: SIM105  (`suppress` would double the time to read a file)
             numbers[name] = float(value)
         except (TypeError, ValueError, OverflowError):

@@ -61,10 +61,17 @@ def test_a_metrics_file_has_the_logs_names(tmp_path):
         {"iteration": 1, "lm loss": 9.5, "per layer": [1, 2], "host": "a", "none": None},
         {"iteration": "2", "lm loss": "nan", "grad norm": "-inf"},
         {"iteration": 2, "lm loss validation": 4.2, "lm loss validation ppl": 66.7, "lm loss validation/wiki": 4},
+        {"iteration": 2, "lm loss test": 4.5, "lm loss test ppl": 90, "final": True},
         {"iteration": 1, "event": "straggler", "message": "rank 3"},
     ]
     run = run_of(tmp_path, map(json.dumps, records))
-    assert run.series.keys() == {"lm loss", "grad norm", "lm loss validation", "lm loss validation/wiki"}
+    assert run.series.keys() == {
+        "lm loss",
+        "grad norm",
+        "lm loss validation",
+        "lm loss validation/wiki",
+        "lm loss test",
+    }
     assert math.isnan(points(run)[2]) and points(run, "grad norm") == {2: -math.inf}
     assert run.events == [(1, "straggler", "rank 3"), (2, "nan", "the lm loss is not finite")]
 
