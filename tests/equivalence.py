@@ -70,7 +70,9 @@ def with_documents(batch):
     document = is_last.cumsum(1) - is_last.long()
     apart = document[:, None, :, None] != document[:, None, None, :]
     mask = apart | torch.ones(LENGTH, LENGTH, dtype=torch.bool).triu(1)
-    return {**batch, "attention_mask": mask, "packed_seq_params": PackedSeqParams.from_tokens(batch["tokens"] % 5, 0)}
+    packing = PackedSeqParams.from_tokens(batch["tokens"] % 5, 0)
+    documents = document + LENGTH * torch.arange(len(document))[:, None]
+    return {**batch, "attention_mask": mask, "documents": documents, "packed_seq_params": packing}
 
 
 def forward_step(data_iterator, model):
@@ -87,11 +89,12 @@ def reference_step(weights, config, batches, rotary_percent, scaled=None):
     logged, load = {"lm loss": 0.0}, 0
     for batch in batches:
         inputs = batch["tokens"], batch["labels"], batch.get("attention_mask"), batch["position_ids"]
-        (losses, *further), routings = reference.gpt_at_each_depth(weights, config, *inputs, rotary_percent, scaled)
+        options = rotary_percent, scaled, (documents := batch.get("documents"))
+        (losses, *further), routings = reference.gpt_at_each_depth(weights, config, *inputs, *options)
         total = (losses * batch["loss_mask"]).sum()
         extra = sum(reference.weighted_router_loss(router_losses, config) for router_losses, _ in routings)
         for depth, ahead in enumerate(further, 1):
-            mask, name = reference.shifted(batch["loss_mask"], depth), f"mtp_{depth} loss"
+            mask, name = reference.shifted(batch["loss_mask"], depth, documents), f"mtp_{depth} loss"
             summed, weight = (ahead * mask).sum(), config.mtp_loss_scaling_factor / len(further)
             extra = extra + weight * summed / (losses.numel() if config.calculate_per_token_loss else mask.sum())
             logged[name] = logged.get(name, 0) + (summed / mask.sum()).item() / len(batches)

@@ -144,7 +144,7 @@ def as_map(choices, config):
     return torch.tensor(rows).view(-1, config.num_moe_experts)
 
 
-def router_losses(logits, chosen, kept, batch, config):
+def router_losses(logits, chosen, kept, sequences, config):
     experts, topk, losses = config.num_moe_experts, config.moe_router_topk, {}
     if config.moe_router_score_function == "softmax":
         scores = logits.softmax(-1)
@@ -153,8 +153,10 @@ def router_losses(logits, chosen, kept, batch, config):
     if config.moe_aux_loss_coeff and config.moe_router_load_balancing_type == "aux_loss":
         losses["load_balancing_loss"] = experts / topk * (scores.mean(0) * chosen.mean(0)).sum()
     if config.moe_aux_loss_coeff and config.moe_router_load_balancing_type == "seq_aux_loss":
-        per_sequence = [(scores[b::batch].mean(0) * kept[b::batch].mean(0)).sum() for b in range(batch)]
-        losses["load_balancing_loss"] = experts / topk * sum(per_sequence) / batch
+        per_sequence = [
+            (scores[sequences == n].mean(0) * kept[sequences == n].mean(0)).sum() for n in sequences.unique()
+        ]
+        losses["load_balancing_loss"] = experts / topk * sum(per_sequence) / len(per_sequence)
     if config.moe_z_loss_coeff:
         losses["z_loss"] = logits.logsumexp(-1).square().mean()
     return losses
@@ -165,8 +167,12 @@ def weighted_router_loss(losses, config):
     return sum(weights[name] * loss for name, loss in losses.items())
 
 
-def moe(x, weights, config):
-    """[s, b, h] -> the output, the router's losses without coefficients, and the rows that each expert kept."""
+def moe(x, weights, config, documents=None):
+    """[s, b, h] -> the output, the router's losses without coefficients, and the rows that each expert kept.
+
+    `documents` [b, s] have a number for each document of the batch. By default each row is one.
+    """
+    sequences = torch.arange(x.shape[1]).repeat(len(x)) if documents is None else documents.t().flatten()
     tokens = x.flatten(0, 1)
     logits = tokens @ weights["router.weight"].T
     choices = [choose(row, weights.get("router.expert_bias", 0), config) for row in logits]
@@ -183,7 +189,7 @@ def moe(x, weights, config):
     if shared := under("shared_experts.", weights):
         gate = (tokens @ shared["gate_weight"].T).sigmoid() if "gate_weight" in shared else 1
         output = output + gate * mlp(tokens, shared, config)
-    losses = router_losses(logits, chosen, kept, x.shape[1], config) if len(tokens) else {}
+    losses = router_losses(logits, chosen, kept, sequences, config) if len(tokens) else {}
     return output.view_as(x), losses, kept.sum(0)
 
 
@@ -193,11 +199,14 @@ def gpt(weights, config, tokens, labels, mask=None, position_ids=None, rotary_pe
     return losses[0], routings
 
 
-def shifted(rows, count):
-    return F.pad(rows[:, count:], (0, count))
+def shifted(rows, count, documents=None):
+    ahead = F.pad(rows, (0, count))[:, count:]
+    return ahead if documents is None else ahead * (shifted(documents, count) == documents)
 
 
-def gpt_at_each_depth(weights, config, tokens, labels, mask=None, position_ids=None, rotary_percent=1.0, scaled=None):
+def gpt_at_each_depth(
+    weights, config, tokens, labels, mask=None, position_ids=None, rotary_percent=1.0, scaled=None, documents=None
+):
     """As `gpt`, with a list of losses: the main one, and then MTP's."""
     table, routings = weights["embedding.word_embeddings.weight"], []
     x = table[tokens]
@@ -210,7 +219,7 @@ def gpt_at_each_depth(weights, config, tokens, labels, mask=None, position_ids=N
         normed = norm(x, layer, "pre_mlp_layernorm", config)
         if "mlp.router.weight" not in layer:
             return x + mlp(normed, under("mlp.", layer), config)
-        output, *routing = moe(normed, under("mlp.", layer), config)
+        output, *routing = moe(normed, under("mlp.", layer), config, documents)
         routings.append(routing)
         return x + output
 
@@ -220,9 +229,11 @@ def gpt_at_each_depth(weights, config, tokens, labels, mask=None, position_ids=N
             x = through(layer, x)
     states = [norm(x, weights, "decoder.final_layernorm", config)]
     for depth in range(config.mtp_num_layers or 0):
-        own, upcoming = under(f"mtp.layers.{depth}.", weights), table[shifted(tokens, depth + 1).t()]
+        own, upcoming = under(f"mtp.layers.{depth}.", weights), table[shifted(tokens, depth + 1, documents).t()]
         both = torch.cat([norm(upcoming, own, "enorm", config), norm(states[-1], own, "hnorm", config)], -1)
         x = through(under("transformer_layer.", own), linear(both, own, "eh_proj"))
         states.append(norm(x, own, "final_layernorm", config))
     logits = [(state @ weights.get("output_layer.weight", table).T).permute(1, 2, 0) for state in states]
-    return [F.cross_entropy(each, shifted(labels, d), reduction="none") for d, each in enumerate(logits)], routings
+    return [
+        F.cross_entropy(each, shifted(labels, d, documents), reduction="none") for d, each in enumerate(logits)
+    ], routings

@@ -1,4 +1,4 @@
-"""The model, the data and the loss of GPT pre-training, as the flags describe them."""
+"""The model, the data and the loss of GPT pre-training, as the flags describe them; and a task's forward step."""
 
 import argparse
 import functools
@@ -7,18 +7,25 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils._pytree import tree_map_only
 
 from megatron_npu.core import device, parallel_state
+from megatron_npu.core.context_parallel.ulysses import in_order
 from megatron_npu.core.datasets.blended_megatron_dataset_builder import BlendedMegatronDatasetBuilder
 from megatron_npu.core.datasets.gpt_dataset import GPTDataset, GPTDatasetConfig, MockGPTDataset
 from megatron_npu.core.models.gpt import GPTModel
 from megatron_npu.core.models.gpt.gpt_layer_specs import get_gpt_decoder_block_spec
 from megatron_npu.core.packed_seq_params import PackedSeqParams
-from megatron_npu.core.tensor_parallel import reduce_from_tensor_model_parallel_region
-from megatron_npu.core.utils import get_batch_on_this_cp_rank
+from megatron_npu.core.tensor_parallel import (
+    gather_from_sequence_parallel_region,
+    reduce_from_tensor_model_parallel_region,
+)
+from megatron_npu.core.utils import get_batch_on_this_cp_rank, get_model_config
 from megatron_npu.training.arguments import core_transformer_config_from_args
+from megatron_npu.training.data.batches import Padding, Sample
 from megatron_npu.training.data.preprocessing.start_up import with_indexed_data
 from megatron_npu.training.flags.layer_spec import custom_layer_spec
+from megatron_npu.training.flags.lengths import length_multiple
 from megatron_npu.training.flags.rope import with_one_rope_spelling
 from megatron_npu.training.global_vars import get_args, get_tokenizer
 from megatron_npu.training.tasks.task import Batch, Task
@@ -93,17 +100,39 @@ def forward_step(data_iterator: Iterator[dict[str, Tensor]], model: Any) -> tupl
     return output, functools.partial(loss_func, batch["loss_mask"])
 
 
+def task_collate(task: Task, args: argparse.Namespace) -> Callable[[Sequence[Sample]], Batch]:
+    """Makes a micro-batch of a task's samples, padded as the flags say."""
+    return functools.partial(task.collate, padding=Padding(length_multiple(args), args.seq_length))
+
+
+def label_losses(batch: Batch, model: Any, loss_count: float | None = None) -> Tensor:
+    """Runs one stage on a task's micro-batch, which is on the host. `log_probs_of` takes what the last one gives."""
+    packing = PackedSeqParams.from_segments(batch["segment_ids"], loss_count)
+    is_plain = loss_count is None and not packing.has_padding and len(packing.document_lengths) == len(batch["tokens"])
+    own = get_batch_on_this_cp_rank({name: batch[name] for name in ("tokens", "position_ids", "labels")})
+    tokens, positions, labels = map(device.to_device, own.values())
+    options = {"packed_seq_params": None if is_plain else packing, "is_target": batch["loss_mask"] != 0}
+    return model(tokens, positions, None, labels=labels, **options)
+
+
+def log_probs_of(losses: Tensor) -> Tensor:
+    """The targets' log-probabilities, and 0 elsewhere, for whole sequences [rows, s] on every rank."""
+    group = parallel_state.get_group("cp")
+    if group.size == 1:
+        return -losses
+    by_rank = gather_from_sequence_parallel_region(-losses.t().contiguous(), False, group)
+    return in_order(by_rank, group.size).t().contiguous()
+
+
 def task_step(task: Task, data_iterator: Iterator[Batch], model: Any) -> tuple[Tensor, Callable[..., Any]]:
     """A forward step with a task's loss, which sees whole sequences on every context-parallel rank."""
-    whole = next(data_iterator)
+    whole, is_per_token = next(data_iterator), get_model_config(model).calculate_per_token_loss
 
     def task_loss(losses: Tensor) -> tuple[Tensor, Tensor, dict[str, Any]]:
-        batch = {name: device.to_device(part) for name, part in whole.items()}
-        positions = torch.arange(whole["tokens"].shape[1], device=losses.device)
-        own = get_batch_on_this_cp_rank({"tokens": positions[None]})["tokens"][0]
-        log_probs = losses.new_zeros(whole["tokens"].shape).index_copy(1, own, -losses)
-        log_probs = reduce_from_tensor_model_parallel_region(log_probs, parallel_state.get_group("cp"))
-        (total, figures), count = task.loss(batch, log_probs), task.count(batch)
-        return total, count, {"lm loss": (total.detach(), count), **figures}
+        batch = tree_map_only(Tensor, device.to_device, whole)
+        (total, figures), count = task.loss(batch, log_probs_of(losses)), torch.as_tensor(task.count(batch))
+        # Training logs the loss that it descends. Evaluation's does not depend on the micro-batches.
+        logged = (total.detach(), count) if is_per_token or not model.training else total.detach() / count.clamp(min=1)
+        return total, count, {"lm loss": logged, **figures}
 
-    return forward_step(iter([whole]), model)[0], task_loss
+    return label_losses(whole, model, float(task.count(whole)) if is_per_token else None), task_loss

@@ -27,6 +27,7 @@ class Routing:
     has_empty_slots: bool = False
     capacity: int | None = None  # no expert has more slots
     is_padded: bool = False  # rows of zeros fill each expert up to the capacity
+    left_out: int = 0  # positions of padding that are not among the tokens, though the capacity has room for them
 
     @classmethod
     def from_dense(cls, probs: Tensor, routing_map: Tensor) -> "Routing":

@@ -43,9 +43,12 @@ class DotProductAttention(MegatronModule):
         """[s, b, heads, d] -> [s, b, heads * value's d]. True in the mask means hidden; packed documents replace it."""
         if attention_bias is not None:
             raise ConfigError("attention_bias is not supported; pass an attention_mask")
-        documents = None if packed_seq_params is None else packed_seq_params.document_lengths
-        if documents and sum(documents) != (tokens := len(query) * self.context_group.size * query.shape[1]):
-            raise ConfigError(f"cu_seqlens_q ends at {sum(documents)}; make it cover all {tokens} tokens of the batch")
+        documents, length = None, len(query) * self.context_group.size
+        if packed_seq_params is not None:
+            packed_seq_params.require_size(length * query.shape[1])
+            documents, attention_mask = packed_seq_params.document_lengths, None
+            if documents == [length] * query.shape[1] and len(key) == len(query):
+                documents = None  # each is a whole sequence, and the plain kernel needs no copy of the heads
         dropout = self.dropout if self.training else 0.0
         attend = functools.partial(
             self.kernel,

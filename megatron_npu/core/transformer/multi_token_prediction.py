@@ -8,7 +8,7 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor
 
-from megatron_npu.core import parallel_state
+from megatron_npu.core import device, parallel_state
 from megatron_npu.core.context_parallel.ulysses import in_order, own_positions
 from megatron_npu.core.runtime import collectives
 from megatron_npu.core.runtime.collectives import Group
@@ -23,7 +23,7 @@ from megatron_npu.core.transformer.stage_layers import get_transformer_layer_off
 from megatron_npu.core.transformer.transformer_config import TransformerConfig
 from megatron_npu.errors import ConfigError
 
-TokenLosses = Callable[[Tensor, Tensor], Tensor]  # hidden states [s, b, h] and labels [b, s] to losses [b, s]
+TokenLosses = Callable[..., Tensor]  # hidden states [s, b, h] and labels [b, s] to losses [b, s]
 
 
 def roll_tensor(tensor: Tensor, shifts: int = -1, dims: int = -1) -> tuple[Tensor, Tensor]:
@@ -180,39 +180,64 @@ class MultiTokenPredictionBlock(MegatronModule):
         runtime_gather_output: bool | None = None,
         compute_language_model_loss: Any = None,
         extra_block_kwargs: dict[str, Any] | None = None,
+        is_target: Tensor | None = None,
         **layer_inputs: Any,
     ) -> Tensor:
         """Gives `hidden_states` back, with each depth's loss tied to them for backward.
 
         `token_losses` is the model's head. Megatron's callers give its parts instead, in the four arguments after it.
+        With `is_target`, as `GPTModel` takes it, the head gets each depth's own as a third argument.
         """
 
         def losses_from_parts(hidden: Tensor, targets: Tensor) -> Tensor:
             logits, _ = output_layer(hidden, weight=output_weight, runtime_gather_output=False)
             return compute_language_model_loss(targets, logits)
 
-        config, group, head = self.config, self.context_group, token_losses or losses_from_parts
+        config, group = self.config, self.context_group
+        head: TokenLosses = token_losses or losses_from_parts
         inputs = {name: value for name, value in layer_inputs.items() if value is not None} | (extra_block_kwargs or {})
         mask = torch.ones_like(labels) if loss_mask is None else loss_mask
         # The next token may be another context rank's, so whole sequences are shifted.
         whole = [_whole_sequences(part, group) for part in (input_ids, labels, mask.float())]
-        previous = hidden_states
+        if is_target is not None:
+            whole[2] = whole[2] * device.to_device(is_target, labels.device)
+        previous, packing = hidden_states, inputs.get("packed_seq_params")
+        ends = ends_on_device = None
+        if packing is not None:
+            ends = torch.from_numpy(packing.tokens_left(*whole[0].shape) <= 0)
+            ends_on_device = device.to_device(ends, labels.device)
+        per_target: Tensor | float = 1.0
+        if packing is not None and packing.loss_count is not None:  # a task may count other things than targets
+            per_target = packing.loss_count / _or_one(whole[2].sum())
         for depth, layer in enumerate(self.layers):
-            whole, sums = map(list, zip(*map(roll_tensor, whole), strict=True))
+            whole = [_next_in_document(part, ends_on_device) for part in whole]
+            is_target = None if is_target is None else _next_in_document(is_target, ends)
             tokens, targets, weights = (own_positions(part, 1, group) for part in whole)
             run = functools.partial(layer, attention_mask=attention_mask, **inputs)
             states = embedding(tokens, position_ids), previous
             previous = checkpoint(run, False, *states) if self.is_recomputed and self.training else run(*states)
-            total = (head(previous, targets) * weights).sum()
+            losses = head(previous, targets) if is_target is None else head(previous, targets, is_target)
+            total = (losses * weights).sum()
             # Gradients are later divided by all tokens, or else averaged over CP, where these parts must add up.
-            mean = total * group.size / torch.where(sums[2] > 0, sums[2], 1)
+            mean = total * group.size / _or_one(whole[2].sum())
             if self.training:
                 MTPLossLoggingHelper.save_loss_to_tracker(mean, depth, len(self.layers), avg_group=self.data_group)
-            loss = total if config.calculate_per_token_loss else mean
+            loss = total * per_target if config.calculate_per_token_loss else mean
             hidden_states = MTPLossAutoScaler.apply(
                 hidden_states, loss * (config.mtp_loss_scaling_factor / len(self.layers))
             )
         return hidden_states
+
+
+def _or_one(count: Tensor) -> Tensor:
+    return torch.where(count > 0, count, 1)
+
+
+def _next_in_document(values: Tensor, ends: Tensor | None) -> Tensor:
+    """What follows each position of [b, s]: 0 at the end of a sequence, and at the `ends` of documents."""
+    following = values.roll(-1, 1)
+    following[:, -1:].zero_()
+    return following if ends is None else following.masked_fill_(ends, 0)
 
 
 def _whole_sequences(own: Tensor, group: Group) -> Tensor:

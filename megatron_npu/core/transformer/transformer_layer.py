@@ -1,20 +1,25 @@
 """One pre-norm layer: attention, then an MLP or a mixture of experts."""
 
 import dataclasses
+import functools
+import inspect
 from typing import Any
 
 from torch import Tensor
 
 from megatron_npu.core.fusions.fused_bias_dropout import get_bias_dropout_add
+from megatron_npu.core.packed_seq_params import PackedSeqParams
 from megatron_npu.core.runtime.rng import activation_noise
 from megatron_npu.core.tensor_parallel.random import checkpoint
 from megatron_npu.core.transformer.identity_op import IdentityOp
 from megatron_npu.core.transformer.mlp import MLP
 from megatron_npu.core.transformer.module import MegatronModule
+from megatron_npu.core.transformer.moe.router import TopKRouter
 from megatron_npu.core.transformer.norm import is_standard_rms_norm
 from megatron_npu.core.transformer.spec_utils import build_module
 from megatron_npu.core.transformer.stage_layers import get_transformer_layer_offset as get_transformer_layer_offset
 from megatron_npu.core.transformer.transformer_config import TransformerConfig
+from megatron_npu.errors import ConfigError
 
 
 @dataclasses.dataclass
@@ -67,6 +72,19 @@ class TransformerLayer(MegatronModule):
         total = self._add(self.self_attn_bda, attended, residual)
         return norm(total), total
 
+    def _mlp_inputs(self, packing: PackedSeqParams | None) -> dict[str, Any]:
+        """An MLP gets the documents if its `forward` names them, since a user's own may take nothing more."""
+        if packing is None:
+            return {}
+        if "packed_seq_params" in inspect.signature(self.mlp.forward).parameters:
+            return {"packed_seq_params": packing}
+        if any(isinstance(module, TopKRouter) for module in self.mlp.modules()) and packing.has_padding:
+            raise ConfigError(
+                f"{type(self.mlp).__name__} would route padding; give its forward the argument packed_seq_params, and "
+                "pass that on to MoELayer.forward"
+            )
+        return {}
+
     def forward(
         self,
         hidden_states: Tensor,
@@ -77,5 +95,6 @@ class TransformerLayer(MegatronModule):
         normed = self.input_layernorm(hidden_states)
         attended = self.self_attention(normed, attention_mask=attention_mask, **attention_inputs)
         normed, hidden_states = self._add_and_norm(attended, hidden_states)
-        output = checkpoint(self.mlp, False, normed) if self.recomputes_mlp else self.mlp(normed)
+        mlp = functools.partial(self.mlp, **self._mlp_inputs(attention_inputs.get("packed_seq_params")))
+        output = checkpoint(mlp, False, normed) if self.recomputes_mlp else mlp(normed)
         return self._add(self.mlp_bda, output, hidden_states), context

@@ -6,16 +6,18 @@ import multiprocessing
 import os
 import signal
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 from torch.utils.data import DataLoader, Dataset, default_collate
 
 from megatron_npu.core import device, parallel_state
-from megatron_npu.core.runtime import job, watchdog
+from megatron_npu.core.runtime import collectives, job, watchdog
 from megatron_npu.errors import UserError
 from megatron_npu.training.data.samples import Samples
+
+Collate = Callable[[list[Any]], Any]
 
 
 def samples_needed(args: argparse.Namespace) -> list[int]:
@@ -26,12 +28,12 @@ def samples_needed(args: argparse.Namespace) -> list[int]:
 
 
 class _MicroBatches(Dataset):
-    def __init__(self, samples: Samples, size: int) -> None:
-        self.samples, self.size = samples, size
+    def __init__(self, samples: Samples, size: int, collate: Collate) -> None:
+        self.samples, self.size, self.collate = samples, size, collate
 
     def __getitem__(self, first: int) -> Any:
         try:
-            return default_collate([self.samples[index] for index in range(first, first + self.size)])
+            return self.collate([self.samples[index] for index in range(first, first + self.size)])
         except UserError as error:  # returned, since a worker would bury a raised one in a traceback
             return error
 
@@ -54,14 +56,16 @@ def _outlive_sigterm(worker_id: int) -> None:
     threading.Thread(target=listen, daemon=True).start()
 
 
-def micro_batches(samples: Samples, consumed: int, args: argparse.Namespace) -> Iterator[Any]:
+def micro_batches(
+    samples: Samples, consumed: int, args: argparse.Namespace, collate: Collate | None = None
+) -> Iterator[Any]:
     """This rank's micro-batches from sample `consumed` on.
 
     Consecutive samples form a micro-batch, and ranks take turns, so every layout sees the same micro-batches.
     """
     data, size = parallel_state.get_group("dp"), args.micro_batch_size
     loader = DataLoader(
-        _MicroBatches(samples, size),
+        _MicroBatches(samples, size, collate or default_collate),
         batch_size=None,
         sampler=itertools.count(consumed + data.rank * size, data.size * size),
         num_workers=2 * device.is_accelerator() if args.num_workers is None else args.num_workers,
@@ -76,3 +80,19 @@ def micro_batches(samples: Samples, consumed: int, args: argparse.Namespace) -> 
         if isinstance(batch, UserError):
             raise batch
         yield batch
+
+
+class TokenCount:
+    """Counts the tokens of a task's micro-batches, without their padding."""
+
+    def __init__(self) -> None:
+        self._own = 0
+
+    def add(self, batch: Any) -> Any:
+        self._own += int(batch["segment_ids"].count_nonzero())
+        return batch
+
+    def take(self) -> int:
+        """Of all data-parallel ranks, since the last call. Every rank must call this."""
+        own, self._own = device.to_device(torch.tensor([self._own], device="cpu")), 0
+        return int(collectives.all_reduce(own, parallel_state.get_group("dp"), what="the step's tokens").wait())

@@ -2,22 +2,26 @@
 
 import dataclasses
 import functools
+import math
 from collections.abc import Sequence
 from typing import Any, Literal
 
 import torch
 from torch import Tensor
 
+from megatron_npu.core import device
 from megatron_npu.core.config_logger import has_config_logger_enabled, log_config_to_disk
 from megatron_npu.core.context_parallel.ulysses import in_order, own_positions
 from megatron_npu.core.enums import ModelType
 from megatron_npu.core.inference_params import InferenceParams
 from megatron_npu.core.models.common.embeddings.language_model_embedding import LanguageModelEmbedding
 from megatron_npu.core.models.gpt.gpt_layer_specs import get_gpt_mtp_block_spec
+from megatron_npu.core.ops.selection import Selection
 from megatron_npu.core.packed_seq_params import PackedSeqParams
 from megatron_npu.core.parameters.initialization import initialized_by_name
 from megatron_npu.core.parameters.sharding import set_sharding, sharding_of
 from megatron_npu.core.runtime import collectives
+from megatron_npu.core.tensor_parallel import mappings
 from megatron_npu.core.tensor_parallel.cross_entropy import vocab_parallel_cross_entropy
 from megatron_npu.core.tensor_parallel.layers import ColumnParallelLinear
 from megatron_npu.core.tensor_parallel.output_loss import output_loss
@@ -167,10 +171,14 @@ class GPTModel(MegatronModule):
         *,
         inference_params: InferenceParams | None = None,
         loss_mask: Tensor | None = None,
+        is_target: Tensor | None = None,
     ) -> Tensor:
         """The loss per token [b, s] if there are labels, else logits [b, s, vocabulary]; before the last stage, the
         hidden states. An `attention_mask` of None is the causal one. `loss_mask` is for the caller to apply to
-        those losses; here it masks MTP's, which join in backward."""
+        those losses; here it masks MTP's, which join in backward.
+
+        `is_target` is a bool mask on the host, of whole sequences also under context parallelism. With it, the output
+        layer runs only on those tokens, for MTP too, and the losses of the others are 0."""
         if decoder_input is None and self.pre_process:
             decoder_input = self.embedding(input_ids, position_ids)
         cache = inference_context or inference_params
@@ -196,16 +204,38 @@ class GPTModel(MegatronModule):
                     *(input_ids, position_ids, hidden_states, mask, labels),
                     loss_mask=loss_mask,
                     embedding=self.embedding,
-                    token_losses=functools.partial(self.token_losses, recompute=self.config.mtp_mem_efficient_logits),
+                    token_losses=functools.partial(self._losses, recompute=self.config.mtp_mem_efficient_logits),
                     extra_block_kwargs=layer_inputs,
+                    is_target=is_target,
                 )
-            return self.token_losses(hidden_states, labels)
+            return self._losses(hidden_states, labels, is_target)
         gather = not self.parallel_output if runtime_gather_output is None else runtime_gather_output
         logits, _ = self.output_layer(hidden_states, weight=self._tied_weight(), runtime_gather_output=gather)
         return (logits if gather else self._without_padding(logits)).transpose(0, 1).contiguous()
 
     def _tied_weight(self) -> Tensor | None:
         return self.shared_embedding_or_output_weight() if self.share_embeddings_and_output_weights else None
+
+    def _losses(
+        self, hidden_states: Tensor, labels: Tensor, is_target: Tensor | None = None, **options: bool
+    ) -> Tensor:
+        """`token_losses` of the targets alone, which it gets as one sequence."""
+        own = None if is_target is None else own_positions(is_target, 1, self.context_group).numpy().T
+        if own is None or own.all():
+            return self.token_losses(hidden_states, labels, **options)
+        if own.shape[::-1] != labels.shape:
+            raise ConfigError(f"is_target gives this rank {list(own.T.shape)} tokens; make that {list(labels.shape)}")
+        if self._overrides_loss():  # a user's loss may depend on where a token stands
+            is_other = device.to_device(torch.from_numpy(~own.T), labels.device)
+            return self.token_losses(hidden_states, labels, **options).masked_fill(is_other, 0)
+        group = self.config.group("tp") if self.config.sequence_parallel else collectives.ALONE
+        # Each rank gets an equal share of at least one row, so that without targets every gradient still arrives.
+        size = group.size * max(math.ceil(own.sum() / group.size), 1)
+        targets = Selection(own.ravel(), labels.device, size)
+        whole = mappings.gather_from_sequence_parallel_region(hidden_states, False, group)
+        rows = mappings.scatter_to_sequence_parallel_region(targets.take(whole.flatten(0, 1)), group)
+        losses = self.token_losses(rows.unsqueeze(1), targets.take(labels.t().flatten()).unsqueeze(0), **options)
+        return targets.put_back(losses.flatten()).view(own.shape).t().contiguous()
 
     def token_losses(self, hidden_states: Tensor, labels: Tensor, recompute: bool = False) -> Tensor:
         """Hidden states [s, b, h] and labels [b, s] give the loss of each token, [b, s]: the main one, or MTP's.

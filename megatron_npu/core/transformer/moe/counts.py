@@ -58,6 +58,7 @@ class PendingCounts:
 
     def __init__(self, exchange: CountExchange, routing: Routing, name: str) -> None:
         self._exchange, self._name, (self._tokens, self._slots) = exchange, name, routing.experts.shape
+        self._tokens += routing.left_out  # so that ranks stay alike, whatever their share of padding
         self._capacity = routing.capacity if routing.is_padded else None
         self.placement = placement = exchange.placement
         agreed, place = exchange.agreed, routing.counts.device

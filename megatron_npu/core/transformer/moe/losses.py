@@ -9,6 +9,7 @@ from megatron_npu.core.ops.numerics import at_least_fp32
 from megatron_npu.core.runtime import collectives
 from megatron_npu.core.runtime.collectives import Group
 from megatron_npu.core.transformer.auxiliary_loss import MoEAuxLossAutoScaler
+from megatron_npu.core.transformer.moe.routed_tokens import RoutedTokens
 
 
 class LossPart(NamedTuple):
@@ -37,21 +38,39 @@ class _WithBalanceLoss(torch.autograd.Function):
         return grad_output, (counts * slope).expand(ctx.shape), None, None
 
 
+def _summed(counts: Tensor, sharers: Group) -> Tensor:
+    if sharers.size == 1:
+        return counts
+    return collectives.all_reduce(counts.clone(), sharers, what="the router's token counts").wait()
+
+
 def with_balance_loss(
-    output: Tensor, scores: Tensor, counts: Tensor, topk: int, sharers: Group, weight: float
+    output: Tensor, scores: Tensor, counts: Tensor, topk: int, sharers: Group, weight: float, length: int
 ) -> tuple[Tensor, LossPart]:
     """Passes `output` on, and in backward acts as if `weight` times the balance loss had been added to the loss.
 
-    That is the mean over sequences of E * sum_e(share of choices * mean score). `scores` are [s / sharers, sequences,
-    E], and `counts` [sequences, E].
+    That is the mean over sequences of E * sum_e(share of choices * mean score). `scores` are [this rank's part of
+    `length`, sequences, E], and `counts` [sequences, E].
     """
-    length, sequences, experts = scores.shape
-    if sharers.size > 1:
-        counts = collectives.all_reduce(counts.clone(), sharers, what="the router's token counts").wait()
-    factor = experts / (topk * max(length * sharers.size, 1) ** 2 * max(sequences, 1))
+    (_, sequences, experts), counts = scores.shape, _summed(counts, sharers)
+    factor = experts / (topk * max(length, 1) ** 2 * max(sequences, 1))
     part = LossPart(scores.detach().sum(0) * counts, factor)
     return _WithBalanceLoss.apply(output, scores, counts, factor * weight), part
 
 
-def z_loss_part(logits: Tensor, sharers: Group) -> Tensor:
-    return at_least_fp32(logits).logsumexp(-1).square().sum() / max(len(logits) * sharers.size, 1)
+def with_balance_loss_of_records(
+    output: Tensor, scores: Tensor, chosen: Tensor, tokens: RoutedTokens, sharers: Group, weight: float
+) -> tuple[Tensor, LossPart]:
+    """The same for records of any lengths. `scores` are [tokens, E], and `chosen` [tokens, topk] is E where dropped."""
+    (records, lengths), experts = tokens.records, scores.shape[1]
+    cells = (chosen + records[:, None] * (experts + 1)).view(-1)
+    counts = cells.new_zeros(len(lengths) * (experts + 1)).scatter_add_(0, cells.long(), torch.ones_like(cells))
+    counts = _summed(counts, sharers).view(-1, experts + 1)[:, :experts]
+    slopes = (counts.to(scores.dtype) / lengths.to(scores.dtype).square()[:, None]).index_select(0, records)
+    factor = experts / (chosen.shape[1] * max(len(lengths), 1))
+    part = LossPart((scores.detach() * slopes).sum(0), factor)
+    return _WithBalanceLoss.apply(output, scores, slopes, factor * weight), part
+
+
+def z_loss_part(logits: Tensor, all_tokens: int) -> Tensor:
+    return at_least_fp32(logits).logsumexp(-1).square().sum() / max(all_tokens, 1)

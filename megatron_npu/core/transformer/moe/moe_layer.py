@@ -1,6 +1,8 @@
 """The Mixture-of-Experts layer: route, dispatch, compute, combine, and add the shared expert."""
 
+import contextlib
 import dataclasses
+import functools
 from typing import Any
 
 import torch
@@ -9,6 +11,7 @@ from torch import Tensor
 
 from megatron_npu.core import parallel_state
 from megatron_npu.core.ops.permute import Routing
+from megatron_npu.core.packed_seq_params import PackedSeqParams
 from megatron_npu.core.tensor_parallel.layers import ColumnParallelLinear, RowParallelLinear
 from megatron_npu.core.tensor_parallel.random import checkpoint
 from megatron_npu.core.transformer.mlp import MLPSubmodules
@@ -16,6 +19,7 @@ from megatron_npu.core.transformer.module import MegatronModule, is_ours, is_sta
 from megatron_npu.core.transformer.moe.all_to_all import ZeroMemory
 from megatron_npu.core.transformer.moe.experts import GroupedMLP, SequentialMLP
 from megatron_npu.core.transformer.moe.placement import ExpertPlacement
+from megatron_npu.core.transformer.moe.routed_tokens import RoutedTokens
 from megatron_npu.core.transformer.moe.router import TopKRouter
 from megatron_npu.core.transformer.moe.shared_experts import SharedExpertMLP
 from megatron_npu.core.transformer.moe.token_dispatcher import (
@@ -42,7 +46,10 @@ class MoESubmodules:
 
 
 class MoELayer(MegatronModule):
-    """Maps [s / tp, b, h] to the same shape, and None for the bias."""
+    """Maps [s / tp, b, h] to the same shape, and None for the bias.
+
+    The padding that `packed_seq_params` marks is taken out before the router, so it meets only the shared expert.
+    """
 
     def __init__(
         self, config: TransformerConfig, submodules: MoESubmodules | None = None, layer_number: int | None = None
@@ -99,28 +106,28 @@ class MoELayer(MegatronModule):
         keeps_counts_on_device = is_standard(self.experts, GroupedMLP, "forward")
         handle.start_combine(self.experts(rows, groups if keeps_counts_on_device else groups.as_tensor(), probs)[0])
 
-    def _in_turn(self, hidden_states: Tensor) -> Tensor:
+    def _in_turn(self, hidden_states: Tensor, routed: Tensor) -> tuple[Tensor, Tensor | None]:
+        """The experts' output for the `routed` tokens, and the shared expert's for all `hidden_states`."""
         dispatcher, shared = self.token_dispatcher, self.shared_experts
         if not is_standard(dispatcher, MoETokenDispatcher, "token_permutation", "token_unpermutation"):
-            dispatched = dispatcher.token_permutation(hidden_states, *self.router(hidden_states))
+            dispatched = dispatcher.token_permutation(routed, *self.router(routed))
             output, _ = dispatcher.token_unpermutation(*self.experts(*dispatched))
-            return output if shared is None else output + shared(hidden_states)
-        handle = self._prepare(hidden_states)
+            return output.flatten(0, -2), None if shared is None else shared(hidden_states)
+        handle = self._prepare(routed)
         extra = None if shared is None else shared(hidden_states)  # the device works while the host waits
         handle.start_dispatch()
         self._run_experts(handle)
-        output = handle.finish_combine().view_as(hidden_states)
-        return output if extra is None else output + extra
+        return handle.finish_combine(), extra
 
-    def _overlapped(self, hidden_states: Tensor) -> Tensor:
+    def _overlapped(self, hidden_states: Tensor, routed: Tensor) -> tuple[Tensor, Tensor | None]:
         dispatcher, shared = self.token_dispatcher, self.shared_experts
         assert isinstance(dispatcher, MoEAlltoAllTokenDispatcher)
         groups = self.config.features.moe_overlap_groups if self.is_pipelined else 1
         if is_prepared := is_ours(dispatcher.depart):
-            handle = self._prepare(hidden_states, groups)
+            handle = self._prepare(routed, groups)
         else:
-            probs, routing_map = self.router(hidden_states)
-            handle = dispatcher.depart(hidden_states, probs, routing_map, groups, self.zero_memory)
+            probs, routing_map = self.router(routed)
+            handle = dispatcher.depart(routed, probs, routing_map, groups, self.zero_memory)
 
         # The shared expert runs half during the dispatch and half during the combine, or whole if recomputed.
         inner = shared.expand(hidden_states) if shared is not None and self.zero_memory != "level1" else None
@@ -131,15 +138,27 @@ class MoELayer(MegatronModule):
         else:
             self._run_experts(handle)
         if shared is None:
-            return handle.finish_combine().view_as(hidden_states)
+            return handle.finish_combine(), None
         if inner is None:  # torch's checkpoint, because ours does not work with autograd.grad
             extra = torch.utils.checkpoint.checkpoint(shared, hidden_states, use_reentrant=False)
         else:
             extra = shared.finish(inner, hidden_states)
-        return handle.finish_combine().view_as(hidden_states) + extra
+        return handle.finish_combine(), extra
 
-    def forward(self, hidden_states: Tensor) -> tuple[Tensor, None]:
+    def _run(self, tokens: RoutedTokens | None, hidden_states: Tensor) -> Tensor:
+        run, router = self._overlapped if self.overlaps else self._in_turn, self.router
+        if tokens is None:
+            output, extra = run(hidden_states, hidden_states)
+        else:
+            with router.given(tokens) if isinstance(router, TopKRouter) else contextlib.nullcontext():
+                output, extra = run(hidden_states, tokens.take(hidden_states))
+            output = tokens.put_back(output)
+        output = output.view_as(hidden_states)
+        return output if extra is None else output + extra
+
+    def forward(self, hidden_states: Tensor, packed_seq_params: PackedSeqParams | None = None) -> tuple[Tensor, None]:
         if self.repeats_tokens and self.training and torch.is_grad_enabled():
             raise ConfigError("training an MoE layer with tensor parallelism needs --sequence-parallel; set it")
-        run = self._overlapped if self.overlaps else self._in_turn
+        tokens = None if packed_seq_params is None else RoutedTokens.of(packed_seq_params, hidden_states, self.config)
+        run = functools.partial(self._run, tokens)
         return checkpoint(run, False, hidden_states) if self.is_recomputed else run(hidden_states), None

@@ -1,8 +1,9 @@
 """The top-k router."""
 
+import contextlib
 import dataclasses
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -14,10 +15,17 @@ from megatron_npu.core.parameters.initialization import replicated_parameter
 from megatron_npu.core.runtime import collectives
 from megatron_npu.core.runtime.rng import activation_noise
 from megatron_npu.core.tensor_parallel.linear import linear
+from megatron_npu.core.tensor_parallel.mappings import gather_rows
 from megatron_npu.core.transformer.auxiliary_loss import MoEAuxLossAutoScaler
 from megatron_npu.core.transformer.module import MegatronModule
-from megatron_npu.core.transformer.moe.losses import LossPart, with_balance_loss, z_loss_part
+from megatron_npu.core.transformer.moe.losses import (
+    LossPart,
+    with_balance_loss,
+    with_balance_loss_of_records,
+    z_loss_part,
+)
 from megatron_npu.core.transformer.moe.metrics import RouterTally
+from megatron_npu.core.transformer.moe.routed_tokens import RoutedTokens
 from megatron_npu.core.transformer.moe.routing import balance_scores, choose_experts, within_capacity
 from megatron_npu.core.transformer.transformer_config import TransformerConfig
 from megatron_npu.errors import ConfigError
@@ -45,6 +53,7 @@ class TopKRouter(MegatronModule):
 
     expert_bias: Tensor | None
     local_tokens_per_expert: Tensor | None
+    _tokens: RoutedTokens | None = None
 
     def __init__(self, config: TransformerConfig) -> None:
         super().__init__(config)
@@ -77,6 +86,15 @@ class TopKRouter(MegatronModule):
     def set_layer_number(self, layer_number: int | None) -> None:
         self.layer_number = self.tally.layer_number = layer_number
 
+    @contextlib.contextmanager
+    def given(self, tokens: RoutedTokens) -> Iterator[None]:
+        """Inside this, the input is `tokens.take` of the hidden states. An override of `forward` need not know."""
+        self._tokens = tokens
+        try:
+            yield
+        finally:
+            self._tokens = None
+
     def gating(self, input: Tensor) -> Tensor:
         dtype = _DTYPES.get(self.config.moe_router_dtype or "", input.dtype)
         fused = self.config.gradient_accumulation_fusion and hasattr(self.weight, "main_grad")
@@ -107,18 +125,24 @@ class TopKRouter(MegatronModule):
         weights, counts = routing.weights.masked_fill(is_dropped, 0), self._count(experts, has_empty_slots=True)[0]
         return Routing(experts, weights, counts, True, min(capacity, len(experts)), is_padded)
 
+    def _capacity(self, tokens: int, factor: float) -> int:
+        return min(math.ceil(tokens * self.topk / self.num_experts * factor), tokens)
+
     def _drop(self, routing: Routing, factor: float) -> tuple[Routing, Routing]:
         """What the capacity keeps, and what is sent for it."""
         group, whole, is_padded = self.capacity_sharers, routing, self.config.moe_pad_expert_input_to_capacity
+        sizes = self._tokens.counts if self._tokens and group.size > 1 else [len(routing.experts)] * group.size
         if group.size > 1:
-            parts = routing.experts, routing.weights
-            experts, weights = (collectives.all_gather(x, group, "the routing").wait() for x in parts)
+            experts, weights = (_gathered(x, group, sizes) for x in (routing.experts, routing.weights))
             whole = Routing(experts, weights, self._count(experts)[0])
-        tokens = len(whole.experts)
-        capacity = min(math.ceil(tokens * self.topk / self.num_experts * factor), tokens)
+        capacity = self._capacity(sum(sizes), factor)
         is_kept = within_capacity(whole, capacity, self.config.moe_token_drop_policy)
-        own = slice(group.rank * len(routing.experts), (group.rank + 1) * len(routing.experts))
+        own = slice(sum(sizes[: group.rank]), sum(sizes[: group.rank + 1]))
         kept = self._keep(routing, is_kept[own], capacity, is_padded and group.size == 1)
+        if kept.is_padded and self._tokens and (padding := self._tokens.padding):
+            # Messages keep the size that they have without padding, so that no rank has to wait for the counts.
+            room = self._capacity(sizes[0] + padding, factor)
+            return kept, dataclasses.replace(kept, capacity=room, left_out=padding)
         if not is_padded or group.size == 1:
             return kept, kept
         # The ranks fill one capacity together, so each has a share of the padding that no one knows in advance.
@@ -127,27 +151,40 @@ class TopKRouter(MegatronModule):
     def choose(self, input: Tensor) -> Choice:
         return self._choose(self._logits(input))
 
+    def _loss_weight(self, all_tokens: int) -> float:
+        """Gradients are later divided by the step's count, or else averaged over CP, where these parts must add up."""
+        if not self.config.calculate_per_token_loss:
+            return self.context_size
+        return all_tokens if self._tokens is None or self._tokens.loss_count is None else self._tokens.loss_count
+
+    def _with_balance_loss(
+        self, choice: Choice, per_sequence: bool, all_tokens: int, weight: float
+    ) -> tuple[Tensor, LossPart]:
+        config, tokens, weights = self.config, self._tokens, choice.routing.weights
+        counted = choice.kept if config.moe_router_load_balancing_type == "seq_aux_loss" else choice.chosen
+        scores = balance_scores(choice.scores, config, self.expert_bias)
+        if per_sequence and tokens is not None and not tokens.are_rows:
+            return with_balance_loss_of_records(weights, scores, counted.experts, tokens, self.sharers, weight)
+        runs = choice.sequences if per_sequence else 1
+        counts = counted.counts[None] if runs == 1 else self._count(counted.experts, runs, counted.has_empty_slots)
+        scores = scores.view(len(scores) // max(runs, 1), runs, self.num_experts)
+        return with_balance_loss(weights, scores, counts, self.topk, self.sharers, weight, all_tokens // max(runs, 1))
+
     def with_losses(self, choice: Choice) -> Routing:
         """Count the routing, and tie the router's losses to its weights."""
         config, routing, losses = self.config, choice.routing, {}
         # Recompute runs its first pass without grad, so this counts each micro-batch once.
         if not (self.training and torch.is_grad_enabled()):
             return routing
-        # Gradients are later divided by all tokens, or else averaged over CP, where these parts must add up.
-        weight = len(choice.logits) * self.sharers.size if config.calculate_per_token_loss else self.context_size
-        kind, weights = config.moe_router_load_balancing_type, routing.weights
+        all_tokens = len(choice.logits) * self.sharers.size if self._tokens is None else self._tokens.total
+        kind, weights, weight = config.moe_router_load_balancing_type, routing.weights, self._loss_weight(all_tokens)
         per_sequence = kind == "seq_aux_loss" or (kind == "none" and config.features.seq_aux)
         if config.moe_aux_loss_coeff and (per_sequence or kind in ("aux_loss", "pai_megatron_aux_loss")):
-            counted = choice.kept if kind == "seq_aux_loss" else choice.chosen
-            runs = choice.sequences if per_sequence else 1
-            counts = counted.counts[None] if runs == 1 else self._count(counted.experts, runs, counted.has_empty_slots)
-            scores = balance_scores(choice.scores, config, self.expert_bias)
-            scores = scores.view(len(scores) // max(runs, 1), runs, self.num_experts)
-            weights, losses["load_balancing_loss"] = with_balance_loss(
-                weights, scores, counts, self.topk, self.sharers, config.moe_aux_loss_coeff * weight
+            weights, losses["load_balancing_loss"] = self._with_balance_loss(
+                choice, per_sequence, all_tokens, config.moe_aux_loss_coeff * weight
             )
         if config.moe_z_loss_coeff:
-            losses["z_loss"] = LossPart(z_loss := z_loss_part(choice.logits, self.sharers))
+            losses["z_loss"] = LossPart(z_loss := z_loss_part(choice.logits, all_tokens))
             weights = MoEAuxLossAutoScaler.apply(weights, z_loss * (config.moe_z_loss_coeff * weight))
         self.tally.add(losses, choice.chosen.counts, choice.kept.counts)
         if self.local_tokens_per_expert is not None:
@@ -159,3 +196,9 @@ class TopKRouter(MegatronModule):
 
     def forward(self, input: Tensor) -> tuple[Tensor, Tensor]:
         return self.routing(self._logits(input))
+
+
+def _gathered(own: Tensor, group: collectives.Group, sizes: list[int]) -> Tensor:
+    if len(set(sizes)) == 1:
+        return collectives.all_gather(own, group, "the routing").wait()
+    return gather_rows(own.detach(), group, sizes, "the routing")

@@ -31,7 +31,7 @@ SYNCS = {
 }
 
 
-def of_a_pass(dtype, settings):
+def of_a_pass(dtype, settings, packing=None):
     """Of the second pass, with a balance loss that is scaled as a schedule scales it."""
     fast = {**MOE, **dict.fromkeys(FLAGS.values(), True), **FUSED_GRADS, "moe_z_loss_coeff": None}
     config, place = tiny_config(**{**fast, "params_dtype": dtype, **settings}), device.current_device()
@@ -43,5 +43,5 @@ def of_a_pass(dtype, settings):
     with auxiliary_losses_scaled_by(torch.full((), 0.25, device=place)), as_on_an_accelerator, costly_reads:
         for _ in range(2):
             with counted() as counts:
-                model(x.detach().requires_grad_())[0].backward(grad)
+                model(x.detach().requires_grad_(), packing)[0].backward(grad)
     return counts
