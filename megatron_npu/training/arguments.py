@@ -35,6 +35,7 @@ from megatron_npu.training.flags import run as flags
 from megatron_npu.training.flags.checkpoints import CheckpointFlags
 from megatron_npu.training.flags.foreign import ForeignFlags
 from megatron_npu.training.flags.ignored import IGNORED
+from megatron_npu.training.flags.lengths import LengthFlags, check_lengths
 from megatron_npu.training.flags.model import MODEL_OPTION_GROUPS, UPSTREAM_NAMES, check_model
 from megatron_npu.training.flags.model import core_transformer_config_from_args as core_transformer_config_from_args
 from megatron_npu.training.flags.refused import REFUSED
@@ -53,6 +54,7 @@ OPTION_GROUPS: dict[type, str] = {
     DistributedDataParallelConfig: "data parallelism",
     flags.DataFlags: "data",
     flags.RawDataFlags: "raw data",
+    LengthFlags: "padding",
     TokenizerConfig: "tokenizer",
     CheckpointFlags: "checkpoints",
     flags.LogFlags: "logging",
@@ -161,7 +163,7 @@ def validate_args(args: argparse.Namespace, world_size: int) -> None:
 
     _derive(args)
     problems += problems_of(args, _check_virtual_stages, _check_layout, _check_group_buffers, check_model)
-    problems += problems_of(args, _check_schedule, check_optimizer_flags)
+    problems += problems_of(args, _check_schedule, check_optimizer_flags, check_lengths)
     problems += problems_of(args, *(functools.partial(from_flags, group) for group in (CheckpointFlags, ProfileFlags)))
     raise_config_problems([*problems, *_sequence_problems(args), *_data_problems(args)])
     _apply_optimization_level(args)

@@ -93,11 +93,6 @@ def test_a_task_trains_evaluates_and_resumes(engine, split, folder, tmp_path):
     assert evaluations(spread)[6, ""] == pytest.approx(evaluations(whole)[6, ""], rel=1e-3)
 
 
-def test_megatrons_engine_refuses_a_packed_task():
-    with pytest.raises(ConfigError, match="packed records"):
-        MegatronEngine.for_task(None, mock.Mock(is_packed=True))
-
-
 def test_fsdp2_evaluates_each_held_out_record_once_on_any_layout(folder, tmp_path):
     records = [json.loads(line) for line in (folder / "records.jsonl").read_text().splitlines()][:20]
     (data := tmp_path / "data.jsonl").write_text("".join(json.dumps({"text": r["text"]}) + "\n" for r in records))

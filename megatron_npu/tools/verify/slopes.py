@@ -49,7 +49,7 @@ class _SameChoices(TorchFunctionMode):
 class _Objective:
     def __init__(self, engine: MegatronEngine) -> None:
         self.engine, self.choices = engine, _SameChoices()
-        batches = micro_batches(engine.datasets["train"], 0, engine.args)
+        batches = micro_batches(engine.datasets["train"], 0, engine.args, engine.collate)
         self.batches = list(itertools.islice(batches, engine.args.num_microbatches))
 
     def __call__(self, with_backward: bool = False) -> float:

@@ -133,7 +133,10 @@ def core_transformer_config_from_args(args: argparse.Namespace, config_class: ty
     )
     if issubclass(config_class, MLATransformerConfig):
         values.update(_latent_rope_fields(args))
-    return config_class(**values)
+    config = config_class(**values)
+    # After the rules: they keep Megatron's limits on --variable-seq-lengths, though each of our dispatchers takes it.
+    config.variable_seq_lengths |= not getattr(args, "pad_to_seq_lengths", True)
+    return config
 
 
 def check_model(args: argparse.Namespace) -> None:

@@ -40,7 +40,7 @@ REFUSED: dict[str, str] = {
     "--reset-attention-mask, which uses the documents' real lengths": "--fix-sub-seq-length=-1|0",
     "`megatron-npu fsdp2`, which fine-tunes all weights on prompts and chats": """
         --stage= --is-instruction-dataset --is-pairwise-dataset --prompt-type= --prompt-type-path= --pack --neat-pack
-        --enable-thinking= --no-pad-to-seq-lengths --pad-to-multiple-of= --cut-max-seqlen --no-cut-token
+        --enable-thinking= --cut-max-seqlen --no-cut-token
         --full-shuffle-instruction-dataset --map-keys= --dataset-additional-keys= --sft --sft-tokenizer-prompt-format=
         --lora-r= --lora-alpha= --lora-target-modules= --lora-fusion --lora-ckpt-filter --lora-load=
         --lora-modules-to-save= --lora-register-forward-hook= --qlora --qlora-save-dequantize

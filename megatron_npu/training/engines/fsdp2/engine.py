@@ -8,16 +8,16 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn.utils.rnn import pad_sequence
-from torch.utils.data import default_collate
 
 from megatron_npu.core import device
 from megatron_npu.core.optimizer.adamw import AdamW
 from megatron_npu.core.runtime import collectives, job, watchdog
 from megatron_npu.core.runtime.rng import derive_seed
 from megatron_npu.errors import ConfigError
+from megatron_npu.training.data.batches import Padding
 from megatron_npu.training.data.samples import by_split
 from megatron_npu.training.engines.engine import Engine, Progress
+from megatron_npu.training.engines.fsdp2.inputs import RecordInputs
 from megatron_npu.training.engines.fsdp2.loss import TaskLoss
 from megatron_npu.training.engines.fsdp2.model import (
     Pretrained,
@@ -32,29 +32,11 @@ from megatron_npu.training.metrics.losses import LossTotals, mean_losses, sum_re
 from megatron_npu.training.tasks.task import Batch, Task
 
 
-def collate(samples: Sequence[dict[str, Any]]) -> Batch:
-    """Pads on the right, where causal attention hides it without a mask. `attention_mask` is 0 there."""
-    samples = [{**sample, "attention_mask": torch.ones_like(sample["tokens"])} for sample in samples]
-    columns = {name: [sample[name] for sample in samples] for name in samples[0]}
-    batch = {
-        name: pad_sequence(rows, batch_first=True) if getattr(rows[0], "ndim", 0) else default_collate(rows)
-        for name, rows in columns.items()
-    }
-    for padded, own in zip(batch["position_ids"], columns["position_ids"], strict=True):
-        padded[len(own) :] = own[-1] + 1 + torch.arange(len(padded) - len(own))  # or padding would be new records
-    return batch
-
-
 class Fsdp2Engine(Engine):
     def __init__(self, settings: Settings, args: argparse.Namespace, pretrained: Pretrained, task: Task) -> None:
         self.settings, self.args, self.pretrained, self.task = settings, args, pretrained, task
         self.progress, training = Progress(), settings.training
         self._has_router_loss = bool(getattr(pretrained.config.get_text_config(), "output_router_logits", False))
-        if task.is_packed and self._has_router_loss:
-            raise ConfigError(
-                "with data.packing, the router's loss would count padding; turn it off, or set output_router_logits "
-                "to false in config.json"
-            )
         # The data comes first: its mistakes are the commonest, and a large model takes minutes to build.
         needed = training.max_steps * args.global_batch_size if training.max_steps > 0 else None
         self.datasets = by_split(task.datasets([needed, *[None if args.eval_iters else 0] * 2]))
@@ -68,6 +50,7 @@ class Fsdp2Engine(Engine):
             with refusing_sharded_reads(self.parallel):
                 require_packing_support(self.parallel)
         self._loss = TaskLoss(self.parallel, task)
+        self._inputs = RecordInputs(self.parallel.model, task.is_packed, self._has_router_loss)
         self.optimizer = self._build_optimizer()
         # The scheduler is never saved: the rate follows from the progress and from the keys as they now are.
         args.lr_warmup_iters = math.ceil(round(training.warmup_ratio * args.train_iters, 6))
@@ -118,16 +101,13 @@ class Fsdp2Engine(Engine):
     def _read(self, split: str, first: int, end: int) -> Batch:
         numbers = range(first, min(first + self.args.micro_batch_size, end))
         with watchdog.reading_data(job.timeout_seconds()):
-            return collate([self.datasets[split][number] for number in numbers])
+            return self.task.collate([self.datasets[split][number] for number in numbers], Padding())
 
     def _forward(self, batch: Batch, divisor: float) -> tuple[Any, Tensor, dict[str, Any]]:
         on_device = {name: device.to_device(part) for name, part in batch.items()}
-        inputs = {"input_ids": on_device["tokens"]}
-        if self.task.is_packed:  # given no mask, transformers finds the records' boundaries in the positions
-            inputs["position_ids"] = on_device["position_ids"]
-        elif self._has_router_loss and not batch["attention_mask"].all():
-            inputs["attention_mask"] = on_device["attention_mask"]
-        return self._loss.forward(on_device, inputs, divisor)
+        results = self._loss.forward(on_device, {"input_ids": on_device["tokens"], **self._inputs.of(batch)}, divisor)
+        self._inputs.check()
+        return results
 
     def _sum_over_data(self, values: Tensor) -> list[float]:
         return collectives.all_reduce(values, self.parallel.data_group).wait().tolist()
@@ -137,7 +117,7 @@ class Fsdp2Engine(Engine):
         consumed, reports = self.progress.consumed_train_samples, []
         end = consumed + self.args.global_batch_size
         batches = [self._read("train", first, end) for first in self._own_starts(consumed, end)]
-        counts = sum(torch.stack([self.task.count(each), each["attention_mask"].sum()]) for each in batches)
+        counts = sum(torch.stack([self.task.count(each), each["segment_ids"].count_nonzero()]) for each in batches)
         count, tokens = self._sum_over_data(device.to_device(torch.as_tensor(counts, dtype=torch.int32)))
         totals, micro_batches = torch.zeros(2, device=device.current_device()), len(batches) * self.parallel.data_size
         for batch in batches:

@@ -17,9 +17,9 @@ from megatron_npu.core.runtime.rng import derive_seed, model_parallel_cuda_manua
 from megatron_npu.core.transformer.moe.metrics import MoEMetrics, collect_moe_metrics
 from megatron_npu.core.transformer.multi_token_prediction import collect_mtp_losses
 from megatron_npu.core.utils import get_model_config
-from megatron_npu.errors import ConfigError, DataError
+from megatron_npu.errors import DataError
 from megatron_npu.training import gpt
-from megatron_npu.training.data.loader import micro_batches, samples_needed
+from megatron_npu.training.data.loader import Collate, TokenCount, micro_batches, samples_needed
 from megatron_npu.training.data.samples import by_split
 from megatron_npu.training.engines.engine import Engine, Progress
 from megatron_npu.training.engines.megatron.model_setup import ModelProvider, build_model, build_optimizer
@@ -32,6 +32,8 @@ DatasetsProvider = Callable[[list[int]], Sequence[Any]]
 
 class MegatronEngine(Engine):
     """Takes a job as Megatron's three functions, as users' scripts give it."""
+
+    collate: Collate | None = None  # a task's, which pads
 
     def __init__(
         self,
@@ -46,7 +48,8 @@ class MegatronEngine(Engine):
         with built_on_every_rank():
             self.datasets = by_split(datasets_provider(samples_needed(args)))
         self._check_training_data()
-        self._iterators: dict[str, list[Iterator[Any] | None]] = {}
+        self._iterators: dict[str, list[Iterator[Any]]] = {}
+        self._tokens = TokenCount()
         self.model = build_model(model_provider, args)
         self.config = get_model_config(self.model[0])
         self.optimizer = build_optimizer(self.model, args)
@@ -56,9 +59,9 @@ class MegatronEngine(Engine):
 
     @classmethod
     def for_task(cls, args: argparse.Namespace, task: Task) -> "MegatronEngine":
-        if task.is_packed:
-            raise ConfigError("this engine would let a task's packed records see each other; do not pack, or use fsdp2")
-        return cls(args, task.datasets, gpt.model_provider, functools.partial(gpt.task_step, task))
+        engine = cls(args, task.datasets, gpt.model_provider, functools.partial(gpt.task_step, task))
+        engine.collate = gpt.task_collate(task, args)
+        return engine
 
     def _check_training_data(self) -> None:
         needed = samples_needed(self.args)[0]
@@ -73,7 +76,11 @@ class MegatronEngine(Engine):
         args = self.args
         if split not in self._iterators:  # not before now, since a checkpoint may have moved the position
             consumed = getattr(self.progress, f"consumed_{split}_samples", 0)
-            self._iterators[split] = [micro_batches(self.datasets[split], consumed, args) for _ in self.model]
+            self._iterators[split] = [
+                micro_batches(self.datasets[split], consumed, args, self.collate) for _ in self.model
+            ]
+            if self.collate and split == "train":
+                self._iterators[split][0] = map(self._tokens.add, self._iterators[split][0])
         reports = self.forward_backward(
             forward_step_func=self.forward_step_func,
             data_iterator=self._iterators[split],
@@ -87,7 +94,8 @@ class MegatronEngine(Engine):
 
     def compute_gradients(self) -> tuple[LossTotals, float]:
         self.optimizer.zero_grad()
-        return self._run_micro_batches("train", forward_only=False), self.args.global_batch_size * self.args.seq_length
+        losses = self._run_micro_batches("train", forward_only=False)
+        return losses, self._tokens.take() if self.collate else self.args.global_batch_size * self.args.seq_length
 
     def update(self) -> tuple[bool, float | None]:
         return self.optimizer.step()[:2]
