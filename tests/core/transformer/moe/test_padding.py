@@ -92,7 +92,9 @@ def test_ranks_may_differ_in_length(case):
 
 
 def costs_of(settings, rows):
-    return costs.of_a_pass(torch.float32, settings, rows and PackedSeqParams.from_segments(segments_of(rows)))
+    """With a fixed routing, since a CPU launches a matmul for each expert that has rows."""
+    packing = rows and PackedSeqParams.from_segments(segments_of(rows))
+    return costs.of_a_pass(torch.float32, {**settings, "fix_router": True}, packing)
 
 
 def test_documents_without_padding_cost_nothing():
