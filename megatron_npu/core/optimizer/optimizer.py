@@ -105,12 +105,13 @@ class MegatronOptimizer:
         for chunk in self.chunks:
             chunk.zero_grad_buffer()
 
-    def step(self) -> StepOutcome:
+    def step(self, norm_limit: float = math.inf) -> StepOutcome:
         """Unscale, clip and update. Returns success, the norm before clipping, and None.
 
         If that norm is not finite, only the loss scale may change; under fp16 this is an overflow, and it is None.
+        Nor is a step applied whose norm is above `norm_limit`.
         """
-        return _step_together([self])
+        return _step_together([self], norm_limit)
 
     @torch.no_grad()
     def _update(self, grad_factor: float) -> None:
@@ -292,20 +293,21 @@ def _counted_grads(state: BucketState) -> Iterator[Tensor]:
             yield grads if bucket.is_sharded else grads.tensor_split(bucket.group.size)[bucket.group.rank]
 
 
-def _step_together(optimizers: Sequence[MegatronOptimizer]) -> StepOutcome:
+def _step_together(optimizers: Sequence[MegatronOptimizer], norm_limit: float) -> StepOutcome:
     """An overflow on any rank shows in the norm, so one collective and one host sync serve both."""
     first = optimizers[0]
     scale = first.grad_scaler.scale
     norm = global_norm((grads for each in optimizers for grads in each._counted_grads), first._device) / scale
     finish_checks()
+    is_applied = math.isfinite(norm) and norm <= norm_limit
     for optimizer in optimizers:
-        if math.isfinite(norm):
+        if is_applied:
             optimizer._update(clip_factor(norm, optimizer.config.clip_grad) / scale)
         optimizer.grad_scaler.update(overflowed=not math.isfinite(norm))
         for chunk in optimizer.chunks:
-            chunk.end_step(is_applied=math.isfinite(norm))
+            chunk.end_step(is_applied)
     if math.isfinite(norm):
-        return True, norm, None
+        return is_applied, norm, None
     return False, None if first.config.fp16 else norm, None
 
 
@@ -335,8 +337,8 @@ class ChainedOptimizer:
         for optimizer in self.chained_optimizers:
             optimizer.zero_grad()
 
-    def step(self) -> StepOutcome:
-        return _step_together(self.chained_optimizers)
+    def step(self, norm_limit: float = math.inf) -> StepOutcome:
+        return _step_together(self.chained_optimizers, norm_limit)
 
     def reload_model_params(self) -> None:
         for optimizer in self.chained_optimizers:

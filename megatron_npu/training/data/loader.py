@@ -6,7 +6,7 @@ import multiprocessing
 import os
 import signal
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -17,21 +17,23 @@ from megatron_npu.core.runtime import job, watchdog
 from megatron_npu.errors import UserError
 from megatron_npu.training.data.samples import Samples
 
+Collate = Callable[[list[Any]], Any]
+
 
 def samples_needed(args: argparse.Namespace) -> list[int]:
     """For training, validation and test."""
     validations = (args.train_iters // args.eval_interval if args.eval_interval else 0) + 1
-    batches = args.train_iters, validations * args.eval_iters, args.eval_iters
-    return [count * args.global_batch_size for count in batches]
+    held_out = [count * args.global_batch_size for count in (validations * args.eval_iters, args.eval_iters)]
+    return [0 if args.skip_train else args.train_samples or args.train_iters * args.global_batch_size, *held_out]
 
 
 class _MicroBatches(Dataset):
-    def __init__(self, samples: Samples, size: int) -> None:
-        self.samples, self.size = samples, size
+    def __init__(self, samples: Samples, size: int, collate: Collate) -> None:
+        self.samples, self.size, self.collate = samples, size, collate
 
     def __getitem__(self, first: int) -> Any:
         try:
-            return default_collate([self.samples[index] for index in range(first, first + self.size)])
+            return self.collate([self.samples[index] for index in range(first, first + self.size)])
         except UserError as error:  # returned, since a worker would bury a raised one in a traceback
             return error
 
@@ -54,14 +56,16 @@ def _outlive_sigterm(worker_id: int) -> None:
     threading.Thread(target=listen, daemon=True).start()
 
 
-def micro_batches(samples: Samples, consumed: int, args: argparse.Namespace) -> Iterator[Any]:
+def micro_batches(
+    samples: Samples, consumed: int, args: argparse.Namespace, collate: Collate | None = None
+) -> Iterator[Any]:
     """This rank's micro-batches from sample `consumed` on.
 
     Consecutive samples form a micro-batch, and ranks take turns, so every layout sees the same micro-batches.
     """
     data, size = parallel_state.get_group("dp"), args.micro_batch_size
     loader = DataLoader(
-        _MicroBatches(samples, size),
+        _MicroBatches(samples, size, collate or default_collate),
         batch_size=None,
         sampler=itertools.count(consumed + data.rank * size, data.size * size),
         num_workers=2 * device.is_accelerator() if args.num_workers is None else args.num_workers,
@@ -76,3 +80,19 @@ def micro_batches(samples: Samples, consumed: int, args: argparse.Namespace) -> 
         if isinstance(batch, UserError):
             raise batch
         yield batch
+
+
+class TokenCount:
+    """Counts the tokens of a task's micro-batches, without their padding."""
+
+    def __init__(self) -> None:
+        self._own = 0
+
+    def add(self, batch: Any) -> Any:
+        self._own += int(batch["segment_ids"].count_nonzero())
+        return batch
+
+    def take(self) -> int:
+        """This rank's, since the last call."""
+        own, self._own = self._own, 0
+        return own

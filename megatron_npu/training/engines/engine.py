@@ -56,7 +56,11 @@ class Engine(abc.ABC):
 
     @abc.abstractmethod
     def compute_gradients(self) -> tuple[LossTotals, float]:
-        """Run forward and backward on the next global batch. Returns its losses, and its tokens on all ranks."""
+        """Run forward and backward on the next global batch. Returns its losses, and its tokens."""
+
+    def tokens_of_all_ranks(self, tokens: float) -> float:
+        """For a log line, from the sum of its steps' tokens, of which a rank may know only its own."""
+        return tokens
 
     @abc.abstractmethod
     def update(self, norm_limit: float = math.inf) -> tuple[bool, float | None]:

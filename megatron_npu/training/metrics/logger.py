@@ -145,7 +145,7 @@ class Logger:
 
     def _log_steps(self) -> None:
         engine, args, progress, last = self.engine, self.engine.args, self.engine.progress, self._steps[-1]
-        tokens_per_second = sum(step.tokens for step in self._steps) / self._seconds
+        tokens_per_second = engine.tokens_of_all_ranks(sum(step.tokens for step in self._steps)) / self._seconds
         teraflops = None
         if engine.flops_per_token is not None:
             teraflops = tokens_per_second * engine.flops_per_token / collectives.world().size / 1e12

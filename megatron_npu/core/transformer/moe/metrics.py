@@ -64,6 +64,7 @@ class MoEMetrics:
     load: np.ndarray  # [MoE layers, experts]: rows computed
     rank_load: np.ndarray  # [MoE layers, expert-parallel ranks]
     dropped_share: float
+    layer_losses: dict[str, list[float]] = dataclasses.field(default_factory=dict)  # for each of `layers`
 
     @property
     def expert_imbalance(self) -> float:
@@ -90,23 +91,25 @@ def collect_moe_metrics(model: Iterable[torch.nn.Module], config: TransformerCon
     place = device.current_device()
     depth = config.num_layers + (config.mtp_num_layers or 0)
     counts = torch.zeros(2, depth, config.num_moe_experts, dtype=torch.int64, device=place)
-    sums = torch.zeros(len(LOSSES), 2, device=place)  # each loss, and the micro-batches that it is a part of
+    sums = torch.zeros(len(LOSSES), 2, depth, device=place)  # each loss, and the micro-batches that it is a part of
     for router in (module for chunk in model for module in chunk.modules()):
         if isinstance(tally := getattr(router, "tally", None), RouterTally) and tally.passes:
             layer = (getattr(router, "layer_number", None) or 1) - 1
             counts[:, layer] += torch.stack([tally.totals["chosen"], tally.totals["kept"]])
-            for row, name in zip(sums, LOSSES, strict=True):
+            for row, name in zip(sums[:, :, layer], LOSSES, strict=True):
                 if name in tally.totals:
                     row[0] += tally.totals[name]
                     row[1] += tally.passes / config.group("tp-cp").size
             tally.clear()
     chosen, kept = collectives.all_reduce(counts, collectives.world(), what="expert loads").wait().cpu().numpy()
-    totals = collectives.all_reduce(sums, collectives.world(), what="router losses").wait().tolist()
+    totals = collectives.all_reduce(sums, collectives.world(), what="router losses").wait().cpu().double().numpy()
     layers = np.flatnonzero(chosen.sum(1))
     if len(layers) == 0:
         return None
+    found = {name: pair[:, layers] for name, pair in zip(LOSSES, totals, strict=True) if pair[1].any()}
     return MoEMetrics(
-        losses={name: total / passes for name, (total, passes) in zip(LOSSES, totals, strict=True) if passes},
+        losses={name: float(total.sum() / passes.sum()) for name, (total, passes) in found.items()},
+        layer_losses={name: (total / passes.clip(min=1e-9)).tolist() for name, (total, passes) in found.items()},
         layers=layers.tolist(),
         load=kept[layers],
         rank_load=kept[layers].reshape(len(layers), ExpertPlacement.of(config).owners.size, -1).sum(2),

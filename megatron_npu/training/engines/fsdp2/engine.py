@@ -8,8 +8,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn.utils.rnn import pad_sequence
-from torch.utils.data import default_collate
 
 from megatron_npu.core import device
 from megatron_npu.core.fsdp2.tensors import local, local_region, replica_id
@@ -17,8 +15,10 @@ from megatron_npu.core.optimizer.adamw import AdamW
 from megatron_npu.core.runtime import collectives, job, watchdog
 from megatron_npu.core.runtime.rng import derive_seed
 from megatron_npu.errors import ConfigError
+from megatron_npu.training.data.batches import Padding
 from megatron_npu.training.data.samples import Samples, by_split
 from megatron_npu.training.engines.engine import Engine, Progress
+from megatron_npu.training.engines.fsdp2.inputs import RecordInputs
 from megatron_npu.training.engines.fsdp2.loss import TaskLoss
 from megatron_npu.training.engines.fsdp2.model import (
     Pretrained,
@@ -34,29 +34,11 @@ from megatron_npu.training.metrics.losses import LossTotals, mean_losses, sum_re
 from megatron_npu.training.tasks.task import Batch, Task
 
 
-def collate(samples: Sequence[dict[str, Any]]) -> Batch:
-    """Pads on the right, where causal attention hides it without a mask. `attention_mask` is 0 there."""
-    samples = [{**sample, "attention_mask": torch.ones_like(sample["tokens"])} for sample in samples]
-    columns = {name: [sample[name] for sample in samples] for name in samples[0]}
-    batch = {
-        name: pad_sequence(rows, batch_first=True) if getattr(rows[0], "ndim", 0) else default_collate(rows)
-        for name, rows in columns.items()
-    }
-    for padded, own in zip(batch["position_ids"], columns["position_ids"], strict=True):
-        padded[len(own) :] = own[-1] + 1 + torch.arange(len(padded) - len(own))  # or padding would be new records
-    return batch
-
-
 class Fsdp2Engine(Engine):
     def __init__(self, settings: Settings, args: argparse.Namespace, pretrained: Pretrained, task: Task) -> None:
         self.settings, self.args, self.pretrained, self.task = settings, args, pretrained, task
         self.progress, training = Progress(), settings.training
         self._has_router_loss = bool(getattr(pretrained.config.get_text_config(), "output_router_logits", False))
-        if task.is_packed and self._has_router_loss:
-            raise ConfigError(
-                "with data.packing, the router's loss would count padding; turn it off, or set output_router_logits "
-                "to false in config.json"
-            )
         # The data comes first: its mistakes are the commonest, and a large model takes minutes to build.
         self.batches.require_multiples_of(args.global_batch_size // training.gradient_accumulation_steps)
         needed = training.max_steps * args.global_batch_size if training.max_steps > 0 else training.train_samples
@@ -71,6 +53,7 @@ class Fsdp2Engine(Engine):
             with refusing_sharded_reads(self.parallel):
                 require_packing_support(self.parallel)
         self._loss = TaskLoss(self.parallel, task)
+        self._inputs = RecordInputs(self.parallel.model, task.is_packed, self._has_router_loss)
         self.optimizer = self._build_optimizer()
         # The scheduler is never saved: the rate follows from the progress and from the keys as they now are.
         if training.train_samples:
@@ -127,16 +110,13 @@ class Fsdp2Engine(Engine):
     def _read(self, samples: Samples, first: int, end: int) -> Batch:
         numbers = range(first, min(first + self.args.micro_batch_size, end))
         with watchdog.reading_data(job.timeout_seconds()):
-            return collate([samples[number] for number in numbers])
+            return self.task.collate([samples[number] for number in numbers], Padding())
 
     def _forward(self, batch: Batch, divisor: float) -> tuple[Any, Tensor, dict[str, Any]]:
         on_device = {name: device.to_device(part) for name, part in batch.items()}
-        inputs = {"input_ids": on_device["tokens"]}
-        if self.task.is_packed:  # given no mask, transformers finds the records' boundaries in the positions
-            inputs["position_ids"] = on_device["position_ids"]
-        elif self._has_router_loss and not batch["attention_mask"].all():
-            inputs["attention_mask"] = on_device["attention_mask"]
-        return self._loss.forward(on_device, inputs, divisor)
+        results = self._loss.forward(on_device, {"input_ids": on_device["tokens"], **self._inputs.of(batch)}, divisor)
+        self._inputs.check()
+        return results
 
     def _sum_over_data(self, values: Tensor) -> list[float]:
         return collectives.all_reduce(values, self.parallel.data_group).wait().tolist()
@@ -145,7 +125,7 @@ class Fsdp2Engine(Engine):
         """The loss is the task's sum over the global batch, divided by its count."""
         numbers, samples, reports = self.next_samples(), self.datasets["train"], []
         batches = [self._read(samples, first, numbers.stop) for first in self._own_starts(numbers.start, numbers.stop)]
-        counts = sum(torch.stack([self.task.count(each), each["attention_mask"].sum()]) for each in batches)
+        counts = sum(torch.stack([self.task.count(each), each["segment_ids"].count_nonzero()]) for each in batches)
         count, tokens = self._sum_over_data(device.to_device(torch.as_tensor(counts, dtype=torch.int32)))
         totals, micro_batches = torch.zeros(2, device=device.current_device()), len(batches) * self.parallel.data_size
         for batch in batches:

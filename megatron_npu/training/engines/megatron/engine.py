@@ -9,19 +9,20 @@ from typing import Any
 
 import torch
 
-from megatron_npu.core import device
+from megatron_npu.core import device, parallel_state
 from megatron_npu.core.datasets.blended_megatron_dataset_builder import built_on_every_rank
 from megatron_npu.core.models.architecture import flops_per_token
 from megatron_npu.core.parameters.sharding import global_name, sharding_of
 from megatron_npu.core.pipeline_parallel import get_forward_backward_func
+from megatron_npu.core.runtime import collectives
 from megatron_npu.core.runtime.agreement import fail_together
 from megatron_npu.core.runtime.rng import derive_seed, model_parallel_cuda_manual_seed
 from megatron_npu.core.transformer.moe.metrics import MoEMetrics, collect_moe_metrics
 from megatron_npu.core.transformer.multi_token_prediction import collect_mtp_losses
 from megatron_npu.core.utils import get_model_config, unwrap_model
-from megatron_npu.errors import ConfigError, DataError
+from megatron_npu.errors import DataError
 from megatron_npu.training import gpt
-from megatron_npu.training.data.loader import micro_batches, samples_needed
+from megatron_npu.training.data.loader import Collate, TokenCount, micro_batches, samples_needed
 from megatron_npu.training.data.samples import Samples, by_split
 from megatron_npu.training.engines.engine import Engine, Progress
 from megatron_npu.training.engines.megatron.model_setup import ModelProvider, build_model, build_optimizer
@@ -36,6 +37,8 @@ DatasetsProvider = Callable[[list[int]], Sequence[Any]]
 class MegatronEngine(Engine):
     """Takes a job as Megatron's three functions, as users' scripts give it."""
 
+    collate: Collate | None = None  # a task's, which pads
+
     def __init__(
         self,
         args: argparse.Namespace,
@@ -49,7 +52,8 @@ class MegatronEngine(Engine):
         with built_on_every_rank():
             self.datasets = by_split(datasets_provider(samples_needed(args)))
         self._check_training_data()
-        self._iterators: dict[str, list[Iterator[Any] | None]] = {}
+        self._iterators: dict[str, list[Iterator[Any]]] = {}
+        self._tokens = TokenCount()
         self.model = build_model(model_provider, args)
         self.config = get_model_config(self.model[0])
         self.optimizer = build_optimizer(self.model, args)
@@ -59,9 +63,9 @@ class MegatronEngine(Engine):
 
     @classmethod
     def for_task(cls, args: argparse.Namespace, task: Task) -> "MegatronEngine":
-        if task.is_packed:
-            raise ConfigError("this engine would let a task's packed records see each other; do not pack, or use fsdp2")
-        return cls(args, task.datasets, gpt.model_provider, functools.partial(gpt.task_step, task))
+        engine = cls(args, task.datasets, gpt.model_provider, functools.partial(gpt.task_step, task))
+        engine.collate = gpt.task_collate(task, args)
+        return engine
 
     def _check_training_data(self) -> None:
         needed = samples_needed(self.args)[0]
@@ -88,7 +92,11 @@ class MegatronEngine(Engine):
     def _reading(self, split: str) -> list[Any]:
         if split not in self._iterators:  # not before now, since a checkpoint may have moved the position
             consumed = getattr(self.progress, f"consumed_{split}_samples", 0)
-            self._iterators[split] = [micro_batches(self.datasets[split], consumed, self.args) for _ in self.model]
+            first, *others = (
+                micro_batches(self.datasets[split], consumed, self.args, self.collate) for _ in self.model
+            )
+            is_counted = self.collate and split == "train"
+            self._iterators[split] = [map(self._tokens.add, first) if is_counted else first, *others]
         return self._iterators[split]
 
     def start_from_progress(self) -> int:
@@ -102,7 +110,14 @@ class MegatronEngine(Engine):
     def compute_gradients(self) -> tuple[LossTotals, float]:
         self.optimizer.zero_grad()
         size = len(self.next_samples())
-        return self._run_micro_batches(self._reading("train"), size, forward_only=False), size * self.args.seq_length
+        losses = self._run_micro_batches(self._reading("train"), size, forward_only=False)
+        return losses, self._tokens.take() if self.collate else size * self.args.seq_length
+
+    def tokens_of_all_ranks(self, tokens: float) -> float:
+        if not self.collate:
+            return tokens
+        own = device.to_device(torch.tensor([tokens], dtype=torch.float32, device="cpu"))
+        return collectives.all_reduce(own, parallel_state.get_group("dp"), what="the count of tokens").wait().item()
 
     def update(self, norm_limit: float = math.inf) -> tuple[bool, float | None]:
         return self.optimizer.step(norm_limit)[:2]
@@ -127,7 +142,7 @@ class MegatronEngine(Engine):
 
     def score(self, samples: Samples, count: int) -> dict[str, float]:
         in_process = argparse.Namespace(**vars(self.args) | {"num_workers": 0})  # they would take longer to start
-        iterators = [micro_batches(samples.only_first(count), 0, in_process) for _ in self.model]
+        iterators = [micro_batches(samples.only_first(count), 0, in_process, self.collate) for _ in self.model]
         return self._mean_losses_of(iterators, math.ceil(count / self.args.global_batch_size))
 
     def held_weights(self) -> list[HeldWeight]:

@@ -150,6 +150,6 @@ class MegatronState(EngineState):
             engine.optimizer.reload_model_params()
         if takes_schedule:
             schedule = {"num_steps": progress.consumed_train_samples} | (common.get("opt_param_scheduler") or {})
-            batch = engine.args.global_batch_size
+            batch = None if engine.args.train_samples else engine.args.global_batch_size
             if changes := resume_scheduler(engine.scheduler, schedule, common.get("args"), progress.iteration, batch):
                 print_rank_0(f"the schedule follows the flags, which have changed: {', '.join(changes)}")
