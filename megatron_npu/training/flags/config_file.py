@@ -82,7 +82,7 @@ def _typed(key: str, value: Any) -> Any:
         return value
     if list in kinds:
         items = value if isinstance(value, list) else [value]
-        if _HINTS[key] == list[int]:
+        if list[int] in _members(_HINTS[key]):
             if all(re.fullmatch(r"-?[0-9]{1,18}", str(item)) for item in items):
                 return list(map(int, items))
             raise ConfigError(f"{key} is {shown(value)}; give a list of whole numbers")

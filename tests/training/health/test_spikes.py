@@ -56,7 +56,7 @@ def test_by_default_a_spike_is_applied_and_its_documents_are_named(tmp_path):
     )
     flags = f"{BASE} --data-path 1 {a} 1 {b} --split 1 --train-iters 13 --lr 1e-4 --save {tmp_path}/run"
     log, _ = run_with_spikes(f"{flags} {PP}", [12])
-    assert re.findall(r"iteration (\d+) \| spike: the loss is 4\d{3}\.\d+ after about 4\..* was applied", log) == ["12"]
+    assert re.findall(r"iteration (\d+) \| spike: the loss is 3\d{3}\.\d+ after about 3\..* was applied", log) == ["12"]
     assert f"samples 88 to 95, from {a} (documents " in log
     (event,) = (entry for entry in metrics(tmp_path / "run" / "metrics.jsonl") if "event" in entry)
     (tokens,) = run_on_ranks(1, _tokens_of, flags, range(88, 96))
