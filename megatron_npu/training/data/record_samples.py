@@ -8,67 +8,79 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import torch
-from torch import Tensor
 
 from megatron_npu.core.dist_checkpointing import ranks
 from megatron_npu.core.runtime.agreement import fail_together
 from megatron_npu.errors import DataError
-from megatron_npu.training.data.examples import Encoder, Example
+from megatron_npu.training.data.chats.chat import Example
+from megatron_npu.training.data.examples import NO_LOSS, Encoder
 from megatron_npu.training.data.preprocessing.records import read_values
 from megatron_npu.training.data.samples import Samples
+from megatron_npu.training.data.tally import Tally
+from megatron_npu.training.data.tuning.rows import Row
 from megatron_npu.training.utils import print_rank_0
 
 _RECORDS_PER_EXCHANGE = 2**14
+_ENCODER_VERSION = 2  # positions of version 1 do not name it
+
+Rows = list[list[Example]]
 
 
 def tokenize_records(
     files: Sequence[Path], chosen: Callable[[int], range], encoder: Encoder, cutoff: int, vocabulary: int
-) -> list[Example]:
-    """The examples of the records in `chosen(count)`, cut to length. The ranks share the work, and each gets all."""
+) -> tuple[list[Example], Tally]:
+    """The examples of the records in `chosen(count)`, cut to length. The sides of a pair follow each other.
+
+    The ranks share the work, and each gets all.
+    """
 
     def records() -> Iterator[tuple[str, Any]]:
         for path, counted in zip(files, counts, strict=True):
-            for record in itertools.islice(read_values(path, warns=False), counted):
+            for record in itertools.islice(
+                read_values(path, warns=False, drops_nulls=not encoder.schema.is_verbatim), counted
+            ):
                 counted -= 1
                 yield record
             if counted:
                 raise DataError(f"{path} lost {counted} records while it was read; restore it, and start again")
 
-    def encode(place: str, record: Any) -> list[Example]:
-        found = encoder.examples(place, record)
+    def encode(place: str, record: Any, tally: Tally) -> Iterator[Example]:
+        found = encoder.examples(place, record, tally)
         if (highest := max(int(example.ids.max(initial=0)) for example in found)) >= vocabulary:
             raise DataError(
                 f"{place} has the token id {highest}, outside the model's vocabulary of {vocabulary}; "
                 "give model.tokenizer_name_or_path the model's own tokenizer"
             )
-        return found
+        for sides in [found] if encoder.schema.pairs else [[example] for example in found]:
+            cut = [side.keeping(np.arange(min(len(side.ids), cutoff))) for side in sides]
+            if all(side.is_target.any() for side in cut):
+                tally.cut += any(len(side.ids) > cutoff for side in sides)
+                yield from cut
+            else:
+                is_late = all(side.is_target.any() for side in sides)
+                tally.skip(f"as too long for data.cutoff_len {cutoff}" if is_late else NO_LOSS, place)
 
     with fail_together():
         counts = [sum(1 for _ in read_values(path)) for path in files]
         count = len(wanted := chosen(sum(counts)))
     if len(set(ranks.gather_on_all(count))) > 1:
         raise DataError("the ranks find different numbers of records in data.dataset; give every node the same files")
-    examples, stream, too_long = list[Example](), itertools.islice(records(), wanted.start, None), 0
+    examples, stream, total = list[Example](), itertools.islice(records(), wanted.start, None), Tally(count)
     for first in range(0, count, _RECORDS_PER_EXCHANGE):
         with fail_together():
             chunk = list(itertools.islice(stream, min(_RECORDS_PER_EXCHANGE, count - first)))
             share = -(-len(chunk) // ranks.count())
-            own = [each for record in chunk[ranks.rank() * share :][:share] for each in encode(*record)]
-        for example in itertools.chain.from_iterable(ranks.gather_on_all(own)):
-            too_long += len(example.ids) > cutoff
-            examples.append(Example(example.ids[:cutoff].copy(), example.is_target[:cutoff].copy()))
-    useful = [example for example in examples if example.is_target.any()]
-    if not useful and wanted.start == 0:  # a held-out share may be empty
+            tally = Tally()
+            own = [each for record in chunk[ranks.rank() * share :][:share] for each in encode(*record, tally)]
+        for part, counts_of_part in ranks.gather_on_all((own, tally)):
+            examples += part
+            total.add(counts_of_part)
+    if not examples and wanted.start == 0:  # a held-out share may be empty
         raise DataError(
             f"none of the {count} records of data.dataset has anything to learn within its first {cutoff} tokens; "
             "add records with a text or a response, or raise data.cutoff_len"
         )
-    if too_long:
-        print_rank_0(f"warning: {too_long} of {len(examples)} examples are cut to data.cutoff_len, {cutoff} tokens")
-    if len(useful) < len(examples):
-        print_rank_0(f"warning: {len(examples) - len(useful)} examples are left out, as no token of theirs takes loss")
-    return useful
+    return examples, total
 
 
 def pack(examples: Iterable[Example], length: int) -> list[list[Example]]:
@@ -83,11 +95,24 @@ def pack(examples: Iterable[Example], length: int) -> list[list[Example]]:
     return rows
 
 
-class RecordSamples(Samples):
-    """Epoch after epoch of `rows`, each epoch in an order of its own that only `seed` decides; None keeps the order."""
+def _fingerprint(rows: Rows, seed: int | None) -> str:
+    digest = hashlib.sha256(f"{seed} {len(rows)}".encode())
+    for example in itertools.chain.from_iterable(rows):
+        digest.update(example.ids.astype("<i4").tobytes() + example.is_target.tobytes())
+    return digest.hexdigest()[:32]
 
-    def __init__(self, rows: list[list[Example]], per_epoch: int, seed: int | None) -> None:
+
+class RecordSamples(Samples):
+    """Epoch after epoch of `rows`, each epoch in an order of its own that only `seed` decides; None keeps the order.
+
+    `earlier` makes the samples as release 0.1.0 did, for a run that it began, or gives None if it cannot.
+    """
+
+    def __init__(
+        self, rows: Rows, per_epoch: int, seed: int | None, earlier: Callable[[], "RecordSamples | None"] | None = None
+    ) -> None:
         self.rows, self.per_epoch, self.seed, self._first = rows, per_epoch, seed, 0
+        self._earlier, self._is_earlier = earlier, False
         self._order = functools.lru_cache(2)(self._shuffled)
 
     def _shuffled(self, epoch: int) -> np.ndarray:
@@ -96,15 +121,21 @@ class RecordSamples(Samples):
 
     @functools.cached_property
     def _fingerprint(self) -> str:
-        digest = hashlib.sha256(f"{self.seed} {len(self.rows)}".encode())
-        for example in itertools.chain.from_iterable(self.rows):
-            digest.update(example.ids.astype("<i4").tobytes() + example.is_target.tobytes())
-        return digest.hexdigest()[:32]
+        return _fingerprint(self.rows, self.seed)
 
     def resume(self, position: dict[str, Any] | None, consumed: int, end: int) -> list[str]:
         if position is None:
             return []
-        if position.get("records") == self._fingerprint:  # an epoch's length may have changed with the batch
+        stored = position.get("records")
+        may_be_earlier = stored not in (None, self._fingerprint) and "encoder" not in position
+        if may_be_earlier and self._earlier and (earlier := self._earlier()) and earlier._fingerprint == stored:
+            self.rows, self.per_epoch, self._fingerprint = earlier.rows, earlier.per_epoch, stored
+            self._is_earlier = True
+            print_rank_0(
+                "the run keeps the examples of the release that began it; in a new run, only the answers and their "
+                "end tokens take loss"
+            )
+        if stored == self._fingerprint:  # an epoch's length may have changed with the batch
             self._first = consumed - position["epoch"] * self.per_epoch - min(position["index"], self.per_epoch)
             return []
         self._first = consumed
@@ -112,16 +143,40 @@ class RecordSamples(Samples):
 
     def position(self, consumed: int) -> dict[str, Any]:
         epoch, index = divmod(consumed - self._first, self.per_epoch)
-        return {"records": self._fingerprint, "epoch": epoch, "index": index}
+        position = {"records": self._fingerprint, "epoch": epoch, "index": index}
+        return position if self._is_earlier else position | {"encoder": _ENCODER_VERSION}
 
-    def __getitem__(self, number: int) -> dict[str, Tensor]:
+    def _sample(self, index: int) -> dict[str, Any]:
+        return Row.of(self.rows[index]).sample()
+
+    def __getitem__(self, number: int) -> dict[str, Any]:
         epoch, index = divmod(number - self._first, self.per_epoch)
-        row = self.rows[self._order(epoch)[index]]
-        ids = torch.from_numpy(np.concatenate([example.ids for example in row])).long()
-        is_target = torch.from_numpy(np.concatenate([example.is_target for example in row]))
-        return {
-            "tokens": ids,
-            "labels": ids.roll(-1),
-            "loss_mask": is_target.roll(-1),
-            "position_ids": torch.cat([torch.arange(len(example.ids)) for example in row]),
-        }
+        return self._sample(int(self._order(epoch)[index]))
+
+
+class PairSamples(RecordSamples):
+    """Each row is a chosen and a rejected example. The samples are those of `record_datasets` for pairs."""
+
+    def _sample(self, index: int) -> dict[str, Any]:
+        chosen, rejected = (Row.of([side]).sample() for side in self.rows[index])
+        return {"chosen": chosen, "rejected": rejected, "index": index}
+
+    def distinct(self) -> Sequence[dict[str, Any]]:
+        """Each pair once, at its `index`."""
+        return _EachOnce(self._sample, len(self.rows))
+
+    def digest(self) -> str:
+        """Changes when `distinct()` does."""
+        return _fingerprint(self.rows, None)
+
+
+class _EachOnce(Sequence[dict[str, Any]]):
+    def __init__(self, sample: Callable[[int], dict[str, Any]], count: int) -> None:
+        self._sample, self._numbers = sample, range(count)
+
+    def __len__(self) -> int:
+        return len(self._numbers)
+
+    def __getitem__(self, index: Any) -> Any:
+        chosen = self._numbers[index]
+        return list(map(self._sample, chosen)) if isinstance(chosen, range) else self._sample(chosen)

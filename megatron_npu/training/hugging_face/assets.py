@@ -15,9 +15,12 @@ from typing import Any
 import torch
 
 from megatron_npu.core.datasets.megatron_tokenizer import MegatronTokenizer
-from megatron_npu.errors import CheckpointError, DataError
+from megatron_npu.errors import CheckpointError, ConfigError, DataError
 from megatron_npu.training.checkpointing.folders import TRACKER
+from megatron_npu.training.data.chats.formats import ChatFormat
+from megatron_npu.training.data.chats.named import NamedTemplate
 from megatron_npu.training.tokenizer import build_tokenizer
+from megatron_npu.training.tokenizer.hugging_face import HuggingFaceTokenizer
 
 CONFIG, GENERATION_CONFIG = "config.json", "generation_config.json"
 _TOKENIZER_CONFIG = "tokenizer_config.json"
@@ -148,7 +151,10 @@ def with_tokenizer(files: Mapping[str, bytes], tokenizer: Mapping[str, bytes], e
 
 
 def with_tokenizer_of(files: Mapping[str, bytes], args: argparse.Namespace, tokenizer: Any) -> dict[str, bytes]:
-    """A model's files with the tokenizer of a `pretrain` run. One that transformers cannot read leaves them none."""
+    """A model's files with the tokenizer of a `pretrain` run, and with its chat format if it is a run on records.
+
+    A tokenizer that transformers cannot read leaves them none.
+    """
     kind = args.tokenizer_type
     if kind in (None, "NullTokenizer"):  # the ids were made elsewhere, presumably by the model's own
         return dict(files)
@@ -159,7 +165,47 @@ def with_tokenizer_of(files: Mapping[str, bytes], args: argparse.Namespace, toke
     end = None
     with contextlib.suppress(DataError):
         end = tokenizer and tokenizer.eod
-    return with_tokenizer(files, assets_for(args), end)
+    files = with_tokenizer(files, assets_for(args), end)
+    stage = getattr(args, "stage", None)
+    pairs = stage == "dpo" or getattr(args, "is_pairwise_dataset", False)
+    is_tuned = pairs or stage == "sft" or getattr(args, "is_instruction_dataset", False)
+    if is_tuned and not args.mock_data and isinstance(tokenizer, HuggingFaceTokenizer):
+        with contextlib.suppress(ConfigError):  # prepared files may be of a template that we lack, as start-up has said
+            chosen = ChatFormat.choose(tokenizer.tokenizer, args.prompt_type, args.enable_thinking)
+            return with_chat_format(files, chosen, pairs)
+    return dict(files)
+
+
+def with_chat_format(files: Mapping[str, bytes], chat_format: ChatFormat, pairs: bool = False) -> dict[str, bytes]:
+    """A model's files with the template that it is tuned with, and set to stop where that ends an answer."""
+    result = dict(files)
+    if (template := chat_format.jinja(pairs)) is not None:
+        result = {name: content for name, content in files.items() if not _is_one_of(name, _CHAT_TEMPLATES)}
+        result["chat_template.jinja"] = template.encode()
+        settings = {key: x for key, x in json_object(files, _TOKENIZER_CONFIG).items() if key != "chat_template"}
+        result = with_json(result, _TOKENIZER_CONFIG, settings)
+    ends = []
+    with contextlib.suppress(DataError):  # a template that fails was not needed, or the run would have stopped
+        ends = chat_format.end_ids
+    if ends and isinstance(chat_format.template, NamedTemplate) and ends[0] != chat_format.tokenizer.eos_token_id:
+        token = {"eos_token": chat_format.tokenizer.convert_ids_to_tokens(ends[0])}
+        for name in {_TOKENIZER_CONFIG, "special_tokens_map.json"} & result.keys():
+            result = with_json(result, name, json_object(result, name) | token)
+    return _stopping_at(result, ends)
+
+
+def _stopping_at(files: dict[str, bytes], ends: list[int]) -> dict[str, bytes]:
+    """The earlier end tokens stay. config.json keeps to one id, as some models read no list there."""
+    config = json_object(files, CONFIG)
+    inherited = {key: config[key] for key in ("bos_token_id", "eos_token_id", "pad_token_id") if key in config}
+    generation = json_object(files, GENERATION_CONFIG) if GENERATION_CONFIG in files else inherited
+    if set(ends) <= set(listed := end_tokens(generation)):
+        return files
+    generation.pop("_from_model_config", None)  # or transformers may prefer config.json
+    files = with_json(files, GENERATION_CONFIG, generation | {"eos_token_id": list(dict.fromkeys(ends + listed))})
+    if isinstance(config.get("eos_token_id"), int):
+        files = with_json(files, CONFIG, config | {"eos_token_id": ends[0]})
+    return files
 
 
 def warn_of_tokenizer(args: argparse.Namespace, files: Mapping[str, bytes]) -> None:

@@ -1,5 +1,6 @@
 """The task of an `fsdp2` file: fine-tuning on records, or with stage pt, training on plain text."""
 
+import contextlib
 import dataclasses
 import functools
 import itertools
@@ -16,15 +17,21 @@ from megatron_npu.core.datasets.utils import Blend, get_blend_from_list
 from megatron_npu.core.runtime.agreement import fail_together
 from megatron_npu.errors import ConfigError, DataError
 from megatron_npu.options import misspelt
-from megatron_npu.training.data.examples import COLUMNS, Encoder, Example
+from megatron_npu.training.data.chats.chat import Example
+from megatron_npu.training.data.chats.formats import ChatFormat
+from megatron_npu.training.data.chats.schema import COLUMNS, Schema
+from megatron_npu.training.data.examples import Encoder
 from megatron_npu.training.data.preprocessing.corpus import PreprocessConfig
 from megatron_npu.training.data.preprocessing.files import find_files
 from megatron_npu.training.data.preprocessing.start_up import indexed_prefixes
-from megatron_npu.training.data.record_samples import RecordSamples, pack, tokenize_records
+from megatron_npu.training.data.record_samples import PairSamples, RecordSamples, Rows, pack, tokenize_records
 from megatron_npu.training.data.stream_samples import StreamSamples
+from megatron_npu.training.data.tally import shown_rows
+from megatron_npu.training.data.tuning.rows import Row
 from megatron_npu.training.flags.fsdp2 import DataSettings, Settings
 from megatron_npu.training.tasks.task import Task
 from megatron_npu.training.tokenizer.hugging_face import HuggingFaceTokenizer
+from megatron_npu.training.utils import print_rank_0
 
 _DATASET_KEYS = ("file_name", "columns", "formatting")
 
@@ -101,29 +108,31 @@ def _share(start: float, end: float, count: int) -> range:
     return range(round(start * count), round(end * count))
 
 
-def _template(name: str | None, tokenizer: Any) -> str | None:
-    if name is None:
-        return tokenizer.get_chat_template() if tokenizer.chat_template else None
-    if name == "empty":
-        return None
-    try:
-        return Path(name).read_text(encoding="utf-8-sig")
-    except (OSError, UnicodeError) as error:
-        raise ConfigError(
-            f"data.template is {name!r}, which is no readable Jinja file ({error}). There are no named templates: "
-            "remove the key to use the tokenizer's own, or give `empty` for none"
-        ) from None
-
-
 class FileTask(Task):
-    """Next-token training on the data that the keys name. `batch` is the global one."""
+    """Next-token training on the data that the keys name. `batch` is the global one.
+
+    With `pairs`, the datasets are `PairSamples`, for a subclass that has a loss on pairs.
+    """
 
     def __init__(
-        self, settings: Settings, source: Source, tokenizer: HuggingFaceTokenizer | None, model_config: Any, batch: int
+        self,
+        settings: Settings,
+        source: Source,
+        tokenizer: HuggingFaceTokenizer | None,
+        model_config: Any,
+        batch: int,
+        pairs: bool = False,
     ) -> None:
         self.data, self.training, self.source, self.tokenizer = settings.data, settings.training, source, tokenizer
         self.vocabulary, self.batch = model_config.vocab_size, batch
         self.is_packed = bool(self.data.packing) and not source.is_joined
+        self.pairs, self._samples = pairs, PairSamples if pairs else RecordSamples
+        if pairs and (source.is_joined or self.is_packed):
+            raise ConfigError("pairs are read from raw records, one to a sample; give those, and no data.packing")
+        self.chat_format: ChatFormat | None = None  # what an export must carry
+        if tokenizer is not None and source.files and self.training.stage != "pt":
+            with fail_together():
+                self.chat_format = ChatFormat.choose(tokenizer.tokenizer, self.data.template)
 
     def datasets(self, sample_counts: Sequence[int | None]) -> list[Any]:
         """All ranks must call it. The held-out shares are read only if they are asked for."""
@@ -132,9 +141,12 @@ class FileTask(Task):
         if not self.source.is_joined:
             edges = list(itertools.accumulate(shares))
             parts = [functools.partial(_share, *pair) for pair in itertools.pairwise(edges)]
-            records = [self._rows(part) if is_read else None for part, is_read in zip(parts, held_out, strict=True)]
-            others = [RecordSamples(rows, len(rows), None) if rows else None for rows in records]
-            return [self._record_samples(), *others]
+            datasets: list[Any] = [self._record_samples()]
+            for part, is_read, split in zip(parts, held_out, ("validation", "test"), strict=True):
+                rows = self._rows(part, f"the {split} share of data.dataset") if is_read else None
+                datasets.append(self._samples(rows, len(rows), None) if rows else None)
+            self._show(datasets[0].rows[0])
+            return datasets
         prefixes, weights = self.source.blend or (self._tokenized(), None)
         if weights and self.training.max_steps < 0:
             raise ConfigError("a weighted blend in data.dataset has no epochs; set training.max_steps")
@@ -145,22 +157,43 @@ class FileTask(Task):
             rest = BlendedMegatronDatasetBuilder(GPTDataset, [0, None, None], lambda: True, whole).build()[1:]
         return [StreamSamples(config, is_shuffled=not self.training.disable_shuffling), *rest]
 
-    def _rows(self, chosen: Callable[[int], range]) -> list[list[Example]]:
+    def _rows(self, chosen: Callable[[int], range], name: str, is_earlier: bool = False) -> Rows:
+        """With `is_earlier`, the rows that release 0.1.0 made."""
         assert self.tokenizer is not None
-        tokenizer, length, is_text = self.tokenizer.tokenizer, self.data.cutoff_len, self.training.stage == "pt"
-        with fail_together():
-            template = None if is_text else _template(self.data.template, tokenizer)
-        encoder = Encoder(tokenizer, template, self.source.columns, text_only=is_text)
-        examples = tokenize_records(self.source.files, chosen, encoder, length, self.vocabulary)
+        is_text, length = self.training.stage == "pt", self.data.cutoff_len
+        schema = Schema(self.source.columns, pairs=self.pairs, text_only=is_text, is_verbatim=is_earlier)
+        encoder = Encoder(self.tokenizer.tokenizer, self.chat_format, schema)
+        examples, tally = tokenize_records(self.source.files, chosen, encoder, length, self.vocabulary)
+        for line in () if is_earlier else tally.lines(name):
+            print_rank_0(line)
+        if self.pairs:
+            return [examples[first : first + 2] for first in range(0, len(examples), 2)]
         return pack(examples, length) if self.data.packing else [[example] for example in examples]
 
-    def _record_samples(self) -> RecordSamples:
-        rows, training = self._rows(lambda count: range(_kept(self.data, count))), self.training
+    def _show(self, examples: list[Example]) -> None:
+        assert self.tokenizer is not None
+        rows = [Row.of([example]) for example in examples[: 2 if self.pairs else 1]]
+        for line in [
+            *(self.chat_format.notices if self.chat_format else ()),
+            *shown_rows(rows, self.tokenizer.detokenize),
+        ]:
+            print_rank_0(line)
+
+    def _earlier_samples(self) -> RecordSamples | None:
+        with contextlib.suppress(DataError):  # on all ranks alike
+            return self._record_samples(is_earlier=True)
+        return None
+
+    def _record_samples(self, is_earlier: bool = False) -> RecordSamples:
+        rows = self._rows(lambda count: range(_kept(self.data, count)), "data.dataset", is_earlier)
+        training = self.training
         if not (per_epoch := len(rows) - (len(rows) % self.batch if training.dataloader_drop_last else 0)):
             raise DataError(
                 f"{len(rows)} samples do not fill a batch of {self.batch}; unset training.dataloader_drop_last"
             )
-        return RecordSamples(rows, per_epoch, None if training.disable_shuffling else training.seed)
+        return self._samples(
+            rows, per_epoch, None if training.disable_shuffling else training.seed, self._earlier_samples
+        )
 
     def _tokenized(self) -> list[str]:
         assert self.tokenizer is not None

@@ -6,24 +6,37 @@ import signal
 import sys
 import tempfile
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal
+from typing import Literal, TypeVar
 
 from tqdm import tqdm
 
 from megatron_npu.core.datasets.indexed_dataset import IndexedDatasetBuilder, get_bin_path, get_idx_path
 from megatron_npu.core.datasets.megatron_tokenizer import MegatronTokenizer
-from megatron_npu.errors import DataError, named, raise_config_problems
+from megatron_npu.errors import ConfigError, DataError, named, raise_config_problems
 from megatron_npu.options import REQUIRED, option, value_problems
 from megatron_npu.paths import as_file_name
-from megatron_npu.training.data.preprocessing.encoding import Encoder, encode_batches
+from megatron_npu.training.data.preprocessing.encoding import Encoded, Encoder, encode_batches
 from megatron_npu.training.data.preprocessing.files import find_files
 from megatron_npu.training.data.preprocessing.records import Record, read_records
 
 _BATCH_CHARACTERS = 2**18
 _BATCH_RECORDS = 1024
+
+Handler = Literal[
+    "GeneralPretrainHandler",
+    "AlpacaStyleInstructionHandler",
+    "SharegptStyleInstructionHandler",
+    "OpenAIInstructionHandler",
+    "AlpacaStylePairwiseHandler",
+    "SharegptStylePairwiseHandler",
+]
+TEXT_HANDLER = "GeneralPretrainHandler"
+Item = TypeVar("Item")
+# Given a file and a function that hears how many of its bytes are read: each record, and its size in characters.
+Reader = Callable[[Path, Callable[[int], None]], Iterable[tuple[Item, int]]]
 
 
 @dataclass
@@ -36,8 +49,8 @@ class PreprocessConfig:
     append_eod: bool = option(False, "End each document with the end-of-document token.")
     workers: int = option(1, "Processes that tokenize. The output does not depend on it.", least=1)
     log_interval: int = option(1000, "Records between updates of the progress bar.", least=1)
-    handler_name: Literal["GeneralPretrainHandler"] = option(
-        "GeneralPretrainHandler", "How a record becomes a document; this one tokenizes its text as it is."
+    handler_name: Handler = option(
+        TEXT_HANDLER, "What a record is: text to tokenize as it is, or for fine-tuning a prompt, a chat or a pair."
     )
     may_repeat: bool = False
     """Whether a name that `input` has twice is read twice, as in a blend."""
@@ -75,8 +88,10 @@ class Corpus:
     tokens: int = 0
 
 
-def _read_batches(files: Sequence[Path], config: PreprocessConfig, bar: tqdm) -> Iterator[list[Record]]:
-    batch: list[Record] = []
+def _read_batches(
+    files: Sequence[Path], read: Reader[Item], config: PreprocessConfig, bar: tqdm
+) -> Iterator[list[Item]]:
+    batch: list[Item] = []
     characters = records = finished_bytes = 0
 
     def show_progress(position: int) -> None:
@@ -87,9 +102,9 @@ def _read_batches(files: Sequence[Path], config: PreprocessConfig, bar: tqdm) ->
             bar.update(finished_bytes + position - bar.n)
 
     for path in files:
-        for record in read_records(path, config.json_keys, show_progress):
+        for record, size in read(path, show_progress):
             batch.append(record)
-            characters += sum(len(text) for texts in record.texts for text in texts)
+            characters += size
             if characters >= _BATCH_CHARACTERS or len(batch) >= _BATCH_RECORDS:
                 yield batch
                 batch, characters = [], 0
@@ -99,14 +114,38 @@ def _read_batches(files: Sequence[Path], config: PreprocessConfig, bar: tqdm) ->
     bar.update(finished_bytes - bar.n)
 
 
+def encoded_batches(
+    files: Sequence[Path],
+    read: Reader[Item],
+    encode: Callable[[list[Item]], Encoded],
+    config: PreprocessConfig,
+    scratch: Path,
+    stop: threading.Event | None,
+) -> Generator[Encoded, None, None]:
+    """In order, under a progress bar. Closing it ends the workers."""
+    total = sum(os.path.getsize(path) for path in files if os.path.exists(path))
+    with tqdm(desc="tokenizing", total=total, unit="B", unit_scale=True, mininterval=1) as bar:
+        batches = encode_batches(_read_batches(files, read, config, bar), encode, config.workers, scratch)
+        with contextlib.closing(batches):
+            for batch in batches:
+                if stop and stop.is_set():
+                    raise DataError("tokenizing was stopped; start it again")
+                yield batch
+
+
 def preprocess(
     config: PreprocessConfig, tokenizer: MegatronTokenizer, stop: threading.Event | None = None
 ) -> list[Corpus]:
     """Write one pair of files for each key. Another thread may set `stop` to abandon them."""
+    if config.handler_name != TEXT_HANDLER:
+        raise ConfigError(
+            f"--handler-name {config.handler_name} reads records for fine-tuning, and this is pre-training; "
+            f"add --stage sft or dpo, or use {TEXT_HANDLER}"
+        )
     files, encoder = config.files(), Encoder(tokenizer, config.append_eod)
     corpora = [Corpus(config.prefix_of(key)) for key in config.json_keys]
     with publishing(corpora) as drafts:
-        _write_drafts(files, config, encoder, corpora, drafts, stop or threading.Event())
+        _write_drafts(files, config, encoder, corpora, drafts, stop)
     return corpora
 
 
@@ -147,19 +186,19 @@ def _write_drafts(
     encoder: Encoder,
     corpora: Sequence[Corpus],
     drafts: Sequence[str],
-    stop: threading.Event,
+    stop: threading.Event | None,
 ) -> None:
+    def read(path: Path, on_progress: Callable[[int], None]) -> Iterator[tuple[Record, int]]:
+        for record in read_records(path, config.json_keys, on_progress):
+            yield record, sum(len(text) for texts in record.texts for text in texts)
+
     with contextlib.ExitStack() as stack:
         builders = [
             stack.enter_context(contextlib.closing(IndexedDatasetBuilder(get_bin_path(draft), encoder.dtype)))
             for draft in drafts
         ]
-        total = sum(os.path.getsize(path) for path in files if os.path.exists(path))
-        bar = stack.enter_context(tqdm(desc="tokenizing", total=total, unit="B", unit_scale=True, mininterval=1))
-        batches = encode_batches(_read_batches(files, config, bar), encoder, config.workers, Path(drafts[0]).parent)
+        batches = encoded_batches(files, read, encoder, config, Path(drafts[0]).parent, stop)
         for batch in stack.enter_context(contextlib.closing(batches)):
-            if stop.is_set():
-                raise DataError("tokenizing was stopped; start it again")
             for documents in batch:
                 for builder, corpus, document in zip(builders, corpora, documents, strict=True):
                     builder.add_document(document.ids, document.lengths)

@@ -6,11 +6,11 @@ import os
 import pickle
 import signal
 import threading
-from collections.abc import Generator, Iterable, Sequence
+from collections.abc import Callable, Generator, Iterable, Sequence
 from concurrent.futures import Future, ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
@@ -18,6 +18,9 @@ from megatron_npu.core.datasets.indexed_dataset import DType
 from megatron_npu.core.datasets.megatron_tokenizer import MegatronTokenizer
 from megatron_npu.errors import DataError, named
 from megatron_npu.training.data.preprocessing.records import Record
+
+Batch = TypeVar("Batch")
+Encoded = TypeVar("Encoded")
 
 
 class _Document(NamedTuple):
@@ -61,7 +64,7 @@ class Encoder:
         return _Document(np.concatenate(arrays), [len(ids) for ids in sequences])
 
 
-_worker_encoder: Encoder
+_worker_encoder: Callable[[Any], Any]
 
 
 def _start_worker(encoder_path: Path) -> None:
@@ -77,13 +80,13 @@ def _exit_with_parent() -> None:
         os._exit(1)
 
 
-def _encode_in_worker(batch: Sequence[Record]) -> _EncodedBatch:
+def _encode_in_worker(batch: Any) -> Any:
     return _worker_encoder(batch)
 
 
 def encode_batches(
-    batches: Iterable[list[Record]], encoder: Encoder, workers: int, scratch: Path
-) -> Generator[_EncodedBatch, None, None]:
+    batches: Iterable[Batch], encoder: Callable[[Batch], Encoded], workers: int, scratch: Path
+) -> Generator[Encoded, None, None]:
     """Results in order, with only a few batches in flight."""
     if workers == 1:
         yield from map(encoder, batches)
@@ -92,7 +95,7 @@ def encode_batches(
     # start-up pipe it would make each worker wait for the imports of the one before.
     (encoder_path := scratch / "encoder.pickle").write_bytes(pickle.dumps(encoder))
     pool = ProcessPoolExecutor(workers, multiprocessing.get_context("spawn"), _start_worker, (encoder_path,))
-    pending: collections.deque[Future[_EncodedBatch]] = collections.deque()
+    pending: collections.deque[Future[Encoded]] = collections.deque()
     try:
         for batch in batches:
             pending.append(pool.submit(_encode_in_worker, batch))

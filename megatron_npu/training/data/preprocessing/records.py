@@ -48,9 +48,16 @@ def read_records(path: Path, keys: Sequence[str], on_progress: Callable[[int], N
 
 
 def read_values(
-    path: Path, keys: Sequence[str] | None = None, on_progress: Callable[[int], None] | None = None, warns: bool = True
+    path: Path,
+    keys: Sequence[str] | None = None,
+    on_progress: Callable[[int], None] | None = None,
+    warns: bool = True,
+    drops_nulls: bool = False,
 ) -> Generator[Placed, None, None]:
-    """Each JSON value, line of text or table row, after its file and line. A table must have the columns `keys`."""
+    """Each JSON value, line of text or table row, after its file and line. A table must have the columns `keys`.
+
+    Parquet and arrow give every object the keys of all the others, as nulls. `drops_nulls` takes those out again.
+    """
     place = None
     try:
         if path.exists() and not path.is_file():  # opening a pipe would wait for ever
@@ -59,7 +66,7 @@ def read_values(
             file, stream, extension = stack.enter_context(opened(path))
             size = os.fstat(file.fileno()).st_size
             try:
-                for place, value in _read_values(stream, extension, path, keys, stack):
+                for place, value in _read_values(stream, extension, path, keys, stack, drops_nulls):
                     if on_progress is not None:
                         on_progress(size if file.closed else file.tell())
                     yield f"{path}, {place}", value
@@ -88,7 +95,7 @@ def _check_size(path: Path, size: int) -> None:
 
 
 def _read_values(
-    stream: Any, extension: str, path: Path, keys: Sequence[str] | None, stack: contextlib.ExitStack
+    stream: Any, extension: str, path: Path, keys: Sequence[str] | None, stack: contextlib.ExitStack, drops_nulls: bool
 ) -> Iterator[Placed]:
     with opened(path) as (_, peeked, _):  # not every decompressor can go back
         head = peeked.read(4096)
@@ -97,9 +104,9 @@ def _read_values(
     if extension in (".tar", ".tgz"):
         raise DataError(f"{path} is an archive; unpack it, and give the folder")
     if extension in PARQUET or (head.startswith(b"PAR1") and extension not in TEXT):
-        return _placed_rows(tables.read_parquet(stream, path, keys), path, "row")
+        return _placed_rows(tables.read_parquet(stream, path, keys, drops_nulls), path, "row")
     if extension in ARROW:
-        return _placed_rows(tables.read_arrow(stream, path, keys, head), path, "row")
+        return _placed_rows(tables.read_arrow(stream, path, keys, head, drops_nulls), path, "row")
     encoding = json.detect_encoding(head)  # by the byte order mark; it ends in the order only where there is none
     start = head.decode(encoding, errors="ignore").lstrip()
     # Prose may start with a bracket too, but not with a bracket and a key.

@@ -72,19 +72,23 @@ def _digest(text: str) -> str:
 def _config_for(path: str, args: argparse.Namespace, tokenizer: MegatronTokenizer, is_only: bool) -> PreprocessConfig:
     if len(args.json_keys) > 1:
         raise ConfigError(f"training reads one field of {path}; give {named('--json-keys')} one name")
+    prefix = output_prefix_for(path, args, [fingerprint(tokenizer), args.append_eod], is_only)
+    options = {name: getattr(args, name) for name in ("json_keys", "append_eod", "workers", "handler_name")}
+    return PreprocessConfig([path], prefix, **options)
+
+
+def output_prefix_for(path: str, args: argparse.Namespace, settings: Sequence[Any], is_only: bool) -> str:
+    """Where the tokens of a raw path go. `settings` are all that decides them."""
+    if (prefix := args.output_prefix) and is_only:
+        return prefix
     # A shell takes `..` after a link from where the link leads.
     source = Path(os.path.realpath(path) if ".." in Path(path).parts else os.path.abspath(path))
     if not source.exists():  # a pattern, whose tokens go beside its first match
         source = Path(os.path.abspath(matches_of(path)[0])).with_name(f"corpus.{_digest(str(source))}")
-    prefix = args.output_prefix
-    if not (prefix and is_only):
-        # Named for all that decides the ids, so that runs which share the input never replace each other's tokens.
-        place = str(source) if prefix or args.data_cache_path else source.name
-        recipe = json.dumps([place, _fingerprint(tokenizer), args.append_eod], sort_keys=True)
-        name = f"{source.name.split('.')[0]}_{_digest(recipe)}"
-        prefix = f"{prefix}_{name}" if prefix else os.path.join(args.data_cache_path or source.parent, name)
-    options = {name: getattr(args, name) for name in ("json_keys", "append_eod", "workers", "handler_name")}
-    return PreprocessConfig([path], prefix, **options)
+    # Named for the settings, so that runs which share the input never replace each other's tokens.
+    place = str(source) if prefix or args.data_cache_path else source.name
+    name = f"{source.name.split('.')[0]}_{_digest(json.dumps([place, *settings], sort_keys=True))}"
+    return f"{prefix}_{name}" if prefix else os.path.join(args.data_cache_path or source.parent, name)
 
 
 def indexed_prefixes(
@@ -95,23 +99,27 @@ def indexed_prefixes(
 ) -> list[str]:
     """The pair of each config's first key, written unless it is current. Every rank must call it.
 
-    Rank 0 writes, and then one rank of each node that still sees none; with `on_each_node` they start together.
     A run that `is_resumed` keeps a pair that an earlier release's reader wrote, and so its place in that.
     """
 
     def refresh(stop: threading.Event) -> None:
         for config in configs:
-            _refresh(config, tokenizer, stop, is_resumed)
+            _refresh_text(config, tokenizer, stop, is_resumed)
 
+    in_turns(refresh, on_each_node)
+    return [config.prefix_of(config.json_keys[0]) for config in configs]
+
+
+def in_turns(work: Callable[[threading.Event], None], on_each_node: bool) -> None:
+    """Rank 0 works, and then one rank of each other node; with `on_each_node` they start together. All must call it."""
     if not dist.is_initialized() or dist.get_world_size() == 1:
         with exiting_on_sigterm():
-            refresh(threading.Event())
+            work(threading.Event())
     else:
         leads_node = os.environ.get("LOCAL_RANK") == "0"
         is_first = dist.get_rank() == 0 or (on_each_node and leads_node)
         for has_turn in (is_first, leads_node and not is_first):
-            _while_all_wait(refresh if has_turn else lambda stop: None)
-    return [config.prefix_of(config.json_keys[0]) for config in configs]
+            _while_all_wait(work if has_turn else lambda stop: None)
 
 
 def _while_all_wait(work: Callable[[threading.Event], None]) -> None:
@@ -133,46 +141,66 @@ def _while_all_wait(work: Callable[[threading.Event], None]) -> None:
             stop.set()
 
 
-def _refresh(config: PreprocessConfig, tokenizer: MegatronTokenizer, stop: threading.Event, is_resumed: bool) -> None:
-    prefix = config.prefix_of(config.json_keys[0])
+def _refresh_text(
+    config: PreprocessConfig, tokenizer: MegatronTokenizer, stop: threading.Event, is_resumed: bool
+) -> None:
+    def write(files: list[str]) -> None:
+        preprocess(dataclasses.replace(config, input=files), tokenizer, stop)
+
+    earlier = {"tokenizer": fingerprint(tokenizer), "append_eod": config.append_eod}
+    recipes = [earlier | {"reader": _READER_VERSION}, *[earlier] * is_resumed]
+    refresh_outputs(config, [config.prefix_of(config.json_keys[0])], recipes, write)
+
+
+def refresh_outputs(
+    config: PreprocessConfig,
+    outputs: Sequence[str],
+    recipes: Sequence[dict[str, Any]],
+    write: Callable[[list[str]], None],
+) -> None:
+    """Call `write` with the input's files, unless one of `recipes` made these pairs of them. The first is today's."""
+    prefix = outputs[0]
     stamp = Path(prefix).with_name(f".{Path(prefix).name}.source.json")
     try:
         files = [(path, path.stat()) for path in config.files()]
         source = {
             "files": [[path.name, status.st_size, status.st_mtime_ns] for path, status in files],
             "input": [os.path.relpath(path, Path(prefix).parent) for path in config.input],
-            "tokenizer": _fingerprint(tokenizer),
-            "append_eod": config.append_eod,
         }
-        earlier = [source] if is_resumed else []
-        source = source | {"reader": _READER_VERSION}
-        if stamp.is_file() and stamp.read_bytes() in (_describe(each, prefix) for each in (source, *earlier)):
+        if stamp.is_file() and stamp.read_bytes() in (_describe(source | each, outputs) for each in recipes):
             return
         print(f"tokenizing {' '.join(config.input)} into {prefix}; later starts reuse that", flush=True)
         if stamp.is_file():
             stamp.unlink()
-        preprocess(dataclasses.replace(config, input=[str(path) for path, _ in files]), tokenizer, stop)
-        stamp.write_bytes(_describe(source, prefix))
+        write([str(path) for path, _ in files])
+        stamp.write_bytes(_describe(source | recipes[0], outputs))
     except OSError as error:
         raise DataError(
             f"cannot use {error.filename}: {error.strerror}; fix that, or change {named('--output-prefix')}"
         ) from None
 
 
-def _describe(source: dict[str, Any], prefix: str) -> bytes:
+def _describe(source: dict[str, Any], outputs: Sequence[str]) -> bytes:
     """The source, and enough of the output to notice that something else has replaced it."""
     ends = []
-    for path in (get_bin_path(prefix), get_idx_path(prefix)):
+    for path in (path_of(prefix) for prefix in outputs for path_of in (get_bin_path, get_idx_path)):
         if os.path.isfile(path):
             with open(path, "rb") as file:
                 ends.append([os.path.getsize(path), hashlib.sha256(file.read(2**20)).hexdigest()])
     return json.dumps({**source, "output": ends}, sort_keys=True).encode()
 
 
-def _fingerprint(tokenizer: MegatronTokenizer) -> dict[str, Any]:
+def _read_file(path: Path) -> bytes:
+    try:
+        return path.read_bytes()
+    except OSError as error:
+        raise DataError(f"cannot read {path}: {error.strerror}; check its permissions") from None
+
+
+def fingerprint(tokenizer: MegatronTokenizer) -> dict[str, Any]:
     """Its settings and the contents of its files, wherever those lie."""
     contents = []
     for path in map(Path, tokenizer.unique_identifiers["tokenizer_path"]):
         files = sorted(each for each in path.glob("*") if _TOKENIZER_FILE.fullmatch(each.name)) or [path]
-        contents += [hashlib.sha256(each.read_bytes()).hexdigest() if each.is_file() else each.name for each in files]
+        contents += [hashlib.sha256(_read_file(each)).hexdigest() if each.is_file() else each.name for each in files]
     return {**tokenizer.unique_identifiers, "tokenizer_path": contents, "size": tokenizer.vocab_size}

@@ -13,32 +13,45 @@ Row = tuple[int, dict[str, Any]]  # with its number, or that of its first line
 _ROWS_AT_A_TIME = 64
 
 
-def _rows(batches: Iterable[Any]) -> Iterator[Row]:
+def _without_nulls(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _without_nulls(each) for key, each in value.items() if each is not None}
+    return list(map(_without_nulls, value)) if isinstance(value, list) else value
+
+
+def _rows(batches: Iterable[Any], drops_nulls: bool) -> Iterator[Row]:
     pieces = (
         batch.slice(start, _ROWS_AT_A_TIME) for batch in batches for start in range(0, len(batch), _ROWS_AT_A_TIME)
     )
-    return enumerate(itertools.chain.from_iterable(piece.to_pylist() for piece in pieces), 1)
+    rows = itertools.chain.from_iterable(piece.to_pylist() for piece in pieces)
+    if drops_nulls:  # a row itself keeps all its columns
+        return enumerate(({name: _without_nulls(value) for name, value in row.items()} for row in rows), 1)
+    return enumerate(rows, 1)
 
 
-def read_parquet(file: IO[bytes], path: Path, keys: Sequence[str] | None) -> Iterator[Row]:
+def read_parquet(file: IO[bytes], path: Path, keys: Sequence[str] | None, drops_nulls: bool = False) -> Iterator[Row]:
     try:
         table = import_pyarrow(path, "pyarrow.parquet").ParquetFile(file, buffer_size=2**20, pre_buffer=False)
         columns = find_columns(path, table.schema_arrow.names, keys)
-        yield from _rows(table.iter_batches(batch_size=_ROWS_AT_A_TIME, columns=columns, use_threads=False))
+        yield from _rows(
+            table.iter_batches(batch_size=_ROWS_AT_A_TIME, columns=columns, use_threads=False), drops_nulls
+        )
     except UnicodeError:
         raise DataError(f"{path} holds text that is not valid UTF-8; write it again as UTF-8") from None
     except (import_pyarrow(path).ArrowException, OSError, OverflowError) as error:
         raise DataError(f"{path} is not an intact parquet file ({error}); copy it again") from None
 
 
-def read_arrow(file: IO[bytes], path: Path, keys: Sequence[str] | None, head: bytes) -> Iterator[Row]:
+def read_arrow(
+    file: IO[bytes], path: Path, keys: Sequence[str] | None, head: bytes, drops_nulls: bool = False
+) -> Iterator[Row]:
     """Either of Arrow's two forms; `datasets` writes the stream. One of the file's batches is in memory at a time."""
     ipc, is_stream = import_pyarrow(path, "pyarrow.ipc"), not head.startswith(b"ARROW1")
     try:
         reader = ipc.open_stream(file) if is_stream else ipc.open_file(file)
         columns = find_columns(path, reader.schema.names, keys)
         batches = reader if is_stream else map(reader.get_batch, range(reader.num_record_batches))
-        yield from _rows(batch.select(columns) for batch in batches)
+        yield from _rows((batch.select(columns) for batch in batches), drops_nulls)
     except UnicodeError:
         raise DataError(f"{path} holds text that is not valid UTF-8; write it again as UTF-8") from None
     except (import_pyarrow(path).ArrowException, OSError, OverflowError) as error:

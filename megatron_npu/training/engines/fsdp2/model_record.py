@@ -16,6 +16,8 @@ from megatron_npu.errors import CheckpointError
 from megatron_npu.training.engines.fsdp2.model import Pretrained, config_like
 from megatron_npu.training.hugging_face import assets
 from megatron_npu.training.hugging_face.tensors import Shape
+from megatron_npu.training.tasks.sft import FileTask
+from megatron_npu.training.tasks.task import Task
 from megatron_npu.training.tokenizer.hugging_face import HuggingFaceTokenizer
 
 # The names under which configs count their layers of multi-token prediction, which transformers does not build.
@@ -50,6 +52,12 @@ class ModelRecord:
             return cls(str(pretrained.folder), files, dtype, {}, [], [], vocabulary)
         stored, untrained = _contents(weights), _untrained(weights, pretrained)
         return cls(str(pretrained.folder), files, dtype, stored, untrained, [weights.files.digest()], vocabulary)
+
+    def tuned_by(self, task: Task) -> "ModelRecord":
+        """With the chat template and the end tokens of the task's records."""
+        if not isinstance(task, FileTask) or task.chat_format is None:
+            return self
+        return dataclasses.replace(self, files=assets.with_chat_format(self.files, task.chat_format, task.pairs))
 
     def state(self) -> dict[str, Any]:
         """The list of tensors is one string, which unpickles at once however long it is."""

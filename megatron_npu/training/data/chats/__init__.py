@@ -1,0 +1,1 @@
+"""From a record to a chat, and from a chat to tokens."""

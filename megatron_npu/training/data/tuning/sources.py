@@ -1,0 +1,117 @@
+"""From a run's data paths to `_packed_` files. Raw records are tokenized at the first start."""
+
+import argparse
+import contextlib
+import dataclasses
+import functools
+import os
+import re
+import threading
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+from megatron_npu.core.datasets.indexed_dataset import IndexedDataset
+from megatron_npu.core.datasets.megatron_tokenizer import MegatronTokenizer
+from megatron_npu.core.runtime.agreement import fail_together
+from megatron_npu.errors import DataError, UserError
+from megatron_npu.options import options_of
+from megatron_npu.training.data.chats.formats import ChatFormat
+from megatron_npu.training.data.chats.jinja import JinjaTemplate
+from megatron_npu.training.data.preprocessing import start_up
+from megatron_npu.training.data.tuning.reading import has_packed_files
+from megatron_npu.training.data.tuning.rows import PAIR_KEYS, RECORD_KEYS, packed_prefixes
+from megatron_npu.training.data.tuning.writing import RecordsConfig, write_records
+from megatron_npu.training.flags.records import RecordFormatFlags
+from megatron_npu.training.tokenizer.hugging_face import HuggingFaceTokenizer
+from megatron_npu.training.utils import print_rank_0
+
+_ENCODER_VERSION = 1  # raise it when the same records give other tokens
+_OWN_ENDING = re.compile(rf"_packed_({'|'.join(RECORD_KEYS + PAIR_KEYS)})_document(\.bin|\.idx)?$")
+
+
+def _prepared_prefix(path: str, pairs: bool) -> str | None:
+    """None for raw records."""
+    prefix = _OWN_ENDING.sub("", path)
+    if os.path.isfile(prefix):
+        return None
+    if has_packed_files(prefix, pairs):
+        return prefix
+    if has_packed_files(prefix, not pairs):
+        held, stage = ("single records", "sft") if pairs else ("pairs", "dpo")
+        raise DataError(f"the files of {prefix} hold {held}, which only --stage {stage} reads; change one of the two")
+    if start_up.is_raw(path):
+        return None
+    if IndexedDataset.exists(path) or IndexedDataset.exists(f"{path}_text_document"):
+        raise DataError(f"{path} is text for pre-training; preprocess its records with a --handler-name for tuning")
+    raise DataError(
+        f"neither {path} nor {packed_prefixes(prefix, pairs)[0]}.idx exists; give raw records, or the --output-prefix "
+        "of `megatron-npu preprocess`"
+    )
+
+
+def _report_path(prefix: str) -> Path:
+    return Path(prefix).with_name(f".{Path(prefix).name}_packed.report")
+
+
+def _write(config: RecordsConfig, chat_format: ChatFormat, stop: threading.Event, files: list[str]) -> None:
+    _, tally = write_records(dataclasses.replace(config, input=files), chat_format, stop)
+    report = "\n".join(tally.lines(config.input[0]))
+    _report_path(config.output_prefix).write_text(report, encoding="utf-8", errors="backslashreplace")
+
+
+def _tokenized(
+    raw: Sequence[str], args: argparse.Namespace, tokenizer: MegatronTokenizer | None, pairs: bool
+) -> list[str]:
+    names = [field.name for field, _ in options_of(RecordFormatFlags)] + ["handler_name", "append_eod", "seq_length"]
+    settings = {name: getattr(args, name) for name in names}
+    settings |= {"pairs": pairs, "reset_attention_mask": args.reset_attention_mask and args.pack}
+    with fail_together():
+        config = RecordsConfig(list(raw), "records", workers=args.workers, **settings)
+        chat_format = config.chat_format(tokenizer)
+        assert tokenizer is not None
+        templates = [each.text for each in (chat_format.template, chat_format.for_tools) if type(each) is JinjaTemplate]
+        recipe = {"tokenizer": start_up.fingerprint(tokenizer), "encoder": _ENCODER_VERSION, "templates": templates}
+        recipe |= settings
+        prefixes = [start_up.output_prefix_for(path, args, [recipe], is_only=len(raw) == 1) for path in raw]
+
+    def refresh(stop: threading.Event) -> None:
+        for path, prefix in zip(raw, prefixes, strict=True):
+            own = dataclasses.replace(config, input=[path], output_prefix=prefix)
+            write = functools.partial(_write, own, chat_format, stop)
+            start_up.refresh_outputs(own, packed_prefixes(prefix, pairs), [recipe], write)
+
+    start_up.in_turns(refresh, args.no_shared_storage)
+    for notice in chat_format.notices:
+        print_rank_0(notice)
+    for prefix in prefixes:
+        with contextlib.suppress(OSError):
+            print_rank_0(_report_path(prefix).read_text(encoding="utf-8"))
+    return prefixes
+
+
+def _template_notices(args: argparse.Namespace, tokenizer: MegatronTokenizer | None) -> Iterator[str]:
+    """Prepared files do not say which template made them, so an export takes the word of --prompt-type."""
+    if idle := [flag for flag, value in (("--map-keys", args.map_keys), ("--pack", args.pack)) if value]:
+        yield f"no effect on prepared files: {' '.join(idle)}"
+    if not isinstance(tokenizer, HuggingFaceTokenizer):
+        return
+    if args.prompt_type is None:
+        yield "an export keeps the tokenizer's own chat template; if another made these files, give it as --prompt-type"
+        return
+    try:
+        ChatFormat.choose(tokenizer.tokenizer, args.prompt_type, args.enable_thinking)
+    except UserError as error:
+        yield f"warning: the prepared files are read as they are, but an export keeps the tokenizer's template: {error}"
+
+
+def packed_sources(
+    paths: Sequence[str], args: argparse.Namespace, tokenizer: MegatronTokenizer | None, pairs: bool
+) -> tuple[dict[str, str], list[str]]:
+    """The prefix of each path's files, and the paths that are raw. Every rank must call it."""
+    with fail_together():
+        prepared = {path: prefix for path in paths if (prefix := _prepared_prefix(path, pairs))}
+    if raw := [path for path in dict.fromkeys(paths) if path not in prepared]:
+        return prepared | dict(zip(raw, _tokenized(raw, args, tokenizer, pairs), strict=True)), raw
+    for notice in _template_notices(args, tokenizer):
+        print_rank_0(notice)
+    return prepared, raw

@@ -1,0 +1,97 @@
+"""What `fsdp2` makes of chats, and the template and end token that the exports of both engines carry."""
+
+import hashlib
+import json
+import shlex
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+
+from megatron_npu.training.flags.config_file import read_settings
+from megatron_npu.training.hugging_face import assets
+from megatron_npu.training.tasks.sft import FileTask, find_source
+from tests.training.data.chats import OWN, letter_tokenizer, saved_tokenizer, text_of, turns, write_lines
+from tests.training.engines.fsdp2.commands import fsdp2_on, write_model
+
+transformers = pytest.importorskip("transformers")
+
+
+def file_task(tmp_path, records, flags="", **options):
+    data = write_lines(tmp_path / "a.jsonl", records)
+    keys = f"--model.model_name_or_path m --data.dataset {data} --training.output_dir {tmp_path} {flags}"
+    settings, model = read_settings(shlex.split(keys)), SimpleNamespace(vocab_size=200)
+    return FileTask(settings, find_source(settings), saved_tokenizer(tmp_path / "m"), model, 1, **options)
+
+
+def shown(task, sample):
+    return text_of(task.tokenizer.tokenizer, sample["tokens"], sample["loss_mask"].roll(1))
+
+
+def test_a_run_of_the_first_release_resumes_on_the_examples_that_it_had(tmp_path):
+    """There, the line break after an answer's end token took loss."""
+    task = file_task(tmp_path, [{"messages": turns("Q", each)} for each in "ABC"], "--training.disable_shuffling")
+    digest = hashlib.sha256(b"None 3")
+    for answer in "ABC":
+        ids = np.array(task.tokenizer.tokenize(f"<user>Q<end>\n<assistant>{answer}<end>\n"), "<i4")
+        digest.update(ids.tobytes() + (np.arange(8) > 4).tobytes())
+    position = {"records": digest.hexdigest()[:32], "epoch": 0, "index": 2}
+    samples = task.datasets([None, 0, 0])[0]
+    assert shown(task, samples[2]) == "<user>Q<end>\n<assistant>¦C<end>¦\n"
+    assert not samples.resume(position, 2, 9)
+    assert shown(task, samples[2]) == "<user>Q<end>\n<assistant>¦C<end>\n¦"
+    assert samples.position(2) == position
+    assert "afresh" in task.datasets([None, 0, 0])[0].resume(position | {"records": "other"}, 2, 9)[0]
+
+
+def test_fsdp2_gives_pairs(tmp_path, capsys):
+    records = [{"prompt": "Q", "chosen": each, "rejected": "no"} for each in "abc"]
+    records.insert(1, records[0] | {"prompt": "Q" * 40})
+    task = file_task(tmp_path, records, "--data.template cpm --data.cutoff_len 30", pairs=True)
+    samples = task.datasets([None, 0, 0])[0]
+    assert "4 records, 1 skipped" in capsys.readouterr().out
+    assert sorted(samples[number]["index"] for number in range(6)) == [0, 0, 1, 1, 2, 2]
+    for pair in [*samples.distinct(), *(samples[number] for number in range(6))]:
+        expected = [f"<s><用户>Q<AI>¦{answer}</s>¦" for answer in ("abc"[pair["index"]], "no")]
+        assert [shown(task, pair[side]) for side in ("chosen", "rejected")] == expected
+    assert samples.digest() != file_task(tmp_path, records[:3], pairs=True).datasets([None, 0, 0])[0].digest()
+
+
+def test_the_export_of_fsdp2_answers_and_stops(tmp_path):
+    folder = write_model(tmp_path / "model", "llama", vocab_size=128, tie_word_embeddings=False)
+    letter_tokenizer(None).save_pretrained(folder)
+    (folder / "chat_template.jinja").unlink(missing_ok=True)
+    data = write_lines(tmp_path / "a.jsonl", [{"instruction": "Q", "output": "ab"}] * 2)
+    flags = "--data.template qwen3 --data.cutoff_len 32 --training.max_steps 20"
+    assert "[[ab<|im_end|>\\n]]" in fsdp2_on(1, folder, data, tmp_path / "out", flags)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(export := tmp_path / "out/huggingface")
+    prompt = tokenizer.apply_chat_template(turns("Q"), add_generation_prompt=True, return_tensors="pt")["input_ids"]
+    answer = transformers.AutoModelForCausalLM.from_pretrained(export).generate(prompt, max_new_tokens=6)
+    assert tokenizer.decode(answer[0, prompt.shape[1] :]) == "ab<|im_end|>"
+    assert tokenizer.eos_token == "<|im_end|>"
+
+
+@pytest.mark.parametrize(
+    ("name", "end", "prompt"),
+    [
+        (None, "<end>", "<user>Q<end>\n<assistant>"),
+        ("deepseek2", "</s>", "<s>User: Q\n\nAssistant:"),
+        ("empty", "</s>", "Q"),
+        ("one that we lack", "</s>", "<user>Q<end>\n<assistant>"),
+    ],
+)
+def test_the_files_in_a_checkpoint_of_the_megatron_engine(tmp_path, name, end, prompt):
+    tokenizer = saved_tokenizer(tmp_path / "tokenizer")
+    paths = {"tokenizer_model": str(tmp_path / "tokenizer"), "tokenizer_name_or_path": None}
+    args = SimpleNamespace(tokenizer_type="HuggingFaceTokenizer", mock_data=False, enable_thinking="none", **paths)
+    args.prompt_type, files = name, {"config.json": b'{"model_type": "llama", "eos_token_id": 1}'}
+    untuned = assets.with_tokenizer_of(files, args, tokenizer)
+    assert untuned["config.json"] == files["config.json"] and untuned["chat_template.jinja"] == OWN.encode()
+    args.stage = "sft"
+    tuned = assets.with_tokenizer_of(files, args, tokenizer)
+    assert assets.with_tokenizer_of(tuned, args, tokenizer) == tuned
+    assets.write_assets(tuned, tmp_path)
+    exported = transformers.AutoTokenizer.from_pretrained(tmp_path)
+    assert exported.apply_chat_template(turns("Q"), add_generation_prompt=True, tokenize=False) == prompt
+    stops = assets.end_tokens(json.loads(tuned.get("generation_config.json", tuned["config.json"])))
+    assert exported.convert_ids_to_tokens(stops) == list(dict.fromkeys([end, "</s>"]))
