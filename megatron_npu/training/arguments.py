@@ -37,6 +37,7 @@ from megatron_npu.training.flags.foreign import ForeignFlags
 from megatron_npu.training.flags.ignored import IGNORED
 from megatron_npu.training.flags.model import MODEL_OPTION_GROUPS, UPSTREAM_NAMES, check_model
 from megatron_npu.training.flags.model import core_transformer_config_from_args as core_transformer_config_from_args
+from megatron_npu.training.flags.records import RecordFlags, given_flags
 from megatron_npu.training.flags.refused import REFUSED
 from megatron_npu.training.flags.routing import derive_moe_flags, settle_routing
 from megatron_npu.training.hugging_face.config import ModelConfig
@@ -53,6 +54,7 @@ OPTION_GROUPS: dict[type, str] = {
     DistributedDataParallelConfig: "data parallelism",
     flags.DataFlags: "data",
     flags.RawDataFlags: "raw data",
+    RecordFlags: "records for fine-tuning",
     TokenizerConfig: "tokenizer",
     CheckpointFlags: "checkpoints",
     flags.LogFlags: "logging",
@@ -294,5 +296,7 @@ def _data_problems(args: argparse.Namespace) -> Iterator[str]:
         yield "--mock-data cannot be combined with a data path; drop one of them"
     elif not (args.mock_data or args.data_path or args.train_data_path):
         yield "there is no data to train on; give --data-path, --train-data-path or --mock-data"
+    if getattr(args, "stage", None) is None:
+        yield from (f"{flag} is for fine-tuning; add --stage sft or dpo" for flag in given_flags(RecordFlags, args))
     if args.save_interval and not args.save:
         args.notices.append("--save-interval does nothing without --save")

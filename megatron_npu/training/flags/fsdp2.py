@@ -24,6 +24,8 @@ _KEYS = {
     "--split": "data.split",
     "--seq-length": "data.cutoff_len",
     "--output-prefix": "training.output_dir",
+    "--prompt-type": "data.template",
+    "--map-keys": "the columns of data.dataset",
     "--workers": "data.preprocessing_num_workers",
     "--json-keys": "the columns of data.dataset",
     "fully_shard_parallel_size": "parallel.fsdp_size",
@@ -69,7 +71,9 @@ class DataSettings:
         "Files or folders of records, .bin/.idx prefixes, or a mapping with file_name and columns. Required.",
         path=True,
     )
-    template: str | None = option(None, "A .jinja file, or `empty`. Default: the tokenizer's chat template.", path=True)
+    template: str | None = option(
+        None, "A name such as qwen3, a .jinja file, or `empty`. Default: the tokenizer's chat template.", path=True
+    )
     cutoff_len: int = option(2048, "The most tokens in a sample.", least=2)
     max_samples: int | None = option(None, "Use only this many records or documents, from the start.", least=1)
     packing: bool | None = option(None, "Put several records in one sample. Default: in stage pt only.")

@@ -54,6 +54,7 @@ IGNORED: dict[str, str] = {
         --moe-per-layer-logging --log-learning-rate-to-tensorboard --no-log-learnig-rate-to-tensorboard
         --log-max-attention-logit --log-energy --log-memory-interval= --disable-straggler-on-startup
         --straggler-ctrlr-port= --straggler-minmax-count=""",
+    "The fast tokenizer is used, which gives the same ids": "--tokenizer-not-use-fast",
     "Nothing is sent to a logging service; use --tensorboard-dir": """
         --use-wandb --wandb-project= --wandb-exp-name= --wandb-save-dir= --wandb-entity= --no-one-logger
         --one-logger-project= --one-logger-run-name= --one-logger-async --app-tag-run-name= --app-tag-run-version=
@@ -64,6 +65,7 @@ IGNORED_BY_PREPROCESS: dict[str, str] = {
     "Only --split-sentences reads these; a text always keeps its newlines": "--keep-newlines --lang=",
     "Every input is streamed, and nothing is cached": "--streaming --cache-dir=",
     "A document is stored whole and unpadded": """
-        --seq-length= --make-vocab-size-divisible-by= --pad-vocab-size-to= --tokenizer-padding-side=""",
+        --make-vocab-size-divisible-by= --pad-vocab-size-to= --tokenizer-padding-side=""",
+    "The fast tokenizer is used, which gives the same ids": "--tokenizer-not-use-fast",
     "--workers is used as given": "--find-optimal-num-workers --workers-to-check= --max-documents=",
 }

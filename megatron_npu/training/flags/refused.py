@@ -36,19 +36,18 @@ REFUSED: dict[str, str] = {
     "a strict load, which refuses a missing or spare weight": """
         --dist-ckpt-strictness=raise_all|assume_ok_unexpected --load-checkpoint-loosely""",
     "--train-iters 0, which only evaluates": "--skip-train",
-    "the seeded order that every run has": "--dataloader-type=single --no-data-sharding --no-shuffle --padded-samples",
+    "the seeded order that every run has": "--no-data-sharding",
     "--reset-attention-mask, which uses the documents' real lengths": "--fix-sub-seq-length=-1|0",
     "`megatron-npu fsdp2`, which fine-tunes all weights on prompts and chats": """
-        --stage= --is-instruction-dataset --is-pairwise-dataset --prompt-type= --prompt-type-path= --pack --neat-pack
-        --enable-thinking= --no-pad-to-seq-lengths --pad-to-multiple-of= --cut-max-seqlen --no-cut-token
-        --full-shuffle-instruction-dataset --map-keys= --dataset-additional-keys= --sft --sft-tokenizer-prompt-format=
+        --stage= --prompt-type-path= --no-pad-to-seq-lengths --pad-to-multiple-of= --no-cut-token
+        --full-shuffle-instruction-dataset --dataset-additional-keys= --sft --sft-tokenizer-prompt-format=
         --lora-r= --lora-alpha= --lora-target-modules= --lora-fusion --lora-ckpt-filter --lora-load=
         --lora-modules-to-save= --lora-register-forward-hook= --qlora --qlora-save-dequantize
         --lu-lora-final-layer-index= --lu-lora-lr= --lu-lora-lr-ratio= --dpo-loss-type= --dpo-beta= --dpo-ftx=
         --dpo-label-smoothing= --pref-ftx= --ref-model= --refer-model-iter= --simpo-beta= --simpo-loss-type=
         --simpo-label-smoothing= --gamma-beta-ratio=""",
     "the tokenizer that transformers loads by default": """
-        --tokenizer-not-use-fast --tokenizer-kwargs= --vocab-extra-ids=0 --tokenizer-metadata= --legacy-tokenizer
+        --tokenizer-kwargs= --vocab-extra-ids=0 --tokenizer-metadata= --legacy-tokenizer
         --tokenizer-hf-use-fast --tokenizer-hf-include-special-tokens --tokenizer-sentencepiece-legacy
         --add-eos-token=""",
     "--num-layer-list or --noop-layers": """
@@ -176,10 +175,11 @@ REFUSED: dict[str, str] = {
 
 REFUSED_BY_PREPROCESS: dict[str, str] = {
     "a list of sentences as the record's text, each of which becomes a sequence": "--split-sentences",
-    "plain text through --handler-name GeneralPretrainHandler": """
-        --prompt-type= --prompt-type-path= --map-keys= --pack --neat-pack --enable-thinking= --interleave-probs=
-        --mix-strategy= --dataset-additional-keys= --script-data-dir= --pad-to-multiple-of=""",
+    "--prompt-type with a .jinja file": "--prompt-type-path=",
+    "a blend in training's --data-path": "--interleave-probs= --mix-strategy=",
+    "the handlers of --handler-name, whose records are stored unpadded": """
+        --dataset-additional-keys= --script-data-dir= --pad-to-multiple-of=""",
     "the files themselves as --input": "--hf-datasets-params=",
     "the one format, mmap": "--dataset-impl=mmap",
-    "the tokenizer as it is stored": "--tokenizer-not-use-fast --vocab-extra-ids=0",
+    "the tokenizer as it is stored": "--vocab-extra-ids=0",
 }

@@ -80,7 +80,7 @@ class DataFlags:
 class RawDataFlags:
     """For a data path that is a raw file or folder, which is tokenized at the first start."""
 
-    handler_name: str = option("GeneralPretrainHandler", "Each record's text becomes a document, unchanged.")
+    handler_name: str = option("GeneralPretrainHandler", "What a raw record is, as in `preprocess`.")
     json_keys: list[str] = option(["text"], "The one field of each record to tokenize.")
     append_eod: bool = option(False, "End each document with the end-of-document token.")
     workers: int = option(1, "Processes that tokenize.", least=1)

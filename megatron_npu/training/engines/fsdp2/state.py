@@ -77,7 +77,8 @@ class Fsdp2State(EngineState):
         self.engine, sizes = engine, engine.settings.parallel
         self.layout = [device.device_type(), collectives.world().size, sizes.tp_size, sizes.cp_size]
         with ranks.together(f"read {engine.pretrained.folder}"):
-            self.record = ModelRecord.of(engine.pretrained, tokenizer, dtype_named(sizes.param_dtype) or torch.float32)
+            dtype = dtype_named(sizes.param_dtype) or torch.float32
+            self.record = ModelRecord.of(engine.pretrained, tokenizer, dtype).tuned_by(engine.task)
 
     def gather(self) -> dict[str, Any]:
         facts = {
