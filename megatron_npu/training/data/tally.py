@@ -3,12 +3,19 @@
 import collections
 import dataclasses
 import itertools
+import sys
 from collections.abc import Callable, Iterable, Sequence
 
 from megatron_npu.training.data.tuning.rows import NO_LABEL, Row
 
 _MOST_NAMES = 50  # so that a file with other keys in each record takes no more memory
 _SHOWN_CHARACTERS, _SHOWN_RUNS = 400, 12
+
+
+def printable(text: str) -> str:
+    """Records may hold characters that the terminal's encoding lacks."""
+    encoding = sys.stdout.encoding or "utf-8"
+    return text.encode(encoding, "backslashreplace").decode(encoding)
 
 
 @dataclasses.dataclass
@@ -51,7 +58,7 @@ class Tally:
                 "own chat template"
             )
         total = f"{source}: {self.records} records, {sum(self.skipped.values())} skipped, {self.cut} cut"
-        return [total, *(f"  warning: {line}" for line in warnings)]
+        return list(map(printable, [total, *(f"  warning: {line}" for line in warnings)]))
 
 
 def shown_rows(rows: Sequence[Row], decode: Callable[[list[int]], str] | None) -> list[str]:
@@ -72,4 +79,4 @@ def _marked(row: Row, decode: Callable[[list[int]], str] | None) -> str:
             text = f"{text[: _SHOWN_CHARACTERS // 2]} ... {text[-_SHOWN_CHARACTERS // 2 :]}"
         text = "".join(each if each.isprintable() else ascii(each)[1:-1] for each in text)
         runs.append(f"[[{text}]]" if takes_loss else text)
-    return "".join(runs[:_SHOWN_RUNS]) + " ..." * (len(runs) > _SHOWN_RUNS)
+    return printable("".join(runs[:_SHOWN_RUNS])) + " ..." * (len(runs) > _SHOWN_RUNS)

@@ -197,7 +197,9 @@ def with_chat_format(files: Mapping[str, bytes], chat_format: ChatFormat, pairs:
 def _stopping_at(files: dict[str, bytes], ends: list[int]) -> dict[str, bytes]:
     """The earlier end tokens stay. config.json keeps to one id, as some models read no list there."""
     config = json_object(files, CONFIG)
-    inherited = {key: config[key] for key in ("bos_token_id", "eos_token_id", "pad_token_id") if key in config}
+    inherited: dict[str, Any] = {
+        key: config[key] for key in ("bos_token_id", "eos_token_id", "pad_token_id") if key in config
+    }
     generation = json_object(files, GENERATION_CONFIG) if GENERATION_CONFIG in files else inherited
     if set(ends) <= set(listed := end_tokens(generation)):
         return files

@@ -248,6 +248,8 @@ def test_the_handlers():
     assert handled("AlpacaStyleI", alpaca, tally=(tally := Tally())) == shown({"messages": turns("R", "B")})
     assert set(tally.unused) == {"the field 'history'", "the field 'system'"}
     assert handled("AlpacaStyleI", alpaca, {"prompt": "system", "query": ""}) == shown({"messages": turns("S", "B")})
+    with pytest.raises(BrokenRecord, match="no key 'instruction'"):
+        handled("AlpacaStyleI", {"question": "Q", "input": "", "output": "B"})
     calls = share_gpt(("me", "Q"), ("function_call", json.dumps(CALL)), ("observation", "T"), ("gpt", "B"))
     keys = {"tools": "t", "tags": {"user_tag": "me"}}
     assert handled("SharegptStyleI", {"conversations": calls, "t": '[{"a": 1}]'}, keys) == ['{"a": 1}' + CALLED]

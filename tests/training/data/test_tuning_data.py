@@ -104,6 +104,13 @@ def test_preprocess_stores_unshifted_labels_and_tells_what_it_left(tmp_path, tok
         assert part in log
 
 
+def test_a_record_is_shown_on_a_terminal_that_lacks_its_characters(tmp_path, tokenizer):
+    with contextlib.redirect_stdout(io.TextIOWrapper(io.BytesIO(), "ascii")) as terminal:
+        preprocess(tokenizer, alpaca(tmp_path / "a.jsonl", "用"), ALPACA)
+    terminal.seek(0)
+    assert r"[[\u7528<end>]]" in terminal.read()
+
+
 def test_qwen3_and_the_own_template_cut_where_the_others_drop(tmp_path, tokenizer, capsys):
     source = alpaca(tmp_path / "a.jsonl", "a" * 100, "b")
     for flags, lengths in {"--prompt-type qwen3": [63, 27], "": [64, 8], "--prompt-type deepseek3": [6]}.items():

@@ -51,7 +51,7 @@ class ChatFormat:
             return cls(tokenizer, None, name=name)
         if name is not None and (Path(name).is_file() or name not in (*LAYOUTS, *_OWN_NAMES)):
             return cls(tokenizer, JinjaTemplate(tokenizer, _read(name), f"the chat template {name}"), name=name)
-        own, for_tools = (_own_template(tokenizer, tools) for tools in (None, [{}]))
+        own, for_tools = _own_template(tokenizer, None), _own_template(tokenizer, [{}])
         if name is None:
             return cls(tokenizer, own, for_tools)
         if name in LAYOUTS:

@@ -121,9 +121,13 @@ class Schema:
         is_whole = any(exact >= kind for kind in _KINDS)
         names = {}
         for part in keys:
-            if part in self.columns and not self.handler and find_name(record, keys[part]) is None:
-                key = self.columns[part]
-                raise BrokenRecord(f"the record has no key {key!r}; correct it, or {named('--map-keys')}")
+            # A handler's prompt may be empty or null beside a query, but a record without the key has another form.
+            is_needed = part == "prompt" if self.handler else part in self.columns
+            if is_needed and find_name(record, keys[part]) is None:
+                raise BrokenRecord(
+                    f"the record has no key {keys[part][0]!r}, only {list(record)!r:.200}; correct it, or set "
+                    f"{named('--map-keys')}"
+                )
             is_wanted = part in exact or part in self.columns or not (is_whole and any(part in kind for kind in _KINDS))
             if is_wanted and (name := find_name(filled, keys[part])):
                 names[part] = name

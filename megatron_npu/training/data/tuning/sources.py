@@ -18,6 +18,7 @@ from megatron_npu.options import options_of
 from megatron_npu.training.data.chats.formats import ChatFormat
 from megatron_npu.training.data.chats.jinja import JinjaTemplate
 from megatron_npu.training.data.preprocessing import start_up
+from megatron_npu.training.data.tally import printable
 from megatron_npu.training.data.tuning.reading import has_packed_files
 from megatron_npu.training.data.tuning.rows import PAIR_KEYS, RECORD_KEYS, packed_prefixes
 from megatron_npu.training.data.tuning.writing import RecordsConfig, write_records
@@ -56,7 +57,7 @@ def _report_path(prefix: str) -> Path:
 def _write(config: RecordsConfig, chat_format: ChatFormat, stop: threading.Event, files: list[str]) -> None:
     _, tally = write_records(dataclasses.replace(config, input=files), chat_format, stop)
     report = "\n".join(tally.lines(config.input[0]))
-    _report_path(config.output_prefix).write_text(report, encoding="utf-8", errors="backslashreplace")
+    _report_path(config.output_prefix).write_text(report, encoding="utf-8")
 
 
 def _tokenized(
@@ -85,7 +86,7 @@ def _tokenized(
         print_rank_0(notice)
     for prefix in prefixes:
         with contextlib.suppress(OSError):
-            print_rank_0(_report_path(prefix).read_text(encoding="utf-8"))
+            print_rank_0(printable(_report_path(prefix).read_text(encoding="utf-8")))
     return prefixes
 
 

@@ -5,9 +5,8 @@ import dataclasses
 import itertools
 import tempfile
 import threading
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
@@ -145,18 +144,18 @@ def write_records(
     """Returns the counts of rows and tokens under the --data-path. Another thread may set `stop` to abandon them."""
     written, tally, files = Corpus(config.output_prefix), Tally(), config.files()
 
-    def read(path: Path, on_progress: Any) -> Iterable[tuple[Placed, int]]:
+    def read(path: Path, on_progress: Callable[[int], None]) -> Iterable[tuple[Placed, int]]:
         return ((each, len(str(each[1]))) for each in read_values(path, None, on_progress, drops_nulls=True))
 
     def write(columns: Sequence[np.ndarray]) -> None:
-        for builder, column in itertools.zip_longest(builders, columns, fillvalue=np.empty(0, np.int32)):
+        for builder, column in zip(builders, columns or [np.empty(0, np.int32)] * len(builders), strict=True):
             builder.add_document(column, [len(column)] if columns else [])
         written.documents += bool(columns)
 
     corpora = list(map(Corpus, packed_prefixes(config.output_prefix, config.pairs)))
     with publishing(corpora) as drafts, contextlib.ExitStack() as stack:
         scratch = Path(drafts[0]).parent
-        builders: list[Any] = [
+        builders = [
             stack.enter_context(contextlib.closing(IndexedDatasetBuilder(get_bin_path(draft), np.int32)))
             for draft in drafts
         ]
