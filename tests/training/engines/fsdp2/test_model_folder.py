@@ -141,7 +141,7 @@ def test_a_run_resumes_under_its_own_model_only(train, tmp_path):
 
 
 def test_the_export_keeps_the_folders_text_its_fp32_tensors_and_what_was_not_trained(train, tmp_path):
-    folder = write_model(tmp_path / "model", "glm4_moe", n_group=1, topk_group=1)
+    folder = write_model(tmp_path / "model", "glm4_moe", n_group=1, topk_group=1, eos_token_id=0)
     wide = "model.layers.1.mlp.gate.weight", "model.layers.1.mlp.gate.e_score_correction_bias"
     untrained = {"model.layers.2.eh_proj.weight": torch.randn(3, 5), "mtp.limit": torch.tensor(-torch.inf)}
     untrained |= {"mtp.counts": torch.arange(3), "mtp.mask": torch.ones(3, dtype=torch.bool)}
