@@ -24,12 +24,15 @@ class ConvertFlags:
         REQUIRED, "A Hugging Face folder, a run's --save or output_dir, or one iter_ folder.", path=True
     )
     save_dir: str = option(REQUIRED, "The folder to create.", path=True)
-    to: Literal["hf", "megatron"] = option(REQUIRED, "The format to write.")
+    to: Literal["hf", "megatron", "peft"] = option(
+        REQUIRED, "The format to write. hf merges adapters, and peft has only those."
+    )
     ema: bool = option(False, "Export the moving average of the weights.")
     hf_cfg_dir: str | None = option(
         None, "The model's folder, for an fsdp2 checkpoint that holds no config.", path=True
     )
     trust_remote_code: bool = option(False, "Let the model of an fsdp2 checkpoint run the Python code that it carries.")
+    lora_base: str | None = option(None, "Where the base of a checkpoint of adapters is, if it has moved.", path=True)
 
 
 def flags_of_folder(folder: str) -> argparse.Namespace:
@@ -79,15 +82,18 @@ def _to_megatron(source: str, root: str) -> None:
 
 def main(argv: Sequence[str] | None = None) -> None:
     flags = parse_options(ConvertFlags, "convert", "Turn a checkpoint into a Hugging Face folder, or back.", argv)
-    source = find_checkpoint(flags.load_dir) if flags.to == "hf" else Path(flags.load_dir)
+    source = find_checkpoint(flags.load_dir) if flags.to != "megatron" else Path(flags.load_dir)
     if flags.to == "hf" and _is_from_fsdp2(source):
         _from_fsdp2(source, flags)
     elif flags.hf_cfg_dir or flags.trust_remote_code:
         raise ConfigError("--hf-cfg-dir and --trust-remote-code are for exporting a checkpoint of fsdp2; drop them")
-    elif flags.to == "hf":
-        hugging_face.export(source, flags.save_dir, flags.ema)
+    elif flags.to != "megatron":
+        export = hugging_face.export if flags.to == "hf" else hugging_face.export_adapters
+        export(source, flags.save_dir, flags.ema, flags.lora_base)
     elif flags.ema:
         raise ConfigError("--ema is for --to hf, since a Hugging Face folder has one set of weights; drop it")
+    elif flags.lora_base:
+        raise ConfigError("--lora-base is for exporting a checkpoint of adapters; drop it")
     else:
         _to_megatron(flags.load_dir, flags.save_dir)
     print(f"converted {source} to {flags.save_dir}")

@@ -206,5 +206,23 @@ class _Checkpoint:
         return self._bounds[key]
 
 
+class WholeTensors:
+    """The tensors of any checkpoint that `load` reads, under our names, one at a time and with no collective."""
+
+    def __init__(self, path: Path) -> None:
+        self._checkpoint = _Checkpoint(open_directory(path))
+        stored, named = self._checkpoint.reader.tensors, self._checkpoint.named
+        self.shapes = {name: tuple(stored[key].shape[len(layer) :]) for name, (key, layer) in named.items()}
+        self._dtypes = {name: stored[key].dtype for name, (key, _) in named.items()}
+
+    def read(self, name: str, dtype: torch.dtype | None = None) -> torch.Tensor:
+        shape = self.shapes[name]
+        whole = torch.empty(shape, dtype=dtype or self._dtypes[name], device="cpu")
+        self._checkpoint.read_into(
+            boxes_of(ShardedTensor(name, whole, whole.dtype, shape, shape, (0,) * len(shape), None))
+        )
+        return whole
+
+
 def _slices(starts: np.ndarray, stops: np.ndarray) -> tuple[slice, ...]:
     return tuple(map(slice, starts.tolist(), stops.tolist()))

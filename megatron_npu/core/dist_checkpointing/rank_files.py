@@ -6,12 +6,15 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
-from megatron_npu.core.dist_checkpointing import latent_attention, pickles, ranks, upstream
+from megatron_npu.core.dist_checkpointing import latent_attention, peft_layers, pickles, ranks, upstream
 from megatron_npu.core.dist_checkpointing.boxes import Index
 from megatron_npu.core.dist_checkpointing.directory import RANK_FILE, damaged
+from megatron_npu.core.dist_checkpointing.latent_attention import Part
 from megatron_npu.core.dist_checkpointing.storage import EntryId, StoredTensor
+from megatron_npu.core.parameters.adapter import B_SUFFIX
 from megatron_npu.core.runtime.stage_placement import StagePlacement, VShapedPlacement
 from megatron_npu.errors import CheckpointError
 
@@ -48,6 +51,13 @@ class RankFiles:
         self.tensors: dict[str, StoredTensor] = {}
         self.objects: set[str] = set()
         self._chunks: dict[EntryId, Tensor] = {}
+        self.adapters: dict[str, dict[Index, peft_layers.Piece]] = {}  # by module, and by offset in its weight
+
+    @property
+    def has_adapters(self) -> bool:
+        """As far as the first file tells."""
+        models = (model for key, model in self._first.items() if _MODEL.fullmatch(key) and isinstance(model, dict))
+        return any(peft_layers.is_factor(name) for model in models for name in model)
 
     def read_common(self) -> dict[str, Any]:
         return {key: value for key, value in self._first.items() if not _MODEL.fullmatch(key) and key != "optimizer"}
@@ -59,7 +69,7 @@ class RankFiles:
                 raise damaged(file, "it fails its checksum")
 
     def index(self) -> "RankFiles":
-        """Fill `tensors`."""
+        """Fill `tensors` and `adapters`."""
         places = self._places()
         states = {place: self._first if file == self._files[0] else _open(file) for place, file in places.items()}
         layers_before = 0
@@ -72,10 +82,16 @@ class RankFiles:
             numbers = {slot: layers_before + count for count, slot in enumerate(sorted(slots))}
             layers_before += len(slots)
             for place, shard in shards.items():
+                factors = {}
                 for name, tensor in shard.items():
                     if match := _LAYER.fullmatch(name):
                         name = f"decoder.layers.{numbers[int(match[1])]}.{match[2]}"
-                    self._add(name, tensor, place)
+                    if peft_layers.is_factor(name):
+                        factors[name] = tensor
+                        continue
+                    for part in self._parts(name, tensor, place):
+                        self._add_chunk(*part)
+                self._add_adapters(factors, place, places[place])
         return self
 
     def read(self, entries: Iterable[EntryId]) -> Iterator[tuple[EntryId, Any]]:
@@ -118,28 +134,40 @@ class RankFiles:
             raise damaged(file, f"`{key}` is not the state dict of a Megatron Core model")
         is_tied = self._flag("untie_embeddings_and_output_weights") is False
         return {
-            name: tensor
+            peft_layers.unwrapped(name): tensor
             for name, tensor in model.items()
             if isinstance(tensor, Tensor)
             and not upstream.is_extra_state(name)
-            and not (is_tied and name == "output_layer.weight")
+            and not (is_tied and peft_layers.unwrapped(name) == "output_layer.weight")
         }
 
-    def _add(self, name: str, tensor: Tensor, place: _Place) -> None:
+    def _add_adapters(self, factors: dict[str, Tensor], place: _Place, file: Path) -> None:
+        """A rank's factors belong to its shard of the weight, since those that should be replicas may differ."""
+        for name, a, b in peft_layers.pairs(factors, lambda: self._own_experts(place)[1], self._args, file):
+            shard = torch.empty(len(b), a.shape[1], device="meta")
+            for key, shape, offset, part in self._parts(name, shard, place):
+                module, first = key.removesuffix(".weight"), int(part.storage_offset()) // a.shape[1]
+                piece = peft_layers.Piece(shape, a, b[first : first + part.shape[-2]])
+                self.adapters.setdefault(module, {}).setdefault(offset, piece)
+                # An empty entry, so that a strict load which knows nothing of adapters is refused.
+                self.tensors[module + B_SUFFIX] = StoredTensor((0,), b.dtype, [])
+
+    def _parts(self, name: str, tensor: Tensor, place: _Place) -> Iterator[Part]:
+        """Where a rank's tensor lies in ours."""
         is_latent = self._flag("multi_latent_attention")
         if is_latent and (parts := latent_attention.parts(name, tensor, place.tensor, self._args)):
-            for key, shape, offset, part in parts:
-                self._add_chunk(key, shape, offset, part)
+            yield from parts
         elif match := _LEGACY_GROUPED.fullmatch(name):
             # The stored shapes mislead: the memory is [experts, in, out].
             _, count = self._own_experts(place)
             shape = (count, tensor.shape[0], -1) if match[2] == "1" else (count, -1, tensor.shape[1])
             for local, matrix in enumerate(tensor.reshape(shape)):
-                self._add_expert(f"{match[1]}.experts.linear_fc{match[2]}.weight", matrix.T, local, place)
+                yield from self._expert_parts(f"{match[1]}.experts.linear_fc{match[2]}.weight", matrix.T, local, place)
         elif match := _SEQUENTIAL.fullmatch(name) or _ENGINE_GROUPED.fullmatch(name):
-            self._add_expert(f"{match['owner']}.experts.{match['name']}", tensor, int(match["expert"]), place)
+            stacked = f"{match['owner']}.experts.{match['name']}"
+            yield from self._expert_parts(stacked, tensor, int(match["expert"]), place)
         else:
-            self._add_share(name, tensor, place.tensor, self._tp)
+            yield from self._share(name, tensor, place.tensor, self._tp)
 
     def _own_experts(self, place: _Place) -> tuple[int, int]:
         """The first one's number, and their count."""
@@ -151,11 +179,11 @@ class RankFiles:
             raise damaged(self._files[0], "it holds experts, and its `args` do not give their number")
         return rank * count, count
 
-    def _add_expert(self, name: str, tensor: Tensor, local: int, place: _Place) -> None:
+    def _expert_parts(self, name: str, tensor: Tensor, local: int, place: _Place) -> Iterator[Part]:
         size, number = 1 if self._flag("moe_tp_extend_ep") else self._etp, self._own_experts(place)[0] + local
-        self._add_share(name, tensor, place.tensor % size, size, (number,), (self._flag("num_experts"),))
+        return self._share(name, tensor, place.tensor % size, size, (number,), (self._flag("num_experts"),))
 
-    def _add_share(self, name: str, tensor: Tensor, rank: int, size: int, at: Index = (), of: Index = ()) -> None:
+    def _share(self, name: str, tensor: Tensor, rank: int, size: int, at: Index = (), of: Index = ()) -> Iterator[Part]:
         """Rank `rank` of `size`'s part of a tensor, which is item `at` of a stack of shape `of`."""
         axis = 0 if _SPLIT_ON_OUT.fullmatch(name) else 1 if _SPLIT_ON_IN.fullmatch(name) else None
         shape, pieces = list(tensor.shape), [((0,) * tensor.dim(), tensor)]
@@ -167,7 +195,7 @@ class RankFiles:
                 for half, part in enumerate(tensor.chunk(2 if is_gated else 1, axis))
             ]
         for offset, part in pieces:
-            self._add_chunk(name, (*of, *shape), (*at, *offset), part[(None,) * len(at)])
+            yield Part(name, (*of, *shape), (*at, *offset), part[(None,) * len(at)])
 
     def _add_chunk(self, name: str, shape: Index, offset: Index, chunk: Tensor) -> None:
         stored = self.tensors.setdefault(name, StoredTensor(shape, chunk.dtype, []))

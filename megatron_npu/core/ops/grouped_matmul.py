@@ -106,6 +106,9 @@ class GroupedProducts:
             matmul(rows[own], weights[expert], out=product[own])
         return product
 
+    def add_forward_(self, total: Tensor, rows: Tensor, weights: Tensor, groups: RowGroups) -> None:
+        total.add_(self.forward(rows, weights, groups))
+
     def input_grad(self, grad_output: Tensor, weights: Tensor, groups: RowGroups) -> Tensor:
         return self.forward(grad_output, weights.mT, groups)
 

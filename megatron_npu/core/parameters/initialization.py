@@ -56,7 +56,11 @@ def initialized_by_name(model: torch.nn.Module, config: ModelParallelConfig) -> 
         for name, param in model.named_parameters():
             # A user's layer may have given one of our parameters values of its own.
             if param._version == 0 and not param.is_meta and not param.any():
-                _initialize(param, derive_seed(get_cuda_rng_tracker().base_seed, global_name(model, name)))
+                initialize_by_name(param, global_name(model, name))
+
+
+def initialize_by_name(param: Parameter, name: str) -> None:
+    _initialize(param, derive_seed(get_cuda_rng_tracker().base_seed, name))
 
 
 def _initialize(param: Parameter, seed: int) -> None:

@@ -9,6 +9,7 @@ from torch.nn import Parameter
 from megatron_npu.core.compat.tensor_parallel import *  # noqa: F403
 from megatron_npu.core.dist_checkpointing.sharded_module import ShardedModule
 from megatron_npu.core.model_parallel_config import ModelParallelConfig
+from megatron_npu.core.parameters.adapter import Adapter, factors_in_use
 from megatron_npu.core.parameters.initialization import new_parameter
 from megatron_npu.core.parameters.sharding import Initializer, describe
 from megatron_npu.core.runtime.collectives import ALONE, Group
@@ -138,6 +139,7 @@ class ColumnParallelLinear(ShardedModule):
             shape = (width, input_size)
             self.weight = _split_parameter(config, shape, 0, stride, is_expert=is_expert, initializer=init_method)
         self.bias = _split_parameter(config, (width,), 0, stride, is_expert=is_expert) if bias else None
+        self.lora: Adapter | None = None
 
     def forward(
         self, input_: Tensor, weight: Tensor | None = None, runtime_gather_output: bool | None = None
@@ -154,6 +156,7 @@ class ColumnParallelLinear(ShardedModule):
             group=self.group if self.communicates else ALONE,
             sequence_parallel=self.sequence_parallel,
             mc2=self.uses_mc2,
+            adapter=factors_in_use(self.lora),
         )
         if self.bias is not None and not self.skip_bias_add:
             output = output + self.bias
@@ -194,12 +197,13 @@ class RowParallelLinear(ShardedModule):
         self.weight = _split_parameter(config, shape, 1, stride, is_expert=is_expert, initializer=init_method)
         record = describe((output_size,), is_expert=is_expert, has_partial_grad=self.sequence_parallel)
         self.bias = new_parameter(config, (output_size,), record) if bias else None
+        self.lora: Adapter | None = None
 
     def _summed_product(self, x: Tensor) -> Tensor:
-        fused = self.config.gradient_accumulation_fusion
+        fused, adapter = self.config.gradient_accumulation_fusion, factors_in_use(self.lora)
         if self.uses_mc2:
-            return scattered_linear(x, self.weight, self.products, self.group, fused=fused)
-        partial = linear(x, self.weight, self.products, fused=fused)
+            return scattered_linear(x, self.weight, self.products, self.group, fused=fused, adapter=adapter)
+        partial = linear(x, self.weight, self.products, fused=fused, adapter=adapter)
         if self.is_expert:
             return partial
         if self.sequence_parallel:

@@ -1,34 +1,24 @@
 """x @ weight.T, with the collectives of a split layer hidden behind its matmuls."""
 
+import functools
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from megatron_npu.core.ops.main_grad import grad_after_fusion, main_grad_of
 from megatron_npu.core.ops.matmul import DenseProducts
+from megatron_npu.core.parameters.adapter import LowRank
 from megatron_npu.core.runtime import collectives
 from megatron_npu.core.runtime.collectives import ALONE, Group
-from megatron_npu.core.tensor_parallel.mappings import check_divides
+from megatron_npu.core.tensor_parallel import mappings
+from megatron_npu.core.tensor_parallel.low_rank import rows_of, weight_grad, with_low_rank
 from megatron_npu.core.tensor_parallel.mc2 import all_gather_matmul, matmul_reduce_scatter
-
-
-def _rows(x: Tensor) -> Tensor:
-    return x.reshape(-1, x.shape[-1])
 
 
 def _shaped(rows: Tensor, length: int, like: Tensor) -> Tensor:
     # Detached, since autograd lets nobody change in place a view that a Function returns.
     return rows.view(length, *like.shape[1:-1], rows.shape[1]).detach()
-
-
-def _weight_grad(ctx: Any, rows: Tensor, grad_rows: Tensor) -> Tensor | None:
-    """If the pass has kept the parameter, it goes into that one's `main_grad`."""
-    if ctx.parameter is None:
-        return ctx.products.weight_grad(rows, grad_rows)
-    ctx.products.add_weight_grad_(main_grad_of(ctx.parameter), rows, grad_rows)
-    return grad_after_fusion(ctx.parameter)
 
 
 class _Linear(torch.autograd.Function):
@@ -48,10 +38,10 @@ class _Linear(torch.autograd.Function):
         ctx.parameter, ctx.group, ctx.sequence_parallel = weight if fused else None, group, sequence_parallel
         ctx.products, ctx.mc2 = products, mc2
         if mc2:
-            return _shaped(all_gather_matmul(_rows(x), weight.t(), group)[0], group.size * len(x), x)
+            return _shaped(all_gather_matmul(rows_of(x), weight.t(), group)[0], group.size * len(x), x)
         whole = collectives.all_gather(x, group).wait() if sequence_parallel else x
         output = whole.new_empty(*whole.shape[:-1], len(weight))
-        products.forward(_rows(whole), weight, out=output.view(-1, len(weight)))
+        products.forward(rows_of(whole), weight, out=output.view(-1, len(weight)))
         return output
 
     @staticmethod
@@ -59,7 +49,7 @@ class _Linear(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         """The gather travels during the input's gradient, and that one's sum during the weight's."""
         x, weight = ctx.saved_tensors
-        rows, group = _rows(grad), ctx.group
+        rows, group = rows_of(grad), ctx.group
         if ctx.mc2 and x is None:  # a frozen weight leaves no second matmul to hide behind
             grad_x = _shaped(matmul_reduce_scatter(rows, weight, group), len(grad) // group.size, grad)
             return grad_x, *[None] * 6
@@ -71,7 +61,7 @@ class _Linear(torch.autograd.Function):
             grad_x = ctx.products.input_grad(rows, weight).view(*grad.shape[:-1], weight.shape[1])
             reducing = reduce(grad_x, group, any_dtype=True)
         if gathering is not None:
-            grad_weight = _weight_grad(ctx, _rows(gathering.wait()), rows)
+            grad_weight = weight_grad(ctx, rows_of(gathering.wait()), rows)
         return None if reducing is None else reducing.wait(), grad_weight, *[None] * 5
 
 
@@ -80,7 +70,7 @@ class _ScatteredLinear(torch.autograd.Function):
     def forward(ctx: Any, x: Tensor, weight: Tensor, products: DenseProducts, fused: bool, group: Group) -> Tensor:
         ctx.save_for_backward(x if ctx.needs_input_grad[1] else None, weight)
         ctx.parameter, ctx.products, ctx.group = weight if fused else None, products, group
-        return _shaped(matmul_reduce_scatter(_rows(x), weight.t(), group), len(x) // group.size, x)
+        return _shaped(matmul_reduce_scatter(rows_of(x), weight.t(), group), len(x) // group.size, x)
 
     @staticmethod
     @once_differentiable
@@ -88,11 +78,11 @@ class _ScatteredLinear(torch.autograd.Function):
         x, weight = ctx.saved_tensors
         grad_x = grad_weight = whole = None
         if ctx.needs_input_grad[0]:
-            product, whole = all_gather_matmul(_rows(grad), weight, ctx.group, keep_gathered=x is not None)
+            product, whole = all_gather_matmul(rows_of(grad), weight, ctx.group, keep_gathered=x is not None)
             grad_x = _shaped(product, ctx.group.size * len(grad), grad)
         if x is not None:
-            whole = collectives.all_gather(_rows(grad), ctx.group).wait() if whole is None else whole
-            grad_weight = _weight_grad(ctx, _rows(x), whole)
+            whole = collectives.all_gather(rows_of(grad), ctx.group).wait() if whole is None else whole
+            grad_weight = weight_grad(ctx, rows_of(x), whole)
         return grad_x, grad_weight, None, None, None
 
 
@@ -105,18 +95,41 @@ def linear(
     group: Group = ALONE,
     sequence_parallel: bool = False,
     mc2: bool = False,
+    adapter: LowRank | None = None,
 ) -> Tensor:
     """`group` splits the weight's rows, so it sums the input's gradient; `sequence_parallel` splits x over it too.
 
     `fused` adds the weight's gradient straight into its `main_grad`. `mc2` fuses the gather of x with the matmul.
+    Of an `adapter`, B is split as the weight is.
     """
     mc2 = mc2 and sequence_parallel and group.size > 1
-    return _Linear.apply(x, weight, products, fused and weight.is_leaf, group, sequence_parallel, mc2)
+
+    def product(x: Tensor) -> Tensor:
+        return _Linear.apply(x, weight, products, fused and weight.is_leaf, group, sequence_parallel, mc2)
+
+    if adapter is None:
+        return product(x)
+    gather, copy = mappings.gather_from_sequence_parallel_region, mappings.copy_to_tensor_model_parallel_region
+    move = functools.partial(gather if sequence_parallel else copy, group=group)
+    return with_low_rank(product, move, x, adapter, products, fused)
 
 
 def scattered_linear(
-    x: Tensor, weight: Tensor, products: DenseProducts, group: Group, *, fused: bool = False
+    x: Tensor,
+    weight: Tensor,
+    products: DenseProducts,
+    group: Group,
+    *,
+    fused: bool = False,
+    adapter: LowRank | None = None,
 ) -> Tensor:
     """`group` splits the weight's columns; each rank gets its share of the summed sequence. Fused as by MC2."""
-    check_divides(x, 0, group)
-    return _ScatteredLinear.apply(x, weight, products, fused and weight.is_leaf, group)
+    mappings.check_divides(x, 0, group)
+
+    def product(x: Tensor) -> Tensor:
+        return _ScatteredLinear.apply(x, weight, products, fused and weight.is_leaf, group)
+
+    if adapter is None:
+        return product(x)
+    move = functools.partial(mappings.reduce_scatter_to_sequence_parallel_region, group=group)
+    return with_low_rank(product, move, x, adapter, products, fused)

@@ -13,6 +13,7 @@ from torch import Tensor
 from megatron_npu.core.context_parallel.ulysses import own_positions
 from megatron_npu.core.inference_params import InferenceParams
 from megatron_npu.core.packed_seq_params import PackedSeqParams
+from megatron_npu.core.parameters.adapter import Adapter, factors_in_use
 from megatron_npu.core.parameters.initialization import replicated_parameter
 from megatron_npu.core.parameters.sharding import Box, Initializer, set_sharding, sharding_of
 from megatron_npu.core.tensor_parallel import mappings
@@ -63,9 +64,11 @@ class DownProjection(MegatronModule):
         super().__init__(config)
         self.weight = replicated_parameter(config, (output_size, input_size), init_method)
         self.products = config.kernels().dense
+        self.lora: Adapter | None = None
 
     def forward(self, input_: Tensor) -> tuple[Tensor, None]:
-        return linear(input_, self.weight, self.products, fused=self.config.gradient_accumulation_fusion), None
+        fused, adapter = self.config.gradient_accumulation_fusion, factors_in_use(self.lora)
+        return linear(input_, self.weight, self.products, fused=fused, adapter=adapter), None
 
 
 def latent_rotary_embedding(
@@ -159,6 +162,11 @@ class MLASelfAttention(AttentionBase):
                 latent = mappings.scatter_to_sequence_parallel_region(latent, self.tensor_group)
         return latent
 
+    @property
+    def _projects_queries_first(self) -> bool:
+        """Their adapter may share its A with the keys', whose gradient must not come from two backward passes."""
+        return self.config.q_lora_rank is None and getattr(self.linear_q_proj, "lora", None) is not None
+
     def _latents(self, hidden_states: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """What queries are made from, what keys and values are made from, and the rotary key [s, b, 1, r]."""
         config, for_query = self.config, hidden_states
@@ -166,6 +174,8 @@ class MLASelfAttention(AttentionBase):
             for_query = self.q_layernorm(self._compress(self.linear_q_down_proj, hidden_states))
             if config.enable_mla_scale_q_lora:
                 for_query = for_query * math.sqrt(config.hidden_size / config.q_lora_rank)
+        elif self._projects_queries_first:
+            for_query, _ = self.linear_q_proj(hidden_states)
         compressed = self._compress(self.linear_kv_down_proj, hidden_states)
         latent, rotary_key = compressed.split([config.kv_lora_rank, config.qk_pos_emb_head_dim], -1)
         latent = self.kv_layernorm(latent.contiguous())
@@ -186,7 +196,10 @@ class MLASelfAttention(AttentionBase):
     def _expand(self, for_query: Tensor, latent: Tensor, rotary_key: Tensor, turn: Callable[[Tensor], Tensor]) -> Heads:
         """Queries, keys and values, each [s, b, local heads, its width]."""
         for_queries = "linear_q_proj" if self.config.q_lora_rank is None else "linear_q_up_proj"
-        query, rotary_query = self._project_up(for_queries, for_query, self.query_widths)
+        if self._projects_queries_first:
+            query, rotary_query = for_query.unflatten(-1, (-1, self.q_head_dim)).split(self.query_widths, -1)
+        else:
+            query, rotary_query = self._project_up(for_queries, for_query, self.query_widths)
         key, value = self._project_up("linear_kv_up_proj", latent, self.key_value_widths)
         rotary_key = turn(rotary_key).expand(-1, -1, key.shape[2], -1)
         query = torch.cat([query, turn(rotary_query)], -1)

@@ -12,6 +12,8 @@ import torch.distributed as dist
 
 from megatron_npu.core import parallel_state
 from megatron_npu.core.distributed import DistributedDataParallel
+from megatron_npu.core.lora import lora_config_of
+from megatron_npu.core.lora.transform import weighted_modules
 from megatron_npu.core.optimizer import MegatronOptimizer
 from megatron_npu.core.parameters.sharding import global_name, sharding_of
 from megatron_npu.tools.plan.launch import Launch
@@ -38,6 +40,8 @@ class Holdings:
     gradients: int
     optimizer: int
     optimizer_on_host: int
+    frozen_dense_parameters: int = 0
+    frozen_expert_parameters: int = 0
 
 
 @contextlib.contextmanager
@@ -75,18 +79,23 @@ def named_tensors(chunk: DistributedDataParallel) -> Iterator[tuple[str, torch.T
 def weigh_stages(launch: Launch, stages: int) -> tuple[list[Holdings], dict[str, Weight]]:
     """The holdings of each pipeline stage's first rank, and the model's logical tensors by name."""
     assert launch.world_size is not None
-    holdings, weights = [], {}
+    holdings, weights, modules, lora = [], {}, {}, None
     for rank in range(0, launch.world_size, launch.world_size // stages):
         with built_on_meta(launch, rank) as (model, optimizer):
-            local = [0, 0]
+            local, frozen_local, lora = [0, 0], [0, 0], lora_config_of(model)
+            modules.update(weighted_modules(model) if lora else {})
             for name, tensor in (pair for chunk in model for pair in named_tensors(chunk)):
                 if isinstance(tensor, torch.nn.Parameter):
                     record = sharding_of(tensor)
                     local[record.is_expert] += tensor.numel()
+                    frozen_local[record.is_expert] += 0 if tensor.requires_grad else tensor.numel()
                     weights[name] = Weight(math.prod(record.global_shape), record.is_expert, record.is_split)
             buffers = [buffer for chunk in model for buffer in chunk.flat_buffers]
             frozen = sum(param.nbytes for chunk in model for param in chunk.parameters() if not param.requires_grad)
             weight_bytes = frozen + sum(buffer.weights.nbytes for buffer in buffers)
             gradient_bytes = sum(buffer.grads.nbytes for buffer in buffers)
-            holdings.append(Holdings(local[0], local[1], weight_bytes, gradient_bytes, *optimizer.held_bytes()))
+            sizes = *local, weight_bytes, gradient_bytes, *optimizer.held_bytes(), *frozen_local
+            holdings.append(Holdings(*sizes))
+    if lora:
+        lora.check_targets(modules)
     return holdings, weights

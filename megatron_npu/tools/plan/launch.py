@@ -17,6 +17,7 @@ from megatron_npu.errors import ConfigError, raise_config_problems
 from megatron_npu.options import fields_by_name, flags_of, problems_of
 from megatron_npu.training.arguments import OPTION_GROUPS, parse_args, validate_args
 from megatron_npu.training.flags.checkpoints import CheckpointFlags
+from megatron_npu.training.flags.lora import LoraFlags
 from megatron_npu.training.tokenizer import TokenizerConfig
 
 _DATA_PATHS = ("data_path", "train_data_path", "valid_data_path", "test_data_path", "data_cache_path", "split")
@@ -116,7 +117,7 @@ class Launch:
         """The same model on generated tokens, reading and writing no file."""
         args = self.parsed()
         filled = {name: getattr(args, name) for name in getattr(args, "hugging_face_options", None) or ()}
-        stored = fields_by_name(CheckpointFlags).keys() - {"optimizer_selection"}
+        stored = fields_by_name(CheckpointFlags, LoraFlags).keys() - {"optimizer_selection"}
         explicit = self.changed(**{name: value for name, value in filled.items() if name in _FIELDS})
         return explicit.without(*stored, *_DATA_PATHS, *fields_by_name(TokenizerConfig), "tensorboard_dir").changed(
             mock_data=True, tokenizer_type="NullTokenizer", vocab_size=vocab_size - 1

@@ -1,10 +1,11 @@
 """What a pipeline stage of a GPT model keeps, needs, computes and sends. Tests hold these formulas to real runs."""
 
 import argparse
+import dataclasses
 import itertools
 
 from megatron_npu.core.models.architecture import Architecture, LayerKind
-from megatron_npu.core.models.cost import FP32, INDEX, Cost, OpCosts
+from megatron_npu.core.models.cost import FP32, INDEX, Cost, OpCosts, others_share, totals
 from megatron_npu.core.transformer.transformer_config import TransformerConfig
 
 _LOSS_BLOCK = 2**26  # elements that the cross entropy widens at a time
@@ -16,6 +17,24 @@ class LayerCosts(OpCosts):
         super().__init__(config, args.seq_length, args.micro_batch_size, has_rope, args.reset_attention_mask)
         self.args, self.model = args, Architecture.of(config)
         self._layers: dict[tuple[LayerKind, str], Cost] = {}
+        self.is_frozen = bool(args.lora_target_modules)
+
+    def matmul(self, tokens: float, inputs: float, outputs: float, kept: float, extra: float = 0) -> Cost:
+        """Under LoRA it counts as having an adapter, which keeps the input too, and adds little else."""
+        if not self.is_frozen:
+            return super().matmul(tokens, inputs, outputs, kept, extra)
+        cost = Cost.of(kept, tokens * (inputs + outputs) * self.item + extra, 2 * tokens * inputs * outputs)
+        return dataclasses.replace(cost, backward=cost.forward)
+
+    def column_parallel(self, inputs: float, outputs: float, keeps_input: bool = True) -> Cost:
+        """Backward does not gather the input of a frozen weight again. An adapter's narrow product travels instead."""
+        cost = super().column_parallel(inputs, outputs, keeps_input)
+        if not self.is_frozen:
+            return cost
+        whole, narrow = (self.column * width * others_share(self.tp) for width in (inputs, self.args.lora_r))
+        if self.is_scattered:
+            return (cost + Cost(forward=totals(tp=narrow))).plus_backward(tp=narrow - whole)
+        return cost.plus_backward(tp=2 * narrow)
 
     def _layer(self, kind: LayerKind, zero_memory: str) -> Cost:
         if (kind, zero_memory) not in self._layers:
@@ -50,6 +69,9 @@ class LayerCosts(OpCosts):
     def _embedding(self) -> Cost:
         table = self.args.padded_vocab_size / self.tp * self.hidden * self.item
         working = self.column * self.hidden + (0 if self.config.gradient_accumulation_fusion else table)
+        if self.is_frozen:  # it has no backward pass
+            forward = self.summed_over_tp().forward
+            return Cost(0, self.column * self.hidden, forward)
         return Cost.of(4 * self.tokens * INDEX, working) + self.summed_over_tp() + self.dropout()
 
     def _loss(self, is_chunked: bool) -> Cost:
@@ -80,5 +102,7 @@ class LayerCosts(OpCosts):
     def stage(self, layers: range, chunk: int, is_first: bool, is_last: bool) -> Cost:
         """One of a rank's chunks. The gradient of the residual stream is alive throughout its backward pass."""
         cost = (self._embedding() if is_first else Cost()) + self._block(layers, chunk)
+        if is_first and self.is_frozen:  # the first layer sums no gradient of its input
+            cost = dataclasses.replace(cost, backward=cost.backward - self.summed_over_tp().forward)
         cost += self._head() if is_last else Cost()
         return Cost(cost.kept, cost.peak + self.stream, cost.forward, cost.backward)

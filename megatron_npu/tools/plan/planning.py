@@ -52,6 +52,8 @@ def make_plan(given: Launch) -> Plan:
         assumptions.append(f"a world size of {checked.world_size}, the least for this layout; give --world-size")
     if names_custom_spec(checked):
         assumptions.append("the activations and the traffic of a standard layer, for that of --spec")
+    if checked.lora_target_modules and checked.lora_load:
+        assumptions.append("adapters of rank --lora-r; those of --lora-load may need up to three times that")
     layout = topology_from_args(checked)
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # those of the rules are among the notices

@@ -4,6 +4,7 @@ import dataclasses
 from collections.abc import Sequence
 from typing import Any
 
+from megatron_npu.core.parameters.adapter import is_factor
 from megatron_npu.tools.plan.launch import Launch
 from megatron_npu.tools.plan.planning import Plan
 from megatron_npu.tools.plan.stages import Stage, bubble
@@ -29,8 +30,8 @@ def _stage_entry(stage: Stage, plan: Plan) -> dict[str, Any]:
 
 
 def _parameters(plan: Plan, is_mtp: bool = False, expert_share: float = 1) -> int:
-    """Multi-token prediction is counted apart, since published counts leave it out."""
-    own = (weight for name, weight in plan.weights.items() if name.startswith("mtp.") == is_mtp)
+    """Multi-token prediction is counted apart, since published counts leave it out. So are adapters."""
+    own = (x for name, x in plan.weights.items() if name.startswith("mtp.") == is_mtp and not is_factor(name))
     return round(sum(weight.elements * (expert_share if weight.is_expert else 1) for weight in own))
 
 
@@ -45,6 +46,7 @@ def describe_plan(plan: Plan) -> dict[str, Any]:
         "parameters": _parameters(plan),
         "active_parameters": _parameters(plan, expert_share=active_share),
         "mtp_parameters": _parameters(plan, is_mtp=True),
+        "adapter_parameters": sum(weight.elements for name, weight in plan.weights.items() if is_factor(name)),
         "peak_bytes_per_rank": max(stage.peak for stage in plan.stages),
         "needed_bytes_per_rank": max(stage.needed for stage in plan.stages),
         "bubble": bubble(plan.schedule),
@@ -123,6 +125,7 @@ def as_text(report: dict[str, Any]) -> str:
     sizes = " ".join(f"{_group_name(axis)}={size}" for axis, size in report["layout"].items())
     model = f"{report['parameters']:,} parameters, {report['active_parameters']:,} active"
     model += f"; {report['mtp_parameters']:,} more for MTP" if report["mtp_parameters"] else ""
+    model += f"; {report['adapter_parameters']:,} more in adapters" if report["adapter_parameters"] else ""
     chunks = f", {report['virtual_stages']} virtual stages" if report["virtual_stages"] > 1 else ""
     peak = f"{_size(report['peak_bytes_per_rank'])} of tensors on the fullest rank"
     if report["needed_bytes_per_rank"] > report["peak_bytes_per_rank"]:

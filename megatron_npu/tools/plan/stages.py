@@ -88,13 +88,14 @@ def _replica_traffic(args: argparse.Namespace, layout: Topology, held: Holdings)
     """The distributed optimizer gathers weights in place of the reduced gradients."""
     each = gradient_size(args) + (args.params_dtype.itemsize if args.use_distributed_optimizer else gradient_size(args))
     return {
-        "dp": held.dense_parameters * each * others_share(layout.dp * layout.cp),
-        "edp": held.expert_parameters * each * others_share(layout.edp),
+        "dp": (held.dense_parameters - held.frozen_dense_parameters) * each * others_share(layout.dp * layout.cp),
+        "edp": (held.expert_parameters - held.frozen_expert_parameters) * each * others_share(layout.edp),
     }
 
 
 def _embedding_traffic(config: Any, args: argparse.Namespace, layout: Topology) -> float:
-    if layout.pp == 1 or (args.untie_embeddings_and_output_weights and not config.mtp_num_layers):
+    has_copy = layout.pp > 1 and (config.mtp_num_layers or not args.untie_embeddings_and_output_weights)
+    if args.lora_target_modules or not has_copy:
         return 0
     owners = layout.tp * (layout.dp * layout.cp if args.use_distributed_optimizer else 1)
     return gradient_size(args) * args.padded_vocab_size * config.hidden_size / owners

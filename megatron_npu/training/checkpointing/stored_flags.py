@@ -127,11 +127,11 @@ def apply_stored_flags(args: argparse.Namespace, given: set[str]) -> None:
 def common_to_load(args: argparse.Namespace) -> dict[str, Any]:
     """The common state of the checkpoint that the run will load. Empty if there is none, or it is not ours."""
     with ranks.reporting("read the checkpoint"):
-        folder = _checkpoint_in(args.save, args.ckpt_step) or _checkpoint_in(args.load, args.ckpt_step)
+        folder = checkpoint_in(args.save, args.ckpt_step) or checkpoint_in(args.load, args.ckpt_step)
         return {} if folder is None else read_common(folder)
 
 
-def _checkpoint_in(root: str | None, step: int | None) -> Path | None:
+def checkpoint_in(root: str | None, step: int | None) -> Path | None:
     if root and step is not None and (chosen := folders.checkpoint_folder(root, step)).is_dir():
         return chosen
     return folders.latest_checkpoint(root)

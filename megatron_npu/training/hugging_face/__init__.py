@@ -2,7 +2,7 @@
 
 from megatron_npu.training.hugging_face.assets import assets_for, is_hugging_face_folder, read_assets
 from megatron_npu.training.hugging_face.config import apply_model_flags, check_exportable
-from megatron_npu.training.hugging_face.exporting import export
+from megatron_npu.training.hugging_face.exporting import export, export_adapters
 from megatron_npu.training.hugging_face.loading import load_weights
 
 __all__ = [
@@ -10,6 +10,7 @@ __all__ = [
     "assets_for",
     "check_exportable",
     "export",
+    "export_adapters",
     "is_hugging_face_folder",
     "load_weights",
     "read_assets",

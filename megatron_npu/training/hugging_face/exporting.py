@@ -1,29 +1,29 @@
-"""From one of our checkpoints to a Hugging Face folder."""
+"""From one of our checkpoints to a Hugging Face folder, or to a peft adapter."""
 
 import contextlib
 import warnings
-from collections.abc import Iterator
 from pathlib import Path
 
-import torch
-from torch import Tensor
-
 from megatron_npu.core.dist_checkpointing import ranks
-from megatron_npu.errors import UserError
+from megatron_npu.errors import CheckpointError, UserError
 from megatron_npu.training.flags.model import architecture_of
 from megatron_npu.training.hugging_face import assets
 from megatron_npu.training.hugging_face.config import ModelConfig, config_for
 from megatron_npu.training.hugging_face.families.deepseek import MTP_KEY
 from megatron_npu.training.hugging_face.families.family import Config
+from megatron_npu.training.hugging_face.lora.peft_folder import write_peft_folder
+from megatron_npu.training.hugging_face.lora.peft_names import linear_modules, taken_apart
 from megatron_npu.training.hugging_face.stored import StoredModel
 from megatron_npu.training.hugging_face.tensors import Link, check_shapes, links_of, mtp_copies
 from megatron_npu.training.hugging_face.writing import write_folder
 
 
-def export(checkpoint_folder: str | Path, out_folder: str | Path, ema: bool = False) -> None:
-    """Needs one process and uses no collective. `out_folder` appears only when it is complete."""
+def export(
+    checkpoint_folder: str | Path, out_folder: str | Path, ema: bool = False, lora_base: str | None = None
+) -> None:
+    """Needs one process and uses no collective. `out_folder` appears only when it is complete. Adapters are merged."""
     with ranks.reporting(f"export {checkpoint_folder} to {out_folder}"):
-        stored = StoredModel(Path(checkpoint_folder), ema)
+        stored = StoredModel(Path(checkpoint_folder), ema, lora_base)
         architecture, (model, config) = architecture_of(stored.args), _config_of(stored)
         assets.warn_of_tokenizer(stored.args, stored.files)
         weights, depths = stored.weights, architecture.mtp_num_layers
@@ -43,20 +43,42 @@ def export(checkpoint_folder: str | Path, out_folder: str | Path, ema: bool = Fa
         contents = {
             name: (shape, weights[key].dtype) for key, link in written for name, shape in link.their_shapes.items()
         }
-        values = (part for key, link in written for part in _take_apart(stored.read(key), link))
+        values = (part for key, link in written for part in link.take_apart(stored.read(key)))
         write_folder(Path(out_folder).resolve(), contents, values, stored.files, config)
 
 
-def _take_apart(whole: Tensor, link: Link) -> Iterator[Tensor]:
-    views: dict[str, list[Tensor]] = {name: [] for name in link.their_shapes}
-    for name, _, view in link.overlaps(whole, (0,) * whole.ndim):
-        views[name].append(view)
-    return (parts[0] if len(parts) == 1 else torch.cat(parts) for parts in views.values())
+def export_adapters(
+    checkpoint_folder: str | Path, out_folder: str | Path, ema: bool = False, lora_base: str | None = None
+) -> None:
+    """As `export`, but only the adapters, for peft. The base is read only if `lora_base` names it."""
+    with ranks.reporting(f"export {checkpoint_folder} to {out_folder}"):
+        stored = StoredModel(Path(checkpoint_folder), ema)
+        if stored.lora is None:
+            raise CheckpointError(f"{checkpoint_folder} holds no adapters; export a model without LoRA with --to hf")
+        model, base = config_for(stored.args, _carried_config(stored)), stored.lora.base
+        links = links_of(model.architecture, model.family.moe_mlp, architecture_of(stored.args).slots)
+        adapters = {f"{module}.weight": read for module, read in stored.adapters.items()}
+        if left_out := [key for key in adapters if key not in links]:
+            if len(left_out) == len(adapters) or not all(key.startswith("mtp.") for key in left_out):
+                raise CheckpointError(f"{model.family.model_type} has no layer for the adapter of {left_out[-1]}")
+            warnings.warn("transformers builds no MTP layers, so their adapters are left out", stacklevel=2)
+        base = base.found(lora_base, stored.folder) if base and lora_base else base
+        name = base.path if base and assets.is_hugging_face_folder(base.path) else None
+        if name is None:
+            warnings.warn("the adapter names no base, since no Hugging Face folder is known to hold it", stacklevel=2)
+        assets.warn_of_tokenizer(stored.args, stored.files)
+        parts = (part for key, link in links.items() if key in adapters for part in taken_apart(adapters[key](), link))
+        linears = [module for link in links.values() for module in linear_modules(link)]
+        write_peft_folder(Path(out_folder).resolve(), dict(parts), linears, name, stored.files)
+
+
+def _carried_config(stored: StoredModel) -> ModelConfig | None:
+    text = stored.files.get(assets.CONFIG)
+    return ModelConfig.parse(text, f"the config.json in {stored.folder}") if text else None
 
 
 def _config_of(stored: StoredModel) -> tuple[ModelConfig, Config]:
-    text = stored.files.get(assets.CONFIG)
-    carried = ModelConfig.parse(text, f"the config.json in {stored.folder}") if text else None
+    carried = _carried_config(stored)
     model = config_for(stored.args, carried)
     config = model.config if carried and model.family is carried.family else model.config | _run_facts(stored)
     if stored.is_from_run:

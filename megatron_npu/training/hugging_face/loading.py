@@ -14,6 +14,7 @@ from megatron_npu.core.dist_checkpointing import directory, nesting, pickles, ra
 from megatron_npu.core.dist_checkpointing.boxes import boxes_of
 from megatron_npu.core.dist_checkpointing.mapping import LocalNonpersistentObject, ShardedTensor, ShardedTensorFactory
 from megatron_npu.core.dist_checkpointing.weight_files import DTYPE_OF_CODE, WeightFiles, broken_tie
+from megatron_npu.core.lora import base_entries, lora_config_of
 from megatron_npu.errors import CheckpointError, raise_config_problems
 from megatron_npu.training.flags.model import architecture_of
 from megatron_npu.training.hugging_face.assets import read_assets
@@ -28,7 +29,7 @@ _OTHER_TENSORS = (
 )
 
 
-class _Source:
+class FolderWeights:
     """A folder whose tensors are those of its config, read under our names."""
 
     def __init__(self, folder: Path, args: argparse.Namespace) -> None:
@@ -41,6 +42,7 @@ class _Source:
         self.mtp_layers = min(stored_depths, getattr(args, "mtp_num_layers", None) or 0)  # those that are read
         links = functools.partial(links_of, model.architecture, moe_mlp, architecture_of(args).slots)
         self.links = links(self.mtp_layers)
+        self.shapes = {key: link.shape for key, link in self.links.items()}
         expected = {name: shape for link in links(stored_depths).values() for name, shape in link.their_shapes.items()}
         copies = mtp_copies(model.architecture, stored_depths).items()
         expected |= {copy: expected[original] for copy, original in copies if copy in files.shapes}
@@ -70,6 +72,9 @@ class _Source:
         self.files.release()
         return box
 
+    def read(self, key: str, dtype: torch.dtype) -> Tensor:
+        return self.read_into(key, torch.empty(self.shapes[key], dtype=dtype), (0,) * len(self.shapes[key]))
+
     def fill(self, leaf: Any) -> Any:
         """Load one leaf of a sharded state dict in place."""
         if isinstance(leaf, ShardedTensorFactory):
@@ -81,10 +86,10 @@ class _Source:
         return leaf.unwrap() if isinstance(leaf, LocalNonpersistentObject) else leaf
 
 
-def _shards(tree: Any) -> Iterator[ShardedTensor]:
+def shards_of(tree: Any) -> Iterator[ShardedTensor]:
     for leaf in nesting.leaves(tree):
         if isinstance(leaf, ShardedTensorFactory):
-            yield from _shards(leaf.build())
+            yield from shards_of(leaf.build())
         elif isinstance(leaf, ShardedTensor):
             yield leaf
 
@@ -94,20 +99,24 @@ def load_weights(model_chunks: Sequence[Any], folder: str | Path, args: argparse
     """Fill this rank's chunks in place. All ranks must call it, and a failure on one is the same error on all."""
     action = f"load the Hugging Face model {folder}"
     with ranks.together(action):
-        source = _Source(Path(folder), args)
-        states = [chunk.sharded_state_dict() for chunk in model_chunks]
+        source = FolderWeights(Path(folder), args)
+        states = [base_entries(chunk.sharded_state_dict()) for chunk in model_chunks]
         if (depths := getattr(args, "mtp_num_layers", None) or 0) > source.mtp_layers:
             if not getattr(args, "perform_initialization", True):
                 raise CheckpointError(f"{folder} lacks MTP layers, which would stay zero. Drop --no-initialization.")
+            if lora_config_of(model_chunks):
+                raise CheckpointError(
+                    f"{folder} lacks MTP layers, which LoRA would leave random. Drop --mtp-num-layers."
+                )
             warnings.warn(
                 f"{folder} has {source.mtp_layers} MTP layers of {depths}; the rest start fresh", stacklevel=2
             )
             fresh = tuple(f"mtp.layers.{depth}." for depth in range(source.mtp_layers, depths))
             states = [{name: leaf for name, leaf in state.items() if not name.startswith(fresh)} for state in states]
-        own = {shard.key: tuple(shard.global_shape) for shard in _shards(states)}
+        own = {shard.key: tuple(shard.global_shape) for shard in shards_of(states)}
     check_shapes(
         {key: shape for shapes in ranks.gather_on_all(own) for key, shape in shapes.items()},
-        {key: link.shape for key, link in source.links.items()},
+        source.shapes,
         f"The model that was built is not the one in {folder}",
         "Build the standard GPT model.",
     )
@@ -120,16 +129,13 @@ def write_checkpoint(folder: Path, args: argparse.Namespace, checkpoint_folder: 
     from megatron_npu.core.dist_checkpointing import storage  # slow to import
 
     with ranks.reporting(f"convert {folder} to {checkpoint_folder}"):
-        source = _Source(folder, args)
+        source = FolderWeights(folder, args)
         common = pickles.dumps({"args": args, "hugging_face_files": read_assets(folder)}, "the flags")
         tensors = {
             key: storage.StoredTensor(link.shape, source.dtype(key), [((0,) * len(link.shape), link.shape)])
             for key, link in source.links.items()
         }
-        entries = (
-            ((key, origin), source.read_into(key, torch.empty(shape, dtype=dtype), origin))
-            for key, (shape, dtype, [(origin, _)]) in tensors.items()
-        )
+        entries = (((key, origin), source.read(key, dtype)) for key, (_, dtype, [(origin, _)]) in tensors.items())
         directory.check_is_free(checkpoint_folder)
         directory.begin(checkpoint_folder)
         payload = checkpoint_folder / directory.payload_name(0)

@@ -4,6 +4,7 @@ import dataclasses
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
 from megatron_npu.core.models.architecture import Architecture, LayerKind
@@ -52,6 +53,13 @@ class Link:
                     region = slice(theirs + low - ours, theirs + high - ours), *others
                     view = box[index, low - first_row : high - first_row]
                     yield Overlap(name.format(expert=offset[0] + index), region, view)
+
+    def take_apart(self, whole: Tensor) -> Iterator[Tensor]:
+        """Their tensors, in the order of `their_shapes`."""
+        views: dict[str, list[Tensor]] = {name: [] for name in self.their_shapes}
+        for name, _, view in self.overlaps(whole, (0,) * whole.ndim):
+            views[name].append(view)
+        return (parts[0] if len(parts) == 1 else torch.cat(parts) for parts in views.values())
 
     def _runs(self) -> Iterator[tuple[str, int, int, int]]:
         """A name, the first row in our tensor and in theirs, and the number of rows."""

@@ -1,5 +1,6 @@
 """Writes a Hugging Face folder, a tensor at a time. The exports of both engines end here."""
 
+import contextlib
 import json
 import math
 import os
@@ -22,6 +23,26 @@ Contents = Mapping[str, tuple[Shape, torch.dtype]]
 SHARD_BYTES = 5 * 10**9
 
 
+@contextlib.contextmanager
+def drafted(folder: Path) -> Iterator[Path]:
+    """A folder to write into, which becomes `folder` once it is complete."""
+    if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
+        raise CheckpointError(f"{folder} exists and is not an empty folder. Export to another one, or delete it first.")
+    draft = folder.with_name(f".{folder.name}.unfinished")
+    shutil.rmtree(draft, ignore_errors=True)
+    draft.mkdir(parents=True)
+    try:
+        yield draft
+        for path in filter(Path.is_file, draft.rglob("*")):
+            with path.open("rb") as file:
+                os.fsync(file.fileno())
+        directory.sync_folder(draft)
+        draft.replace(folder)
+        directory.sync_folder(folder.parent)
+    finally:
+        shutil.rmtree(draft, ignore_errors=True)
+
+
 def write_folder(
     folder: Path,
     contents: Contents,
@@ -31,12 +52,7 @@ def write_folder(
     notes: Mapping[str, str] | None = None,
 ) -> None:
     """`files` are the tokenizer's and the like, and `notes` our own. The folder appears only when it is complete."""
-    if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
-        raise CheckpointError(f"{folder} exists and is not an empty folder. Export to another one, or delete it first.")
-    draft = folder.with_name(f".{folder.name}.unfinished")
-    shutil.rmtree(draft, ignore_errors=True)
-    draft.mkdir(parents=True)
-    try:
+    with drafted(folder) as draft:
         _write_weights(draft, contents, values)
         # The weights are plain and in the usual files, whatever the original's were.
         outdated = ("quantization_config", "transformers_weights")
@@ -44,14 +60,6 @@ def write_folder(
         assets.write_assets(assets.with_json(files, assets.CONFIG, config), draft)
         for name, text in (notes or {}).items():
             (draft / name).write_text(text)
-        for path in filter(Path.is_file, draft.rglob("*")):
-            with path.open("rb") as file:
-                os.fsync(file.fileno())
-        directory.sync_folder(draft)
-        draft.replace(folder)
-        directory.sync_folder(folder.parent)
-    finally:
-        shutil.rmtree(draft, ignore_errors=True)
 
 
 def _write_weights(folder: Path, contents: Contents, values: Iterator[Tensor]) -> None:

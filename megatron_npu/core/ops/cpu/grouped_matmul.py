@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from megatron_npu.core.ops.grouped_matmul import GroupedProducts, RowGroups
+from megatron_npu.core.ops.matmul import add_matmul_
 
 _FEW_ROWS = 384
 
@@ -39,3 +40,7 @@ class CpuGroupedProducts(GroupedProducts):
         if rows.is_cpu and rows.dtype == torch.float32 and torch.get_num_threads() > 1:
             return _in_pairs(rows, weights, groups)
         return super().forward(rows, weights, groups)
+
+    def add_forward_(self, total: Tensor, rows: Tensor, weights: Tensor, groups: RowGroups) -> None:
+        for expert, own in groups.occupied() if len(rows) else ():
+            add_matmul_(total[own], rows[own], weights[expert])

@@ -1,7 +1,8 @@
 """The experts' two grouped matmuls, forward and backward, in steps that a caller can put transfers between."""
 
 import dataclasses
-from collections.abc import Callable
+import functools
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -10,6 +11,7 @@ from torch.autograd.function import once_differentiable
 
 from megatron_npu.core.ops.grouped_matmul import GroupedProducts, RowGroups
 from megatron_npu.core.ops.main_grad import grad_after_fusion, main_grad_of
+from megatron_npu.core.parameters.adapter import LowRank
 from megatron_npu.core.transformer.activation import Activation
 
 
@@ -17,6 +19,12 @@ from megatron_npu.core.transformer.activation import Activation
 class ExpertWeight:
     parameter: Tensor
     matrices: Callable[[Tensor], Tensor]  # views the parameter, or its gradient, as [experts, in, out]
+    adapter: LowRank | None = None  # [experts, r, in] and [experts, out, r]
+
+    @functools.cached_property
+    def factors(self) -> tuple["ExpertWeight", ...]:
+        """A and B, if there is an adapter."""
+        return tuple(ExpertWeight(x, lambda stack: stack.mT) for x in self.adapter[:2]) if self.adapter else ()
 
 
 @dataclasses.dataclass(frozen=True)
@@ -39,18 +47,35 @@ class ExpertKernel:
     probs_on_input: bool = False
 
     @property
-    def parameters(self) -> tuple[Tensor, Tensor]:
-        return self.fc1.parameter, self.fc2.parameter
+    def parameters(self) -> tuple[Tensor, ...]:
+        return tuple(weight.parameter for weight in (self.fc1, self.fc2, *self.fc1.factors, *self.fc2.factors))
+
+    @property
+    def backward_needs_rows(self) -> bool:
+        return self.probs_on_input or self.fc1.parameter.requires_grad or self.fc1.adapter is not None
+
+    def narrow(self, weight: ExpertWeight, inputs: Tensor, batch: Batch) -> Tensor:
+        """What the adapter's B multiplies, [n, r]. It is cheap, so backward computes it again."""
+        assert weight.adapter is not None
+        product = self.products.forward(inputs, _matrices(weight.factors[0], batch), batch.groups)
+        return product.mul_(weight.adapter.scale)
+
+    def _project(self, weight: ExpertWeight, inputs: Tensor, batch: Batch) -> Tensor:
+        output = self.products.forward(inputs, _matrices(weight, batch), batch.groups)
+        if weight.adapter is not None:
+            narrow, b = self.narrow(weight, inputs, batch), _matrices(weight.factors[1], batch)
+            self.products.add_forward_(output, narrow, b, batch.groups)
+        return output
 
     def weighted_input(self, rows: Tensor, probs: Tensor | None) -> Tensor:
         return (rows * probs).to(rows.dtype) if self.probs_on_input and probs is not None else rows
 
     def expand(self, rows: Tensor, probs: Tensor | None, batch: Batch) -> Tensor:
-        return self.products.forward(self.weighted_input(rows, probs), _matrices(self.fc1, batch), batch.groups)
+        return self._project(self.fc1, self.weighted_input(rows, probs), batch)
 
     def contract(self, hidden: Tensor, probs: Tensor | None, batch: Batch) -> Tensor:
         activated = self.activation(hidden, None if self.probs_on_input else probs)
-        return self.products.forward(activated, _matrices(self.fc2, batch), batch.groups)
+        return self._project(self.fc2, activated, batch)
 
 
 def _matrices(weight: ExpertWeight, batch: Batch) -> Tensor:
@@ -60,41 +85,62 @@ def _matrices(weight: ExpertWeight, batch: Batch) -> Tensor:
 class ExpertBackward:
     """One backward pass over any number of batches. Weight gradients wait until `flush`, to fill a gap."""
 
-    def __init__(self, kernel: ExpertKernel, wanted: tuple[bool, bool]) -> None:
+    def __init__(self, kernel: ExpertKernel, wanted: Sequence[bool]) -> None:
+        """`wanted` says which of the kernel's parameters need a gradient."""
         self.kernel = kernel
         sink = main_grad_of if kernel.fused else torch.zeros_like
         self.sinks = [sink(p) if is_wanted else None for p, is_wanted in zip(kernel.parameters, wanted, strict=True)]
-        self.deferred: list[tuple[Tensor, Tensor, Tensor, Batch]] = []
+        self._sink_of = dict(zip(map(id, kernel.parameters), self.sinks, strict=True))
+        self.deferred: list[tuple[Tensor, Callable[[], Tensor], Tensor, Batch]] = []
 
-    def _defer(self, weight: ExpertWeight, sink: Tensor | None, inputs: Tensor, grad: Tensor, batch: Batch) -> None:
-        if sink is not None:
-            self.deferred.append((weight.matrices(sink)[batch.experts], inputs, grad, batch))
+    def _input_grad(self, weight: ExpertWeight, grad: Tensor, batch: Batch) -> tuple[Tensor, Tensor | None]:
+        """The gradient of a projection's input, and that of the output of its adapter's A."""
+        products = self.kernel.products
+        grad_inputs = products.input_grad(grad, _matrices(weight, batch), batch.groups)
+        if weight.adapter is None:
+            return grad_inputs, None
+        a, b = (_matrices(factor, batch) for factor in weight.factors)
+        grad_narrow = products.input_grad(grad, b, batch.groups).mul_(weight.adapter.scale)
+        products.add_forward_(grad_inputs, grad_narrow, a.mT, batch.groups)
+        return grad_inputs, grad_narrow
+
+    def _defer(
+        self, weight: ExpertWeight, inputs: Tensor, grad: Tensor, grad_narrow: Tensor | None, batch: Batch
+    ) -> None:
+        work: list[tuple[ExpertWeight, Callable[[], Tensor], Tensor]] = [(weight, lambda: inputs, grad)]
+        if grad_narrow is not None:
+            (a, b), narrow = weight.factors, functools.partial(self.kernel.narrow, weight, inputs, batch)
+            work += [(a, lambda: inputs, grad_narrow), (b, narrow, grad)]
+        for each, its_inputs, its_grad in work:
+            if (sink := self._sink_of[id(each.parameter)]) is not None:
+                self.deferred.append((each.matrices(sink)[batch.experts], its_inputs, its_grad, batch))
 
     def input_grads(
-        self, grad: Tensor, rows: Tensor, hidden: Tensor, probs: Tensor | None, batch: Batch
+        self, grad: Tensor, rows: Tensor | None, hidden: Tensor, probs: Tensor | None, batch: Batch
     ) -> tuple[Tensor, Tensor | None]:
-        """The gradients of the rows and of their probs."""
+        """The gradients of the rows and of their probs. `rows` may be None unless `backward_needs_rows`."""
         kernel = self.kernel
-        grad_activated = kernel.products.input_grad(grad, _matrices(kernel.fc2, batch), batch.groups)
+        grad_activated, grad_narrow2 = self._input_grad(kernel.fc2, grad, batch)
         weights = None if kernel.probs_on_input else probs
         grad_hidden, grad_probs, activated = kernel.activation.backward(grad_activated, hidden, weights)
         assert activated is not None
         del grad_activated
-        grad_rows = kernel.products.input_grad(grad_hidden, _matrices(kernel.fc1, batch), batch.groups)
-        if kernel.probs_on_input and probs is not None:
-            grad_probs = (grad_rows * rows).sum(-1, keepdim=True, dtype=probs.dtype)
-            grad_rows.mul_(probs.to(grad_rows.dtype))
-        self._defer(kernel.fc1, self.sinks[0], kernel.weighted_input(rows, probs), grad_hidden, batch)
-        self._defer(kernel.fc2, self.sinks[1], activated, grad, batch)
+        grad_rows, grad_narrow1 = self._input_grad(kernel.fc1, grad_hidden, batch)
+        if rows is not None:
+            if kernel.probs_on_input and probs is not None:
+                grad_probs = (grad_rows * rows).sum(-1, keepdim=True, dtype=probs.dtype)
+                grad_rows.mul_(probs.to(grad_rows.dtype))
+            self._defer(kernel.fc1, kernel.weighted_input(rows, probs), grad_hidden, grad_narrow1, batch)
+        self._defer(kernel.fc2, activated, grad, grad_narrow2, batch)
         return grad_rows, grad_probs
 
     def flush(self) -> None:
         while self.deferred:
             total, inputs, grad, batch = self.deferred.pop()
-            self.kernel.products.add_weight_grad_(total, inputs, grad, batch.groups)
+            self.kernel.products.add_weight_grad_(total, inputs(), grad, batch.groups)
 
     def finish(self) -> list[Tensor | None]:
-        """What autograd gets for the two weights."""
+        """What autograd gets for the kernel's parameters."""
         self.flush()
         return [
             grad_after_fusion(parameter) if self.kernel.fused and sink is not None else sink
@@ -111,14 +157,14 @@ class _Experts(torch.autograd.Function):
     ) -> Tensor:
         hidden = kernel.expand(rows, probs, batch)
         ctx.kernel, ctx.batch = kernel, batch
-        ctx.save_for_backward(rows, hidden, probs, *weights)
+        ctx.save_for_backward(rows if kernel.backward_needs_rows else None, hidden, probs, *weights)
         return kernel.contract(hidden, probs, batch)
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         rows, hidden, probs, *_ = ctx.saved_tensors
-        backward = ExpertBackward(ctx.kernel, ctx.needs_input_grad[-2:])
+        backward = ExpertBackward(ctx.kernel, ctx.needs_input_grad[4:])
         grad_rows, grad_probs = backward.input_grads(grad.contiguous(), rows, hidden, probs, ctx.batch)
         return None, None, grad_rows, grad_probs, *backward.finish()
 

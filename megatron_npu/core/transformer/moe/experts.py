@@ -9,6 +9,7 @@ from torch.nn import Parameter
 
 from megatron_npu.core import parallel_state
 from megatron_npu.core.ops.grouped_matmul import RowGroups
+from megatron_npu.core.parameters.adapter import Adapter, factors_in_use
 from megatron_npu.core.parameters.initialization import new_parameter
 from megatron_npu.core.parameters.sharding import Box, Initializer, Sharding, set_sharding, sharding_of
 from megatron_npu.core.runtime.topology import divisibility_problems
@@ -42,6 +43,9 @@ class GroupedMLP(MegatronModule):
         self.num_local_experts, self.placement = num_local_experts, ExpertPlacement.of(config)
         self.activation, self.products = Activation.of(config), config.kernels().grouped
         self.global_names = {"weight1": "experts.linear_fc1.weight", "weight2": "experts.linear_fc2.weight"}
+        self.global_names |= {"lora1": "experts.linear_fc1.lora", "lora2": "experts.linear_fc2.lora"}
+        self.lora1: Adapter | None = None
+        self.lora2: Adapter | None = None
         hidden, shards = config.hidden_size, self.placement.shards.size
         whole = config.moe_ffn_hidden_size
         raise_config_problems(divisibility_problems("--moe-ffn-hidden-size", whole, "the expert TP size", shards))
@@ -79,10 +83,10 @@ class GroupedMLP(MegatronModule):
         return new_parameter(self.config, stored, record)
 
     def kernel(self) -> ExpertKernel:
-        config = self.config
+        config, weights, adapters = self.config, (self.weight1, self.weight2), (self.lora1, self.lora2)
         fc1, fc2 = (
-            ExpertWeight(weight, functools.partial(Tensor.view, size=shape))
-            for weight, shape in zip((self.weight1, self.weight2), self._matrix_shapes, strict=True)
+            ExpertWeight(weight, functools.partial(Tensor.view, size=shape), factors_in_use(adapter))
+            for weight, shape, adapter in zip(weights, self._matrix_shapes, adapters, strict=True)
         )
         fused = config.features.gemm_gradient_accumulation_fusion
         return ExpertKernel(fc1, fc2, self.activation, self.products, fused, config.moe_apply_probs_on_input)

@@ -1,19 +1,27 @@
 """This rank's model chunks and their optimizer, as the flags describe them."""
 
 import argparse
+import dataclasses
 from collections.abc import Callable, Iterator
 
 import torch
 
-from megatron_npu.core import device, parallel_state
+from megatron_npu.core import device, dist_checkpointing, parallel_state
+from megatron_npu.core.dist_checkpointing import ranks
 from megatron_npu.core.distributed import DistributedDataParallel, DistributedDataParallelConfig, finalize_model_grads
 from megatron_npu.core.features import FeatureConfig
+from megatron_npu.core.lora import LoraConfig
+from megatron_npu.core.lora.loading import needed_rank
+from megatron_npu.core.lora.transform import add_adapters, check_targets
 from megatron_npu.core.optimizer import MegatronOptimizer, OptimizerConfig, get_megatron_optimizer
 from megatron_npu.core.optimizer.building import optimizer_problems
 from megatron_npu.core.transformer.module import Float16Module
 from megatron_npu.core.utils import get_model_config
 from megatron_npu.errors import raise_config_problems
 from megatron_npu.options import flags_of, from_flags, options_of
+from megatron_npu.training.checkpointing.stored_flags import checkpoint_in
+from megatron_npu.training.hugging_face.lora.record import LoraRecord
+from megatron_npu.training.hugging_face.lora.sources import adapters_in_checkpoint, open_adapters
 
 ModelProvider = Callable[..., torch.nn.Module]
 
@@ -58,19 +66,47 @@ def _unused_flags(args: argparse.Namespace, config: OptimizerConfig) -> Iterator
             yield f"{', '.join(flags)} {'has' if len(flags) == 1 else 'have'} no effect without {need}"
 
 
+def _rank_to_load(args: argparse.Namespace, config: LoraConfig) -> int:
+    """The rank that the adapters which the run will load need."""
+    saved = checkpoint_in(args.save, args.ckpt_step)
+    folder = saved or checkpoint_in(args.load, args.ckpt_step)
+    common = {} if folder is None else dist_checkpointing.load_common_state_dict(folder)
+    if saved and "progress" in common:
+        return record.config.rank if (record := LoraRecord.of(common)) else 0
+    if args.lora_load:
+        return needed_rank(open_adapters(args.lora_load, args)[0], config)
+    return 0 if folder is None else needed_rank(adapters_in_checkpoint(folder, common, args), config)
+
+
+def lora_config_from_args(args: argparse.Namespace) -> LoraConfig | None:
+    """None without LoRA. All ranks must call it."""
+    if not args.lora_target_modules:
+        return None
+    config = from_flags(LoraConfig, args)
+    if not (args.save or args.load):
+        return config
+    rank = ranks.decide_on_first("read the adapters", None, lambda all_: [_rank_to_load(args, config)] * len(all_))
+    return dataclasses.replace(config, least_rank=rank)
+
+
 def build_model(model_provider: ModelProvider, args: argparse.Namespace) -> list[DistributedDataParallel]:
-    """One chunk for each virtual stage, on the device and wrapped."""
+    """One chunk for each virtual stage, on the device, with any adapters, and wrapped."""
+    lora, is_real = lora_config_from_args(args), torch.get_default_device().type != "meta"  # `plan` uses no memory
     chunks, count = [], parallel_state.get_virtual_pipeline_model_parallel_world_size()
     for index in range(count) if count else [None]:
         parallel_state.set_virtual_pipeline_model_parallel_rank(index)
         first, last = parallel_state.is_pipeline_first_stage(), parallel_state.is_pipeline_last_stage()
         module = model_provider(pre_process=first, post_process=last)
-        if torch.get_default_device().type != "meta":  # `plan` builds without memory
+        if is_real:
             module.to(device.current_device())
+        if lora:
+            add_adapters(module, lora)
         config = get_model_config(module)
         if args.bf16 or args.fp16:
             module = Float16Module(config, module)
         chunks.append(DistributedDataParallel(config, ddp_config_from_args(args), module))
+    if lora and is_real:  # `plan` has no other ranks to ask, and checks the stages together
+        check_targets(chunks, lora)
     return chunks
 
 

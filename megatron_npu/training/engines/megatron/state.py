@@ -17,11 +17,13 @@ from megatron_npu.training.checkpointing.origin import Origin
 from megatron_npu.training.checkpointing.stored_flags import check_architecture, plain_args
 from megatron_npu.training.engines.megatron.engine import MegatronEngine
 from megatron_npu.training.engines.megatron.layer_numbers import renumber_as_stored
+from megatron_npu.training.engines.megatron.lora_state import LoraState
 from megatron_npu.training.engines.schedule import resume_scheduler
 from megatron_npu.training.flags.checkpoints import CheckpointFlags
 from megatron_npu.training.flags.routing import routing_in_effect
 from megatron_npu.training.global_vars import get_tokenizer
 from megatron_npu.training.hugging_face.assets import with_tokenizer_of
+from megatron_npu.training.hugging_face.lora.record import Base
 from megatron_npu.training.utils import print_rank_0
 
 _RANDOM = "random"
@@ -36,6 +38,7 @@ class MegatronState(EngineState):
         self._files: dict[str, bytes] = {}
         # The digest of the Hugging Face folder that the run began from. None if it began from a checkpoint.
         self._first_weights: str | None = _RANDOM
+        self._lora = LoraState(engine.model, engine.args)
 
     def _models(self) -> dict[str, Any]:
         return {f"model{index}": chunk.sharded_state_dict() for index, chunk in enumerate(self.engine.model)}
@@ -43,7 +46,7 @@ class MegatronState(EngineState):
     def gather(self) -> dict[str, Any]:
         engine, models = self.engine, self._models()
         return {
-            **models,
+            **self._lora.to_save(models),
             "args": plain_args(engine.args),
             "hugging_face_files": self._files,
             "first_weights": self._first_weights,
@@ -67,6 +70,7 @@ class MegatronState(EngineState):
                 f"--load {load} holds no checkpoint, so training starts from random weights; "
                 "--exit-on-missing-checkpoint makes that an error"
             )
+        self._lora.start_from(None)
         return False
 
     def _require_same_start(self, origin: Origin) -> None:
@@ -89,6 +93,7 @@ class MegatronState(EngineState):
             "--enable-hf2mg-convert": flags.enable_hf2mg_convert,
             "--exit-on-missing-checkpoint": flags.exit_on_missing_checkpoint,
             "--finetune": flags.finetune and flags.load,
+            "--lora-load": self.engine.args.lora_load,
         }
         return " and ".join(flag for flag, is_given in given.items() if is_given)
 
@@ -101,11 +106,12 @@ class MegatronState(EngineState):
 
     def _load_hugging_face(self, path: str) -> None:
         hugging_face.load_weights(self.engine.model, Path(path), self.engine.args)
-        self.engine.optimizer.reload_model_params()
         with ranks.together(f"read --load {path}"):
             self._files = hugging_face.read_assets(Path(path))
-            self._first_weights = WeightFiles(Path(path)).digest()
+            self._first_weights = digest = WeightFiles(Path(path)).digest()
         print_rank_0(f"loaded the weights of the Hugging Face model {path}; the optimizer starts afresh")
+        self._lora.start_from(Base(str(Path(path).resolve()), digest))
+        self.engine.optimizer.reload_model_params()
 
     def prepare_to_save(self) -> None:
         """Choose the config and the tokenizer that checkpoints carry."""
@@ -129,12 +135,13 @@ class MegatronState(EngineState):
             stored = argparse.Namespace(**vars(stored) | routing_in_effect(stored))
         for change in check_architecture(stored, args, f"the checkpoint {folder}", is_same_run, is_ours):
             print_rank_0(f"warning: {change}")
-        request = self._models()
+        models = self._models()
         if args.noop_layers or getattr(stored, "noop_layers", None):
-            renumber_as_stored(request, folder)
-        if wants_optimizer and "optimizer" in common:
+            renumber_as_stored(models, folder)
+        request, optimizer_fits = self._lora.request(origin, dict(models), is_same_run)
+        if wants_optimizer and optimizer_fits and "optimizer" in common:
             has_ema, optimizer = "ema_updates" in common["optimizer"], self.engine.optimizer
-            request["optimizer"] = optimizer.sharded_state_dict(dict(request), is_loading=True, with_ema=has_ema)
+            request["optimizer"] = optimizer.sharded_state_dict(models, is_loading=True, with_ema=has_ema)
             if args.optimizer_selection == "fused_ema_adamw" and not has_ema:
                 print_rank_0("the checkpoint has no moving average of the weights, so that starts from them now")
         return request
@@ -143,7 +150,8 @@ class MegatronState(EngineState):
         engine, common, progress = self.engine, origin.common, self.engine.progress
         self._files = common.get("hugging_face_files") or {}
         for index, chunk in enumerate(engine.model):
-            chunk.load_state_dict(loaded[f"model{index}"])
+            chunk.load_state_dict(loaded[f"model{index}"], strict=self._lora.loads_all)
+        self._lora.finish_loading()
         if takes_optimizer:
             engine.optimizer.load_state_dict(loaded["optimizer"])
         else:

@@ -7,6 +7,7 @@ import torch
 from megatron_npu import __version__
 from megatron_npu.core import device, parallel_state
 from megatron_npu.core.features import FeatureConfig
+from megatron_npu.core.lora import LoraConfig, lora_config_of
 from megatron_npu.core.ops import triton
 from megatron_npu.core.ops.kernels import FLAGS, choose_kernels
 from megatron_npu.core.parameters.sharding import sharding_of
@@ -21,14 +22,22 @@ _SWITCHES = (
 )
 
 
-def _count_parameters(engine: MegatronEngine) -> tuple[int, int]:
-    """In the whole model, and in its routed experts."""
-    counts = [0, 0]
-    for sharding in (sharding_of(param) for chunk in engine.model for param in chunk.parameters()):
-        if not any(sharding.replica_id):
-            counts[sharding.is_expert] += sum(math.prod(box.shape) for box in sharding.boxes)
+def _count_parameters(engine: MegatronEngine) -> tuple[int, int, int]:
+    """In the whole model without its adapters, in its routed experts, and in the adapters."""
+    counts, has_adapters = [0, 0, 0], lora_config_of(engine.model) is not None
+    for param in (param for chunk in engine.model for param in chunk.parameters()):
+        if not any((sharding := sharding_of(param)).replica_id):
+            kind = 2 if has_adapters and param.requires_grad else sharding.is_expert
+            counts[kind] += sum(math.prod(box.shape) for box in sharding.boxes)
     totals = collectives.all_reduce(device.to_device(torch.tensor(counts)), collectives.world()).wait().tolist()
-    return sum(totals), totals[1]
+    return totals[0] + totals[1], totals[1], totals[2]
+
+
+def _describe_lora(config: LoraConfig, count: int) -> str:
+    text = f"rank {config.lora_r} and alpha {config.lora_alpha:g} on {' '.join(config.targets)}"
+    if config.rank > config.lora_r:
+        text += f", widened to rank {config.rank} at the same scale to hold the loaded adapters"
+    return f"{text}; only these {count:,} parameters are trained"
 
 
 def _active_features(engine: MegatronEngine) -> list[str]:
@@ -68,7 +77,7 @@ def _precision(engine: MegatronEngine) -> str:
 def describe_run(engine: MegatronEngine) -> str:
     """Every rank must call this."""
     args, layout = engine.args, parallel_state.get_topology()
-    total, in_experts = _count_parameters(engine)
+    total, in_experts, in_adapters = _count_parameters(engine)
     model = f"{args.num_layers} layers, hidden {args.hidden_size}, vocabulary {args.padded_vocab_size}, "
     model += f"{total:,} parameters"
     sizes = f"TP={layout.tp} PP={layout.pp} CP={layout.cp} DP={layout.dp}"
@@ -83,6 +92,7 @@ def describe_run(engine: MegatronEngine) -> str:
         ("device", f"{layout.world_size} x {device.describe()}"),
         ("layout", sizes),
         ("model", model),
+        *([("LoRA", _describe_lora(lora, in_adapters))] if (lora := lora_config_of(engine.model)) else []),
         ("precision", _precision(engine)),
         ("batch", batch),
         ("features", " ".join(_active_features(engine)) or "none"),

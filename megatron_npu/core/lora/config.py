@@ -1,0 +1,66 @@
+"""LoRA's settings, and which modules they name."""
+
+import dataclasses
+import re
+from collections.abc import Iterator, Mapping
+
+from megatron_npu.errors import raise_config_problems
+from megatron_npu.options import option, value_problems
+
+MOST_RANK = 4096
+_LATENT_INPUTS = re.compile(r"\blinear_(q_proj|q_down_proj|kv_down_proj)$")
+
+
+def fused_name(module: str) -> str:
+    """Latent attention's projections of the hidden states count as parts of one matrix, `linear_qkv`."""
+    return _LATENT_INPUTS.sub("linear_qkv", module)
+
+
+def ends_with(module: str, target: str) -> bool:
+    return f".{module}".endswith(f".{target}")
+
+
+@dataclasses.dataclass(frozen=True)
+class LoraConfig:
+    lora_target_modules: list[str] | None = option(
+        None, "Train adapters on the linear layers whose names end so, and freeze all else."
+    )
+    lora_r: int = option(16, "The rank of each adapter.", least=1, most=MOST_RANK)
+    lora_alpha: float = option(32.0, "An adapter's output is multiplied by this over --lora-r.", above=0)
+    # Room for loaded adapters that need a higher rank than `lora_r`. It does not change the scale.
+    least_rank: int = 0
+
+    def __post_init__(self) -> None:
+        raise_config_problems(value_problems(self))
+
+    @property
+    def targets(self) -> list[str]:
+        given = self.lora_target_modules
+        return sorted({given} if isinstance(given, str) else set(given or ()))
+
+    @property
+    def rank(self) -> int:
+        return max(self.lora_r, self.least_rank)
+
+    @property
+    def scale(self) -> float:
+        return self.lora_alpha / self.lora_r
+
+    def adapted_as(self, module: str) -> str | None:
+        """None if no target names the module. Modules with the same result share an A."""
+        names = fused_name(module), module
+        return next((name for name in names if any(ends_with(name, target) for target in self.targets)), None)
+
+    def check_targets(self, modules: Mapping[str, str | None]) -> None:
+        """`modules` is `weighted_modules` of the whole model. No target may pass over a layer in silence."""
+        raise_config_problems(self._target_problems(modules))
+
+    def _target_problems(self, modules: Mapping[str, str | None]) -> Iterator[str]:
+        linears = {name for module, kind in modules.items() if kind is None for name in (module, fused_name(module))}
+        ends = ", ".join(sorted({name.rpartition(".")[2] for name in linears})) or "nothing"
+        for target in self.targets:
+            start = f"--lora-target-modules has {target!r}, which"
+            if other := next((name for name, kind in modules.items() if kind and ends_with(name, target)), None):
+                yield f"{start} names the {modules[other]} {other}; only layers that end in {ends} can have adapters"
+            elif not any(ends_with(name, target) for name in linears):
+                yield f"{start} is the end of no linear layer's name; those end in {ends}"

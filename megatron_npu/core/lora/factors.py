@@ -1,0 +1,43 @@
+"""Rewrites sums and stacks of low-rank products as one product, without changing their value."""
+
+from collections.abc import Sequence
+
+import torch
+import torch.nn.functional as F
+
+from megatron_npu.core.parameters.adapter import LowRank
+
+
+def summed(terms: Sequence[LowRank]) -> LowRank:
+    """Of terms of one shape. Those with an equal A, or an equal B, take no further rank."""
+    scale, pairs = terms[0].scale, list[list[torch.Tensor]]()
+    for term in terms:
+        a, b = term.a.float(), term.b.float() * (term.scale / scale)
+        if same_a := next((pair for pair in pairs if torch.equal(pair[0], a)), None):
+            same_a[1] = same_a[1] + b
+        elif same_b := next((pair for pair in pairs if torch.equal(pair[1], b)), None):
+            same_b[0] = same_b[0] + a
+        else:
+            pairs.append([a, b])
+    return LowRank(torch.cat([a for a, _ in pairs]), torch.cat([b for _, b in pairs], 1), scale)
+
+
+def stacked(experts: Sequence[Sequence[LowRank]]) -> LowRank:
+    """Of each expert's terms, which may be none. Zeros fill the lower ranks."""
+    sums = {index: summed(terms) for index, terms in enumerate(experts) if terms}
+    widest = max(sums.values(), key=lambda each: each.rank)
+    a, b = torch.zeros(len(experts), *widest.a.shape), torch.zeros(len(experts), *widest.b.shape)
+    for index, each in sums.items():
+        a[index, : each.rank], b[index, :, : each.rank] = each.a, each.b * (each.scale / widest.scale)
+    return LowRank(a, b, widest.scale)
+
+
+def with_one_a(parts: Sequence[LowRank]) -> list[LowRank]:
+    """The parts of a fused matrix. Unless their As are equal, those are stacked, and each B reads only its own."""
+    if all(torch.equal(part.a, parts[0].a) for part in parts[1:]):
+        return list(parts)
+    a, ranks = torch.cat([part.a for part in parts], -2), [part.rank for part in parts]
+    return [
+        LowRank(a, F.pad(part.b, (sum(ranks[:index]), sum(ranks[index + 1 :]))), part.scale)
+        for index, part in enumerate(parts)
+    ]

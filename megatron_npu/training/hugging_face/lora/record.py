@@ -1,0 +1,89 @@
+"""What a checkpoint says of its adapters, and how their base is recognised."""
+
+import dataclasses
+import hashlib
+from pathlib import Path
+from typing import Any
+
+from megatron_npu.core.dist_checkpointing import directory
+from megatron_npu.core.dist_checkpointing.weight_files import WeightFiles
+from megatron_npu.core.lora import LoraConfig
+from megatron_npu.errors import CheckpointError
+from megatron_npu.training.checkpointing import folders
+from megatron_npu.training.hugging_face.assets import is_hugging_face_folder
+
+KEY = "lora"  # in a checkpoint's common state
+_SAMPLED_TENSORS, _SAMPLED_VALUES = 32, 4096
+_NOT_WEIGHTS = ("optimizer.", "chained_")
+
+
+def is_weight(key: str) -> bool:
+    return not key.startswith(_NOT_WEIGHTS)
+
+
+def weights_in(path: str | Path) -> Path | None:
+    """The Hugging Face folder or the checkpoint that a path stands for, as --load reads it."""
+    return Path(path) if is_hugging_face_folder(path) else folders.latest_checkpoint(path)
+
+
+def _digest(folder: Path) -> str:
+    """Checkpoints store it, so it must never change."""
+    from megatron_npu.core.dist_checkpointing.loading import open_directory, open_reader  # slow to import
+
+    if is_hugging_face_folder(folder):
+        return WeightFiles(folder).digest()
+    opened = open_directory(folder)
+    if isinstance(opened, directory.Directory) and not opened.is_upstream:  # its index has each chunk's checksum
+        return hashlib.sha256(opened.read(directory.INDEX)).hexdigest()
+    reader, digest = open_reader(opened), hashlib.sha256()
+    keys = sorted(key for key, tensor in reader.tensors.items() if is_weight(key) and tensor.chunks)
+    for key in keys[:: -(-len(keys) // _SAMPLED_TENSORS) or 1]:
+        for _, chunk in reader.read([(key, min(reader.tensors[key].chunks)[0])]):
+            digest.update(chunk.detach().flatten()[:_SAMPLED_VALUES].float().numpy().tobytes())
+    return digest.hexdigest()
+
+
+@dataclasses.dataclass(frozen=True)
+class Base:
+    """The frozen weights: a Hugging Face folder, or a checkpoint of ours or of Megatron's."""
+
+    path: str
+    digest: str
+
+    @classmethod
+    def of(cls, folder: Path) -> "Base":
+        return cls(str(folder.resolve()), _digest(folder))
+
+    def found(self, named: str | None, checkpoint: Path) -> "Base":
+        """The same weights at `named`, or without that where they were. `checkpoint` is the one that needs them."""
+        if (folder := weights_in(named or self.path)) is None:
+            raise CheckpointError(
+                f"{checkpoint} holds only adapters, and their base is not at {named or self.path}; name its folder "
+                "with --lora-base"
+            )
+        if (found := Base.of(folder)).digest != self.digest:
+            raise CheckpointError(
+                f"{checkpoint} holds adapters that were trained on other weights than those now in {folder}. Their "
+                f"base was at {self.path}; name it with --lora-base, or start a new --save for another base"
+            )
+        return found
+
+
+@dataclasses.dataclass(frozen=True)
+class LoraRecord:
+    config: LoraConfig
+    base: Base | None  # None if the run began from random weights
+    holds_base: bool
+
+    @classmethod
+    def of(cls, common: dict[str, Any]) -> "LoraRecord | None":
+        """None if the checkpoint is not from a LoRA run of ours."""
+        if not isinstance(stored := common.get(KEY), dict) or "holds_base" not in stored:
+            return None
+        config = LoraConfig(stored["target_modules"], stored["r"], stored["alpha"], stored["rank"])
+        return cls(config, stored["base"] and Base(**stored["base"]), stored["holds_base"])
+
+    def as_stored(self) -> dict[str, Any]:
+        config, base = self.config, self.base and dataclasses.asdict(self.base)
+        settings = {"target_modules": config.targets, "r": config.lora_r, "alpha": config.lora_alpha}
+        return {KEY: {**settings, "rank": config.rank, "base": base, "holds_base": self.holds_base}}

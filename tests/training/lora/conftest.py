@@ -1,0 +1,1 @@
+from tests.training.hugging_face.conftest import saved  # noqa: F401
