@@ -18,7 +18,8 @@ ORDER = """
     training.engines.schedule training.flags.routing training.checkpointing.stored_flags
     training.hugging_face training.tasks training.data training.checkpointing training.flags training.metrics
     training.tokenizer training.global_vars training.utils
-    core.__init__ core.fsdp2 core.optimizer core.distributed core.pipeline_parallel core.models core.transformer
+    core.__init__ core.fsdp2 core.lora core.optimizer core.distributed core.pipeline_parallel core.models
+    core.transformer
     core.extensions core.fusions core.inference core.tokenizers core.config_logger core.rerun_state_machine core.timers
     core.utils core.inference_params core.packed_seq_params core.context_parallel core.tensor_parallel core.datasets
     core.dist_checkpointing core.parameters core.model_parallel_config core.features core.optimizer_param_scheduler

@@ -10,6 +10,7 @@ import torch
 
 from megatron_npu import limits
 from megatron_npu.core.distributed import DistributedDataParallelConfig
+from megatron_npu.core.lora import LoraConfig
 from megatron_npu.core.optimizer import OptimizerConfig
 from megatron_npu.core.pipeline_parallel.orders import Schedule
 from megatron_npu.core.runtime import hccl
@@ -35,6 +36,7 @@ from megatron_npu.training.flags import run as flags
 from megatron_npu.training.flags.checkpoints import CheckpointFlags
 from megatron_npu.training.flags.foreign import ForeignFlags
 from megatron_npu.training.flags.ignored import IGNORED
+from megatron_npu.training.flags.lora import LoraFlags, check_lora_flags
 from megatron_npu.training.flags.model import MODEL_OPTION_GROUPS, UPSTREAM_NAMES, check_model
 from megatron_npu.training.flags.model import core_transformer_config_from_args as core_transformer_config_from_args
 from megatron_npu.training.flags.refused import REFUSED
@@ -55,6 +57,8 @@ OPTION_GROUPS: dict[type, str] = {
     flags.RawDataFlags: "raw data",
     TokenizerConfig: "tokenizer",
     CheckpointFlags: "checkpoints",
+    LoraConfig: "LoRA",
+    LoraFlags: "LoRA's files",
     flags.LogFlags: "logging",
     ProfileFlags: "profiling and MFU",
     flags.SpellingFlags: "other spellings",
@@ -161,7 +165,7 @@ def validate_args(args: argparse.Namespace, world_size: int) -> None:
 
     _derive(args)
     problems += problems_of(args, _check_virtual_stages, _check_layout, _check_group_buffers, check_model)
-    problems += problems_of(args, _check_schedule, check_optimizer_flags)
+    problems += problems_of(args, _check_schedule, check_optimizer_flags, check_lora_flags)
     problems += problems_of(args, *(functools.partial(from_flags, group) for group in (CheckpointFlags, ProfileFlags)))
     raise_config_problems([*problems, *_sequence_problems(args), *_data_problems(args)])
     _apply_optimization_level(args)

@@ -103,7 +103,8 @@ class Checkpointer:
         if origin.is_resumed and given:
             print_rank_0(f"--save holds this run's checkpoint, so it resumes in full, in spite of {', '.join(given)}")
         if is_same_run and not takes_optimizer:
-            cause = "--no-load-optim is given" if "optimizer" in common else "the checkpoint has no optimizer state"
+            cause = "the checkpoint has no optimizer state" + " for these weights" * ("optimizer" in common)
+            cause = "--no-load-optim is given" if "optimizer" in common and not takes_schedule else cause
             print_rank_0(f"warning: {cause}, so the run goes on with a fresh optimizer")
         if iteration and not takes_schedule:
             print_rank_0("warning: with --no-load-optim, the learning-rate schedule starts again, warm-up included")

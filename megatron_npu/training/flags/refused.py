@@ -42,7 +42,6 @@ REFUSED: dict[str, str] = {
         --stage= --is-instruction-dataset --is-pairwise-dataset --prompt-type= --prompt-type-path= --pack --neat-pack
         --enable-thinking= --no-pad-to-seq-lengths --pad-to-multiple-of= --cut-max-seqlen --no-cut-token
         --full-shuffle-instruction-dataset --map-keys= --dataset-additional-keys= --sft --sft-tokenizer-prompt-format=
-        --lora-r= --lora-alpha= --lora-target-modules= --lora-fusion --lora-ckpt-filter --lora-load=
         --lora-modules-to-save= --lora-register-forward-hook= --qlora --qlora-save-dequantize
         --lu-lora-final-layer-index= --lu-lora-lr= --lu-lora-lr-ratio= --dpo-loss-type= --dpo-beta= --dpo-ftx=
         --dpo-label-smoothing= --pref-ftx= --ref-model= --refer-model-iter= --simpo-beta= --simpo-loss-type=
