@@ -121,7 +121,7 @@ class _OverlappedExperts(torch.autograd.Function):
     @once_differentiable
     def backward(ctx: Any, dependency: Tensor) -> tuple[Tensor | None, ...]:
         transfers, kernel, (all_probs, *kept) = ctx.transfers, ctx.kernel, ctx.saved_tensors
-        plan, grads, backward = transfers.plan, transfers.grads, ExpertBackward(kernel, ctx.needs_input_grad[-2:])
+        plan, grads, backward = transfers.plan, transfers.grads, ExpertBackward(kernel, ctx.needs_input_grad[3:])
         all_grad_probs = torch.empty_like(all_probs)
         for group, batch in enumerate(plan.batches):
             backward.flush()  # the last group's weight gradients, while its rows' gradients travel
