@@ -8,7 +8,7 @@ from collections.abc import Container, Iterator, Mapping, Sequence
 import torch
 from torch import Tensor
 
-from megatron_npu.core import InferenceParams, device, dist_checkpointing
+from megatron_npu.core import InferenceParams, device
 from megatron_npu.core.datasets.megatron_tokenizer import MegatronTokenizer
 from megatron_npu.core.dist_checkpointing import nesting
 from megatron_npu.core.dist_checkpointing.mapping import ShardedTensor, ShardedTensorFactory
@@ -61,6 +61,7 @@ class GenerateFlags:
     ema: bool = option(False, "Use the moving average of the weights.")
     spec: list[str] | None = option(None, "The run's own --spec, if it had one. Giving it allows that code to run.")
     repetition_penalty: float | None = option(None, "Weakens tokens that have occurred. Default: the model's.", above=0)
+    lora_base: str | None = option(None, "Where the base of a checkpoint of adapters is, if it has moved.", path=True)
 
 
 def _penalised(logits: Tensor, seen: list[int], penalty: float | None) -> Tensor:
@@ -126,9 +127,7 @@ def load_stored(stored: StoredModel) -> GPTModel:
     built = dict.fromkeys((leaf.key for leaf in weights), ())
     needed = (key for key in stored.weights if not key.startswith("mtp."))
     check_shapes(dict.fromkeys(needed, ()), built, failure, "Generate with the program that built the model.")
-    for leaf in weights:
-        leaf.key = stored.name_of(leaf.key)
-    dist_checkpointing.load({"model": state}, stored.folder)
+    stored.load_into(state)
     return model
 
 
@@ -172,7 +171,7 @@ def main(argv: Sequence[str] | None = None) -> None:
 
     stored = None
     if not hugging_face.is_hugging_face_folder(flags.load):
-        stored = StoredModel(find_checkpoint(flags.load), flags.ema)
+        stored = StoredModel(find_checkpoint(flags.load), flags.ema, flags.lora_base)
     elif flags.ema:
         raise ConfigError("--ema is for checkpoints, since a Hugging Face folder has one set of weights; drop it")
     args = stored.args if stored else flags_of_folder(flags.load)
