@@ -52,6 +52,8 @@ def others_share(ranks: int) -> float:
 class OpCosts:
     """The ops that each kind of block adds up to its cost. Sizes are in bytes. Tests hold them to real runs."""
 
+    is_frozen = False  # whether the weights have no gradients, as under LoRA
+
     def __init__(
         self, config: TransformerConfig, seq_length: int, micro_batch_size: int, has_rope: bool, is_packed: bool
     ) -> None:

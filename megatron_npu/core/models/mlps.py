@@ -105,7 +105,7 @@ class MoE(BlockKind):
         if not config.moe_grouped_gemm:
             kept += inner * (not (features.recompute_activation_function or config.recomputes("moe_act")))
             working = 2 * wide
-        elif not features.gemm_gradient_accumulation_fusion:
+        elif not (features.gemm_gradient_accumulation_fusion or ops.is_frozen):
             working += matrices
         if config.moe_token_dispatcher_type == "allgather":
             working += ops.stream * owners * shards

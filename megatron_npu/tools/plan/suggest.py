@@ -127,6 +127,8 @@ class _Estimator:
         if plan.args.use_distributed_optimizer:
             owned = held.dense_parameters / (layout.dp * layout.cp) + held.expert_parameters / layout.edp
         self.state_bytes = held.optimizer / owned, held.optimizer_on_host / owned
+        frozen = held.frozen_dense_parameters + held.frozen_expert_parameters
+        self.frozen_share = frozen / (held.dense_parameters + held.expert_parameters)
 
     def _config(self, choice: Choice) -> Any:
         """Not checked, which takes far longer than an estimate."""
@@ -146,9 +148,12 @@ class _Estimator:
         owned = dense / (layout.dp * layout.cp) + experts / layout.edp
         weights, gradients = (
             (dense + experts) * self.args.params_dtype.itemsize,
-            (dense + experts) * gradient_size(self.args),
+            round((dense + experts) * (1 - self.frozen_share)) * gradient_size(self.args),
         )
-        return Holdings(dense, experts, weights, gradients, *(round(owned * each) for each in self.state_bytes))
+        frozen = (round(count * self.frozen_share) for count in (dense, experts))
+        return Holdings(
+            dense, experts, weights, gradients, *(round(owned * each) for each in self.state_bytes), *frozen
+        )
 
     def _seconds(self, choice: Choice, stage: Stage) -> float:
         """As if no transfer overlapped with arithmetic."""
