@@ -23,16 +23,16 @@ class _Norm(torch.autograd.Function):
 
     @staticmethod
     @once_differentiable
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor, None]:
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor | None, None]:
         x, weight, inverse_rms = ctx.saved_tensors
         wide = at_least_fp32(x)
         gain, width = weight.to(wide.dtype), x.shape[-1]
         buffer = torch.mul(grad, wide, out=wide.new_empty(x.shape))
         products = buffer.view(-1, width)
-        grad_weight = inverse_rms.reshape(-1) @ products
+        grad_weight = (inverse_rms.reshape(-1) @ products).to(weight.dtype) if ctx.needs_input_grad[1] else None
         along_x = (products @ gain).view(inverse_rms.shape) * inverse_rms.square()
         grad_x = torch.mul(grad, gain, out=buffer).addcmul_(wide, along_x, value=-1 / width).mul_(inverse_rms)
-        return grad_x.to(x.dtype), grad_weight.to(weight.dtype), None
+        return grad_x.to(x.dtype), grad_weight, None
 
 
 def torch_fuses(x: Tensor, weight: Tensor) -> bool:
