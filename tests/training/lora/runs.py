@@ -14,8 +14,10 @@ from megatron_npu.options import from_flags
 from megatron_npu.tools.plan.launch import Launch
 from megatron_npu.tools.verify import record
 from megatron_npu.training.checkpointing.checkpointer import open_checkpoints
+from megatron_npu.training.data.loader import micro_batches
 from megatron_npu.training.engines.megatron.state import MegatronState
 from megatron_npu.training.flags.checkpoints import CheckpointFlags
+from megatron_npu.training.metrics.losses import sum_reports
 from tests.launcher import run_on_ranks
 from tests.training.hugging_face.models import reopened
 
@@ -37,8 +39,16 @@ def loaded_engine(flags):
 def _first_step(flags):
     engine = loaded_engine(flags)
     with adapters_off(engine.model):
-        base_loss = engine.mean_losses([engine._run_micro_batches("train", forward_only=True)])[0].get("lm loss")
-    engine._iterators.clear()
+        reports = engine.forward_backward(
+            forward_step_func=engine.forward_step_func,
+            data_iterator=[micro_batches(engine.datasets["train"], 0, engine.args)],
+            model=engine.model,
+            num_microbatches=engine.args.num_microbatches,
+            seq_length=engine.args.seq_length,
+            micro_batch_size=engine.args.micro_batch_size,
+            forward_only=True,
+        )
+    base_loss = engine.mean_losses([sum_reports(reports)])[0].get("lm loss")
     loss = engine.mean_losses([engine.compute_gradients()[0]])[0].get("lm loss")
     samples = [engine.datasets["train"][index] for index in range(engine.args.global_batch_size)]
     batch = [torch.stack([sample[name] for sample in samples]) for name in ("tokens", "labels")]

@@ -41,7 +41,11 @@ def bases(tmp_path_factory):
 
 
 @pytest.mark.parametrize(
-    ("kind", "first", "second"), [("ours", f"{TP} {FAST}", f"{EP} --use-distributed-optimizer"), ("theirs", EP, TP)]
+    ("kind", "first", "second"),
+    [
+        ("theirs", f"{TP} {FAST}", f"{EP} --use-distributed-optimizer"),
+        pytest.param("ours", EP, TP, marks=pytest.mark.slow),
+    ],
 )
 def test_adapters_alone_resume_on_another_layout_and_only_over_their_base(kind, first, second, bases, tmp_path):
     (root, unbroken), run = bases, tmp_path / "run"

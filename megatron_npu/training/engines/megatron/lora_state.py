@@ -75,6 +75,7 @@ class LoraState:
         self.base: Base | None = None
         self.is_filtered = bool(self.config and args.lora_ckpt_filter)
         self.loads_all = True  # whether the request to a checkpoint has every entry of the model
+        self._has_weights = False  # a later load, which goes back to an earlier step, need not read the base again
         self._waiting: tuple[Adapters, str] | None = None  # to be laid over the weights, and where they are from
 
     def to_save(self, models: Models) -> dict[str, Any]:
@@ -98,11 +99,12 @@ class LoraState:
             advice = "give the same flags, or start a new --save from it with --load and --finetune"
             changes = _changes(record.config if record else None, self.config)
             raise_config_problems(f"{change} for the checkpoint {folder}; {advice}" for change in changes)
-        if record or self.config:
+        if (record or self.config) and not self._has_weights:
             self.base = _on_first_rank("read the adapters' base", lambda: self._find_base(origin, record))
-        if self.base and record and not record.holds_base:
-            load_base(self.chunks, Path(self.base.path), self.args)
-            print_rank_0(f"loaded the base of the adapters from {self.base.path}")
+        if record and not record.holds_base:
+            if self.base and not self._has_weights:
+                load_base(self.chunks, Path(self.base.path), self.args)
+                print_rank_0(f"loaded the base of the adapters from {self.base.path}")
             models, self.loads_all = _each(adapter_entries, models), False
         if goes_on:
             return models, True
@@ -161,7 +163,7 @@ class LoraState:
         elif self._waiting:
             merge_adapters(self.chunks, self._waiting[0])
             print_rank_0(f"merged the adapters of {self._waiting[1]} into the weights, all of which are now trained")
-        self._waiting = None
+        self._waiting, self._has_weights = None, True
         if self.is_filtered and self.base is None:
             self.is_filtered = False
             print_rank_0(
