@@ -102,7 +102,8 @@ class LayerCosts(OpCosts):
     def stage(self, layers: range, chunk: int, is_first: bool, is_last: bool) -> Cost:
         """One of a rank's chunks. The gradient of the residual stream is alive throughout its backward pass."""
         cost = (self._embedding() if is_first else Cost()) + self._block(layers, chunk)
-        if is_first and self.is_frozen:  # the first layer sums no gradient of its input
+        # The first layer sums no gradient of its input. Nor does any whose queries come from a latent.
+        if is_first and self.is_frozen and not getattr(self.config, "q_lora_rank", None):
             cost = dataclasses.replace(cost, backward=cost.backward - self.summed_over_tp().forward)
         cost += self._head() if is_last else Cost()
         return Cost(cost.kept, cost.peak + self.stream, cost.forward, cost.backward)

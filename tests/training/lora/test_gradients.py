@@ -37,6 +37,7 @@ OURS = {
 FULL = "--recompute-granularity full --recompute-method uniform --recompute-num-layers 1"
 SHARDED = "--use-distributed-optimizer --overlap-grad-reduce --overlap-param-gather"
 SELECTIVE = "--recompute-granularity selective --recompute-modules"
+EXTEND = "--moe-tp-extend-ep --moe-token-dispatcher-type alltoall_seq --moe-permutation-async-comm"
 QUICK = {
     "one": (1, "--no-gradient-accumulation-fusion"),
     "tp": (2, f"{TP} {FAST} --use-ascend-mc2"),
@@ -48,7 +49,7 @@ QUICK = {
 }
 WIDE = {
     "tp-cp": (4, f"{TP} {CP} --moe-grouped-gemm {SELECTIVE} core_attn mlp moe"),
-    "tp-extends-ep": (4, f"{TP} {EP} {OVERLAP} --moe-tp-extend-ep --moe-token-dispatcher-type alltoall_seq"),
+    "tp-extends-ep": (4, f"{TP} {EP} {OVERLAP} {EXTEND}"),
     "whole-experts": (2, f"{TP} {EP} --expert-tensor-parallel-size 1 --moe-token-dispatcher-type allgather"),
     "level-0": (2, f"{TP} --moe-grouped-gemm --optimization-level 0"),
     "zero-memory": (2, f"{EP} {OVERLAP} --moe-zero-memory level0 {SELECTIVE} moe_act"),
