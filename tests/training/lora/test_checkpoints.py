@@ -79,6 +79,14 @@ def test_a_moved_hugging_face_base_is_named_again_to_tune_on_and_to_export(saved
     assert list(logged_steps(pretrain_on(1, f"{onwards} --train-iters 2"))) == [2]
 
 
+def test_a_whole_checkpoint_becomes_the_base_once_the_model_no_longer_fits_its_own(saved, tmp_path):
+    flags = f"{RUN} {LORA} --train-iters 1 --finetune"
+    pretrain_on(1, f"{flags} --load {saved('qwen2')} --save {tmp_path}/first")
+    flags += f" --load {tmp_path}/first --save {tmp_path}/second --lora-ckpt-filter --rotary-base 500"
+    pretrain_on(1, flags)
+    assert f"base of the adapters from {tmp_path}/first/iter_0000001" in pretrain_on(1, f"{flags} --train-iters 2")
+
+
 def test_a_resumed_run_keeps_its_settings_and_a_new_one_without_lora_merges(bases, tmp_path):
     (root, unbroken), run = bases, shutil.copytree(bases[0] / "whole", tmp_path / "run")
     for change in ("--lora-r 8", "--lora-alpha 3", "--lora-target-modules linear_qkv"):

@@ -18,10 +18,11 @@ from megatron_npu.core.lora import (
 )
 from megatron_npu.core.lora.loading import Adapters
 from megatron_npu.core.parameters.adapter import is_factor
-from megatron_npu.errors import CheckpointError, raise_config_problems
+from megatron_npu.errors import CheckpointError, UserError, raise_config_problems
 from megatron_npu.training import hugging_face
 from megatron_npu.training.checkpointing.origin import Origin
 from megatron_npu.training.engines.megatron.layer_numbers import renumber_as_stored
+from megatron_npu.training.hugging_face.config import ModelConfig
 from megatron_npu.training.hugging_face.lora.record import Base, LoraRecord, is_weight, weights_in
 from megatron_npu.training.hugging_face.lora.sources import adapters_in_checkpoint, open_adapters
 from megatron_npu.training.utils import print_rank_0
@@ -128,8 +129,11 @@ class LoraState:
             return record.base
         try:
             if record.base:
-                return record.base.found(self._named_base(origin, record.base), origin.folder)
-        except CheckpointError:
+                base = record.base.found(self._named_base(origin, record.base), origin.folder)
+                if hugging_face.is_hugging_face_folder(base.path):  # --finetune may have changed the model since
+                    raise_config_problems(ModelConfig.of_folder(base.path).contradictions(self.args, set()))
+                return base
+        except UserError:
             if not record.holds_base:
                 raise
         return None if origin.is_in_save else Base.of(origin.folder)  # a run's own checkpoints may be deleted

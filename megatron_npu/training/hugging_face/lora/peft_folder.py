@@ -106,7 +106,8 @@ class PeftFolder:
         except (AttributeError, re.error) as error:
             raise CheckpointError(f"{self.folder / CONFIG} has an invalid {patterns_key} ({error}); fix it") from error
         if type(value) not in ((int,) if key == "r" else (int, float)) or not 0 < value < math.inf:
-            raise CheckpointError(f"{self.folder / CONFIG} gives {module} the {key} {value!r:.40}; make it above 0")
+            fix = f"make it a {'whole ' * (key == 'r')}number above 0"
+            raise CheckpointError(f"{self.folder / CONFIG} gives {module} the {key} {value!r:.40}; {fix}")
         return value
 
     def read(self, module: str) -> LowRank:
