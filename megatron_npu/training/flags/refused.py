@@ -37,7 +37,6 @@ REFUSED: dict[str, str] = {
     "`megatron-npu fsdp2`, which fine-tunes all weights on prompts and chats": """
         --stage= --prompt-type-path= --no-cut-token
         --full-shuffle-instruction-dataset --dataset-additional-keys= --sft --sft-tokenizer-prompt-format=
-        --lora-r= --lora-alpha= --lora-target-modules= --lora-fusion --lora-ckpt-filter --lora-load=
         --lora-modules-to-save= --lora-register-forward-hook= --qlora --qlora-save-dequantize
         --lu-lora-final-layer-index= --lu-lora-lr= --lu-lora-lr-ratio= --dpo-loss-type= --dpo-beta= --dpo-ftx=
         --dpo-label-smoothing= --pref-ftx= --ref-model= --refer-model-iter= --simpo-beta= --simpo-loss-type=
