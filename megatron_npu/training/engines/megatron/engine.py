@@ -37,6 +37,7 @@ DatasetsProvider = Callable[[list[int]], Sequence[Any]]
 class MegatronEngine(Engine):
     """Takes a job as Megatron's three functions, as users' scripts give it."""
 
+    task: Task | None = None
     collate: Collate | None = None  # a task's, which pads
 
     def __init__(
@@ -62,9 +63,11 @@ class MegatronEngine(Engine):
         device.keep_freed_memory()  # not earlier, so that what set-up has freed goes back to the system
 
     @classmethod
-    def for_task(cls, args: argparse.Namespace, task: Task) -> "MegatronEngine":
-        engine = cls(args, task.datasets, gpt.model_provider, functools.partial(gpt.task_step, task))
-        engine.collate = gpt.task_collate(task, args)
+    def for_task(
+        cls, args: argparse.Namespace, task: Task, model_provider: ModelProvider = gpt.model_provider
+    ) -> "MegatronEngine":
+        engine = cls(args, task.datasets, model_provider, functools.partial(gpt.task_step, task))
+        engine.task, engine.collate = task, gpt.task_collate(task, args)
         return engine
 
     def _check_training_data(self) -> None:
