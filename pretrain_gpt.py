@@ -31,4 +31,10 @@ def train_valid_test_datasets_provider(sample_counts: list[int]) -> list[Any]:
 
 
 if __name__ == "__main__":
-    pretrain(train_valid_test_datasets_provider, model_provider, ModelType.encoder_or_decoder, forward_step)
+    pretrain(
+        train_valid_test_datasets_provider,
+        model_provider,
+        ModelType.encoder_or_decoder,
+        forward_step,
+        task_provider=gpt.task_provider,  # with --stage, it takes the place of the datasets and of forward_step
+    )

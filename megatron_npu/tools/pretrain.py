@@ -1,4 +1,4 @@
-"""`megatron-npu pretrain`: the same job as `pretrain_gpt.py`."""
+"""`megatron-npu pretrain`: the same job as `pretrain_gpt.py`, or with `--stage` as `posttrain_gpt.py`."""
 
 from collections.abc import Sequence
 
@@ -7,4 +7,5 @@ from megatron_npu.training import gpt, pretrain
 
 
 def main(argv: Sequence[str] | None = None) -> None:
-    pretrain(gpt.datasets_provider, gpt.model_provider, ModelType.encoder_or_decoder, gpt.forward_step, argv=argv)
+    job = gpt.datasets_provider, gpt.model_provider, ModelType.encoder_or_decoder, gpt.forward_step
+    pretrain(*job, argv=argv, task_provider=gpt.task_provider)

@@ -42,9 +42,10 @@ from megatron_npu.training.flags.lora import LoraFlags, check_lora_flags
 from megatron_npu.training.flags.model import MODEL_OPTION_GROUPS, UPSTREAM_NAMES, check_model
 from megatron_npu.training.flags.model import core_transformer_config_from_args as core_transformer_config_from_args
 from megatron_npu.training.flags.monitoring import HealthFlags, MetricsFlags
-from megatron_npu.training.flags.records import RecordFlags, given_flags
+from megatron_npu.training.flags.records import RecordFlags
 from megatron_npu.training.flags.refused import REFUSED
 from megatron_npu.training.flags.routing import derive_moe_flags, settle_routing
+from megatron_npu.training.flags.stage import DpoFlags, StageFlags, check_stage
 from megatron_npu.training.hugging_face.config import ModelConfig
 from megatron_npu.training.metrics.profiling import ProfileFlags
 from megatron_npu.training.tokenizer import TokenizerConfig
@@ -60,7 +61,9 @@ OPTION_GROUPS: dict[type, str] = {
     flags.DataFlags: "data",
     flags.RawDataFlags: "raw data",
     LengthFlags: "padding",
+    StageFlags: "post-training",
     RecordFlags: "records for fine-tuning",
+    DpoFlags: "DPO",
     TokenizerConfig: "tokenizer",
     CheckpointFlags: "checkpoints",
     LoraConfig: "LoRA",
@@ -90,7 +93,9 @@ def build_parser(extra_args_provider: ExtraArgsProvider | None = None) -> FlagPa
         parser.add_options(config_class, title, checks_choices=False)
     if extra_args_provider is not None:
         parser.conflict_handler = "resolve"  # a program's own flag keeps working when a release adds one of that name
+        ours = parser._option_string_actions["--stage"]
         extra_args_provider(parser)
+        parser.set_defaults(has_own_stage=parser._option_string_actions["--stage"] is not ours)
     FOREIGN_FLAGS.add_to(parser)
     return parser
 
@@ -174,7 +179,7 @@ def validate_args(args: argparse.Namespace, world_size: int) -> None:
         raise_config_problems([*problems, *too_large])
 
     _derive(args)
-    problems += problems_of(args, _check_virtual_stages, _check_layout, _check_group_buffers, check_model)
+    problems += problems_of(args, check_stage, _check_virtual_stages, _check_layout, _check_group_buffers, check_model)
     problems += problems_of(args, _check_schedule, check_optimizer_flags, check_lengths, check_lora_flags)
     problems += problems_of(args, *(functools.partial(from_flags, group) for group in (CheckpointFlags, ProfileFlags)))
     raise_config_problems([*problems, *_sequence_problems(args), *_data_problems(args)])
@@ -316,8 +321,6 @@ def _data_problems(args: argparse.Namespace) -> Iterator[str]:
         yield "--mock-data cannot be combined with a data path; drop one of them"
     elif not (args.mock_data or args.data_path or args.train_data_path):
         yield "there is no data to train on; give --data-path, --train-data-path or --mock-data"
-    if getattr(args, "stage", None) is None:
-        yield from (f"{flag} is for fine-tuning; add --stage sft or dpo" for flag in given_flags(RecordFlags, args))
     if args.save_interval and not args.save:
         args.notices.append("--save-interval does nothing without --save")
     if args.on_spike == "rollback" and (args.no_save_optim or not args.save):

@@ -21,13 +21,17 @@ from megatron_npu.core.tensor_parallel import (
     reduce_from_tensor_model_parallel_region,
 )
 from megatron_npu.core.utils import get_batch_on_this_cp_rank, get_model_config
+from megatron_npu.errors import ConfigError
 from megatron_npu.training.arguments import core_transformer_config_from_args
 from megatron_npu.training.data.batches import Padding, Sample
 from megatron_npu.training.data.preprocessing.start_up import with_indexed_data
 from megatron_npu.training.flags.layer_spec import custom_layer_spec
 from megatron_npu.training.flags.lengths import length_multiple
 from megatron_npu.training.flags.rope import with_one_rope_spelling
+from megatron_npu.training.flags.stage import stage_of
 from megatron_npu.training.global_vars import get_args, get_tokenizer
+from megatron_npu.training.tasks.dpo import DpoTask
+from megatron_npu.training.tasks.records import RecordTask
 from megatron_npu.training.tasks.task import Batch, Task
 from megatron_npu.training.utils import get_blend_and_blend_per_split
 
@@ -56,6 +60,8 @@ def build_gpt(
 
 def datasets_provider(sample_counts: Sequence[int]) -> list[Any]:
     """The training, validation and test datasets; None for one that has no data."""
+    if stage := stage_of(get_args()):
+        raise ConfigError(f"--stage {stage} reads records, and this program reads text; use posttrain_gpt.py")
     args = with_indexed_data(get_args(), get_tokenizer())
     blend, per_split = get_blend_and_blend_per_split(args)
     config = GPTDatasetConfig(
@@ -100,6 +106,14 @@ def forward_step(data_iterator: Iterator[dict[str, Tensor]], model: Any) -> tupl
     return output, functools.partial(loss_func, batch["loss_mask"])
 
 
+def task_provider() -> Task:
+    """The task that `--stage` names."""
+    args = get_args()
+    if args.stage is None:
+        raise ConfigError("--stage is required; give sft or dpo, or pre-train with pretrain_gpt.py")
+    return (DpoTask if args.stage == "dpo" else RecordTask)(args, get_tokenizer())
+
+
 def task_collate(task: Task, args: argparse.Namespace) -> Callable[[Sequence[Sample]], Batch]:
     """Makes a micro-batch of a task's samples, padded as the flags say."""
     return functools.partial(task.collate, padding=Padding(length_multiple(args), args.seq_length))
@@ -112,6 +126,8 @@ def label_losses(batch: Batch, model: Any, loss_count: float | None = None) -> T
     own = get_batch_on_this_cp_rank({name: batch[name] for name in ("tokens", "position_ids", "labels")})
     tokens, positions, labels = map(device.to_device, own.values())
     options = {"packed_seq_params": None if is_plain else packing, "is_target": batch["loss_mask"] != 0}
+    if "mtp_mask" in batch and get_model_config(model).mtp_num_layers:
+        options["loss_mask"] = device.to_device(get_batch_on_this_cp_rank({"mask": batch["mtp_mask"]})["mask"])
     return model(tokens, positions, None, labels=labels, **options)
 
 

@@ -1,5 +1,6 @@
-"""`pretrain`: set up Megatron's engine, and hand it to the loop."""
+"""`pretrain` and `posttrain`: set up Megatron's engine, and hand it to the loop."""
 
+import argparse
 import time
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -12,7 +13,7 @@ from megatron_npu.core.runtime import collectives
 from megatron_npu.core.runtime.failure import stopping_all_ranks, watching_other_ranks
 from megatron_npu.errors import ConfigError
 from megatron_npu.options import from_flags
-from megatron_npu.training import hugging_face, loop
+from megatron_npu.training import gpt, hugging_face, loop
 from megatron_npu.training.arguments import ExtraArgsProvider
 from megatron_npu.training.checkpointing.checkpointer import open_checkpoints
 from megatron_npu.training.engines.megatron.engine import DatasetsProvider, MegatronEngine
@@ -20,7 +21,9 @@ from megatron_npu.training.engines.megatron.model_setup import ModelProvider
 from megatron_npu.training.engines.megatron.state import MegatronState
 from megatron_npu.training.engines.megatron.summary import describe_run
 from megatron_npu.training.flags.checkpoints import CheckpointFlags
+from megatron_npu.training.flags.stage import stage_of
 from megatron_npu.training.initialize import initialize_megatron
+from megatron_npu.training.tasks.task import Task
 from megatron_npu.training.utils import print_rank_0
 
 
@@ -34,15 +37,59 @@ def pretrain(
     args_defaults: dict[str, Any] | None = None,
     *,
     argv: Sequence[str] | None = None,
+    task_provider: Callable[[], Task] | None = None,
 ) -> None:
-    """Train as the command line says. A user's mistake on any rank ends every rank with a message and status 2."""
-    owns_process_group, started = not dist.is_initialized(), time.monotonic()
-    with stopping_all_ranks():
+    """Train as the command line says. A user's mistake on any rank ends every rank with a message and status 2.
+
+    With `--stage`, the data and the loss come from `task_provider`. A program that gives none refuses that flag.
+    """
+
+    def build(args: argparse.Namespace) -> MegatronEngine:
         if process_non_loss_data_func is not None:
             raise ConfigError("process_non_loss_data_func is not supported; report figures from the loss function")
+        if (stage := stage_of(args)) is None:
+            return MegatronEngine(args, train_valid_test_dataset_provider, model_provider, forward_step_func)
+        if task_provider is None:
+            raise ConfigError(f"--stage {stage} needs a task, and this program pre-trains; use posttrain_gpt.py")
+        return MegatronEngine.for_task(args, task_provider(), model_provider)
+
+    _launch(build, extra_args_provider, args_defaults, argv)
+
+
+def posttrain(
+    task_provider: Callable[[], Task],
+    model_provider: ModelProvider = gpt.model_provider,
+    extra_args_provider: ExtraArgsProvider | None = None,
+    args_defaults: dict[str, Any] | None = None,
+    *,
+    argv: Sequence[str] | None = None,
+) -> None:
+    """As `pretrain`, on a task's data and loss. The providers can call `get_args` and `get_tokenizer`."""
+
+    def build(args: argparse.Namespace) -> MegatronEngine:
+        return MegatronEngine.for_task(args, task_provider(), model_provider)
+
+    _launch(build, extra_args_provider, args_defaults, argv)
+
+
+def standard_engine(args: argparse.Namespace) -> MegatronEngine:
+    """The engine of `megatron-npu pretrain`, with or without `--stage`."""
+    if stage_of(args):
+        return MegatronEngine.for_task(args, gpt.task_provider())
+    return MegatronEngine(args, gpt.datasets_provider, gpt.model_provider, gpt.forward_step)
+
+
+def _launch(
+    build: Callable[[argparse.Namespace], MegatronEngine],
+    extra_args_provider: ExtraArgsProvider | None,
+    args_defaults: dict[str, Any] | None,
+    argv: Sequence[str] | None,
+) -> None:
+    owns_process_group, started = not dist.is_initialized(), time.monotonic()
+    with stopping_all_ranks():
         args = initialize_megatron(extra_args_provider, args_defaults, argv)
         with watching_other_ranks(), collectives.naming_lost_peers("a transfer between the ranks"):
-            train(MegatronEngine(args, train_valid_test_dataset_provider, model_provider, forward_step_func), started)
+            train(build(args), started)
             collectives.barrier("the other ranks to finish")
     if owns_process_group:
         dist.destroy_process_group()

@@ -11,10 +11,8 @@ import sys
 from pathlib import Path
 
 from megatron_npu.errors import UserError
-from megatron_npu.training import gpt
-from megatron_npu.training.engines.megatron.engine import MegatronEngine
 from megatron_npu.training.initialize import initialize_megatron
-from megatron_npu.training.training import train
+from megatron_npu.training.training import standard_engine, train
 from tests.launcher import run_on_ranks
 
 ROOT = Path(__file__).parents[2]
@@ -35,11 +33,7 @@ FIGURES = ("lm loss", "load_balancing_loss", "z_loss", "grad norm", "learning ra
 def _train(flags):
     with contextlib.redirect_stdout(io.StringIO()) as output:
         try:
-            train(
-                MegatronEngine(
-                    initialize_megatron(argv=flags.split()), gpt.datasets_provider, gpt.model_provider, gpt.forward_step
-                )
-            )
+            train(standard_engine(initialize_megatron(argv=flags.split())))
         except UserError as error:
             return error
     return output.getvalue()

@@ -34,13 +34,17 @@ REFUSED: dict[str, str] = {
         --dist-ckpt-strictness=raise_all|assume_ok_unexpected --load-checkpoint-loosely""",
     "the seeded order that every run has": "--no-data-sharding",
     "--reset-attention-mask, which uses the documents' real lengths": "--fix-sub-seq-length=-1|0",
-    "`megatron-npu fsdp2`, which fine-tunes all weights on prompts and chats": """
-        --stage= --prompt-type-path= --no-cut-token
-        --full-shuffle-instruction-dataset --dataset-additional-keys= --sft --sft-tokenizer-prompt-format=
+    "--stage sft, with --prompt-type as a name or a .jinja file": """
+        --sft --sft-tokenizer-prompt-format= --prompt-type-path= --dataset-additional-keys=""",
+    "--seq-length, to which long records are cut": "--no-cut-token",
+    "a new seeded order of the records in each epoch, which every run has": "--full-shuffle-instruction-dataset",
+    "--lora-target-modules, with plain adapters on a base in the model's precision": """
         --lora-modules-to-save= --lora-register-forward-hook= --qlora --qlora-save-dequantize
-        --lu-lora-final-layer-index= --lu-lora-lr= --lu-lora-lr-ratio= --dpo-loss-type= --dpo-beta= --dpo-ftx=
-        --dpo-label-smoothing= --pref-ftx= --ref-model= --refer-model-iter= --simpo-beta= --simpo-loss-type=
-        --simpo-label-smoothing= --gamma-beta-ratio=""",
+        --lu-lora-final-layer-index= --lu-lora-lr= --lu-lora-lr-ratio=""",
+    "--pref-ftx": "--dpo-ftx=",
+    "--ref-model with the folder of that iteration": "--refer-model-iter=",
+    "--stage dpo, with --dpo-loss-type sigmoid, hinge or ipo": """
+        --simpo-beta= --simpo-loss-type= --simpo-label-smoothing= --gamma-beta-ratio=""",
     "the tokenizer that transformers loads by default": """
         --tokenizer-kwargs= --vocab-extra-ids=0 --tokenizer-metadata= --legacy-tokenizer
         --tokenizer-hf-use-fast --tokenizer-hf-include-special-tokens --tokenizer-sentencepiece-legacy
@@ -85,7 +89,7 @@ REFUSED: dict[str, str] = {
         --relative-attention-max-distance=""",
     "--rope-scaling-type, and the flags of each type": """
         --rope-factor= --original-seq-len= --rope-scaling-beta-fast= --rope-scaling-beta-slow= --dynamic-factor=""",
-    "--attention-mask-type": "--cp-attention-mask-type=causal",
+    "--attention-mask-type": "--cp-attention-mask-type=causal|general",
     "--num-experts alone": """
         --num-zero-experts=0 --moe-use-upcycling --moe-upcycling-granularity= --n-hash-layers=0 --moe-latent-size=
         --moe-model-type=megatron_moe --expert-interval=1 --enable-expert-placement --expert-placement-freq=""",

@@ -28,7 +28,8 @@ class Task(abc.ABC):
     def collate(self, samples: Sequence[Sample], padding: Padding) -> Batch:
         """A micro-batch on the host, in which `segment_ids` is 0 on padding. It may run in a loader's process.
 
-        A task whose samples are not rows turns them into rows, and passes those on to this method.
+        A task whose samples are not rows turns them into rows, and passes those on to this method. It may add an
+        `mtp_mask`, which limits the loss of multi-token prediction to some of the targets.
         """
         if self.is_packed:
             samples = [{"segment_ids": _counted_records(row["position_ids"]), **row} for row in samples]
