@@ -91,6 +91,7 @@ def build_parser(extra_args_provider: ExtraArgsProvider | None = None) -> FlagPa
     parser = _Parser("megatron-npu pretrain", "Train a GPT or Mixture-of-Experts model.")
     for config_class, title in OPTION_GROUPS.items():
         parser.add_options(config_class, title, checks_choices=False)
+    parser.set_defaults(has_own_stage=False)
     if extra_args_provider is not None:
         parser.conflict_handler = "resolve"  # a program's own flag keeps working when a release adds one of that name
         ours = parser._option_string_actions["--stage"]

@@ -114,9 +114,13 @@ def task_provider() -> Task:
     return (DpoTask if args.stage == "dpo" else RecordTask)(args, get_tokenizer())
 
 
+def task_padding(args: argparse.Namespace) -> Padding:
+    return Padding(length_multiple(args), args.seq_length)
+
+
 def task_collate(task: Task, args: argparse.Namespace) -> Callable[[Sequence[Sample]], Batch]:
     """Makes a micro-batch of a task's samples, padded as the flags say."""
-    return functools.partial(task.collate, padding=Padding(length_multiple(args), args.seq_length))
+    return functools.partial(task.collate, padding=task_padding(args))
 
 
 def label_losses(batch: Batch, model: Any, loss_count: float | None = None) -> Tensor:

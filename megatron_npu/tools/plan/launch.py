@@ -117,7 +117,7 @@ class Launch:
         """The same model on generated tokens, reading and writing no file."""
         args = self.parsed()
         filled = {name: getattr(args, name) for name in getattr(args, "hugging_face_options", None) or ()}
-        stored = fields_by_name(CheckpointFlags, LoraFlags).keys() - {"optimizer_selection"}
+        stored = fields_by_name(CheckpointFlags, LoraFlags).keys() - {"optimizer_selection"} | {"ref_model"}
         explicit = self.changed(**{name: value for name, value in filled.items() if name in _FIELDS})
         return explicit.without(*stored, *_DATA_PATHS, *fields_by_name(TokenizerConfig), "tensorboard_dir").changed(
             mock_data=True, tokenizer_type="NullTokenizer", vocab_size=vocab_size - 1

@@ -7,6 +7,7 @@ import itertools
 from megatron_npu.core.models.architecture import Architecture, LayerKind
 from megatron_npu.core.models.cost import FP32, INDEX, Cost, OpCosts, others_share, totals
 from megatron_npu.core.transformer.transformer_config import TransformerConfig
+from megatron_npu.training.flags.stage import rows_per_sample
 
 _LOSS_BLOCK = 2**26  # elements that the cross entropy widens at a time
 
@@ -14,7 +15,8 @@ _LOSS_BLOCK = 2**26  # elements that the cross entropy widens at a time
 class LayerCosts(OpCosts):
     def __init__(self, config: TransformerConfig, args: argparse.Namespace) -> None:
         has_rope = args.position_embedding_type == "rope"
-        super().__init__(config, args.seq_length, args.micro_batch_size, has_rope, args.reset_attention_mask)
+        rows, is_packed = args.micro_batch_size * rows_per_sample(args), args.reset_attention_mask or args.neat_pack
+        super().__init__(config, args.seq_length, rows, has_rope, is_packed)
         self.args, self.model = args, Architecture.of(config)
         self._layers: dict[tuple[LayerKind, str], Cost] = {}
         self.is_frozen = bool(args.lora_target_modules)

@@ -54,6 +54,10 @@ def make_plan(given: Launch) -> Plan:
         assumptions.append("the activations and the traffic of a standard layer, for that of --spec")
     if checked.lora_target_modules and checked.lora_load:
         assumptions.append("adapters of rank --lora-r; those of --lora-load may need up to three times that")
+    if checked.stage:
+        assumptions.append("rows of the full --seq-length, in which every token takes loss; real ones need less")
+    if checked.stage == "dpo":
+        assumptions.append("two rows for each pair, and no second model: the reference's scores are stored")
     layout = topology_from_args(checked)
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # those of the rules are among the notices

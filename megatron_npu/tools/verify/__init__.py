@@ -14,7 +14,7 @@ from megatron_npu.options import FlagParser, option, value_problems
 from megatron_npu.tools.plan.launch import Launch
 from megatron_npu.tools.verify.compare import Finding, compare
 from megatron_npu.tools.verify.ranks import RankFailure, run_forked
-from megatron_npu.tools.verify.record import Record, record_training
+from megatron_npu.tools.verify.record import Record, record_training, start_amid_training
 from megatron_npu.tools.verify.shrink import MOST_RANKS, STEPS, Shrunk, shrink
 from megatron_npu.tools.verify.slopes import check_slopes
 from megatron_npu.training.arguments import inert_flags, topology_from_args
@@ -61,7 +61,7 @@ class _Verification:
         self._serial: dict[int, Record] = {}
 
     def _train(self, launch: Launch, seed: int) -> list[Record]:
-        work = functools.partial(record_training, launch.changed(seed=seed))
+        work = functools.partial(record_training, launch.changed(seed=seed), start_amid_training)
         return run_forked(launch.world_size or 1, work, self.flags.timeout_seconds)
 
     def _compare(self, launch: Launch, seed: int) -> tuple[list[Finding], bool]:

@@ -84,7 +84,8 @@ def _compare_figures(step: int, by_rank: Sequence[dict[str, float]], expected: d
     for name, serial in expected.items():
         values = np.array([figures[name] for figures in by_rank if name in figures] or [np.nan])
         value = values[np.abs(values - serial).argmax()]
-        yield Finding("figure", step, name, abs(value - serial) / (abs(serial) or 1), f"{value:.7g}, not {serial:.7g}")
+        size = max(abs(serial), name.startswith("rewards/")) or 1  # a reward is a difference, and may be near zero
+        yield Finding("figure", step, name, abs(value - serial) / size, f"{value:.7g}, not {serial:.7g}")
 
 
 def compare(records: Sequence[Record], serial: Record) -> Iterator[Finding]:

@@ -1,7 +1,7 @@
 """Trains one rank as `pretrain` does, and records its part of every loss, gradient and weight."""
 
 import dataclasses
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -9,14 +9,17 @@ import torch
 from torch import Tensor
 
 from megatron_npu.core.parameters.sharding import sharding_of
+from megatron_npu.core.runtime.rng import derive_seed
 from megatron_npu.core.utils import get_model_config
 from megatron_npu.tools.plan.build import named_tensors
 from megatron_npu.tools.plan.launch import Launch
-from megatron_npu.training import gpt
 from megatron_npu.training.engines.megatron.engine import MegatronEngine
+from megatron_npu.training.engines.megatron.reference import reference_of
 from megatron_npu.training.initialize import initialize_megatron
+from megatron_npu.training.training import standard_engine
 
 NORM = "grad norm"
+_MOVE = 0.05
 
 
 class Piece(NamedTuple):
@@ -66,12 +69,27 @@ def _gradients(engine: MegatronEngine) -> Iterator[Piece]:
 
 
 def start_engine(launch: Launch) -> MegatronEngine:
-    args = initialize_megatron(argv=launch.words)
-    return MegatronEngine(args, gpt.datasets_provider, gpt.model_provider, gpt.forward_step)
+    return standard_engine(initialize_megatron(argv=launch.words))
 
 
-def record_training(launch: Launch) -> Record:
-    engine, gradients = start_engine(launch), []
+@torch.no_grad()
+def start_amid_training(launch: Launch) -> MegatronEngine:
+    """At a real start, LoRA's B and DPO's margins are zero, which hides faults. So such a run's weights are moved."""
+    engine = start_engine(launch)
+    if reference := reference_of(engine):
+        reference.score_own_model()
+    if reference or engine.args.lora_target_modules:
+        for name, param in (pair for chunk in engine.model for pair in named_tensors(chunk) if pair[1].requires_grad):
+            record, generator = sharding_of(param), torch.Generator().manual_seed(derive_seed(engine.args.seed, name))
+            move = _MOVE * torch.randn(record.global_shape, generator=generator)
+            for box in record.boxes:
+                box.view(param).add_(move[box.region].to(param))
+        engine.optimizer.reload_model_params()
+    return engine
+
+
+def record_training(launch: Launch, start: Callable[[Launch], MegatronEngine] = start_engine) -> Record:
+    engine, gradients = start(launch), []
     finalize = engine.config.finalize_model_grads_func
 
     def finalize_and_record(*args: Any, **kwargs: Any) -> None:

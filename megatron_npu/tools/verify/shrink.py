@@ -3,6 +3,7 @@
 import argparse
 import dataclasses
 import math
+import re
 from collections.abc import Iterator
 from typing import Any
 
@@ -40,6 +41,7 @@ _NOT_PLAIN = (
     *("recompute_granularity", "recompute_method", "recompute_num_layers", "recompute_modules", "moe_tp_extend_ep"),
     *("recompute_activations", "moe_layer_recompute", "use_multiparameter_pipeline_model_parallel"),
     *("variable_seq_lengths", "schedules_method", "moe_allgather_overlap_comm", "mla_mm_split"),
+    "pad_to_seq_lengths",
 )
 
 
@@ -47,7 +49,7 @@ _NOT_PLAIN = (
 class Shrunk:
     layouts: list[Launch]  # which together hold every kind of parallelism
     serial: Launch
-    shallow: Launch  # the serial one with few layers and samples, whose loss is the plain sum of its logged terms
+    shallow: Launch  # the serial one with few layers and samples
     switched_off: dict[str, str]  # flag and reason
 
 
@@ -140,6 +142,16 @@ def _piece_options(args: argparse.Namespace) -> Iterator[tuple[str, Any]]:
         yield "loss_chunk_size", 12
 
 
+def _tuning_options(args: argparse.Namespace) -> Iterator[tuple[str, Any]]:
+    if args.lora_target_modules:  # the toy lacks most layers, so a target in one stands for all
+        targets = (re.sub(r"^(.*\.)?\d+\.", "", target) for target in args.lora_target_modules)
+        yield from {"lora_target_modules": list(dict.fromkeys(targets)), "lora_r": 4, "lora_alpha": 8}.items()
+    if args.stage == "dpo":  # a loss near 1, which is neither flat nor at the hinge's corner
+        yield "dpo_beta", 0.5 if args.dpo_loss_type == "ipo" else 0.05
+    if not args.pad_to_seq_lengths:
+        yield "pad_to_multiple_of", min(args.pad_to_multiple_of, 8)
+
+
 def _microbatches(args: argparse.Namespace, layout: Topology) -> int:
     """Enough to reach the steady state of the schedule."""
     return layout.pp * 2 if args.virtual_pipeline_model_parallel_size else layout.pp + 1
@@ -158,7 +170,7 @@ def _shallow(toy: Launch, args: argparse.Namespace) -> Launch:
     shallow = toy.changed(**options, global_batch_size=2 * options["micro_batch_size"], moe_router_bias_update_rate=0)
     if args.moe_aux_loss_coeff:  # slopes are coarser than a comparison of gradients
         shallow = shallow.changed(moe_aux_loss_coeff=1.0)
-    return shallow.without("eod_mask_loss")  # with equal counts of tokens, every way to average the loss is the log's
+    return shallow
 
 
 def shrink(launch: Launch, args: argparse.Namespace) -> Shrunk:
@@ -170,7 +182,7 @@ def shrink(launch: Launch, args: argparse.Namespace) -> Shrunk:
     layers, staging = _staging(args, layouts[-1].pp)
     options = dict(_layer_options(args, layers))
     batch = options["micro_batch_size"] * math.lcm(*(each.dp * _microbatches(args, each) for each in layouts))
-    options.update([*_attention_options(args), *_expert_options(args), *_piece_options(args)])
+    options.update([*_attention_options(args), *_expert_options(args), *_piece_options(args), *_tuning_options(args)])
 
     off = {name: reason for name, reason in _SWITCHED_OFF.items() if getattr(args, name)}
     unrelated = ["padded_vocab_size", "min_lr", "perform_initialization", "eval_interval"]

@@ -17,9 +17,11 @@ from megatron_npu.core.transformer.multi_token_prediction import collect_mtp_los
 from megatron_npu.tools.plan.build import named_tensors
 from megatron_npu.tools.plan.launch import Launch
 from megatron_npu.tools.verify.compare import Finding, in_backward_order
-from megatron_npu.tools.verify.record import start_engine
+from megatron_npu.tools.verify.record import start_amid_training
+from megatron_npu.training.data.batches import Batch
 from megatron_npu.training.data.loader import micro_batches
 from megatron_npu.training.engines.megatron.engine import MegatronEngine
+from megatron_npu.training.global_vars import get_args, get_tokenizer
 from megatron_npu.training.metrics.losses import mean_losses, sum_reports
 
 _RISE, _LONGEST_STEP = 2e-3, 0.004  # the change of the loss to aim at, and the most that an element moves on average
@@ -46,32 +48,60 @@ class _SameChoices(TorchFunctionMode):
         return torch.return_types.topk((args[0].gather(axis, indices), indices))
 
 
+def _mtp_share(batch: Batch, depth: int) -> float:
+    """The share of the targets that a depth has too: it lacks the first ones of each record."""
+    targets, records = batch.get("mtp_mask", batch["loss_mask"]) != 0, batch.get("segment_ids")
+    if records is None:
+        is_end = (batch["tokens"] == get_tokenizer().eod) & get_args().reset_attention_mask
+        records = is_end.cumsum(1) - is_end.long()
+    is_kept = targets[:, depth:] & (records[:, depth:] == records[:, :-depth])
+    return int(is_kept.sum()) / max(int(targets.sum()), 1)
+
+
 class _Objective:
     def __init__(self, engine: MegatronEngine) -> None:
         self.engine, self.choices = engine, _SameChoices()
         batches = micro_batches(engine.datasets["train"], 0, engine.args, engine.collate)
         self.batches = list(itertools.islice(batches, engine.args.num_microbatches))
+        self.weights = [1 / len(self.batches)] * len(self.batches)
+        self.router_weights = self.weights
+        if engine.config.calculate_per_token_loss:
+            counts = [
+                float(engine.task.count(each) if engine.task else each["loss_mask"].sum()) for each in self.batches
+            ]
+            self.weights = [count / sum(counts) for count in counts]
+            # Pre-training weights a router loss by all tokens, as Megatron does, whether or not they take loss.
+            tokens = [each["tokens"].numel() / sum(counts) for each in self.batches]
+            self.router_weights = self.weights if engine.task else tokens
 
-    def __call__(self, with_backward: bool = False) -> float:
-        """The sum that training is meant to descend, from the figures of the log."""
-        engine, config, self.choices.position = self.engine, self.engine.config, 0
+    def _run(self, batches: list[Batch], forward_only: bool) -> tuple[float, float, list[float]]:
+        """The main loss, the routers' losses times their coefficients, and each depth's, from the log's figures."""
+        engine, config, routers = self.engine, self.engine.config, 0.0
         with self.choices:
             reports = engine.forward_backward(
                 forward_step_func=engine.forward_step_func,
-                data_iterator=[iter(self.batches)],
+                data_iterator=[iter(batches)],
                 model=engine.model,
-                num_microbatches=len(self.batches),
-                forward_only=not with_backward,
+                num_microbatches=len(batches),
+                forward_only=forward_only,
             )
-        total = mean_losses([sum_reports(reports)])["lm loss"]
         if moe := collect_moe_metrics(engine.model, config):
             weights = {"load_balancing_loss": config.moe_aux_loss_coeff, "z_loss": config.moe_z_loss_coeff}
-            total += len(moe.layers) * sum(weights[name] * loss for name, loss in moe.losses.items())
-        depths = collect_mtp_losses(config)
-        for depth, loss in enumerate(depths.values(), 1):
-            # Each depth has one target fewer, yet a per-token loss is divided by all the tokens.
-            share = 1 - depth / engine.args.seq_length if config.calculate_per_token_loss else 1
-            total += config.mtp_loss_scaling_factor * share * loss / len(depths)
+            routers = len(moe.layers) * sum(weights[name] * loss for name, loss in moe.losses.items())
+        return mean_losses([sum_reports(reports)])["lm loss"], routers, list(collect_mtp_losses(config).values())
+
+    def backward(self) -> None:
+        self._run(self.batches, forward_only=False)
+
+    def __call__(self) -> float:
+        """The sum that training is meant to descend."""
+        config, self.choices.position, total = self.engine.config, 0, 0.0
+        for batch, weight, router_weight in zip(self.batches, self.weights, self.router_weights, strict=True):
+            main, routers, depths = self._run([batch], forward_only=True)
+            for depth, loss in enumerate(depths, 1):
+                share = _mtp_share(batch, depth) if config.calculate_per_token_loss else 1
+                main += config.mtp_loss_scaling_factor * share * loss / len(depths)
+            total += weight * main + router_weight * routers
         return total
 
 
@@ -113,7 +143,7 @@ def _findings(objective: _Objective, kind: str, params: list[Any]) -> Iterator[F
 
 
 def check_slopes(launch: Launch) -> list[Finding]:
-    engine = start_engine(launch)
+    engine = start_amid_training(launch)
     objective = _Objective(engine)
-    objective(with_backward=True)
+    objective.backward()
     return [finding for kind in _kinds(engine).items() for finding in _findings(objective, *kind)]

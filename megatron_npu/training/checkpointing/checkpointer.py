@@ -27,11 +27,27 @@ from megatron_npu.training.utils import print_rank_0
 _NOT_WEIGHTS = ("optimizer.", "chained_", "rng_state", "rerun_state_machine", "untrained.")
 
 
+class TaskState(abc.ABC):
+    """A task's own part of a checkpoint, such as DPO's reference."""
+
+    @abc.abstractmethod
+    def gather(self) -> dict[str, Any]:
+        """Plain values to save, alike on all ranks."""
+
+    def before_loading(self, origin: Origin | None) -> None:  # noqa: B027
+        """Called once, while the engine has the weights that it was built with."""
+
+    @abc.abstractmethod
+    def after_loading(self, origin: Origin | None, is_same_run: bool, end: int) -> None:
+        """Called whenever the weights and the data's position are set. The run ends at sample `end`."""
+
+
 class EngineState(abc.ABC):
     """An engine's own part of a checkpoint: its weights, its optimizer, and what says which model they are."""
 
     engine: Engine
     layout: Any  # random streams are restored only from a checkpoint of the same layout
+    task_state: TaskState | None = None
 
     @abc.abstractmethod
     def gather(self) -> dict[str, Any]:
@@ -49,6 +65,10 @@ class EngineState(abc.ABC):
     def take(self, origin: Origin, loaded: dict[str, Any], takes_optimizer: bool, takes_schedule: bool) -> None:
         """Put what has been loaded into the engine, whose progress is already restored."""
 
+    def starts_new_run(self, origin: Origin) -> bool:
+        """Whether to take only the weights of this checkpoint, as `--finetune` does."""
+        return False
+
     def prepare_to_save(self) -> None:  # noqa: B027
         """Called once the weights are loaded, if the run saves checkpoints."""
 
@@ -63,22 +83,26 @@ class Checkpointer:
         self.latest = self.origin.folder if self.origin else None  # the checkpoint that was last loaded or saved
         self.loop_state: dict[str, Any] = {}  # what the loop gave to the save that the run goes on from
         self.first_sample = 0  # the data can be read from this sample on
+        self._is_same_run = False  # as the checkpoint that was last loaded
 
     def load(self, state: EngineState) -> None:
         """Resume from a checkpoint in `--save`, or else start from `--load`, which is saved if no step is due."""
         self._state, engine, origin = state, state.engine, self.origin
+        if state.task_state:
+            state.task_state.before_loading(origin)
         position = self._resume(origin) if origin else None
         is_from_load = not origin.is_in_save if origin else state.start()
-        has_steps = self._resume_data(position)
         if self._writer is not None:
             state.prepare_to_save()
+        has_steps = self._resume_data(origin, position)
+        if self._writer is not None:
             self._writer.continue_from(origin)
             if is_from_load and not has_steps:
                 self._save(position, self.loop_state)
             elif has_steps and engine.args.on_spike == "rollback" and not (origin and origin.is_resumed):
                 self.save(self.loop_state)  # so that there is always one to go back to
 
-    def _resume_data(self, position: Position) -> bool:
+    def _resume_data(self, origin: Origin | None, position: Position) -> bool:
         """Returns whether any step is due."""
         engine = self._state.engine
         self.first_sample, end = engine.progress.consumed_train_samples, engine.start_from_progress()
@@ -86,6 +110,8 @@ class Checkpointer:
         if has_steps and (changes := engine.datasets["train"].resume(position, self.first_sample, end)):
             print_rank_0("the data blend or its length has changed:" + "".join(f"\n  {line}" for line in changes))
             self.loop_state.pop("spikes", None)  # other data may have another loss
+        if task_state := self._state.task_state:
+            task_state.after_loading(origin, self._is_same_run, end)
         return has_steps
 
     def go_back(self, before: int) -> None:
@@ -97,20 +123,20 @@ class Checkpointer:
             saved = folders.own_checkpoints(self._writer.root)
             folder = saved[max((iteration for iteration in saved if iteration < before), default=min(saved))]
             origin = Origin(folder, dist_checkpointing.load_common_state_dict(folder), True, True)
-        self._resume_data(self._resume(origin))
+        self._resume_data(origin, self._resume(origin))
         self._writer.go_back_to(self._state.engine.progress.iteration)
         self.latest = folder
 
     def _resume(self, origin: Origin) -> Position:
         state, engine, flags, common, folder = self._state, self._state.engine, self.flags, origin.common, origin.folder
         is_initial = not origin.is_resumed
-        is_from_zero = (is_initial and flags.finetune) or folder.name == folders.RELEASE
-        is_same_run = "progress" in common and not is_from_zero  # a conversion has no progress
+        is_from_zero = (is_initial and flags.finetune) or folder.name == folders.RELEASE or state.starts_new_run(origin)
+        self._is_same_run = is_same_run = "progress" in common and not is_from_zero  # a conversion has no progress
         takes_schedule = not (is_initial and flags.no_load_optim)
         takes_streams = is_same_run and common.get("layout") == state.layout and not (is_initial and flags.no_load_rng)
         request = state.request(origin, is_same_run, is_same_run and takes_schedule)
         takes_optimizer = "optimizer" in request
-        loaded = _read(request | ({"rng_state": sharded_random_state()} if takes_streams else {}), folder)
+        loaded = read_strictly(request | ({"rng_state": sharded_random_state()} if takes_streams else {}), folder)
         if not is_from_zero:
             engine.progress = _stored_progress(common, engine.args.global_batch_size)
         state.take(origin, loaded, takes_optimizer, takes_schedule and not is_from_zero)
@@ -150,7 +176,7 @@ class Checkpointer:
             return
         progress = self._state.engine.progress
         state = {**self._state.gather(), "progress": dataclasses.asdict(progress), "data_position": position}
-        state["loop"] = loop_state
+        state |= {"loop": loop_state, **(task_state.gather() if (task_state := self._state.task_state) else {})}
         if not self.flags.no_save_rng:
             state |= {"rng_state": sharded_random_state(), "layout": self._state.layout}
         self._writer.save(state, progress.iteration)
@@ -175,7 +201,7 @@ def open_checkpoints(
         yield Checkpointer(flags, CheckpointWriter(flags, replicas, export, claim) if writes else None)
 
 
-def _read(request: dict[str, Any], folder: Path) -> dict[str, Any]:
+def read_strictly(request: dict[str, Any], folder: Path) -> dict[str, Any]:
     loaded, unused, lacking = dist_checkpointing.load(request, folder, strict=StrictHandling.RETURN_ALL)
     with ranks.together(f"load {folder}"):
         if lacking and all(key.startswith("optimizer.") for key in lacking):

@@ -15,6 +15,7 @@ from megatron_npu.errors import DataError
 from megatron_npu.training.data.chats.chat import Example
 from megatron_npu.training.data.examples import NO_LOSS, Encoder
 from megatron_npu.training.data.preprocessing.records import read_values
+from megatron_npu.training.data.provenance import Corpus
 from megatron_npu.training.data.samples import Samples
 from megatron_npu.training.data.tally import Tally
 from megatron_npu.training.data.tuning.rows import Row
@@ -22,6 +23,7 @@ from megatron_npu.training.utils import print_rank_0
 
 _RECORDS_PER_EXCHANGE = 2**14
 _ENCODER_VERSION = 2  # positions of version 1 do not name it
+_CORPUS = "data.dataset"
 
 Rows = list[list[Example]]
 
@@ -149,9 +151,23 @@ class RecordSamples(Samples):
     def _sample(self, index: int) -> dict[str, Any]:
         return Row.of(self.rows[index]).sample()
 
-    def __getitem__(self, number: int) -> dict[str, Any]:
+    def index_of(self, number: int) -> int:
         epoch, index = divmod(number - self._first, self.per_epoch)
-        return self._sample(int(self._order(epoch)[index]))
+        return int(self._order(epoch)[index])
+
+    def __getitem__(self, number: int) -> dict[str, Any]:
+        return self._sample(self.index_of(number))
+
+    def distinct(self) -> Sequence[dict[str, Any]]:
+        """Each sample once, in the order of the files."""
+        return _EachOnce(self._sample, len(self.rows))
+
+    @functools.cached_property
+    def corpora(self) -> list[Corpus]:
+        return [Corpus(_CORPUS, self.distinct(), 1)]
+
+    def documents_of(self, number: int) -> tuple[str, list[int]]:
+        return _CORPUS, [self.index_of(number)]
 
 
 class PairSamples(RecordSamples):
@@ -159,15 +175,7 @@ class PairSamples(RecordSamples):
 
     def _sample(self, index: int) -> dict[str, Any]:
         chosen, rejected = (Row.of([side]).sample() for side in self.rows[index])
-        return {"chosen": chosen, "rejected": rejected, "index": index}
-
-    def distinct(self) -> Sequence[dict[str, Any]]:
-        """Each pair once, at its `index`."""
-        return _EachOnce(self._sample, len(self.rows))
-
-    def digest(self) -> str:
-        """Changes when `distinct()` does."""
-        return _fingerprint(self.rows, None)
+        return {"chosen": chosen, "rejected": rejected}
 
 
 class _EachOnce(Sequence[dict[str, Any]]):

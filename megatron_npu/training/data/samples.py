@@ -47,6 +47,18 @@ class Samples:
         """The first `count` samples, and after them fillers that take no loss, for whole batches on any layout."""
         return Samples(_Filled(self, count))
 
+    def index_of(self, number: int) -> int:
+        """Equal for numbers that give the same sample. A dataset that repeats itself can give it by this name too."""
+        number %= len(self.dataset)
+        return self.dataset.index_of(number) if hasattr(self.dataset, "index_of") else number
+
+    def first_reads(self, numbers: range) -> list[int]:
+        """Those of the numbers that give a sample for the first time."""
+        firsts: dict[int, int] = {}
+        for number in numbers:
+            firsts.setdefault(self.index_of(number), number)
+        return list(firsts.values())
+
     def documents_of(self, number: int) -> tuple[str, list[int]] | None:
         return documents_of(self.dataset, number % len(self.dataset))
 

@@ -8,6 +8,7 @@ from megatron_npu import limits
 from megatron_npu.errors import raise_config_problems
 from megatron_npu.options import flag_of_name, option, options_of, value_problems
 from megatron_npu.training.flags.monitoring import HealthFlags, MetricsFlags
+from megatron_npu.training.flags.stage import DpoFlags
 from megatron_npu.training.metrics.profiling import TraceFlags
 
 Precision = Literal["bf16", "fp32"]
@@ -109,9 +110,11 @@ class ParallelSettings:
 
 
 @dataclasses.dataclass
-class TrainingSettings(HealthFlags, MetricsFlags, TraceFlags):
+class TrainingSettings(HealthFlags, MetricsFlags, TraceFlags, DpoFlags):
     output_dir: str = option("", "Gets checkpoints/ and huggingface/. A run resumes from it. Required.", path=True)
-    stage: Literal["sft", "pt"] = option("sft", "sft: a record is a sample, and prompts take no loss. pt: plain text.")
+    stage: Literal["sft", "dpo", "pt"] = option(
+        "sft", "sft: a record is a sample, and prompts take no loss. dpo: pairs of answers. pt: plain text."
+    )
     optimizer: Literal["adamw"] = option("adamw", "The optimizer.")
     lr: float = option(1e-5, "The peak learning rate.", least=0)
     min_lr: float = option(1e-6, "The learning rate at the end; unless given, at most lr.", least=0)

@@ -22,9 +22,9 @@ def pair_rows(pairs: Sequence[Sample], padding: Padding) -> Batch:
     return pad_rows([pair[side] for pair in pairs for side in SIDES], padding)
 
 
-def answer_log_probs(batch: Batch, log_probs: Tensor) -> Tensor:
+def answer_log_probs(loss_mask: Tensor, log_probs: Tensor) -> Tensor:
     """The sum over each answer, [pairs, 2]."""
-    return log_probs.float().masked_fill(batch["loss_mask"] == 0, 0).sum(1).view(-1, 2)
+    return log_probs.float().masked_fill(loss_mask == 0, 0).sum(1).view(-1, 2)
 
 
 def _answer_lengths(batch: Batch) -> Tensor:
@@ -48,6 +48,9 @@ class PreferenceTask(Task):
     def __init__(self, flags: DpoFlags) -> None:
         self.flags, self.reference = flags, PairScores()
 
+    def describe(self) -> str:
+        return f"DPO, with the {self.flags.dpo_loss_type} loss and beta {self.flags.dpo_beta:g}"
+
     def collate(self, samples: Sequence[Sample], padding: Padding) -> Batch:
         batch = pair_rows(samples, padding)
         mtp_mask = batch["loss_mask"].clone()
@@ -59,7 +62,7 @@ class PreferenceTask(Task):
         return _answer_lengths(batch).sum(1).count_nonzero()
 
     def loss(self, batch: Batch, log_probs: Tensor) -> tuple[Tensor, dict[str, Any]]:
-        flags, own, lengths = self.flags, answer_log_probs(batch, log_probs), _answer_lengths(batch)
+        flags, own, lengths = self.flags, answer_log_probs(batch["loss_mask"], log_probs), _answer_lengths(batch)
         is_real, lengths = lengths.sum(1) > 0, lengths.clamp(min=1)
         ratios = own - batch["reference"]
         if flags.dpo_loss_type == "ipo":

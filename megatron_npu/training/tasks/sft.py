@@ -148,8 +148,10 @@ class FileTask(Task):
             self._show(datasets[0].rows[0])
             return datasets
         prefixes, weights = self.source.blend or (self._tokenized(), None)
-        if weights and self.training.max_steps < 0:
-            raise ConfigError("a weighted blend in data.dataset has no epochs; set training.max_steps")
+        if weights and self.training.max_steps < 0 and not self.training.train_samples:
+            raise ConfigError(
+                "a weighted blend in data.dataset has no epochs; set training.max_steps or training.train_samples"
+            )
         config = self._stream_config((prefixes, weights), self._training_split(prefixes))
         rest: list[Any] = [None, None]
         if any(held_out):  # each corpus's whole share, whatever its weight

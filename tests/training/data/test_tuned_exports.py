@@ -50,11 +50,10 @@ def test_fsdp2_gives_pairs(tmp_path, capsys):
     task = file_task(tmp_path, records, "--data.template cpm --data.cutoff_len 30", pairs=True)
     samples = task.datasets([None, 0, 0])[0]
     assert "4 records, 1 skipped" in capsys.readouterr().out
-    assert sorted(samples[number]["index"] for number in range(6)) == [0, 0, 1, 1, 2, 2]
-    for pair in [*samples.distinct(), *(samples[number] for number in range(6))]:
-        expected = [f"<s><用户>Q<AI>¦{answer}</s>¦" for answer in ("abc"[pair["index"]], "no")]
+    assert sorted(samples.index_of(number) for number in range(6)) == [0, 0, 1, 1, 2, 2]
+    for index, pair in [*enumerate(samples.distinct()), *((samples.index_of(n), samples[n]) for n in range(6))]:
+        expected = [f"<s><用户>Q<AI>¦{answer}</s>¦" for answer in ("abc"[index], "no")]
         assert [shown(task, pair[side]) for side in ("chosen", "rejected")] == expected
-    assert samples.digest() != file_task(tmp_path, records[:3], pairs=True).datasets([None, 0, 0])[0].digest()
 
 
 def test_the_export_of_fsdp2_answers_and_stops(tmp_path):

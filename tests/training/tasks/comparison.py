@@ -16,6 +16,7 @@ from megatron_npu.training.initialize import initialize_megatron
 from tests.launcher import run_on_ranks
 from tests.models import GRADIENT_TOLERANCE, assert_close, named_shards
 from tests.training.commands import EP, TP
+from tests.training.lora.runs import loaded_engine
 
 ONE_STEP = "--train-iters 1 --lr 1e-3 --eval-iters 1 --mock-data --tokenizer-type NullTokenizer --vocab-size 60"
 PP, CP = "--pipeline-model-parallel-size 2", "--context-parallel-size 2"
@@ -49,6 +50,14 @@ def _step(flags, task, prepare):
         hugging_face.load_weights(engine.model, engine.args.load, engine.args)
     if prepare:
         prepare(engine)
+    return _measured(engine)
+
+
+def _step_of_launch(flags):
+    return _measured(loaded_engine(flags))
+
+
+def _measured(engine):
     validation = engine.evaluate("valid") if "valid" in engine.datasets else {}
     totals, tokens = engine.compute_gradients()
     losses, moe = engine.mean_losses([totals])
@@ -81,7 +90,15 @@ def step_on(ranks, flags, task, prepare=None):
 
     `task` and `prepare` are pickled, so they must be defined at the top of a module.
     """
-    results = run_on_ranks(ranks, _step, flags, task, prepare)
+    return _step_from(run_on_ranks(ranks, _step, flags, task, prepare))
+
+
+def launch_step_on(ranks, flags):
+    """As `step_on`, with the task, the data and the weights that a whole command line names."""
+    return _step_from(run_on_ranks(ranks, _step_of_launch, flags))
+
+
+def _step_from(results):
     gradients = _joined(shard for _, step in results for shard in step.gradients)
     buffers = {name: value for _, step in results for name, value in step.buffers.items()}
     return dataclasses.replace(next(step for is_last, step in results if is_last), gradients=gradients, buffers=buffers)

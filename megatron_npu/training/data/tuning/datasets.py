@@ -3,8 +3,6 @@
 import argparse
 import bisect
 import dataclasses
-import functools
-import hashlib
 import itertools
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -21,6 +19,7 @@ from megatron_npu.core.dist_checkpointing import ranks
 from megatron_npu.core.runtime.agreement import fail_together
 from megatron_npu.errors import ConfigError, DataError
 from megatron_npu.training.data.preprocessing.files import without_notes
+from megatron_npu.training.data.provenance import Corpus
 from megatron_npu.training.data.samples import SPLITS
 from megatron_npu.training.data.tally import shown_rows
 from megatron_npu.training.data.tuning.cuts import kept_places
@@ -35,6 +34,7 @@ from megatron_npu.training.utils import get_blend_and_blend_per_split, print_ran
 
 @dataclasses.dataclass(frozen=True)
 class _Part:
+    name: str
     source: PackedFiles | MockRecords
     numbers: range
     weight: float | None = None
@@ -51,9 +51,14 @@ class Records(Sequence[dict[str, Any]]):
     def __len__(self) -> int:
         return self._starts[-1]
 
-    def rows(self, index: int) -> list[Row]:
+    def locate(self, index: int) -> tuple[_Part, int]:
+        """A sample's part, and its number in that part's files."""
         part = self._parts[at := bisect.bisect_right(self._starts, index) - 1]
-        rows = part.source[part.numbers[index - self._starts[at]]]
+        return part, part.numbers[index - self._starts[at]]
+
+    def rows(self, index: int) -> list[Row]:
+        part, number = self.locate(index)
+        rows = part.source[number]
         kept = kept_places([row.labels != NO_LABEL for row in rows], self._length, self._cuts_at_end)
         rows = [row.keeping(places) for row, places in zip(rows, kept, strict=True)]
         return rows if self._isolates else [dataclasses.replace(row, segments=np.ones_like(row.ids)) for row in rows]
@@ -62,12 +67,7 @@ class Records(Sequence[dict[str, Any]]):
         if isinstance(index := range(len(self))[index], range):
             return [self[each] for each in index]
         samples = [row.sample(self._restarts_positions) for row in self.rows(index)]
-        return samples[0] if len(samples) == 1 else {"chosen": samples[0], "rejected": samples[1], "index": index}
-
-    @functools.cached_property
-    def digest(self) -> str:
-        parts = [(part.source.digest(), part.numbers) for part in self._parts]
-        return hashlib.sha256(repr((parts, self._length, self._cuts_at_end)).encode()).hexdigest()[:32]
+        return samples[0] if len(samples) == 1 else {"chosen": samples[0], "rejected": samples[1]}
 
 
 class RecordDataset:
@@ -75,6 +75,7 @@ class RecordDataset:
 
     def __init__(self, parts: Sequence[_Part], args: argparse.Namespace, count: int | None) -> None:
         self._records, seed = Records(parts, args), None if args.no_shuffle else args.seed
+        self._corpora = [Corpus(part.name, Records([part], args), part.weight or len(part.numbers)) for part in parts]
         self._order: Epochs | WeightedEpochs
         weights = [part.weight for part in parts if part.weight]
         self.is_weighted = len(weights) > 1
@@ -88,16 +89,26 @@ class RecordDataset:
     def __len__(self) -> int:
         return self._count
 
+    def index_of(self, number: int) -> int:
+        return self._order[range(self._count)[number]]
+
     def __getitem__(self, number: int) -> dict[str, Any]:
-        return self._records[self._order[range(self._count)[number]]]
+        return self._records[self.index_of(number)]
 
     def distinct(self) -> Records:
-        """Each pair once, at its `index`."""
+        """Each sample once, in the order of the files."""
         return self._records
 
-    def digest(self) -> str:
-        """Changes when `distinct()` does. The first call reads all the tokens."""
-        return self._records.digest
+    def corpora(self) -> list[Corpus]:
+        found: dict[str, Corpus] = {}
+        for corpus in self._corpora:  # a blend may name one twice
+            earlier = found.get(corpus.name)
+            found[corpus.name] = corpus._replace(weight=corpus.weight + (earlier.weight if earlier else 0))
+        return list(found.values())
+
+    def documents_of(self, number: int) -> tuple[str, list[int]]:
+        part, place = self._records.locate(self.index_of(number))
+        return part.name, [place]
 
 
 def record_datasets(
@@ -107,7 +118,7 @@ def record_datasets(
 
     A count of None asks for one epoch, and a count of 0 for no held-out data. A sample is a dict of unpadded int64
     tensors of at most --seq-length: `tokens`, shifted `labels`, `loss_mask`, `position_ids` and `segment_ids`.
-    With `pairs` it is a dict of two such, `chosen` and `rejected`, and the pair's `index` in `distinct()`.
+    With `pairs` it is a dict of two such, `chosen` and `rejected`.
     """
     size = getattr(args, "data_vocab_size", None) or args.padded_vocab_size
     vocabulary = size or (tokenizer.vocab_size if tokenizer else args.vocab_size)
@@ -116,7 +127,7 @@ def record_datasets(
             raise ConfigError("--mock-data needs the size of the vocabulary; give --vocab-size")
         packs = args.pack or _isolates(args)
         mocks = [MockRecords(args.seed, split, args.seq_length, vocabulary, pairs, packs) for split in range(3)]
-        splits = [[_Part(mock, range(len(mock)))] for mock in mocks]
+        splits = [[_Part("mock data", mock, range(len(mock)))] for mock in mocks]
     else:
         splits = _stored_parts(args, tokenizer, vocabulary, pairs)
     datasets = list[RecordDataset | None]()
@@ -160,8 +171,10 @@ def _stored_parts(
     def parts(blend: Blend | None, shares: Sequence[float], split: int) -> list[_Part]:
         if blend is None or not shares[split]:
             return []
-        weighted = itertools.zip_longest((files[path] for path in blend[0]), blend[1] or ())
-        return [_Part(each, split_ranges(len(each), shares)[split], weight) for each, weight in weighted]
+        weighted = itertools.zip_longest(blend[0], blend[1] or ())
+        return [
+            _Part(path, files[path], split_ranges(len(files[path]), shares)[split], weight) for path, weight in weighted
+        ]
 
     if per_split:
         return [parts(each, [1.0], 0) for each in blends]

@@ -38,6 +38,3 @@ class MockRecords:
                 ids = (first + np.r_[:prompt, prompt - 1 + step * answer]) % self.vocabulary
                 examples.append(Example(ids, np.arange(len(ids)) >= prompt))
         return [Row.of([each]) for each in examples] if self.pairs else [Row.of(examples)]
-
-    def digest(self) -> str:
-        return repr(self)

@@ -1,7 +1,6 @@
 """Reads `_packed_` files, ours or MindSpeed-LLM's, with the labels that they store."""
 
 import functools
-import hashlib
 import os
 from collections.abc import Container
 
@@ -89,12 +88,3 @@ class PackedFiles:
         rows = [self[number][0] for number in range(min(len(self), _INSPECTED_ROWS))]
         has_answers = any(np.diff(row.labels != NO_LABEL, append=False).sum() > 2 for row in rows)
         return has_answers and all(len(row.ids) < self._files[0].sequence_lengths[0] for row in rows)
-
-    def digest(self) -> str:
-        digest = hashlib.sha256()
-        for file in self._files:
-            digest.update(file.sequence_lengths.tobytes())
-            with open(get_bin_path(file.path_prefix), "rb") as tokens:
-                while chunk := tokens.read(2**20):
-                    digest.update(chunk)
-        return digest.hexdigest()

@@ -16,9 +16,7 @@ class TaskLoss:
     """Takes the place of the model's `loss_function`, so that the model still adds its router's loss to the result."""
 
     def __init__(self, parallel: ParallelEngine, task: Task) -> None:
-        model: Any = parallel.model
         self._parallel, self._task, self._name = parallel, task, class_name(parallel)
-        model.loss_function = self._loss
 
     def _refusal(self, cause: str) -> ConfigError:
         return ConfigError(
@@ -41,6 +39,8 @@ class TaskLoss:
     def forward(self, batch: Batch, inputs: dict[str, Tensor], divisor: float) -> tuple[Any, Tensor, dict[str, Any]]:
         """Returns the output, the task's summed loss, and its figures. The output's loss includes sum / `divisor`."""
         self._batch, self._divisor, self._found = batch, divisor, list[tuple[Tensor, dict[str, Any]]]()
+        model: Any = self._parallel.model
+        model.loss_function = self._loss  # each time, since another task may have used the model
         output = self._parallel(**inputs, labels=torch.full_like(batch["labels"], -100))
         if len(self._found) != 1:
             raise self._refusal("does not compute its loss with transformers' `loss_function`")

@@ -1,6 +1,7 @@
 """`megatron-npu fsdp2`: set up the FSDP2 engine, hand it to the loop, and export the result."""
 
 import argparse
+import re
 from collections.abc import Sequence
 from datetime import timedelta
 from pathlib import Path
@@ -23,12 +24,15 @@ from megatron_npu.training.checkpointing.checkpointer import Checkpointer, open_
 from megatron_npu.training.engines.fsdp2.engine import Fsdp2Engine
 from megatron_npu.training.engines.fsdp2.export import export
 from megatron_npu.training.engines.fsdp2.model import Pretrained, engine_config
+from megatron_npu.training.engines.fsdp2.reference import Fsdp2Reference, require_same_stage
 from megatron_npu.training.engines.fsdp2.state import Fsdp2State, is_exported, require_own_checkpoint
 from megatron_npu.training.flags.checkpoints import CheckpointFlags
 from megatron_npu.training.flags.config_file import read_settings
 from megatron_npu.training.flags.fsdp2 import KEY_NAMES, Settings
 from megatron_npu.training.flags.run import LogFlags, RunFlags, ScheduleFlags
+from megatron_npu.training.flags.stage import dpo_notices
 from megatron_npu.training.metrics.profiling import ProfileFlags
+from megatron_npu.training.tasks.dpo import DpoFileTask, PreferenceTask
 from megatron_npu.training.tasks.sft import FileTask, Source, find_source
 from megatron_npu.training.tasks.task import Task
 from megatron_npu.training.utils import print_rank_0
@@ -86,17 +90,22 @@ def _loop_args(settings: Settings) -> argparse.Namespace:
 
 def _train(settings: Settings, args: argparse.Namespace, task: Task | None, checkpoints: Checkpointer) -> None:
     require_own_checkpoint(checkpoints.origin, settings.training.resume_from_checkpoint)
+    is_dpo = isinstance(task, PreferenceTask) if task else settings.training.stage == "dpo"
+    require_same_stage(checkpoints.origin, is_dpo)
     if checkpoints.origin is not None:  # it has every weight
         settings.model.allow_missing_weights = True
     with fail_together():
         source, pretrained = None if task else find_source(settings), Pretrained(settings.model)
         tokenizer = pretrained.tokenizer(is_needed=bool(source and source.files))
     if source is not None:
-        task = FileTask(settings, source, tokenizer, pretrained.config.get_text_config(), args.global_batch_size)
+        kind = DpoFileTask if is_dpo else FileTask
+        task = kind(settings, source, tokenizer, pretrained.config.get_text_config(), args.global_batch_size)
     assert task is not None
     engine = Fsdp2Engine(settings, args, pretrained, task)
     print_rank_0(_describe(engine, source))
     state = Fsdp2State(engine, tokenizer)
+    if isinstance(task, PreferenceTask):
+        state.task_state = Fsdp2Reference(engine, task)
     is_finished = loop.train(state, checkpoints)
     # The last collective, since the others would time out during a long export.
     collectives.barrier("the other ranks to finish")
@@ -108,8 +117,14 @@ def _train(settings: Settings, args: argparse.Namespace, task: Task | None, chec
             print_rank_0(f"exported iteration {engine.progress.iteration} to {folder}")
 
 
+def _has_dropout(config: Any) -> bool:
+    """Configs of GPT-2's kind also have one for a classifier's head, which is not built."""
+    rates = (x for key, x in config.to_dict().items() if re.fullmatch("(?!summary|classifier).*(dropout|pdrop).*", key))
+    return any(isinstance(rate, float) and rate > 0 for rate in rates)
+
+
 def _describe(engine: Fsdp2Engine, source: Source | None) -> str:
-    settings, args = engine.settings, engine.args
+    settings, args, task = engine.settings, engine.args, engine.task
     model: Any = engine.parallel.model
     parallel, idle = settings.parallel, [*settings.without_effect(), *(source.without_effect if source else ())]
     is_joined = source is not None and source.is_joined
@@ -123,6 +138,8 @@ def _describe(engine: Fsdp2Engine, source: Source | None) -> str:
         *filter(None, [engine.parallel.quantization]),
         f"steps: {args.train_iters} of {args.global_batch_size} samples, each "
         + (f"{settings.data.cutoff_len} tokens of joined documents" if is_joined else "of whole records"),
+        *([f"task: {task.describe()}; a sample is a pair of two rows"] if isinstance(task, PreferenceTask) else []),
+        *(f"warning: {notice}" for notice in dpo_notices(args, _has_dropout(model.config.get_text_config()))),
         *(["these keys have no effect:", *(f"  {note}" for note in idle)] if idle else []),
     ]
     positions = getattr(engine.pretrained.config.get_text_config(), "max_position_embeddings", None)

@@ -1,6 +1,5 @@
 """Puts Megatron's engine into a checkpoint, and takes it out of ours, Megatron's or a Hugging Face folder."""
 
-import argparse
 import contextlib
 import dataclasses
 from pathlib import Path
@@ -14,13 +13,14 @@ from megatron_npu.training import hugging_face
 from megatron_npu.training.checkpointing import folders
 from megatron_npu.training.checkpointing.checkpointer import EngineState
 from megatron_npu.training.checkpointing.origin import Origin
-from megatron_npu.training.checkpointing.stored_flags import check_architecture, plain_args
+from megatron_npu.training.checkpointing.stored_flags import plain_args
 from megatron_npu.training.engines.megatron.engine import MegatronEngine
-from megatron_npu.training.engines.megatron.layer_numbers import renumber_as_stored
 from megatron_npu.training.engines.megatron.lora_state import LoraState
+from megatron_npu.training.engines.megatron.reference import reference_of
+from megatron_npu.training.engines.megatron.weights import models_to_load, sharded_models
 from megatron_npu.training.engines.schedule import resume_scheduler
 from megatron_npu.training.flags.checkpoints import CheckpointFlags
-from megatron_npu.training.flags.routing import routing_in_effect
+from megatron_npu.training.flags.stage import stage_of
 from megatron_npu.training.global_vars import get_tokenizer
 from megatron_npu.training.hugging_face.assets import with_tokenizer_of
 from megatron_npu.training.hugging_face.lora.record import Base
@@ -39,12 +39,10 @@ class MegatronState(EngineState):
         # The digest of the Hugging Face folder that the run began from. None if it began from a checkpoint.
         self._first_weights: str | None = _RANDOM
         self._lora = LoraState(engine.model, engine.args)
-
-    def _models(self) -> dict[str, Any]:
-        return {f"model{index}": chunk.sharded_state_dict() for index, chunk in enumerate(self.engine.model)}
+        self.task_state = reference_of(engine)
 
     def gather(self) -> dict[str, Any]:
-        engine, models = self.engine, self._models()
+        engine, models = self.engine, sharded_models(self.engine.model)
         return {
             **self._lora.to_save(models),
             "args": plain_args(engine.args),
@@ -72,6 +70,24 @@ class MegatronState(EngineState):
             )
         self._lora.start_from(None)
         return False
+
+    def starts_new_run(self, origin: Origin) -> bool:
+        """The step, the optimizer and the place in the data of one stage mean nothing to another."""
+        args, stored = self.engine.args, origin.common.get("args")
+        was, now = stage_of(stored), stage_of(args)
+        # Where we did not define --stage, as in Megatron's checkpoints, it may mean anything.
+        is_known = now is not None or (hasattr(stored, "has_own_stage") and not getattr(args, "has_own_stage", False))
+        if was == now or not is_known or (args.skip_train and now != "dpo"):
+            return False
+        before, after = (f"--stage {stage}" if stage else "pre-training" for stage in (was, now))
+        if origin.is_resumed and not args.skip_train:
+            raise CheckpointError(
+                f"--save holds {origin.folder}, which is from {before}, and this run is {after}. To tune that model, "
+                "give it as --load, with a new --save"
+            )
+        if "progress" in origin.common or origin.common.get("iteration"):
+            print_rank_0(f"{origin.folder} is from {before}, so {after} takes only its weights, as with --finetune")
+        return True
 
     def _require_same_start(self, origin: Origin) -> None:
         """Refuse to resume --save if --load names another Hugging Face model than that run began from."""
@@ -127,17 +143,10 @@ class MegatronState(EngineState):
                 hugging_face.check_exportable(self.engine.args, self._files)
 
     def request(self, origin: Origin, is_same_run: bool, wants_optimizer: bool) -> dict[str, Any]:
-        args, common, folder = self.engine.args, origin.common, origin.folder
+        args, common = self.engine.args, origin.common
         self._first_weights = common.get("first_weights") if origin.is_in_save else None
         self._require_same_start(origin)
-        stored, is_ours = common.get("args"), "hugging_face_files" in common
-        if not is_ours and isinstance(stored, argparse.Namespace):  # ours hold the routing that was in effect
-            stored = argparse.Namespace(**vars(stored) | routing_in_effect(stored))
-        for change in check_architecture(stored, args, f"the checkpoint {folder}", is_same_run, is_ours):
-            print_rank_0(f"warning: {change}")
-        models = self._models()
-        if args.noop_layers or getattr(stored, "noop_layers", None):
-            renumber_as_stored(models, folder)
+        models = models_to_load(self.engine.model, args, origin, is_same_run)
         request, optimizer_fits = self._lora.request(origin, dict(models), is_same_run)
         if wants_optimizer and optimizer_fits and "optimizer" in common:
             has_ema, optimizer = "ema_updates" in common["optimizer"], self.engine.optimizer

@@ -15,6 +15,9 @@ from megatron_npu.core.runtime import collectives
 from megatron_npu.options import flag_of_name, flags_of, options_of
 from megatron_npu.training.arguments import OPTION_GROUPS, inert_flags
 from megatron_npu.training.engines.megatron.engine import MegatronEngine
+from megatron_npu.training.tasks.dpo import PreferenceTask
+from megatron_npu.training.tasks.records import RecordTask
+from megatron_npu.training.tasks.task import Task
 
 _SWITCHES = (
     *("sequence_parallel", "moe_grouped_gemm", "moe_shared_expert_overlap", "moe_layer_recompute"),
@@ -38,6 +41,12 @@ def _describe_lora(config: LoraConfig, count: int) -> str:
     if config.rank > config.lora_r:
         text += f", widened to rank {config.rank} at the same scale to hold the loaded adapters"
     return f"{text}; only these {count:,} parameters are trained"
+
+
+def _describe_task(task: Task) -> str:
+    if not isinstance(task, PreferenceTask):
+        return "SFT, on the records' answers" if type(task) is RecordTask else type(task).__name__
+    return f"{task.describe()}; the reference's scores are stored, so no second model is held"
 
 
 def _active_features(engine: MegatronEngine) -> list[str]:
@@ -86,13 +95,18 @@ def describe_run(engine: MegatronEngine) -> str:
         model += f" ({active:,} active); top-{args.moe_router_topk} of {args.num_moe_experts} experts"
         sizes += f" EP={layout.ep} expert-TP={layout.etp} expert-DP={layout.edp}"
         sizes += f"; {args.moe_token_dispatcher_type} dispatcher"
-    batch = f"{args.global_batch_size} x {args.seq_length} tokens, in {args.num_microbatches} micro-batches per rank"
+    per_sample = engine.task.rows_per_sample if engine.task else 1
+    batch = f"{args.global_batch_size} x {f'{per_sample} rows x ' * (per_sample > 1)}"
+    batch += (
+        f"{'up to ' * bool(engine.task)}{args.seq_length} tokens, in {args.num_microbatches} micro-batches per rank"
+    )
     notices = [*args.notices, device.unused_npu_notice(), triton.unused_notice()]
     rows = [
         ("device", f"{layout.world_size} x {device.describe()}"),
         ("layout", sizes),
         ("model", model),
         *([("LoRA", _describe_lora(lora, in_adapters))] if (lora := lora_config_of(engine.model)) else []),
+        *([("task", _describe_task(engine.task))] if engine.task else []),
         ("precision", _precision(engine)),
         ("batch", batch),
         ("features", " ".join(_active_features(engine)) or "none"),

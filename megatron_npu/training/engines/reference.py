@@ -1,0 +1,218 @@
+"""DPO's reference. Start-up scores the pairs that the run will read, and checkpoints carry those scores."""
+
+import abc
+import contextlib
+import dataclasses
+import functools
+import math
+import time
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from megatron_npu.core.dist_checkpointing import ranks
+from megatron_npu.core.fsdp2.tensors import local
+from megatron_npu.core.lora import adapters_off
+from megatron_npu.core.parameters.adapter import Adapter
+from megatron_npu.core.runtime.agreement import fail_together
+from megatron_npu.errors import CheckpointError, named
+from megatron_npu.training.checkpointing.checkpointer import TaskState
+from megatron_npu.training.checkpointing.origin import Origin
+from megatron_npu.training.data.batches import Sample
+from megatron_npu.training.data.samples import Samples
+from megatron_npu.training.engines.engine import Engine
+from megatron_npu.training.hugging_face.lora.record import Base
+from megatron_npu.training.tasks.dpo import PreferenceTask
+from megatron_npu.training.tasks.pair_scores import PairScores, key_of
+from megatron_npu.training.utils import print_rank_0
+
+KEY = "dpo_reference"  # in a checkpoint's common state
+_SECONDS_BETWEEN_LINES = 30
+
+Read = tuple[Samples, int]
+# From a function that reads the pairs of one global batch by their place, their log-probabilities [pairs, 2].
+Scorer = Callable[[Callable[[int], Sample]], Tensor]
+
+
+@dataclasses.dataclass(frozen=True)
+class Source:
+    """Which model the reference is."""
+
+    weights: Base | None  # None for random ones
+    seeding: str = ""  # what decides random weights
+    adapters: Base | None = None  # that were laid over the weights
+    has_adapters: bool = False  # those, or others that came with the weights
+    is_base: bool = False  # it is the run's own model with its adapters off
+
+    @classmethod
+    def from_stored(cls, stored: dict[str, Any]) -> "Source":
+        return cls(**stored | {name: stored[name] and Base(**stored[name]) for name in ("weights", "adapters")})
+
+    def __str__(self) -> str:
+        weights = self.weights.path if self.weights else "the run's first, random weights"
+        if self.is_base:
+            return f"the base of the adapters, {weights}"
+        if self.adapters:
+            return f"{weights} with the adapters of {self.adapters.path}"
+        return weights + ", with its adapters as the run loaded them" * self.has_adapters
+
+
+class Reference(TaskState):
+    """Every rank must make the same calls."""
+
+    source: Source
+
+    def __init__(self, engine: Engine, task: PreferenceTask, model: Sequence[torch.nn.Module]) -> None:
+        self.engine, self.task, self.model = engine, task, model
+
+    @abc.abstractmethod
+    def identify(self, path: str) -> Base | None:
+        """The model that a path stands for, if it holds one. It runs on one rank."""
+
+    @abc.abstractmethod
+    def first_model(self, origin: Origin | None) -> Source:
+        """Where the weights that the engine has just loaded are from. It runs on one rank."""
+
+    @abc.abstractmethod
+    def scorer(self, source: Source | None) -> contextlib.AbstractContextManager[Scorer]:
+        """For that model, or without one for the engine's own. Afterwards the engine is as it was."""
+
+    @abc.abstractmethod
+    def held_out(self, split: str, owes_validation: bool) -> range:
+        """The numbers of the samples that the rest of the run evaluates, unless those are fixed."""
+
+    def other_places(self) -> list[str | None]:
+        """Where the flags say that the run's first model is now."""
+        return []
+
+    def gather(self) -> dict[str, Any]:
+        return {KEY: {"source": dataclasses.asdict(self.source), "scores": self.task.reference.as_stored()}}
+
+    def after_loading(self, origin: Origin | None, is_same_run: bool, end: int) -> None:
+        common = origin.common if origin and is_same_run else {}
+        if stored := common.get(KEY):
+            self._take(stored)
+        else:
+            self._begin(origin)
+        keys, reads = self._missing(self._reads(end, common.get("loop", {}).get("owes_validation", False)))
+        held = len(self.task.reference)
+        print_rank_0(f"DPO's reference is {self.source}; {held} pairs have its scores, and {len(reads)} need them")
+        if reads:
+            with self._reference_scorer(is_held=not (stored or self.task.flags.ref_model)) as scorer:
+                self._score(scorer, keys, reads)
+
+    def score_own_model(self) -> None:
+        """For an engine that loads nothing: the weights that it now holds become the reference."""
+        keys, reads = self._missing(self._reads(self.engine.start_from_progress(), owes_validation=False))
+        with self.scorer(None) as scorer:
+            self._score(scorer, keys, reads)
+
+    def _on_first_rank(self, work: Callable[[], Any]) -> Any:
+        return ranks.decide_on_first("find DPO's reference", None, lambda everyone: [work()] * len(everyone))
+
+    def _begin(self, origin: Origin | None) -> None:
+        if path := self.task.flags.ref_model:
+            if (weights := self._on_first_rank(lambda: self.identify(path))) is None:
+                raise CheckpointError(f"{named('--ref-model')} {path} holds no model's weights; fix the path")
+            self.source = Source(weights)
+            return
+        if origin and (iteration := self.engine.progress.iteration):
+            raise CheckpointError(
+                f"{origin.folder} is at iteration {iteration} of a run, and does not say what its reference was. Name "
+                f"that model with {named('--ref-model')}, or add --finetune to start a new run with this one as its "
+                "reference"
+            )
+        modules = (module for chunk in self.model for module in chunk.modules())
+        are_zero = [not local(module.b.detach()).any() for module in modules if isinstance(module, Adapter)]
+        has_lora, is_unchanged = (any(ranks.gather_on_all(bool(are_zero))), all(ranks.gather_on_all(all(are_zero))))
+        source = self._on_first_rank(lambda: self.first_model(origin))
+        self.source = dataclasses.replace(source, has_adapters=not is_unchanged, is_base=has_lora and is_unchanged)
+
+    def _take(self, stored: dict[str, Any]) -> None:
+        self.source, scores = Source.from_stored(stored["source"]), PairScores(stored["scores"])
+        self.task.reference.add(scores.keys, scores.log_probs)
+        path, weights = self.task.flags.ref_model, self.source.weights
+        given = path and self._on_first_rank(lambda: self.identify(path))
+        if given and not (weights and given.digest == weights.digest):
+            raise CheckpointError(
+                f"{named('--ref-model')} {path} is another model than this run's reference, which is {self.source}. "
+                f"To resume, give that model or leave {named('--ref-model')} out. Another reference needs a new run"
+            )
+
+    def _reference_scorer(self, is_held: bool) -> contextlib.AbstractContextManager[Scorer]:
+        if is_held:
+            return self.scorer(None)
+        if self.source.is_base:
+            return self._base_scorer()
+        if recorded := self.source.weights:
+            places = filter(None, [self.task.flags.ref_model, recorded.path, *self.other_places()])
+            found = self._on_first_rank(lambda: self._first_with_digest(places, recorded.digest))
+            if found is None:
+                raise self.lost(f"its weights are no longer there; name them with {named('--ref-model')}")
+            self.source = dataclasses.replace(self.source, weights=found)
+        return self.scorer(self.source)
+
+    def _first_with_digest(self, places: Iterator[str], digest: str) -> Base | None:
+        for place in places:
+            with contextlib.suppress(CheckpointError):  # what is left of a deleted model
+                if (found := self.identify(place)) and found.digest == digest:
+                    return found
+        return None
+
+    @contextlib.contextmanager
+    def _base_scorer(self) -> Iterator[Scorer]:
+        with adapters_off(self.model), self.scorer(None) as scorer:
+            yield scorer
+
+    def lost(self, cause: str) -> CheckpointError:
+        return CheckpointError(
+            f"the run is to read pairs that its reference has not scored. That is {self.source}, but {cause}. Or keep "
+            "the data and the length that the run had"
+        )
+
+    def _reads(self, end: int, owes_validation: bool) -> Iterator[Read]:
+        engine, args = self.engine, self.engine.args
+        for split, samples in engine.datasets.items():
+            if split == "train":
+                spans = [] if args.skip_train else [(samples, range(engine.progress.consumed_train_samples, end))]
+            elif args.eval_fixed_samples:
+                share = math.ceil(args.eval_iters * args.global_batch_size / len(samples.corpora))
+                spans = [(Samples(each.dataset), range(min(len(each.dataset), share))) for each in samples.corpora]
+            else:
+                spans = [(samples, self.held_out(split, owes_validation))]
+            yield from ((data, number) for data, numbers in spans for number in data.first_reads(numbers))
+
+    def _missing(self, all_reads: Iterator[Read]) -> tuple[np.ndarray, list[Read]]:
+        """In the order of training, so that the first steps round as their reference did. The ranks share the work."""
+        reads, count = list(all_reads), ranks.count()
+        with fail_together():
+            own = np.array([key_of(data[number]) for data, number in reads[ranks.rank() :: count]], np.uint64)
+        keys = np.empty(len(reads), np.uint64)
+        for rank, part in enumerate(ranks.gather_on_all(own)):
+            keys[rank::count] = part
+        firsts = np.sort(np.unique(keys, return_index=True)[1])
+        new = firsts[~np.isin(keys[firsts], self.task.reference.keys)]
+        return keys[new], [reads[place] for place in new]
+
+    @torch.no_grad()
+    def _score(self, scorer: Scorer, keys: np.ndarray, reads: list[Read]) -> None:
+        size, last_line = self.engine.args.global_batch_size, time.monotonic()
+        found = np.empty((len(reads), 2), np.float32)
+        for first in range(0, len(reads), size):
+            batch = reads[first : first + size]
+            found[first : first + size] = scorer(functools.partial(_pair_at, batch))[: len(batch)].cpu().numpy()
+            if not np.isfinite(found[first : first + size]).all():
+                raise CheckpointError("DPO's reference gives log-probabilities that are not finite; check its weights")
+            if time.monotonic() - last_line > _SECONDS_BETWEEN_LINES:
+                print_rank_0(f"DPO's reference has scored {first + len(batch)} of {len(reads)} pairs")
+                last_line = time.monotonic()
+        self.task.reference.add(keys, found)
+
+
+def _pair_at(reads: list[Read], place: int) -> Sample:
+    """A last batch is filled by starting it again."""
+    data, number = reads[place % len(reads)]
+    return data[number]
