@@ -16,6 +16,7 @@ COMMANDS = {
     "preprocess": "tokenize text into .bin and .idx files",
     "convert": "turn a checkpoint into a Hugging Face folder, or back",
     "generate": "sample text from a checkpoint",
+    "evaluate": "score a checkpoint on held-out data, or on benchmarks",
     "report": "draw runs on one HTML page, and find where their losses part",
     "plan": "check a launch, and size its memory and traffic, with no device",
     "verify": "shrink a launch, and compare its gradients with a serial run's",

@@ -174,6 +174,15 @@ def open_checkpoints(
         yield Checkpointer(flags, CheckpointWriter(flags, replicas, export, claim) if writes else None)
 
 
+def load_weights(state: EngineState, origin: Origin | None) -> None:
+    """Only the weights: of a checkpoint, or without one those of `--load`. All ranks must call it."""
+    if origin is None:
+        state.start()
+        return
+    request = state.request(origin, is_same_run=False, wants_optimizer=False)
+    state.take(origin, _read(request, origin.folder), takes_optimizer=False, takes_schedule=False)
+
+
 def _read(request: dict[str, Any], folder: Path) -> dict[str, Any]:
     loaded, unused, lacking = dist_checkpointing.load(request, folder, strict=StrictHandling.RETURN_ALL)
     with ranks.together(f"load {folder}"):

@@ -49,7 +49,7 @@ def plain_args(args: argparse.Namespace) -> argparse.Namespace:
     return argparse.Namespace(**{name: value for name, value in values.items() if _is_plain(value)})
 
 
-def _stored_options(stored: argparse.Namespace, is_ours: bool) -> dict[str, Any]:
+def stored_options(stored: argparse.Namespace, is_ours: bool) -> dict[str, Any]:
     """The options in effect, as far as the checkpoint tells them."""
     values = vars(plain_args(stored))
     values = {ours: values[theirs] for theirs, ours in model_flags.UPSTREAM_NAMES.items() if theirs in values} | values
@@ -85,7 +85,7 @@ def check_architecture(
     """Refuse flags that describe another model than the stored one. Returns notes on what --finetune may change."""
     if not isinstance(stored_args, argparse.Namespace):
         return []
-    stored, given = _stored_options(stored_args, is_ours or is_same_run), options_in_effect(plain_args(args))
+    stored, given = stored_options(stored_args, is_ours or is_same_run), options_in_effect(plain_args(args))
     # What the checkpoint does not tell is not compared. It is only filled in to make a whole model.
     completed = given | {name: MODEL_DEFAULTS[name] for name in _LEFT_TO_SHAPES} | stored
     was, now = (architecture_of(argparse.Namespace(**values)).settings() for values in (completed, given))
