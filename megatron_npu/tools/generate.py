@@ -1,6 +1,7 @@
-"""`megatron-npu generate`: continue a prompt with a checkpoint or a Hugging Face folder, in one process."""
+"""`megatron-npu generate`: continue a prompt, or chat, with a checkpoint or a Hugging Face folder, in one process."""
 
 import argparse
+import contextlib
 import dataclasses
 import sys
 from collections.abc import Container, Iterator, Mapping, Sequence
@@ -17,6 +18,7 @@ from megatron_npu.core.model_parallel_config import ModelParallelConfig
 from megatron_npu.core.models.gpt import GPTModel
 from megatron_npu.errors import ConfigError, DataError, raise_config_problems
 from megatron_npu.options import REQUIRED, FlagParser, from_flags, option, options_of, value_problems
+from megatron_npu.tools import chat
 from megatron_npu.tools.convert import find_checkpoint, flags_of_folder
 from megatron_npu.training import hugging_face
 from megatron_npu.training.arguments import parse_args
@@ -51,7 +53,7 @@ class GenerateFlags:
     load: str = option(
         REQUIRED, "A run's --save folder, one iter_ folder in that, or a Hugging Face folder.", path=True
     )
-    prompt: str = option(REQUIRED, "The text to continue.")
+    prompt: str | None = option(None, "The text to continue, or with --chat the first message.")
     max_new_tokens: int = option(128, "Stop after this many tokens, if no end token comes first.", least=0)
     temperature: float = option(0.7, "Divides the logits; 0 is --greedy.", least=0)
     top_k: int = option(50, "Draw from this many likeliest tokens; 0 is all.", least=0)
@@ -61,6 +63,8 @@ class GenerateFlags:
     ema: bool = option(False, "Use the moving average of the weights.")
     spec: list[str] | None = option(None, "The run's own --spec, if it had one. Giving it allows that code to run.")
     repetition_penalty: float | None = option(None, "Weakens tokens that have occurred. Default: the model's.", above=0)
+    chat: bool = option(False, "Reply to each line of the standard input, in the model's chat template.")
+    system: str | None = option(None, "With --chat, the system message. Default: the template's.")
 
 
 def _penalised(logits: Tensor, seen: list[int], penalty: float | None) -> Tensor:
@@ -83,6 +87,12 @@ def choose_token(logits: Tensor, flags: GenerateFlags, generator: torch.Generato
     return int(tokens[torch.multinomial(kept, 1, generator=generator)])
 
 
+def next_token(
+    logits: Tensor, seen: list[int], flags: GenerateFlags, vocab_size: int, generator: torch.Generator
+) -> int:
+    return choose_token(_penalised(logits, seen, flags.repetition_penalty)[:vocab_size], flags, generator)
+
+
 @torch.no_grad()
 def continue_tokens(
     model: GPTModel, prompt: list[int], flags: GenerateFlags, vocab_size: int, ends: Container[int] = ()
@@ -102,8 +112,7 @@ def continue_tokens(
         positions = torch.arange(len(unseen), device=tokens.device)[None] + cache.sequence_len_offset
         logits = model(tokens, positions, None, inference_context=cache)
         cache.sequence_len_offset += len(unseen)
-        last = _penalised(logits[0, -1], seen, flags.repetition_penalty)
-        if (token := choose_token(last[:vocab_size], flags, generator)) in ends:
+        if (token := next_token(logits[0, -1], seen, flags, vocab_size, generator)) in ends:
             return
         yield token
         unseen = [token]
@@ -138,7 +147,10 @@ def load_folder(args: argparse.Namespace) -> GPTModel:
     return model
 
 
-def _tokenizer(args: argparse.Namespace, files: Mapping[str, bytes], typed: argparse.Namespace) -> MegatronTokenizer:
+def stored_tokenizer(
+    args: argparse.Namespace, files: Mapping[str, bytes], typed: argparse.Namespace
+) -> MegatronTokenizer:
+    """That of a model's flags and files, with the changes that the `typed` flags make."""
     fields = [field for field, _ in options_of(TokenizerConfig)]
     changes = {field.name: value for field in fields if (value := getattr(typed, field.name)) != field.default}
     # Only the person who runs this command can allow a tokenizer's code to run.
@@ -149,7 +161,7 @@ def _tokenizer(args: argparse.Namespace, files: Mapping[str, bytes], typed: argp
     return build_tokenizer(argparse.Namespace(**values | changes))
 
 
-def _follow_generation_config(flags: GenerateFlags, files: Mapping[str, bytes]) -> list[int]:
+def follow_generation_config(flags: GenerateFlags, files: Mapping[str, bytes]) -> list[int]:
     """Returns the model's end tokens. As in transformers, config.json counts where there is no generation config."""
     name = assets.GENERATION_CONFIG if assets.GENERATION_CONFIG in files else assets.CONFIG
     config = assets.json_object(files, name)
@@ -162,13 +174,39 @@ def _follow_generation_config(flags: GenerateFlags, files: Mapping[str, bytes]) 
     return assets.end_tokens(config)
 
 
+def _problems(flags: GenerateFlags) -> Iterator[str]:
+    yield from value_problems(flags)
+    if flags.prompt is None and not flags.chat:
+        yield "--prompt is required; give the text to continue, or use --chat"
+    if flags.system is not None and not flags.chat:
+        yield "--system is a message of a conversation; add --chat, or drop it"
+
+
+def _checked(prompt: list[int], rows: int) -> list[int]:
+    if not prompt:
+        raise ConfigError("--prompt has no tokens; give some text to continue")
+    if beyond := [token for token in prompt if not 0 <= token < rows]:
+        raise DataError(f"the prompt has token {beyond[0]}, outside the model's vocabulary; check the tokenizer flags")
+    return prompt
+
+
+def _chat(model: GPTModel, tokenizer: MegatronTokenizer, flags: GenerateFlags, ends: list[int]) -> None:
+    def reply(prompt: list[int], most: int) -> Iterator[int]:
+        own = dataclasses.replace(flags, max_new_tokens=most)
+        return continue_tokens(model, _checked(prompt, model.vocab_size), own, tokenizer.vocab_size, ends)
+
+    turns = chat.user_turns(flags.prompt)
+    with contextlib.suppress(KeyboardInterrupt):
+        chat.converse(tokenizer, reply, turns, flags.system, model.max_sequence_length, flags.max_new_tokens)
+
+
 def main(argv: Sequence[str] | None = None) -> None:
     parser = FlagParser("megatron-npu generate", "Continue a prompt with a checkpoint or a Hugging Face model.")
     parser.add_options(GenerateFlags, "generation")
     parser.add_options(TokenizerConfig, "tokenizer, instead of the stored one")
     typed = parser.parse_flags(argv)
     flags = from_flags(GenerateFlags, typed)
-    raise_config_problems(value_problems(flags))
+    raise_config_problems(_problems(flags))
 
     stored = None
     if not hugging_face.is_hugging_face_folder(flags.load):
@@ -180,18 +218,19 @@ def main(argv: Sequence[str] | None = None) -> None:
         raise ConfigError(f"this model was trained with --spec {' '.join(args.spec)}; if you trust that, give it too")
     args.spec = flags.spec
     files = stored.files if stored else hugging_face.read_assets(flags.load)
-    tokenizer = _tokenizer(args, files, typed)
-    prompt = list(tokenizer.tokenize(flags.prompt))
-    if not prompt:
-        raise ConfigError("--prompt has no tokens; give some text to continue")
-    if beyond := [token for token in prompt if not 0 <= token < args.padded_vocab_size]:
-        raise DataError(f"--prompt has token {beyond[0]}, outside the model's vocabulary; check the tokenizer flags")
-
-    ends = _follow_generation_config(flags, files)
+    tokenizer = stored_tokenizer(args, files, typed)
+    ends, text = follow_generation_config(flags, files), flags.prompt or ""
+    if flags.chat:  # a turn often ends with the tokenizer's end token, which the config may not list
+        ends = [*ends, chat.require_template(tokenizer).eos_token_id]
+    else:
+        prompt = _checked(list(tokenizer.tokenize(text)), args.padded_vocab_size)
     if stored and stored.is_from_run:  # whose documents ended with this one
         ends = [*ends, tokenizer.eod]
     model = load_stored(stored) if stored else load_folder(args)
+    if flags.chat:
+        _chat(model, tokenizer, flags, ends)
+        return
     new = list(continue_tokens(model, prompt, flags, tokenizer.vocab_size, ends))
     # Decoded after the prompt, since a token's text depends on what precedes it.
     whole, start = tokenizer.detokenize(prompt + new), tokenizer.detokenize(prompt)
-    print(flags.prompt + whole[len(start) :] if whole.startswith(start) else whole)
+    print(text + whole[len(start) :] if whole.startswith(start) else whole)
