@@ -7,6 +7,7 @@ from datetime import timedelta
 
 import torch.distributed as dist
 
+from megatron_npu.core import parallel_state
 from megatron_npu.core.runtime import collectives
 from megatron_npu.core.runtime.failure import stopping_all_ranks, watching_other_ranks
 from megatron_npu.core.runtime.job import join_job
@@ -22,18 +23,19 @@ from megatron_npu.training.utils import print_rank_0
 def main(argv: Sequence[str] | None = None) -> None:
     """A user's mistake on any rank ends every rank with a message and status 2."""
     owns_process_group = not dist.is_initialized()
+    is_finished = False
     try:
         with stopping_all_ranks():
             args = (request := read_flags(argv)).args
             join_job(timedelta(minutes=args.distributed_timeout_minutes), args.local_rank, world_buffer(args))
             with watching_other_ranks():
                 run(request)
-    except SystemExit:
-        if owns_process_group and dist.is_initialized() and dist.get_world_size() == 1:
+        is_finished = True
+    finally:
+        # After a failure, leaving could wait for ranks that are stuck in a transfer.
+        if owns_process_group and dist.is_initialized() and (is_finished or dist.get_world_size() == 1):
+            parallel_state.destroy_model_parallel()
             dist.destroy_process_group()
-        raise
-    if owns_process_group:
-        dist.destroy_process_group()
 
 
 def run(request: Request) -> None:

@@ -65,7 +65,7 @@ def load_tasks(flags: EvaluateFlags) -> dict[str, Any]:
     if not names:
         raise ConfigError("--tasks is empty; name a task")
     with _explaining("load the tasks"):
-        manager, chosen = _task_manager(flags, names), []
+        manager, chosen = _task_manager(flags, names), list[str]()
         for name in names:
             if not (matches := manager.match_tasks([name]) or [name] * Path(name).is_file()):
                 meant = misspelt(name, manager.all_tasks)

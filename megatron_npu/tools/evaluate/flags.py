@@ -130,8 +130,10 @@ def read_flags(argv: Sequence[str] | None) -> Request:
     if request.flags.tasks:
         request.set_aside(_ONLY_FOR_DATA, "on benchmarks")
         request.set_aside(("context_parallel_size", "sequence_parallel"), "on benchmarks, whose requests are not split")
-    elif "eval_iters" not in request.given:
-        request.set_aside(["global_batch_size"], "unless --eval-iters is given")
+    else:
+        request.set_aside(["seed"], "on samples that are fixed")
+        if "eval_iters" not in request.given:
+            request.set_aside(["global_batch_size"], "unless --eval-iters is given")
     return request
 
 

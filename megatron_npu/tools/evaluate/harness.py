@@ -106,7 +106,8 @@ class HarnessModel(TemplateLM):
             tokens = self.tok_encode(request.args[0])
             for window in utils.get_rolling_token_windows(tokens, self.prefix_token_id, self.max_length, 1):
                 owners.append(number)
-                windows.append((None, *utils.make_disjoint_window(window)))
+                context, answer = utils.make_disjoint_window(window)
+                windows.append((None, context, answer))
         totals = [0.0] * len(requests)
         for number, (log_prob, _) in zip(owners, self._loglikelihood_tokens(windows), strict=True):
             totals[number] += log_prob

@@ -187,7 +187,7 @@ def _use_fsdp2(source: Source, reason: str) -> None:
     keys.trust_remote_code = args.trust_remote_code
     source.pretrained = Pretrained(keys)
     if problems := list(_fsdp2_problems(request)):
-        raise ConfigError(f"the FSDP2 engine scores this model, since {reason}. It has no {'; and no '.join(problems)}")
+        raise ConfigError(f"{'; '.join(problems)}. That engine scores this model, since {reason}")
     request.notes.append(f"the FSDP2 engine scores this model, since {reason}")
     request.set_aside(MODEL_OPTIONS.keys() - _FOR_FSDP2, "in the FSDP2 engine")
     config = source.pretrained.config.get_text_config()
@@ -198,13 +198,14 @@ def _use_fsdp2(source: Source, reason: str) -> None:
 def _fsdp2_problems(request: Request) -> Iterator[str]:
     args = request.args
     if args.pipeline_model_parallel_size > 1:
-        yield "pipeline: drop --pipeline-model-parallel-size, and spread the weights with --fsdp-size"
+        yield "the FSDP2 engine has no pipeline; drop --pipeline-model-parallel-size, and use --fsdp-size"
     unknown = [name for name in sorted(request.given & MODEL_OPTIONS.keys()) if _changes_scores(name)]
-    if unknown := unknown + ["reset_position_ids"] * (args.reset_position_ids != args.reset_attention_mask):
-        pair = ", which goes with --reset-attention-mask here" * ("reset_position_ids" in unknown)
-        yield f"use for {spelled(unknown)}{pair}; change the flags"
+    if unknown:
+        yield f"the FSDP2 engine takes the model from its config.json alone; drop {spelled(unknown)}"
+    if args.reset_position_ids != args.reset_attention_mask:
+        yield "in the FSDP2 engine, --reset-attention-mask and --reset-position-ids go together; give both or neither"
     if args.fp16:
-        yield "fp16: use --bf16 or --fp32"
+        yield "the FSDP2 engine has no fp16; use --bf16 or --fp32"
 
 
 def _changes_scores(name: str) -> bool:

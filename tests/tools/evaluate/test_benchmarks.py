@@ -3,15 +3,17 @@
 import json
 import os
 import random
+import shutil
 import sys
 from unittest import mock
 
 import pytest
 import yaml
+from safetensors.torch import load_file, save_file
 
 from megatron_npu.errors import UserError
 from tests.tools.evaluate.commands import CP, EP, PP, TP, output_on, results_on
-from tests.training.engines.fsdp2.commands import WORDS, write_model
+from tests.training.engines.fsdp2.commands import TEMPLATE, WORDS, write_model
 from tests.training.hugging_face.models import convert, refusal
 
 pytest.importorskip("lm_eval")
@@ -74,7 +76,8 @@ def tasks(tmp_path_factory):
 
 
 def figures(results):
-    return {(task, key): x for task, each in results["results"].items() for key, x in each.items() if "," in key}
+    found = {(task, key): x for task, each in results["results"].items() for key, x in each.items() if "," in key}
+    return {key: value for key, value in found.items() if value != "N/A"}
 
 
 def figures_of_harness(folder, tasks, **options):
@@ -94,6 +97,7 @@ def moe(tasks, tmp_path_factory):
     """A folder, and the flags that score a checkpoint of it."""
     root = tmp_path_factory.mktemp("moe")
     folder = write_model(root / "hf", "qwen3_moe", eos_token_id=0)
+    (folder / "chat_template.jinja").write_text(TEMPLATE + "{{ ' ' }}")  # an answer then starts a word of its own
     ours = convert(folder, root / "ours", "megatron")
     return folder, f"--load {ours} --include-path {tasks} --tasks {','.join(NAMES)} --micro-batch-size 3"
 
@@ -122,7 +126,7 @@ def test_examples_a_limit_and_the_chat_template(moe, tasks):
         ("gpt2", "--fsdp-size 2"),
         *(
             pytest.param(*x, marks=pytest.mark.slow)
-            for x in [("gpt_oss", TP), ("gpt_oss", EP), ("lfm2", ""), ("llama", PP)]
+            for x in [("glm4_moe", TP), ("gpt_oss", EP), ("lfm2", ""), ("llama", PP)]
         ),
     ],
 )
@@ -153,6 +157,14 @@ def test_draws_follow_the_seed_and_not_the_layout(moe):
 def test_an_error_fails_every_rank(flags, named, moe):
     with pytest.raises(UserError, match=named):
         output_on(2, f"{moe[1]} {flags}")
+
+
+def test_weights_that_are_not_finite_give_no_score(moe, tmp_path):
+    folder = shutil.copytree(moe[0], tmp_path / "hf")
+    weights = load_file(folder / "model.safetensors")
+    save_file(weights | {"model.norm.weight": weights["model.norm.weight"] / 0}, folder / "model.safetensors")
+    for flags in (f"{moe[1]} --tasks choice", f"{moe[1]} --tasks writing", "--mock-data --limit 1"):
+        assert "use an earlier checkpoint" in refusal("evaluate", *flags.split(), "--load", folder)
 
 
 def test_a_missing_extra_is_named(moe):
