@@ -1,15 +1,23 @@
 """A conversation in a model's own chat template, as `generate --chat` holds it."""
 
+import dataclasses
 import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 from megatron_npu.core.datasets.megatron_tokenizer import MegatronTokenizer
 from megatron_npu.errors import ConfigError, DataError
+from megatron_npu.options import option
 from megatron_npu.training.tokenizer.hugging_face import HuggingFaceTokenizer
 
 Message = dict[str, str]
 Reply = Callable[[list[int], int], Iterable[int]]  # from a prompt and the most new tokens, to those tokens
+
+
+@dataclasses.dataclass
+class ChatFlags:
+    chat: bool = option(False, "Reply to each line of the standard input, in the model's chat template.")
+    system: str | None = option(None, "With --chat, the system message. Default: the template's.")
 
 
 def require_template(tokenizer: MegatronTokenizer, flag: str = "--chat") -> Any:

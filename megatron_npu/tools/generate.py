@@ -63,8 +63,6 @@ class GenerateFlags:
     ema: bool = option(False, "Use the moving average of the weights.")
     spec: list[str] | None = option(None, "The run's own --spec, if it had one. Giving it allows that code to run.")
     repetition_penalty: float | None = option(None, "Weakens tokens that have occurred. Default: the model's.", above=0)
-    chat: bool = option(False, "Reply to each line of the standard input, in the model's chat template.")
-    system: str | None = option(None, "With --chat, the system message. Default: the template's.")
 
 
 def _penalised(logits: Tensor, seen: list[int], penalty: float | None) -> Tensor:
@@ -174,11 +172,11 @@ def follow_generation_config(flags: GenerateFlags, files: Mapping[str, bytes]) -
     return assets.end_tokens(config)
 
 
-def _problems(flags: GenerateFlags) -> Iterator[str]:
+def _problems(flags: GenerateFlags, talk: chat.ChatFlags) -> Iterator[str]:
     yield from value_problems(flags)
-    if flags.prompt is None and not flags.chat:
+    if flags.prompt is None and not talk.chat:
         yield "--prompt is required; give the text to continue, or use --chat"
-    if flags.system is not None and not flags.chat:
+    if talk.system is not None and not talk.chat:
         yield "--system is a message of a conversation; add --chat, or drop it"
 
 
@@ -190,23 +188,26 @@ def _checked(prompt: list[int], rows: int) -> list[int]:
     return prompt
 
 
-def _chat(model: GPTModel, tokenizer: MegatronTokenizer, flags: GenerateFlags, ends: list[int]) -> None:
+def _chat(
+    model: GPTModel, tokenizer: MegatronTokenizer, flags: GenerateFlags, system: str | None, ends: list[int]
+) -> None:
     def reply(prompt: list[int], most: int) -> Iterator[int]:
         own = dataclasses.replace(flags, max_new_tokens=most)
         return continue_tokens(model, _checked(prompt, model.vocab_size), own, tokenizer.vocab_size, ends)
 
     turns = chat.user_turns(flags.prompt)
     with contextlib.suppress(KeyboardInterrupt):
-        chat.converse(tokenizer, reply, turns, flags.system, model.max_sequence_length, flags.max_new_tokens)
+        chat.converse(tokenizer, reply, turns, system, model.max_sequence_length, flags.max_new_tokens)
 
 
 def main(argv: Sequence[str] | None = None) -> None:
     parser = FlagParser("megatron-npu generate", "Continue a prompt with a checkpoint or a Hugging Face model.")
     parser.add_options(GenerateFlags, "generation")
+    parser.add_options(chat.ChatFlags, "conversation")
     parser.add_options(TokenizerConfig, "tokenizer, instead of the stored one")
     typed = parser.parse_flags(argv)
-    flags = from_flags(GenerateFlags, typed)
-    raise_config_problems(_problems(flags))
+    flags, talk = from_flags(GenerateFlags, typed), from_flags(chat.ChatFlags, typed)
+    raise_config_problems(_problems(flags, talk))
 
     stored = None
     if not hugging_face.is_hugging_face_folder(flags.load):
@@ -220,15 +221,15 @@ def main(argv: Sequence[str] | None = None) -> None:
     files = stored.files if stored else hugging_face.read_assets(flags.load)
     tokenizer = stored_tokenizer(args, files, typed)
     ends, text = follow_generation_config(flags, files), flags.prompt or ""
-    if flags.chat:  # a turn often ends with the tokenizer's end token, which the config may not list
+    if talk.chat:  # a turn often ends with the tokenizer's end token, which the config may not list
         ends = [*ends, chat.require_template(tokenizer).eos_token_id]
     else:
         prompt = _checked(list(tokenizer.tokenize(text)), args.padded_vocab_size)
     if stored and stored.is_from_run:  # whose documents ended with this one
         ends = [*ends, tokenizer.eod]
     model = load_stored(stored) if stored else load_folder(args)
-    if flags.chat:
-        _chat(model, tokenizer, flags, ends)
+    if talk.chat:
+        _chat(model, tokenizer, flags, talk.system, ends)
         return
     new = list(continue_tokens(model, prompt, flags, tokenizer.vocab_size, ends))
     # Decoded after the prompt, since a token's text depends on what precedes it.

@@ -23,6 +23,7 @@ from megatron_npu.training.flags.checkpoints import CheckpointFlags
 from megatron_npu.training.flags.model import MODEL_OPTION_GROUPS, MODEL_OPTIONS
 from megatron_npu.training.flags.monitoring import HealthFlags, MetricsFlags
 from megatron_npu.training.metrics.profiling import ProfileFlags
+from megatron_npu.training.tokenizer import TokenizerConfig
 
 
 @dataclasses.dataclass
@@ -82,6 +83,8 @@ _TRAINING_GROUPS = (
 )
 _IDLE = {*fields_by_name(*_MIXED_GROUPS, *_TRAINING_GROUPS), "train_data_path", "test_data_path", "num_workers"}
 _ONLY_FOR_DATA = {*fields_by_name(run.DataFlags, run.RawDataFlags), "eval_iters", "global_batch_size"}
+# Options of any other group reach Megatron's engine as they do in `pretrain`, and the FSDP2 engine refuses them.
+SORTED_OPTIONS = {*_IDLE, *_ONLY_FOR_DATA, *fields_by_name(TokenizerConfig, run.SpellingFlags, EvaluateFlags)}
 _ONLY_FOR_TASKS = (
     "include_path",
     "num_fewshot",

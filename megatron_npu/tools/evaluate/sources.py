@@ -13,7 +13,7 @@ from megatron_npu.core.datasets.megatron_tokenizer import MegatronTokenizer
 from megatron_npu.core.dist_checkpointing import ranks
 from megatron_npu.errors import CheckpointError, ConfigError
 from megatron_npu.options import fields_by_name
-from megatron_npu.tools.evaluate.flags import DOCUMENT_RULES, FIELDS, KERNELS, Request, spelled
+from megatron_npu.tools.evaluate.flags import DOCUMENT_RULES, KERNELS, SORTED_OPTIONS, Request, spelled
 from megatron_npu.tools.generate import stored_tokenizer
 from megatron_npu.training.checkpointing import folders
 from megatron_npu.training.checkpointing.origin import Origin, find_origin
@@ -199,17 +199,18 @@ def _fsdp2_problems(request: Request) -> Iterator[str]:
     args = request.args
     if args.pipeline_model_parallel_size > 1:
         yield "the FSDP2 engine has no pipeline; drop --pipeline-model-parallel-size, and use --fsdp-size"
-    unknown = [name for name in sorted(request.given & MODEL_OPTIONS.keys()) if _changes_scores(name)]
-    if unknown:
-        yield f"the FSDP2 engine takes the model from its config.json alone; drop {spelled(unknown)}"
+    if unknown := sorted(filter(_is_for_megatron, request.given)):
+        yield f"the FSDP2 engine cannot apply {spelled(unknown)}; leave that out"
     if args.reset_position_ids != args.reset_attention_mask:
         yield "in the FSDP2 engine, --reset-attention-mask and --reset-position-ids go together; give both or neither"
     if args.fp16:
         yield "the FSDP2 engine has no fp16; use --bf16 or --fp32"
 
 
-def _changes_scores(name: str) -> bool:
-    return FIELDS[name].metadata["option"].changes_model or name in ("spec", "moe_expert_capacity_factor")
+def _is_for_megatron(name: str) -> bool:
+    """Whether an option changes the score, in a way that only Megatron's engine knows."""
+    changes_model = name in MODEL_OPTIONS and MODEL_OPTIONS[name].metadata["option"].changes_model
+    return changes_model or name in ("spec", "moe_expert_capacity_factor") or name not in SORTED_OPTIONS
 
 
 def _choose_precision(request: Request, stored: str) -> None:

@@ -151,8 +151,8 @@ def test_the_fsdp2_engine_scores_its_checkpoints_and_other_architectures(layout,
     expected = alike(loss_of_transformers(exported, data))
     assert loss_on(2, f"--load {tmp_path}/out {flags} {layout}") == expected
     assert loss_on(1, f"--load {exported} {flags}") == expected
-    with pytest.raises(UserError, match=r"drop --pipeline-model-parallel-size.*--fsdp-size"):
-        loss_on(2, f"--load {exported} {flags} {PP}")
+    with pytest.raises(UserError, match=r"drop --pipeline-model-parallel-size.*cannot apply --moe-router-topk"):
+        loss_on(2, f"--load {exported} {flags} {PP} --moe-router-topk 1")
 
 
 @pytest.mark.slow
@@ -162,6 +162,16 @@ def test_an_fsdp2_checkpoint_of_the_first_release_needs_its_model(data, tmp_path
     exported = convert(stored / "out", tmp_path / "hf", "hf", "--hf-cfg-dir", stored / "model")
     found = loss_on(1, f"--load {stored}/out --hf-cfg-dir {stored}/model {flags}")
     assert found == alike(loss_of_transformers(exported, data))
+
+
+@pytest.mark.slow
+def test_the_checkpoint_that_megatron_wrote_holds_no_flags_and_needs_them(reference_dir, data):
+    load = f"--load {reference_dir}/checkpoint/iter_0000001 {data['blend']}"
+    assert "give the model flags" in refusal("evaluate", *load.split())
+    model = MOE.replace("--qk-layernorm", "").replace("--mock-data", "")
+    model += " --vocab-size 127 --moe-shared-expert-intermediate-size 16 --eval-iters 99"
+    trained = scores(pretrain_on(1, f"{model} {load} --skip-train --eval-fixed-samples"))
+    assert loss_on(2, f"{model} {load} {EP}") == alike(trained[1, "validation", ""])
 
 
 def test_raw_text_is_tokenized_once_with_the_carried_tokenizer(tmp_path):
