@@ -14,6 +14,7 @@ from megatron_npu.core.dist_checkpointing import ranks
 from megatron_npu.errors import CheckpointError, ConfigError
 from megatron_npu.options import fields_by_name
 from megatron_npu.tools.evaluate.flags import DOCUMENT_RULES, KERNELS, SORTED_OPTIONS, Request, spelled
+from megatron_npu.tools.evaluate.foreign_run import flags_in_effect
 from megatron_npu.tools.generate import stored_tokenizer
 from megatron_npu.training.checkpointing import folders
 from megatron_npu.training.checkpointing.origin import Origin, find_origin
@@ -21,7 +22,7 @@ from megatron_npu.training.checkpointing.stored_flags import plain_args, stored_
 from megatron_npu.training.flags.checkpoints import CheckpointFlags
 from megatron_npu.training.flags.layer_spec import names_custom_spec
 from megatron_npu.training.flags.model import MODEL_OPTIONS
-from megatron_npu.training.flags.routing import routing_in_effect, settle_routing
+from megatron_npu.training.flags.routing import settle_routing
 from megatron_npu.training.hugging_face import assets
 from megatron_npu.training.hugging_face.config import ModelConfig, apply_model_flags, restore_model_flags
 from megatron_npu.training.tokenizer import TokenizerConfig
@@ -128,7 +129,7 @@ def _from_megatron(source: Source, common: dict[str, Any]) -> None:
     request, args, is_ours = source.request, source.request.args, "hugging_face_files" in common
     request.set_aside(["hf_cfg_dir"], "for this checkpoint")
     run = common["args"] if isinstance(common.get("args"), argparse.Namespace) else argparse.Namespace()
-    run = plain_args(run if is_ours else argparse.Namespace(**vars(run) | routing_in_effect(run)))
+    run = plain_args(run if is_ours else flags_in_effect(run, source.folder))
     source.stored = vars(run)
     assets.write_assets(common.get("hugging_face_files") or {}, source.assets)
     if names_custom_spec(run) and not args.spec:  # a checkpoint must not choose code to run

@@ -13,6 +13,7 @@ from safetensors.torch import load_file, save_file
 
 from megatron_npu.errors import UserError
 from tests.tools.evaluate.commands import CP, EP, PP, TP, output_on, results_on
+from tests.training.commands import DENSE, pretrain_on
 from tests.training.engines.fsdp2.commands import TEMPLATE, WORDS, write_model
 from tests.training.hugging_face.models import convert, refusal
 
@@ -134,6 +135,23 @@ def test_other_architectures(family, layout, tasks, tmp_path):
     folder = write_model(tmp_path, family, eos_token_id=0)
     found = results_on(2, f"--load {folder} --include-path {tasks} --tasks {' '.join(NAMES)} {layout}")
     assert figures(found) == figures_of_harness(folder, tasks)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("precision", ["--fp32", "--bf16"])
+def test_a_run_on_ids_with_learned_positions_and_biases(precision, tmp_path):
+    docs = [{"q": " ".join(map(str, range(count))), "choices": ["7 8", "9"], "label": 0} for count in (2, 30, 5)]
+    (tmp_path / "docs.jsonl").write_text("".join(json.dumps(doc) + "\n" for doc in docs))
+    (tmp_path / "metrics.py").write_text(METRICS)
+    own = {"process_results": "FUNCTION metrics.likelihoods", "doc_to_choice": "choices", "doc_to_target": "label"}
+    write_task(tmp_path, "cloze", "multiple_choice", means("total"), **own)
+    own = {"process_results": "FUNCTION metrics.text", "generation_kwargs": {"until": [], "max_gen_toks": 6}}
+    write_task(tmp_path, "writing", "generate_until", means("digest"), **own)
+    pretrain_on(1, f"{DENSE} --train-iters 1 --init-method-std 0.3 --save {tmp_path}/run")
+    flags = f"--load {tmp_path}/run --include-path {tmp_path} --tasks cloze writing"
+    alone, found = figures(results_on(1, flags)), figures(results_on(2, f"{flags} {PP} {precision}"))
+    assert found["cloze", "total,none"] == pytest.approx(alone["cloze", "total,none"], rel=2e-2)
+    assert (found == pytest.approx(alone, rel=1e-5)) == (precision == "--fp32")
 
 
 def test_draws_follow_the_seed_and_not_the_layout(moe):

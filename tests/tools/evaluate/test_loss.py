@@ -71,7 +71,11 @@ def test_it_agrees_with_the_fixed_samples_of_training_for_each_corpus(run, data)
 
 @pytest.mark.parametrize(
     ("ranks", "layout"),
-    [(4, f"{TP} {PP}"), (4, f"{EP} {CP} --micro-batch-size 3"), (2, "--micro-batch-size 1")],
+    [
+        (4, f"{TP} {PP}"),
+        (4, f"{EP} {CP} --micro-batch-size 3"),
+        pytest.param(2, "--micro-batch-size 1", marks=pytest.mark.slow),
+    ],
 )
 def test_no_layout_or_batch_changes_the_loss(run, data, ranks, layout):
     flags = f"--load {run[0]} {data['blend']}"
@@ -121,6 +125,9 @@ def test_a_checkpoint_of_megatron(data, tmp_path):
     flags |= {"group_query_attention": True, "num_query_groups": 2, "add_bias_linear": False, "add_qkv_bias": True}
     flags |= {"untie_embeddings_and_output_weights": True, "padded_vocab_size": 64, "moe_router_topk": 2}
     flags |= {"tokenizer_type": "GPTSentencePieceTokenizer", "tokenizer_model": str(tmp_path / "gone.model")}
+    flags |= {"embedding_multiplier_scale": 1.0, "scale_emb": None}
+    write_rank_files(tmp_path / "scaled", weights, flags=flags | {"embedding_multiplier_scale": 12.0})
+    assert "--embedding-multiplier-scale" in refusal("evaluate", "--load", tmp_path / "scaled", "--mock-data")
     write_rank_files(tmp_path / "theirs", weights, tp=2, pp=2, noop=1, flags=flags)
     ours = output_on(1, f"--load {tmp_path}/ours {data['blend']} --json")
     assert "the run had --moe-expert-capacity-factor" in ours
