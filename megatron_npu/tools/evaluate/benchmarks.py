@@ -2,8 +2,8 @@
 
 import contextlib
 import functools
+import importlib
 import json
-import os
 import random
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
@@ -44,7 +44,6 @@ def _explaining(action: str, is_ours: Callable[[], bool] = bool) -> Iterator[Non
 
 
 def _task_manager(flags: EvaluateFlags, names: list[str]) -> Any:
-    os.environ.setdefault("HF_UPDATE_DOWNLOAD_COUNTS", "0")  # or `datasets` goes to the network even for local files
     try:
         from lm_eval.tasks import TaskManager
 
@@ -53,6 +52,8 @@ def _task_manager(flags: EvaluateFlags, names: list[str]) -> Any:
         raise ConfigError(
             f"--tasks needs lm-evaluation-harness ({error}); run: pip install 'megatron-npu[eval]'"
         ) from None
+    settings: Any = importlib.import_module("datasets.config")
+    settings.HF_UPDATE_DOWNLOAD_COUNTS = False  # or it reports each use over the network, even of local files
     if absent := [path for path in flags.include_path or () if not Path(path).is_dir()]:
         raise ConfigError(f"--include-path {absent[0]} is no folder; give the folder that holds the YAML files")
     own = TaskManager(include_path=flags.include_path, include_defaults=False)

@@ -7,7 +7,7 @@ from megatron_npu.errors import raise_config_problems
 from megatron_npu.options import flag_of_name
 from megatron_npu.training.flags.routing import routing_in_effect
 
-# What changes a model's function and none of its weights' shapes, and that we lack. Each has the value that is harmless.
+# Options that we lack, which change a model's function and none of its shapes. Each has its harmless value.
 _LACKING = {
     **dict.fromkeys(("add_rmsnorm_offset", "qk_l2_norm", "input_embeds_norm", "use_glm_rope", "no_rope_freq")),
     **dict.fromkeys(("gelu_tanh", "openai_gelu", "quick_geglu", "glu_linear_offset", "swiglu_limit")),

@@ -33,7 +33,10 @@ def text(doc, results):
 
 @pytest.fixture(autouse=True)
 def _offline():
-    with mock.patch.dict(os.environ, HF_UPDATE_DOWNLOAD_COUNTS="0", DISABLE_MULTIPROC="1"):
+    with (
+        mock.patch("datasets.config.HF_UPDATE_DOWNLOAD_COUNTS", False),
+        mock.patch.dict(os.environ, DISABLE_MULTIPROC="1"),
+    ):
         yield
 
 
