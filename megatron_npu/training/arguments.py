@@ -45,7 +45,7 @@ from megatron_npu.training.flags.monitoring import HealthFlags, MetricsFlags
 from megatron_npu.training.flags.records import RecordFlags
 from megatron_npu.training.flags.refused import REFUSED
 from megatron_npu.training.flags.routing import derive_moe_flags, settle_routing
-from megatron_npu.training.flags.stage import DpoFlags, StageFlags, check_stage
+from megatron_npu.training.flags.stage import DpoFlags, StageFlags, check_stage, stage_of
 from megatron_npu.training.hugging_face.config import ModelConfig
 from megatron_npu.training.metrics.profiling import ProfileFlags
 from megatron_npu.training.tokenizer import TokenizerConfig
@@ -93,7 +93,8 @@ def build_parser(extra_args_provider: ExtraArgsProvider | None = None) -> FlagPa
         parser.add_options(config_class, title, checks_choices=False)
     parser.set_defaults(has_own_stage=False)
     if extra_args_provider is not None:
-        parser.conflict_handler = "resolve"  # a program's own flag keeps working when a release adds one of that name
+        for container in (parser, parser._optionals):  # a program's own flag keeps working when we add one of its name
+            container.conflict_handler = "resolve"
         ours = parser._option_string_actions["--stage"]
         extra_args_provider(parser)
         parser.set_defaults(has_own_stage=parser._option_string_actions["--stage"] is not ours)
@@ -194,7 +195,9 @@ def _missing(args: argparse.Namespace) -> list[str]:
 
 def _bad_values(args: argparse.Namespace) -> list[tuple[dataclasses.Field[Any], str]]:
     missing = _missing(args)
-    return [pair for group in OPTION_GROUPS for pair in bad_values(group, args) if pair[0].name not in missing]
+    # A program with a DPO of its own may give these flags other values.
+    groups = (group for group in OPTION_GROUPS if group is not DpoFlags or stage_of(args))
+    return [pair for group in groups for pair in bad_values(group, args) if pair[0].name not in missing]
 
 
 def _product_problems(args: argparse.Namespace) -> Iterator[str]:

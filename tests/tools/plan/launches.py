@@ -29,11 +29,11 @@ DEEPSEEK_V3 = f"""{_RUN} --num-layers 64 --noop-layers 61,62,63 --hidden-size 71
     --pipeline-model-parallel-size 8 --expert-model-parallel-size 32 --expert-tensor-parallel-size 1"""
 
 
-def recorded_launch(index):
+def recorded_launch(index, name="launches.jsonl"):
     """One of the launches taken from MindSpeed-LLM's scripts, which lie beside the recorded cases."""
     folder = os.environ.get("MEGATRON_NPU_REFERENCE_DIR")
-    if not folder or not (path := Path(folder).parent / "launches.jsonl").exists():
-        pytest.skip("there is no launches.jsonl beside MEGATRON_NPU_REFERENCE_DIR")
+    if not folder or not (path := Path(folder).parent / name).exists():
+        pytest.skip(f"there is no {name} beside MEGATRON_NPU_REFERENCE_DIR")
     launch = json.loads(path.read_text().splitlines()[index])
     argv = launch["argv"] if isinstance(launch["argv"], str) else " ".join(launch["argv"])
     return f"--world-size {launch['world_size']} {argv}", launch.get("published_parameters")

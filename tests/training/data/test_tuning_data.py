@@ -306,18 +306,17 @@ def test_raw_records_are_tokenized_once_for_each_setting(tmp_path, tokenizer, ca
         datasets(read, tokenizer, pairs=True)
 
 
-def test_pairs_keep_their_index_and_have_a_digest(tmp_path, tokenizer):
+def test_pairs_say_which_they_are(tmp_path, tokenizer):
     def pairs(*answers):
         records = [{"instruction": "Q", "chosen": answer, "rejected": "no"} for answer in answers]
         flags = f"--data-path {write_lines(tmp_path / 'a.jsonl', records)} --prompt-type deepseek2"
         return datasets(flags, tokenizer, [9, 0, 0], pairs=True)[0]
 
     dataset = pairs("a", "x" * 40, "b", "c")
-    assert sorted(pair["index"] for pair in dataset) == [0, 0, 0, 1, 1, 1, 2, 2, 2]
-    for pair in [*dataset, *dataset.distinct()]:
-        expected = [f"<s>User: Q\n\nAssistant:¦{answer}</s>¦" for answer in ("abc"[pair["index"]], "no")]
+    assert sorted(map(dataset.index_of, range(9))) == [0, 0, 0, 1, 1, 1, 2, 2, 2]
+    for index, pair in [*((dataset.index_of(n), dataset[n]) for n in range(9)), *enumerate(dataset.distinct())]:
+        expected = [f"<s>User: Q\n\nAssistant:¦{answer}</s>¦" for answer in ("abc"[index], "no")]
         assert texts(tokenizer, [pair["chosen"], pair["rejected"]]) == expected
-    assert dataset.digest() == pairs("a", "b", "c").digest() != pairs("a", "b", "dd").digest()
 
 
 @pytest.mark.parametrize("length", [2, 16])
