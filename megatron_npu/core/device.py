@@ -10,6 +10,7 @@ import platform
 import re
 import resource
 import sys
+import time
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -125,6 +126,59 @@ def record_event() -> Any:
     event = _runtime().Event()
     event.record()
     return event
+
+
+class _EventClock:
+    """Events in the stream that trains. A mark's time is when the device gets there, however early the host was."""
+
+    def __init__(self) -> None:
+        self._stream, self._spare = _runtime().current_stream(), list[Any]()
+
+    def mark(self) -> Any:
+        event = self._spare.pop() if self._spare else _runtime().Event(enable_timing=True)
+        event.record(self._stream)
+        return event
+
+    def has_passed(self, mark: Any) -> bool:
+        return mark.query()
+
+    def take_span(self, start: Any, end: Any) -> tuple[float, float]:
+        """The seconds between two marks that have passed, and those of them without a core. It uses up `start`."""
+        self._spare.append(start)
+        return start.elapsed_time(end) / 1000, 0.0
+
+    def close(self) -> None:
+        self._spare.clear()
+
+
+class _HostClock:
+    """The same for a CPU. Linux also says how long this thread was ready to run while all cores were taken."""
+
+    def __init__(self) -> None:
+        self._statistics: int | None = None
+        with contextlib.suppress(OSError):
+            self._statistics = os.open("/proc/thread-self/schedstat", os.O_RDONLY)
+
+    def mark(self) -> tuple[float, float]:
+        now = time.perf_counter()  # first, since a thread most often loses its core as a system call returns
+        return now, 0.0 if self._statistics is None else int(os.pread(self._statistics, 64, 0).split()[1]) / 1e9
+
+    def has_passed(self, mark: Any) -> bool:
+        return True
+
+    def take_span(self, start: Any, end: Any) -> tuple[float, float]:
+        seconds = end[0] - start[0]
+        return seconds, min(end[1] - start[1], seconds)
+
+    def close(self) -> None:
+        if self._statistics is not None:
+            os.close(self._statistics)
+            self._statistics = None
+
+
+def new_clock() -> _EventClock | _HostClock:
+    """For timing the work of this thread and its current stream. None of its methods waits for the device."""
+    return _EventClock() if is_accelerator() else _HostClock()
 
 
 def to_device(tensor: torch.Tensor, target: torch.device | None = None) -> torch.Tensor:

@@ -50,5 +50,5 @@ def get_tokenizer() -> Any:
 
 
 def get_timers() -> Timers:
-    """For your own sections: the loop neither starts nor prints any."""
+    """For your own sections: the loop times its phases without these, and prints none of them."""
     return _get("timers")

@@ -4,6 +4,7 @@ import contextlib
 import gc
 from collections.abc import Iterator
 
+from megatron_npu.core.runtime import phases
 from megatron_npu.errors import DivergenceError, named
 from megatron_npu.training.checkpointing.checkpointer import Checkpointer, EngineState
 from megatron_npu.training.checkpointing.early_exit import ON_SIGNAL, ExitWatch
@@ -28,6 +29,7 @@ def train(state: EngineState, checkpoints: Checkpointer, started: float | None =
         ExitWatch(checkpoints.flags, started) as watch,
         contextlib.closing(loop.logger.profiler),
         _manual_collection(args.manual_gc),
+        loop.logger.timing.recording(engine.stage),
     ):
         try:
             reason = None if args.skip_train else loop.run(watch)
@@ -36,6 +38,7 @@ def train(state: EngineState, checkpoints: Checkpointer, started: float | None =
             loop.logger.close(Event("replicas" if isinstance(error, ReplicaError) else "stop", str(error)))
             raise
         checkpoints.close()
+        loop.logger.log_last_times()
     if reason:
         print_rank_0(f"exiting at iteration {engine.progress.iteration}, {reason}")
     else:
@@ -81,12 +84,15 @@ class _Loop:
 
     def evaluate(self, split: str, is_final: bool = False) -> None:
         if self.engine.args.eval_iters and split in self.engine.datasets:
-            self.logger.log_evaluation(evaluate(self.engine, split), split, is_final)
+            with phases.phase("evaluate"):
+                scores = evaluate(self.engine, split)
+            self.logger.log_evaluation(scores, split, is_final)
 
     def _save(self, owes_validation: bool) -> None:
         spikes = self.engine.spikes
         state = {"log": self.logger.state(), "spikes": spikes.state(), "rollbacks": list(map(list, spikes.rollbacks))}
-        self.checkpoints.save({**state, "owes_validation": owes_validation})
+        with phases.phase("save"):
+            self.checkpoints.save({**state, "owes_validation": owes_validation})
 
     def _start_from_checkpoint(self) -> None:
         state = self.checkpoints.loop_state

@@ -8,7 +8,7 @@ import torch
 import torch.distributed as dist
 
 from megatron_npu.core import device
-from megatron_npu.core.runtime import collectives
+from megatron_npu.core.runtime import collectives, phases, rank_times
 from megatron_npu.errors import ConfigError
 
 _LOG_OPTIONS = ("max", "minmax", "all")
@@ -27,7 +27,8 @@ class Timer:
 
     def _now(self, barrier: bool) -> float:
         if barrier and dist.is_initialized():
-            dist.barrier(self._barrier_group)
+            with phases.phase(phases.Transfer("barrier")):
+                dist.barrier(self._barrier_group)
         device.synchronize()
         return time.perf_counter()
 
@@ -105,7 +106,8 @@ class Timers:
             raise ConfigError(f"normalizer is {normalizer}; use more than 0")
         names = list(self._timers) if names is None else names
         if barrier and dist.is_initialized():
-            dist.barrier()
+            with phases.phase(phases.Transfer("barrier")):
+                dist.barrier()
         own = [self._timers[name].elapsed(reset) / normalizer if name in self._timers else 0.0 for name in names]
         rows = zip(names, seconds_by_rank(own) if own else [], strict=True)
         return {name: {rank: time for rank, time in enumerate(row) if time > 0} for name, row in rows if any(row)}
@@ -114,17 +116,7 @@ class Timers:
         self, names: Sequence[str] | None = None, normalizer: float = 1.0, reset: bool = True, barrier: bool = False
     ) -> str | None:
         """All ranks must call this, `log` and `write`."""
-        lines = []
-        for name, row in self._gather(names, normalizer, reset, barrier).items():
-            least, most = 1000 * min(row.values()), 1000 * max(row.values())
-            figures = {
-                "max": f"{most:.2f}",
-                "minmax": f"({least:.2f}, {most:.2f})",
-                "all": ", ".join(f"rank {rank}: {1000 * seconds:.2f}" for rank, seconds in row.items()),
-            }
-            lines.append(f"\n    {name:.<48}: {figures[self._log_option]}")
-        title = {"max": "max time", "minmax": "(min, max) time", "all": "times"}[self._log_option]
-        return f"{title} across ranks (ms):{''.join(lines)}" if lines else None
+        return rank_times.times_table(self._gather(names, normalizer, reset, barrier), self._log_option)
 
     def log(
         self,

@@ -13,7 +13,7 @@ from megatron_npu.core.pipeline_parallel.actions import Post, Transfer, Wait, ac
 from megatron_npu.core.pipeline_parallel.boundaries import Boundaries
 from megatron_npu.core.pipeline_parallel.links import Message, closing_links_on_error
 from megatron_npu.core.pipeline_parallel.orders import Pass, Schedule
-from megatron_npu.core.runtime import watchdog
+from megatron_npu.core.runtime import phases, watchdog
 from megatron_npu.core.transformer.auxiliary_loss import auxiliary_losses_scaled_by
 from megatron_npu.core.transformer.transformer_block import TransformerBlock
 from megatron_npu.core.utils import get_model_config
@@ -100,6 +100,7 @@ class Executor:
         with (
             self._virtual_rank(chunk),
             watchdog.during(str(step)),
+            phases.phase(step.direction),
             contextlib.nullcontext() if syncs or no_sync is None else no_sync(),
         ):
             (self._forward if is_forward else self._backward)(step, chunk)
@@ -135,7 +136,8 @@ class Executor:
         self.forward_passes += 1
         root: Tensor | passes.OutputGraph | None
         if step.stage == self.schedule.placement.last_stage:
-            root = self._loss(output, loss_func, config)
+            with phases.phase("loss"):
+                root = self._loss(output, loss_func, config)
         else:
             self.outbox[step] = self.boundaries.checked_outputs(step, output)
             root = passes.OutputGraph(self.outbox[step]) if trains else None

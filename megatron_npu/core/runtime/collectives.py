@@ -14,7 +14,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from megatron_npu.core import device
-from megatron_npu.core.runtime import watchdog
+from megatron_npu.core.runtime import phases, watchdog
 from megatron_npu.errors import CommunicationError, ConfigError, UserError, named
 
 # torch 2.13 renamed these two, and warns about the old names.
@@ -70,11 +70,16 @@ class Pending:
     description: str = ""
     source: Tensor | None = None  # must outlive the transfer
     watch: watchdog.Watch | None = None
+    group: Group = ALONE
+    operation: str = ""  # as in `phases.Transfer`
 
     def wait(self) -> Tensor:
         if self.work is not None:
             try:
-                with watchdog.blocked_on(self.description):
+                with (
+                    watchdog.blocked_on(self.description),
+                    phases.transfer(self.group.name, self.group.ranks[0], self.operation),
+                ):
                     self.work.wait()
             except RuntimeError as error:
                 raise _lost(self.description, error) from error
@@ -126,15 +131,22 @@ def _for_the_wire(tensor: Tensor, group: Group, description: str) -> Tensor:
 
 
 def _launch(
-    description: str, group: Group, call: Callable[..., Any], result: Tensor, *rest: Tensor, **options: Any
+    description: str,
+    group: Group,
+    call: Callable[..., Any],
+    result: Tensor,
+    *rest: Tensor,
+    operation: str = "",
+    **options: Any,
 ) -> Pending:
     tensors = [_for_the_wire(tensor, group, description) for tensor in (result, *rest)]
     try:
-        with watchdog.blocked_on(description):  # a device's communicator connects at its first use
+        # A device's communicator connects at its first use.
+        with watchdog.blocked_on(description), phases.transfer(group.name, group.ranks[0], operation, is_start=True):
             work = call(*tensors, group=group.handle, **options)
     except RuntimeError as error:
         raise _lost(description, error) from error
-    pending = Pending(result, work, description, rest[0] if rest else None)
+    pending = Pending(result, work, description, rest[0] if rest else None, group=group, operation=operation)
     if group.handle is not None and watchdog.needs_watching(result, group.handle):
         timeout = group.timeout_seconds or watchdog.backend_timeout_seconds(group.handle, result.device)
         pending.watch = watchdog.watch(description, work.is_completed, timeout)
@@ -148,12 +160,12 @@ def _start(what: str, group: Group, call: Callable[..., Any], result: Tensor, *r
 
 def send(tensor: Tensor, peer: int, group: Group, description: str) -> Pending:
     """`peer` is a global rank. Messages meet receives in order, and nothing checks that their sizes agree."""
-    return _launch(description, group, dist.isend, tensor.detach().contiguous(), dst=peer)
+    return _launch(description, group, dist.isend, tensor.detach().contiguous(), operation="send", dst=peer)
 
 
 def receive(tensor: Tensor, peer: int, group: Group, description: str) -> Pending:
     """Fill a contiguous tensor with the peer's next message."""
-    return _launch(description, group, dist.irecv, tensor, src=peer)
+    return _launch(description, group, dist.irecv, tensor, operation="receive", src=peer)
 
 
 def all_reduce(
@@ -196,7 +208,7 @@ def all_gather(tensor: Tensor, group: Group, what: str = "an all-gather", out: T
     if group.size == 1:
         return Pending(tensor if out is None else out.copy_(tensor))
     joined = tensor.new_empty(group.size * tensor.shape[0], *tensor.shape[1:]) if out is None else out
-    return _start(what, group, _all_gather, joined, tensor.detach().contiguous())
+    return _start(what, group, _all_gather, joined, tensor.detach().contiguous(), operation="gather")
 
 
 def reduce_scatter(

@@ -13,9 +13,11 @@ import torch
 from torch.utils.data import DataLoader, Dataset, default_collate
 
 from megatron_npu.core import device, parallel_state
-from megatron_npu.core.runtime import job, watchdog
+from megatron_npu.core.runtime import job, phases, watchdog
 from megatron_npu.errors import UserError
 from megatron_npu.training.data.samples import Samples
+from megatron_npu.training.global_vars import get_tokenizer
+from megatron_npu.training.metrics.work import count_batch
 
 Collate = Callable[[list[Any]], Any]
 
@@ -73,12 +75,15 @@ def micro_batches(
         pin_memory=device.is_accelerator(),
         generator=torch.Generator(),  # or it would draw from the default one, and a resumed run would differ
     )
-    batches, seconds = iter(loader), job.timeout_seconds()
+    with phases.phase("data"):
+        batches, seconds = iter(loader), job.timeout_seconds()
+    eod = get_tokenizer().eod if phases.is_recording() and args.reset_attention_mask else None
     while True:
-        with watchdog.reading_data(seconds):
+        with watchdog.reading_data(seconds), phases.phase("data"):
             batch = next(batches)
         if isinstance(batch, UserError):
             raise batch
+        count_batch(batch, eod)
         yield batch
 
 

@@ -11,7 +11,7 @@ import torch
 
 from megatron_npu.core import device
 from megatron_npu.core.optimizer_param_scheduler import OptimizerParamScheduler
-from megatron_npu.core.runtime import collectives
+from megatron_npu.core.runtime import collectives, phases
 from megatron_npu.core.runtime.agreement import fail_together
 from megatron_npu.core.transformer.moe.metrics import MoEMetrics
 from megatron_npu.errors import DivergenceError, named
@@ -20,6 +20,7 @@ from megatron_npu.training.data.samples import Samples
 from megatron_npu.training.engines.batch_sizes import BatchSizes
 from megatron_npu.training.flags.monitoring import HealthFlags
 from megatron_npu.training.health.spikes import SpikeGuard
+from megatron_npu.training.health.stragglers import Stage
 from megatron_npu.training.health.weights import HeldWeight, zeros_in_gradient
 from megatron_npu.training.metrics.losses import LossTotals
 from megatron_npu.training.metrics.record import Event
@@ -43,6 +44,7 @@ class StepResult:
     batch_size: int
     zeros_in_grad: int | None = None
     event: Event | None = None
+    is_passed_over: bool = False
 
 
 class Engine(abc.ABC):
@@ -88,6 +90,10 @@ class Engine(abc.ABC):
     def loss_scale(self) -> float:
         return 1.0
 
+    def stage(self) -> Stage:
+        """This rank's part of the model, for comparing the ranks' times."""
+        return Stage()
+
     @functools.cached_property
     def batches(self) -> BatchSizes:
         return BatchSizes.of(self.args)
@@ -121,12 +127,14 @@ class Engine(abc.ABC):
             cause = f"{named('--iterations-to-skip')} asks" if is_listed else "a rollback has decided"
             print_rank_0(f"skipping {self._next_step()}, as {cause}")
             self.pass_over()
-            return StepResult({}, None, rate, is_skipped=True, tokens=0, batch_size=len(samples))
-        losses, tokens = self.compute_gradients()
+            return StepResult({}, None, rate, is_skipped=True, tokens=0, batch_size=len(samples), is_passed_over=True)
+        with phases.phase("forward-backward"):
+            losses, tokens = self.compute_gradients()
         loss = self._checked_loss(losses)
         is_counted = args.log_num_zeros_in_grad and iteration % args.log_interval == 0
         zeros = zeros_in_gradient(self.held_weights()) if is_counted else None
-        is_updated, grad_norm = self.update(self.spikes.norm_limit(loss))
+        with phases.phase("optimizer"):
+            is_updated, grad_norm = self.update(self.spikes.norm_limit(loss))
         if self._stops_unless_finite and grad_norm is not None:
             self._require_finite("the gradient norm", grad_norm)
         event = None

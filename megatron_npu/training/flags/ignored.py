@@ -47,11 +47,12 @@ IGNORED: dict[str, str] = {
         --no-ckpt-fully-parallel-save --ckpt-fully-parallel-load --ckpt-assume-constant-structure
         --use-persistent-ckpt-worker""",
     "The metrics file and TensorBoard get every logged figure, at --log-interval": """
-        --log-progress --log-straggler --logging-level= --no-barrier-with-level-1-timing --tensorboard-log-interval=
-        --tensorboard-queue-size= --log-timers-to-tensorboard --log-batch-size-to-tensorboard
-        --no-log-loss-scale-to-tensorboard --log-learning-rate-to-tensorboard --no-log-learnig-rate-to-tensorboard
-        --log-max-attention-logit --log-energy --log-memory-interval= --disable-straggler-on-startup
-        --straggler-ctrlr-port= --straggler-minmax-count=""",
+        --log-progress --logging-level= --tensorboard-log-interval= --tensorboard-queue-size=
+        --log-batch-size-to-tensorboard --no-log-loss-scale-to-tensorboard --log-learning-rate-to-tensorboard
+        --no-log-learnig-rate-to-tensorboard --log-max-attention-logit --log-energy --log-memory-interval=""",
+    "Phases are timed without barriers, and --log-straggler judges all ranks at every log line": """
+        --no-barrier-with-level-1-timing --disable-straggler-on-startup --straggler-ctrlr-port=
+        --straggler-minmax-count=""",
     "Weights & Biases is the one logging service": """
         --no-one-logger --one-logger-project= --one-logger-run-name= --one-logger-async --app-tag-run-name=
         --app-tag-run-version= --use-swanlab --swanlab-project= --swanlab-exp-name= --swanlab-save-dir=""",

@@ -31,6 +31,16 @@ class MetricsFlags:
     log_memory_to_tensorboard: bool = option(False, "Record the bytes that the last rank has allocated and reserved.")
     log_world_size_to_tensorboard: bool = option(False, "Record the number of ranks.")
     log_validation_ppl_to_tensorboard: bool = option(False, "Perplexity is always recorded.")
+    timing_log_level: Literal[0, 1, 2] = option(
+        0, "1 prints the time of each phase, and 2 adds detail. A program's own timers run up to this level too."
+    )
+    timing_log_option: Literal["max", "minmax", "all"] = option("minmax", "How the ranks' times are printed.")
+    log_timers_to_tensorboard: bool = option(False, "Record the time of each phase, as the slowest rank has it.")
+    log_straggler: bool = option(False, "Name a slow rank, its host, and whether compute, data or a link is the cause.")
+
+    @property
+    def times_phases(self) -> bool:
+        return bool(self.timing_log_level or self.log_timers_to_tensorboard or self.log_straggler)
 
 
 @dataclasses.dataclass

@@ -114,8 +114,6 @@ class SpellingFlags:
 class LogFlags:
     log_interval: int = option(100, "Steps between log lines.", least=1)
     log_throughput: bool = option(False, "Put TFLOP/s in the log line under Megatron's name for it.")
-    timing_log_level: Literal[0, 1, 2] = option(0, "A program's own `get_timers()` timers run up to this level.")
-    timing_log_option: Literal["max", "minmax", "all"] = option("minmax", "How the ranks' timers are combined.")
     moe_per_layer_logging: bool = option(False, "Record each MoE layer's router losses and expert load.")
 
 

@@ -9,7 +9,7 @@ from typing import Any
 
 from megatron_npu.core import device
 from megatron_npu.core.dist_checkpointing import ranks
-from megatron_npu.core.runtime import collectives
+from megatron_npu.core.runtime import collectives, phases
 from megatron_npu.core.runtime.agreement import fail_together
 from megatron_npu.core.transformer.moe.metrics import MoEMetrics
 from megatron_npu.options import from_flags
@@ -22,6 +22,7 @@ from megatron_npu.training.metrics.plots import Plots
 from megatron_npu.training.metrics.profiling import ProfileFlags, Profiler
 from megatron_npu.training.metrics.record import Event, Record, Sink
 from megatron_npu.training.metrics.tensorboard import Board
+from megatron_npu.training.metrics.timing import Timing
 from megatron_npu.training.utils import is_last_rank, print_rank_last
 
 Field = tuple[str, float, str]  # name, value, format
@@ -79,6 +80,7 @@ class Logger:
         flags = from_flags(ProfileFlags, args)
         self.peak_tflops = flags.peak_tflops or device.peak_tflops()
         self.profiler = Profiler(flags, engine.progress.iteration, args.train_iters)
+        self.timing = Timing(args)
         self._steps: list[StepResult] = []  # since the last line or the start, whichever is later
         self._fetched = 0  # how many of them are in the interval
         self._interval, self._seconds = Interval(), 0.0
@@ -94,6 +96,7 @@ class Logger:
         """Forget all that came after the step at which the engine now is."""
         self._fetch()
         self._start_interval(Interval(**state))
+        self.timing.forget_totals()
         for sink in self._sinks:
             sink.start_after(self.engine.progress.iteration)
 
@@ -105,7 +108,9 @@ class Logger:
         progress = self.engine.progress
         self.profiler.before_step(progress.iteration)
         start = time.perf_counter()
-        self._steps.append(step := self.engine.train_step())
+        with phases.step():
+            self._steps.append(step := self.engine.train_step())
+        self.timing.after_step(has_run=not step.is_passed_over)
         is_due = progress.iteration % self.engine.args.log_interval == 0
         if is_due:
             device.synchronize()
@@ -174,7 +179,16 @@ class Logger:
         figures |= _layer_loads(moe) if moe and args.moe_per_layer_logging else {}
         figures |= device.memory_in_use() if args.log_memory_to_tensorboard else {}
         figures |= {"world size": collectives.world().size} if args.log_world_size_to_tensorboard else {}
+        figures |= self.timing.report(len(self._steps))
         self._record(figures=figures, expert_load=moe.load if moe else None)
+        for event in self.timing.stragglers():
+            self.log_event(event)
+
+    def log_last_times(self) -> None:
+        """After the last step, for what no line has covered: the last save, and steps that were not judged."""
+        self.timing.report(0)
+        for event in self.timing.stragglers(is_last=True):
+            self.log_event(event)
 
     def log_event(self, event: Event) -> None:
         print_rank_last(f" iteration {self.engine.progress.iteration} | {event.kind}: {event.message}")

@@ -12,12 +12,13 @@ from torch import Tensor
 from megatron_npu.core import device
 from megatron_npu.core.fsdp2.tensors import local, local_region, replica_id
 from megatron_npu.core.optimizer.adamw import AdamW
-from megatron_npu.core.runtime import collectives, job, watchdog
+from megatron_npu.core.runtime import collectives, job, phases, watchdog
 from megatron_npu.core.runtime.rng import derive_seed
 from megatron_npu.errors import ConfigError
 from megatron_npu.training.data.batches import Padding
 from megatron_npu.training.data.samples import Samples, by_split
 from megatron_npu.training.engines.engine import Engine, Progress
+from megatron_npu.training.engines.fsdp2.gather_times import time_gathers
 from megatron_npu.training.engines.fsdp2.inputs import RecordInputs
 from megatron_npu.training.engines.fsdp2.loss import TaskLoss
 from megatron_npu.training.engines.fsdp2.model import (
@@ -29,8 +30,10 @@ from megatron_npu.training.engines.fsdp2.model import (
 )
 from megatron_npu.training.engines.schedule import build_scheduler
 from megatron_npu.training.flags.fsdp2 import Settings
+from megatron_npu.training.health.stragglers import Stage
 from megatron_npu.training.health.weights import HeldWeight
 from megatron_npu.training.metrics.losses import LossTotals, mean_losses, sum_reports
+from megatron_npu.training.metrics.work import count_batch
 from megatron_npu.training.tasks.task import Batch, Task
 
 
@@ -49,6 +52,8 @@ class Fsdp2Engine(Engine):
         args.train_iters = training.max_steps if needed else max(self._steps_left_in_epochs(), 1)
         self.start_from_progress()
         self.parallel = build_engine(engine_config(settings), pretrained, training.seed)
+        if training.times_phases:
+            time_gathers(self.parallel.model)
         if task.is_packed:
             with refusing_sharded_reads(self.parallel):
                 require_packing_support(self.parallel)
@@ -109,8 +114,10 @@ class Fsdp2Engine(Engine):
 
     def _read(self, samples: Samples, first: int, end: int) -> Batch:
         numbers = range(first, min(first + self.args.micro_batch_size, end))
-        with watchdog.reading_data(job.timeout_seconds()):
-            return self.task.collate([samples[number] for number in numbers], Padding())
+        with watchdog.reading_data(job.timeout_seconds()), phases.phase("data"):
+            batch = self.task.collate([samples[number] for number in numbers], Padding())
+        count_batch(batch)
+        return batch
 
     def _forward(self, batch: Batch, divisor: float) -> tuple[Any, Tensor, dict[str, Any]]:
         on_device = {name: device.to_device(part) for name, part in batch.items()}
@@ -130,8 +137,10 @@ class Fsdp2Engine(Engine):
         totals, micro_batches = torch.zeros(2, device=device.current_device()), len(batches) * self.parallel.data_size
         for batch in batches:
             with refusing_sharded_reads(self.parallel):
-                output, total, figures = self._forward(batch, divisor := count / micro_batches)
-                (output.loss / len(batches)).backward()
+                with phases.phase("forward"):
+                    output, total, figures = self._forward(batch, divisor := count / micro_batches)
+                with phases.phase("backward"):
+                    (output.loss / len(batches)).backward()
             totals[0] += total / divisor
             if (router_loss := getattr(output, "aux_loss", None)) is not None:
                 totals[1] += router_loss.detach()
@@ -156,6 +165,9 @@ class Fsdp2Engine(Engine):
         self.optimizer.zero_grad()
         self.skipped_steps += not is_applied
         return is_applied, norm
+
+    def stage(self) -> Stage:
+        return Stage(backward_has_waits=True)
 
     def pass_over(self) -> None:
         super().pass_over()

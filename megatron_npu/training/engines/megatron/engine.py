@@ -26,7 +26,9 @@ from megatron_npu.training.data.loader import Collate, TokenCount, micro_batches
 from megatron_npu.training.data.samples import Samples, by_split
 from megatron_npu.training.engines.engine import Engine, Progress
 from megatron_npu.training.engines.megatron.model_setup import ModelProvider, build_model, build_optimizer
+from megatron_npu.training.engines.megatron.stage_work import own_stage
 from megatron_npu.training.engines.schedule import build_scheduler
+from megatron_npu.training.health.stragglers import Stage
 from megatron_npu.training.health.weights import HeldWeight
 from megatron_npu.training.metrics.losses import LossTotals, mean_losses, sum_reports
 from megatron_npu.training.tasks.task import Task
@@ -166,6 +168,9 @@ class MegatronEngine(Engine):
 
     def loss_scale(self) -> float:
         return self.optimizer.get_loss_scale().item()
+
+    def stage(self) -> Stage:
+        return own_stage(self.model, self.config, self.args)
 
     def reseed(self) -> None:
         model_parallel_cuda_manual_seed(derive_seed(self.args.seed, self.progress.iteration))

@@ -1,0 +1,26 @@
+"""Times the waits for FSDP's gathers in the forward pass. torch starts them itself, in a hook of each unit."""
+
+import contextlib
+from typing import Any
+
+from torch import nn
+
+from megatron_npu.core.fsdp2.sharding import units_of
+from megatron_npu.core.runtime import phases
+
+
+def time_gathers(model: nn.Module) -> None:
+    """Put a hook of ours on each side of torch's. Call it right after sharding, when that is each unit's first."""
+    waiting = contextlib.ExitStack()
+
+    def begin(*_: Any) -> None:
+        waiting.enter_context(phases.phase(phases.Transfer("fsdp", "gather")))
+
+    def end(*_: Any) -> None:
+        waiting.close()
+
+    for unit in units_of(model):
+        gathering = next(iter(unit._forward_pre_hooks))
+        unit.register_forward_pre_hook(end, prepend=True)
+        unit._forward_pre_hooks.move_to_end(gathering, last=False)  # the model's own hooks count as its compute
+        unit.register_forward_pre_hook(begin, prepend=True)

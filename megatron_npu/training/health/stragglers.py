@@ -1,0 +1,203 @@
+"""Names slow ranks from the timings of all ranks. Nothing here reads a clock or talks to a rank.
+
+All ranks take equally long over a step, as they wait for each other. So only the time that a rank spends outside its
+waits is judged. It is compared with that of its twins, the ranks of the same pipeline stage.
+"""
+
+import dataclasses
+from collections.abc import Iterator, Mapping, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from megatron_npu.training.metrics.record import Event
+from megatron_npu.training.metrics.work import BATCH_WORK
+
+COMPUTE = ("forward", "backward", "optimizer")
+BULK_GROUPS = ("tp", "etp", "cp", "ep", "etp-ep", "dp-cp", "edp")  # whose transfers are large enough to show a link
+# Seconds: "start" is spent starting transfers, "world" waiting for all ranks, and each group's name waiting for that.
+TIMES = ("step", "starved", "data", *COMPUTE, "start", "world", *BULK_GROUPS)
+WORK = (*BATCH_WORK, "expert rows")
+
+_SHARE_OF_STEP = 0.05  # a rank that is late by less is not named
+_BESIDE_EXPERTS = 0.25  # the least that a rank computes beside its experts, as a share of their mean work
+_BUSY_ROWS, _BUSY_TIME = 1.5, 1.1  # busy experts get this many times their twins' rows, and take this much longer
+_MOST_NAMED = 8
+
+
+class Tolerance(NamedTuple):
+    """How much longer than expected a healthy rank may take: some seconds, on top of a factor."""
+
+    seconds: float
+    twin: float
+    other_stage: float
+    link: float
+
+
+ACCELERATOR, CPU = Tolerance(0.002, 1.05, 1.5, 2.0), Tolerance(0.06, 1.3, 2.0, 4.0)
+
+
+class Stage(NamedTuple):
+    """A rank's part of the model."""
+
+    index: int = 0
+    sizes: Sequence[float] = ()  # measures of its work, such as FLOPs and weights; its time is some mixture of them
+    backward_has_waits: bool = False  # some waits in the backward pass are not timed apart
+
+
+@dataclasses.dataclass(frozen=True)
+class Timings:
+    figures: Mapping[str, np.ndarray]  # each of TIMES and WORK, as [ranks, steps]
+    groups: Mapping[str, np.ndarray]  # for each of BULK_GROUPS, the first rank of each rank's group, or -1
+    hosts: Sequence[str]
+    stages: Sequence[Stage]
+
+
+def judge(timings: Timings, tolerance: Tolerance) -> list[Event]:
+    """An event for each slow rank or link, the worst first, and then for each rank with busy experts."""
+    case = _Case(timings, tolerance)
+    # A late rank makes the others' transfers long, so links are suspected only if no rank is late by itself.
+    slow = [*case.slow_in_compute(), *case.slow_in_data()] or list(case.slow_in_transfers()) or list(case.slow_groups())
+    named = {rank for _, event in slow for rank in event.details["ranks"]}
+    busy = [finding for finding in case.busy_experts() if named.isdisjoint(finding[1].details["ranks"])]
+    return [event for found in (slow, busy) for _, event in sorted(found, key=lambda each: -each[0])[:_MOST_NAMED]]
+
+
+_Finding = tuple[float, Event]  # the seconds that it costs in a step
+
+
+def _middle(values: np.ndarray) -> np.ndarray:
+    """Over the first axis. Of two values it is the lower, so that a slow rank is never its own yardstick."""
+    return np.quantile(values, 0.5, axis=0, method="lower")
+
+
+def _in_most_steps(values: np.ndarray) -> np.ndarray:
+    """What at least three steps in four reach, so that one pause neither accuses a rank nor clears it."""
+    return np.quantile(values, 0.25, axis=-1, method="lower")
+
+
+def _ms(seconds: np.ndarray) -> str:
+    return f"{1000 * seconds.mean():.1f} ms"
+
+
+class _Case:
+    def __init__(self, timings: Timings, tolerance: Tolerance) -> None:
+        self.timings, self.tolerance, self.figures = timings, tolerance, timings.figures
+        indices = np.array([stage.index for stage in timings.stages])
+        self.twins = [np.flatnonzero(indices == index) for index in np.unique(indices)]
+        self.parts = [part for part in COMPUTE if part != "backward" or not timings.stages[0].backward_has_waits]
+        self.compute = np.sum([self.figures[part] for part in self.parts], axis=0)
+        self.floor = np.maximum(tolerance.seconds, _SHARE_OF_STEP * _middle(self.figures["step"]))
+        # Whoever waits for a rank also waits while that rank has no core.
+        self.link_floor = self.floor + self.figures["starved"].sum(0)
+        rows = self.figures["expert rows"]
+        self.batch_ratio = np.max([self._work_ratio(self.figures[name]) for name in BATCH_WORK], axis=0)
+        self.rows_ratio = self._work_ratio(rows + _BESIDE_EXPERTS * rows.mean(0))
+        self.work_ratio = np.maximum(self.batch_ratio, self.rows_ratio)
+
+    def _of_twins(self, values: np.ndarray) -> np.ndarray:
+        usual = np.empty_like(values)
+        for ranks in self.twins:
+            usual[ranks] = _middle(values[ranks])
+        return usual
+
+    def _work_ratio(self, work: np.ndarray) -> np.ndarray:
+        """How many times its twins' work each rank has, or 1 if it has no more."""
+        work = np.where(work > 0, work, work.max(0))  # a rank that gets its batch from another has counted none
+        return np.maximum(work / np.maximum(self._of_twins(work), 1), 1)
+
+    def _from_other_stages(self, rank: int, part: str) -> np.ndarray:
+        """For a rank without a twin: the seconds that the other stages' speed leads one to expect at most."""
+        sizes = np.array([stage.sizes for stage in self.timings.stages], dtype=float).clip(min=1)
+        others = np.arange(len(sizes)) != rank
+        theirs = self.figures[part][others]
+        expected = theirs * (sizes[rank] / sizes[others]).max(1, initial=1)[:, None]
+        if part == "forward":  # real work shows in the backward pass too, which gives a closer bound
+            backward = self.figures["backward"]
+            by_backward = backward[rank] * np.maximum(theirs / backward[others].clip(min=1e-9), 1)
+            expected = np.clip(by_backward, theirs, expected)
+        return _middle(expected)
+
+    def _slow(self, rank: int, cause: str, cost: np.ndarray, evidence: str) -> _Finding:
+        host, where = self.timings.hosts[rank], "a link" if cause == "link" else cause
+        message = f"rank {rank} on {host} is slow in {where}: {evidence}"
+        return cost.mean(), Event("straggler", message, {"cause": cause, "ranks": [int(rank)], "hosts": [host]})
+
+    def slow_in_compute(self) -> Iterator[_Finding]:
+        margin, excess, late = np.full(len(self.compute), self.tolerance.twin), *np.zeros((2, *self.compute.shape))
+        alone = [ranks[0] for ranks in self.twins if len(ranks) == 1 < len(self.twins)]
+        margin[alone] = self.tolerance.other_stage
+        for part in self.parts:
+            expected = self._of_twins(self.figures[part]) * self.work_ratio
+            for rank in alone:
+                expected[rank] = self._from_other_stages(rank, part)
+            excess += (self.figures[part] - margin[:, None] * expected).clip(min=0)
+            late += (self.figures[part] - expected).clip(min=0)
+        for rank in np.flatnonzero(_in_most_steps(excess - self.floor) > 0):
+            evidence = f"it takes {_ms(self.compute[rank])} a step, {_ms(late[rank])} more than its work explains"
+            yield self._slow(rank, "compute", late[rank], evidence)
+
+    def slow_in_data(self) -> Iterator[_Finding]:
+        """Loader processes deliver in bursts, so here the mean counts, if more than one step is late."""
+        seconds = self.figures["data"]
+        if not (reads := seconds.any(1)).any():
+            return
+        usual = _middle(seconds[reads])
+        excess = seconds - self.tolerance.other_stage * usual * self.batch_ratio - self.floor
+        for rank in np.flatnonzero((excess.mean(1) > 0) & ((excess > 0).sum(1) > 1)):
+            evidence = f"it waits {_ms(seconds[rank])} a step for its samples, and the others {_ms(usual)}"
+            yield self._slow(rank, "data", seconds[rank] - usual, evidence)
+
+    def slow_in_transfers(self) -> Iterator[_Finding]:
+        """A rank that is slow to start its transfers, or that leaves them last and so keeps all others waiting."""
+        start, world = self.figures["start"], self.figures["world"]
+        waits = np.sum([self.figures[name] for name in BULK_GROUPS], axis=0)
+        starts_late = start - self.tolerance.link * self._of_twins(start)
+        leaves_late = np.minimum(waits - self._of_twins(waits), -self._of_twins(-world) - world)
+        own, usual = start + waits, self._of_twins(start + waits)
+        late = np.maximum(starts_late, leaves_late)
+        for rank in np.flatnonzero(_in_most_steps(late - self.link_floor) > 0):
+            evidence = f"its transfers take {_ms(own[rank])} a step, and hold up the others for {_ms(late[rank])}"
+            yield self._slow(rank, "link", own[rank] - usual[rank], evidence)
+
+    def _slow_groups_of(self, name: str, twins: np.ndarray) -> Iterator[tuple[np.ndarray, np.ndarray, np.ndarray]]:
+        """The ranks of each, its seconds, and the usual seconds."""
+        firsts = self.timings.groups[name][twins]
+        groups = [twins[firsts == first] for first in np.unique(firsts[firsts >= 0])]
+        # The member that comes last waits for nothing but the transfer itself.
+        seconds = np.array([self.figures[name][ranks].min(0) for ranks in groups])
+        for ranks, own in zip(groups, seconds, strict=True) if len(groups) > 1 else ():
+            allowed = self.tolerance.link * (usual := _middle(seconds)) * self.work_ratio[ranks].max(0)
+            if _in_most_steps(own - allowed - self.link_floor) > 0:
+                yield ranks, own, usual
+
+    def slow_groups(self) -> Iterator[_Finding]:
+        """Groups whose transfers take longer than their siblings'. One rank that is in all of them is the cause."""
+        found = [(name, *each) for name in BULK_GROUPS for t in self.twins for each in self._slow_groups_of(name, t)]
+        shared = set.intersection(*(set(ranks.tolist()) for _, ranks, _, _ in found)) if found else set()
+        for name, ranks, own, usual in found:
+            evidence = f"transfers take {_ms(own)} a step, and {_ms(usual)} in the other {name} groups"
+            if len(shared) == 1:
+                yield self._slow(shared.pop(), "link", own - usual, f"its {name} group's {evidence}")
+                return
+            hosts = list(dict.fromkeys(self.timings.hosts[rank] for rank in ranks))
+            place = f"the {name} group of {len(ranks)} ranks from {ranks[0]} to {ranks[-1]}"
+            on = ", ".join(hosts[:_MOST_NAMED]) + " and more" * (len(hosts) > _MOST_NAMED)
+            message = f"a link is slow in {place}, on {on}: its {evidence}"
+            details = {"cause": "link", "ranks": ranks.tolist(), "hosts": hosts}
+            yield (own - usual).mean(), Event("straggler", message, details)
+
+    def busy_experts(self) -> Iterator[_Finding]:
+        usual, rows = self._of_twins(self.compute), self.figures["expert rows"]
+        usual_rows = self._of_twins(rows)
+        is_lopsided = (rows > _BUSY_ROWS * usual_rows) & (self.compute > _BUSY_TIME * usual)
+        is_late = (rows > usual_rows) & (self.compute > self.tolerance.twin * usual * self.batch_ratio + self.floor)
+        for rank in np.flatnonzero(_in_most_steps((is_lopsided | is_late).astype(int))):
+            host = self.timings.hosts[rank]
+            message = (
+                f"rank {rank} on {host} has busy experts, which get {rows[rank].mean():.0f} rows a step against "
+                f"{usual_rows[rank].mean():.0f} elsewhere. That explains why it takes {_ms(self.compute[rank])} and "
+                f"the others {_ms(usual[rank])}; balance the router"
+            )
+            details = {"ranks": [int(rank)], "hosts": [host]}
+            yield (self.compute[rank] - usual[rank]).mean(), Event("busy-experts", message, details)
