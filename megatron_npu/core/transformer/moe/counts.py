@@ -9,7 +9,7 @@ from torch import Tensor
 
 from megatron_npu.core import device
 from megatron_npu.core.ops.permute import Routing
-from megatron_npu.core.runtime import collectives
+from megatron_npu.core.runtime import collectives, phases
 from megatron_npu.core.transformer.moe.placement import ExpertPlacement
 from megatron_npu.errors import ConfigError
 
@@ -87,6 +87,12 @@ class PendingCounts:
         return has_room and can_fill and self._tokens <= agreed.most_tokens
 
     def wait(self) -> RowCounts:
+        counts = self._settle()
+        if phases.is_recording():
+            phases.count("expert rows", int(counts.arriving.sum()))
+        return counts
+
+    def _settle(self) -> RowCounts:
         exchange, agreed, placement = self._exchange, self._exchange.agreed, self.placement
         if agreed is not None and not self._reads:
             return agreed
