@@ -25,6 +25,8 @@ from tests.launcher import run_on_ranks
 from tests.training import commands
 from tests.training.commands import BASE, DENSE, EP, FAST, MOE, OVERLAP, TP, figures, free_port, logged_steps
 from tests.training.engines.fsdp2 import commands as fsdp2
+from tests.training.health import delays
+from tests.training.health.test_timing import tables
 
 pytestmark = MARKS
 PP, SHARDED = "--pipeline-model-parallel-size 2", "--use-distributed-optimizer"
@@ -107,6 +109,13 @@ def test_the_example_trains_saves_and_resumes_in_ascends_kernels(npu, tmp_path):
     assert len(named) >= 10 and named <= set(npu.calls) and not npu.fallbacks
     assert list(logged_steps(example("--exit-interval 2"))) == [1, 2]
     assert figures(example()) == figures(whole, after=2)
+
+
+def test_phases_are_timed_by_events_and_a_late_rank_is_named(npu, tmp_path):
+    case = delays.Case(f"{MOE} {KERNELS} {EP} --use-cpu-initialization", "data", 1)
+    log, _ = npu.run_on_ranks(2, delays.run_case, case, tmp_path, "--train-iters 4 --timing-log-level 1", 1.0)[-1]
+    assert set(re.findall(r"rank (\d) on \S+ is slow in data", log)) == {"1"}
+    assert {"forward-compute", "backward-compute", "expert-parallel-comm", "optimizer"} < set(tables(log)[-1])
 
 
 def planted_slow_ops():

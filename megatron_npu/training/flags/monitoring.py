@@ -31,8 +31,8 @@ class MetricsFlags:
     log_memory_to_tensorboard: bool = option(False, "Record the bytes that the last rank has allocated and reserved.")
     log_world_size_to_tensorboard: bool = option(False, "Record the number of ranks.")
     log_validation_ppl_to_tensorboard: bool = option(False, "Perplexity is always recorded.")
-    timing_log_level: Literal[0, 1, 2] = option(
-        0, "1 prints the time of each phase, and 2 adds detail. A program's own timers run up to this level too."
+    timing_log_level: int = option(
+        0, "1 prints the time of each phase, and 2 adds detail. Your own timers run up to this level.", least=0, most=2
     )
     timing_log_option: Literal["max", "minmax", "all"] = option("minmax", "How the ranks' times are printed.")
     log_timers_to_tensorboard: bool = option(False, "Record the time of each phase, as the slowest rank has it.")

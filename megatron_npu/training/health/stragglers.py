@@ -14,7 +14,8 @@ from megatron_npu.training.metrics.record import Event
 from megatron_npu.training.metrics.work import BATCH_WORK
 
 COMPUTE = ("forward", "backward", "optimizer")
-BULK_GROUPS = ("tp", "etp", "cp", "ep", "etp-ep", "dp-cp", "edp")  # whose transfers are large enough to show a link
+_GRADIENT_GROUPS = ("dp-cp", "edp")
+BULK_GROUPS = ("tp", "etp", "cp", "ep", "etp-ep", *_GRADIENT_GROUPS)  # their transfers are large enough to show a link
 # Seconds: "start" is spent starting transfers, "world" waiting for all ranks, and each group's name waiting for that.
 TIMES = ("step", "starved", "data", *COMPUTE, "start", "world", *BULK_GROUPS)
 WORK = (*BATCH_WORK, "expert rows")
@@ -40,7 +41,7 @@ ACCELERATOR, CPU = Tolerance(0.002, 1.05, 1.5, 2.0), Tolerance(0.06, 1.3, 2.0, 4
 class Stage(NamedTuple):
     """A rank's part of the model."""
 
-    index: int = 0
+    number: int = 0
     sizes: Sequence[float] = ()  # measures of its work, such as FLOPs and weights; its time is some mixture of them
     backward_has_waits: bool = False  # some waits in the backward pass are not timed apart
 
@@ -83,13 +84,13 @@ def _ms(seconds: np.ndarray) -> str:
 class _Case:
     def __init__(self, timings: Timings, tolerance: Tolerance) -> None:
         self.timings, self.tolerance, self.figures = timings, tolerance, timings.figures
-        indices = np.array([stage.index for stage in timings.stages])
-        self.twins = [np.flatnonzero(indices == index) for index in np.unique(indices)]
+        stages = np.array([stage.number for stage in timings.stages])
+        self.twins = [np.flatnonzero(stages == stage) for stage in np.unique(stages)]
         self.parts = [part for part in COMPUTE if part != "backward" or not timings.stages[0].backward_has_waits]
         self.compute = np.sum([self.figures[part] for part in self.parts], axis=0)
         self.floor = np.maximum(tolerance.seconds, _SHARE_OF_STEP * _middle(self.figures["step"]))
         # Whoever waits for a rank also waits while that rank has no core.
-        self.link_floor = self.floor + self.figures["starved"].sum(0)
+        self.wait_floor = self.floor + self.figures["starved"].max(0)
         rows = self.figures["expert rows"]
         self.batch_ratio = np.max([self._work_ratio(self.figures[name]) for name in BATCH_WORK], axis=0)
         self.rows_ratio = self._work_ratio(rows + _BESIDE_EXPERTS * rows.mean(0))
@@ -121,7 +122,7 @@ class _Case:
     def _slow(self, rank: int, cause: str, cost: np.ndarray, evidence: str) -> _Finding:
         host, where = self.timings.hosts[rank], "a link" if cause == "link" else cause
         message = f"rank {rank} on {host} is slow in {where}: {evidence}"
-        return cost.mean(), Event("straggler", message, {"cause": cause, "ranks": [int(rank)], "hosts": [host]})
+        return cost.mean(), Event("straggler", message, {"cause": cause, "ranks": [rank], "hosts": [host]})
 
     def slow_in_compute(self) -> Iterator[_Finding]:
         margin, excess, late = np.full(len(self.compute), self.tolerance.twin), *np.zeros((2, *self.compute.shape))
@@ -133,7 +134,7 @@ class _Case:
                 expected[rank] = self._from_other_stages(rank, part)
             excess += (self.figures[part] - margin[:, None] * expected).clip(min=0)
             late += (self.figures[part] - expected).clip(min=0)
-        for rank in np.flatnonzero(_in_most_steps(excess - self.floor) > 0):
+        for rank in np.flatnonzero(_in_most_steps(excess - self.floor) > 0).tolist():
             evidence = f"it takes {_ms(self.compute[rank])} a step, {_ms(late[rank])} more than its work explains"
             yield self._slow(rank, "compute", late[rank], evidence)
 
@@ -144,21 +145,21 @@ class _Case:
             return
         usual = _middle(seconds[reads])
         excess = seconds - self.tolerance.other_stage * usual * self.batch_ratio - self.floor
-        for rank in np.flatnonzero((excess.mean(1) > 0) & ((excess > 0).sum(1) > 1)):
+        for rank in np.flatnonzero((excess.mean(1) > 0) & ((excess > 0).sum(1) > 1)).tolist():
             evidence = f"it waits {_ms(seconds[rank])} a step for its samples, and the others {_ms(usual)}"
             yield self._slow(rank, "data", seconds[rank] - usual, evidence)
 
     def slow_in_transfers(self) -> Iterator[_Finding]:
-        """A rank that is slow to start its transfers, or that leaves them last and so keeps all others waiting."""
+        """A rank that is slow to start its transfers, or that gets its gradients last and keeps all others waiting."""
         start, world = self.figures["start"], self.figures["world"]
-        waits = np.sum([self.figures[name] for name in BULK_GROUPS], axis=0)
+        waits = np.sum([self.figures[name] for name in _GRADIENT_GROUPS], axis=0)
         starts_late = start - self.tolerance.link * self._of_twins(start)
         leaves_late = np.minimum(waits - self._of_twins(waits), -self._of_twins(-world) - world)
-        own, usual = start + waits, self._of_twins(start + waits)
         late = np.maximum(starts_late, leaves_late)
-        for rank in np.flatnonzero(_in_most_steps(late - self.link_floor) > 0):
-            evidence = f"its transfers take {_ms(own[rank])} a step, and hold up the others for {_ms(late[rank])}"
-            yield self._slow(rank, "link", own[rank] - usual[rank], evidence)
+        excess = np.maximum(starts_late - self.floor, leaves_late - self.wait_floor)
+        for rank in np.flatnonzero(_in_most_steps(excess) > 0).tolist():
+            evidence = f"its transfers hold up the others for {_ms(late[rank])} a step"
+            yield self._slow(rank, "link", late[rank], evidence)
 
     def _slow_groups_of(self, name: str, twins: np.ndarray) -> Iterator[tuple[np.ndarray, np.ndarray, np.ndarray]]:
         """The ranks of each, its seconds, and the usual seconds."""
@@ -168,7 +169,7 @@ class _Case:
         seconds = np.array([self.figures[name][ranks].min(0) for ranks in groups])
         for ranks, own in zip(groups, seconds, strict=True) if len(groups) > 1 else ():
             allowed = self.tolerance.link * (usual := _middle(seconds)) * self.work_ratio[ranks].max(0)
-            if _in_most_steps(own - allowed - self.link_floor) > 0:
+            if _in_most_steps(own - allowed - self.wait_floor) > 0:
                 yield ranks, own, usual
 
     def slow_groups(self) -> Iterator[_Finding]:
@@ -192,12 +193,12 @@ class _Case:
         usual_rows = self._of_twins(rows)
         is_lopsided = (rows > _BUSY_ROWS * usual_rows) & (self.compute > _BUSY_TIME * usual)
         is_late = (rows > usual_rows) & (self.compute > self.tolerance.twin * usual * self.batch_ratio + self.floor)
-        for rank in np.flatnonzero(_in_most_steps((is_lopsided | is_late).astype(int))):
+        for rank in np.flatnonzero(_in_most_steps((is_lopsided | is_late).astype(int))).tolist():
             host = self.timings.hosts[rank]
             message = (
                 f"rank {rank} on {host} has busy experts, which get {rows[rank].mean():.0f} rows a step against "
                 f"{usual_rows[rank].mean():.0f} elsewhere. That explains why it takes {_ms(self.compute[rank])} and "
                 f"the others {_ms(usual[rank])}; balance the router"
             )
-            details = {"ranks": [int(rank)], "hosts": [host]}
+            details = {"ranks": [rank], "hosts": [host]}
             yield (self.compute[rank] - usual[rank]).mean(), Event("busy-experts", message, details)

@@ -15,6 +15,7 @@ from megatron_npu.core.transformer.moe.metrics import MoEMetrics
 from megatron_npu.options import from_flags
 from megatron_npu.training.engines.engine import Engine, StepResult
 from megatron_npu.training.evaluation import Scores, perplexity
+from megatron_npu.training.health.timing import Timing
 from megatron_npu.training.health.weights import weight_norm
 from megatron_npu.training.metrics import metrics_file, weights_and_biases
 from megatron_npu.training.metrics.interval import Interval
@@ -22,7 +23,6 @@ from megatron_npu.training.metrics.plots import Plots
 from megatron_npu.training.metrics.profiling import ProfileFlags, Profiler
 from megatron_npu.training.metrics.record import Event, Record, Sink
 from megatron_npu.training.metrics.tensorboard import Board
-from megatron_npu.training.metrics.timing import Timing
 from megatron_npu.training.utils import is_last_rank, print_rank_last
 
 Field = tuple[str, float, str]  # name, value, format

@@ -35,4 +35,4 @@ def count_batch(batch: Any, eod: int | None = None) -> None:
     targets = tokens.size if mask is None else np.count_nonzero(mask)
     extras = 0, pairs / _PAIRS_PER_POSITION, targets * _POSITIONS_PER_TARGET
     for name, extra in zip(BATCH_WORK, extras, strict=True):
-        phases.count(name, tokens.size + extra)
+        phases.count(name, float(tokens.size + extra))

@@ -1,7 +1,8 @@
 """Stands in for torch_npu: `torch.npu` and the backend `hccl`, over the device that device.cpp defines.
 
-Its work is done at once, so streams and events are empty. Random ops draw from the host's generator. Ascend's own ops
-are the stand-ins of tests/core/ops/npu. With this folder and the checkout on PYTHONPATH, any command runs on it.
+Its work is done at once, so streams are empty and events read the host's clock. Random ops draw from the host's
+generator. Ascend's own ops are the stand-ins of tests/core/ops/npu.
+With this folder and the checkout on PYTHONPATH, any command runs on it.
 """
 
 import atexit
@@ -9,6 +10,7 @@ import contextlib
 import json
 import os
 import sys
+import time
 import traceback
 import types
 from pathlib import Path
@@ -30,10 +32,20 @@ def _nothing(*_):
 
 
 class Event:
-    record = wait = synchronize = _nothing
+    wait = synchronize = _nothing
+
+    def __init__(self, enable_timing=False):
+        self._is_timed = enable_timing
+
+    def record(self, stream=None):
+        self._milliseconds = 1000 * time.perf_counter()
 
     def query(self):
         return True
+
+    def elapsed_time(self, end):
+        assert self._is_timed and end._is_timed
+        return end._milliseconds - self._milliseconds
 
 
 class Stream:

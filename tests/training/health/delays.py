@@ -1,5 +1,5 @@
 """Real runs of four ranks with a delay planted in one. `python -m tests.training.health.delays` runs them all, prints
-what each has said, and records their timings for the suite to judge. With names, it runs only those and records none.
+what each has said, and records their timings for the suite to judge. With names, it runs only those.
 """
 
 import contextlib
@@ -10,6 +10,7 @@ import re
 import sys
 import tempfile
 import time
+import types
 from pathlib import Path
 from typing import NamedTuple
 from unittest import mock
@@ -34,7 +35,7 @@ RECORDED = Path(__file__).with_name("recorded_timings.json.gz")
 SECONDS = 0.25  # in a step
 _CAUSES = {
     **dict.fromkeys(("compute", "hook", "compute beside torch's collective"), "compute"),
-    **dict.fromkeys(("start", "wait"), "link"),
+    **dict.fromkeys(("start", "wait", "wire"), "link"),
     "data": "data",
 }
 
@@ -61,7 +62,7 @@ LAYOUTS = {
     "fsdp-ep": "--parallel.fsdp_size 4 --parallel.ep_size 2 --parallel.ep_fsdp_size 2 --parallel.recompute",
     "fsdp-tp": "--parallel.fsdp_size 2 --parallel.tp_size 2",
 }
-_LARGE = "--hidden-size 128 --seq-length 128"
+_LARGE, _TOP_1 = "--hidden-size 128 --seq-length 128", "--moe-router-topk 1 --moe-router-pre-softmax"
 CASES = {
     **{f"{name}/none": Case(flags) for name, flags in LAYOUTS.items()},
     **{f"{name}/compute": Case(flags, "hook", index % 4) for index, (name, flags) in enumerate(LAYOUTS.items())},
@@ -70,12 +71,13 @@ CASES = {
     "pp4/last-stage-large-vocabulary": Case(f"{LAYOUTS['pp4']} --vocab-size 8000", "compute", 3),
     "pp4/large-vocabulary": Case(f"{LAYOUTS['pp4']} {_LARGE} --vocab-size 16000"),
     "pp4/uneven-layers": Case(f"{LAYOUTS['pp4']} {_LARGE} --seq-length 256 --num-layers 11 --num-layer-list 1,8,1,1"),
-    "ep/busy": Case(f"{LAYOUTS['ep']} {_LARGE} --moe-ffn-hidden-size 2048 --moe-router-topk 1", "busy", 2),
+    "ep/busy": Case(f"{LAYOUTS['ep']} {_LARGE} --moe-ffn-hidden-size 2048 {_TOP_1}", "busy", 2),
     "fsdp/long-records": Case(f"{LAYOUTS['fsdp']} --data.cutoff_len 4000 --training.disable_shuffling", "long", 1),
     "tp/loss-waits": Case(LAYOUTS["tp"], "compute beside torch's collective", 2),
     "dp/link-start": Case(DENSE, "start", 1),
     "dp/link-wait": Case(DENSE, "wait", 2),
     "tp/link-wait": Case(LAYOUTS["tp"], "wait", 3),
+    "tp/link-wire": Case(LAYOUTS["tp"], "wire", 1),
     "fsdp-ep/link-start": Case(LAYOUTS["fsdp-ep"], "start", 1),
 }
 
@@ -103,36 +105,40 @@ def _step_that_reduces_its_loss(batches, model):
 
 
 @contextlib.contextmanager
-def _planted(case):
+def _planted(case, seconds):
     """Yields the forward step. The delay comes once in a step, at the first chance."""
 
-    owed = []
+    owed, owed_by_groups = [], []
 
     def pause(*_):
         if owed and dist.get_rank() == case.rank:
             time.sleep(owed.pop())
 
-    def in_bulk(group):
-        return pause() if group.name in ("dp-cp", "ep") else None
+    def on_the_link(group):
+        if case.plant == "wire" and case.rank in group.ranks and group.name in owed_by_groups:
+            owed_by_groups.remove(group.name)
+            time.sleep(2 * seconds)  # all members feel it
+        elif case.plant != "wire" and group.name in ("dp-cp", "ep"):
+            pause()
 
-    launch = collectives._launch
-
-    def slow_launch(description, group, call, *args, **options):
+    def slow_launch(description, group, call, *args, launch=collectives._launch, **options):
         def slow_call(*tensors, **rest):
             if case.plant == "start":
-                in_bulk(group)
+                on_the_link(group)
                 return call(*tensors, **rest)
             work = call(*tensors, **rest)
-            return mock.Mock(wait=lambda: (work.wait(), in_bulk(group)))
+            return types.SimpleNamespace(wait=lambda: (work.wait(), on_the_link(group)))
 
         return launch(description, group, slow_call, *args, **options)
+
+    def new_step(_):
+        owed[:], owed_by_groups[:] = [seconds], ["tp", "dp-cp"]
 
     def in_layers(module, *_):
         return pause() if re.search("MLP|Moe|MoE", type(module).__name__) else None
 
     with contextlib.ExitStack() as stack:
-        step = _before(Engine.train_step, lambda _: owed.append(SECONDS) if not owed else None)
-        stack.enter_context(mock.patch.object(Engine, "train_step", step))
+        stack.enter_context(mock.patch.object(Engine, "train_step", _before(Engine.train_step, new_step)))
         if case.plant == "hook":
             stack.enter_context(torch.nn.modules.module.register_module_forward_pre_hook(in_layers))
         elif case.plant == "data":
@@ -156,9 +162,12 @@ def write_inputs(case, folder):
             path.write_text("".join(json.dumps(record) + "\n" for record in records))
 
 
-def run_case(case, folder, more=""):
+def run_case(case, folder, more="", seconds=SECONDS):
     """On one rank: its output, and the timings that it judged last."""
-    with _planted(case) as forward_step, mock.patch.object(stragglers, "judge", wraps=stragglers.judge) as judge:
+    with (
+        _planted(case, seconds) as forward_step,
+        mock.patch.object(stragglers, "judge", wraps=stragglers.judge) as judge,
+    ):
         if case.flags.startswith("--parallel"):
             paths = f"--model.model_name_or_path {folder}/model --data.dataset {folder}/records.jsonl"
             run = f"--training.output_dir {folder}/out --training.max_steps 7 --training.save_hf_weights false"
@@ -187,7 +196,7 @@ def recorded(name):
 
 
 def main(names):
-    found = {}
+    found = _recorded() if RECORDED.exists() else {}
     for name in names or CASES:
         with tempfile.TemporaryDirectory() as folder:
             write_inputs(CASES[name], folder)
@@ -197,9 +206,8 @@ def main(names):
         for line in {re.sub(r"\d+\.\d|\d+ rows.*", "", line): line for line in said}.values():
             print(f"    {line}")
         found[name] = _stored(timings)
-    close_pools()
-    if not names:
         RECORDED.write_bytes(gzip.compress(json.dumps(found).encode(), mtime=0))
+    close_pools()
 
 
 if __name__ == "__main__":

@@ -14,9 +14,8 @@ from megatron_npu.core.runtime import collectives, phases
 from megatron_npu.core.runtime.rank_times import times_table
 from megatron_npu.options import from_flags
 from megatron_npu.training.flags.monitoring import MetricsFlags
-from megatron_npu.training.health import stragglers
+from megatron_npu.training.health import phase_names, stragglers
 from megatron_npu.training.health.stragglers import BULK_GROUPS, TIMES, WORK, Stage, Timings
-from megatron_npu.training.metrics import phase_names
 from megatron_npu.training.metrics.record import Event
 from megatron_npu.training.utils import is_last_rank, print_rank_last
 
