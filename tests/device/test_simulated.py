@@ -112,9 +112,9 @@ def test_the_example_trains_saves_and_resumes_in_ascends_kernels(npu, tmp_path):
 
 
 def test_phases_are_timed_by_events_and_a_late_rank_is_named(npu, tmp_path):
-    case = delays.Case(f"{MOE} {KERNELS} {EP} --use-cpu-initialization", "data", 1)
+    case = delays.Case(f"{MOE} {KERNELS} {EP} --use-cpu-initialization --num-workers 0", "data", 1)
     log, _ = npu.run_on_ranks(2, delays.run_case, case, tmp_path, "--train-iters 4 --timing-log-level 1", 1.0)[-1]
-    assert set(re.findall(r"rank (\d) on \S+ is slow in data", log)) == {"1"}
+    assert set(re.findall(r"rank (\d) on \S+ is slow in data", log)) == {"1"}, log
     assert {"forward-compute", "backward-compute", "expert-parallel-comm", "optimizer"} < set(tables(log)[-1])
 
 
