@@ -4,9 +4,12 @@ import abc
 import contextlib
 import dataclasses
 import functools
+import hashlib
 import math
+import re
 import time
 from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -14,6 +17,7 @@ import torch
 from torch import Tensor
 
 from megatron_npu.core.dist_checkpointing import ranks
+from megatron_npu.core.dist_checkpointing.weight_files import WeightFiles
 from megatron_npu.core.fsdp2.tensors import local
 from megatron_npu.core.lora import adapters_off
 from megatron_npu.core.parameters.adapter import Adapter
@@ -31,10 +35,26 @@ from megatron_npu.training.utils import print_rank_0
 
 KEY = "dpo_reference"  # in a checkpoint's common state
 _SECONDS_BETWEEN_LINES = 30
+_SAMPLED_VALUES = 4096
+_LATER_EXPERT = re.compile(r"\.experts\.[1-9]")
 
 Read = tuple[Samples, int]
 # From a function that reads the pairs of one global batch by their place, their log-probabilities [pairs, 2].
 Scorer = Callable[[Callable[[int], Sample]], Tensor]
+
+
+def identify_files(folder: Path, files: WeightFiles) -> Base:
+    """It samples every layer's tensors, since a model with merged adapters differs from its base in only some.
+
+    Checkpoints store the digest, so it must never change.
+    """
+    digest = hashlib.sha256(files.digest().encode())
+    for key, shape in sorted(files.shapes.items()):
+        if len(shape) > 1 and not _LATER_EXPERT.search(key):
+            first_row = *[slice(0, 1)] * (len(shape) - 1), slice(0, _SAMPLED_VALUES)
+            digest.update(files.read(key, first_row).float().numpy().tobytes())
+    files.release()
+    return Base(str(folder.resolve()), digest.hexdigest())
 
 
 @dataclasses.dataclass(frozen=True)
@@ -129,7 +149,8 @@ class Reference(TaskState):
         are_zero = [not local(module.b.detach()).any() for module in modules if isinstance(module, Adapter)]
         has_lora, is_unchanged = (any(ranks.gather_on_all(bool(are_zero))), all(ranks.gather_on_all(all(are_zero))))
         source = self._on_first_rank(lambda: self.first_model(origin))
-        self.source = dataclasses.replace(source, has_adapters=not is_unchanged, is_base=has_lora and is_unchanged)
+        has_adapters = source.has_adapters or not is_unchanged
+        self.source = dataclasses.replace(source, has_adapters=has_adapters, is_base=has_lora and is_unchanged)
 
     def _take(self, stored: dict[str, Any]) -> None:
         self.source, scores = Source.from_stored(stored["source"]), PairScores(stored["scores"])

@@ -43,7 +43,7 @@ def test_each_recorded_flag_works_unless_it_is_of_a_method_or_a_model_that_we_la
 @pytest.mark.parametrize(
     "flags",
     [
-        "--stage sft --neat-pack",
+        "--stage sft --neat-pack --world-size 1 --expert-model-parallel-size 1",
         pytest.param(f"--stage dpo --dpo-loss-type ipo --pref-ftx 0.1 --no-pad-to-seq-lengths {LORA}", marks=slow),
         pytest.param("--stage dpo --dpo-loss-type hinge --context-parallel-size 2", marks=slow),
         pytest.param("--reset-attention-mask --eod-mask-loss", marks=slow),

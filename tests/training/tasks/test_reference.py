@@ -6,6 +6,7 @@ from unittest import mock
 
 import pytest
 import torch
+from safetensors.torch import load_file, save_file
 
 from megatron_npu.core.runtime.rng import get_cuda_rng_tracker
 from megatron_npu.errors import UserError
@@ -70,6 +71,35 @@ def test_other_data_is_scored_by_the_first_model(run, chat_model, tmp_path):
     against_first = results(pretrain_on(1, f"{anew} --ref-model {chat_model('qwen3_moe')}"))[1, "lm loss"]
     assert resumed[2, "lm loss"] == pytest.approx(against_first, rel=1e-4) != LN2
     assert results(pretrain_on(1, anew))[1, "lm loss"] == LN2
+
+
+def test_a_model_that_differs_in_one_matrix_is_not_taken_for_it(run, chat_model, tmp_path):
+    first = shutil.copytree(chat_model("qwen3_moe_mixed"), tmp_path / "first")
+    pretrain_on(1, f"{run} --load {first} --train-iters 1 --save {tmp_path}/run")
+    tensors = load_file(first / "model.safetensors")
+    tensors["model.layers.2.self_attn.v_proj.weight"] += 0.01
+    save_file({name: tensor.clone() for name, tensor in tensors.items()}, tmp_path / "model.safetensors")
+    (tmp_path / "model.safetensors").replace(first / "model.safetensors")
+    assert "no longer there" in refusal_on(1, f"{run} --load {tmp_path}/run --train-iters 2")
+
+
+def test_lending_the_model_to_the_reference_keeps_the_master_weights(run, chat_model, tmp_path):
+    flags = f"{run} --load {chat_model('qwen2')} --bf16 --reuse-fp32-param {SHARDED} --lr 1e-4"
+    whole = pretrain_on(2, f"{flags} --train-iters 3")
+    assert results(whole)[1, "lm loss"] == LN2
+    pretrain_on(2, f"{flags} --train-iters 1 --save {tmp_path}/run")
+    assert results(pretrain_on(2, f"{flags} --train-iters 3 --save {tmp_path}/run")) == results(whole, 1)
+
+
+def test_under_fsdp2_random_first_weights_are_drawn_again_and_dropout_goes_on(tmp_path):
+    write_pairs(data := tmp_path / "a.jsonl", 8)
+    model = fsdp2.write_model(tmp_path / "model", "llama", attention_dropout=0.2)
+    flags = """--training.stage dpo --model.train_from_scratch --training.lr_scheduler_type constant
+        --training.save_hf_weights false --training.max_steps"""
+    whole = fsdp2_on(1, model, data, tmp_path / "whole", f"{flags} 3")
+    assert "off in DPO's reference" in whole
+    fsdp2_on(1, model, data, tmp_path / "run", f"{flags} 1")
+    assert results(fsdp2_on(1, model, data, tmp_path / "run", f"{flags} 3")) == results(whole, 1)
 
 
 def test_random_first_weights_are_drawn_again(tmp_path):

@@ -2,19 +2,21 @@
 
 import contextlib
 import io
+import sys
 
 import pytest
 import torch
 
+from megatron_npu.core.datasets.indexed_dataset import IndexedDatasetBuilder
 from megatron_npu.core.enums import ModelType
 from megatron_npu.training import gpt, posttrain, pretrain
 from tests.launcher import run_on_ranks
 from tests.models import assert_close
-from tests.training.commands import DENSE, logged_steps, pretrain_on, refusal_on
+from tests.training.commands import DENSE, launch, logged_steps, pretrain_on, refusal_on
 from tests.training.data.chats import OWN, letter_tokenizer, turns, write_lines
 from tests.training.data.test_chat_templates import ASK, CALLED, CHAT, EACH, TOOL_CHAT
 from tests.training.data.test_tuning_data import stored
-from tests.training.engines.fsdp2.commands import write_model
+from tests.training.engines.fsdp2.commands import fsdp2_on, write_model
 from tests.training.hugging_face.models import VOCABULARY, convert, reopened
 from tests.training.lora.runs import LORA, assert_near
 from tests.training.lora.test_gradients import peft_case, peft_gradients  # noqa: F401
@@ -35,6 +37,8 @@ from tests.training.tasks.records import random_records
 
 SFT = f"{RUN} --stage sft --train-iters 1 --no-shuffle"
 CASES = ("qwen3_moe", "deepseek_v3")
+OLD_SCRIPT = """from pretrain_gpt import *
+pretrain(train_valid_test_datasets_provider, model_provider, ModelType.encoder_or_decoder, forward_step)"""
 slow = pytest.mark.slow
 
 
@@ -200,6 +204,22 @@ def test_another_stage_takes_only_the_weights(tmp_path):
 )
 def test_flags_that_do_not_fit_the_stage(flags, message):
     assert message in refusal_on(1, f"{DENSE} {flags}")
+
+
+def test_samples_are_a_length_for_a_weighted_blend_in_fsdp2(letter_model, tmp_path):
+    for name in "ab":
+        builder = IndexedDatasetBuilder(f"{tmp_path}/{name}.bin")
+        builder.add_document(torch.arange(100).numpy(), [100])
+        builder.finalize(f"{tmp_path}/{name}.idx")
+    flags = "--training.max_steps -1 --training.train_samples 4 --training.save_hf_weights false"
+    log = fsdp2_on(1, letter_model, f"1 {tmp_path}/a 3 {tmp_path}/b", tmp_path / "out", flags)
+    assert list(logged_steps(log)) == [1, 2]
+
+
+@slow
+def test_a_copy_of_the_script_that_gives_no_task_refuses_the_stage():
+    status, output = launch([sys.executable, "-c", OLD_SCRIPT, *f"{DENSE} --stage sft".split()])
+    assert status == 2 and "use posttrain_gpt.py" in output
 
 
 def _own_stage(parser):

@@ -19,7 +19,7 @@ from megatron_npu.training.data.batches import Batch, Padding, Sample
 from megatron_npu.training.engines.fsdp2.engine import Fsdp2Engine
 from megatron_npu.training.engines.fsdp2.loss import TaskLoss
 from megatron_npu.training.engines.fsdp2.model import Pretrained, build_engine, engine_config, refusing_sharded_reads
-from megatron_npu.training.engines.reference import KEY, Reference, Scorer, Source
+from megatron_npu.training.engines.reference import KEY, Reference, Scorer, Source, identify_files
 from megatron_npu.training.hugging_face.lora.record import Base
 from megatron_npu.training.tasks.dpo import PreferenceTask, answer_log_probs, pair_rows
 from megatron_npu.training.tasks.task import Task
@@ -53,7 +53,8 @@ class Fsdp2Reference(Reference):
 
     def first_model(self, origin: Origin | None) -> Source:
         weights = _weights_of(self.engine.pretrained)
-        return Source(weights, "" if weights else self._seeding)
+        has_adapters = bool(getattr(self.engine.settings.model, "lora_load", None))
+        return Source(weights, "" if weights else self._seeding, has_adapters=has_adapters)
 
     def other_places(self) -> list[str | None]:
         return [str(self.engine.pretrained.folder)]
@@ -65,7 +66,9 @@ class Fsdp2Reference(Reference):
     def _build(self, source: Source) -> ParallelEngine:
         settings, own = self.engine.settings, self.engine.pretrained
         if source.has_adapters:
-            raise self.lost("this engine cannot build that again; merge those adapters, and start a new run from them")
+            raise self.lost(
+                "this engine cannot build that again. Start a new run with the merged model as training.ref_model"
+            )
         if source.weights is None and source.seeding != self._seeding:
             raise self.lost(f"they can be drawn again only with {source.seeding}")
         with fail_together():
@@ -103,7 +106,7 @@ class Fsdp2Reference(Reference):
 
 
 def _weights_of(pretrained: Pretrained) -> Base | None:
-    return pretrained.weights and Base(str(pretrained.folder.resolve()), pretrained.weights.files.digest())
+    return pretrained.weights and identify_files(pretrained.folder, pretrained.weights.files)
 
 
 def require_same_stage(origin: Origin | None, is_dpo: bool) -> None:

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from megatron_npu.core import device, parallel_state
+from megatron_npu.core.dist_checkpointing.weight_files import WeightFiles
 from megatron_npu.core.parameters.adapter import Adapter
 from megatron_npu.core.runtime import collectives
 from megatron_npu.training import gpt, hugging_face
@@ -19,7 +20,7 @@ from megatron_npu.training.checkpointing.origin import Origin
 from megatron_npu.training.data.batches import Batch, Sample
 from megatron_npu.training.engines.megatron.engine import MegatronEngine
 from megatron_npu.training.engines.megatron.weights import load_model
-from megatron_npu.training.engines.reference import KEY, Reference, Scorer, Source
+from megatron_npu.training.engines.reference import KEY, Reference, Scorer, Source, identify_files
 from megatron_npu.training.hugging_face.lora.peft_folder import is_peft_folder
 from megatron_npu.training.hugging_face.lora.record import Base, weights_in
 from megatron_npu.training.tasks.dpo import PreferenceTask, answer_log_probs, pair_rows
@@ -34,6 +35,8 @@ class MegatronReference(Reference):
         self._random_weights: list[Tensor] | None = None
 
     def identify(self, path: str) -> Base | None:
+        if hugging_face.is_hugging_face_folder(path):
+            return identify_files(Path(path), WeightFiles(Path(path)))
         return (folder := weights_in(path)) and Base.of(folder)
 
     def _identify_adapters(self, path: str) -> Base | None:
@@ -50,7 +53,7 @@ class MegatronReference(Reference):
         if origin:
             return Source(Base.of(origin.folder), adapters=adapters)
         if args.load and hugging_face.is_hugging_face_folder(args.load):
-            return Source(Base.of(Path(args.load)), adapters=adapters)
+            return Source(self.identify(args.load), adapters=adapters)
         return Source(None, self._seeding)
 
     def other_places(self) -> list[str | None]:
