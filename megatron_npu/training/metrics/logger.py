@@ -198,14 +198,21 @@ class Logger:
         name, iteration = "validation" if split == "valid" else split, self.engine.progress.iteration
         places = {f" on {name} set" if is_final else "": scores.losses}
         figures = {f"{key} {name}": value for key, value in scores.losses.items()}
-        figures |= {f"{key} {name} ppl": perplexity(value) for key, value in scores.losses.items()}
+        figures |= {f"{key} {name} ppl": perplexity(x) for key, x in scores.losses.items() if _is_loss(key)}
         for corpus, losses in scores.by_corpus.items() if len(scores.by_corpus) > 1 else ():
             places[f" on {name} set {corpus}"] = losses
             figures |= {f"{key} {name}/{corpus}": value for key, value in losses.items()}
         for place, losses in places.items():
-            text = "".join(f"{key} value: {x:.6E} | {key} PPL: {perplexity(x):.6E} | " for key, x in losses.items())
+            text = "".join(
+                f"{key} value: {x:.6E} | " + f"{key} PPL: {perplexity(x):.6E} | " * _is_loss(key)
+                for key, x in losses.items()
+            )
             print_rank_last(f" validation loss at iteration {iteration}{place} | {text}")
         self._record(figures=figures, is_final=is_final)
+
+
+def _is_loss(figure: str) -> bool:
+    return not figure.startswith("rewards/")
 
 
 def _seven_digits(value: float) -> str:
