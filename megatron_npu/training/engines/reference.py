@@ -69,7 +69,8 @@ class Source:
 
     @classmethod
     def from_stored(cls, stored: dict[str, Any]) -> "Source":
-        return cls(**stored | {name: stored[name] and Base(**stored[name]) for name in ("weights", "adapters")})
+        files: dict[str, Any] = {name: stored[name] and Base(**stored[name]) for name in ("weights", "adapters")}
+        return cls(**stored | files)
 
     def __str__(self) -> str:
         weights = self.weights.path if self.weights else "the run's first, random weights"

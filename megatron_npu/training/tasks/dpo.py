@@ -88,4 +88,4 @@ class DpoFileTask(PreferenceTask, FileTask):
 
     def __init__(self, *arguments: Any) -> None:
         FileTask.__init__(self, *arguments, pairs=True)  # type: ignore[misc]
-        PreferenceTask.__init__(self, from_flags(DpoFlags, self.training))
+        PreferenceTask.__init__(self, self.training)

@@ -106,7 +106,7 @@ class Fsdp2Reference(Reference):
 
 
 def _weights_of(pretrained: Pretrained) -> Base | None:
-    return pretrained.weights and identify_files(pretrained.folder, pretrained.weights.files)
+    return identify_files(pretrained.folder, pretrained.weights.files) if pretrained.weights else None
 
 
 def require_same_stage(origin: Origin | None, is_dpo: bool) -> None:

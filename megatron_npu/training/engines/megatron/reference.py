@@ -37,7 +37,7 @@ class MegatronReference(Reference):
     def identify(self, path: str) -> Base | None:
         if hugging_face.is_hugging_face_folder(path):
             return identify_files(Path(path), WeightFiles(Path(path)))
-        return (folder := weights_in(path)) and Base.of(folder)
+        return Base.of(folder) if (folder := weights_in(path)) else None
 
     def _identify_adapters(self, path: str) -> Base | None:
         if not is_peft_folder(path):
