@@ -62,7 +62,8 @@ def _from_fsdp2(checkpoint: Path, flags: ConvertFlags) -> None:
     if flags.ema:
         raise ConfigError(f"{checkpoint} is from fsdp2, which keeps no moving average of the weights; drop --ema")
     with naming_options(_FLAG_OF_KEY):
-        export.convert(checkpoint, Path(flags.save_dir).resolve(), flags.hf_cfg_dir, flags.trust_remote_code)
+        folder, to_peft = Path(flags.save_dir).resolve(), flags.to == "peft"
+        export.convert(checkpoint, folder, flags.hf_cfg_dir, flags.trust_remote_code, flags.lora_base, to_peft)
 
 
 def _to_megatron(source: str, root: str) -> None:
@@ -83,7 +84,7 @@ def _to_megatron(source: str, root: str) -> None:
 def main(argv: Sequence[str] | None = None) -> None:
     flags = parse_options(ConvertFlags, "convert", "Turn a checkpoint into a Hugging Face folder, or back.", argv)
     source = find_checkpoint(flags.load_dir) if flags.to != "megatron" else Path(flags.load_dir)
-    if flags.to == "hf" and _is_from_fsdp2(source):
+    if flags.to != "megatron" and _is_from_fsdp2(source):
         _from_fsdp2(source, flags)
     elif flags.hf_cfg_dir or flags.trust_remote_code:
         raise ConfigError("--hf-cfg-dir and --trust-remote-code are for exporting a checkpoint of fsdp2; drop them")

@@ -6,7 +6,8 @@ from typing import Any
 
 import torch
 
-from megatron_npu.errors import ConfigError
+from megatron_npu.core.lora import LoraConfig
+from megatron_npu.errors import ConfigError, named
 
 DISPATCHERS = ("eager", "fused", "mc2")
 _DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
@@ -94,6 +95,7 @@ class ParallelEngineConfig:
     quantization_plan: QuantizeConfig = dataclasses.field(default_factory=QuantizeConfig)
     use_fused_rmsnorm: bool = False
     use_flash_attn: bool = False  # context parallelism always uses that kernel
+    lora_plan: LoraConfig | None = None
 
     def __post_init__(self) -> None:
         for field in dataclasses.fields(self):
@@ -113,11 +115,16 @@ class ParallelEngineConfig:
             "cp_plan": CPPlanConfig,
             "ep_plan": EPPlanConfig,
             "quantization_plan": QuantizeConfig,
+            "lora_plan": LoraConfig,
         }
         if wrong := [name for name, kind in plans.items() if not isinstance(getattr(self, name), kind | None)]:
             yield from (f"{name} is {getattr(self, name)!r}; pass a {plans[name].__name__}" for name in wrong)
             return
         yield from self.fsdp_plan.problems()
+        if self.lora_plan and not self.lora_plan.targets:
+            yield "lora_plan has no lora_target_modules; name the linear layers to adapt"
+        if self.lora_plan and self.quantization_plan.quant_recipe:
+            yield f"LoRA does not work with quantised products; remove quant_recipe or {named('--lora-target-modules')}"
         for kind in (self.context_parallel_type, self.cp_plan and self.cp_plan.context_parallel_type):
             if kind not in (None, "ulysses"):
                 yield f"context_parallel_type is {kind!r}; only 'ulysses' exists"

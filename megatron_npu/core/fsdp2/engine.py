@@ -16,10 +16,11 @@ from megatron_npu.core.fsdp2.expert_parallel import apply_expert_parallel
 from megatron_npu.core.fsdp2.experts import RoutedExperts
 from megatron_npu.core.fsdp2.kernels import use_fused_attention, use_fused_norms
 from megatron_npu.core.fsdp2.listed_experts import give_idle_experts_gradients
-from megatron_npu.core.fsdp2.loading import MetaModel, copy_from_first_rank
+from megatron_npu.core.fsdp2.loading import MetaModel, copy_from_first_rank, first_ranks_seed
+from megatron_npu.core.fsdp2.lora import add_adapters, freeze, initialize_adapters
 from megatron_npu.core.fsdp2.parallel_state import ParallelState
 from megatron_npu.core.fsdp2.recompute import apply_recompute
-from megatron_npu.core.fsdp2.sharding import shard_dense, shard_experts, units_of
+from megatron_npu.core.fsdp2.sharding import CAN_MIX_TYPES, experts_need_units, shard_dense, shard_experts, units_of
 from megatron_npu.core.fsdp2.tensor_parallel import apply_tensor_parallel
 from megatron_npu.core.fsdp2.ulysses import Ulysses
 
@@ -65,12 +66,16 @@ class ParallelEngine(nn.Module):
             use_fused_attention(model)
         self.apply_tp_modules()
         self.apply_ep_modules()
+        self.apply_lora_modules()
+        shard_experts(self._spread_experts, config.fsdp_plan, self.parallel_state)
         self.apply_cp_modules()
         self.apply_recompute_modules()
         self.apply_quantization_modules()
         self.apply_fsdp_modules()
         if unfilled is not None:
             unfilled.materialize()
+        if config.lora_plan:
+            initialize_adapters(model, first_ranks_seed())
         self._units = units_of(model)
 
     def _check_model(self) -> None:
@@ -89,7 +94,15 @@ class ParallelEngine(nn.Module):
 
     def apply_ep_modules(self) -> None:
         self._spread_experts = apply_expert_parallel(self.model, self.config, self.parallel_state)
-        shard_experts(self._spread_experts, self.config.fsdp_plan, self.parallel_state)
+
+    def apply_lora_modules(self) -> None:
+        if (plan := self.config.lora_plan) is None:
+            return
+        dtype = dtype_named(self.config.fsdp_plan.param_dtype)
+        unsharded = [] if experts_need_units(self.parallel_state) else list(self._spread_experts.values())
+        freeze(self.model, dtype, narrowed=[self.model] if CAN_MIX_TYPES else unsharded)
+        add_adapters(self.model, plan, dtype)
+        self.lora_config = plan  # where `lora_config_of` looks
 
     def apply_cp_modules(self) -> None:
         if self.config.context_parallel_size > 1:

@@ -1,7 +1,7 @@
 """Modules that stand in for transformers' experts, with the same parameters, and send tokens to their owners."""
 
 import abc
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
@@ -12,6 +12,7 @@ from megatron_npu.core.fsdp2.parallel_state import ParallelState
 from megatron_npu.core.fsdp2.tensors import all_rows, local, own_rows, split_parameter, with_scaled_gradient
 from megatron_npu.core.ops.kernels import choose_kernels
 from megatron_npu.core.ops.permute import Permuter, Routing
+from megatron_npu.core.parameters.adapter import LowRank, factors_in_use
 from megatron_npu.core.runtime.collectives import ALONE
 from megatron_npu.core.transformer.activation import Activation
 from megatron_npu.core.transformer.moe.all_to_all import AllToAllHandle
@@ -71,12 +72,14 @@ class RoutedExperts(nn.Module, abc.ABC):
             output.register_hook(lambda grad: grad * scale)
         return all_rows(output, len(hidden_states), self.sharers)
 
-    def _own(self, key: str) -> Tensor:
-        parameter = local(getattr(self, key))
-        return parameter.to(self.compute_dtype or parameter.dtype)
+    def _own(self, parameter: Tensor) -> Tensor:
+        return local(parameter).to(self.compute_dtype or parameter.dtype)
 
     def _weight(self, key: str) -> ExpertWeight:
-        return ExpertWeight(self._own(key), (lambda stack: stack) if self._is_in_by_out else (lambda stack: stack.mT))
+        if (factors := factors_in_use(getattr(self, f"{key}_lora", None))) is not None:
+            factors = LowRank(self._own(factors.a), self._own(factors.b), factors.scale)
+        matrices = (lambda stack: stack) if self._is_in_by_out else (lambda stack: stack.mT)
+        return ExpertWeight(self._own(getattr(self, key)), matrices, factors)
 
     @property
     def _first(self) -> str:
@@ -124,18 +127,21 @@ class ParallelExperts(RoutedExperts):
 class BiasedExperts(RoutedExperts):
     """One expert at a time, with no overlap: the grouped matmuls have no bias."""
 
-    def _projections(self, key: str) -> list[tuple[Tensor, Tensor]]:
-        weight = self._weight(key)
-        return list(zip(weight.matrices(weight.parameter).unbind(), self._own(f"{key}_bias").unbind(), strict=True))
+    def _project(self, key: str, rows: Iterable[Tensor]) -> Iterator[Tensor]:
+        """Each expert's rows, as they come."""
+        weight, biases = self._weight(key), self._own(getattr(self, f"{key}_bias"))
+        stacks = (each.matrices(each.parameter).unbind() for each in (weight, *weight.factors))
+        for own, bias, matrix, *factors in zip(rows, biases.unbind(), *stacks, strict=True):
+            output = torch.addmm(bias, own, matrix)
+            if weight.adapter is not None:
+                output = torch.addmm(output, own @ factors[0], factors[1], alpha=weight.adapter.scale)
+            yield output
 
     def _run(self, tokens: Tensor, choices: Tensor, weights: Tensor) -> Tensor:
-        first, second = self._projections(self._first), self._projections("down_proj")
-        handle = self._start_dispatch(tokens.to(first[0][0].dtype), choices, weights, 1)
+        handle = self._start_dispatch(tokens.to(self.compute_dtype or self.down_proj.dtype), choices, weights, 1)
         rows, counts, probs = handle.finish_dispatch_with_counts()
-        outputs = [
-            torch.addmm(bias2, self._activate(torch.addmm(bias1, own, weight1)), weight2)
-            for own, (weight1, bias1), (weight2, bias2) in zip(rows.split(counts.tolist()), first, second, strict=True)
-        ]
+        hidden = map(self._activate, self._project(self._first, rows.split(counts.tolist())))
+        outputs = list(self._project("down_proj", hidden))
         handle.start_combine((torch.cat(outputs) * probs.unsqueeze(1)).to(rows.dtype))
         return handle.finish_combine().to(tokens.dtype)
 

@@ -25,6 +25,11 @@ def copy_from_first_rank(model: nn.Module) -> None:
         tensor.copy_(collectives.broadcast(staged, collectives.world(), "the first weights").wait())
 
 
+def first_ranks_seed() -> int:
+    seed = torch.tensor([torch.initial_seed() % 2**63], dtype=torch.int64, device=device.current_device())
+    return int(collectives.broadcast(seed, collectives.world(), "the seed").wait())
+
+
 class MetaModel:
     """Built before the model is cut up; `materialize` comes after."""
 
@@ -43,13 +48,12 @@ class MetaModel:
             for owner, _, key in (name.rpartition(".") for name in names):
                 model.get_submodule(owner).register_parameter(key, master)
         self._initial = InitialValues(model)
+        self._built = {name for names in parameter_names(model).values() for name in names}  # adapters come later
 
     @torch.no_grad()
     def materialize(self) -> None:
-        model, place = self._model, device.current_device()
-        seed = torch.tensor([torch.initial_seed() % 2**63], dtype=torch.int64, device=place)
-        first_seed = int(collectives.broadcast(seed, collectives.world(), "the seed").wait())
-        model.to_empty(device=place)
+        first_seed = first_ranks_seed()
+        self._model.to_empty(device=device.current_device())
         with fail_together():
             by_owner: dict[str, dict[str, Tensor]] = {}
             for name, tensor in self._read().items():
@@ -62,7 +66,7 @@ class MetaModel:
         """Fill what the files or the built model have a value for, and return the rest."""
         stored, rest = self._stored, dict[str, Tensor]()
         for parameter, names in parameter_names(self._model).items():
-            if stored is None or not stored.fill(names, parameter):
+            if names[0] in self._built and (stored is None or not stored.fill(names, parameter)):
                 rest[names[0]] = parameter
         for name, buffer in self._model.named_buffers(remove_duplicate=False):
             if stored is not None and stored.fill([name], buffer):

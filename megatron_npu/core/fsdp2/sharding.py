@@ -21,6 +21,9 @@ from megatron_npu.errors import ConfigError, named
 
 _UNIT_ARGUMENTS = ("reshard_after_forward", "shard_placement_fn", "mp_policy", "offload_policy")
 _CAN_FORCE_SUMS = hasattr(FSDPModule, "set_force_sum_reduction_for_comms")  # from torch 2.8
+CAN_MIX_TYPES = (
+    _CAN_FORCE_SUMS  # that version also lets a unit's frozen weights have another type than its trained ones
+)
 
 
 def _average(replicas: Group, shards: int, summed: Tensor) -> None:
@@ -52,14 +55,23 @@ def _policy(plan: FSDPPlanConfig, casts_inputs: bool, is_root: bool = False) -> 
     return MixedPrecisionPolicy(dtype_named(plan.param_dtype), dtype_named(plan.reduce_dtype), output, casts_inputs)
 
 
+def _expert_placement(shards: int, stack: Tensor) -> Shard:
+    """FSDP cuts only the first axis unevenly. Weights divide along the second, and an adapter's rank need not."""
+    return Shard(next((axis for axis in range(1, stack.ndim) if stack.shape[axis] % shards == 0), 0))
+
+
+def experts_need_units(state: ParallelState) -> bool:
+    """Experts that one rank has alone need none, and are spared a unit's copies."""
+    return state.sizes["edp"] * state.sizes["efsdp"] > 1
+
+
 def shard_experts(experts: Mapping[str, nn.Module], plan: FSDPPlanConfig, state: ParallelState) -> None:
-    """Experts that one rank has alone need no unit, and are spared its copies."""
-    if state.sizes["edp"] * state.sizes["efsdp"] == 1:
+    if not experts_need_units(state):
         return
     arguments = {
         "mp_policy": _policy(plan, casts_inputs=False),  # the router's weights keep their precision
         "reshard_after_forward": plan.reshard_after_forward,
-        "shard_placement_fn": lambda stack: Shard(min(1, stack.ndim - 1)),
+        "shard_placement_fn": functools.partial(_expert_placement, state.sizes["efsdp"]),
     }
     for module in experts.values():
         _shard(module, state, "edp", "efsdp", **arguments)

@@ -17,7 +17,7 @@ from megatron_npu.installation import require_version
 
 Shape = tuple[int, ...]
 # For a model that transformers has no rules for: what Qwen's files, and Mixtral's, call the parts of a stack.
-_EXPERT_PARTS = {
+EXPERT_PARTS = {
     "gate_up_proj": (("gate_proj", "up_proj"), ("w1", "w3")),
     "up_proj": (("up_proj",),),
     "down_proj": (("down_proj",), ("w2",)),
@@ -203,7 +203,7 @@ class StoredLayout:
     def _by_usual_names(self, name: str, shape: Shape, taken: set[str]) -> list[Piece]:
         for spelling in self.spellings(name):
             module, _, stack = spelling.rpartition(".")
-            layouts = _EXPERT_PARTS.get(stack, ()) if len(shape) == 3 else ()
+            layouts = EXPERT_PARTS.get(stack, ()) if len(shape) == 3 else ()
             by_expert = (_expert_pieces([(module, f"{part}.weight") for part in parts], shape) for parts in layouts)
             for pieces in ([self._whole(spelling, name)], *by_expert):
                 if any(piece.key in self._stored and piece.key not in taken for piece in pieces):

@@ -6,6 +6,7 @@ import torch
 import torch.nn.functional as F
 
 from megatron_npu.core.parameters.adapter import LowRank
+from megatron_npu.errors import ConfigError
 
 
 def summed(terms: Sequence[LowRank]) -> LowRank:
@@ -30,6 +31,14 @@ def stacked(experts: Sequence[Sequence[LowRank]]) -> LowRank:
     for index, each in sums.items():
         a[index, : each.rank], b[index, :, : each.rank] = each.a, each.b * (each.scale / widest.scale)
     return LowRank(a, b, widest.scale)
+
+
+def widened(module: str, stored: LowRank, like: LowRank) -> LowRank:
+    """At the rank and the scale of `like`. B is zero for each row of A that is, so such a row may take any values."""
+    if (more := like.rank - stored.rank) < 0:
+        raise ConfigError(f"the adapter of {module} needs rank {stored.rank}; set least_rank to that")
+    b = stored.b.float() * stored.a.any(-1).unsqueeze(-2) * (stored.scale / like.scale)
+    return LowRank(F.pad(stored.a, (0, 0, 0, more)), F.pad(b, (0, more)), like.scale)
 
 
 def with_one_a(parts: Sequence[LowRank]) -> list[LowRank]:

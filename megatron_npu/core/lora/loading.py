@@ -1,14 +1,14 @@
 """Lays stored adapters over a model on any layout: into its adapters, or merged into its weights."""
 
 import collections
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 
 import torch
 from torch import Tensor
 
 from megatron_npu.core.dist_checkpointing import ranks
 from megatron_npu.core.lora.config import LoraConfig, fused_name
-from megatron_npu.core.lora.factors import with_one_a
+from megatron_npu.core.lora.factors import widened, with_one_a
 from megatron_npu.core.lora.transform import Model, Site, chunks_of, lora_config_of, sites_of
 from megatron_npu.core.parameters.adapter import LowRank
 from megatron_npu.core.parameters.sharding import global_name, sharding_of
@@ -41,16 +41,16 @@ def needed_rank(adapters: Adapters, config: LoraConfig) -> int:
     return max((_read(adapters, group)[group[0]].rank for group in _matrices(adapters, config).values()), default=0)
 
 
-def _check_shape(module: str, factors: LowRank, weight: Tensor) -> None:
-    if factors.shape != (shape := sharding_of(weight).global_shape):
+def check_shape(module: str, factors: LowRank, shape: tuple[int, ...]) -> None:
+    if factors.shape != shape:
         raise CheckpointError(
             f"the adapter of {module} is for a weight of shape {list(factors.shape)}, and the model's is "
             f"{list(shape)}; load the model that it was trained on"
         )
 
 
-def _require_all_placed(adapters: Adapters, own: set[str]) -> None:
-    if lacking := sorted(set(adapters).difference(*ranks.gather_on_all(own))):
+def require_placed(adapters: Adapters, *modules: Iterable[str]) -> None:
+    if lacking := sorted(set(adapters).difference(*modules)):
         raise CheckpointError(
             f"there is an adapter for {lacking[0]}, and the model has no such layer; load the model that it was "
             "trained on"
@@ -61,15 +61,8 @@ def _set_a(own: Tensor, a: Tensor) -> None:
     """Rows that are not stored, or are stored as zeros, keep their random values, or they would never train."""
     is_used = a.any(-1, keepdim=True).to(own.device)
     for box in sharding_of(own).boxes:
-        *experts, _, columns = box.region
-        view = box.view(own)[..., : a.shape[-2], :]
-        view.copy_(torch.where(is_used[tuple(experts)], a[(*experts, slice(None), columns)].to(view), view))
-
-
-def _set_b(own: LowRank, stored: LowRank) -> None:
-    b = stored.b.float() * stored.a.any(-1).unsqueeze(-2) * (stored.scale / own.scale)
-    for box in sharding_of(own.b).boxes:
-        box.view(own.b)[..., : stored.rank].copy_(b[box.region[:-1]])
+        view = box.view(own)
+        view.copy_(torch.where(is_used[box.region[:-1]], a[box.region].to(view), view))
 
 
 def _load_matrix(sites: list[Site], stored: dict[str, LowRank]) -> None:
@@ -79,11 +72,11 @@ def _load_matrix(sites: list[Site], stored: dict[str, LowRank]) -> None:
         own.b.zero_()
         if (factors := stored.get(site.name)) is None:
             continue
-        _check_shape(site.name, factors, site.weight)
-        if factors.rank > own.rank:
-            raise ConfigError(f"the adapter of {site.name} needs rank {factors.rank}; set least_rank to that")
-        _set_a(own.a, factors.a)
-        _set_b(own, factors)
+        check_shape(site.name, factors, sharding_of(site.weight).global_shape)
+        a, b, _ = widened(site.name, factors, own)
+        _set_a(own.a, a)
+        for box in sharding_of(own.b).boxes:
+            box.view(own.b).copy_(b[box.region])
 
 
 @torch.no_grad()
@@ -95,7 +88,7 @@ def load_adapters(model: Model, adapters: Adapters) -> None:
     for site in sites_of(model):
         if site.adapter is not None:
             sites[config.adapted_as(site.name)].append(site)
-    _require_all_placed(adapters, {site.name for own in sites.values() for site in own})
+    require_placed(adapters, *ranks.gather_on_all({site.name for own in sites.values() for site in own}))
     with ranks.together("load the adapters"):
         for name, own in sites.items():
             _load_matrix(own, _read(adapters, groups.get(name, [])))
@@ -113,11 +106,11 @@ def merge_adapters(model: Model, adapters: Adapters) -> None:
     weights = collections.defaultdict(list)
     for module, weight in _weights(model):
         weights[module].append(weight)
-    _require_all_placed(adapters, set(weights))
+    require_placed(adapters, *ranks.gather_on_all(set(weights)))
     with ranks.together("merge the adapters"):
         for module in weights.keys() & adapters.keys():
             factors = adapters[module]()
             for weight in weights[module]:
-                _check_shape(module, factors, weight)
+                check_shape(module, factors, sharding_of(weight).global_shape)
                 for box in sharding_of(weight).boxes:
                     factors.add_to_(box.view(weight), box.region)

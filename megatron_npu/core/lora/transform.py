@@ -38,7 +38,7 @@ class Site(NamedTuple):
 
     @property
     def adapter(self) -> Adapter | None:
-        return getattr(self.layer, self.attribute)
+        return getattr(self.layer, self.attribute, None)
 
 
 def chunks_of(model: Model) -> list[Module]:

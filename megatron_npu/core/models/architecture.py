@@ -92,12 +92,14 @@ class Architecture:
         return {name: value for name, value in found.items() if name not in parts}
 
 
-def flops_per_token(config: TransformerConfig, vocab_size: int, seq_length: int) -> float:
-    """Matmuls and causal attention, forward and backward. Recomputation is not counted."""
+def flops_per_token(config: TransformerConfig, vocab_size: int, seq_length: int, is_frozen: bool = False) -> float:
+    """Matmuls and causal attention, forward and backward. Recomputation is not counted, nor are LoRA's adapters."""
     model = Architecture.of(config)
     hidden, depths = model.hidden_size, model.mtp_num_layers
     layers = (*model.layers, *[model.mtp_layer] * depths)
-    blocks = sum(layer.mixer.products(seq_length) + layer.mlp.products(seq_length) for layer in layers)
+    blocks, with_weights = (
+        sum(layer.mixer.products(length) + layer.mlp.products(length) for layer in layers) for length in (seq_length, 0)
+    )
     outputs = (1 + depths) * hidden * vocab_size + depths * 2 * hidden * hidden
-    # A multiply and an add for each product, once forward and twice backward.
-    return 6.0 * (blocks + outputs)
+    # A multiply and an add for each product, once forward and twice backward. A frozen weight has no gradient.
+    return 6.0 * (blocks + outputs) - 2.0 * (with_weights + outputs) * is_frozen

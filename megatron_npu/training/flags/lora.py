@@ -2,10 +2,12 @@
 
 import argparse
 import dataclasses
+from collections.abc import Iterator
+from typing import Any
 
 from megatron_npu.core.lora import LoraConfig
-from megatron_npu.errors import ConfigError
-from megatron_npu.options import flags_of, option, options_of
+from megatron_npu.errors import ConfigError, named
+from megatron_npu.options import fields_by_name, flag_of_name, option
 
 
 @dataclasses.dataclass
@@ -20,11 +22,43 @@ class LoraFlags:
     lora_fusion: bool = option(False, "The adapters' products always add in place.", inert=True)
 
 
+_FIELDS = fields_by_name(LoraConfig, LoraFlags)
+
+
+def _as_flag(name: str) -> Any:
+    return dataclasses.field(default=_FIELDS[name].default, metadata=_FIELDS[name].metadata)
+
+
+@dataclasses.dataclass(kw_only=True)
+class LoraKeys:
+    """For the section `model` of `fsdp2`."""
+
+    lora_target_modules: list[str] | None = _as_flag("lora_target_modules")  # noqa: RUF009
+    lora_r: int = _as_flag("lora_r")
+    lora_alpha: float = _as_flag("lora_alpha")
+    lora_ckpt_filter: bool = _as_flag("lora_ckpt_filter")
+    lora_load: str | None = option(
+        None, "Adapters to lay over the model: of fsdp2, or peft's. Without targets, they are merged.", path=True
+    )
+    lora_fusion: bool = _as_flag("lora_fusion")
+
+    def lora_config(self) -> LoraConfig | None:
+        return LoraConfig(self.lora_target_modules, self.lora_r, self.lora_alpha) if self.lora_target_modules else None
+
+
+LORA_KEY_NAMES = {flag_of_name(name): f"model.{name}" for name in fields_by_name(LoraKeys)}
+LORA_KEY_NAMES["--lora-base"] = "model.model_name_or_path"
+
+
+def lora_notices(values: argparse.Namespace | LoraKeys) -> Iterator[str]:
+    names = (
+        name for name in ("lora_r", "lora_alpha", "lora_ckpt_filter") if getattr(values, name) != _FIELDS[name].default
+    )
+    if not values.lora_target_modules and (given := ", ".join(named(flag_of_name(name)) for name in names)):
+        yield f"all weights are trained in spite of {given}; LoRA needs {named('--lora-target-modules')}"
+
+
 def check_lora_flags(args: argparse.Namespace) -> None:
     if args.lora_load and not args.load:
         raise ConfigError("--lora-load lays adapters over a model; give that as --load")
-    needing_targets = ("lora_r", "lora_alpha", "lora_ckpt_filter")
-    fields = (field for field, _ in options_of(LoraConfig, LoraFlags) if field.name in needing_targets)
-    given = [flags_of(field)[0] for field in fields if getattr(args, field.name) != field.default]
-    if given and not args.lora_target_modules:
-        args.notices.append(f"all weights are trained in spite of {', '.join(given)}; LoRA needs --lora-target-modules")
+    args.notices.extend(lora_notices(args))

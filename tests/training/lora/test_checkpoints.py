@@ -13,8 +13,10 @@ from megatron_npu.errors import CheckpointError
 from megatron_npu.training.arguments import parse_args
 from megatron_npu.training.hugging_face.lora.sources import open_adapters
 from megatron_npu.training.hugging_face.stored import StoredModel
+from tests.training.checkpointing.runs import metrics
 from tests.training.checkpointing.test_upstream import MODEL, write_rank_files
 from tests.training.commands import EP, FAST, TP, figures, logged_steps, pretrain_on, refusal_on
+from tests.training.health.test_spikes import run_with_spikes
 from tests.training.hugging_face.models import convert, refusal, tensors_in
 from tests.training.lora.runs import LORA, PP, RUN
 
@@ -77,6 +79,25 @@ def test_a_moved_hugging_face_base_is_named_again_to_tune_on_and_to_export(saved
     log = pretrain_on(1, f"{onwards} --lora-base {moved}")
     assert first_loss(log) == pytest.approx(first_loss(pretrain_on(1, f"{flags} --load {tmp_path}/before")), rel=1e-5)
     assert list(logged_steps(pretrain_on(1, f"{onwards} --train-iters 2"))) == [2]
+
+
+def _harm_at_step_13(run):
+    if run.progress.iteration == 13 and not run.spikes.rollbacks:
+        for param in filter(lambda each: each.requires_grad, run.model[0].parameters()):
+            param.data.mul_(30)
+        run.optimizer.reload_model_params()
+
+
+def test_a_resumed_run_of_adapters_alone_is_rolled_back_over_its_base(bases, tmp_path):
+    flags = f"{TUNE} {EP} --lora-ckpt-filter --load {bases[0]}/ours --train-iters 16 --lr 1e-2 --save {tmp_path}"
+    guarded = f"{flags}/guarded --on-spike rollback --spike-patience 2 --save-interval 11"
+    pretrain_on(2, f"{guarded} --exit-interval 11")
+    log, error = run_with_spikes(guarded, [14, 15], _harm_at_step_13)
+    assert error is None and "back at iteration 11" in log and log.count("loaded the base") == 1
+    assert all(".lora." in key for key in dist_checkpointing.load_tensors_metadata(tmp_path / "guarded/iter_0000011"))
+    pretrain_on(2, f"{flags}/listed --iterations-to-skip 13 14 15")
+    found = [entry for entry in metrics(tmp_path / "guarded/metrics.jsonl") if "event" not in entry]
+    assert found == metrics(tmp_path / "listed/metrics.jsonl")
 
 
 def test_a_whole_checkpoint_becomes_the_base_once_the_model_no_longer_fits_its_own(saved, tmp_path):

@@ -1,6 +1,7 @@
-"""From a checkpoint to a Hugging Face folder, in one process and one tensor at a time."""
+"""From a checkpoint to a Hugging Face folder or a peft adapter, in one process and one tensor at a time."""
 
 import collections
+import contextlib
 import functools
 import itertools
 import json
@@ -8,6 +9,7 @@ import math
 import re
 import shutil
 import tempfile
+import warnings
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
@@ -17,16 +19,24 @@ from torch import Tensor
 
 from megatron_npu.core.dist_checkpointing import directory, ranks
 from megatron_npu.core.dist_checkpointing.weight_files import WeightFiles, find_weight_paths
+from megatron_npu.core.fsdp2.lora_loading import merge_into_, mergeable_sites
+from megatron_npu.core.fsdp2.lora_targets import is_stack
 from megatron_npu.core.fsdp2.stored_layout import Conversion, StoredLayout
+from megatron_npu.core.fsdp2.stored_weights import StoredWeights
 from megatron_npu.core.fsdp2.structure import parameter_names
+from megatron_npu.core.lora.loading import Adapters
+from megatron_npu.core.parameters.adapter import is_factor
 from megatron_npu.errors import CheckpointError
 from megatron_npu.training.checkpointing import folders
+from megatron_npu.training.engines.fsdp2.adapter_files import adapters_in, named_for_peft, peft_modules
 from megatron_npu.training.engines.fsdp2.model import Pretrained, config_like
 from megatron_npu.training.engines.fsdp2.model_record import MTP_COUNTS, ModelRecord
 from megatron_npu.training.engines.fsdp2.state import EXPORT_MARK, FORMAT, UNTRAINED, distinct_tensors, identity
 from megatron_npu.training.flags.fsdp2 import ModelSettings
 from megatron_npu.training.hugging_face import assets
 from megatron_npu.training.hugging_face.families.family import Config
+from megatron_npu.training.hugging_face.lora.peft_folder import write_peft_folder
+from megatron_npu.training.hugging_face.lora.record import LoraRecord
 from megatron_npu.training.hugging_face.stored import read_whole
 from megatron_npu.training.hugging_face.tensors import check_shapes
 from megatron_npu.training.hugging_face.writing import write_folder
@@ -35,12 +45,15 @@ from megatron_npu.training.utils import print_rank_0
 Read = Callable[[str], Tensor]
 
 
+def _layout(model: Any, record: ModelRecord) -> StoredLayout:
+    return StoredLayout(model, {key: shape for key, (shape, _) in record.stored.items()}, record.folder)
+
+
 class _Weights:
     """The trained tensors, under the names and in the layout of the folder that they came from."""
 
     def __init__(self, model: Any, record: ModelRecord) -> None:
-        self._model, self._record = model, record
-        self._layout = StoredLayout(model, {key: shape for key, (shape, _) in record.stored.items()}, record.folder)
+        self._model, self._record, self._layout = model, record, _layout(model, record)
         self._parameters = {name: names for names in parameter_names(model).values() for name in names}
         sizes = collections.Counter[torch.dtype]()
         for name in self._parameters.keys() & self._layout.sources.keys():
@@ -107,26 +120,66 @@ def _config(pretrained: Pretrained, model: Any, record: ModelRecord, names: list
     return assets.with_dtype(config if config.get("dtype") else config | {"torch_dtype": "float32"}, record.dtype)
 
 
-def write_export(checkpoint: Path, folder: Path, record: ModelRecord, trust_remote_code: bool) -> None:
-    """`folder` must be new or empty, and appears only when it is complete."""
+@contextlib.contextmanager
+def _recorded_model(record: ModelRecord, trust_remote_code: bool) -> Iterator[Pretrained]:
+    with tempfile.TemporaryDirectory() as scratch:
+        assets.write_assets(record.files, Path(scratch))
+        yield Pretrained(ModelSettings(scratch, trust_remote_code=trust_remote_code))
+
+
+def _reading_base(folder: Path, model: Any) -> Read:
+    weights, tensors, names = StoredWeights(folder, model), distinct_tensors(model), parameter_names(model)
+    aliases = {own[0]: own for own in names.values()}
+
+    def read(name: str) -> Tensor:
+        whole = torch.empty_like(tensors[name], device="cpu")
+        if not weights.fill(aliases.get(name, [name]), whole):
+            raise CheckpointError(f"{folder}, the base of the adapters, lacks {name}; copy it again")
+        return whole
+
+    return read
+
+
+def _merging(read_frozen: Read, adapters: Adapters, model: Any, dtype: torch.dtype) -> Read:
+    """The adapters are added to the weights as the run computed with them, in `dtype`."""
+    sites = {name if is_stack(site) else f"{name}.weight": site for name, site in mergeable_sites(model).items()}
+
+    def read(name: str) -> Tensor:
+        if name not in sites or sites[name].name not in adapters:
+            return read_frozen(name)
+        return merge_into_(read_frozen(name).to(dtype), sites[name], adapters[sites[name].name]())
+
+    return read
+
+
+def write_export(
+    checkpoint: Path, folder: Path, record: ModelRecord, trust_remote_code: bool, lora_base: str | None = None
+) -> None:
+    """`folder` must be new or empty, and appears only when it is complete. Adapters are merged."""
     from megatron_npu.core.dist_checkpointing.storage import Reader  # slow to import
 
-    with ranks.reporting(f"export {checkpoint} to {folder}"), tempfile.TemporaryDirectory() as scratch:
-        assets.write_assets(record.files, Path(scratch))
-        pretrained = Pretrained(ModelSettings(scratch, trust_remote_code=trust_remote_code))
-        model, reader = pretrained.on_meta(), Reader(directory.Directory.open(checkpoint))
-        tensors, weights = distinct_tensors(model), _Weights(model, record)
-        check_shapes(
-            {key: each.shape for key, each in reader.tensors.items() if not key.startswith(("optimizer.", UNTRAINED))},
-            {name: tuple(tensor.shape) for name, tensor in tensors.items()},
-            f"{checkpoint} is not of the model in {record.folder}",
-            "Give the folder that the run began from as --hf-cfg-dir.",
-        )
-        read = functools.partial(read_whole, reader, folder=checkpoint)
-        original = functools.cache(lambda: WeightFiles(Path(record.folder)))
+    with ranks.reporting(f"export {checkpoint} to {folder}"), _recorded_model(record, trust_remote_code) as pretrained:
+        model, reader = pretrained.on_meta(), Reader(opened := directory.Directory.open(checkpoint))
+        tensors, weights, lora = distinct_tensors(model), _Weights(model, record), LoraRecord.of(opened.read_common())
+        base = Path(record.folder)
+        read: Read = functools.partial(read_whole, reader, folder=checkpoint)
+        if lora and lora.base and not lora.holds_base:
+            base = Path(lora.base.found(lora_base or record.folder, checkpoint).path)
+            read = _reading_base(base, model)
+        else:
+            keys = (key for key in reader.tensors if not key.startswith(("optimizer.", UNTRAINED)))
+            check_shapes(
+                {key: reader.tensors[key].shape for key in keys if not (lora and is_factor(key))},
+                {name: tuple(tensor.shape) for name, tensor in tensors.items()},
+                f"{checkpoint} is not of the model in {record.folder}",
+                "Give the folder that the run began from as --hf-cfg-dir.",
+            )
+        if lora:
+            read = _merging(read, adapters_in(checkpoint, lora), model, record.dtype)
+        original = functools.cache(lambda: WeightFiles(base))
 
         def read_untrained(key: str) -> Tensor:
-            if UNTRAINED + key not in reader.tensors:  # in a checkpoint without a record
+            if UNTRAINED + key not in reader.tensors:  # in a checkpoint without a record, or of adapters alone
                 return original().read(key)
             return read(UNTRAINED + key).view(record.stored[key][1])
 
@@ -137,7 +190,30 @@ def write_export(checkpoint: Path, folder: Path, record: ModelRecord, trust_remo
         write_folder(folder, contents | untrained, values, record.files, config, {EXPORT_MARK: identity(checkpoint)})
 
 
-def convert(checkpoint: Path, folder: Path, model_folder: str | None, trust_remote_code: bool) -> None:
+def write_adapters(
+    checkpoint: Path, folder: Path, record: ModelRecord, trust_remote_code: bool, lora_base: str | None = None
+) -> None:
+    """As `write_export`, but only the adapters, for peft. The base is read only if `lora_base` names it."""
+    with ranks.reporting(f"export {checkpoint} to {folder}"), _recorded_model(record, trust_remote_code) as pretrained:
+        if (lora := LoraRecord.of(directory.Directory.open(checkpoint).read_common())) is None:
+            raise CheckpointError(f"{checkpoint} holds no adapters; export a model without LoRA with --to hf")
+        base = lora.base.found(lora_base, checkpoint) if lora.base and lora_base else lora.base
+        if base is None:
+            warnings.warn("the adapter names no base, since no Hugging Face folder is known to hold it", stacklevel=2)
+        sites, layout = mergeable_sites(model := pretrained.on_meta()), _layout(model, record)
+        linears = [module for site in sites.values() for module, _ in peft_modules(site, layout)]
+        adapters = named_for_peft(adapters_in(checkpoint, lora), sites, layout)
+        write_peft_folder(folder, adapters, linears, base.path if base else None, record.files)
+
+
+def convert(
+    checkpoint: Path,
+    folder: Path,
+    model_folder: str | None,
+    trust_remote_code: bool,
+    lora_base: str | None = None,
+    to_peft: bool = False,
+) -> None:
     """Export a checkpoint with no run around it. One without a record needs the folder that its run began from."""
     with ranks.reporting(f"read {checkpoint}"):
         common = directory.Directory.open(checkpoint).read_common()
@@ -159,7 +235,7 @@ def convert(checkpoint: Path, folder: Path, model_folder: str | None, trust_remo
             f"{checkpoint} holds no config or tokenizer, as an earlier release wrote it. Add --hf-cfg-dir FOLDER, with "
             "the Hugging Face folder that the run began from."
         )
-    write_export(checkpoint, folder, record, trust_remote_code)
+    (write_adapters if to_peft else write_export)(checkpoint, folder, record, trust_remote_code, lora_base)
 
 
 def export(checkpoint: Path, folder: Path, record: ModelRecord, trust_remote_code: bool) -> None:

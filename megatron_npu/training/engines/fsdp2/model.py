@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import dataclasses
 import functools
 import os
 import shlex
@@ -49,6 +50,8 @@ def config_like(config: Any, text: bytes) -> Any:
 
 class Pretrained:
     """The folder that the keys name. Nothing is downloaded."""
+
+    least_rank = 0  # of LoRA's adapters, to hold those that the run will load
 
     def __init__(self, keys: ModelSettings) -> None:
         check_torch_npu_for_transformers()
@@ -187,6 +190,7 @@ def engine_config(settings: Settings) -> ParallelEngineConfig:
         ),
         use_fused_rmsnorm=settings.optimization.use_fused_rmsnorm,
         use_flash_attn=settings.optimization.use_flash_attn,
+        lora_plan=model.lora_config(),
     )
     raise_config_problems(quantization_problems(config.quantization_plan) if model.quant_recipe else ())
     return config
@@ -199,6 +203,9 @@ def build_engine(config: ParallelEngineConfig, pretrained: Pretrained, seed: int
         is_meta = weights is None or weights.files.dequantised or pretrained.keys.init_model_with_meta_device
         torch.manual_seed(seed)
         model = pretrained.on_meta() if is_meta else pretrained.loaded()
+    if config.lora_plan:
+        lora = dataclasses.replace(config.lora_plan, least_rank=pretrained.least_rank)
+        config = dataclasses.replace(config, lora_plan=lora)
     path = weights.folder if weights and is_meta else None
     return ParallelEngine(config, model, "meta" if is_meta else "cpu", path).train()
 

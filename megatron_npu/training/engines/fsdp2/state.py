@@ -11,13 +11,16 @@ from torch import Tensor
 from megatron_npu.core import device
 from megatron_npu.core.dist_checkpointing import ShardedTensor, directory, ranks
 from megatron_npu.core.fsdp2.config import dtype_named
+from megatron_npu.core.fsdp2.lora import stored_name
 from megatron_npu.core.fsdp2.stored_weights import StoredWeights
 from megatron_npu.core.fsdp2.tensors import local, local_region, replica_id
+from megatron_npu.core.parameters.adapter import is_factor
 from megatron_npu.core.runtime import collectives
 from megatron_npu.errors import CheckpointError
 from megatron_npu.training.checkpointing.checkpointer import EngineState
 from megatron_npu.training.checkpointing.origin import Origin
 from megatron_npu.training.engines.fsdp2.engine import Fsdp2Engine
+from megatron_npu.training.engines.fsdp2.lora_state import LoraState
 from megatron_npu.training.engines.fsdp2.model_record import ModelRecord
 from megatron_npu.training.tokenizer.hugging_face import HuggingFaceTokenizer
 from megatron_npu.training.utils import print_rank_0
@@ -70,6 +73,7 @@ class Fsdp2State(EngineState):
         with ranks.together(f"read {engine.pretrained.folder}"):
             dtype = dtype_named(sizes.param_dtype) or torch.float32
             self.record = ModelRecord.of(engine.pretrained, tokenizer, dtype).tuned_by(engine.task)
+        self._lora = LoraState(engine.parallel.model, engine.pretrained)
 
     def gather(self) -> dict[str, Any]:
         facts = {
@@ -78,28 +82,33 @@ class Fsdp2State(EngineState):
             "skipped_steps": self.engine.skipped_steps,
             "applied_samples": self.engine.scheduler.num_steps,
         }
-        return {**_tensors(self.engine), "untrained": self._untrained, **facts}
+        tensors = _tensors(self.engine, with_frozen=not self._lora.is_filtered)
+        return {**tensors, "untrained": self._untrained, **facts, **self._lora.record()}
 
     def start(self) -> bool:
+        self._lora.start()
         self._keep_untrained(self.engine.pretrained.weights)
         return False
 
     def request(self, origin: Origin, is_same_run: bool, wants_optimizer: bool) -> dict[str, Any]:
+        holds_frozen = self._lora.resume(origin)
         if not (stored := origin.common.get("model_record")):  # the first release kept none
-            self.start()
+            self._keep_untrained(self.engine.pretrained.weights)
             return _tensors(self.engine)
         with ranks.together(f"read {origin.folder}"):
             self._require_same_model(ModelRecord.from_state(stored), origin.folder)
-        self._keep_untrained(None)
-        return _tensors(self.engine) | {"untrained": self._untrained}
+        self._keep_untrained(None if holds_frozen else self.engine.pretrained.weights)
+        return _tensors(self.engine, holds_frozen) | {"untrained": self._untrained if holds_frozen else {}}
 
     def take(self, origin: Origin, loaded: dict[str, Any], takes_optimizer: bool, takes_schedule: bool) -> None:
         """The tensors have been loaded in place."""
         self.engine.resume_schedule(origin.common.get("skipped_steps", 0), origin.common.get("applied_samples"))
 
     def _keep_untrained(self, source: StoredWeights | None) -> None:
+        if self._lora.base:  # the export at the end may read it, and it may have moved
+            self.record = dataclasses.replace(self.record, folder=self._lora.base.path)
         with ranks.together(f"read {self.engine.pretrained.folder}"):
-            self._untrained = _untrained_share(self.record, source)
+            self._untrained = {} if self._lora.is_filtered else _untrained_share(self.record, source)
         _report_unread(self.record, self.engine.pretrained.weights)
 
     def _require_same_model(self, stored: ModelRecord, checkpoint: Path) -> None:
@@ -136,14 +145,16 @@ def _report_unread(record: ModelRecord, weights: StoredWeights | None) -> None:
             print_rank_0(f"{len(keys)} tensors of the folder, such as {keys[0]}, are not trained; {fate}")
 
 
-def _tensors(engine: Fsdp2Engine) -> dict[str, Any]:
+def _tensors(engine: Fsdp2Engine, with_frozen: bool = True) -> dict[str, Any]:
     model, moments = engine.parallel.model, {}
     for name, param in model.named_parameters():
         for moment in _MOMENTS if param.requires_grad else ():
             if moment not in (state := engine.optimizer.state[param]):
                 state[moment] = torch.zeros_like(param)
-            moments[f"optimizer.state.{moment}.{name}"] = state[moment]
+            moments[f"optimizer.state.{moment}.{stored_name(name)}"] = state[moment]
+    weights = {stored_name(name): tensor for name, tensor in distinct_tensors(model).items()}
+    weights = {key: tensor for key, tensor in weights.items() if with_frozen or is_factor(key)}
     return {
         part: {key: _record(key, tensor) for key, tensor in tensors.items()}
-        for part, tensors in {"model": distinct_tensors(model), "optimizer": moments}.items()
+        for part, tensors in {"model": weights, "optimizer": moments}.items()
     }

@@ -2,14 +2,13 @@
 
 import argparse
 import dataclasses
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
 
 from megatron_npu.core import dist_checkpointing
 from megatron_npu.core.dist_checkpointing import ShardedTensor, ranks
 from megatron_npu.core.lora import (
-    LoraConfig,
     adapter_entries,
     base_entries,
     load_adapters,
@@ -23,7 +22,7 @@ from megatron_npu.training import hugging_face
 from megatron_npu.training.checkpointing.origin import Origin
 from megatron_npu.training.engines.megatron.layer_numbers import renumber_as_stored
 from megatron_npu.training.hugging_face.config import ModelConfig
-from megatron_npu.training.hugging_face.lora.record import Base, LoraRecord, is_weight, weights_in
+from megatron_npu.training.hugging_face.lora.record import Base, LoraRecord, changes, is_weight, weights_in
 from megatron_npu.training.hugging_face.lora.sources import adapters_in_checkpoint, open_adapters
 from megatron_npu.training.utils import print_rank_0
 
@@ -37,14 +36,6 @@ def _on_first_rank(action: str, work: Callable[[], Result]) -> Result:
 
 def _each(select: Callable[[dict[str, Any]], dict[str, Any]], models: Models) -> Models:
     return {name: select(state) for name, state in models.items()}
-
-
-def _changes(was: LoraConfig | None, now: LoraConfig | None) -> Iterator[str]:
-    targets = [" ".join(config.targets) if config else "not given" for config in (now, was)]
-    pairs: dict[str, Sequence[Any]] = {"--lora-target-modules": targets}
-    if was and now:
-        pairs |= {"--lora-r": (now.lora_r, was.lora_r), "--lora-alpha": (now.lora_alpha, was.lora_alpha)}
-    return (f"{flag} is {new}, but was {old}" for flag, (new, old) in pairs.items() if new != old)
 
 
 def _none_of_the_factors(folder: Path, is_ours: bool) -> list[ShardedTensor]:
@@ -98,8 +89,8 @@ class LoraState:
         goes_on = origin.is_resumed or bool(is_same_run and record and self.config and not self.args.lora_load)
         if goes_on:
             advice = "give the same flags, or start a new --save from it with --load and --finetune"
-            changes = _changes(record.config if record else None, self.config)
-            raise_config_problems(f"{change} for the checkpoint {folder}; {advice}" for change in changes)
+            found = changes(record.config if record else None, self.config)
+            raise_config_problems(f"{change} for the checkpoint {folder}; {advice}" for change in found)
         if (record or self.config) and not self._has_weights:
             self.base = _on_first_rank("read the adapters' base", lambda: self._find_base(origin, record))
         if record and not record.holds_base:

@@ -7,7 +7,7 @@ import torch
 from megatron_npu import __version__
 from megatron_npu.core import device, parallel_state
 from megatron_npu.core.features import FeatureConfig
-from megatron_npu.core.lora import LoraConfig, lora_config_of
+from megatron_npu.core.lora import lora_config_of
 from megatron_npu.core.ops import triton
 from megatron_npu.core.ops.kernels import FLAGS, choose_kernels
 from megatron_npu.core.parameters.sharding import sharding_of
@@ -31,13 +31,6 @@ def _count_parameters(engine: MegatronEngine) -> tuple[int, int, int]:
             counts[kind] += sum(math.prod(box.shape) for box in sharding.boxes)
     totals = collectives.all_reduce(device.to_device(torch.tensor(counts)), collectives.world()).wait().tolist()
     return totals[0] + totals[1], totals[1], totals[2]
-
-
-def _describe_lora(config: LoraConfig, count: int) -> str:
-    text = f"rank {config.lora_r} and alpha {config.lora_alpha:g} on {' '.join(config.targets)}"
-    if config.rank > config.lora_r:
-        text += f", widened to rank {config.rank} at the same scale to hold the loaded adapters"
-    return f"{text}; only these {count:,} parameters are trained"
 
 
 def _active_features(engine: MegatronEngine) -> list[str]:
@@ -92,7 +85,7 @@ def describe_run(engine: MegatronEngine) -> str:
         ("device", f"{layout.world_size} x {device.describe()}"),
         ("layout", sizes),
         ("model", model),
-        *([("LoRA", _describe_lora(lora, in_adapters))] if (lora := lora_config_of(engine.model)) else []),
+        *([("LoRA", lora.describe(in_adapters))] if (lora := lora_config_of(engine.model)) else []),
         ("precision", _precision(engine)),
         ("batch", batch),
         ("features", " ".join(_active_features(engine)) or "none"),

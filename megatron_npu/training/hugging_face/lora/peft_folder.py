@@ -149,16 +149,26 @@ def _empty_down_projections(adapters: Mapping[str, LowRank]) -> Iterator[tuple[s
             yield f"{expert}.{_DOWN_OF_UP[end]}", LowRank(b.new_zeros(b.shape[::-1]), a.new_zeros(a.shape[::-1]), scale)
 
 
+def _as_wrapped(stacks: Mapping[str, LowRank]) -> Iterator[tuple[str, LowRank]]:
+    """Stacks of experts under the names of peft's wrappers, of which that of the down projection is the outer one."""
+    for name, (a, b, scale) in stacks.items():
+        owner, _, key = name.rpartition(".")
+        is_inner = key != _STACKED[1] and f"{owner}.{_STACKED[1]}" in stacks
+        yield owner + ".base_layer" * is_inner, LowRank(a.flatten(0, 1), b.permute(1, 2, 0).flatten(1), scale)
+
+
 def write_peft_folder(
     folder: Path, adapters: Mapping[str, LowRank], linears: Sequence[str], base: str | None, files: Mapping[str, bytes]
 ) -> None:
-    """`adapters` have one rank and one scale, and experts are named singly. `linears` names all linear layers.
+    """`adapters` have one rank and one scale, and `linears` names all linear layers.
 
-    `files` are the model's. Those of the tokenizer and of generation go with the adapter.
+    Experts are named singly, or a stack of them after its parameter. `files` are the model's. Those of the tokenizer
+    and of generation go with the adapter.
     """
     adapters = {**dict(_empty_down_projections(adapters)), **adapters}
     ((rank, scale),) = {(each.rank, each.scale) for each in adapters.values()}
-    alpha = round(scale * rank, 10)
+    stacks = {name: each for name, each in adapters.items() if each.a.ndim == 3}
+    adapters, alpha = {name: each for name, each in adapters.items() if name not in stacks}, round(scale * rank, 10)
     config = {
         "peft_type": "LORA",
         "task_type": "CAUSAL_LM",
@@ -168,10 +178,11 @@ def write_peft_folder(
         "lora_dropout": 0.0,
         "bias": "none",
         "target_modules": sorted(set(_targets(list(adapters), linears))),
+        **({"target_parameters": sorted(stacks)} if stacks else {}),
     }
     tensors = {
         f"{_PREFIX}{module}.lora_{name}.weight": factor.contiguous().clone()  # safetensors refuses shared memory
-        for module, (a, b, _) in adapters.items()
+        for module, (a, b, _) in (*adapters.items(), *_as_wrapped(stacks))
         for name, factor in (("A", a), ("B", b))
     }
     with drafted(folder) as draft:

@@ -2,13 +2,14 @@
 
 import dataclasses
 import hashlib
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 from megatron_npu.core.dist_checkpointing import directory
 from megatron_npu.core.dist_checkpointing.weight_files import WeightFiles
 from megatron_npu.core.lora import LoraConfig
-from megatron_npu.errors import CheckpointError
+from megatron_npu.errors import CheckpointError, named
 from megatron_npu.training.checkpointing import folders
 from megatron_npu.training.hugging_face.assets import is_hugging_face_folder
 
@@ -26,12 +27,23 @@ def weights_in(path: str | Path) -> Path | None:
     return Path(path) if is_hugging_face_folder(path) else folders.latest_checkpoint(path)
 
 
-def _digest(folder: Path) -> str:
+def _folder_digest(files: WeightFiles, sampled: Sequence[str]) -> str:
+    """The files' own digest samples few tensors, and may miss all those that merging adapters changes."""
+    if not sampled:
+        return files.digest()
+    digest = hashlib.sha256(files.digest().encode())
+    for key in filter(files.shapes.__contains__, sampled):
+        first_row = *[slice(0, 1)] * (len(files.shapes[key]) - 1), slice(0, _SAMPLED_VALUES)
+        digest.update(files.read(key, first_row).bfloat16().float().numpy().tobytes())
+    return digest.hexdigest()
+
+
+def _digest(folder: Path, sampled: Sequence[str]) -> str:
     """Checkpoints store it, so it must never change."""
     from megatron_npu.core.dist_checkpointing.loading import open_directory, open_reader  # slow to import
 
     if is_hugging_face_folder(folder):
-        return WeightFiles(folder).digest()
+        return _folder_digest(WeightFiles(folder), sampled)
     opened = open_directory(folder)
     if isinstance(opened, directory.Directory) and not opened.is_upstream:  # its index has each chunk's checksum
         return hashlib.sha256(opened.read(directory.INDEX)).hexdigest()
@@ -49,24 +61,35 @@ class Base:
 
     path: str
     digest: str
+    sampled: Sequence[str] = ()  # tensors of a Hugging Face folder that the digest is sure to cover
 
     @classmethod
-    def of(cls, folder: Path) -> "Base":
-        return cls(str(folder.resolve()), _digest(folder))
+    def of(cls, folder: Path, sampled: Sequence[str] = ()) -> "Base":
+        return cls(str(folder.resolve()), _digest(folder, sampled), sampled)
 
-    def found(self, named: str | None, checkpoint: Path) -> "Base":
-        """The same weights at `named`, or without that where they were. `checkpoint` is the one that needs them."""
-        if (folder := weights_in(named or self.path)) is None:
+    def found(self, place: str | None, checkpoint: Path) -> "Base":
+        """The same weights at `place`, or without that where they were. `checkpoint` is the one that needs them."""
+        if (folder := weights_in(place or self.path)) is None:
             raise CheckpointError(
-                f"{checkpoint} holds only adapters, and their base is not at {named or self.path}; name its folder "
-                "with --lora-base"
+                f"{checkpoint} holds only adapters, and their base is not at {place or self.path}; name its folder "
+                f"with {named('--lora-base')}"
             )
-        if (found := Base.of(folder)).digest != self.digest:
+        if (found := Base.of(folder, self.sampled)).digest != self.digest:
             raise CheckpointError(
                 f"{checkpoint} holds adapters that were trained on other weights than those now in {folder}. Their "
-                f"base was at {self.path}; name it with --lora-base, or start a new --save for another base"
+                f"base was at {self.path}; name it with {named('--lora-base')}, or start a new {named('--save')} for "
+                "another base"
             )
         return found
+
+
+def changes(was: LoraConfig | None, now: LoraConfig | None) -> Iterator[str]:
+    """Those that a resumed run may not make."""
+    targets = [" ".join(config.targets) if config else "not given" for config in (now, was)]
+    pairs: dict[str, Sequence[Any]] = {"--lora-target-modules": targets}
+    if was and now:
+        pairs |= {"--lora-r": (now.lora_r, was.lora_r), "--lora-alpha": (now.lora_alpha, was.lora_alpha)}
+    return (f"{named(flag)} is {new}, but was {old}" for flag, (new, old) in pairs.items() if new != old)
 
 
 @dataclasses.dataclass(frozen=True)

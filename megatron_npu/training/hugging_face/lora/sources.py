@@ -3,6 +3,7 @@
 import argparse
 import functools
 import re
+import shlex
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
@@ -85,6 +86,11 @@ def open_adapters(path: str, args: argparse.Namespace) -> tuple[Adapters, LoraRe
     if (folder := folders.latest_checkpoint(path)) is None:
         raise CheckpointError(f"--lora-load {path} is not a folder with a checkpoint or an {CONFIG}; fix the path")
     common = dist_checkpointing.load_common_state_dict(folder)
+    if "fsdp2_format" in common:
+        raise CheckpointError(
+            f"--lora-load {path} is from `fsdp2`. Run `megatron-npu convert --load-dir {shlex.quote(path)} --save-dir "
+            "NEW --to peft`, and use NEW"
+        )
     if not (adapters := adapters_in_checkpoint(folder, common, args)):
         raise CheckpointError(f"--lora-load {path} holds no adapters; name a LoRA run's, or give this one as --load")
     return adapters, LoraRecord.of(common)

@@ -131,6 +131,7 @@ def test_flops_count_each_use_of_each_matrix(flags):
     matrices = sum(param.numel() for param in model.parameters() if param.dim() == 2) + (depths - 1) * 61 * 32
     scores = (2 + depths) * 4 * (config.qk_head_dim + config.qk_pos_emb_head_dim + config.v_head_dim) * 16 / 2
     assert flops_per_token(config, 61, 16) == 6 * (matrices + scores)
+    assert flops_per_token(config, 61, 16, is_frozen=True) == 4 * matrices + 6 * scores
 
 
 @torch.no_grad()
