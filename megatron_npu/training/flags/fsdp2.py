@@ -7,6 +7,7 @@ from typing import Any, Literal, get_type_hints
 from megatron_npu import limits
 from megatron_npu.errors import raise_config_problems
 from megatron_npu.options import flag_of_name, option, options_of, value_problems
+from megatron_npu.training.flags.lora import LORA_KEY_NAMES, LoraKeys
 from megatron_npu.training.flags.monitoring import HealthFlags, MetricsFlags
 from megatron_npu.training.metrics.profiling import TraceFlags
 
@@ -16,6 +17,7 @@ ALIASES = {"model.quant_recipe_name": "model.quant_recipe", "model.quant_convert
 
 # The keys for those of `pretrain`'s flags and the engine's fields that have another name here.
 _KEYS = {
+    **LORA_KEY_NAMES,
     "--save": "training.output_dir",
     "--load": "training.resume_from_checkpoint",
     "--ckpt-step": "the step of training.resume_from_checkpoint,",
@@ -46,7 +48,7 @@ _KEYS = {
 
 
 @dataclasses.dataclass
-class ModelSettings:
+class ModelSettings(LoraKeys):
     model_name_or_path: str = option(
         "", "A Hugging Face folder, or a name in transformers' cache. Required.", path=True
     )

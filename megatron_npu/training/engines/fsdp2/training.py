@@ -22,6 +22,7 @@ from megatron_npu.training.checkpointing import folders
 from megatron_npu.training.checkpointing.checkpointer import Checkpointer, open_checkpoints
 from megatron_npu.training.engines.fsdp2.engine import Fsdp2Engine
 from megatron_npu.training.engines.fsdp2.export import export
+from megatron_npu.training.engines.fsdp2.lora_state import rank_to_load
 from megatron_npu.training.engines.fsdp2.model import Pretrained, engine_config
 from megatron_npu.training.engines.fsdp2.state import Fsdp2State, is_exported, require_own_checkpoint
 from megatron_npu.training.flags.checkpoints import CheckpointFlags
@@ -91,6 +92,7 @@ def _train(settings: Settings, args: argparse.Namespace, task: Task | None, chec
     with fail_together():
         source, pretrained = None if task else find_source(settings), Pretrained(settings.model)
         tokenizer = pretrained.tokenizer(is_needed=bool(source and source.files))
+    pretrained.least_rank = rank_to_load(pretrained, checkpoints.origin)
     if source is not None:
         task = FileTask(settings, source, tokenizer, pretrained.config.get_text_config(), args.global_batch_size)
     assert task is not None
