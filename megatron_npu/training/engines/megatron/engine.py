@@ -58,7 +58,8 @@ class MegatronEngine(Engine):
         self.config = get_model_config(self.model[0])
         self.optimizer = build_optimizer(self.model, args)
         self.scheduler = build_scheduler(self.optimizer, args)
-        self.flops_per_token = flops_per_token(self.config, args.padded_vocab_size, args.seq_length)
+        is_frozen = bool(args.lora_target_modules)
+        self.flops_per_token = flops_per_token(self.config, args.padded_vocab_size, args.seq_length, is_frozen)
         device.keep_freed_memory()  # not earlier, so that what set-up has freed goes back to the system
 
     @classmethod
