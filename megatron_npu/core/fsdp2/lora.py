@@ -69,10 +69,10 @@ def freeze(model: nn.Module, dtype: torch.dtype | None, narrowed: Sequence[nn.Mo
 
 def _factor(site: Site, shape: tuple[int, ...], dtype: torch.dtype, axis: int) -> nn.Parameter:
     """Zeros. If TP or EP has split the weight along `axis`, so is the factor."""
-    whole = torch.zeros(shape, dtype=dtype, device=site.weight.device)
+    whole = nn.Parameter(torch.zeros(shape, dtype=dtype, device=site.weight.device))
     if isinstance(site.weight, DTensor) and site.weight.placements[0].is_shard(axis):
-        return split_parameter(whole, site.weight.device_mesh, axis).requires_grad_()
-    return nn.Parameter(whole)
+        return split_parameter(whole, site.weight.device_mesh, axis)
+    return whole
 
 
 def _require_called(name: str, adapter: Adapter, block: nn.Module, *_: Any) -> None:
