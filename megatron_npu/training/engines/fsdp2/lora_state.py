@@ -1,5 +1,6 @@
 """LoRA's part in starting, resuming and saving: the adapters to load, and the base that checkpoints may leave out."""
 
+import dataclasses
 from pathlib import Path
 from typing import Any
 
@@ -38,6 +39,22 @@ def rank_to_load(pretrained: Pretrained, origin: Origin | None) -> int:
         return max((read().rank for read in adapters.values()), default=0)
 
     return ranks.decide_on_first("read the adapters", None, lambda everyone: [find()] * len(everyone))
+
+
+def with_recorded_adapters(pretrained: Pretrained, origin: Origin, lora_base: str | None) -> Pretrained:
+    """For a command that has no keys of LoRA: a model that can load the checkpoint, over its base if it needs that."""
+    if (record := LoraRecord.of(origin.common)) is None:
+        return pretrained
+    config = record.config
+    keys = dataclasses.replace(
+        pretrained.keys, lora_target_modules=config.targets, lora_r=config.lora_r, lora_alpha=config.lora_alpha
+    )
+    if record.base and not record.holds_base:
+        keys.model_name_or_path = record.base.found(lora_base, origin.folder).path
+        keys.train_from_scratch, keys.lora_ckpt_filter = False, True
+    adapted = Pretrained(keys)
+    adapted.least_rank = config.rank
+    return adapted
 
 
 def _lacking(weights: StoredWeights) -> list[str]:
