@@ -94,6 +94,29 @@ def test_pefts_adapters_come_back_as_they_were_and_merged(case, tuned, tmp_path)
         assert_near(logits_of(reopened(tmp_path / f"{index}/huggingface")), expected, "merged on loading")
 
 
+@pytest.mark.parametrize(
+    ("case", "targets", "is_stacked"),
+    [
+        ("deepseek_v3", "all-linear", True),
+        pytest.param("deepseek_v3", "down_proj", True, marks=SLOW),
+        pytest.param("deepseek_v3", "experts.linear_fc1", False, marks=SLOW),
+        pytest.param("deepseek_v3", "shared_experts.linear_fc1 mlp.linear_fc1", True, marks=SLOW),
+        pytest.param("deepseek_v3", "shared_experts.linear_fc1 mlp.down_proj", False, marks=SLOW),
+        pytest.param("gpt_oss", "down_proj", True, marks=SLOW),
+        pytest.param("mixtral", "w1 w3 layers.1.self_attn.q_proj", False, marks=SLOW),
+    ],
+)
+@pytest.mark.filterwarnings("error:Found missing adapter keys")
+def test_peft_computes_with_trained_adapters_what_their_merged_export_does(case, targets, is_stacked, tuned, tmp_path):
+    (original, _, data, _), base, out = tuned(case), tmp_path / "base", tmp_path / "out"
+    reopened(original).save_pretrained(base, save_original_format=not is_stacked)
+    commands.word_tokenizer().save_pretrained(base)
+    fsdp2_on(1, base, data, out, f"{LORA} --model.lora_target_modules {targets} --training.max_steps 2")
+    merged = logits_of(reopened(out / "huggingface"))
+    assert (merged - logits_of(reopened(base))).abs().max() > 1e-3 * merged.abs().max()
+    assert_near(logits_of(with_adapter(base, convert(out, tmp_path / "peft", "peft"))), merged, "loaded by peft")
+
+
 def test_adapters_that_need_a_higher_rank_are_trained_on_and_resume_without_their_folder(tuned, tmp_path):
     (base, _, data, _), adapter, out = tuned("qwen3_moe"), tmp_path / "adapter", tmp_path / "out"
     model = random_peft_model(base, target_modules=["v_proj", "gate_proj", "up_proj"])

@@ -25,16 +25,20 @@ LAYOUTS = {
     "all": (4, 1, "fsdp_size 2, tp_size 2, cp_size 2, ep_size 2, ep_fsdp_size 2, recompute true"),
     "fsdp4-replicated-experts": (4, 4, "fsdp_size 4, ep_size 2"),
 }
+QUICK = {
+    *(("qwen3_moe", name, name in ("tp", "cp")) for name in ("one", "fsdp", "tp", "ep", "cp", "all")),
+    *(("deepseek_v3", name, name not in ("tp", "cp")) for name in ("one", "fsdp", "tp", "ep", "cp")),
+}
 CASES = [
     pytest.param(
         case,
         *layout,
         is_packed,
         id=f"{case}-{name}" + "-packed" * is_packed,
-        marks=[pytest.mark.slow] * (case == "gpt_oss" or "-" in name or is_packed == (index + shift) % 2),
+        marks=[pytest.mark.slow] * ((case, name, is_packed) not in QUICK),
     )
-    for shift, case in enumerate(("qwen3_moe", "deepseek_v3", "gpt_oss"))
-    for index, (name, layout) in enumerate(LAYOUTS.items())
+    for case in ("qwen3_moe", "deepseek_v3", "gpt_oss")
+    for name, layout in LAYOUTS.items()
     for is_packed in (False, True)
     if not (case == "gpt_oss" and ("tp_size" in layout[2] or is_packed))
 ]

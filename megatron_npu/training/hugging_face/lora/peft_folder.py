@@ -131,6 +131,8 @@ class PeftFolder:
 def _targets(adapted: Sequence[str], linears: Sequence[str]) -> Iterator[str]:
     """The end of a name stands for all its modules, and a whole name for one."""
     partly = {name.rpartition(".")[2] for name in set(linears).difference(adapted)}
+    if any(name.endswith(f".experts.{_STACKED[0]}") for name in linears):
+        partly |= {"gate_proj", "up_proj"}  # peft takes these ends for that stack too, and doubles its rank
     for name in adapted:
         if (end := name.rpartition(".")[2]) in partly:
             yield from (
