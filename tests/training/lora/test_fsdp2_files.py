@@ -68,6 +68,16 @@ def test_adapters_alone_resume_on_another_layout_and_only_over_their_base(tuned,
         fsdp2_on(1, moved, data, out)
 
 
+def test_in_bf16_the_export_is_the_same_whether_or_not_checkpoints_hold_the_base(tuned, tmp_path):
+    base, adapter, data, _ = tuned("deepseek_v3")
+    flags = f"{LORA} --model.lora_load {adapter} --parallel.param_dtype bf16 --training.max_steps 1"
+    for name, saving in (("whole", ""), ("alone", FILTER)):
+        fsdp2_on(1, base, data, tmp_path / name, f"{flags} {saving} --optimization.use_fused_rmsnorm")
+    whole, alone = (tensors_in(tmp_path / name / "huggingface") for name in ("whole", "alone"))
+    torch.testing.assert_close(alone, whole, rtol=0, atol=0)
+    assert whole["model.layers.1.mlp.experts.0.up_proj.weight"].dtype == torch.bfloat16
+
+
 def test_a_base_is_told_from_its_merged_export_though_few_tensors_differ(tmp_path):
     for name, value in (("base", 0.0), ("merged", 1.0)):
         (tmp_path / name).mkdir(), (tmp_path / name / "config.json").write_text("{}")
@@ -162,8 +172,8 @@ def test_keys_that_cannot_do_their_job_say_so(tuned, tmp_path):
     (base, adapter, data, _), step = tuned("llama"), f"--training.max_steps 1 {NO_EXPORT}"
     flags = f"{LORA} {FILTER} --model.train_from_scratch --parallel.param_dtype bf16"
     assert "checkpoints hold all weights" in fsdp2_on(1, base, data, tmp_path / "new", f"{flags} {step}")
-    log = fsdp2_on(1, base, data, tmp_path / "new", f"{flags} --training.max_steps 2")
-    assert list(logged_steps(log)) == [2] and reopened(tmp_path / "new/huggingface").dtype == torch.bfloat16
+    log = fsdp2_on(1, base, data, tmp_path / "new", f"{flags} --training.max_steps 2 --parallel.param_dtype fp32")
+    assert list(logged_steps(log)) == [2]
     assert "in spite of model.lora_r" in fsdp2_on(1, base, data, tmp_path / "all", f"--model.lora_r 2 {step}")
     words = ["convert", "--load-dir", tmp_path / "all", "--save-dir", tmp_path / "x", "--to", "peft"]
     assert "holds no adapters" in refusal(*words)

@@ -75,10 +75,8 @@ class LoraState:
             print_rank_0(f"warning: {notice}")
         if self.config:
             adapters = list(adapters_of(model))
-            stacks, count = (
-                sum(is_stack(site) for site, _ in adapters),
-                sum(f.a.numel() + f.b.numel() for _, f in adapters),
-            )
+            stacks = sum(is_stack(site) for site, _ in adapters)
+            count = sum(factors.a.numel() + factors.b.numel() for _, factors in adapters)
             print_rank_0(
                 f"LoRA on {len(adapters) - stacks} linear layers and {stacks} stacks of experts' matrices: "
                 + self.config.describe(count)
