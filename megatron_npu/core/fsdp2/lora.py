@@ -13,7 +13,7 @@ from torch.distributed.tensor import DTensor
 
 from megatron_npu.core.fsdp2.experts import BiasedExperts, RoutedExperts
 from megatron_npu.core.fsdp2.lora_targets import is_stack, matrix_shape, targeted_sites, weight_sites
-from megatron_npu.core.fsdp2.structure import parameter_names
+from megatron_npu.core.fsdp2.structure import is_kept_in_fp32, parameter_names
 from megatron_npu.core.fsdp2.tensor_parallel import SplitLinear
 from megatron_npu.core.fsdp2.tensors import local, local_region, split_parameter
 from megatron_npu.core.lora.config import LoraConfig
@@ -62,7 +62,8 @@ def freeze(model: nn.Module, dtype: torch.dtype | None, narrowed: Sequence[nn.Mo
     del narrow  # so that each weight is freed as soon as it is replaced
     for names, kept_in in kinds if dtype else ():
         if (weight := model.get_parameter(names[0])).is_floating_point():
-            frozen = nn.Parameter(weight.detach().to(kept_in), requires_grad=False)
+            is_wide = is_kept_in_fp32(model, names[0])  # as an export has it
+            frozen = nn.Parameter(weight.detach().to(torch.float32 if is_wide else kept_in), requires_grad=False)
             for owner, _, key in (name.rpartition(".") for name in names):
                 model.get_submodule(owner).register_parameter(key, frozen)
 

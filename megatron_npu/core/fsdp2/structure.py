@@ -1,5 +1,6 @@
 """What the steps need to know about a model's tree of modules."""
 
+import re
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -12,6 +13,12 @@ def text_config(model: nn.Module) -> Any:
     """transformers' config of the language model; None for a model of another kind."""
     config = getattr(model, "config", None)
     return config.get_text_config() if config is not None and hasattr(config, "get_text_config") else config
+
+
+def is_kept_in_fp32(model: nn.Module, parameter: str) -> bool:
+    """Whether transformers keeps it so in a model of any type."""
+    patterns = getattr(model, "_keep_in_fp32_modules_strict", None) or ()
+    return any(re.search(pattern.replace("*", ".*"), parameter) for pattern in patterns)
 
 
 def outermost(modules: Mapping[str, nn.Module]) -> dict[str, nn.Module]:

@@ -23,7 +23,7 @@ from megatron_npu.core.fsdp2.lora_loading import merge_into_, mergeable_sites
 from megatron_npu.core.fsdp2.lora_targets import is_stack
 from megatron_npu.core.fsdp2.stored_layout import Conversion, StoredLayout
 from megatron_npu.core.fsdp2.stored_weights import StoredWeights
-from megatron_npu.core.fsdp2.structure import parameter_names
+from megatron_npu.core.fsdp2.structure import is_kept_in_fp32, parameter_names
 from megatron_npu.core.lora.loading import Adapters
 from megatron_npu.core.parameters.adapter import is_factor
 from megatron_npu.errors import CheckpointError
@@ -64,10 +64,8 @@ class _Weights:
     def _dtype(self, name: str) -> torch.dtype:
         """A parameter stays in fp32 if transformers keeps it so, or if a folder in a narrower type did."""
         keys = self._layout.keys(name) if name in self._layout.sources and not self._is_from_fp32 else []
-        patterns = getattr(self._model, "_keep_in_fp32_modules_strict", None) or ()
         is_wide = any(self._record.stored[key][1] == torch.float32 for key in keys)
-        is_wide = is_wide or any(re.search(pattern.replace("*", ".*"), name) for pattern in patterns)
-        return torch.float32 if is_wide else self._record.dtype
+        return torch.float32 if is_wide or is_kept_in_fp32(self._model, name) else self._record.dtype
 
     def tensors(self, read_trained: Read) -> Iterator[tuple[str, Tensor]]:
         from transformers.core_model_loading import revert_weight_conversion
