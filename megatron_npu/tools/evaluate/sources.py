@@ -157,7 +157,8 @@ def _from_megatron(source: Source, common: dict[str, Any]) -> None:
 
 
 def _from_fsdp2(source: Source, common: dict[str, Any]) -> None:
-    from megatron_npu.training.engines.fsdp2.model_record import ModelRecord  # slow to import
+    from megatron_npu.training.engines.fsdp2.lora_state import with_recorded_adapters  # slow to import
+    from megatron_npu.training.engines.fsdp2.model_record import ModelRecord
     from megatron_npu.training.engines.fsdp2.state import require_own_checkpoint
 
     request, precision = source.request, "bf16"
@@ -176,6 +177,8 @@ def _from_fsdp2(source: Source, common: dict[str, Any]) -> None:
         )
     _choose_precision(request, precision)
     _use_fsdp2(source, f"{source.folder} is a checkpoint of `megatron-npu fsdp2`")
+    assert source.pretrained is not None and source.origin is not None
+    source.pretrained = with_recorded_adapters(source.pretrained, source.origin, request.args.lora_base)
 
 
 def _use_fsdp2(source: Source, reason: str) -> None:
@@ -211,7 +214,7 @@ def _fsdp2_problems(request: Request) -> Iterator[str]:
 def _is_for_megatron(name: str) -> bool:
     """Whether an option changes the score, in a way that only Megatron's engine knows."""
     changes_model = name in MODEL_OPTIONS and MODEL_OPTIONS[name].metadata["option"].changes_model
-    return changes_model or name in ("spec", "moe_expert_capacity_factor") or name not in SORTED_OPTIONS
+    return changes_model or name in ("spec", "moe_expert_capacity_factor") or name not in (*SORTED_OPTIONS, "lora_base")
 
 
 def _choose_precision(request: Request, stored: str) -> None:
