@@ -23,11 +23,13 @@ from megatron_npu.core.lora import adapters_off
 from megatron_npu.core.parameters.adapter import Adapter
 from megatron_npu.core.runtime.agreement import fail_together
 from megatron_npu.errors import CheckpointError, named
+from megatron_npu.training.checkpointing import folders
 from megatron_npu.training.checkpointing.checkpointer import TaskState
 from megatron_npu.training.checkpointing.origin import Origin
 from megatron_npu.training.data.batches import Sample
 from megatron_npu.training.data.samples import Samples
 from megatron_npu.training.engines.engine import Engine
+from megatron_npu.training.hugging_face.lora.peft_folder import is_peft_folder
 from megatron_npu.training.hugging_face.lora.record import Base
 from megatron_npu.training.tasks.dpo import PreferenceTask
 from megatron_npu.training.tasks.pair_scores import PairScores, key_of
@@ -57,6 +59,17 @@ def identify_files(folder: Path, files: WeightFiles) -> Base:
     return Base(str(folder.resolve()), digest.hexdigest())
 
 
+def identify_adapters(path: str) -> Base | None:
+    """What --lora-load names, in either engine."""
+    if not is_peft_folder(path):
+        folder = folders.latest_checkpoint(path) or folders.latest_checkpoint(Path(path, "checkpoints"))
+        return Base.of(folder) if folder else None
+    digest = hashlib.sha256()
+    for file in sorted(Path(path).glob("adapter_*.*")):
+        digest.update(file.read_bytes())
+    return Base(str(Path(path).resolve()), digest.hexdigest())
+
+
 @dataclasses.dataclass(frozen=True)
 class Source:
     """Which model the reference is."""
@@ -64,7 +77,7 @@ class Source:
     weights: Base | None  # None for random ones
     seeding: str = ""  # what decides random weights
     adapters: Base | None = None  # that were laid over the weights
-    has_adapters: bool = False  # those, or others that came with the weights
+    has_adapters: bool = False  # of LoRA, which change the result: those, or ones that came with the weights
     is_base: bool = False  # it is the run's own model with its adapters off
 
     @classmethod
@@ -150,8 +163,7 @@ class Reference(TaskState):
         are_zero = [not local(module.b.detach()).any() for module in modules if isinstance(module, Adapter)]
         has_lora, is_unchanged = (any(ranks.gather_on_all(bool(are_zero))), all(ranks.gather_on_all(all(are_zero))))
         source = self._on_first_rank(lambda: self.first_model(origin))
-        has_adapters = source.has_adapters or not is_unchanged
-        self.source = dataclasses.replace(source, has_adapters=has_adapters, is_base=has_lora and is_unchanged)
+        self.source = dataclasses.replace(source, has_adapters=not is_unchanged, is_base=has_lora and is_unchanged)
 
     def _take(self, stored: dict[str, Any]) -> None:
         self.source, scores = Source.from_stored(stored["source"]), PairScores(stored["scores"])
@@ -170,19 +182,28 @@ class Reference(TaskState):
         if self.source.is_base:
             return self._base_scorer()
         if recorded := self.source.weights:
-            places = filter(None, [self.task.flags.ref_model, recorded.path, *self.other_places()])
-            found = self._on_first_rank(lambda: self._first_with_digest(places, recorded.digest))
-            if found is None:
+            if not (found := self._find(recorded, [self.task.flags.ref_model, *self.other_places()], self.identify)):
                 raise self.lost(f"its weights are no longer there; name them with {named('--ref-model')}")
             self.source = dataclasses.replace(self.source, weights=found)
         return self.scorer(self.source)
 
-    def _first_with_digest(self, places: Iterator[str], digest: str) -> Base | None:
-        for place in places:
-            with contextlib.suppress(CheckpointError):  # what is left of a deleted model
-                if (found := self.identify(place)) and found.digest == digest:
-                    return found
-        return None
+    def adapters_of(self, source: Source, lora_load: str | None) -> str | None:
+        """Where the adapters are now that were laid over its weights, if any were."""
+        if source.adapters is None:
+            return None
+        if not (found := self._find(source.adapters, [lora_load], identify_adapters)):
+            raise self.lost(f"those adapters are no longer there; name them with {named('--lora-load')}")
+        return found.path
+
+    def _find(self, recorded: Base, others: list[str | None], identify: Callable[[str], Base | None]) -> Base | None:
+        def search() -> Base | None:
+            for place in filter(None, [recorded.path, *others]):
+                with contextlib.suppress(CheckpointError):  # what is left of a deleted model
+                    if (found := identify(place)) and found.digest == recorded.digest:
+                        return found
+            return None
+
+        return self._on_first_rank(search)
 
     @contextlib.contextmanager
     def _base_scorer(self) -> Iterator[Scorer]:

@@ -110,7 +110,7 @@ def test_random_first_weights_are_drawn_again(tmp_path):
     assert "only at a start with --seed 1234" in refusal_on(1, f"{longer} --seed 5")
 
 
-@pytest.mark.parametrize("start", ["base", "checkpoint", "peft"])
+@pytest.mark.parametrize("start", ["base", "checkpoint", pytest.param("peft", marks=pytest.mark.slow)])
 def test_under_lora_it_is_the_base_with_the_adapters_that_the_run_began_with(start, run, chat_model, tmp_path):
     base, run = chat_model("qwen3_moe"), f"{run} {LORA} --lora-ckpt-filter"
     load = f"--load {base}"
@@ -141,6 +141,23 @@ def test_under_fsdp2_it_is_the_first_model_too(chat_model, tmp_path):
     with pytest.raises(UserError, match="this stage cannot resume it"):
         fsdp2_on(1, moved, data, tmp_path / "run")
     assert results(fsdp2_on(2, moved, data, tmp_path / "run", f"{flags} 12 --parallel.fsdp_size 2")) == like(whole, 1)
+
+
+@pytest.mark.parametrize("start", ["base", "adapters", pytest.param("merged", marks=pytest.mark.slow)])
+def test_under_fsdp2_it_has_the_adapters_that_the_run_began_with(start, chat_model, tmp_path):
+    write_pairs(data := tmp_path / "a.jsonl", 8)
+    base, lora = chat_model("qwen3_moe"), "--model.lora_target_modules all-linear --model.lora_ckpt_filter"
+    flags = "--training.lr_scheduler_type constant --training.save_hf_weights false --training.max_steps"
+    if start != "base":
+        records = write_lines(tmp_path / "b.jsonl", texts(("prompt", "response"), 2))
+        fsdp2_on(1, base, records, tmp_path / "sft", f"{lora} {flags} 2")
+        lora = f"{lora * (start == 'adapters')} --model.lora_load {tmp_path}/sft"
+    flags = f"--training.stage dpo {lora} {flags}"
+    whole = fsdp2_on(1, base, data, tmp_path / "whole", f"{flags} 3")
+    assert results(whole)[1, "lm loss"] == LN2 and ("is the base of the adapters" in whole) == (start == "base")
+    fsdp2_on(1, base, data, tmp_path / "run", f"{flags} 1")
+    split = "--parallel.fsdp_size 2 --training.per_device_train_batch_size 1"
+    assert results(fsdp2_on(2, base, data, tmp_path / "run", f"{flags} 3 {split}")) == like(whole, 1)
 
 
 def _state_around_scoring(flags):

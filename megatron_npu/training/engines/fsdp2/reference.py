@@ -10,16 +10,19 @@ import torch
 from torch import Tensor
 
 from megatron_npu.core import device
+from megatron_npu.core.dist_checkpointing import ranks
 from megatron_npu.core.fsdp2 import ParallelEngine
+from megatron_npu.core.fsdp2.lora_loading import load_adapters, merge_adapters
 from megatron_npu.core.runtime import collectives
 from megatron_npu.core.runtime.agreement import fail_together
 from megatron_npu.errors import CheckpointError, ConfigError
 from megatron_npu.training.checkpointing.origin import Origin
 from megatron_npu.training.data.batches import Batch, Padding, Sample
+from megatron_npu.training.engines.fsdp2.adapter_files import open_adapters
 from megatron_npu.training.engines.fsdp2.engine import Fsdp2Engine
 from megatron_npu.training.engines.fsdp2.loss import TaskLoss
 from megatron_npu.training.engines.fsdp2.model import Pretrained, build_engine, engine_config, refusing_sharded_reads
-from megatron_npu.training.engines.reference import KEY, Reference, Scorer, Source, identify_files
+from megatron_npu.training.engines.reference import KEY, Reference, Scorer, Source, identify_adapters, identify_files
 from megatron_npu.training.hugging_face.lora.record import Base
 from megatron_npu.training.tasks.dpo import PreferenceTask, answer_log_probs, pair_rows
 from megatron_npu.training.tasks.task import Task
@@ -53,8 +56,8 @@ class Fsdp2Reference(Reference):
 
     def first_model(self, origin: Origin | None) -> Source:
         weights = _weights_of(self.engine.pretrained)
-        has_adapters = bool(getattr(self.engine.settings.model, "lora_load", None))
-        return Source(weights, "" if weights else self._seeding, has_adapters=has_adapters)
+        lora_load = self.engine.settings.model.lora_load
+        return Source(weights, "" if weights else self._seeding, identify_adapters(lora_load) if lora_load else None)
 
     def other_places(self) -> list[str | None]:
         return [str(self.engine.pretrained.folder)]
@@ -65,10 +68,7 @@ class Fsdp2Reference(Reference):
 
     def _build(self, source: Source) -> ParallelEngine:
         settings, own = self.engine.settings, self.engine.pretrained
-        if source.has_adapters:
-            raise self.lost(
-                "this engine cannot build that again. Start a new run with the merged model as training.ref_model"
-            )
+        adapters, config = self.adapters_of(source, settings.model.lora_load), engine_config(settings)
         if source.weights is None and source.seeding != self._seeding:
             raise self.lost(f"they can be drawn again only with {source.seeding}")
         with fail_together():
@@ -79,8 +79,15 @@ class Fsdp2Reference(Reference):
                 f"the reference {source} has a vocabulary of {theirs}, and the model one of {ours}; give "
                 "training.ref_model a model with the same tokenizer"
             )
+        config = config if adapters else dataclasses.replace(config, lora_plan=None)
+        other.least_rank = own.least_rank
         with torch.random.fork_rng(devices=[]), device.generator_at(device.default_generator().get_state()):
-            return build_engine(engine_config(settings), other, settings.training.seed)
+            parallel = build_engine(config, other, settings.training.seed)
+        if adapters:
+            with ranks.together(f"read {adapters}"):
+                stored, _ = open_adapters(adapters, parallel.model)
+            (load_adapters if config.lora_plan else merge_adapters)(parallel.model, stored)
+        return parallel
 
     @contextlib.contextmanager
     def scorer(self, source: Source | None) -> Iterator[Scorer]:

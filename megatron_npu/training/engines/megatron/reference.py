@@ -2,7 +2,6 @@
 
 import argparse
 import contextlib
-import hashlib
 import io
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -20,8 +19,7 @@ from megatron_npu.training.checkpointing.origin import Origin
 from megatron_npu.training.data.batches import Batch, Sample
 from megatron_npu.training.engines.megatron.engine import MegatronEngine
 from megatron_npu.training.engines.megatron.weights import load_model
-from megatron_npu.training.engines.reference import KEY, Reference, Scorer, Source, identify_files
-from megatron_npu.training.hugging_face.lora.peft_folder import is_peft_folder
+from megatron_npu.training.engines.reference import KEY, Reference, Scorer, Source, identify_adapters, identify_files
 from megatron_npu.training.hugging_face.lora.record import Base, weights_in
 from megatron_npu.training.tasks.dpo import PreferenceTask, answer_log_probs, pair_rows
 
@@ -39,17 +37,9 @@ class MegatronReference(Reference):
             return identify_files(Path(path), WeightFiles(Path(path)))
         return Base.of(folder) if (folder := weights_in(path)) else None
 
-    def _identify_adapters(self, path: str) -> Base | None:
-        if not is_peft_folder(path):
-            return self.identify(path)
-        digest = hashlib.sha256()
-        for file in sorted(Path(path).glob("adapter_*.*")):
-            digest.update(file.read_bytes())
-        return Base(str(Path(path).resolve()), digest.hexdigest())
-
     def first_model(self, origin: Origin | None) -> Source:
         args = self.engine.args
-        adapters = self._identify_adapters(args.lora_load) if args.lora_load else None
+        adapters = identify_adapters(args.lora_load) if args.lora_load else None
         if origin:
             return Source(Base.of(origin.folder), adapters=adapters)
         if args.load and hugging_face.is_hugging_face_folder(args.load):
@@ -94,20 +84,13 @@ class MegatronReference(Reference):
         for tensor, copy in zip(self._tensors(), copies, strict=True):
             tensor.copy_(copy)
 
-    def _found_adapters(self, recorded: Base) -> Base:
-        for place in filter(None, [recorded.path, self.engine.args.lora_load]):
-            if (found := self._identify_adapters(place)) and found.digest == recorded.digest:
-                return found
-        raise self.lost("those adapters are no longer there; name them with --lora-load")
-
     @torch.no_grad()
     def _load(self, source: Source) -> None:
         if source.weights is None:
             if self._random_weights is None:
                 raise self.lost(f"they can be drawn again only at a start with {source.seeding}")
             return self._put_back(self._random_weights)
-        recorded = source.adapters
-        adapters = recorded and self._on_first_rank(lambda: self._found_adapters(recorded).path)
+        adapters = self.adapters_of(source, self.engine.args.lora_load)
         for module in (module for chunk in self.model for module in chunk.modules()):
             if isinstance(module, Adapter):
                 module.b.zero_()
