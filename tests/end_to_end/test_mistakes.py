@@ -35,7 +35,7 @@ def write_corpus(prefix, stray_id=None):
         (f"{MOE} --tensor-model-parallel-size 2", "needs --sequence-parallel"),
         (f"{DENSE} --micro-batch-size 0", "--micro-batch-size is 0; use 1 or more"),
         (f"{DENSE} --num-layer 3", "unknown flag --num-layer; did you mean --num-layers?"),
-        (f"{DENSE} --train-samples 3", "--train-samples is not supported; the nearest is --train-iters"),
+        (f"{DENSE} --warmup 3", "--warmup is not supported; the nearest is --lr-warmup-iters"),
         (f"{MOE} --moe-layer-freq __import__('os')", "--moe-layer-freq: invalid"),
         ("--mock-data", "(?s)8 settings.*--num-layers is required.*--tokenizer-type is required"),
         (BASE, "no data to train on"),

@@ -37,7 +37,7 @@ from dataclasses import dataclass, field
 @dataclass
 class Base:
     qkv_format: str = field(default="thd")
-    derived: int = field(init=False)
+    computed: int = field(init=False)
 @dataclass
 class PackedSeqParams(Base):
     cu_seqlens_q: int = None
@@ -80,7 +80,7 @@ def test_the_report_follows_exports_bases_and_fields(tmp_path, capsys, inner):
     assert rows(found["missing"]) == {
         *("Gone ()", "ModelType", "enums.ModelType.retro", "timers.Gone ()", "timers.LEVEL"),
         *("timers.Timer.inherited (x=1)", "packed_seq_params.Base (qkv_format='thd')"),
-        "packed_seq_params.PackedSeqParams.derived",
+        "packed_seq_params.PackedSeqParams.computed",
     }
     assert rows(found["signature"]) == {
         "timers.Timers argument 1 is log_level, not log_option",

@@ -153,6 +153,10 @@ def _problems(request: Request) -> Iterator[str]:
             "--eval-ema is not supported here; evaluate the folder that `megatron-npu convert --to hf --ema` writes, "
             "or add --skip-train to the run's own launch"
         )
+    if args.stage == "dpo":
+        yield "--stage dpo needs the run's reference; add --skip-train to the run's own launch"
+    elif args.stage and flags.tasks:
+        yield "--stage says how to read --data-path, and --tasks reads none; drop --stage"
     data = [name for name in ("data_path", "valid_data_path", "mock_data") if getattr(args, name)]
     if len(chosen := data + ["tasks"] * bool(flags.tasks)) != 1:
         found = f"{spelled(chosen)} each say what to score" if chosen else "there is nothing to score"

@@ -20,6 +20,7 @@ from megatron_npu.training import gpt
 from megatron_npu.training.data.batches import Batch, Padding, Sample
 from megatron_npu.training.data.preprocessing.start_up import is_raw
 from megatron_npu.training.evaluation import perplexity, score_corpora
+from megatron_npu.training.tasks.records import RecordTask
 from megatron_npu.training.tasks.task import Task
 
 _TOKENS_IN_MICRO_BATCH, _MOST_ROWS = 4096, 16  # by default
@@ -34,12 +35,7 @@ class PlainText(Task):
 
     def datasets(self, sample_counts: Sequence[int | None]) -> Sequence[Any]:
         # One sample is enough to ask for: each corpus is then read anew, whole and in its fixed order.
-        if (valid := gpt.datasets_provider([0, 1, 0])[1]) is None:
-            raise DataError(
-                f"there is no validation data under --split {self.args.split}; raise its second share, or drop it to "
-                "score all of --data-path"
-            )
-        return None, valid, None
+        return None, gpt.datasets_provider([0, 1, 0])[1], None
 
     def collate(self, samples: Sequence[Sample], padding: Padding) -> Batch:
         if self.is_packed:
@@ -49,8 +45,8 @@ class PlainText(Task):
 
 
 def task_of(args: argparse.Namespace, tokenizer: MegatronTokenizer) -> Task:
-    """The data and the loss that are scored, in both engines. Another kind of training enters here."""
-    return PlainText(args, tokenizer)
+    """The data and the loss that are scored, in both engines."""
+    return RecordTask(args, tokenizer) if args.stage else PlainText(args, tokenizer)
 
 
 def _tokenizer(source: Source) -> MegatronTokenizer:
@@ -94,7 +90,11 @@ def score_data(source: Source) -> tuple[str, dict[str, Any]]:
     with fail_together():
         tokenizer = _tokenizer(source)
     engine = load_model(source, tokenizer, task_of(args, tokenizer)).engine
-    samples = engine.datasets["valid"]
+    if (samples := engine.datasets.get("valid")) is None:
+        raise DataError(
+            f"there is no validation data under --split {args.split}; raise its second share, or drop it to score all "
+            "of --data-path"
+        )
     scores = ranks.gather_on_all(score_corpora(engine, samples, most))[-1]  # only the last stage has them
     if not math.isfinite(loss := scores.losses["lm loss"]):
         raise DataError(f"the loss of {source.folder} is {loss}; use an earlier checkpoint, or try --fp32")

@@ -19,11 +19,18 @@ from megatron_npu.training.hugging_face.assets import restore_tokenizer
 from megatron_npu.training.hugging_face.config import restore_model_flags
 from megatron_npu.training.hugging_face.stored import read_common
 
-# What Megatron or MindSpeed can compute, and our model cannot.
-_LACKING = (
-    *("rotary_interleaved", "apply_layernorm_1p", "squared_relu", "geglu"),
-    *("apply_residual_connection_post_layernorm", "window_size", "sliding_window"),
-)
+# What Megatron or MindSpeed can compute, and our model cannot. No shape shows it. Each has its harmless value.
+_LACKING = {
+    **dict.fromkeys(("rotary_interleaved", "apply_layernorm_1p", "squared_relu", "geglu")),
+    **dict.fromkeys(("apply_residual_connection_post_layernorm", "window_size", "sliding_window")),
+    **dict.fromkeys(("add_rmsnorm_offset", "qk_l2_norm", "input_embeds_norm", "use_glm_rope", "no_rope_freq")),
+    **dict.fromkeys(("gelu_tanh", "openai_gelu", "quick_geglu", "glu_linear_offset", "swiglu_limit")),
+    **dict.fromkeys(("activation_func_clamp_value", "attn_logit_softcapping", "output_logit_softcapping")),
+    **dict.fromkeys(("scale_depth", "dim_model_base", "query_pre_attn_scalar", "interleave_sliding_window")),
+    **dict.fromkeys(("embedding_multiplier_scale", "output_multiplier_scale", "scale_emb", "cla_share_factor"), 1),
+    "dynamic_factor": 1,
+    "softmax_type": "vanilla",
+}
 # Megatron lacks these flags, and computes what their defaults do.
 _DEFAULT_IF_ABSENT = (
     *("noop_layers", "norm_topk_prob", "moe_router_group_score_topk"),
@@ -100,8 +107,9 @@ def check_architecture(
     problems += [
         f"{source} was trained with {flag_of_name(name)}, which is not supported, so its weights would compute "
         "something else here; load a model without it"
-        for name in _LACKING
-        if getattr(stored_args, name, None) and not getattr(args, name, None)  # a user's program may add it
+        for name, harmless in _LACKING.items()
+        if (getattr(stored_args, name, None) or harmless) != harmless
+        and not getattr(args, name, None)  # a user's program may add it
     ]
     if is_same_run or not args.finetune:
         advice = "give that model's flags, or start a new --save from it with --load and --finetune"

@@ -165,8 +165,9 @@ REFUSED: dict[str, str] = {
         --retro-project-dir= --retro-add-retriever --retro-cyclic-train-iters= --retro-encoder-layers=
         --retro-num-neighbors= --ict-head-size= --ict-load= --vision-pretraining --vision-backbone-type= --img-h=
         --img-w= --patch-dim= --num-classes= --num-channels= --mask-type= --mask-factor= --head-lr-mult=""",
+    "`megatron-npu evaluate --tasks`": "--task= --task-data-path=",
     "`megatron-npu generate`": """
-        --max-new-tokens= --max-length= --top-k= --top-p= --temperature= --task= --task-data-path= --use-kv-cache
+        --max-new-tokens= --max-length= --top-k= --top-p= --temperature= --use-kv-cache
         --hf-chat-template --max-tokens-to-oom= --inference-batch-times-seqlen-threshold= --inference-max-requests=
         --inference-max-seq-length= --inference-dynamic-batching --flash-decode""",
 }

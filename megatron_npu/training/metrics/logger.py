@@ -12,6 +12,7 @@ from megatron_npu.core.dist_checkpointing import ranks
 from megatron_npu.core.runtime import collectives, phases
 from megatron_npu.core.runtime.agreement import fail_together
 from megatron_npu.core.transformer.moe.metrics import MoEMetrics
+from megatron_npu.errors import named
 from megatron_npu.options import from_flags
 from megatron_npu.training.engines.engine import Engine, StepResult
 from megatron_npu.training.evaluation import Scores, perplexity
@@ -62,6 +63,11 @@ def _open_sinks(args: argparse.Namespace) -> list[Sink]:
     if args.skip_train:  # the sinks hold the history of training
         return []
     path = args.metrics_file or (args.save and Path(args.save) / metrics_file.NAME)
+    if path and not args.metrics_file and not metrics_file.may_be_ours(path):  # a fork may have one of its own
+        print_rank_last(
+            f"warning: {path} is another program's, and is left alone; ours needs {named('--metrics-file')}"
+        )
+        path = None
     history = metrics_file.MetricsFile(Path(path)) if path else None
     sinks: list[Sink] = [history] if history else []
     sinks += [Board(args.tensorboard_dir)] if args.tensorboard_dir else []

@@ -22,25 +22,31 @@ def _parsed(line: bytes) -> dict[str, Any] | None:
     return entry if isinstance(entry, dict) and isinstance(entry.get("iteration"), int) else None
 
 
+def _lines(path: Path) -> Iterator[bytes]:
+    if path.is_file():  # and not a pipe or a device
+        with path.open("rb") as file:
+            yield from file
+
+
+def may_be_ours(path: Path) -> bool:
+    """Whether it is absent, empty, or begins as ours do."""
+    first = next(_lines(path), b"")
+    return _START.startswith(first[: len(_START)]) or _parsed(first) is not None
+
+
 class MetricsFile:
     def __init__(self, path: Path, output: SideOutput | None = None) -> None:
         self.path, self._output = path, output or SideOutput("--metrics-file", path)
         with self._output.opening():
             path.parent.mkdir(parents=True, exist_ok=True)
-            first = next(self._lines(), b"")
-            if not (_START.startswith(first[: len(_START)]) or _parsed(first)):
+            if not may_be_ours(path):
                 raise ConfigError(f"{self._output.name} holds something else than metrics; choose another file")
             path.open("a").close()
-
-    def _lines(self) -> Iterator[bytes]:
-        if self.path.is_file():  # and not a pipe or a device
-            with self.path.open("rb") as file:
-                yield from file
 
     def start_after(self, iteration: int) -> None:
         with self._output.attempt():
             kept = 0
-            for line in self._lines():
+            for line in _lines(self.path):
                 entry = _parsed(line) or {"iteration": 0}
                 # A kill may have cut the last line short. The evaluations at a run's end are made again.
                 if not line.endswith(b"\n") or entry["iteration"] + bool(entry.get("final")) > iteration:
@@ -51,7 +57,7 @@ class MetricsFile:
     def records(self) -> Iterator[Record]:
         """The figures that the file holds."""
         samples = 0
-        for entry in filter(None, map(_parsed, self._lines())):
+        for entry in filter(None, map(_parsed, _lines(self.path))):
             iteration, is_final = entry.pop("iteration"), entry.pop("final", False)
             if "event" not in entry:
                 samples = entry.get("consumed samples", samples)

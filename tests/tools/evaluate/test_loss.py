@@ -202,7 +202,7 @@ def test_raw_text_is_tokenized_once_with_the_carried_tokenizer(tmp_path):
         ("{blend} --limit 0.5", "whole number"),
         ("{blend} --bf16 --fp32", "give one"),
         ("{blend} --eval-ema", "convert --to hf --ema"),
-        ("{blend} --stage sft", "--stage"),
+        ("{blend} --stage dpo", "add --skip-train"),
         ("{blend} --seq-length 32", "--max-position-embeddings"),
         ("{blend} --moe-router-topk 3", "but was 2"),
         ("{blend} --tensor-model-parallel-size 2", "--tensor-model-parallel-size"),
@@ -211,3 +211,14 @@ def test_raw_text_is_tokenized_once_with_the_carried_tokenizer(tmp_path):
 )
 def test_mistakes_are_named(flags, named, run, data, tmp_path):
     assert named in refusal("evaluate", "--load", run[0], *flags.format(**data, empty=tmp_path).split())
+
+
+def test_records_score_as_in_the_validation_of_the_run_that_tuned_on_them(tmp_path):
+    write_model(tmp_path / "model", "qwen3_moe")
+    lines = [{"instruction": each["prompt"], "output": each["response"]} for each in write_records(tmp_path / "all")]
+    (tmp_path / "chats.jsonl").write_text("".join(json.dumps(line) + "\n" for line in lines))
+    data = f"--stage sft --data-path {tmp_path}/chats.jsonl --split 60,40,0"
+    run = "--seq-length 32 --micro-batch-size 2 --train-iters 2 --lr 1e-2 --eval-iters 9 --eval-fixed-samples"
+    trained = scores(pretrain_on(1, f"{data} {run} --load {tmp_path}/model --save {tmp_path}/run"))
+    results = results_on(2, f"--load {tmp_path}/run {data} {PP}")
+    assert results["lm loss"] == alike(trained[2, "validation", ""]) and results["samples"] == 8

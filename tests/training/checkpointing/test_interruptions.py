@@ -84,7 +84,7 @@ def test_a_failed_write_keeps_the_only_checkpoint(tmp_path, mode):
     assert figures(pretrain_on(2, f"{flags} --exit-interval 2")) == {
         key: value for key, value in figures(pretrain_on(2, f"{DENSE} --exit-interval 2")).items() if key[0] == 2
     }
-    assert sorted(path.name for path in tmp_path.iterdir()) == ["iter_0000002", TRACKER]
+    assert sorted(path.name for path in tmp_path.iterdir() if "metrics" not in path.name) == ["iter_0000002", TRACKER]
 
 
 def _spoil_a_weight(run):

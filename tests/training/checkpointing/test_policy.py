@@ -45,6 +45,7 @@ def test_a_background_save_holds_the_state_of_its_own_step_and_only_the_newest_s
         "iter_0000004",
         "iter_0000005",
         TRACKER,
+        "metrics.jsonl",
     ]
     both = (weights(tmp_path / name / "iter_0000004") for name in ("blocking", "background"))
     torch.testing.assert_close(*both, rtol=0, atol=0)

@@ -130,10 +130,10 @@ def test_a_refused_flag_is_never_suggested():
 
 
 def test_flags_of_other_programs_are_named_for_what_they_are():
-    assert inert_flags(parse_args(argv=["--use-wandb"])) == ["--use-wandb"]
-    args = parse_args(argv=["--lora-target-modules", "linear_qkv", "linear_proj", "--te-rng-tracker"])
+    assert inert_flags(parse_args(argv=["--use-swanlab"])) == ["--use-swanlab"]
+    args = parse_args(argv=["--lora-modules-to-save", "linear_qkv", "linear_proj", "--te-rng-tracker"])
     assert [text.split(";")[0] for text in FOREIGN_FLAGS.refusals(args)] == [
-        "--lora-target-modules is not supported",
+        "--lora-modules-to-save is not supported",
         "--te-rng-tracker is not supported",
     ]
     for key in ("--use-wandb", "--training.report_to"):

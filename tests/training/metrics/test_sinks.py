@@ -51,8 +51,9 @@ def test_a_killed_run_ends_with_the_unbroken_runs_metrics(tmp_path):
 
 
 def test_another_kind_of_file_is_refused_and_left_alone(tmp_path):
-    (corpus := tmp_path / "corpus.jsonl").write_text('{"text": "mine"}\n')
+    (corpus := tmp_path / "metrics.jsonl").write_text('{"text": "mine"}\n')
     assert "holds something else than metrics" in refusal_on(2, f"{DENSE} --metrics-file {corpus}")
+    assert "is another program's" in pretrain_on(1, f"{DENSE} --train-iters 1 --save {tmp_path}")
     assert corpus.read_text() == '{"text": "mine"}\n'
     with pytest.raises(ConfigError, match="cannot be written"):
         MetricsFile(corpus / "below")
