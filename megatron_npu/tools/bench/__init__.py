@@ -8,6 +8,7 @@ from megatron_npu.errors import ConfigError
 # Each is a module of this package with `main(argv)`.
 BENCHMARKS = {
     "step": "a whole training step, beside the peers that are installed, and where its time goes",
+    "tune": "packed SFT and LoRA on records of uneven length, beside transformers and peft with padded batches",
     "fsdp2": "the FSDP2 engine with EP, beside plain fully_shard on the same transformers model",
     "experts": "GroupedMLP, beside SequentialMLP and one large matmul",
     "overlap": "how much of the MoE all-to-all the overlap hides",

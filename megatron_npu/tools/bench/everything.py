@@ -18,6 +18,7 @@ from megatron_npu.tools.bench.measure import Figure, WorkloadFlags, figure_rows,
 RUNS = {
     "step": 1,
     "step --ranks 2": 2,
+    "tune": 1,
     "fsdp2": 2,
     "overlap": 2,
     "experts": 1,

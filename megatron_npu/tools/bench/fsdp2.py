@@ -114,7 +114,8 @@ def _fastest(flags: FSDP2Flags, work: Workload, names: Sequence[str]) -> str:
     seconds = {}
     for name in names:
         build = functools.partial(FullyShardTrainer, work, flags.dtype, PEER_SETTINGS[name])
-        if outcome := try_alone(f"fully_shard, {name}", functools.partial(Team, flags.ranks, build), work, 2):
+        start = functools.partial(Team, flags.ranks, build)
+        if outcome := try_alone(f"fully_shard, {name}", start, work.tokens_per_step, 2):
             seconds[name] = outcome.timing.best
     if not seconds:
         raise ConfigError(f"fully_shard runs in none of its settings; install a {_TRANSFORMERS} that fits torch")

@@ -1,8 +1,9 @@
-"""A peer's side of `bench step`: its model, with our batches, clipping and AdamW."""
+"""A peer's side of `bench step` and `bench tune`: its model, with our batches, clipping and AdamW."""
 
 import contextlib
 import dataclasses
 import functools
+from collections.abc import Iterator, Sequence
 from typing import Any, Literal
 
 import torch
@@ -27,17 +28,21 @@ class Peer:
         return ", ".join(dict.fromkeys([package, self.setting, self.precision]))
 
 
+def _trained(model: nn.Module) -> list[Tensor]:
+    return [weight for weight in model.parameters() if weight.requires_grad]
+
+
 class _OwnWeights:
     """The optimizer updates the model's weights, in their dtype. Several ranks use DDP."""
 
     def __init__(self, model: nn.Module) -> None:
-        self.trained, self.is_shared = list[Tensor](model.parameters()), dist.get_world_size() > 1
+        self.trained, self.is_shared = _trained(model), dist.get_world_size() > 1
         self.model: Any = DistributedDataParallel(model, gradient_as_bucket_view=True) if self.is_shared else model
 
-    def backward(self, ids: Tensor, count: int, is_last: bool) -> Tensor:
+    def backward(self, batch: Any, count: int, is_last: bool) -> Tensor:
         """For one of this rank's `count` micro-batches. After the last, the gradients are the mean over all."""
         with self.model.no_sync() if self.is_shared and not is_last else contextlib.nullcontext():
-            (loss := self.model(ids) / count).backward()
+            (loss := self.model(batch) / count).backward()
         return loss.detach()
 
     def finish_step(self) -> None:
@@ -51,7 +56,7 @@ class _MasterWeights:
     """
 
     def __init__(self, model: nn.Module) -> None:
-        self.model, self.weights = model, list[Tensor](model.parameters())
+        self.model, self.weights = model, _trained(model)
         self.trained = [weight.detach().float() for weight in self.weights]
         self._grads = [torch.zeros_like(master) for master in self.trained]
         self._reduces, self._reductions = False, list[Any]()
@@ -65,9 +70,9 @@ class _MasterWeights:
         if self._reduces:
             self._reductions.append(dist.all_reduce(total, async_op=True))
 
-    def backward(self, ids: Tensor, count: int, is_last: bool) -> Tensor:
+    def backward(self, batch: Any, count: int, is_last: bool) -> Tensor:
         self._reduces = is_last and dist.get_world_size() > 1
-        ((loss := self.model(ids) / count) / dist.get_world_size()).backward()
+        ((loss := self.model(batch) / count) / dist.get_world_size()).backward()
         while self._reductions:
             self._reductions.pop().wait()
         return loss.detach()
@@ -81,19 +86,27 @@ class _MasterWeights:
 class PeerTrainer:
     def __init__(self, work: Workload, peer: Peer) -> None:
         dtype = torch.float32 if peer.precision == "fp32" else torch.bfloat16
-        self.batches = peer_batches(work)
+        self.batches = self.read_batches(work)
         torch.manual_seed(0)
         with device.current_device():
-            model = PEER_MODELS[peer.setting].build(work, dtype).train()
+            model = self.prepare(PEER_MODELS[peer.setting].build(work, dtype)).train()
         for weight in model.parameters():  # buffers, such as RoPE's angles, keep their dtype
             weight.data = weight.data.to(dtype)
         self.weights = _MasterWeights(model) if peer.precision == "fp32 masters" else _OwnWeights(model)
         self.optimizer = torch.optim.AdamW(self.weights.trained, LEARNING_RATE, weight_decay=WEIGHT_DECAY, fused=True)
 
+    def read_batches(self, work: Workload) -> Iterator[Sequence[Any]]:
+        """For each step, this rank's micro-batches."""
+        return peer_batches(work)
+
+    def prepare(self, model: nn.Module) -> nn.Module:
+        """A module that gives the loss of one of those micro-batches."""
+        return model
+
     def step(self) -> tuple[float, float]:
         """Returns this rank's mean loss, and the gradient norm."""
         own = next(self.batches)
-        losses = [self.weights.backward(ids, len(own), is_last=ids is own[-1]) for ids in own]
+        losses = [self.weights.backward(batch, len(own), is_last=batch is own[-1]) for batch in own]
         norm = torch.nn.utils.clip_grad_norm_(self.weights.trained, CLIP)
         self.optimizer.step()
         self.weights.finish_step()

@@ -3,10 +3,10 @@
 import dataclasses
 from collections.abc import Callable, Mapping, Sequence
 
+from megatron_npu.core import device
 from megatron_npu.errors import ConfigError
 from megatron_npu.tools.bench.measure import Timing
 from megatron_npu.tools.bench.team import Team, last_line
-from megatron_npu.tools.bench.workloads import Workload
 
 
 @dataclasses.dataclass(frozen=True)
@@ -20,8 +20,13 @@ def check_settings(settings: Mapping[str, object], names: Sequence[str]) -> None
         raise ConfigError(f"--peer-settings has {', '.join(unknown)}; choose among {', '.join(settings)}")
 
 
-def try_alone(label: str, start: Callable[[], Team], work: Workload, rounds: int) -> Outcome | None:
-    """Times a peer with the device to itself. If it fails, says why."""
+def fit_together(*peak_bytes: int) -> bool:
+    """With room for the allocators' gaps, since a side that runs short is slowed down before it fails."""
+    return not device.is_accelerator() or 1.25 * sum(peak_bytes) < device.memory_bytes()
+
+
+def try_alone(label: str, start: Callable[[], Team], tokens: int, rounds: int) -> Outcome | None:
+    """Times a peer's step of `tokens`, with the device to itself. If it fails, says why."""
     try:
         with start() as team:
             team.warm_up()
@@ -29,5 +34,5 @@ def try_alone(label: str, start: Callable[[], Team], work: Workload, rounds: int
     except RuntimeError as error:
         print(f"{label}: skipped, since it fails here: {last_line(error)}", flush=True)
         return None
-    print(f"{label}: {work.tokens_per_step / timing.best:.0f} tokens/s", flush=True)
+    print(f"{label}: {tokens / timing.best:.0f} tokens/s", flush=True)
     return Outcome(timing, team.peak_bytes)

@@ -16,7 +16,7 @@ from megatron_npu.tools.bench.launches import count_step
 from megatron_npu.tools.bench.measure import BenchFlags, Figure, LargeMatmul, alternate
 from megatron_npu.tools.bench.peer_models import PEER_MODELS
 from megatron_npu.tools.bench.peer_trainer import Peer, PeerTrainer
-from megatron_npu.tools.bench.peers import Outcome, check_settings, try_alone
+from megatron_npu.tools.bench.peers import Outcome, check_settings, fit_together, try_alone
 from megatron_npu.tools.bench.step_report import Measurements, report
 from megatron_npu.tools.bench.team import Team, last_line
 from megatron_npu.tools.bench.trainers import OurTrainer
@@ -47,11 +47,6 @@ def installed_peers(flags: StepFlags) -> Iterator[Peer]:
                 yield from (Peer(setting, "fp32 masters"), Peer(setting, "pure bf16"))
 
 
-def fit_together(*peak_bytes: int) -> bool:
-    """With room for the allocators' gaps, since a side that runs short is slowed down before it fails."""
-    return not device.is_accelerator() or 1.25 * sum(peak_bytes) < device.memory_bytes()
-
-
 def measure(flags: StepFlags, model: str, peers: Sequence[Peer]) -> Measurements:
     work = WORKLOADS[model]
 
@@ -59,7 +54,7 @@ def measure(flags: StepFlags, model: str, peers: Sequence[Peer]) -> Measurements
         return Team(flags.ranks, functools.partial(PeerTrainer, work, peer))
 
     rounds = flags.rounds if device.is_accelerator() else min(flags.rounds, 2)  # a CPU's step takes seconds
-    tried = {peer: try_alone(str(peer), functools.partial(start, peer), work, rounds) for peer in peers}
+    tried = {peer: try_alone(str(peer), functools.partial(start, peer), work.tokens_per_step, rounds) for peer in peers}
     outcomes = {peer: outcome for peer, outcome in tried.items() if outcome}
     equals = [peer for peer in outcomes if peer.precision != "pure bf16"]
     rival = min(equals, key=lambda peer: outcomes[peer].timing.best, default=None)
