@@ -4,7 +4,7 @@
 
 # Values from a file that was saved on Windows end in a carriage return, and a ~ in quotes is not expanded.
 for name in DATA_PATH TOKENIZER_MODEL OUTPUT_DIR PYTHON VENV NPROC_PER_NODE NNODES NODE_RANK MASTER_ADDR MASTER_PORT \
-    MEGATRON_NPU_DEVICE; do
+    MEGATRON_NPU_DEVICE MODEL_PATH SFT_DATA DPO_DATA QUESTIONS; do
     value=${!name:-}
     [[ -n $value && ! -e $value ]] || continue
     value=${value//$'\r'/}
