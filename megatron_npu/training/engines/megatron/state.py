@@ -14,6 +14,7 @@ from megatron_npu.training.checkpointing import folders
 from megatron_npu.training.checkpointing.checkpointer import EngineState
 from megatron_npu.training.checkpointing.origin import Origin
 from megatron_npu.training.checkpointing.stored_flags import plain_args
+from megatron_npu.training.engines.megatron.end_tokens import warn_of_untrained_end
 from megatron_npu.training.engines.megatron.engine import MegatronEngine
 from megatron_npu.training.engines.megatron.lora_state import LoraState
 from megatron_npu.training.engines.megatron.reference import reference_of
@@ -141,6 +142,7 @@ class MegatronState(EngineState):
             self._files = with_tokenizer_of(self._files, self.engine.args, get_tokenizer())
             if flags.enable_mg2hf_convert:
                 hugging_face.check_exportable(self.engine.args, self._files)
+        warn_of_untrained_end(self.engine.model, self.engine.args, get_tokenizer())
 
     def request(self, origin: Origin, is_same_run: bool, wants_optimizer: bool) -> dict[str, Any]:
         args, common = self.engine.args, origin.common
