@@ -43,20 +43,15 @@ def _fastest_padded(outcomes: dict[TuningPeer, Outcome]) -> TuningPeer | None:
 
 
 def _try_peers(flags: TuneFlags, work: Workload, lora: bool) -> dict[TuningPeer, Outcome]:
-    """The first setting that runs chooses the batch size for the others. The fastest then runs on packed rows too."""
+    """The first setting that runs chooses the batch size for the others, and runs on packed rows too."""
     outcomes, targets = dict[TuningPeer, Outcome](), count_targets(step_records(work))
     rounds = flags.rounds if device.is_accelerator() else min(flags.rounds, 2)  # a CPU's step takes seconds
-
-    def attempt(peer: TuningPeer) -> None:
-        if outcome := try_alone(str(peer), functools.partial(_start, work, peer), targets, rounds):
-            outcomes[peer] = outcome
-
     for name in flags.peer_settings or [name for name, m in SETTINGS.items() if device.device_type() in m.default_on]:
         peer, best = Peer(name, "fp32" if flags.dtype == torch.float32 else "fp32 masters"), _fastest_padded(outcomes)
-        for size in [best.batch_size] if best else flags.peer_batch_sizes:
-            attempt(TuningPeer(peer, lora, size))
-    if best := _fastest_padded(outcomes):
-        attempt(dataclasses.replace(best, batch_size=None))
+        for size in [best.batch_size] if best else [*flags.peer_batch_sizes, None]:
+            setting = TuningPeer(peer, lora, size)
+            if outcome := try_alone(str(setting), functools.partial(_start, work, setting), targets, rounds):
+                outcomes[setting] = outcome
     return outcomes
 
 

@@ -85,7 +85,7 @@ def test_the_ratios_are_against_the_fastest_padded_setting(monkeypatch, capsys, 
     tune.main(["--json", f"{tmp_path}/figures.json"])
     output = capsys.readouterr().out
     assert "we took turns with peft, eager, 4 records a batch" in output and "fails here: no compiler" in output
-    assert re.search(r"transformers, eager, packed .* 1\.25x", output)
+    assert re.search(r"transformers, grouped_mm, packed .* 1\.50x", output)
     figures = json.loads((tmp_path / "figures.json").read_text())
     assert [(f["value"], f["least"], f["most"]) for f in figures] == [
         (1.75, 1.5, None),
