@@ -19,7 +19,6 @@ from megatron_npu.training.data.provenance import Corpus
 from megatron_npu.training.data.samples import Samples
 from megatron_npu.training.data.tally import Tally
 from megatron_npu.training.data.tuning.rows import Row
-from megatron_npu.training.utils import print_rank_0
 
 _RECORDS_PER_EXCHANGE = 2**14
 _ENCODER_VERSION = 2  # positions of version 1 do not name it
@@ -104,17 +103,20 @@ def _fingerprint(rows: Rows, seed: int | None) -> str:
     return digest.hexdigest()[:32]
 
 
+def is_of_first_release(position: dict[str, Any]) -> bool:
+    """Whether it is a position in records as release 0.1.0 encoded them."""
+    return "records" in position and "encoder" not in position
+
+
 class RecordSamples(Samples):
     """Epoch after epoch of `rows`, each epoch in an order of its own that only `seed` decides; None keeps the order.
 
-    `earlier` makes the samples as release 0.1.0 did, for a run that it began, or gives None if it cannot.
+    `is_earlier` says that the rows are made as release 0.1.0 made them, for a run that it began.
     """
 
-    def __init__(
-        self, rows: Rows, per_epoch: int, seed: int | None, earlier: Callable[[], "RecordSamples | None"] | None = None
-    ) -> None:
+    def __init__(self, rows: Rows, per_epoch: int, seed: int | None, is_earlier: bool = False) -> None:
         self.rows, self.per_epoch, self.seed, self._first = rows, per_epoch, seed, 0
-        self._earlier, self._is_earlier = earlier, False
+        self._is_earlier = is_earlier
         self._order = functools.lru_cache(2)(self._shuffled)
 
     def _shuffled(self, epoch: int) -> np.ndarray:
@@ -125,19 +127,14 @@ class RecordSamples(Samples):
     def _fingerprint(self) -> str:
         return _fingerprint(self.rows, self.seed)
 
+    def has(self, position: dict[str, Any]) -> bool:
+        """Whether it is a position in these very samples."""
+        return position.get("records") == self._fingerprint
+
     def resume(self, position: dict[str, Any] | None, consumed: int, end: int) -> list[str]:
         if position is None:
             return []
-        stored = position.get("records")
-        may_be_earlier = stored not in (None, self._fingerprint) and "encoder" not in position
-        if may_be_earlier and self._earlier and (earlier := self._earlier()) and earlier._fingerprint == stored:
-            self.rows, self.per_epoch, self._fingerprint = earlier.rows, earlier.per_epoch, stored
-            self._is_earlier = True
-            print_rank_0(
-                "the run keeps the examples of the release that began it; in a new run, only the answers and their "
-                "end tokens take loss"
-            )
-        if stored == self._fingerprint:  # an epoch's length may have changed with the batch
+        if self.has(position):  # an epoch's length may have changed with the batch
             self._first = consumed - position["epoch"] * self.per_epoch - min(position["index"], self.per_epoch)
             return []
         self._first = consumed

@@ -19,6 +19,7 @@ from megatron_npu.errors import CheckpointError, ConfigError, DataError
 from megatron_npu.training.checkpointing.folders import TRACKER
 from megatron_npu.training.data.chats.formats import ChatFormat
 from megatron_npu.training.data.chats.named import NamedTemplate
+from megatron_npu.training.flags.stage import stage_of
 from megatron_npu.training.tokenizer import build_tokenizer
 from megatron_npu.training.tokenizer.hugging_face import HuggingFaceTokenizer
 
@@ -166,13 +167,10 @@ def with_tokenizer_of(files: Mapping[str, bytes], args: argparse.Namespace, toke
     with contextlib.suppress(DataError):
         end = tokenizer and tokenizer.eod
     files = with_tokenizer(files, assets_for(args), end)
-    stage = getattr(args, "stage", None)
-    pairs = stage == "dpo" or getattr(args, "is_pairwise_dataset", False)
-    is_tuned = pairs or stage == "sft" or getattr(args, "is_instruction_dataset", False)
-    if is_tuned and not args.mock_data and isinstance(tokenizer, HuggingFaceTokenizer):
+    if (stage := stage_of(args)) and not args.mock_data and isinstance(tokenizer, HuggingFaceTokenizer):
         with contextlib.suppress(ConfigError):  # prepared files may be of a template that we lack, as start-up has said
             chosen = ChatFormat.choose(tokenizer.tokenizer, args.prompt_type, args.enable_thinking)
-            return with_chat_format(files, chosen, pairs)
+            return with_chat_format(files, chosen, pairs=stage == "dpo")
     return dict(files)
 
 

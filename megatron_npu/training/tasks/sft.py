@@ -24,7 +24,14 @@ from megatron_npu.training.data.examples import Encoder
 from megatron_npu.training.data.preprocessing.corpus import PreprocessConfig
 from megatron_npu.training.data.preprocessing.files import find_files
 from megatron_npu.training.data.preprocessing.start_up import indexed_prefixes
-from megatron_npu.training.data.record_samples import PairSamples, RecordSamples, Rows, pack, tokenize_records
+from megatron_npu.training.data.record_samples import (
+    PairSamples,
+    RecordSamples,
+    Rows,
+    is_of_first_release,
+    pack,
+    tokenize_records,
+)
 from megatron_npu.training.data.stream_samples import StreamSamples
 from megatron_npu.training.data.tally import shown_rows
 from megatron_npu.training.data.tuning.rows import Row
@@ -66,12 +73,14 @@ def _paths_and_columns(dataset: Any) -> tuple[list[str], dict[str, str]]:
         raise ConfigError(f"data.dataset.columns is {columns!r:.60}; map parts to the records' keys, as in text: body")
     if unknown := [key for key in columns if key not in COLUMNS]:
         raise _unknown(str(unknown[0]), "data.dataset.columns", list(COLUMNS))
-    return paths, {"text": columns["prompt"]} if set(columns) == {"prompt"} else columns
+    return paths, columns
 
 
 def find_source(settings: Settings) -> Source:
     data, is_pretraining = settings.data, settings.training.stage == "pt"
     words, columns = _paths_and_columns(data.dataset)
+    if set(columns) == {"prompt"} and settings.training.stage != "dpo":
+        columns = {"text": columns["prompt"]}
     paths, weights = get_blend_from_list(words) or ([], None)
     prefixes = [path[:-4] if path.endswith((".bin", ".idx")) else path for path in paths]
     is_indexed = [any(os.path.exists(f"{prefix}.{end}") for end in ("bin", "idx")) for prefix in prefixes]
@@ -114,6 +123,8 @@ class FileTask(Task):
     With `pairs`, the datasets are `PairSamples`, for a subclass that has a loss on pairs.
     """
 
+    resumed_position: dict[str, Any] | None = None  # in the data, if the run goes on from a checkpoint
+
     def __init__(
         self,
         settings: Settings,
@@ -141,9 +152,10 @@ class FileTask(Task):
         if not self.source.is_joined:
             edges = list(itertools.accumulate(shares))
             parts = [functools.partial(_share, *pair) for pair in itertools.pairwise(edges)]
-            datasets: list[Any] = [self._record_samples()]
+            earlier = self._earlier_samples()
+            datasets: list[Any] = [self._record_samples() if earlier is None else earlier]
             for part, is_read, split in zip(parts, held_out, ("validation", "test"), strict=True):
-                rows = self._rows(part, f"the {split} share of data.dataset") if is_read else None
+                rows = self._rows(part, f"the {split} share of data.dataset", earlier is not None) if is_read else None
                 datasets.append(self._samples(rows, len(rows), None) if rows else None)
             self._show(datasets[0].rows[0])
             return datasets
@@ -166,7 +178,7 @@ class FileTask(Task):
         schema = Schema(self.source.columns, pairs=self.pairs, text_only=is_text, is_verbatim=is_earlier)
         encoder = Encoder(self.tokenizer.tokenizer, self.chat_format, schema)
         examples, tally = tokenize_records(self.source.files, chosen, encoder, length, self.vocabulary)
-        for line in () if is_earlier else tally.lines(name):
+        for line in tally.lines(name):
             print_rank_0(line)
         if self.pairs:
             return [examples[first : first + 2] for first in range(0, len(examples), 2)]
@@ -182,8 +194,12 @@ class FileTask(Task):
             print_rank_0(line)
 
     def _earlier_samples(self) -> RecordSamples | None:
-        with contextlib.suppress(DataError):  # on all ranks alike
-            return self._record_samples(is_earlier=True)
+        """Those of a run that release 0.1.0 began, unless its data has changed. Its length depends on them."""
+        if (position := self.resumed_position) and is_of_first_release(position):
+            with contextlib.suppress(DataError):  # on all ranks alike
+                if (samples := self._record_samples(is_earlier=True)).has(position):
+                    print_rank_0("the run keeps the examples that release 0.1.0 made for it; a new run may get others")
+                    return samples
         return None
 
     def _record_samples(self, is_earlier: bool = False) -> RecordSamples:
@@ -193,9 +209,7 @@ class FileTask(Task):
             raise DataError(
                 f"{len(rows)} samples do not fill a batch of {self.batch}; unset training.dataloader_drop_last"
             )
-        return self._samples(
-            rows, per_epoch, None if training.disable_shuffling else training.seed, self._earlier_samples
-        )
+        return self._samples(rows, per_epoch, None if training.disable_shuffling else training.seed, is_earlier)
 
     def _tokenized(self) -> list[str]:
         assert self.tokenizer is not None

@@ -208,6 +208,21 @@ def test_tools_under_a_named_template_go_through_the_tokenizers_own_and_so_does_
         shown({"messages": TOOL_CHAT}, None, name="qwen3")
 
 
+@pytest.mark.parametrize("name", ["qwen3", None])
+def test_the_tokenizer_of_an_export_gives_the_tokens_that_the_model_was_tuned_on(name):
+    """A run that began from a checkpoint resumes with that tokenizer, and the next stage starts with it."""
+    exported = ChatFormat.choose(letter_tokenizer(), "qwen3").jinja()
+    for record in ({"messages": TOOL_CHAT}, {"messages": [*turns("Q", "A"), *TOOL_CHAT]}):
+        assert shown(record, exported, name) == shown(record, name="qwen3")
+    assert ChatFormat.choose(letter_tokenizer(exported), "qwen").jinja().count("<end>") == 1
+
+
+def test_a_template_may_read_the_keys_of_sharegpt():
+    template = EACH + "{{ '<assistant>' if m['from'] == 'gpt' else m['from'] ~ ':' }}{{ m['value'] }}<end>" + ASK
+    record = {"conversations": share_gpt(("human", "Q"), ("gpt", "A"))}
+    assert shown(record, template) == ["human:Q<end><assistant>¦A<end>¦"]
+
+
 def test_names_that_stand_for_the_tokenizers_own_template():
     assert shown(CHAT, name="glm4_moe") == shown(CHAT, name="gpt") == shown(CHAT)
     assert "tokenizer's own" in ChatFormat.choose(letter_tokenizer(), "gpt").notices[0]

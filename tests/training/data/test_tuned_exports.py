@@ -4,15 +4,19 @@ import hashlib
 import json
 import shlex
 from types import SimpleNamespace
+from unittest import mock
 
 import numpy as np
 import pytest
 
+from megatron_npu.training.data.record_samples import RecordSamples
 from megatron_npu.training.flags.config_file import read_settings
 from megatron_npu.training.hugging_face import assets
 from megatron_npu.training.tasks.sft import FileTask, find_source
+from tests.launcher import run_on_ranks
+from tests.training.commands import logged_steps
 from tests.training.data.chats import OWN, letter_tokenizer, saved_tokenizer, text_of, turns, write_lines
-from tests.training.engines.fsdp2.commands import fsdp2_on, write_model
+from tests.training.engines.fsdp2.commands import BASE, _train, fsdp2_on, write_model
 
 transformers = pytest.importorskip("transformers")
 
@@ -38,10 +42,38 @@ def test_a_run_of_the_first_release_resumes_on_the_examples_that_it_had(tmp_path
     position = {"records": digest.hexdigest()[:32], "epoch": 0, "index": 2}
     samples = task.datasets([None, 0, 0])[0]
     assert shown(task, samples[2]) == "<user>Q<end>\n<assistant>¦C<end>¦\n"
+    task.resumed_position = position
+    samples = task.datasets([None, 0, 0])[0]
     assert not samples.resume(position, 2, 9)
     assert shown(task, samples[2]) == "<user>Q<end>\n<assistant>¦C<end>\n¦"
     assert samples.position(2) == position
-    assert "afresh" in task.datasets([None, 0, 0])[0].resume(position | {"records": "other"}, 2, 9)[0]
+    task.resumed_position = position | {"records": "other"}
+    samples = task.datasets([None, 0, 0])[0]
+    assert "afresh" in samples.resume(task.resumed_position, 2, 9)[0]
+    assert shown(task, samples[2]) == "<user>Q<end>\n<assistant>¦A<end>¦\n"
+
+
+def _as_first_release(keys):
+    position = RecordSamples.position
+
+    def without_encoder(*arguments):
+        return {key: value for key, value in position(*arguments).items() if key != "encoder"}
+
+    with mock.patch.object(RecordSamples, "position", without_encoder):
+        assert isinstance(_train(keys), str)
+
+
+def test_such_a_run_keeps_its_length_and_the_records_that_a_new_one_skips_or_refuses(tmp_path):
+    """The first release read no weights, and did not notice a tool call that the template leaves out."""
+    folder = write_model(tmp_path / "model", "llama")
+    call = {"role": "assistant", "content": "w2", "tool_calls": [{"name": "f"}]}
+    plain = [{"messages": turns("w1", "w2")}] * 8
+    data, out = write_lines(tmp_path / "a.jsonl", plain), tmp_path / "out"
+    flags = "--training.max_steps -1 --training.save_hf_weights false --training.num_train_epochs"
+    paths = f"--model.model_name_or_path {folder} --data.dataset {data} --training.output_dir {out}"
+    run_on_ranks(1, _as_first_release, f"{BASE} {paths} {flags} 1")
+    write_lines(data, [*(each | {"weight": 0} for each in plain[1:]), {"messages": [*turns("w1"), call]}])
+    assert list(logged_steps(fsdp2_on(1, folder, data, out, f"{flags} 2"))) == [5, 6, 7, 8]
 
 
 def test_fsdp2_gives_pairs(tmp_path, capsys):
@@ -54,6 +86,13 @@ def test_fsdp2_gives_pairs(tmp_path, capsys):
     for index, pair in [*enumerate(samples.distinct()), *((samples.index_of(n), samples[n]) for n in range(6))]:
         expected = [f"<s><用户>Q<AI>¦{answer}</s>¦" for answer in ("abc"[index], "no")]
         assert [shown(task, pair[side]) for side in ("chosen", "rejected")] == expected
+
+
+def test_the_prompt_of_a_pair_may_be_the_only_column_with_another_name(tmp_path):
+    dataset = json.dumps({"file_name": str(tmp_path / "a.jsonl"), "columns": {"prompt": "question"}})
+    flags = f"--training.stage dpo --data.dataset {shlex.quote(dataset)}"
+    task = file_task(tmp_path, [{"question": "Q", "chosen": "a", "rejected": "b"}], flags, pairs=True)
+    assert shown(task, task.datasets([None, 0, 0])[0][0]["rejected"]) == "<user>Q<end>\n<assistant>¦b<end>¦\n"
 
 
 def test_the_export_of_fsdp2_answers_and_stops(tmp_path):
@@ -87,6 +126,7 @@ def test_the_files_in_a_checkpoint_of_the_megatron_engine(tmp_path, name, end, p
     untuned = assets.with_tokenizer_of(files, args, tokenizer)
     assert untuned["config.json"] == files["config.json"] and untuned["chat_template.jinja"] == OWN.encode()
     args.stage = "sft"
+    assert assets.with_tokenizer_of(files, SimpleNamespace(**vars(args), has_own_stage=True), tokenizer) == untuned
     tuned = assets.with_tokenizer_of(files, args, tokenizer)
     assert assets.with_tokenizer_of(tuned, args, tokenizer) == tuned
     assets.write_assets(tuned, tmp_path)

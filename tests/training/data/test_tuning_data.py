@@ -2,6 +2,7 @@
 
 import argparse
 import contextlib
+import glob
 import io
 import random
 import tracemalloc
@@ -16,15 +17,17 @@ from megatron_npu.options import FlagParser
 from megatron_npu.tools.preprocess import main
 from megatron_npu.training.arguments import OPTION_GROUPS
 from megatron_npu.training.data.chats.chat import Example
+from megatron_npu.training.data.chats.formats import ChatFormat
 from megatron_npu.training.data.tuning.cuts import kept_places
 from megatron_npu.training.data.tuning.datasets import record_datasets
 from megatron_npu.training.data.tuning.order import split_ranges
 from megatron_npu.training.data.tuning.packing import Packer
 from megatron_npu.training.data.tuning.rows import packed_prefixes
 from megatron_npu.training.flags.records import RecordFlags
+from megatron_npu.training.hugging_face import assets
 from megatron_npu.training.tokenizer.hugging_face import HuggingFaceTokenizer
 from tests.launcher import run_on_ranks
-from tests.training.data.chats import saved_tokenizer, text_of, turns, write_lines
+from tests.training.data.chats import OWN, saved_tokenizer, text_of, turns, write_lines
 
 ALPACA = "--handler-name AlpacaStyleInstructionHandler"
 PARSER = FlagParser()
@@ -206,6 +209,7 @@ def test_parquet_gives_the_tokens_of_json(tmp_path, tokenizer):
         ("--pack", "add a --handler-name"),
         (f"{ALPACA} --pack", "need --seq-length"),
         (f"{ALPACA} --prompt-type vicuna", "neither one of qwen3"),
+        pytest.param(f"{ALPACA} --prompt-type {'{{x}}' * 60}", "neither one of qwen3", id="the template's text"),
         ("--handler-name AlpacaStylePairwiseHandler --pack --seq-length 8", "pairs cannot be packed"),
         ("--handler-name SharegptStyleInstructionHandler", "no record to train on.*needs conversations"),
     ],
@@ -304,6 +308,28 @@ def test_raw_records_are_tokenized_once_for_each_setting(tmp_path, tokenizer, ca
         assert texts(tokenizer, dataset)[0] == f"{text}Q<end>¦a<end>¦"
     with pytest.raises(ConfigError, match="does not read pairs"):
         datasets(read, tokenizer, pairs=True)
+
+
+@pytest.mark.parametrize("template", [OWN, OWN + "\n", None], ids=["own", "with a line break", "base"])
+def test_the_tokens_are_found_again_with_the_tokenizer_that_a_checkpoint_carries(tmp_path, template, capsys):
+    first = saved_tokenizer(tmp_path / "first", template)
+    files = assets.read_tokenizer(tmp_path / "first")
+    (tmp_path / "carried").mkdir()
+    assets.write_assets(
+        assets.with_chat_format(files, ChatFormat.choose(first.tokenizer, "qwen3")), tmp_path / "carried"
+    )
+    read = f"--data-path {alpaca(tmp_path / 'a.jsonl', 'a')} --prompt-type qwen3"
+    for each in (first, HuggingFaceTokenizer(str(tmp_path / "carried"))):
+        datasets(read, each)
+    assert capsys.readouterr().out.count("tokenizing") == 1
+
+
+def test_a_pattern_that_the_shell_has_expanded_reads_each_record_once(tmp_path, tokenizer):
+    alpaca(tmp_path / "a.jsonl", "a", "b")
+    numbered(tmp_path / "prepared", [7])
+    for _ in range(2):  # the first start leaves its tokens among the files
+        paths = " ".join(sorted(glob.glob(f"{tmp_path}/*")))
+        assert len(datasets(f"--data-path {paths}", tokenizer)[0]) == 3
 
 
 def test_pairs_say_which_they_are(tmp_path, tokenizer):

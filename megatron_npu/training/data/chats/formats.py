@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import json
+import os
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -10,7 +11,7 @@ from typing import Any
 from megatron_npu.errors import ConfigError, DataError, named
 from megatron_npu.training.data.chats.chat import REASONING_KEYS, Chat, end_token_of
 from megatron_npu.training.data.chats.jinja import JinjaTemplate
-from megatron_npu.training.data.chats.named import LAYOUTS, NamedTemplate
+from megatron_npu.training.data.chats.named import JINJA_START, LAYOUTS, NamedTemplate
 
 NO_TEMPLATE = "empty"
 # MindSpeed-LLM's names for formats that the model's own template writes better.
@@ -23,6 +24,8 @@ _NEEDS_OWN = " or ".join(
         *(f'(messages | selectattr("{key}") | list)' for key in ("tool_calls", *REASONING_KEYS)),
     ]
 )
+# Around the tokenizer's own template, in the export of a run with a named one.
+_IF_OWN, _ELSE_NAMED = f"{{% if {_NEEDS_OWN} %}}\n", "{%+ else %}\n"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -49,9 +52,9 @@ class ChatFormat:
         flag = named("--prompt-type")
         if name == NO_TEMPLATE:
             return cls(tokenizer, None, name=name)
-        if name is not None and (Path(name).is_file() or name not in (*LAYOUTS, *_OWN_NAMES)):
+        if name is not None and (os.path.isfile(name) or name not in (*LAYOUTS, *_OWN_NAMES)):
             return cls(tokenizer, JinjaTemplate(tokenizer, _read(name), f"the chat template {name}"), name=name)
-        own, for_tools = _own_template(tokenizer, None), _own_template(tokenizer, [{}])
+        own, for_tools = _own_template(tokenizer, None), _without_named(_own_template(tokenizer, [{}]))
         if name is None:
             return cls(tokenizer, own, for_tools)
         if name in LAYOUTS:
@@ -83,7 +86,8 @@ class ChatFormat:
                 f"a chat needs a chat template, and there is none; give {named('--prompt-type')} a name or a Jinja file"
             )
         if not isinstance(self.template, NamedTemplate):
-            return self.for_tools if chat.tools and self.for_tools else self.template
+            is_special = chat.tools or (not chat.is_plain and self.template.text.startswith(_IF_OWN))
+            return self.for_tools if is_special and self.for_tools else self.template
         if chat.is_plain:
             return self.template
         if self.for_tools is None:
@@ -133,9 +137,7 @@ class ChatFormat:
         fixed = self.template.jinja(pairs)
         if self.for_tools is None:
             return fixed
-        if fixed in (own := self.for_tools.text.removesuffix("\n")):  # the tokenizer is that of an earlier export
-            return own
-        return f"{{% if {_NEEDS_OWN} %}}\n{own}{{%+ else %}}\n{fixed}\n{{%- endif %}}"
+        return _IF_OWN + self.for_tools.text.removesuffix("\n") + _ELSE_NAMED + fixed + "\n{%- endif %}"
 
 
 def _own_template(tokenizer: Any, tools: Any) -> JinjaTemplate | None:
@@ -151,11 +153,22 @@ def _own_template(tokenizer: Any, tools: Any) -> JinjaTemplate | None:
         ) from None
 
 
+def _without_named(template: JinjaTemplate | None) -> JinjaTemplate | None:
+    """As it was before an export added a named template. A resumed run may get its tokenizer from such an export."""
+    if template is None or template.text.startswith(JINJA_START):
+        return None
+    if not template.text.startswith(_IF_OWN):
+        return template
+    own = template.text.removeprefix(_IF_OWN).rpartition(_ELSE_NAMED)[0]
+    return JinjaTemplate(template.tokenizer, own + "\n", template.name)  # Jinja drops a last line break
+
+
 def _read(path: str) -> str:
     try:
         return Path(path).read_text(encoding="utf-8-sig")
     except (OSError, UnicodeError) as error:
+        names = ", ".join([*LAYOUTS, *_OWN_NAMES])
         raise ConfigError(
-            f"{named('--prompt-type')} is {path!r}, which is neither one of {', '.join([*LAYOUTS, *_OWN_NAMES])} nor a "
-            f"readable Jinja file ({error}); remove it to use the tokenizer's own template, or give `empty` for none"
+            f"{named('--prompt-type')} is {path!r:.200}, which is neither one of {names} nor a "
+            f"readable Jinja file ({error!s:.200}); remove it to use the tokenizer's own, or give `empty` for none"
         ) from None

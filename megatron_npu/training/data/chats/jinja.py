@@ -6,6 +6,7 @@ import dataclasses
 import datetime
 import functools
 import json
+import re
 from collections.abc import Iterator
 from typing import Any
 
@@ -31,6 +32,7 @@ _CALL: Message = {
     "tool_calls": [{"type": "function", "id": "call00001", "function": {"name": "f", "arguments": {}}}],
 }
 _RESULT: Message = {"role": "tool", "content": _NEXT, "name": "f", "tool_call_id": "call00001"}
+_SPEAKERS = {"user": "human", "assistant": "gpt"}
 _DATE = datetime.datetime(2024, 7, 26)
 _DATE_CODES = ("-d", "-m", *"aAbBdeFHIjmMpSTwyYzZ")
 # Hides transformers' function of this name, so that a record's tokens do not depend on the day.
@@ -66,8 +68,11 @@ class JinjaTemplate:
         self.tokenizer, self.text, self.name = tokenizer, text, name
         self._source = _FIXED_CLOCK + text if "strftime_now" in text else text
         self._shown_roles: dict[str, bool] = {}
+        self._reads_sharegpt = bool(re.search(r"""\.from\b|["']from["']""", text))
 
     def _render(self, messages: list[Message], tools: Any = None, opens_answer: bool = False) -> str:
+        if self._reads_sharegpt:
+            messages = [m | {"from": _SPEAKERS.get(m["role"], m["role"]), "value": m["content"]} for m in messages]
         try:
             return self.tokenizer.apply_chat_template(
                 messages, tools or None, chat_template=self._source, add_generation_prompt=opens_answer, tokenize=False

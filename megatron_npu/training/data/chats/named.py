@@ -12,6 +12,7 @@ from megatron_npu.training.data.chats.messages import check_order
 
 BOS, EOS = "BOS", "EOS"
 _EMPTY_THOUGHT = "<think>\n\n</think>\n\n"
+JINJA_START = '{%- set has_system = messages[0].role == "system" %}\n'  # by which an export's template is known
 Pieces = tuple[str, ...]
 
 
@@ -126,7 +127,6 @@ class NamedTemplate:
         question = f'({system} if loop.first else "") ~ m.content' if layout.is_system_in_prompt else "m.content"
         history = "(add_generation_prompt or not loop.last)" if pairs else "false"
         lines = [
-            '{% set has_system = messages[0].role == "system" %}',
             f"{{% set system = (has_system and messages[0].content) or {json.dumps(layout.default_system)} %}}",
             f"{{{{ {self._expression(layout.start)} }}}}",
             *([] if layout.is_system_in_prompt else [f"{{{{ {system} }}}}"]),
@@ -156,4 +156,4 @@ class NamedTemplate:
             thinks = f"enable_thinking | default({str(self.thinking == 'true').lower()})"
             lines.append(f'{{{{ {thought} if add_generation_prompt and not ({thinks}) else "" }}}}')
         # A minus in each opening bracket keeps the line breaks out of the text.
-        return "\n".join(f"{line[:2]}-{line[2:]}" for line in lines)
+        return JINJA_START + "\n".join(f"{line[:2]}-{line[2:]}" for line in lines)

@@ -2,13 +2,14 @@
 
 import argparse
 import concurrent.futures
+import contextlib
 import dataclasses
 import hashlib
 import json
 import os
 import re
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -29,6 +30,7 @@ from megatron_npu.training.utils import print_rank_0
 
 _DATA_PATHS = ("data_path", "train_data_path", "valid_data_path", "test_data_path")
 _TOKENIZER_FILE = re.compile(r"(tokeniz|vocab|merges|special_tokens|added_tokens).*|.*\.(model|tiktoken)")
+_SETTINGS_FILES = ("tokenizer_config.json", "special_tokens_map.json")
 _ROLL_CALL_SECONDS = 0.5
 _READER_VERSION = 2  # raise it when the same files give other tokens; stamps of version 1 do not name it
 
@@ -49,9 +51,8 @@ def with_indexed_data(args: argparse.Namespace, tokenizer: MegatronTokenizer) ->
         return args
     with fail_together():
         for name, words in blends.items():
-            if (blend := get_blend_from_list(words)) and blend[
-                1
-            ] is None:  # a list with weights was typed, not expanded
+            blend = get_blend_from_list(words)
+            if blend and blend[1] is None:  # a list with weights was typed, not expanded
                 blends[name] = without_notes(blend[0])
         paths = [path for words in blends.values() for path in (get_blend_from_list(words) or [[]])[0]]
         raw = [path for path in dict.fromkeys(paths) if is_raw(path)]
@@ -190,17 +191,22 @@ def _describe(source: dict[str, Any], outputs: Sequence[str]) -> bytes:
     return json.dumps({**source, "output": ends}, sort_keys=True).encode()
 
 
-def _read_file(path: Path) -> bytes:
+def _file_digest(path: Path, without: Collection[str]) -> str:
     try:
-        return path.read_bytes()
+        content = path.read_bytes()
     except OSError as error:
         raise DataError(f"cannot read {path}: {error.strerror}; check its permissions") from None
+    if without and path.name in _SETTINGS_FILES:
+        with contextlib.suppress(ValueError, AttributeError):  # then the tokenizer has not read it
+            kept = {key: value for key, value in json.loads(content).items() if key not in without}
+            content = json.dumps(kept, sort_keys=True).encode()
+    return hashlib.sha256(content).hexdigest()
 
 
-def fingerprint(tokenizer: MegatronTokenizer) -> dict[str, Any]:
-    """Its settings and the contents of its files, wherever those lie."""
+def fingerprint(tokenizer: MegatronTokenizer, without: Collection[str] = ()) -> dict[str, Any]:
+    """Its settings and the contents of its files, wherever those lie, `without` some keys of transformers' settings."""
     contents = []
     for path in map(Path, tokenizer.unique_identifiers["tokenizer_path"]):
         files = sorted(each for each in path.glob("*") if _TOKENIZER_FILE.fullmatch(each.name)) or [path]
-        contents += [hashlib.sha256(_read_file(each)).hexdigest() if each.is_file() else each.name for each in files]
+        contents += [_file_digest(each, without) if each.is_file() else each.name for each in files]
     return {**tokenizer.unique_identifiers, "tokenizer_path": contents, "size": tokenizer.vocab_size}

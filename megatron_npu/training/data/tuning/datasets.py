@@ -18,7 +18,6 @@ from megatron_npu.core.datasets.utils import Blend
 from megatron_npu.core.dist_checkpointing import ranks
 from megatron_npu.core.runtime.agreement import fail_together
 from megatron_npu.errors import ConfigError, DataError
-from megatron_npu.training.data.preprocessing.files import without_notes
 from megatron_npu.training.data.provenance import Corpus
 from megatron_npu.training.data.samples import SPLITS
 from megatron_npu.training.data.tally import shown_rows
@@ -27,7 +26,7 @@ from megatron_npu.training.data.tuning.mock import MockRecords
 from megatron_npu.training.data.tuning.order import Epochs, WeightedEpochs, split_ranges
 from megatron_npu.training.data.tuning.reading import PackedFiles
 from megatron_npu.training.data.tuning.rows import NO_LABEL, Row
-from megatron_npu.training.data.tuning.sources import packed_sources
+from megatron_npu.training.data.tuning.sources import as_meant, packed_sources
 from megatron_npu.training.tokenizer.hugging_face import HuggingFaceTokenizer
 from megatron_npu.training.utils import get_blend_and_blend_per_split, print_rank_0
 
@@ -154,7 +153,7 @@ def _stored_parts(
     with fail_together():
         blend, per_split = get_blend_and_blend_per_split(args)
         BlendedMegatronDatasetConfig(args.seed, args.seq_length, blend, per_split, args.split)  # checks the flags
-        blends = [each and _without_notes(each) for each in per_split or [blend]]
+        blends = [each and _as_meant(each) for each in per_split or [blend]]
     paths = [path for each in blends if each for path in each[0]]
     prefixes, raw = packed_sources(paths, args, tokenizer, pairs)
     special = set(tokenizer.tokenizer.added_tokens_decoder) if isinstance(tokenizer, HuggingFaceTokenizer) else None
@@ -181,9 +180,9 @@ def _stored_parts(
     return [parts(blends[0], parse_and_normalize_split(args.split), split) for split in range(len(SPLITS))]
 
 
-def _without_notes(blend: Blend) -> Blend:
+def _as_meant(blend: Blend) -> Blend:
     """A list with weights was typed, and not expanded by a shell."""
-    return blend if blend[1] else (without_notes(blend[0]), None)
+    return blend if blend[1] else (as_meant(blend[0]), None)
 
 
 def _check_prepared(files: PackedFiles, args: argparse.Namespace) -> None:
@@ -197,6 +196,8 @@ def _check_prepared(files: PackedFiles, args: argparse.Namespace) -> None:
         print_rank_0(f"{files.prefix}: {len(files)} records, 0 skipped, {cut} cut to --seq-length {args.seq_length}")
     if files.is_numbered and not _isolates(args):
         print_rank_0(f"warning: the records packed in {files.prefix} see each other; --neat-pack keeps them apart")
+    if args.neat_pack and not files.is_numbered:
+        print_rank_0(f"--neat-pack does not pack prepared files, and each row of {files.prefix} holds one record")
 
 
 def _describe(
@@ -206,6 +207,8 @@ def _describe(
     yield "samples in an epoch: " + ", ".join(f"{split} {len(records)}" for split, records in present)
     if args.dataloader_type == "cyclic":
         yield "--dataloader-type cyclic reads the same seeded order as single, which no layout changes"
+    if args.reset_position_ids and not _isolates(args):
+        yield "--reset-position-ids has no effect without --neat-pack or --reset-attention-mask"
     if args.padded_samples and any(each and each.is_weighted for each in datasets):
         yield "--padded-samples has no effect on a weighted blend, which has no epochs"
     decode = tokenizer.detokenize if isinstance(tokenizer, HuggingFaceTokenizer) else None

@@ -9,6 +9,7 @@ import re
 import threading
 from collections.abc import Iterator, Sequence
 from pathlib import Path
+from typing import Any
 
 from megatron_npu.core.datasets.indexed_dataset import IndexedDataset
 from megatron_npu.core.datasets.megatron_tokenizer import MegatronTokenizer
@@ -17,7 +18,9 @@ from megatron_npu.errors import DataError, UserError
 from megatron_npu.options import options_of
 from megatron_npu.training.data.chats.formats import ChatFormat
 from megatron_npu.training.data.chats.jinja import JinjaTemplate
+from megatron_npu.training.data.chats.named import NamedTemplate
 from megatron_npu.training.data.preprocessing import start_up
+from megatron_npu.training.data.preprocessing.files import without_notes
 from megatron_npu.training.data.tally import printable
 from megatron_npu.training.data.tuning.reading import has_packed_files
 from megatron_npu.training.data.tuning.rows import PAIR_KEYS, RECORD_KEYS, packed_prefixes
@@ -33,7 +36,7 @@ _OWN_ENDING = re.compile(rf"_packed_({'|'.join(RECORD_KEYS + PAIR_KEYS)})_docume
 def _prepared_prefix(path: str, pairs: bool) -> str | None:
     """None for raw records."""
     prefix = _OWN_ENDING.sub("", path)
-    if os.path.isfile(prefix):
+    if prefix == path and os.path.isfile(path):
         return None
     if has_packed_files(prefix, pairs):
         return prefix
@@ -54,10 +57,30 @@ def _report_path(prefix: str) -> Path:
     return Path(prefix).with_name(f".{Path(prefix).name}_packed.report")
 
 
+def as_meant(paths: Sequence[str]) -> list[str]:
+    """A shell turns `data/*` into notes too, each file of a prefix, and the tokens that an earlier start has left."""
+    paths = without_notes(paths)
+    prefixes = {path: _OWN_ENDING.sub("", path) for path in paths if _OWN_ENDING.search(path)}
+    has_raw = any(path not in prefixes and start_up.is_raw(path) for path in paths)
+    one_each = {prefix: path for path, prefix in prefixes.items() if not (has_raw and _report_path(prefix).exists())}
+    return [path for path in paths if path not in prefixes or path in one_each.values()]
+
+
 def _write(config: RecordsConfig, chat_format: ChatFormat, stop: threading.Event, files: list[str]) -> None:
     _, tally = write_records(dataclasses.replace(config, input=files), chat_format, stop)
     report = "\n".join(tally.lines(config.input[0]))
     _report_path(config.output_prefix).write_text(report, encoding="utf-8")
+
+
+def _encoding(tokenizer: MegatronTokenizer, chat_format: ChatFormat) -> dict[str, Any]:
+    """Checkpoints carry the tokenizer with another template and end token, so these count only as they are used."""
+    templates, is_named = (chat_format.template, chat_format.for_tools), isinstance(chat_format.template, NamedTemplate)
+    return {
+        "tokenizer": start_up.fingerprint(tokenizer, without=("chat_template", "eos_token")),
+        "templates": [each.text.removesuffix("\n") for each in templates if isinstance(each, JinjaTemplate)],
+        "end": chat_format.eos if is_named else chat_format.tokenizer.eos_token_id,
+        "encoder": _ENCODER_VERSION,
+    }
 
 
 def _tokenized(
@@ -70,9 +93,7 @@ def _tokenized(
         config = RecordsConfig(list(raw), "records", workers=args.workers, **settings)
         chat_format = config.chat_format(tokenizer)
         assert tokenizer is not None
-        templates = [each.text for each in (chat_format.template, chat_format.for_tools) if type(each) is JinjaTemplate]
-        recipe = {"tokenizer": start_up.fingerprint(tokenizer), "encoder": _ENCODER_VERSION, "templates": templates}
-        recipe |= settings
+        recipe = _encoding(tokenizer, chat_format) | settings
         prefixes = [start_up.output_prefix_for(path, args, [recipe], is_only=len(raw) == 1) for path in raw]
 
     def refresh(stop: threading.Event) -> None:
@@ -92,7 +113,8 @@ def _tokenized(
 
 def _template_notices(args: argparse.Namespace, tokenizer: MegatronTokenizer | None) -> Iterator[str]:
     """Prepared files do not say which template made them, so an export takes the word of --prompt-type."""
-    if idle := [flag for flag, value in (("--map-keys", args.map_keys), ("--pack", args.pack)) if value]:
+    given = {"--map-keys": args.map_keys, "--pack": args.pack, "--append-eod": args.append_eod}
+    if idle := [flag for flag, value in given.items() if value]:
         yield f"no effect on prepared files: {' '.join(idle)}"
     if not isinstance(tokenizer, HuggingFaceTokenizer):
         return
