@@ -103,6 +103,8 @@ def _train(settings: Settings, args: argparse.Namespace, task: Task | None, chec
         kind = DpoFileTask if is_dpo else FileTask
         task = kind(settings, source, tokenizer, pretrained.config.get_text_config(), args.global_batch_size)
     assert task is not None
+    if isinstance(task, FileTask) and checkpoints.origin is not None:
+        task.resumed_position = checkpoints.origin.common.get("data_position")
     engine = Fsdp2Engine(settings, args, pretrained, task)
     print_rank_0(_describe(engine, source))
     state = Fsdp2State(engine, tokenizer)
