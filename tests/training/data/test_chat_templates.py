@@ -121,6 +121,11 @@ def test_a_template_whose_answers_cannot_be_found_is_refused_by_name(tmp_path, t
         shown(CHAT, name=str(path))
 
 
+def test_a_question_takes_no_loss_where_the_answer_changes_what_precedes_it():
+    with pytest.raises(DataError, match="in a way that depends on the answer"):
+        shown({"messages": TOOL_CHAT}, "<s>{{ 'tools' if messages[-1].tool_calls else 'plain' }}" + OWN)
+
+
 def test_tool_calls_reach_each_template_in_the_form_that_it_reads():
     assert shown({"messages": TOOL_CHAT}) == [CALLED]
     as_text = OWN.replace("c.function | tojson", "'f' + c.function.arguments")
@@ -208,10 +213,12 @@ def test_tools_under_a_named_template_go_through_the_tokenizers_own_and_so_does_
         shown({"messages": TOOL_CHAT}, None, name="qwen3")
 
 
-@pytest.mark.parametrize("name", ["qwen3", None])
-def test_the_tokenizer_of_an_export_gives_the_tokens_that_the_model_was_tuned_on(name):
+@pytest.mark.parametrize("name", ["qwen3", None, "exported.jinja"])
+def test_the_tokenizer_of_an_export_gives_the_tokens_that_the_model_was_tuned_on(name, tmp_path, monkeypatch):
     """A run that began from a checkpoint resumes with that tokenizer, and the next stage starts with it."""
     exported = ChatFormat.choose(letter_tokenizer(), "qwen3").jinja()
+    (tmp_path / "exported.jinja").write_text(exported)
+    monkeypatch.chdir(tmp_path)
     for record in ({"messages": TOOL_CHAT}, {"messages": [*turns("Q", "A"), *TOOL_CHAT]}):
         assert shown(record, exported, name) == shown(record, name="qwen3")
     assert ChatFormat.choose(letter_tokenizer(exported), "qwen").jinja().count("<end>") == 1

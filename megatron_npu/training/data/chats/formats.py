@@ -53,7 +53,8 @@ class ChatFormat:
         if name == NO_TEMPLATE:
             return cls(tokenizer, None, name=name)
         if name is not None and (os.path.isfile(name) or name not in (*LAYOUTS, *_OWN_NAMES)):
-            return cls(tokenizer, JinjaTemplate(tokenizer, _read(name), f"the chat template {name}"), name=name)
+            given = JinjaTemplate(tokenizer, _read(name), f"the chat template {name}")
+            return cls(tokenizer, given, _without_named(given), name)
         own, for_tools = _own_template(tokenizer, None), _without_named(_own_template(tokenizer, [{}]))
         if name is None:
             return cls(tokenizer, own, for_tools)

@@ -155,6 +155,9 @@ class JinjaTemplate:
             prompt = answered[:joint] if asked.startswith(answered[:joint]) else asked.removesuffix(shape.surplus)
             if not prompt or prompt.rstrip()[-1:] != answered[:joint].rstrip()[-1:]:
                 raise self._refusal("shows a question in another way once it is answered")
+            probe = self._render([*history[:-1], history[-1] | {"content": _ASKED}, answer], chat.tools)
+            if own < probe.find(_ASKED):  # or else the question would take loss
+                raise self._refusal("shows the earlier turns in a way that depends on the answer")
             text, start = prompt + answered[joint:], len(prompt) + (own - joint) * shape.is_opening_given
         if shape.is_ending_next:
             text = text.removesuffix(after) + self._closing(chat, index, answered)
