@@ -42,11 +42,17 @@ def _fastest_padded(outcomes: dict[TuningPeer, Outcome]) -> TuningPeer | None:
     return min((peer for peer in outcomes if peer.batch_size), key=lambda p: outcomes[p].timing.best, default=None)
 
 
+def _default_settings() -> list[str]:
+    """On a CPU, compiling for each batch's shape takes many minutes and has not made the peer faster."""
+    suited = [name for name, model in SETTINGS.items() if device.device_type() in model.default_on]
+    return [name for name in suited if device.is_accelerator() or "compiled" not in name]
+
+
 def _try_peers(flags: TuneFlags, work: Workload, lora: bool) -> dict[TuningPeer, Outcome]:
     """The first setting that runs chooses the batch size for the others, and runs on packed rows too."""
     outcomes, targets = dict[TuningPeer, Outcome](), count_targets(step_records(work))
     rounds = flags.rounds if device.is_accelerator() else min(flags.rounds, 2)  # a CPU's step takes seconds
-    for name in flags.peer_settings or [name for name, m in SETTINGS.items() if device.device_type() in m.default_on]:
+    for name in flags.peer_settings or _default_settings():
         peer, best = Peer(name, "fp32" if flags.dtype == torch.float32 else "fp32 masters"), _fastest_padded(outcomes)
         for size in [best.batch_size] if best else [*flags.peer_batch_sizes, None]:
             setting = TuningPeer(peer, lora, size)
