@@ -110,6 +110,7 @@ class MegatronState(EngineState):
             "--exit-on-missing-checkpoint": flags.exit_on_missing_checkpoint,
             "--finetune": flags.finetune and flags.load,
             "--lora-load": self.engine.args.lora_load,
+            "--skip-train": flags.skip_train and (flags.load or flags.save),
         }
         return " and ".join(flag for flag, is_given in given.items() if is_given)
 
