@@ -90,6 +90,8 @@ class Launch:
         except ConfigError as error:
             raise self._with_broken_rules(error) from None
         missing = {name: value for name, value in _STAND_INS.items() if getattr(args, name) is None}
+        if args.train_samples:
+            missing.pop("train_iters", None)
         if not (args.mock_data or any(getattr(args, name) for name in _DATA_PATHS[:4])):
             missing["data_path"] = ["DATA"]
         if args.split is None and (args.data_path or "data_path" in missing):
@@ -117,7 +119,7 @@ class Launch:
         """The same model on generated tokens, reading and writing no file."""
         args = self.parsed()
         filled = {name: getattr(args, name) for name in getattr(args, "hugging_face_options", None) or ()}
-        stored = fields_by_name(CheckpointFlags, LoraFlags).keys() - {"optimizer_selection"} | {"ref_model"}
+        stored = fields_by_name(CheckpointFlags, LoraFlags).keys() - {"optimizer_selection"} | {"ref_model", "on_spike"}
         explicit = self.changed(**{name: value for name, value in filled.items() if name in _FIELDS})
         return explicit.without(*stored, *_DATA_PATHS, *fields_by_name(TokenizerConfig), "tensorboard_dir").changed(
             mock_data=True, tokenizer_type="NullTokenizer", vocab_size=vocab_size - 1

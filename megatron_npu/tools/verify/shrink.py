@@ -186,6 +186,7 @@ def shrink(launch: Launch, args: argparse.Namespace) -> Shrunk:
 
     off = {name: reason for name, reason in _SWITCHED_OFF.items() if getattr(args, name)}
     unrelated = ["padded_vocab_size", "min_lr", "perform_initialization", "eval_interval"]
+    unrelated += ["train_samples", "rampup_batch_size"]
     unrelated += _above_level(args.optimization_level)  # off already, yet the rules would still read their flags
     toy = launch.detached(_VOCABULARY).without(*fields_by_name(ScheduleFlags, LogFlags), *unrelated, *_STAGING, *off)
     toy = toy.changed(**_SIZES, **_TRAINING, **options, global_batch_size=batch, make_vocab_size_divisible_by=1)
