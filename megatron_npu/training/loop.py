@@ -5,7 +5,7 @@ import gc
 from collections.abc import Iterator
 
 from megatron_npu.core.runtime import phases
-from megatron_npu.errors import DivergenceError, named
+from megatron_npu.errors import ConfigError, DivergenceError, named
 from megatron_npu.training.checkpointing.checkpointer import Checkpointer, EngineState
 from megatron_npu.training.checkpointing.early_exit import ON_SIGNAL, ExitWatch
 from megatron_npu.training.engines.engine import Engine
@@ -20,6 +20,11 @@ from megatron_npu.training.utils import print_rank_0
 def train(state: EngineState, checkpoints: Checkpointer, started: float | None = None) -> bool:
     """Returns whether the run has reached its end. `--exit-duration-in-mins` counts from the monotonic `started`."""
     engine, args = state.engine, state.engine.args
+    if args.skip_train and engine.datasets.keys().isdisjoint(("valid", "test")):
+        raise ConfigError(
+            f"{named('--skip-train')} has no data to evaluate; give validation a share in {named('--split')}, or give "
+            f"{named('--valid-data-path')}"
+        )
     checkpoints.load(state)
     engine.spikes.rollbacks = rollback.earlier_rollbacks(checkpoints)
     loop = _Loop(engine, checkpoints)
@@ -51,6 +56,7 @@ def train(state: EngineState, checkpoints: Checkpointer, started: float | None =
 class _Loop:
     def __init__(self, engine: Engine, checkpoints: Checkpointer) -> None:
         self.engine, self.checkpoints, self.logger = engine, checkpoints, Logger(engine)
+        self._is_save_due = False
 
     def run(self, watch: ExitWatch) -> str | None:
         """Returns the reason for an early exit, if there is one."""
@@ -67,8 +73,9 @@ class _Loop:
             if args.manual_gc and _is_due(iteration, args.manual_gc_interval):
                 gc.collect()
             reason = watch.reason(iteration)
-            # Amid spikes, a save could take the place of the checkpoint that the run is about to need.
-            is_periodic = _is_due(iteration, args.save_interval) and not engine.spikes.in_a_row
+            # Amid spikes a save waits, or it could take the place of the checkpoint that the run is about to need.
+            self._is_save_due |= _is_due(iteration, args.save_interval)
+            is_periodic = self._is_save_due and not engine.spikes.in_a_row
             saves = bool(args.save and (reason or iteration == args.train_iters or is_periodic))
             interval = args.check_weight_hash_across_dp_replicas_interval
             if interval and (saves or _is_due(iteration, interval)):
@@ -89,13 +96,13 @@ class _Loop:
             self.logger.log_evaluation(scores, split, is_final)
 
     def _save(self, owes_validation: bool) -> None:
-        spikes = self.engine.spikes
+        spikes, self._is_save_due = self.engine.spikes, False
         state = {"log": self.logger.state(), "spikes": spikes.state(), "rollbacks": list(map(list, spikes.rollbacks))}
         with phases.phase("save"):
             self.checkpoints.save({**state, "owes_validation": owes_validation})
 
     def _start_from_checkpoint(self) -> None:
-        state = self.checkpoints.loop_state
+        state, self._is_save_due = self.checkpoints.loop_state, False
         self.engine.spikes.load_state(state.get("spikes", {}))
         self.logger.start_from(state.get("log", {}))
         if state.get("owes_validation"):

@@ -5,7 +5,7 @@ import re
 import pytest
 
 from tests.core.datasets.corpora import random_documents, write_corpus
-from tests.training.commands import BASE, logged_steps, pretrain_on
+from tests.training.commands import BASE, DENSE, logged_steps, pretrain_on, refusal_on
 
 
 def scores(log):
@@ -34,3 +34,12 @@ def test_the_same_weights_give_the_same_loss_on_any_layout_for_each_corpus(tmp_p
     # The smaller corpus has an odd number of samples, fewer than are asked for. Each counts once.
     alone = f"{model} --data-path {a} --load {tmp_path}/run --skip-train --micro-batch-size 1 --global-batch-size 1"
     assert scores(pretrain_on(1, f"{alone} --eval-iters 99"))[2, "validation", ""] == pytest.approx(final[a], rel=1e-5)
+
+
+def test_skip_train_refuses_to_evaluate_nothing_or_a_checkpoint_that_is_not_there(tmp_path):
+    flags = f"{DENSE} --skip-train --eval-iters 1"
+    for place in ("--load", "--save"):
+        assert "fix the path, or drop --skip-train" in refusal_on(1, f"{flags} {place} {tmp_path}/absent")
+    assert scores(pretrain_on(1, flags))
+    corpus = write_corpus(tmp_path / "a", random_documents(0, 30))
+    assert "no data to evaluate" in refusal_on(1, f"{BASE} --skip-train --eval-iters 1 --data-path {corpus} --split 1")

@@ -61,9 +61,13 @@ def roll_back(engine: Engine, checkpoints: Checkpointer) -> Event:
             (draft := path.with_suffix(".tmp")).write_text(json.dumps([each._asdict() for each in guard.rollbacks]))
             draft.replace(path)
     checkpoints.go_back(before=iteration)
-    return Event(
-        "rollback",
+    message = (
         f"{cause}, so the run is back at iteration {engine.progress.iteration} (rollback {len(guard.rollbacks)} of at "
-        f"most {guard.flags.max_rollbacks}). It will pass over samples {first} to {decision.end - 1}{sources}",
-        {"documents": documents},
+        f"most {guard.flags.max_rollbacks}). It will pass over samples {first} to {decision.end - 1}{sources}"
     )
+    if engine.progress.iteration >= iteration:
+        message += (
+            f". No checkpoint is from before iteration {iteration}, the last that was applied, so the harm may remain; "
+            f"a higher {named('--keep-last-n-checkpoints')} keeps older ones"
+        )
+    return Event("rollback", message, {"documents": documents})

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from megatron_npu.training.flags.monitoring import HealthFlags
 
 _LEAST_STEPS = 10  # that a level is taken from
-_NOISE_STEPS = 100
+_NOISE_STEPS, _NEWEST_STEPS = 100, 20
 _DEVIATIONS = 6
 _DEVIATION_PER_MEDIAN_STEP = 1.048  # of normal noise, from the median distance between neighbours
 
@@ -33,7 +33,9 @@ class RecentRun:
         logs = [math.log(value) for value in self.values if value > 0]
         if len(logs) < _LEAST_STEPS or (level := self.level()) <= 0:
             return math.inf
-        noise = _DEVIATION_PER_MEDIAN_STEP * statistics.median(abs(b - a) for a, b in itertools.pairwise(logs))
+        moves = [abs(b - a) for a, b in itertools.pairwise(logs)]
+        # DPO's loss starts without any noise and gains it fast, which a long window would follow too late.
+        noise = _DEVIATION_PER_MEDIAN_STEP * max(statistics.median(moves), statistics.median(moves[-_NEWEST_STEPS:]))
         return level * max(self.factor, math.exp(min(_DEVIATIONS * noise, 100)))
 
 
@@ -72,22 +74,22 @@ class SpikeGuard:
         """The largest gradient norm with which a step of this loss is applied."""
         if not self.skips:
             return math.inf
-        return -math.inf if loss is not None and loss > self._loss.limit() else self._norm.limit()
+        is_usual = loss is None or (math.isfinite(loss) and loss <= self._loss.limit())
+        return self._norm.limit() if is_usual else -math.inf
 
     def judge(self, loss: float | None, norm: float | None, iteration: int, first_sample: int) -> str | None:
-        """Note a step. If it is a spike, returns what makes it one."""
-        if not self.is_on or norm is None:  # an overflow in fp16 is the loss scale's business
+        """Note a step. If it is a spike, returns what makes it one. An overflow in fp16 has only its loss judged."""
+        if not self.is_on:
             return None
-        causes = [
-            f"the {name} is {value:.6g} after about {recent.level():.4g}"
-            for name, value, recent in (("loss", loss, self._loss), ("gradient norm", norm, self._norm))
-            if value is not None and value > recent.limit()
-        ]
-        if self.skips and not math.isfinite(norm):
-            causes = [f"the gradient norm is {norm}"]
+        causes = []
+        for name, value, recent in (("loss", loss, self._loss), ("gradient norm", norm, self._norm)):
+            if value is not None and self.skips and not math.isfinite(value):
+                causes.append(f"the {name} is {value}")
+            elif value is not None and value > recent.limit():
+                causes.append(f"the {name} is {value:.6g} after about {recent.level():.4g}")
         if self.skips and causes:
             self.in_a_row += 1
-        else:
+        elif norm is not None:
             self._loss.add(loss)
             self._norm.add(norm)
             self.in_a_row, self.suspect = 0, (iteration, first_sample)

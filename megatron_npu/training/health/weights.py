@@ -30,6 +30,14 @@ class HeldWeight:
     grad: Tensor | None  # the share of the gradient that this rank counts; None if the weight is frozen
 
 
+def place_of(region: Hashable, param: Tensor, tp_rank: int) -> Hashable:
+    """Give a `tp_rank` of 0 if the gradient is summed over the tensor-parallel ranks.
+
+    Otherwise each computes its own. An accelerator's kernels may add in any order, so healthy copies drift apart there.
+    """
+    return region, tp_rank if param.requires_grad and device.is_accelerator() else 0
+
+
 def weight_norm(weights: Sequence[HeldWeight]) -> float:
     own = (part.reshape(-1) for weight in weights if weight.is_first_replica for part in weight.parts)
     return global_norm(own, device.current_device())

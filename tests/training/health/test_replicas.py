@@ -8,12 +8,14 @@ import pytest
 import torch
 import torch.distributed as dist
 
+from megatron_npu.core import device
 from megatron_npu.core.fsdp2.tensors import local
 from megatron_npu.training.engines.fsdp2.engine import Fsdp2Engine
 from tests.launcher import run_on_ranks
-from tests.training.checkpointing.runs import saved, train_with
-from tests.training.commands import EP, MOE, TP
+from tests.training.checkpointing.runs import build_run, saved, train_with
+from tests.training.commands import DENSE, EP, MOE, TP, logged_steps, pretrain_on
 from tests.training.engines.fsdp2 import commands as fsdp2
+from tests.training.lora.runs import LORA, PP
 
 
 def flip(model, rank, ending):
@@ -71,3 +73,40 @@ def test_fsdp2_compares_the_replicas_of_each_shard(tmp_path):
     assert re.search(
         r"after iteration 2: rank 1 on \S+ and rank 3 on \S+ differ, .*0.self_attn.q_proj.weight\. ", error
     )
+
+
+def _places_on_an_accelerator(flags):
+    run = build_run(flags)
+    with mock.patch.object(device, "is_accelerator", lambda: True):
+        return {weight.name: weight.place for weight in run.held_weights()}["decoder.final_layernorm.weight"]
+
+
+def test_an_accelerators_copies_are_compared_only_if_they_share_a_gradient():
+    assert len(set(run_on_ranks(2, _places_on_an_accelerator, f"{DENSE} {TP}"))) == 1
+    assert len(set(run_on_ranks(2, _places_on_an_accelerator, f"{DENSE} --tensor-model-parallel-size 2"))) == 2
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "flags",
+    [
+        f"{DENSE} {PP} --use-distributed-optimizer --overlap-grad-reduce --overlap-param-gather",
+        f"{DENSE} {PP} --tensor-model-parallel-size 2 --hidden-size 36",
+        f"{DENSE} {PP} --mtp-num-layers 1 --position-embedding-type rope",
+        f"{MOE} {TP} {EP} --expert-tensor-parallel-size 1",
+        f"{MOE} {TP} --moe-grouped-gemm --use-distributed-optimizer",
+        f"{MOE} {TP} {EP} {LORA}",
+        f"{MOE} {TP} --moe-grouped-gemm {LORA} --use-distributed-optimizer",
+        f"{DENSE} {PP} --tensor-model-parallel-size 2 {LORA}",
+    ],
+    ids=range(8),
+)
+def test_healthy_replicas_raise_no_alarm(flags):
+    assert len(logged_steps(pretrain_on(4, f"{flags} --check-weight-hash-across-dp-replicas-interval 1"))) == 5
+
+
+@pytest.mark.slow
+def test_the_copies_of_a_tied_embedding_are_compared():
+    flags = f"{DENSE} {PP} --check-weight-hash-across-dp-replicas-interval 1"
+    (_, error), _ = run_on_ranks(2, train_with, flags, functools.partial(flip_after_step_3, 1, "output_layer.weight"))
+    assert "with no majority, in embedding.word_embeddings.weight" in error

@@ -16,8 +16,9 @@ from megatron_npu.core.ops.counting import counted
 from megatron_npu.errors import UserError
 from megatron_npu.training import gpt
 from megatron_npu.training.engines.fsdp2.engine import Fsdp2Engine
+from megatron_npu.training.flags.monitoring import HealthFlags
 from megatron_npu.training.global_vars import get_args
-from megatron_npu.training.health.spikes import RecentRun
+from megatron_npu.training.health.spikes import RecentRun, SpikeGuard
 from tests.core.datasets.corpora import write_corpus
 from tests.launcher import run_on_ranks
 from tests.training.checkpointing.runs import build_run, metrics, saved, train_with
@@ -35,6 +36,16 @@ def test_noise_on_a_falling_curve_is_no_spike_and_a_leap_is(seed, noise, fall):
         level = 2 + 8 * math.exp(-fall * step)
         assert step < 30 or level * math.exp(3 * noise) < recent.limit() < level * 2 * math.exp(12 * noise)
         recent.add(level * math.exp(noise * random.randn()))
+
+
+def test_noise_that_grows_from_nothing_as_in_dpo_is_no_spike():
+    for seed in range(4):
+        recent, random = RecentRun(1.3), np.random.RandomState(seed)
+        for step in range(200):
+            margins = min(step / 150, 1) ** 2 * (1 + 1.3 * random.randn(4)) + 0.01 * random.randn(4)
+            loss = np.logaddexp(0, -margins).mean()
+            assert loss < recent.limit()
+            recent.add(loss)
 
 
 def spiking(iterations, data_iterator, model):
@@ -151,3 +162,29 @@ def _step_counts(flags):
 def test_watching_for_spikes_adds_no_host_sync_or_collective():
     for flags in (DENSE, f"{DENSE} --no-check-for-nan-in-loss-and-grad"):
         assert run_on_ranks(2, _step_counts, flags) == run_on_ranks(2, _step_counts, f"{flags} --on-spike ignore")
+
+
+def test_in_fp16_a_bad_loss_is_a_spike_and_an_overflow_alone_is_none():
+    guard = SpikeGuard(HealthFlags(on_spike="skip", spike_patience=2))
+    assert guard.norm_limit(math.inf) == guard.norm_limit(math.nan) == -math.inf
+    for step in range(10):
+        guard.judge(2.0, 1.0, step + 1, 8 * step)
+    before = guard.state()
+    assert guard.judge(2.0, None, 11, 80) is None and guard.state() == before
+    assert guard.judge(2000.0, None, 12, 88) == "the loss is 2000 after about 2"
+    assert guard.judge(math.nan, None, 13, 96) == "the loss is nan"
+    assert guard.is_lasting and guard.suspect == (10, 72)
+
+
+def test_a_save_that_falls_on_a_spike_follows_the_next_step(tmp_path):
+    run_with_spikes(f"{DENSE} --train-iters 15 --on-spike skip --save {tmp_path} --save-interval 12", [12])
+    assert saved(tmp_path) == (15, [13, 15])
+
+
+@pytest.mark.slow
+def test_a_rollback_says_if_no_checkpoint_is_old_enough(tmp_path):
+    flags = f"{DENSE} --train-iters 16 --on-spike rollback --spike-patience 1 --max-rollbacks 1 --save {tmp_path}"
+    log, error = run_with_spikes(
+        f"{flags} --save-interval 13 --keep-last-n-checkpoints 1", [], functools.partial(harm_at_step_13, None)
+    )
+    assert "No checkpoint is from before iteration 13" in log and "already gone back" in error

@@ -31,7 +31,7 @@ from megatron_npu.training.engines.fsdp2.model import (
 from megatron_npu.training.engines.schedule import build_scheduler
 from megatron_npu.training.flags.fsdp2 import Settings
 from megatron_npu.training.health.stragglers import Stage
-from megatron_npu.training.health.weights import HeldWeight
+from megatron_npu.training.health.weights import HeldWeight, place_of
 from megatron_npu.training.metrics.losses import LossTotals, mean_losses, sum_reports
 from megatron_npu.training.metrics.work import count_batch
 from megatron_npu.training.tasks.task import Batch, Task
@@ -174,12 +174,12 @@ class Fsdp2Engine(Engine):
         self.skipped_steps += 1
 
     def held_weights(self) -> list[HeldWeight]:
-        weights = []
+        weights, tp_rank = [], self.parallel.parallel_state.get_tp_rank()
         for name, param in self.parallel.model.named_parameters():
             own, is_first, grad = local(param.detach()), not any(replica_id(param)), None
             if param.requires_grad:
                 grad = local(param.grad) if is_first and param.grad is not None else own.new_zeros(0)
-            place = tuple((span.start, span.stop) for span in local_region(param))
+            place = place_of(tuple((span.start, span.stop) for span in local_region(param)), param, tp_rank)
             weights.append(HeldWeight(name, place, [own], is_first, grad))
         return weights
 

@@ -29,7 +29,7 @@ from megatron_npu.training.engines.megatron.model_setup import ModelProvider, bu
 from megatron_npu.training.engines.megatron.stage_work import own_stage
 from megatron_npu.training.engines.schedule import build_scheduler
 from megatron_npu.training.health.stragglers import Stage
-from megatron_npu.training.health.weights import HeldWeight
+from megatron_npu.training.health.weights import HeldWeight, place_of
 from megatron_npu.training.metrics.losses import LossTotals, mean_losses, sum_reports
 from megatron_npu.training.tasks.task import Task
 
@@ -161,7 +161,9 @@ class MegatronEngine(Engine):
                     # Data-parallel replicas each own a part of the gradient, or all have the whole.
                     copy_id = record.replica_id[: 2 if self.args.use_distributed_optimizer else 3]
                     grad = chunk.owned_grad(param)[: 0 if any(copy_id) else None]
-                place, parts = tuple(box.offset for box in record.boxes), [box.view(param) for box in record.boxes]
+                tp_rank = 0 if record.has_partial_grad else record.tensor_group.rank
+                place = place_of(tuple(box.offset for box in record.boxes), param, tp_rank)
+                parts = [box.view(param) for box in record.boxes]
                 weights.append(HeldWeight(global_name(model, name), place, parts, not any(record.replica_id), grad))
         return weights
 
