@@ -21,6 +21,7 @@ from megatron_npu.options import (
     above_level,
     bad_values,
     describe_switched_off,
+    fields_by_name,
     flag_of_name,
     flags_of,
     from_flags,
@@ -42,10 +43,11 @@ from megatron_npu.training.flags.lora import LoraFlags, check_lora_flags
 from megatron_npu.training.flags.model import MODEL_OPTION_GROUPS, UPSTREAM_NAMES, check_model
 from megatron_npu.training.flags.model import core_transformer_config_from_args as core_transformer_config_from_args
 from megatron_npu.training.flags.monitoring import HealthFlags, MetricsFlags
+from megatron_npu.training.flags.own_flags import add_own_flags, our_view
 from megatron_npu.training.flags.records import RecordFlags
 from megatron_npu.training.flags.refused import REFUSED
 from megatron_npu.training.flags.routing import derive_moe_flags, settle_routing
-from megatron_npu.training.flags.stage import DpoFlags, StageFlags, check_stage, stage_of
+from megatron_npu.training.flags.stage import DpoFlags, StageFlags, check_stage
 from megatron_npu.training.hugging_face.config import ModelConfig
 from megatron_npu.training.metrics.profiling import ProfileFlags
 from megatron_npu.training.tokenizer import TokenizerConfig
@@ -75,6 +77,12 @@ OPTION_GROUPS: dict[type, str] = {
     flags.SpellingFlags: "other spellings",
     flags.InertFlags: "accepted, without effect",
 }
+# A program may have had flags of these names before we did, so we never act on its values. Every new option goes here.
+LATER_OPTIONS = {
+    *fields_by_name(LengthFlags, StageFlags, RecordFlags, DpoFlags, LoraConfig, LoraFlags, MetricsFlags, HealthFlags),
+    *("train_samples", "rampup_batch_size", "lr_decay_samples", "lr_warmup_samples", "lr_wsd_decay_samples"),
+    *("eval_fixed_samples", "skip_train", "moe_per_layer_logging"),
+} - {"tensorboard_dir", "plot_dir", "timing_log_level", "timing_log_option"}
 FOREIGN_FLAGS = ForeignFlags(IGNORED, REFUSED)
 _SIZES = ("num_layers", "hidden_size", "num_attention_heads")  # 0 until they are given
 REQUIRED_OPTIONS = (*_SIZES, "seq_length", "micro_batch_size", "train_iters", "lr", "tokenizer_type")
@@ -84,20 +92,17 @@ _MODEL_TYPES = {"llama2": "llama", "qwen25": "qwen2", "deepseek2-lite": "deepsee
 
 class _Parser(FlagParser):
     def known_problems(self, args: argparse.Namespace) -> list[str]:
-        return [*FOREIGN_FLAGS.refusals(args), *(problem for _, problem in _bad_values(args))]
+        return [*FOREIGN_FLAGS.refusals(args), *(problem for _, problem in _bad_values(our_view(args)))]
+
+    def _limit_problems(self, args: argparse.Namespace) -> Iterator[str]:
+        return super()._limit_problems(our_view(args))
 
 
 def build_parser(extra_args_provider: ExtraArgsProvider | None = None) -> FlagParser:
     parser = _Parser("megatron-npu pretrain", "Train a GPT or Mixture-of-Experts model.")
     for config_class, title in OPTION_GROUPS.items():
         parser.add_options(config_class, title, checks_choices=False)
-    parser.set_defaults(has_own_stage=False)
-    if extra_args_provider is not None:
-        for container in (parser, parser._optionals):  # a program's own flag keeps working when we add one of its name
-            container.conflict_handler = "resolve"
-        ours = parser._option_string_actions["--stage"]
-        extra_args_provider(parser)
-        parser.set_defaults(has_own_stage=parser._option_string_actions["--stage"] is not ours)
+    add_own_flags(parser, extra_args_provider, LATER_OPTIONS)
     FOREIGN_FLAGS.add_to(parser)
     return parser
 
@@ -111,7 +116,7 @@ def parse_args(
     parser.set_defaults(**{UPSTREAM_NAMES.get(name, name): value for name, value in (args_defaults or {}).items()})
     args = parser.parse_flags(argv)
     args.parse_notices = []
-    _drop_empty_paths(args)
+    _drop_empty_paths(our_view(args))
     _prefer_old_expert_width(args, argv)
     given = parser.typed_options(argv) | settle_routing(args)
     if args.load and hugging_face.is_hugging_face_folder(args.load):
@@ -164,6 +169,7 @@ def topology_from_args(args: argparse.Namespace) -> Topology:
 
 def validate_args(args: argparse.Namespace, world_size: int) -> None:
     """Fill in what follows from other flags, and report all that is wrong in one error. No path needs to exist."""
+    args = our_view(args)
     args.world_size = world_size
     if args.skip_train:
         args.train_iters, args.lr = args.train_iters or (None if args.train_samples else 0), args.lr or args.min_lr
@@ -195,9 +201,7 @@ def _missing(args: argparse.Namespace) -> list[str]:
 
 def _bad_values(args: argparse.Namespace) -> list[tuple[dataclasses.Field[Any], str]]:
     missing = _missing(args)
-    # A program with a DPO of its own may give these flags other values.
-    groups = (group for group in OPTION_GROUPS if group is not DpoFlags or stage_of(args))
-    return [pair for group in groups for pair in bad_values(group, args) if pair[0].name not in missing]
+    return [pair for group in OPTION_GROUPS for pair in bad_values(group, args) if pair[0].name not in missing]
 
 
 def _product_problems(args: argparse.Namespace) -> Iterator[str]:

@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 
 from megatron_npu.core.parameters.adapter import LowRank
-from megatron_npu.errors import ConfigError
+from megatron_npu.errors import ConfigError, named
 
 
 def summed(terms: Sequence[LowRank]) -> LowRank:
@@ -36,7 +36,10 @@ def stacked(experts: Sequence[Sequence[LowRank]]) -> LowRank:
 def widened(module: str, stored: LowRank, like: LowRank) -> LowRank:
     """At the rank and the scale of `like`. B is zero for each row of A that is, so such a row may take any values."""
     if (more := like.rank - stored.rank) < 0:
-        raise ConfigError(f"the adapter of {module} needs rank {stored.rank}; set least_rank to that")
+        raise ConfigError(
+            f"the adapter of {module} needs rank {stored.rank}; set {named('--lora-r')} to that, or least_rank in a "
+            "LoraConfig"
+        )
     b = stored.b.float() * stored.a.any(-1).unsqueeze(-2) * (stored.scale / like.scale)
     return LowRank(F.pad(stored.a, (0, 0, 0, more)), F.pad(b, (0, more)), like.scale)
 

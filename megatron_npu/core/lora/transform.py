@@ -157,7 +157,8 @@ def apply_lora(model: Model, config: LoraConfig) -> None:
 
 def lora_config_of(model: Model) -> LoraConfig | None:
     """What `apply_lora` was given, if the model has been through it."""
-    return vars(chunks_of(model)[0]).get("lora_config")
+    config = vars(chunks_of(model)[0]).get("lora_config")
+    return config if isinstance(config, LoraConfig) else None  # a program's model may have a LoRA of its own
 
 
 def adapter_entries(sharded_state_dict: dict[str, Any]) -> dict[str, Any]:

@@ -56,8 +56,8 @@ class Adapter(torch.nn.Module):
 
 
 def factors_in_use(adapter: Adapter | None) -> LowRank | None:
-    """What a layer's forward pass applies."""
-    if adapter is None:
+    """What a layer's forward pass applies. A program's subclass may keep something else under that name."""
+    if not isinstance(adapter, Adapter):
         return None
     adapter.is_asked_for = True
     return adapter.factors if adapter.is_on else None

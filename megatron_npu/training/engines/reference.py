@@ -6,7 +6,6 @@ import dataclasses
 import functools
 import hashlib
 import math
-import re
 import time
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
@@ -17,9 +16,8 @@ import torch
 from torch import Tensor
 
 from megatron_npu.core.dist_checkpointing import ranks
-from megatron_npu.core.dist_checkpointing.weight_files import WeightFiles
 from megatron_npu.core.fsdp2.tensors import local
-from megatron_npu.core.lora import adapters_off
+from megatron_npu.core.lora import adapters_off, lora_config_of
 from megatron_npu.core.parameters.adapter import Adapter
 from megatron_npu.core.runtime.agreement import fail_together
 from megatron_npu.errors import CheckpointError, named
@@ -37,26 +35,10 @@ from megatron_npu.training.utils import print_rank_0
 
 KEY = "dpo_reference"  # in a checkpoint's common state
 _SECONDS_BETWEEN_LINES = 30
-_SAMPLED_VALUES = 4096
-_LATER_EXPERT = re.compile(r"\.experts\.[1-9]")
 
 Read = tuple[Samples, int]
 # From a function that reads the pairs of one global batch by their place, their log-probabilities [pairs, 2].
 Scorer = Callable[[Callable[[int], Sample]], Tensor]
-
-
-def identify_files(folder: Path, files: WeightFiles) -> Base:
-    """It samples every layer's tensors, since a model with merged adapters differs from its base in only some.
-
-    Checkpoints store the digest, so it must never change.
-    """
-    digest = hashlib.sha256(files.digest().encode())
-    for key, shape in sorted(files.shapes.items()):
-        if len(shape) > 1 and not _LATER_EXPERT.search(key):
-            first_row = *[slice(0, 1)] * (len(shape) - 1), slice(0, _SAMPLED_VALUES)
-            digest.update(files.read(key, first_row).float().numpy().tobytes())
-    files.release()
-    return Base(str(folder.resolve()), digest.hexdigest())
 
 
 def identify_adapters(path: str) -> Base | None:
@@ -165,8 +147,13 @@ class Reference(TaskState):
         source = self._on_first_rank(lambda: self.first_model(origin))
         self.source = dataclasses.replace(source, has_adapters=not is_unchanged, is_base=has_lora and is_unchanged)
 
+    def stored_source(self, stored: dict[str, Any]) -> Source:
+        """A run that goes on without LoRA has merged the adapters, so it no longer holds their base."""
+        source = Source.from_stored(stored["source"])
+        return source if lora_config_of(self.model) else dataclasses.replace(source, is_base=False)
+
     def _take(self, stored: dict[str, Any]) -> None:
-        self.source, scores = Source.from_stored(stored["source"]), PairScores(stored["scores"])
+        self.source, scores = self.stored_source(stored), PairScores(stored["scores"])
         self.task.reference.add(scores.keys, scores.log_probs)
         path, weights = self.task.flags.ref_model, self.source.weights
         given = path and self._on_first_rank(lambda: self.identify(path))

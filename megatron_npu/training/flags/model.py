@@ -25,6 +25,7 @@ from megatron_npu.options import (
 )
 from megatron_npu.training.flags import rope as rope_flags
 from megatron_npu.training.flags.layer_spec import custom_layer_spec, names_custom_spec
+from megatron_npu.training.flags.own_flags import our_view
 
 
 @dataclasses.dataclass
@@ -135,7 +136,7 @@ def core_transformer_config_from_args(args: argparse.Namespace, config_class: ty
         values.update(_latent_rope_fields(args))
     config = config_class(**values)
     # After the rules: they keep Megatron's limits on --variable-seq-lengths, though each of our dispatchers takes it.
-    config.variable_seq_lengths |= not getattr(args, "pad_to_seq_lengths", True)
+    config.variable_seq_lengths |= not getattr(our_view(args), "pad_to_seq_lengths", True)
     return config
 
 

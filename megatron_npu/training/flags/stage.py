@@ -7,6 +7,7 @@ from typing import Any, Literal
 
 from megatron_npu.errors import named, raise_config_problems
 from megatron_npu.options import option
+from megatron_npu.training.flags.own_flags import our_view
 from megatron_npu.training.flags.records import RecordFlags, given_flags
 
 STAGES = ("sft", "dpo")
@@ -28,7 +29,12 @@ class DpoFlags:
 
 def stage_of(args: Any) -> str | None:
     """None for pre-training, and for a program that has a `--stage` of its own."""
-    return None if getattr(args, "has_own_stage", False) else getattr(args, "stage", None)
+    return getattr(our_view(args), "stage", None)
+
+
+def has_our_stage(args: Any) -> bool:
+    """Otherwise `--stage` may mean anything, as in Megatron's checkpoints and in a program that declares it."""
+    return hasattr(args, "replaced_options") and "stage" not in args.replaced_options
 
 
 def rows_per_sample(args: argparse.Namespace) -> int:
@@ -63,8 +69,6 @@ def _problems(args: argparse.Namespace) -> Iterator[str]:
 
 
 def check_stage(args: argparse.Namespace) -> None:
-    if getattr(args, "has_own_stage", False):
-        return
     raise_config_problems(_problems(args))
     args.notices += dpo_notices(args, bool(args.hidden_dropout or args.attention_dropout))
     if args.stage and args.eod_mask_loss:

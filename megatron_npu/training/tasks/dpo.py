@@ -80,7 +80,7 @@ class DpoTask(PreferenceTask, RecordTask):
 
     def __init__(self, args: argparse.Namespace, tokenizer: MegatronTokenizer | None) -> None:
         RecordTask.__init__(self, args, tokenizer, pairs=True)
-        PreferenceTask.__init__(self, from_flags(DpoFlags, args))
+        PreferenceTask.__init__(self, from_flags(DpoFlags, self.args))
 
 
 class DpoFileTask(PreferenceTask, FileTask):

@@ -8,10 +8,8 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from megatron_npu.core import dist_checkpointing
-from megatron_npu.core.dist_checkpointing.weight_files import WeightFiles
 from megatron_npu.errors import CheckpointError, ConfigError
 from megatron_npu.training.engines.fsdp2.engine import Fsdp2Engine
-from megatron_npu.training.hugging_face.lora.record import Base
 from tests.launcher import run_on_ranks
 from tests.training.checkpointing.runs import metrics
 from tests.training.commands import figures, logged_steps, refusal_on
@@ -76,16 +74,6 @@ def test_in_bf16_the_export_is_the_same_whether_or_not_checkpoints_hold_the_base
     whole, alone = (tensors_in(tmp_path / name / "huggingface") for name in ("whole", "alone"))
     torch.testing.assert_close(alone, whole, rtol=0, atol=0)
     assert whole["model.layers.1.mlp.experts.0.up_proj.weight"].dtype == torch.bfloat16
-
-
-def test_a_base_is_told_from_its_merged_export_though_few_tensors_differ(tmp_path):
-    for name, value in (("base", 0.0), ("merged", 1.0)):
-        (tmp_path / name).mkdir(), (tmp_path / name / "config.json").write_text("{}")
-        tensors = {f"w{number:04}": torch.full((2, 2), value * (number == 1)) for number in range(600)}
-        save_file(tensors, tmp_path / name / "model.safetensors")
-    assert WeightFiles(tmp_path / "base").digest() == WeightFiles(tmp_path / "merged").digest()
-    with pytest.raises(CheckpointError, match="other weights"):
-        Base.of(tmp_path / "base", ["w0001"]).found(str(tmp_path / "merged"), tmp_path)
 
 
 @pytest.mark.parametrize(

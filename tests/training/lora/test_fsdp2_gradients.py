@@ -1,4 +1,4 @@
-"""LoRA on the FSDP2 engine gives peft's SFT loss and gradients, on every layout."""
+"""LoRA on the FSDP2 engine gives peft's SFT and DPO losses and gradients, on every layout."""
 
 import re
 from unittest import mock
@@ -7,14 +7,17 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from megatron_npu.core.fsdp2.lora import adapters_of
+from megatron_npu.core.fsdp2.lora import adapters_of, stored_name
 from megatron_npu.core.lora import adapters_off
 from megatron_npu.errors import UserError
 from megatron_npu.training.data.batches import Padding
 from megatron_npu.training.engines.fsdp2.engine import Fsdp2Engine
 from tests.launcher import run_on_ranks
 from tests.training.engines.fsdp2 import commands
+from tests.training.hugging_face.models import reopened
 from tests.training.lora.runs import assert_near
+from tests.training.tasks.files import fsdp2_step_on, write_pairs
+from tests.training.tasks.test_dpo import IPO, NAMES, SIGMOID, assert_figures_equal, by_the_formulas
 
 LAYOUTS = {
     "one": (1, 1, ""),
@@ -106,3 +109,30 @@ def test_the_loss_and_gradients_equal_pefts(case, world_size, data_size, layout,
     for name, pair in expected.items():
         for own, theirs in zip(found["grads"][name], pair, strict=True):
             assert_near(own, theirs, name)
+
+
+@pytest.mark.parametrize(
+    ("case", "settings", "flags"),
+    [
+        ("qwen3_moe", SIGMOID, "--parallel.fsdp_size 2 --parallel.ep_size 2 --parallel.recompute true"),
+        pytest.param(
+            "deepseek_v3", IPO, "--parallel.cp_size 2 --training.gradient_accumulation_steps 2", marks=pytest.mark.slow
+        ),
+    ],
+    ids=["ep", "cp"],
+)
+def test_dpo_against_the_base_follows_the_formulas_on_pefts_model(case, settings, flags, tuned, tmp_path):
+    (base, adapter, _, model), pairs = tuned(case), write_pairs(data := tmp_path / "a.jsonl")
+    flags += "".join(f" --training.{name.replace('-', '_')} {x}" for name, x in zip(NAMES, settings, strict=True))
+    flags += f""" --training.stage dpo --training.ref_model {base} --model.lora_load {adapter}
+        --model.lora_target_modules all-linear --model.lora_r 3 --model.lora_alpha 5"""
+    logged, found = fsdp2_step_on(2, base, data, flags)
+    model.zero_grad()
+    loss, figures = by_the_formulas(model, reopened(base), pairs, *settings)
+    loss.backward()
+    assert_figures_equal(logged, figures)
+    grads = grads_of(model).items()
+    expected = {f"{name}.lora.{end}": grad for name, pair in grads for end, grad in zip("ab", pair, strict=True)}
+    assert set(map(stored_name, found)) == expected.keys()
+    for name, grad in found.items():
+        assert_near(grad, expected[stored_name(name)], name)

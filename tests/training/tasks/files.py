@@ -37,7 +37,8 @@ def _fsdp2_step(flags):
     update, gradients = Fsdp2Engine.update, {}
 
     def recording(engine, *limits):
-        gradients.update({name: x.grad.full_tensor().clone() for name, x in engine.parallel.model.named_parameters()})
+        trained = ((name, x) for name, x in engine.parallel.model.named_parameters() if x.requires_grad)
+        gradients.update({name: x.grad.full_tensor().clone() for name, x in trained})
         return update(engine, *limits)
 
     with mock.patch.object(Fsdp2Engine, "update", recording):

@@ -126,6 +126,14 @@ def test_under_lora_it_is_the_base_with_the_adapters_that_the_run_began_with(sta
     assert results(pretrain_on(2, f"{run} {PP} --load {tmp_path}/run --train-iters 3")) == like(whole, 1)
 
 
+def test_it_stays_the_base_when_the_run_goes_on_with_its_adapters_merged(run, chat_model, tmp_path):
+    flags = f"{run} {LORA} --lora-ckpt-filter --load {chat_model('qwen3_moe')} --save {tmp_path}/run"
+    pretrain_on(1, f"{flags} --train-iters 1")
+    merged = results(pretrain_on(1, f"{run} --load {tmp_path}/run --train-iters 2"))
+    expected = results(pretrain_on(1, f"{flags} --train-iters 2"))[2, "lm loss"]
+    assert merged[2, "lm loss"] == pytest.approx(expected, rel=1e-5) != LN2
+
+
 def test_under_fsdp2_it_is_the_first_model_too(chat_model, tmp_path):
     write_pairs(data := tmp_path / "a.jsonl", 16)
     first = shutil.copytree(chat_model("qwen3_moe"), tmp_path / "first")

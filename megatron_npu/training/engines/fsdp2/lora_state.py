@@ -22,8 +22,6 @@ from megatron_npu.training.flags.lora import lora_notices
 from megatron_npu.training.hugging_face.lora.record import Base, LoraRecord, changes
 from megatron_npu.training.utils import print_rank_0
 
-_SAMPLED_SITES = 8
-
 
 def rank_to_load(pretrained: Pretrained, origin: Origin | None) -> int:
     """The rank that the adapters which the run will load need. It checks the targets too. All ranks must call it."""
@@ -95,21 +93,16 @@ class LoraState:
         weights = self.pretrained.weights
         with ranks.together(f"read {self.pretrained.folder}"):
             if self.config and weights and find_weight_paths(weights.folder) and not _lacking(weights):
-                self.base, self._has_base = Base.of(weights.folder, self._adapted_keys(weights)), True
+                self.base, self._has_base = Base.of(weights.folder, weights.files), True
         self._warn_unless_filtered()
         if path := self.pretrained.keys.lora_load:
             self._load(path)
 
-    def _adapted_keys(self, weights: StoredWeights) -> list[str]:
-        """Some of the folder's tensors that merging the adapters would change."""
-        names = [site.name if is_stack(site) else f"{site.name}.weight" for site, _ in adapters_of(self.model)]
-        return [weights.layout.keys(name)[0] for name in names[:: -(-len(names) // _SAMPLED_SITES)]]
-
     def _load(self, path: str) -> None:
         with ranks.together(f"read {named('--lora-load')} {path}"):
             adapters, record = open_adapters(path, self.model)
-            base = record.base if record and self.pretrained.weights else None
-            is_elsewhere = base and Base.of(self.pretrained.folder, base.sampled).digest != base.digest
+            base, weights = record and record.base, self.pretrained.weights
+            is_elsewhere = base and weights and Base.of(weights.folder, weights.files).digest != base.digest
         if base and is_elsewhere:
             print_rank_0(
                 f"warning: the adapters of {path} were trained on {base.path}, and {self.pretrained.folder} holds "

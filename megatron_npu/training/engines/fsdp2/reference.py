@@ -22,7 +22,7 @@ from megatron_npu.training.engines.fsdp2.adapter_files import open_adapters
 from megatron_npu.training.engines.fsdp2.engine import Fsdp2Engine
 from megatron_npu.training.engines.fsdp2.loss import TaskLoss
 from megatron_npu.training.engines.fsdp2.model import Pretrained, build_engine, engine_config, refusing_sharded_reads
-from megatron_npu.training.engines.reference import KEY, Reference, Scorer, Source, identify_adapters, identify_files
+from megatron_npu.training.engines.reference import KEY, Reference, Scorer, Source, identify_adapters
 from megatron_npu.training.hugging_face.lora.record import Base
 from megatron_npu.training.tasks.dpo import PreferenceTask, answer_log_probs, pair_rows
 from megatron_npu.training.tasks.task import Task
@@ -113,7 +113,7 @@ class Fsdp2Reference(Reference):
 
 
 def _weights_of(pretrained: Pretrained) -> Base | None:
-    return identify_files(pretrained.folder, pretrained.weights.files) if pretrained.weights else None
+    return Base.of(pretrained.folder, pretrained.weights.files) if pretrained.weights else None
 
 
 def require_same_stage(origin: Origin | None, is_dpo: bool) -> None:

@@ -76,9 +76,10 @@ class LoraState:
         record = LoraRecord(self.config, self.base, holds_base=not self.is_filtered)
         return (_each(adapter_entries, models) if self.is_filtered else models) | record.as_stored()
 
-    def start_from(self, base: Base | None) -> None:
-        """For a run without a checkpoint, once its weights are loaded."""
-        self.base = base
+    def start_from(self, base: Path | None) -> None:
+        """For a run without a checkpoint, once its weights are loaded from that Hugging Face folder."""
+        if base and (self.config or self.args.lora_load):
+            self.base = _on_first_rank(f"read {base}", lambda: Base.of(base))
         if self.args.lora_load:
             self._open_lora_load()
         self.finish_loading()

@@ -11,7 +11,6 @@ import torch
 from torch import Tensor
 
 from megatron_npu.core import device, parallel_state
-from megatron_npu.core.dist_checkpointing.weight_files import WeightFiles
 from megatron_npu.core.parameters.adapter import Adapter
 from megatron_npu.core.runtime import collectives
 from megatron_npu.training import gpt, hugging_face
@@ -19,7 +18,8 @@ from megatron_npu.training.checkpointing.origin import Origin
 from megatron_npu.training.data.batches import Batch, Sample
 from megatron_npu.training.engines.megatron.engine import MegatronEngine
 from megatron_npu.training.engines.megatron.weights import load_model
-from megatron_npu.training.engines.reference import KEY, Reference, Scorer, Source, identify_adapters, identify_files
+from megatron_npu.training.engines.reference import KEY, Reference, Scorer, Source, identify_adapters
+from megatron_npu.training.flags.own_flags import our_view
 from megatron_npu.training.hugging_face.lora.record import Base, weights_in
 from megatron_npu.training.tasks.dpo import PreferenceTask, answer_log_probs, pair_rows
 
@@ -33,8 +33,6 @@ class MegatronReference(Reference):
         self._random_weights: list[Tensor] | None = None
 
     def identify(self, path: str) -> Base | None:
-        if hugging_face.is_hugging_face_folder(path):
-            return identify_files(Path(path), WeightFiles(Path(path)))
         return Base.of(folder) if (folder := weights_in(path)) else None
 
     def first_model(self, origin: Origin | None) -> Source:
@@ -52,7 +50,7 @@ class MegatronReference(Reference):
     def before_loading(self, origin: Origin | None) -> None:
         """Random weights are in no file, but the engine has just drawn them again."""
         if origin and KEY in origin.common:
-            source = Source.from_stored(origin.common[KEY]["source"])
+            source = self.stored_source(origin.common[KEY])
             if source.seeding == self._seeding and not source.is_base:
                 self._random_weights = self._copy_on_host()
 
@@ -94,9 +92,9 @@ class MegatronReference(Reference):
         for module in (module for chunk in self.model for module in chunk.modules()):
             if isinstance(module, Adapter):
                 module.b.zero_()
-        changes = {"lora_load": adapters, "lora_ckpt_filter": False}
+        args = argparse.Namespace(**vars(self.engine.args) | {"lora_load": adapters, "lora_ckpt_filter": False})
         with contextlib.redirect_stdout(io.StringIO()):  # what loading says would be taken for news of the run's model
-            load_model(self.model, argparse.Namespace(**vars(self.engine.args) | changes), Path(source.weights.path))
+            load_model(self.model, our_view(args), Path(source.weights.path))
 
     @contextlib.contextmanager
     def scorer(self, source: Source | None) -> Iterator[Scorer]:

@@ -20,10 +20,9 @@ from megatron_npu.training.engines.megatron.reference import reference_of
 from megatron_npu.training.engines.megatron.weights import models_to_load, sharded_models
 from megatron_npu.training.engines.schedule import resume_scheduler
 from megatron_npu.training.flags.checkpoints import CheckpointFlags
-from megatron_npu.training.flags.stage import stage_of
+from megatron_npu.training.flags.stage import has_our_stage, stage_of
 from megatron_npu.training.global_vars import get_tokenizer
 from megatron_npu.training.hugging_face.assets import with_tokenizer_of
-from megatron_npu.training.hugging_face.lora.record import Base
 from megatron_npu.training.utils import print_rank_0
 
 _RANDOM = "random"
@@ -75,8 +74,7 @@ class MegatronState(EngineState):
         """The step, the optimizer and the place in the data of one stage mean nothing to another."""
         args, stored = self.engine.args, origin.common.get("args")
         was, now = stage_of(stored), stage_of(args)
-        # Where we did not define --stage, as in Megatron's checkpoints, it may mean anything.
-        is_known = now is not None or (hasattr(stored, "has_own_stage") and not getattr(args, "has_own_stage", False))
+        is_known = now is not None or (has_our_stage(stored) and has_our_stage(args))
         if was == now or not is_known or (args.skip_train and now != "dpo"):
             return False
         before, after = (f"--stage {stage}" if stage else "pre-training" for stage in (was, now))
@@ -124,9 +122,9 @@ class MegatronState(EngineState):
         hugging_face.load_weights(self.engine.model, Path(path), self.engine.args)
         with ranks.together(f"read --load {path}"):
             self._files = hugging_face.read_assets(Path(path))
-            self._first_weights = digest = WeightFiles(Path(path)).digest()
+            self._first_weights = WeightFiles(Path(path)).digest()
         print_rank_0(f"loaded the weights of the Hugging Face model {path}; the optimizer starts afresh")
-        self._lora.start_from(Base(str(Path(path).resolve()), digest))
+        self._lora.start_from(Path(path))
         self.engine.optimizer.reload_model_params()
 
     def prepare_to_save(self) -> None:

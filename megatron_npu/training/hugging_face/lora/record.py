@@ -2,6 +2,7 @@
 
 import dataclasses
 import hashlib
+import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -15,6 +16,7 @@ from megatron_npu.training.hugging_face.assets import is_hugging_face_folder
 
 KEY = "lora"  # in a checkpoint's common state
 _SAMPLED_TENSORS, _SAMPLED_VALUES = 32, 4096
+_NUMBER, _LATER_EXPERT = re.compile(r"\.\d+\b"), re.compile(r"\.experts\.[1-9]")
 _NOT_WEIGHTS = ("optimizer.", "chained_")
 
 
@@ -27,29 +29,28 @@ def weights_in(path: str | Path) -> Path | None:
     return Path(path) if is_hugging_face_folder(path) else folders.latest_checkpoint(path)
 
 
-def _folder_digest(files: WeightFiles, sampled: Sequence[str]) -> str:
-    """The files' own digest samples few tensors, and may miss all those that merging adapters changes."""
-    if not sampled:
-        return files.digest()
+def _files_digest(files: WeightFiles) -> str:
+    """The files' own digest samples few tensors, and may miss all those that merging adapters has changed."""
     digest = hashlib.sha256(files.digest().encode())
-    for key in filter(files.shapes.__contains__, sampled):
-        first_row = *[slice(0, 1)] * (len(files.shapes[key]) - 1), slice(0, _SAMPLED_VALUES)
-        digest.update(files.read(key, first_row).bfloat16().float().numpy().tobytes())
+    for key, shape in sorted(files.shapes.items()):
+        if len(shape) > 1 and not _LATER_EXPERT.search(key):
+            first_row = *[slice(0, 1)] * (len(shape) - 1), slice(0, _SAMPLED_VALUES)
+            digest.update(files.read(key, first_row).float().numpy().tobytes())
+    files.release()
     return digest.hexdigest()
 
 
-def _digest(folder: Path, sampled: Sequence[str]) -> str:
-    """Checkpoints store it, so it must never change."""
+def _checkpoint_digest(folder: Path) -> str:
     from megatron_npu.core.dist_checkpointing.loading import open_directory, open_reader  # slow to import
 
-    if is_hugging_face_folder(folder):
-        return _folder_digest(WeightFiles(folder), sampled)
     opened = open_directory(folder)
     if isinstance(opened, directory.Directory) and not opened.is_upstream:  # its index has each chunk's checksum
         return hashlib.sha256(opened.read(directory.INDEX)).hexdigest()
     reader, digest = open_reader(opened), hashlib.sha256()
     keys = sorted(key for key, tensor in reader.tensors.items() if is_weight(key) and tensor.chunks)
-    for key in keys[:: -(-len(keys) // _SAMPLED_TENSORS) or 1]:
+    # Whole chunks are read, so few are. A stride alone may miss every layer's tensor of one kind.
+    one_of_each_kind = {_NUMBER.sub("", key): key for key in keys}.values()
+    for key in sorted({*keys[:: -(-len(keys) // _SAMPLED_TENSORS) or 1], *one_of_each_kind}):
         for _, chunk in reader.read([(key, min(reader.tensors[key].chunks)[0])]):
             digest.update(chunk.detach().flatten()[:_SAMPLED_VALUES].float().numpy().tobytes())
     return digest.hexdigest()
@@ -57,15 +58,16 @@ def _digest(folder: Path, sampled: Sequence[str]) -> str:
 
 @dataclasses.dataclass(frozen=True)
 class Base:
-    """The frozen weights: a Hugging Face folder, or a checkpoint of ours or of Megatron's."""
+    """Weights that a run needs again: a Hugging Face folder, or a checkpoint of ours or of Megatron's."""
 
     path: str
-    digest: str
-    sampled: Sequence[str] = ()  # tensors of a Hugging Face folder that the digest is sure to cover
+    digest: str  # checkpoints store it, so the way to compute it must never change
 
     @classmethod
-    def of(cls, folder: Path, sampled: Sequence[str] = ()) -> "Base":
-        return cls(str(folder.resolve()), _digest(folder, sampled), sampled)
+    def of(cls, folder: Path, files: WeightFiles | None = None) -> "Base":
+        """`files` are those of a Hugging Face folder, if they are open already."""
+        files = files or (WeightFiles(folder) if is_hugging_face_folder(folder) else None)
+        return cls(str(folder.resolve()), _files_digest(files) if files else _checkpoint_digest(folder))
 
     def found(self, place: str | None, checkpoint: Path) -> "Base":
         """The same weights at `place`, or without that where they were. `checkpoint` is the one that needs them."""
@@ -74,7 +76,7 @@ class Base:
                 f"{checkpoint} holds only adapters, and their base is not at {place or self.path}; name its folder "
                 f"with {named('--lora-base')}"
             )
-        if (found := Base.of(folder, self.sampled)).digest != self.digest:
+        if (found := Base.of(folder)).digest != self.digest:
             raise CheckpointError(
                 f"{checkpoint} holds adapters that were trained on other weights than those now in {folder}. Their "
                 f"base was at {self.path}; name it with {named('--lora-base')}, or start a new {named('--save')} for "
