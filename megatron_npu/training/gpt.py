@@ -109,7 +109,7 @@ def forward_step(data_iterator: Iterator[dict[str, Tensor]], model: Any) -> tupl
 def task_provider() -> Task:
     """The task that `--stage` names."""
     args = get_args()
-    if args.stage is None:
+    if stage_of(args) is None:
         raise ConfigError("--stage is required; give sft or dpo, or pre-train with pretrain_gpt.py")
     return (DpoTask if args.stage == "dpo" else RecordTask)(args, get_tokenizer())
 

@@ -21,6 +21,7 @@ from megatron_npu.training.engines.megatron.model_setup import ModelProvider
 from megatron_npu.training.engines.megatron.state import MegatronState
 from megatron_npu.training.engines.megatron.summary import describe_run
 from megatron_npu.training.flags.checkpoints import CheckpointFlags
+from megatron_npu.training.flags.own_flags import our_view
 from megatron_npu.training.flags.stage import stage_of
 from megatron_npu.training.initialize import initialize_megatron
 from megatron_npu.training.tasks.task import Task
@@ -89,7 +90,7 @@ def _launch(
     with stopping_all_ranks():
         args = initialize_megatron(extra_args_provider, args_defaults, argv)
         with watching_other_ranks(), collectives.naming_lost_peers("a transfer between the ranks"):
-            train(build(args), started)
+            train(build(our_view(args)), started)
             collectives.barrier("the other ranks to finish")
     if owns_process_group:
         dist.destroy_process_group()

@@ -6,6 +6,7 @@ from typing import Any
 
 from megatron_npu.core.datasets.megatron_tokenizer import MegatronTokenizer
 from megatron_npu.training.data.tuning.datasets import record_datasets
+from megatron_npu.training.flags.own_flags import our_view
 from megatron_npu.training.tasks.task import Task
 
 
@@ -13,7 +14,7 @@ class RecordTask(Task):
     """With `pairs`, the samples are pairs, for a subclass that has a loss on them."""
 
     def __init__(self, args: argparse.Namespace, tokenizer: MegatronTokenizer | None, pairs: bool = False) -> None:
-        self.args, self.tokenizer, self.pairs = args, tokenizer, pairs
+        self.args, self.tokenizer, self.pairs = our_view(args), tokenizer, pairs
 
     def datasets(self, sample_counts: Sequence[int | None]) -> Sequence[Any]:
         return record_datasets(self.args, self.tokenizer, sample_counts, self.pairs)
