@@ -136,7 +136,7 @@ def test_flags_of_other_programs_are_named_for_what_they_are():
         "--lora-modules-to-save is not supported",
         "--te-rng-tracker is not supported",
     ]
-    for key in ("--use-wandb", "--training.report_to"):
+    for key in ("--use-swanlab", "--training.report_to"):
         with pytest.raises(ConfigError, match="remove it, or see --help"):
             read_settings([*KEYS, key])
 
