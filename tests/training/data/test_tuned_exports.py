@@ -126,7 +126,10 @@ def test_the_files_in_a_checkpoint_of_the_megatron_engine(tmp_path, name, end, p
     untuned = assets.with_tokenizer_of(files, args, tokenizer)
     assert untuned["config.json"] == files["config.json"] and untuned["chat_template.jinja"] == OWN.encode()
     args.stage = "sft"
-    assert assets.with_tokenizer_of(files, SimpleNamespace(**vars(args), has_own_stage=True), tokenizer) == untuned
+    assert (
+        assets.with_tokenizer_of(files, SimpleNamespace(**vars(args), replaced_options={"stage": None}), tokenizer)
+        == untuned
+    )
     tuned = assets.with_tokenizer_of(files, args, tokenizer)
     assert assets.with_tokenizer_of(tuned, args, tokenizer) == tuned
     assets.write_assets(tuned, tmp_path)
