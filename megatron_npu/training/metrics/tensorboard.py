@@ -69,12 +69,13 @@ class Board:
     def start_after(self, iteration: int) -> None:
         """Cuts our own files short. TensorBoard's mark for a restart would also hide the curves over samples."""
         with self._output.attempt():
-            self._written = -1, set()
+            has_written, self._written = self._written[0] >= 0, (-1, set())
             for path in sorted(Path(self.folder).glob(f"events.out.tfevents.*{_SUFFIX}")):
                 if (offset := self._first_offset_after(path, iteration)) is not None:
                     move_tail(path, offset, path.with_name(path.name.replace("events.out.tfevents", "discarded")))
-            self._records.close()
-            self._open()  # a TensorBoard that is running has read on in the old file
+            if has_written:  # a TensorBoard that is running has read on in the old file
+                self._records.close()
+                self._open()
 
     def _first_offset_after(self, path: Path, iteration: int) -> int | None:
         with path.open("rb") as file:

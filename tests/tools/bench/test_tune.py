@@ -82,7 +82,7 @@ class ScriptedTeam(Team):
 
 def test_the_ratios_are_against_the_fastest_padded_setting(monkeypatch, capsys, tmp_path):
     monkeypatch.setattr(tune, "Team", ScriptedTeam)
-    tune.main(["--json", f"{tmp_path}/figures.json"])
+    tune.main(["--json", f"{tmp_path}/figures.json", "--peer-settings", "grouped_mm", "eager", "eager-compiled"])
     output = capsys.readouterr().out
     assert "we took turns with peft, eager, 4 records a batch" in output and "fails here: no compiler" in output
     assert re.search(r"transformers, grouped_mm, packed .* 1\.50x", output)

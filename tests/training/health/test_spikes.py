@@ -101,13 +101,19 @@ def harm_at_step_13(kill_at, run):
 def test_a_lasting_spike_is_rolled_back_and_the_decision_survives_a_kill(tmp_path):
     flags = f"{BIASED} --train-iters 18 --hidden-dropout 0.1 --eval-interval 6 --eval-iters 1"
     guarded = f"{flags} --on-spike rollback --spike-patience 2 --save-interval 1 --keep-last-n-checkpoints 3 --save"
-    log, error = run_with_spikes(f"{guarded} {tmp_path}/whole", [], functools.partial(harm_at_step_13, None))
+    board = f"--tensorboard-dir {tmp_path}/board"
+    log, error = run_with_spikes(f"{board} {guarded} {tmp_path}/whole", [], functools.partial(harm_at_step_13, None))
     assert (
         error is None and "back at iteration 12 (rollback 1 of at most 3). It will pass over samples 96 to 119" in log
     )
     pretrain_on(2, f"{flags} --iterations-to-skip 13 14 15 --save {tmp_path}/listed")
     whole = metrics(tmp_path / "whole" / "metrics.jsonl")
     assert [entry["event"] for entry in whole if "event" in entry] == ["rollback"]
+    events = pytest.importorskip("tensorboard.backend.event_processing.event_accumulator")
+    rates = (
+        events.EventAccumulator(str(tmp_path / "board"), purge_orphaned_data=False).Reload().Scalars("learning-rate")
+    )
+    assert [event.step for event in rates] == list(range(1, 19))
     assert [entry for entry in whole if "event" not in entry] == metrics(tmp_path / "listed" / "metrics.jsonl")
 
     assert run_with_spikes(f"{guarded} {tmp_path}/cut", [], functools.partial(harm_at_step_13, 13))[1] == "killed"

@@ -60,6 +60,7 @@ def _step_of_launch(flags):
 def _measured(engine):
     validation = engine.evaluate("valid") if "valid" in engine.datasets else {}
     totals, tokens = engine.compute_gradients()
+    tokens = engine.tokens_of_all_ranks(tokens)
     losses, moe = engine.mean_losses([totals])
     gradients, buffers = [], {}
     for name, tensor, sharding in (shard for chunk in engine.model for shard in named_shards(chunk.module)):
