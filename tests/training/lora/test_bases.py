@@ -3,6 +3,7 @@
 from unittest import mock
 
 import pytest
+import torch
 from safetensors.torch import load_file, save_file
 
 from megatron_npu.core.dist_checkpointing import weight_files
@@ -42,7 +43,20 @@ def test_a_copy_is_the_base_until_one_matrix_changes(tuned, tmp_path):
         save_file(tensors, tmp_path / "model.safetensors")
         known = Base.of(base)
         assert known.found(str(tmp_path), tmp_path).path == str(tmp_path.resolve())
-        for name in (name for name in tensors if "layers.1.self_attn.v_proj" in name or ".experts.0." in name):
+        for name in (name for name in tensors if "layers.1.self_attn.v_proj" in name or ".experts." in name):
             save_file(tensors | {name: tensors[name] * 1.01}, tmp_path / "model.safetensors")
             with pytest.raises(CheckpointError, match="other weights"):
                 known.found(str(tmp_path), tmp_path)
+
+
+@pytest.mark.parametrize("expert", range(3))
+def test_a_change_to_any_of_the_stacked_experts_makes_another_base(expert, tmp_path):
+    (tmp_path / "config.json").write_text("{}")
+    tensors = {"embed_tokens.weight": torch.ones(4, 4), "mlp.experts.down_proj": torch.ones(3, 4, 4)}
+    with few_samples:
+        save_file(tensors, tmp_path / "model.safetensors")
+        known = Base.of(tmp_path)
+        tensors["mlp.experts.down_proj"][expert] *= 1.01
+        save_file(tensors, tmp_path / "model.safetensors")
+        with pytest.raises(CheckpointError, match="other weights"):
+            known.found(None, tmp_path)

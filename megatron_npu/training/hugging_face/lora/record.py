@@ -16,7 +16,8 @@ from megatron_npu.training.hugging_face.assets import is_hugging_face_folder
 
 KEY = "lora"  # in a checkpoint's common state
 _SAMPLED_TENSORS, _SAMPLED_VALUES = 32, 4096
-_NUMBER, _LATER_EXPERT = re.compile(r"\.\d+\b"), re.compile(r"\.experts\.[1-9]")
+_READS_BETWEEN_RELEASES = 1024  # each maps a few pages, and a large model has tens of thousands of matrices
+_NUMBER = re.compile(r"\.\d+\b")
 _NOT_WEIGHTS = ("optimizer.", "chained_")
 
 
@@ -30,12 +31,14 @@ def weights_in(path: str | Path) -> Path | None:
 
 
 def _files_digest(files: WeightFiles) -> str:
-    """The files' own digest samples few tensors, and may miss all those that merging adapters has changed."""
+    """The files' own digest samples few tensors, and may miss all that merging adapters or tuning an expert changed."""
     digest = hashlib.sha256(files.digest().encode())
-    for key, shape in sorted(files.shapes.items()):
-        if len(shape) > 1 and not _LATER_EXPERT.search(key):
-            first_row = *[slice(0, 1)] * (len(shape) - 1), slice(0, _SAMPLED_VALUES)
-            digest.update(files.read(key, first_row).float().numpy().tobytes())
+    matrices = sorted((key, shape) for key, shape in files.shapes.items() if len(shape) > 1)
+    for count, (key, shape) in enumerate(matrices, 1):
+        first_rows = *[slice(None)] * (len(shape) - 2), slice(0, 1), slice(0, _SAMPLED_VALUES)  # of stacked experts too
+        digest.update(files.read(key, first_rows).float().numpy().tobytes())
+        if count % _READS_BETWEEN_RELEASES == 0:
+            files.release()
     files.release()
     return digest.hexdigest()
 
