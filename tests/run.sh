@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Runs the test suite, installing what it needs. Arguments go to pytest.
+# Runs the test suite, installing what it needs. Arguments go to pytest, which then uses one worker.
 set -euo pipefail
 
 source "$(dirname "${BASH_SOURCE[0]}")/environment.sh"
@@ -17,4 +17,9 @@ folder=${MEGATRON_NPU_TRITON_DIR:-$ROOT/.venv/triton}
     [[ -z ${NEEDS_TRITON:-} ]]
 
 "$PYTHON" -m compileall -q megatron_npu # where PYTHONDONTWRITEBYTECODE is set, each rank would compile it again
+# One worker often waits, for ranks to start or for a timeout. With two, a second thread in each would only spin.
+if (($# == 0)); then
+    export OMP_NUM_THREADS=1
+    set -- --numprocesses 2 --dist loadfile
+fi
 exec "$PYTHON" -m pytest "$@"

@@ -3,6 +3,7 @@
 import contextlib
 import io
 import os
+import random
 import re
 import signal
 import socket
@@ -97,6 +98,9 @@ def torchrun(ranks, flags, script="pretrain_gpt.py"):
 
 
 def free_port():
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return probe.getsockname()[1]
+    """Below the ports that the system hands out, so that another test's ranks cannot take it before it is used."""
+    for port in random.SystemRandom().sample(range(10_000, 30_000), 100):
+        with socket.socket() as probe, contextlib.suppress(OSError):
+            probe.bind(("127.0.0.1", port))
+            return port
+    raise AssertionError("no port is free")
