@@ -53,7 +53,7 @@ def test_the_curve_of_the_example_has_no_spike_until_one_is_planted():
     # From `examples/pretrain_moe_npu.sh --log-interval 1`. A live run's norms depend on how its CPU rounds.
     curve = json.loads(Path(__file__).with_name("example_curve.json").read_bytes())
     guard, steps = SpikeGuard(HealthFlags()), list(zip(curve["lm loss"], curve["grad norm"], strict=True))
-    assert not any([guard.judge(loss, norm, step, 0) for step, (loss, norm) in enumerate(steps)])
+    assert not any(guard.judge(loss, norm, step, 0) for step, (loss, norm) in enumerate(steps))
     loss, norm = steps[-1]
     assert guard.judge(2 * loss, norm, len(steps), 0).startswith("the loss is")
     assert guard.judge(loss, 10 * norm, len(steps) + 1, 0).startswith("the gradient norm is")
