@@ -117,6 +117,19 @@ def set_device(local_rank: int) -> None:
     _runtime().set_device(local_rank)
 
 
+def as_on_this_thread() -> contextlib.AbstractContextManager[None]:
+    """A context that gives another thread the device and the stream that are current here."""
+    index, stream = current_device().index or 0, _runtime().current_stream()
+
+    @contextlib.contextmanager
+    def context() -> Iterator[None]:
+        set_device(index)
+        with _runtime().stream(stream):
+            yield
+
+    return context() if is_accelerator() else contextlib.nullcontext()
+
+
 def synchronize() -> None:
     _runtime().synchronize()
 
