@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 import torch
 
 from megatron_npu.core import device
+from megatron_npu.core.runtime import turns
 
 Path = tuple[Hashable, ...]  # the phases that are open, the outermost first
 
@@ -69,8 +70,9 @@ class Recorder:
                 step.starved += starved
 
     def accepts_phase(self) -> bool:
-        """Autograd's threads work in the owner's place while it waits. Any other thread runs beside it."""
-        is_ours = threading.get_ident() == self._owner or torch._C._current_graph_task_id() != -1
+        """The threads of a backward pass work in the owner's place while it waits. Any other runs beside it."""
+        is_ours = threading.get_ident() == self._owner
+        is_ours = is_ours or torch._C._current_graph_task_id() != -1 or turns.is_paired("backward")
         if is_ours and len(self._marks) >= _MOST_MARKS:
             with self._lock:
                 self._read_marks()

@@ -5,6 +5,14 @@
 
 An empty `dependency` tensor chains the nodes. Autograd runs them in reverse, where each does the reverse transfer, so
 whatever the caller computes between two of them (a shared expert) hides a transfer in both passes.
+
+In a pair of passes the overlap hands over before each of its four waits, however many groups it has:
+
+    in flight                         the other pass computes
+    the gradients going to experts    attention and the router
+    the rows going to experts         the experts' gradients
+    the gradients coming back         the experts
+    the rows coming back              the gradients of the router and of attention
 """
 
 import dataclasses
@@ -17,6 +25,7 @@ from torch.autograd.function import once_differentiable
 
 from megatron_npu.core.ops.grouped_matmul import RowGroups
 from megatron_npu.core.ops.permute import Permuter, Routing
+from megatron_npu.core.runtime import turns
 from megatron_npu.core.runtime.collectives import Pending
 from megatron_npu.core.transformer.moe.counts import PendingCounts
 from megatron_npu.core.transformer.moe.exchange import ExchangePlan, RowExchange
@@ -33,6 +42,12 @@ class _Transfers:
         self.zero_memory = zero_memory
         self.wants_token_grad, self.wants_probs_grad = tokens.requires_grad, probs.requires_grad
         self._probs: list[Pending] = []
+        self.is_overlapped = False
+
+    def hand_over(self, direction: turns.Direction) -> None:
+        """Not on the plain path, where Megatron's methods keep a pass's state in the dispatcher."""
+        if self.is_overlapped:
+            turns.hand_over(direction)
 
     def start_dispatch(self, plan: ExchangePlan, rows: Iterable[Tensor], probs: Tensor) -> None:
         self.plan, self.groups, self._what = plan, range(len(plan.all_to_alls)), f"the router weights of {plan.name}"
@@ -70,6 +85,7 @@ class _StartDispatch(torch.autograd.Function):
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, dependency: Tensor) -> tuple[Tensor | None, ...]:
+        ctx.transfers.hand_over("backward")
         return None, *ctx.transfers.finish_grad_combines()
 
 
@@ -120,6 +136,7 @@ class _OverlappedExperts(torch.autograd.Function):
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, dependency: Tensor) -> tuple[Tensor | None, ...]:
+        ctx.transfers.hand_over("backward")
         transfers, kernel, (all_probs, *kept) = ctx.transfers, ctx.kernel, ctx.saved_tensors
         plan, grads, backward = transfers.plan, transfers.grads, ExpertBackward(kernel, ctx.needs_input_grad[3:])
         all_grad_probs = torch.empty_like(all_probs)
@@ -209,10 +226,13 @@ class AllToAllHandle:
 
     def run_overlapped(self, kernel: ExpertKernel) -> None:
         """Finish the dispatch, run the experts and start the combine, group by group."""
+        self._transfers.is_overlapped = True
+        self._transfers.hand_over("forward")
         self._dependency = _OverlappedExperts.apply(self._transfers, kernel, self._dependency, *kernel.parameters)
 
     def finish_combine(self) -> Tensor:
         """Each token's sum over its experts, [T, h]."""
+        self._transfers.hand_over("forward")
         tokens_to_resend = None if self._transfers.zero_memory == "disable" else self._tokens
         return _FinishCombine.apply(self._transfers, self._dependency, tokens_to_resend)
 

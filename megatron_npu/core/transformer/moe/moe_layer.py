@@ -147,13 +147,9 @@ class MoELayer(MegatronModule):
 
     def _run(self, tokens: RoutedTokens | None, hidden_states: Tensor) -> Tensor:
         run, router = self._overlapped if self.overlaps else self._in_turn, self.router
-        if tokens is None:
-            output, extra = run(hidden_states, hidden_states)
-        else:
-            with router.given(tokens) if isinstance(router, TopKRouter) else contextlib.nullcontext():
-                output, extra = run(hidden_states, tokens.take(hidden_states))
-            output = tokens.put_back(output)
-        output = output.view_as(hidden_states)
+        with router.given(tokens) if isinstance(router, TopKRouter) else contextlib.nullcontext():
+            output, extra = run(hidden_states, hidden_states if tokens is None else tokens.take(hidden_states))
+        output = (output if tokens is None else tokens.put_back(output)).view_as(hidden_states)
         return output if extra is None else output + extra
 
     def forward(self, hidden_states: Tensor, packed_seq_params: PackedSeqParams | None = None) -> tuple[Tensor, None]:

@@ -87,13 +87,13 @@ class TopKRouter(MegatronModule):
         self.layer_number = self.tally.layer_number = layer_number
 
     @contextlib.contextmanager
-    def given(self, tokens: RoutedTokens) -> Iterator[None]:
+    def given(self, tokens: RoutedTokens | None) -> Iterator[None]:
         """Inside this, the input is `tokens.take` of the hidden states. An override of `forward` need not know."""
-        self._tokens = tokens
+        outer, self._tokens = self._tokens, tokens  # a paired backward pass may recompute this very layer meanwhile
         try:
             yield
         finally:
-            self._tokens = None
+            self._tokens = outer
 
     def gating(self, input: Tensor) -> Tensor:
         dtype = _DTYPES.get(self.config.moe_router_dtype or "", input.dtype)

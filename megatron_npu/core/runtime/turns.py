@@ -1,0 +1,157 @@
+"""Runs a forward pass and a backward pass in strict turns, so that each computes while the other's rows travel.
+
+Both are ordinary code with one autograd graph each. The forward pass stays on the calling thread, and the backward pass
+gets a second thread only to have a stack of its own: the two never run at the same time. They change places in
+`hand_over` and nowhere else, so every rank starts its kernels and collectives in one order, whatever the timing.
+"""
+
+import concurrent.futures
+import contextlib
+import dataclasses
+import functools
+import os
+import threading
+from collections.abc import Callable
+from typing import Any, Literal
+
+import torch
+from torch.overrides import _get_current_function_mode_stack, _pop_mode, _push_mode
+from torch.utils import _python_dispatch
+
+from megatron_npu.core import device
+
+Direction = Literal["forward", "backward"]
+
+
+@dataclasses.dataclass(frozen=True)
+class Side:
+    """One pass of a pair.
+
+    `context` sets what the whole process shares and the two passes need differently, such as the virtual rank. It is
+    entered anew, on the calling thread, for each of the pass's turns.
+    """
+
+    run: Callable[[], None]
+    context: Callable[[], contextlib.AbstractContextManager[Any]] = contextlib.nullcontext
+
+
+class _Abandoned(BaseException):
+    """Unwinds a backward pass whose forward pass has failed."""
+
+
+@functools.cache
+def _second_thread(process: int) -> concurrent.futures.ThreadPoolExecutor:
+    """One for the life of the process, because the vendors' libraries keep handles and kernel plans by thread."""
+    return concurrent.futures.ThreadPoolExecutor(1, "paired-backward")
+
+
+class _Pair:
+    def __init__(self, forward: Side, backward: Side) -> None:
+        self.threads: dict[Direction, int] = {"forward": threading.get_ident()}
+        self._forward, self._backward = forward, backward
+        self._forward_context = contextlib.ExitStack()
+        self._changed = threading.Condition()
+        self._turn: Direction = "forward"
+        self._is_backward_done = self._is_abandoned = False
+        self._error: BaseException | None = None
+
+    def _give_turn(self, direction: Direction) -> None:
+        with self._changed:
+            self._turn = direction
+            self._changed.notify()
+
+    def _await_turn(self, direction: Direction) -> None:
+        with self._changed:
+            self._changed.wait_for(lambda: self._turn == direction)
+
+    def _run_backward(self, place: contextlib.AbstractContextManager[Any], modes: tuple[list[Any], list[Any]]) -> None:
+        self.threads["backward"] = threading.get_ident()
+        try:
+            self._await_backward_turn()
+            # Otherwise the pass would pause on autograd's own thread for the device, which the forward pass may need.
+            with place, torch.autograd.set_multithreading_enabled(False), contextlib.ExitStack() as stack:
+                for mode in modes[0]:
+                    _push_mode(mode)
+                    stack.callback(_pop_mode)
+                for mode in modes[1]:
+                    _python_dispatch._push_mode(mode)
+                    stack.callback(_python_dispatch._pop_mode, getattr(mode, "_mode_key", None))
+                self._backward.run()
+        except BaseException as error:
+            self._error = error
+        finally:
+            self._is_backward_done = True
+            self._give_turn("forward")
+
+    def _await_backward_turn(self) -> None:
+        self._await_turn("backward")
+        if self._is_abandoned:
+            raise _Abandoned
+
+    def _backward_turn(self) -> None:
+        # The cache is shared, and a weight that the forward pass cast without grad would give a recompute none.
+        torch.clear_autocast_cache()
+        with self._backward.context():
+            self._give_turn("backward")
+            self._await_turn("forward")
+        if self._error is not None:
+            raise self._error
+
+    def hand_over(self, direction: Direction) -> None:
+        if direction == "backward":
+            self._give_turn("forward")
+            self._await_backward_turn()
+        elif not self._is_backward_done:
+            self._forward_context.close()
+            self._backward_turn()
+            self._forward_context.enter_context(self._forward.context())
+
+    def run(self) -> None:
+        modes = _get_current_function_mode_stack(), _python_dispatch._get_current_dispatch_mode_stack()
+        _second_thread(os.getpid()).submit(self._run_backward, device.as_on_this_thread(), modes)
+        try:
+            self._backward_turn()  # up to its first transfer, which the forward pass's attention then hides
+            with self._forward_context:
+                self._forward_context.enter_context(self._forward.context())
+                self._forward.run()
+            while not self._is_backward_done:
+                self._backward_turn()
+            if self._error is not None:  # a step function has caught it
+                raise self._error
+        finally:
+            self._is_abandoned = True
+            self._await_turn("forward")
+            if not self._is_backward_done:
+                self._give_turn("backward")
+                self._await_turn("forward")
+            self._error = None
+
+
+_pair: _Pair | None = None
+
+
+def run_in_turns(forward: Side, backward: Side) -> None:
+    """Neither pass may need the other's result. An error in either ends both, and is raised here."""
+    global _pair
+    if _pair is not None:
+        raise RuntimeError("a paired pass cannot run a pair of its own; turn off moe_fb_overlap for the inner model")
+    _pair = _Pair(forward, backward)
+    try:
+        _pair.run()
+    finally:
+        _pair = None
+
+
+def is_paired(direction: Direction) -> bool:
+    """Whether this thread runs a pair's pass of that direction."""
+    return _pair is not None and _pair.threads.get(direction) == threading.get_ident()
+
+
+def hand_over(direction: Direction) -> None:
+    """Let the other pass of a pair run until its own next `hand_over`. In a lone pass this does nothing.
+
+    Call it after starting a transfer and before waiting for it, equally often on all ranks. `direction` is that of the
+    calling code. Forward code that a backward pass recomputes keeps the turn, so its random streams stay its own.
+    """
+    if _pair is not None and is_paired(direction):
+        _pair.hand_over(direction)
