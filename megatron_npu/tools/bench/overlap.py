@@ -5,7 +5,7 @@ import functools
 import importlib.util
 import sys
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, Literal
 
 import torch
@@ -20,6 +20,7 @@ from megatron_npu.options import option, parse_options
 from megatron_npu.tools.bench import slow_link, timeline
 from megatron_npu.tools.bench.experts import moe_config
 from megatron_npu.tools.bench.measure import BenchFlags, Figure, Timing, alternate, print_table
+from megatron_npu.tools.bench.paired_layers import CPU_LAYERS, WAYS, PairedLayers, Way
 from megatron_npu.tools.bench.team import Team
 from megatron_npu.tools.bench.workloads import Workload, workload_named
 
@@ -32,6 +33,7 @@ class OverlapFlags(BenchFlags):
     ranks: int = option(2, "Expert-parallel ranks.", least=2)
     moe_overlap_groups: int | None = option(None, "As for `pretrain`.", least=1)
     zero_memory: bool = option(False, "Compare the levels of --moe-zero-memory with recomputing the layer instead.")
+    paired: bool = option(False, "Time whole layers with narrow experts, with --moe-fb-overlap too, instead.")
     timeline: str | None = option(
         None, "Only trace one pass each way on a CPU, and draw both into this image file.", path=True
     )
@@ -93,12 +95,12 @@ class _Bench:
     def __init__(self, team: Team, link: slow_link.Link | None, flags: OverlapFlags) -> None:
         self.team, self.link, self.flags = team, link, flags
 
-    def _time(self, case: Case, is_slow: bool, method: str = "step") -> float:
+    def _time(self, case: Case | Way, is_slow: bool, method: str = "step") -> float:
         if self.link is not None:
             self.link.set_slow(is_slow)
         return self.team.time(method, case)
 
-    def compare(self, sides: dict[Any, tuple[Case, bool]]) -> dict[Any, Timing]:
+    def compare(self, sides: dict[Any, tuple[Case | Way, bool]]) -> dict[Any, Timing]:
         timers = {name: functools.partial(self._time, *side) for name, side in sides.items()}
         timings = alternate(timers, self.flags.rounds)
         self.team.time("forget")
@@ -121,6 +123,26 @@ class _Bench:
                 figures.append(Figure(f"overlap, {name}: share hidden", hidden[0], least=0.85 if base.shared else 0.75))
             else:
                 figures.append(Figure(f"overlap, {name}: time on over off", on / off, most=1.05))
+        print_table(rows)
+        self.flags.record(figures)
+
+    def paired_share(self) -> None:
+        speeds = (False, True) if self.link else (False,)
+        times = self.compare({(way, slow): (way, slow) for slow in speeds for way in WAYS})
+        best = {side: timing.best for side, timing in times.items()}
+        rows = [["seconds (spread)", "plain", "over overlap", *(["slow", "hidden", "net"] if self.link else [])]]
+        figures = []
+        for way in WAYS:
+            cost = best[way, False] / best["overlap", False]
+            rows.append([way, _cell(times[way, False]), f"{cost:.2f}x"])
+            if way == "paired":
+                figures.append(Figure("paired passes: time over the overlap's, plain link", cost, most=1.05))
+            if self.link:
+                on_the_link = best["off", True] - best["off", False]
+                hidden = [1 - (best[way, True] - best[base, False]) / on_the_link for base in ("off", way)]
+                rows[-1] += [_cell(times[way, True]), *(f"{share:.0%}" for share in hidden)]
+                if way == "paired":
+                    figures.append(Figure("paired passes: share hidden", hidden[0], least=0.85))
         print_table(rows)
         self.flags.record(figures)
 
@@ -152,12 +174,21 @@ def _cell(timing: Timing) -> str:
     return f"{timing.best:.3f} ({timing.spread})"
 
 
+def _builder(flags: OverlapFlags) -> Callable[[], Any]:
+    named = workload_named(flags.model) if flags.model or device.is_accelerator() else None
+    if flags.paired:
+        return functools.partial(PairedLayers, named or CPU_LAYERS, flags.dtype, flags.ranks, flags.moe_overlap_groups)
+    return functools.partial(_Layers, named or _CPU_LAYER, flags)
+
+
 def main(argv: Sequence[str]) -> None:
     flags, link = parse_options(OverlapFlags, "bench overlap", __doc__, argv), None
     if flags.timeline and (device.is_accelerator() or importlib.util.find_spec("matplotlib") is None):
         raise ConfigError(
             "--timeline reads a CPU trace and needs matplotlib; install it, and set MEGATRON_NPU_DEVICE=cpu"
         )
+    if flags.paired and (flags.timeline or flags.zero_memory):
+        raise ConfigError("--paired cannot be combined with --timeline or --zero-memory; run them one by one")
     if slow_link.is_private():
         link = slow_link.Link()
     elif not device.is_accelerator() and not flags.zero_memory:
@@ -165,10 +196,11 @@ def main(argv: Sequence[str]) -> None:
             sys.exit(slow_link.rerun_privately(["bench", "overlap", *argv]))
         print(f"measuring the plain link only, because no slow one can be made: {reason}")
 
-    work = workload_named(flags.model) if flags.model or device.is_accelerator() else _CPU_LAYER
-    with Team(flags.ranks, functools.partial(_Layers, work, flags), threads=1) as team:
+    with Team(flags.ranks, _builder(flags), threads=1) as team:
         bench = _Bench(team, link, flags)
         if flags.timeline:
             return bench.draw(flags.timeline)
         print(flags.heading(flags.ranks, team.threads) + ("; the slow link is 1 Gbit/s" if link else ""), flush=True)
+        if flags.paired:
+            return bench.paired_share()
         return bench.zero_memory() if flags.zero_memory else bench.hidden_share()
