@@ -223,6 +223,11 @@ class TransformerConfig(ModelParallelConfig, UnbuiltFields, KernelHints):
         elif "mla_up_proj" in (self.recompute_modules or ()):
             yield "--recompute-modules mla_up_proj needs --multi-latent-attention; set that, or drop the first"
 
+    @property
+    def pairs_passes(self) -> bool:
+        """Whether a schedule runs forward passes together with backward passes, where its order allows."""
+        return self.features.moe_fb_overlap and self.features.moe_alltoall_overlap_comm
+
     def layers_by_stage(self, placement: StagePlacement) -> list[range]:
         first, last = self.num_layers_in_first_pipeline_stage, self.num_layers_in_last_pipeline_stage
         return placement.split_layers(self.num_layers, first, last, self.features.num_layer_list)
