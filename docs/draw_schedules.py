@@ -19,14 +19,14 @@ def _row(schedule: Schedule, rank: int) -> Iterator[str]:
     spans, unit, top = schedule.timeline(), FORWARD_WIDTH // schedule.chunks, rank * ROW
     yield f'<text x="{MARGIN // 2}" y="{top + 17}">rank {rank}</text>'
     for step in (action for action in actions_of(schedule, rank) if isinstance(action, Pass)):
-        left, right = (MARGIN + time * unit for time in spans[step])
+        left, right = (MARGIN + int(time) * unit for time in spans[step])
         colour = COLOURS[step.direction][schedule.placement.chunk_of(step.stage)]
         yield f'<rect x="{left}" y="{top}" width="{right - left}" height="{ROW}" fill="{colour}" stroke="white"/>'
         yield f'<text x="{(left + right) // 2}" y="{top + 17}">{step.microbatch}</text>'
 
 
 def picture(schedule: Schedule) -> str:
-    width = MARGIN + max(end for _, end in schedule.timeline().values()) * (FORWARD_WIDTH // schedule.chunks)
+    width = MARGIN + max(int(end) for _, end in schedule.timeline().values()) * (FORWARD_WIDTH // schedule.chunks)
     rows = "\n".join("".join(_row(schedule, rank)) for rank in range(schedule.ranks))
     return (
         f'<svg xmlns="http://www.w3.org/2000/svg" width="{width}" height="{schedule.ranks * ROW}" font-size="12" '

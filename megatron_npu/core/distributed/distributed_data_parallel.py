@@ -2,7 +2,7 @@
 
 import contextlib
 import weakref
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator
 from typing import Any
 
@@ -17,6 +17,7 @@ from megatron_npu.core.distributed.distributed_data_parallel_config import Distr
 from megatron_npu.core.distributed.flat_buffer import FlatBuffer
 from megatron_npu.core.distributed.param_gather import ParamGather
 from megatron_npu.core.distributed.torch_optimizers import GradientLoan
+from megatron_npu.core.ops.weight_gradients import set_gradient_owner
 from megatron_npu.core.parameters.sharding import sharding_of
 from megatron_npu.core.runtime import collectives
 from megatron_npu.core.runtime.collectives import Pending
@@ -108,6 +109,7 @@ class DistributedDataParallel(ModuleWrapper):
         with torch.enable_grad():
             node = torch.autograd.graph.get_gradient_edge(param).node
         node.register_hook(hook)
+        set_gradient_owner(param, self)
         return node
 
     def _on_gradient(self, param: Parameter) -> None:
@@ -127,7 +129,21 @@ class DistributedDataParallel(ModuleWrapper):
             param.grad = None
         self._is_reduced = False
         if self.ddp_config.overlap_grad_reduce and self._syncs:
-            self._awaited[index].discard(param)
+            self._past_last_backward.add(param)
+            self._reduce_if_complete(param)
+
+    def note_deferred(self, weight: Tensor) -> None:
+        self._deferred[weight] += 1
+        self._awaited[self._bucket_index[weight]].add(weight)  # type: ignore[index, arg-type]
+
+    def note_added(self, weight: Tensor) -> None:
+        self._deferred[weight] -= 1
+        self._reduce_if_complete(weight)
+
+    def _reduce_if_complete(self, param: Any) -> None:
+        """A gradient is complete once the last backward pass has reached it, and no part of it waits in a queue."""
+        if param in self._past_last_backward and not self._deferred[param]:
+            self._awaited[self._bucket_index[param]].discard(param)
             while len(self._reductions) < len(self.buckets) and not self._awaited[len(self._reductions)]:
                 self._start_next_reduction()
 
@@ -137,6 +153,8 @@ class DistributedDataParallel(ModuleWrapper):
     def _forget_reductions(self) -> None:
         self._reductions: list[Pending] = []
         self._awaited = [set(bucket.starts) for bucket in self.buckets]
+        self._past_last_backward: set[Tensor] = set()
+        self._deferred: Counter[Tensor] = Counter()
 
     @contextlib.contextmanager
     def no_sync(self) -> Iterator[None]:
@@ -147,6 +165,8 @@ class DistributedDataParallel(ModuleWrapper):
             self._syncs = outer
 
     def start_grad_sync(self, *unused: Any) -> None:
+        if any(self._deferred.values()):
+            raise ConfigError("some weight gradients are still deferred; run their queue before the reduction")
         while not self._is_reduced and len(self._reductions) < len(self.buckets):
             self._start_next_reduction()
 

@@ -12,7 +12,7 @@ import itertools
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from megatron_npu.core.pipeline_parallel.orders import Pass, Schedule
+from megatron_npu.core.pipeline_parallel.orders import Pair, Pass, Schedule, Step, WeightPass, passes_of
 
 
 class Transfer(NamedTuple):
@@ -37,9 +37,10 @@ class Wait:
     transfers: tuple[Transfer, ...]
 
 
-Action = Pass | Post | Wait
-_Moment = tuple[int, int, int]  # the time on the timeline; ties go by rank, and then by phase
-_RELEASE, _RECEIVE, _RUN, _POST = range(4)
+Action = Step | Post | Wait
+_Moment = tuple[float, int, int]  # the time on the timeline; ties go by rank, and then by phase
+_RELEASE, _RECEIVE, _RUN, _POST_FORWARD, _POST_BACKWARD, _AFTER_POSTS = range(6)
+_POST = {"forward": _POST_FORWARD, "backward": _POST_BACKWARD}
 _timeline = functools.lru_cache(maxsize=4)(Schedule.timeline)
 
 
@@ -50,29 +51,39 @@ def _transfer(schedule: Schedule, source: Pass, is_send: bool) -> Transfer:
 
 
 def _events(schedule: Schedule, rank: int) -> Iterator[tuple[_Moment, Action]]:
-    spans, passes = _timeline(schedule), schedule.passes(rank)
-    starts = [spans[step][0] for step in passes]
-    sources = {step: source for step in passes if (source := schedule.neighbour(step, -1))}
-    receives = {step: _transfer(schedule, source, is_send=False) for step, source in sources.items()}
-    # A pass is ordered by its end time, so that receives are posted before it for what is sent while it runs.
-    # If a header is sent then, the pass is ordered by its start, because posting that receive would block it.
+    spans, steps, rank_of = _timeline(schedule), schedule.steps(rank), schedule.placement.rank_of
+    starts = [spans[step][0] for step in steps]
+
+    def elsewhere(own: Pass, offset: int) -> Pass | None:
+        """Two stages in a row on one rank need no transfer."""
+        other = schedule.neighbour(own, offset)
+        return other if other and rank_of(other.stage) != rank else None
+
+    sources = {own: source for step in steps for own in passes_of(step) if (source := elsewhere(own, -1))}
+    receives = {own: _transfer(schedule, source, is_send=False) for own, source in sources.items()}
+    # A step is ordered by its end time, so that receives are posted before it for what is sent while it runs.
+    # If a header is sent then, the step is ordered by its start, because posting that receive would block it.
     headers = (spans[receive.source][1] for receive in receives.values() if receive.has_header)
     running = ((bisect.bisect_left(starts, time) - 1, time) for time in headers)
-    early = {passes[index] for index, time in running if index >= 0 and time <= spans[passes[index]][1]}
-    moments = [(spans[step][0], schedule.ranks) if step in early else (spans[step][1], rank) for step in passes]
+    early = {steps[index] for index, time in running if index >= 0 and time <= spans[steps[index]][1]}
+    moments = [(spans[step][0], schedule.ranks) if step in early else (spans[step][1], rank) for step in steps]
 
-    for step, moment in zip(passes, moments, strict=True):
-        if receive := receives.get(step):
-            yield (spans[receive.source][1], schedule.placement.rank_of(receive.source.stage), _POST), Post((receive,))
-            yield (*moment, _RECEIVE), Wait((receive,))
+    for step, moment in zip(steps, moments, strict=True):
         yield (*moment, _RUN), step
-        if target := schedule.neighbour(step, 1):
-            send = _transfer(schedule, step, is_send=True)
-            yield (spans[step][1], rank, _POST), Post((send,))
-            # Waiting for a send frees its tensors. It comes after the receiver has used them, so it never blocks.
-            later = bisect.bisect_left(starts, spans[target][1])
-            last = max(spans[target][1], spans[passes[-1]][1]) + 1, rank
-            yield (*(moments[later] if later < len(passes) else last), _RELEASE), Wait((send,))
+        if isinstance(step, Pair):
+            yield (spans[step][1], rank, _AFTER_POSTS), WeightPass(step.backward)
+        for own in passes_of(step):
+            phase = _POST[own.direction]
+            if receive := receives.get(own):
+                yield (spans[receive.source][1], rank_of(receive.source.stage), phase), Post((receive,))
+                yield (*moment, _RECEIVE), Wait((receive,))
+            if target := elsewhere(own, 1):
+                send = _transfer(schedule, own, is_send=True)
+                yield (spans[own][1], rank, phase), Post((send,))
+                # Waiting for a send frees its tensors. It comes after the receiver has used them, so it never blocks.
+                later = bisect.bisect_left(starts, spans[target][1])
+                last = max(spans[target][1], spans[steps[-1]][1]) + 1, rank
+                yield (*(moments[later] if later < len(steps) else last), _RELEASE), Wait((send,))
 
 
 @functools.lru_cache(maxsize=64)
@@ -81,7 +92,7 @@ def actions_of(schedule: Schedule, rank: int) -> tuple[Action, ...]:
     actions: list[Action] = []
     for kind, run in itertools.groupby(ordered, type):
         if kind is Post or kind is Wait:
-            actions.append(kind(tuple(action.transfers[0] for action in run if not isinstance(action, Pass))))
+            actions.append(kind(tuple(action.transfers[0] for action in run if isinstance(action, Post | Wait))))
         else:
             actions += run
     return tuple(actions)

@@ -53,6 +53,7 @@ class Boundaries:
             "variable_seq_lengths": int(schedule.variable_shapes),
             "the number of chunks": schedule.chunks,
             "the micro-batch group size": schedule.group_size or schedule.ranks,
+            "the pairing of passes": int(schedule.has_pairs),
             "the sending stage": source.stage,
         }
 

@@ -1,6 +1,7 @@
 """Runs one rank's list of actions. Every schedule goes through here."""
 
 import contextlib
+import functools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -8,11 +9,12 @@ import torch
 from torch import Tensor
 
 from megatron_npu.core import device, parallel_state
-from megatron_npu.core.pipeline_parallel import passes
+from megatron_npu.core.ops.weight_gradients import WeightGradientQueue
+from megatron_npu.core.pipeline_parallel import pairing, passes
 from megatron_npu.core.pipeline_parallel.actions import Post, Transfer, Wait, actions_of
 from megatron_npu.core.pipeline_parallel.boundaries import Boundaries
 from megatron_npu.core.pipeline_parallel.links import Message, closing_links_on_error
-from megatron_npu.core.pipeline_parallel.orders import Pass, Schedule
+from megatron_npu.core.pipeline_parallel.orders import Pair, Pass, Schedule, WeightPass
 from megatron_npu.core.runtime import phases, watchdog
 from megatron_npu.core.transformer.auxiliary_loss import auxiliary_losses_scaled_by
 from megatron_npu.core.transformer.transformer_block import TransformerBlock
@@ -48,6 +50,9 @@ class Executor:
         self.in_flight: dict[Transfer, Message] = {}
         # For each backward pass to come: the inputs, and the loss or the graph behind the outputs.
         self.kept: dict[Pass, tuple[list[Tensor | None], Tensor | passes.OutputGraph | None]] = {}
+        self.split = schedule.split_passes(self.rank)
+        self.deferred: dict[Pass, WeightGradientQueue] = {}  # by the backward pass that filled it
+        self.backward_passes_left = [schedule.microbatches] * len(chunks)  # each counts until its weights are done
 
     def _shared_callback(self, name: str) -> Any:
         """Megatron's programs set these on the first chunk's config only."""
@@ -71,6 +76,11 @@ class Executor:
                     self._post(action)
                 elif isinstance(action, Wait):
                     self._wait(action)
+                elif isinstance(action, Pair):
+                    queue = self.deferred[action.backward] = WeightGradientQueue()
+                    pairing.run_pair(self._ready(action.forward), self._ready(action.backward), queue)
+                elif isinstance(action, WeightPass):
+                    self._run_weight_pass(action)
                 else:
                     self._run_pass(action)
         if not self.schedule.forward_only and (finalize := self._shared_callback("finalize_model_grads_func")):
@@ -91,11 +101,38 @@ class Executor:
                 self.inbox[transfer.target] = tensors
 
     def _run_pass(self, step: Pass) -> None:
+        if step in self.split:
+            with self.deferred.setdefault(step, WeightGradientQueue()).collecting():
+                self._ready(step)()
+            return
+        self._ready(step)()
+        if step.direction == "backward":
+            self._end_backward(step)
+
+    def _run_weight_pass(self, step: WeightPass) -> None:
+        with watchdog.during(str(step)), phases.phase("backward"):
+            self.deferred.pop(step.backward).run_all()
+        self._end_backward(step.backward)
+
+    def _end_backward(self, step: Pass) -> None:
         chunk = self.schedule.placement.chunk_of(step.stage)
+        self.backward_passes_left[chunk] -= 1
+        if not self.backward_passes_left[chunk] and (start_sync := self._grad_sync_func(chunk)) is not None:
+            start_sync(self.chunks[chunk].parameters())
+
+    def _grad_sync_func(self, chunk: int) -> Any:
+        return self._chunk_callback("grad_sync_func", chunk) if self.is_pipelined else None
+
+    def _ready(self, step: Pass) -> pairing.ReadyPass:
+        chunk = self.schedule.placement.chunk_of(step.stage)
+        work = functools.partial(self._forward if step.direction == "forward" else self._backward, step, chunk)
+        return pairing.ReadyPass(self.chunks[chunk], functools.partial(self._context, step, chunk), work)
+
+    @contextlib.contextmanager
+    def _context(self, step: Pass, chunk: int) -> Iterator[None]:
         is_forward, is_last = step.direction == "forward", step.microbatch == self.schedule.microbatches - 1
-        start_sync = self._chunk_callback("grad_sync_func", chunk) if self.is_pipelined else None
         # Without a pipeline the last forward pass is outside no_sync too, as torch's own DDP needs.
-        syncs = is_last and start_sync is None and not (is_forward and self.is_pipelined)
+        syncs = is_last and self._grad_sync_func(chunk) is None and not (is_forward and self.is_pipelined)
         no_sync = self._chunk_callback("no_sync_func", chunk) or getattr(self.chunks[chunk], "no_sync", None)
         with (
             self._virtual_rank(chunk),
@@ -103,9 +140,7 @@ class Executor:
             phases.phase(step.direction),
             contextlib.nullcontext() if syncs or no_sync is None else no_sync(),
         ):
-            (self._forward if is_forward else self._backward)(step, chunk)
-        if is_last and not is_forward and start_sync is not None:
-            start_sync(self.chunks[chunk].parameters())
+            yield
 
     @contextlib.contextmanager
     def _virtual_rank(self, chunk: int) -> Iterator[None]:
@@ -139,8 +174,9 @@ class Executor:
             with phases.phase("loss"):
                 root = self._loss(output, loss_func, config)
         else:
-            self.outbox[step] = self.boundaries.checked_outputs(step, output)
-            root = passes.OutputGraph(self.outbox[step]) if trains else None
+            outputs = self.boundaries.checked_outputs(step, output)
+            root = passes.OutputGraph(outputs) if trains else None
+            self._hand_on(step, outputs)
         if trains:
             self.kept[step._replace(direction="backward")] = inputs, root
         for block in self.blocks:
@@ -163,4 +199,10 @@ class Executor:
         elif root is not None:
             (self.scale_loss(root) if self.scale_loss else root).backward()
         if step.stage > 0:
-            self.outbox[step] = passes.take_gradients(inputs)
+            self._hand_on(step, passes.take_gradients(inputs))
+
+    def _hand_on(self, step: Pass, tensors: list[Tensor | None]) -> None:
+        if self.schedule.placement.rank_of((target := step.shifted(1)).stage) == self.rank:
+            self.inbox[target] = passes.as_if_sent(tensors)
+        else:
+            self.outbox[step] = tensors

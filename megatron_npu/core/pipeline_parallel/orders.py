@@ -5,7 +5,7 @@ Nothing here starts a process or needs one.
 
 import dataclasses
 import functools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Literal, NamedTuple
 
 from megatron_npu.core.runtime.stage_placement import StagePlacement
@@ -30,6 +30,38 @@ class Pass(NamedTuple):
         return Pass(self.direction, self.stage + (steps if self.direction == "forward" else -steps), self.microbatch)
 
 
+class Pair(NamedTuple):
+    """An action: run two passes as one. It starts when both have their inputs, and both results leave at its end."""
+
+    forward: Pass
+    backward: Pass
+
+
+class WeightPass(NamedTuple):
+    """An action: compute the weight gradients that a backward pass has deferred."""
+
+    backward: Pass
+
+    def __str__(self) -> str:
+        return f"the weight gradients of {self.backward}"
+
+
+Step = Pass | Pair | WeightPass
+
+
+class Durations(NamedTuple):
+    """Of one stage. A whole backward pass takes `inputs` and `weights`, and a pair `saved` less than its passes."""
+
+    forward: float = 1
+    inputs: float = 1
+    weights: float = 1
+    saved: float = 0
+
+
+def passes_of(step: Step) -> tuple[Pass, ...]:
+    return (step,) if isinstance(step, Pass) else tuple(step) if isinstance(step, Pair) else ()
+
+
 def get_schedule_table(
     num_microbatches: int, num_model_chunks: int, microbatch_group_size_per_vp_stage: int
 ) -> list[tuple[int, int]]:
@@ -48,6 +80,7 @@ class Schedule:
     group_size: int | None = None  # default: ranks
     forward_only: bool = False
     variable_shapes: bool = False
+    paired: bool = False  # a wish: see `has_pairs`
 
     def __post_init__(self) -> None:
         raise_config_problems(self._problems())
@@ -72,37 +105,66 @@ class Schedule:
     def placement(self) -> StagePlacement:
         return StagePlacement(self.ranks, self.chunks)
 
+    @property
+    def has_pairs(self) -> bool:
+        """Plain 1F1B has none: its neighbours would take turns, unless they kept twice the activations."""
+        return self.paired and not self.forward_only and (self.ranks == 1 or self.chunks > 1)
+
     def warm_up(self, rank: int) -> int:
         """The forward passes that a rank runs before it starts to alternate."""
         later, total = self.ranks - 1 - rank, self.microbatches * self.chunks
         wanted = later if self.chunks == 1 else 2 * later + (self.chunks - 1) * self._group
-        return total if self.forward_only else min(wanted, total)
+        # One more, so that the last stage does not pair a micro-batch with itself.
+        return total if self.forward_only else min(wanted + self.has_pairs, total)
 
-    def passes(self, rank: int) -> list[Pass]:
+    def steps(self, rank: int) -> list[Step]:
         table, stages = get_schedule_table(self.microbatches, self.chunks, self._group), self.placement.stages_of(rank)
         forwards = [Pass("forward", stages[chunk], index) for index, chunk in table]
         if self.forward_only:
-            return forwards
+            return [*forwards]
         backwards = [Pass("backward", stages[-1 - chunk], index) for index, chunk in table]
         ahead = self.warm_up(rank)
-        steady = [step for pair in zip(forwards[ahead:], backwards, strict=False) for step in pair]
-        return forwards[:ahead] + steady + backwards[len(steady) // 2 :]
+        pairs = list(map(Pair, forwards[ahead:], backwards))
+        steady = pairs if self.has_pairs else [step for pair in pairs for step in pair]
+        return [*forwards[:ahead], *steady, *backwards[len(pairs) :]]
+
+    def passes(self, rank: int) -> list[Pass]:
+        return [each for step in self.steps(rank) for each in passes_of(step)]
+
+    def split_passes(self, rank: int) -> set[Pass]:
+        """The backward passes that give only their input's gradient, and leave the rest to a `WeightPass`."""
+        return {step.backward for step in self.steps(rank) if isinstance(step, WeightPass)}
 
     def neighbour(self, step: Pass, offset: int) -> Pass | None:
         """The pass that feeds this one (-1), or that it feeds (1). None at an end of the pipeline."""
         other = step.shifted(offset)
         return other if 0 <= other.stage <= self.placement.last_stage else None
 
-    def timeline(self) -> dict[Pass, tuple[int, int]]:
-        """When each pass starts and ends, if forward takes 1, backward 2 and a transfer no time."""
-        queues, clocks = [self.passes(rank)[::-1] for rank in range(self.ranks)], [0] * self.ranks
-        spans: dict[Pass, tuple[int, int]] = {}
+    def timeline(
+        self, durations: Callable[[int], Durations] = lambda stage: Durations()
+    ) -> dict[Step, tuple[float, float]]:
+        """When each step and pass starts and ends, if transfers take no time. By default forward takes 1, backward 2."""
+        queues, clocks = [self.steps(rank)[::-1] for rank in range(self.ranks)], [0.0] * self.ranks
+        split = {step.backward for queue in queues for step in queue if isinstance(step, WeightPass)}
+        spans: dict[Step, tuple[float, float]] = {}
+
+        def duration(step: Step) -> float:
+            if isinstance(step, Pair):
+                return duration(step.forward) + duration(step.backward) - durations(step.forward.stage).saved
+            if isinstance(step, WeightPass):
+                return durations(step.backward.stage).weights
+            own = durations(step.stage)
+            return own.forward if step.direction == "forward" else own.inputs + own.weights * (step not in split)
+
         while any(queues):
             placed = len(spans)
             for rank, queue in enumerate(queues):
-                while queue and ((source := self.neighbour(queue[-1], -1)) is None or source in spans):
-                    step, start = queue.pop(), max(clocks[rank], spans[source][1] if source else 0)
-                    clocks[rank] = start + (1 if step.direction == "forward" else 2)
-                    spans[step] = start, clocks[rank]
+                while queue:
+                    sources = [source for each in passes_of(queue[-1]) if (source := self.neighbour(each, -1))]
+                    if not all(source in spans for source in sources):
+                        break
+                    step, start = queue.pop(), max([clocks[rank], *(spans[source][1] for source in sources)])
+                    clocks[rank] = start + duration(step)
+                    spans.update(dict.fromkeys((step, *passes_of(step)), (start, clocks[rank])))
             assert len(spans) > placed, f"the passes of {self} wait for each other"
         return spans

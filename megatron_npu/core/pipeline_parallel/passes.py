@@ -61,6 +61,11 @@ def as_leaves(received: Tensors) -> list[Tensor | None]:
     return [x.requires_grad_() if x is not None and slot else x for x, slot in zip(received, slots, strict=True)]
 
 
+def as_if_sent(tensors: Tensors) -> list[Tensor | None]:
+    """For the next stage on the same rank: copies without a graph, which it may treat as it would a message."""
+    return [None if x is None else x.detach().clone(memory_format=torch.contiguous_format) for x in tensors]
+
+
 class _Join(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, gradients: list[Tensor | None], *outputs: Tensor) -> Tensor:

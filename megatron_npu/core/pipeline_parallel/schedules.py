@@ -3,6 +3,8 @@
 from collections.abc import Callable
 from typing import Any
 
+from torch.nn.parallel import DistributedDataParallel as TorchDDP
+
 from megatron_npu.core import parallel_state
 from megatron_npu.core.compat.schedule_steps import *  # noqa: F403
 from megatron_npu.core.pipeline_parallel.executor import Executor
@@ -43,7 +45,10 @@ def _entry(name: str, is_pipelined: bool, is_interleaved: bool) -> Callable[...,
         chunks, iterators = _one_per_chunk("model", model, count), _one_per_chunk("data_iterator", data_iterator, count)
         config = get_model_config(chunks[0])
         group_size = config.microbatch_group_size_per_vp_stage if count > 1 else None
-        schedule = Schedule(ranks, num_microbatches, count, group_size, forward_only, config.variable_seq_lengths)
+        # Torch's own wrapper reduces in the backward pass that follows the last forward pass, so it cannot pair.
+        paired = getattr(config, "pairs_passes", False) and not isinstance(chunks[0], TorchDDP)
+        varies = config.variable_seq_lengths
+        schedule = Schedule(ranks, num_microbatches, count, group_size, forward_only, varies, paired)
         return Executor(schedule, forward_step_func, iterators, chunks, collect_non_loss_data).run()
 
     forward_backward.__name__ = forward_backward.__qualname__ = name

@@ -12,7 +12,7 @@ from megatron_npu.core.parameters.adapter import LowRank
 from megatron_npu.core.runtime import collectives
 from megatron_npu.core.runtime.collectives import ALONE, Group
 from megatron_npu.core.tensor_parallel import mappings
-from megatron_npu.core.tensor_parallel.low_rank import rows_of, weight_grad, with_low_rank
+from megatron_npu.core.tensor_parallel.low_rank import keep_weight, rows_of, weight_grad, with_low_rank
 from megatron_npu.core.tensor_parallel.mc2 import all_gather_matmul, matmul_reduce_scatter
 
 
@@ -35,8 +35,8 @@ class _Linear(torch.autograd.Function):
     ) -> Tensor:
         # Only this rank's share of the sequence is kept; backward gathers it again.
         ctx.save_for_backward(x if ctx.needs_input_grad[1] else None, weight)
-        ctx.parameter, ctx.group, ctx.sequence_parallel = weight if fused else None, group, sequence_parallel
-        ctx.products, ctx.mc2 = products, mc2
+        keep_weight(ctx, weight, products, fused)
+        ctx.group, ctx.sequence_parallel, ctx.mc2 = group, sequence_parallel, mc2
         if mc2:
             return _shaped(all_gather_matmul(rows_of(x), weight.t(), group)[0], group.size * len(x), x)
         whole = collectives.all_gather(x, group).wait() if sequence_parallel else x
@@ -69,7 +69,8 @@ class _ScatteredLinear(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, products: DenseProducts, fused: bool, group: Group) -> Tensor:
         ctx.save_for_backward(x if ctx.needs_input_grad[1] else None, weight)
-        ctx.parameter, ctx.products, ctx.group = weight if fused else None, products, group
+        keep_weight(ctx, weight, products, fused)
+        ctx.group = group
         return _shaped(matmul_reduce_scatter(rows_of(x), weight.t(), group), len(x) // group.size, x)
 
     @staticmethod
@@ -105,7 +106,7 @@ def linear(
     mc2 = mc2 and sequence_parallel and group.size > 1
 
     def product(x: Tensor) -> Tensor:
-        return _Linear.apply(x, weight, products, fused and weight.is_leaf, group, sequence_parallel, mc2)
+        return _Linear.apply(x, weight, products, fused, group, sequence_parallel, mc2)
 
     if adapter is None:
         return product(x)
@@ -127,7 +128,7 @@ def scattered_linear(
     mappings.check_divides(x, 0, group)
 
     def product(x: Tensor) -> Tensor:
-        return _ScatteredLinear.apply(x, weight, products, fused and weight.is_leaf, group)
+        return _ScatteredLinear.apply(x, weight, products, fused, group)
 
     if adapter is None:
         return product(x)

@@ -11,6 +11,7 @@ from torch.autograd.function import once_differentiable
 
 from megatron_npu.core.ops.grouped_matmul import GroupedProducts, RowGroups
 from megatron_npu.core.ops.main_grad import grad_after_fusion, main_grad_of
+from megatron_npu.core.ops.weight_gradients import WeightGradientQueue, queue_for
 from megatron_npu.core.parameters.adapter import LowRank
 from megatron_npu.core.transformer.activation import Activation
 
@@ -82,16 +83,31 @@ def _matrices(weight: ExpertWeight, batch: Batch) -> Tensor:
     return weight.matrices(weight.parameter.detach())[batch.experts]
 
 
+def _add_weight_grad(
+    products: GroupedProducts, total: Tensor, inputs: Callable[[], Tensor], grad: Tensor, batch: Batch
+) -> None:
+    products.add_weight_grad_(total, inputs(), grad, batch.groups)
+
+
 class ExpertBackward:
-    """One backward pass over any number of batches. Weight gradients wait until `flush`, to fill a gap."""
+    """One backward pass over any number of batches. Weight gradients wait until `flush`, to fill a gap.
+
+    If the schedule is collecting weight gradients, they wait in its queue instead, and outlive this pass.
+    """
 
     def __init__(self, kernel: ExpertKernel, wanted: Sequence[bool]) -> None:
         """`wanted` says which of the kernel's parameters need a gradient."""
-        self.kernel = kernel
-        sink = main_grad_of if kernel.fused else torch.zeros_like
-        self.sinks = [sink(p) if is_wanted else None for p, is_wanted in zip(kernel.parameters, wanted, strict=True)]
-        self._sink_of = dict(zip(map(id, kernel.parameters), self.sinks, strict=True))
-        self.deferred: list[tuple[Tensor, Callable[[], Tensor], Tensor, Batch]] = []
+        self.kernel, self._own_queue = kernel, WeightGradientQueue()
+        self._queues = {id(parameter): queue_for(parameter) for parameter in kernel.parameters}
+        self._sinks = {
+            id(p): self._sink(p) for p, is_wanted in zip(kernel.parameters, wanted, strict=True) if is_wanted
+        }
+
+    def _sink(self, parameter: Tensor) -> Tensor:
+        if self.kernel.fused:
+            return main_grad_of(parameter)
+        is_due_at_once = self._queues[id(parameter)] is None
+        return torch.zeros_like(parameter) if is_due_at_once else parameter.main_grad  # type: ignore[attr-defined]
 
     def _input_grad(self, weight: ExpertWeight, grad: Tensor, batch: Batch) -> tuple[Tensor, Tensor | None]:
         """The gradient of a projection's input, and that of the output of its adapter's A."""
@@ -112,8 +128,14 @@ class ExpertBackward:
             (a, b), narrow = weight.factors, functools.partial(self.kernel.narrow, weight, inputs, batch)
             work += [(a, lambda: inputs, grad_narrow), (b, narrow, grad)]
         for each, its_inputs, its_grad in work:
-            if (sink := self._sink_of[id(each.parameter)]) is not None:
-                self.deferred.append((each.matrices(sink)[batch.experts], its_inputs, its_grad, batch))
+            if (sink := self._sinks.get(id(each.parameter))) is None:
+                continue
+            total = each.matrices(sink)[batch.experts]
+            add = functools.partial(_add_weight_grad, self.kernel.products, total, its_inputs, its_grad, batch)
+            if (queue := self._queues[id(each.parameter)]) is None:
+                self._own_queue.add(add)
+            else:
+                queue.add(add, each.parameter)
 
     def input_grads(
         self, grad: Tensor, rows: Tensor | None, hidden: Tensor, probs: Tensor | None, batch: Batch
@@ -135,17 +157,17 @@ class ExpertBackward:
         return grad_rows, grad_probs
 
     def flush(self) -> None:
-        while self.deferred:
-            total, inputs, grad, batch = self.deferred.pop()
-            self.kernel.products.add_weight_grad_(total, inputs(), grad, batch.groups)
+        self._own_queue.run_all()
+
+    def _for_autograd(self, parameter: Tensor) -> Tensor | None:
+        if id(parameter) not in self._sinks or self._queues[id(parameter)] is not None:
+            return None
+        return grad_after_fusion(parameter) if self.kernel.fused else self._sinks[id(parameter)]
 
     def finish(self) -> list[Tensor | None]:
         """What autograd gets for the kernel's parameters."""
         self.flush()
-        return [
-            grad_after_fusion(parameter) if self.kernel.fused and sink is not None else sink
-            for parameter, sink in zip(self.kernel.parameters, self.sinks, strict=True)
-        ]
+        return [self._for_autograd(parameter) for parameter in self.kernel.parameters]
 
 
 class _Experts(torch.autograd.Function):
