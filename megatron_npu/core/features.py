@@ -238,7 +238,6 @@ RULES: tuple[Rule, ...] = (
     Requires(given("moe_router_group_topk"), given("moe_router_num_groups")),
     Requires(given("moe_pad_expert_input_to_capacity"), _CAPACITY),
     Implies(_MULTIPARAMETER, "deallocate_pipeline_outputs", lambda c: False),
-    Excludes(_MULTIPARAMETER, given("moe_fb_overlap")),
     Excludes(_MULTIPARAMETER, equals("schedules_method", "dualpipev")),
     Requires(given("pipeline_tensor_shapes", "pipeline_tensor_shapes"), _MULTIPARAMETER),
     Excludes(given("variable_seq_lengths") & _MOE, equals("moe_token_dispatcher_type", "allgather", "alltoall_seq")),
