@@ -1,11 +1,21 @@
-"""Runs one micro-batch's forward pass together with another's backward pass."""
+"""Runs one micro-batch's forward pass together with another's backward pass.
+
+They take turns at the transfers of their MoE layers, the first layer of one with the last of the other. Where either
+has no such layer left, the other goes on alone.
+"""
 
 import contextlib
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
+from torch import Tensor
+
 from megatron_npu.core.ops.weight_gradients import WeightGradientQueue
+from megatron_npu.core.runtime import turns
+
+# Room for the linear layers between two MoE layers' experts. Each waiting gradient keeps two tensors alive.
+_MOST_DEFERRED = 8
 
 
 @dataclasses.dataclass(frozen=True)
@@ -23,8 +33,25 @@ class ReadyPass:
             self.work()
 
 
+class _ShortQueue(WeightGradientQueue):
+    """A run of dense layers has no transfer at which to empty the queue, and must not keep all its activations."""
+
+    def add(self, work: Callable[[], object], weight: Tensor | None = None) -> None:
+        super().add(work, weight)
+        if len(self) > _MOST_DEFERRED:
+            self.run_next()
+
+
 def run_pair(forward: ReadyPass, backward: ReadyPass, weight_gradients: WeightGradientQueue) -> None:
     """Neither pass needs the other. What is left in the queue runs once the results of both are on their way."""
-    forward()
-    with weight_gradients.collecting():
-        backward()
+    deferred = _ShortQueue()
+
+    @contextlib.contextmanager
+    def backward_context() -> Iterator[None]:
+        with backward.context(), deferred.collecting():
+            yield
+
+    turns.run_in_turns(
+        turns.Side(forward.work, forward.context), turns.Side(backward.work, backward_context, deferred.run_all)
+    )
+    weight_gradients.add(deferred.run_all)

@@ -28,11 +28,12 @@ class Side:
     """One pass of a pair.
 
     `context` sets what the whole process shares and the two passes need differently, such as the virtual rank. It is
-    entered anew, on the calling thread, for each of the pass's turns.
+    entered anew, on the calling thread, for each of the pass's turns. `spare_work` is what the pass has put off.
     """
 
     run: Callable[[], None]
     context: Callable[[], contextlib.AbstractContextManager[Any]] = contextlib.nullcontext
+    spare_work: Callable[[], None] = lambda: None
 
 
 class _Abandoned(BaseException):
@@ -97,7 +98,9 @@ class _Pair:
         if self._error is not None:
             raise self._error
 
-    def hand_over(self, direction: Direction) -> None:
+    def hand_over(self, direction: Direction, is_long_wait: bool) -> None:
+        if is_long_wait:
+            (self._forward if direction == "forward" else self._backward).spare_work()
         if direction == "backward":
             self._give_turn("forward")
             self._await_backward_turn()
@@ -147,11 +150,12 @@ def is_paired(direction: Direction) -> bool:
     return _pair is not None and _pair.threads.get(direction) == threading.get_ident()
 
 
-def hand_over(direction: Direction) -> None:
+def hand_over(direction: Direction, is_long_wait: bool = False) -> None:
     """Let the other pass of a pair run until its own next `hand_over`. In a lone pass this does nothing.
 
     Call it after starting a transfer and before waiting for it, equally often on all ranks. `direction` is that of the
     calling code. Forward code that a backward pass recomputes keeps the turn, so its random streams stay its own.
+    If the other pass's turn may be too short to hide the transfer, `is_long_wait` runs this one's spare work first.
     """
     if _pair is not None and is_paired(direction):
-        _pair.hand_over(direction)
+        _pair.hand_over(direction, is_long_wait)

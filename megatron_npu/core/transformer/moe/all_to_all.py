@@ -10,9 +10,9 @@ In a pair of passes the overlap hands over before each of its four waits, howeve
 
     in flight                         the other pass computes
     the gradients going to experts    attention and the router
-    the rows going to experts         the experts' gradients
-    the gradients coming back         the experts
-    the rows coming back              the gradients of the router and of attention
+    the rows going to experts         the experts' input gradients
+    the gradients coming back         the experts, after this pass's deferred weight gradients
+    the rows coming back              the input gradients of the router and of attention
 """
 
 import dataclasses
@@ -44,10 +44,10 @@ class _Transfers:
         self._probs: list[Pending] = []
         self.is_overlapped = False
 
-    def hand_over(self, direction: turns.Direction) -> None:
+    def hand_over(self, direction: turns.Direction, is_long_wait: bool = False) -> None:
         """Not on the plain path, where Megatron's methods keep a pass's state in the dispatcher."""
         if self.is_overlapped:
-            turns.hand_over(direction)
+            turns.hand_over(direction, is_long_wait)
 
     def start_dispatch(self, plan: ExchangePlan, rows: Iterable[Tensor], probs: Tensor) -> None:
         self.plan, self.groups, self._what = plan, range(len(plan.all_to_alls)), f"the router weights of {plan.name}"
@@ -85,7 +85,7 @@ class _StartDispatch(torch.autograd.Function):
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, dependency: Tensor) -> tuple[Tensor | None, ...]:
-        ctx.transfers.hand_over("backward")
+        ctx.transfers.hand_over("backward", is_long_wait=True)  # the other pass's rows are on the link before these
         return None, *ctx.transfers.finish_grad_combines()
 
 
