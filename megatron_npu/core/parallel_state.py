@@ -14,7 +14,7 @@ from megatron_npu.core.runtime.collectives import Group
 from megatron_npu.core.runtime.communicators import Communicator
 from megatron_npu.core.runtime.groups import GroupOptions as GroupOptions
 from megatron_npu.core.runtime.groups import communicators_of, is_link, link_name
-from megatron_npu.core.runtime.stage_placement import StagePlacement
+from megatron_npu.core.runtime.stage_placement import StagePlacement, stage_placement
 from megatron_npu.core.runtime.topology import DEFAULT_ORDER, Topology
 from megatron_npu.core.runtime.topology import RankGenerator as RankGenerator
 from megatron_npu.errors import ConfigError
@@ -26,6 +26,7 @@ class _State:
     groups: dict[str, Group] = dataclasses.field(default_factory=dict)
     virtual_size: int | None = None
     virtual_rank: int | None = None
+    is_v_shaped: bool = False
 
 
 _state = _State()
@@ -87,10 +88,12 @@ def initialize_model_parallel(
     create_gloo_process_groups: bool = True,
     *,
     group_options: GroupOptions | None = None,
+    v_shaped_pipeline: bool = False,
 ) -> None:
     """Create the process groups of a layout. Nothing here needs gloo side groups, so none are made.
 
     Groups of equal ranks are one process group, unless their transfers run side by side.
+    `v_shaped_pipeline` places each rank's two virtual stages for DualPipeV, which is then the schedule.
     """
     global _state
     unsupported = {
@@ -111,6 +114,8 @@ def initialize_model_parallel(
         raise ConfigError("call torch.distributed.init_process_group before initialize_model_parallel")
     if model_parallel_is_initialized():
         raise ConfigError("model parallelism is already initialised; call destroy_model_parallel first")
+    if v_shaped_pipeline and (pipeline_model_parallel_size < 2 or virtual_pipeline_model_parallel_size != 2):
+        raise ConfigError("v_shaped_pipeline needs 2 or more pipeline ranks, and 2 virtual stages on each; set those")
     topology = Topology(
         dist.get_world_size(),
         tp=tensor_model_parallel_size,
@@ -122,13 +127,13 @@ def initialize_model_parallel(
     )
     options, timeout = group_options or GroupOptions(), timedelta(minutes=distributed_timeout_minutes)
     virtual_size = virtual_pipeline_model_parallel_size
-    chosen = communicators_of(topology, options, StagePlacement(topology.pp, virtual_size or 1))
+    chosen = communicators_of(topology, options, stage_placement(topology.pp, virtual_size, v_shaped_pipeline))
     if communicators.uses_hccl() and (megabytes := hccl.buffer_sizes(options.hccl_group_buffer).get(hccl.LINKS)):
         hccl.set_link_buffer(megabytes)
     if topology.pp > 1:
         _forget_closed_links()
     groups = {name: _own_group(name, communicator, timeout) for name, communicator in chosen.items()}
-    _state = _State(topology, groups, virtual_size, None if virtual_size is None else 0)
+    _state = _State(topology, groups, virtual_size, None if virtual_size is None else 0, v_shaped_pipeline)
 
 
 def destroy_model_parallel() -> None:
@@ -153,7 +158,7 @@ def get_group(axes: str) -> Group:
 
 
 def get_stage_placement() -> StagePlacement:
-    return StagePlacement(get_group("pp").size, _state.virtual_size or 1)
+    return stage_placement(get_group("pp").size, _state.virtual_size, _state.is_v_shaped)
 
 
 def get_current_stage() -> int:

@@ -24,6 +24,12 @@ from megatron_npu.core.runtime.collectives import Pending
 from megatron_npu.errors import ConfigError
 
 
+def holds_both_ends() -> bool:
+    """Whether the first and the last stage are two chunks of this rank, as under DualPipeV."""
+    pipeline = parallel_state.get_group("pp")
+    return pipeline.size > 1 and set(parallel_state.get_stage_placement().end_ranks) == {pipeline.rank}
+
+
 class DistributedDataParallel(ModuleWrapper):
     """Gradients are in each parameter's `main_grad`, and complete after `finalize_model_grads`.
 
@@ -88,7 +94,7 @@ class DistributedDataParallel(ModuleWrapper):
             model = model.module
         is_tied = getattr(model, "share_embeddings_and_output_weights", False)
         is_tied = is_tied or getattr(model, "embeds_on_last_stage", False)  # multi-token prediction's copy
-        if not is_tied or parallel_state.get_group("embedding").size == 1:
+        if not is_tied or not (parallel_state.get_group("embedding").size > 1 or holds_both_ends()):
             return None
         weight = model.shared_embedding_or_output_weight()
         return weight if weight is not None and weight.requires_grad else None

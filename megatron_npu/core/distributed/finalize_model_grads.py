@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from megatron_npu.core import parallel_state
+from megatron_npu.core.distributed.distributed_data_parallel import holds_both_ends
 from megatron_npu.core.parameters.sharding import sharding_of
 from megatron_npu.core.runtime import collectives
 from megatron_npu.core.runtime.collectives import Group
@@ -51,7 +52,12 @@ def _sum_partial_grads(model: Sequence[Any]) -> None:
 def _sum_tied_embedding_grads(model: Sequence[Any]) -> None:
     ends, is_first = parallel_state.get_group("embedding"), parallel_state.is_pipeline_first_stage(ignore_virtual=True)
     chunk = model[0 if is_first else -1]
-    if (weight := chunk.weight_tied_across_stages()) is not None and len(grad := chunk.owned_grad(weight)):
+    if (weight := chunk.weight_tied_across_stages()) is None or not len(grad := chunk.owned_grad(weight)):
+        return
+    if holds_both_ends():
+        other = model[-1].owned_grad(model[-1].weight_tied_across_stages())
+        other.copy_(grad.add_(other))
+    else:
         collectives.all_reduce(grad, ends, what="the gradient of the tied embedding", any_dtype=True).wait()
 
 

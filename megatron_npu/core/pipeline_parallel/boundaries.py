@@ -45,17 +45,13 @@ class Boundaries:
             )
 
     def _terms(self, source: Pass) -> dict[str, int]:
-        """What both ends must agree on, or one would wait for a message that never comes."""
-        schedule = self._schedule
-        return {
-            "num_microbatches": schedule.microbatches,
-            "forward_only": int(schedule.forward_only),
-            "variable_seq_lengths": int(schedule.variable_shapes),
-            "the number of chunks": schedule.chunks,
-            "the micro-batch group size": schedule.group_size or schedule.ranks,
-            "the pairing of passes": int(schedule.has_pairs),
-            "the sending stage": source.stage,
-        }
+        return self._schedule.terms() | {"the sending stage": source.stage}
+
+    def _link(self, transfer: Transfer) -> Link:
+        """A link runs one way round the ring of ranks, and may carry both outputs and gradients."""
+        source = transfer.source
+        goes_up = self._schedule.placement.goes_up(min(source.stage, transfer.target.stage))
+        return Link.of("forward" if goes_up == (source.direction == "forward") else "backward", transfer.is_send)
 
     def send(self, transfer: Transfer, tensors: Tensors) -> Message:
         source, header = transfer.source, None
@@ -69,11 +65,11 @@ class Boundaries:
                     f"the output of {source} differs from that of micro-batch 0: {problem}. "
                     "Set --variable-seq-lengths if micro-batches may differ"
                 )
-        return Link.of(source.direction, is_send=True).send(tensors, str(transfer.target), header)
+        return self._link(transfer).send(tensors, str(transfer.target), header)
 
     def receive(self, transfer: Transfer) -> Message:
         source, target = transfer.source, transfer.target
-        link = Link.of(source.direction, is_send=False)
+        link = self._link(transfer)
         if source.direction == "backward":
             return link.receive(shapes.gradient_slots(self._sent.pop((target.stage, target.microbatch))), str(target))
         if transfer.has_header:

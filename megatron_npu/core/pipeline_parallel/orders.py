@@ -88,9 +88,13 @@ class Schedule:
     def _problems(self) -> Iterator[str]:
         if self.microbatches < 1:
             yield f"a step needs at least one micro-batch, not {self.microbatches}"
-        elif self.chunks > 1 and self._group < self.ranks:
+        elif self.chunks > 1:
+            yield from self._group_problems()
+
+    def _group_problems(self) -> Iterator[str]:
+        if self._group < self.ranks:
             yield f"{_GROUP_FLAG} is {self._group}; use at least the {self.ranks} ranks of the pipeline"
-        elif self.chunks > 1 and (self.microbatches < self._group or 0 < self.microbatches % self._group < self.ranks):
+        elif self.microbatches < self._group or 0 < self.microbatches % self._group < self.ranks:
             yield (
                 f"virtual stages on {self.ranks} pipeline ranks cannot run {self.microbatches} micro-batches in groups "
                 f"of {self._group}; change --global-batch-size so that the micro-batches are a multiple of "
@@ -109,6 +113,26 @@ class Schedule:
     def has_pairs(self) -> bool:
         """Plain 1F1B has none: its neighbours would take turns, unless they kept twice the activations."""
         return self.paired and not self.forward_only and (self.ranks == 1 or self.chunks > 1)
+
+    def terms(self) -> dict[str, int]:
+        """What all ranks must agree on, or one would wait for a message that never comes."""
+        return {
+            "num_microbatches": self.microbatches,
+            "forward_only": int(self.forward_only),
+            "variable_seq_lengths": int(self.variable_shapes),
+            "the number of chunks": self.chunks,
+            "the micro-batch group size": self._group,
+            "the pairing of passes": int(self.has_pairs),
+            "the kind of schedule": 0,
+        }
+
+    def busy_time(self) -> float:
+        """Of a rank in a training step, with the default `Durations`."""
+        return 3 * self.microbatches * self.chunks
+
+    def idle_time(self) -> float:
+        """Likewise."""
+        return 3 * (self.ranks - 1)
 
     def warm_up(self, rank: int) -> int:
         """The forward passes that a rank runs before it starts to alternate."""
@@ -143,7 +167,7 @@ class Schedule:
     def timeline(
         self, durations: Callable[[int], Durations] = lambda stage: Durations()
     ) -> dict[Step, tuple[float, float]]:
-        """When each step and pass starts and ends, if transfers take no time. By default forward takes 1, backward 2."""
+        """When each step and each pass starts and ends, given each stage's durations, if transfers take no time."""
         queues, clocks = [self.steps(rank)[::-1] for rank in range(self.ranks)], [0.0] * self.ranks
         split = {step.backward for queue in queues for step in queue if isinstance(step, WeightPass)}
         spans: dict[Step, tuple[float, float]] = {}

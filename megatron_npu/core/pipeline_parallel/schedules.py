@@ -1,5 +1,7 @@
 """Megatron's three schedules, as entries to one executor."""
 
+import dataclasses
+import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -7,10 +9,17 @@ from torch.nn.parallel import DistributedDataParallel as TorchDDP
 
 from megatron_npu.core import parallel_state
 from megatron_npu.core.compat.schedule_steps import *  # noqa: F403
+from megatron_npu.core.pipeline_parallel.choice import schedule_for
 from megatron_npu.core.pipeline_parallel.executor import Executor
 from megatron_npu.core.pipeline_parallel.orders import Schedule, get_schedule_table  # noqa: F401
+from megatron_npu.core.runtime.stage_placement import StagePlacement, VShapedPlacement
 from megatron_npu.core.utils import get_model_config
 from megatron_npu.errors import ConfigError
+
+_NOT_V_SHAPED = (
+    "schedules_method dualpipev runs as 1F1B here; for DualPipeV call initialize_model_parallel with 2 or more "
+    "pipeline ranks, 2 virtual stages and v_shaped_pipeline=True"
+)
 
 
 def _one_per_chunk(name: str, value: Any, chunks: int) -> list[Any]:
@@ -44,11 +53,13 @@ def _entry(name: str, is_pipelined: bool, is_interleaved: bool) -> Callable[...,
             raise ConfigError(f"{name} cannot run virtual stages; use what get_forward_backward_func() returns")
         chunks, iterators = _one_per_chunk("model", model, count), _one_per_chunk("data_iterator", data_iterator, count)
         config = get_model_config(chunks[0])
-        group_size = config.microbatch_group_size_per_vp_stage if count > 1 else None
-        # Torch's own wrapper reduces in the backward pass that follows the last forward pass, so it cannot pair.
-        paired = getattr(config, "pairs_passes", False) and not isinstance(chunks[0], TorchDDP)
-        varies = config.variable_seq_lengths
-        schedule = Schedule(ranks, num_microbatches, count, group_size, forward_only, varies, paired)
+        placement = parallel_state.get_stage_placement() if ranks > 1 else StagePlacement(1)
+        schedule = schedule_for(placement, config, num_microbatches, forward_only)
+        if isinstance(chunks[0], TorchDDP):  # it reduces in whichever backward pass follows the last forward pass
+            schedule = dataclasses.replace(schedule, paired=False)
+        asks_for_v = getattr(getattr(config, "features", None), "schedules_method", None)
+        if asks_for_v and not isinstance(placement, VShapedPlacement):
+            warnings.warn(_NOT_V_SHAPED, stacklevel=2)
         return Executor(schedule, forward_step_func, iterators, chunks, collect_non_loss_data).run()
 
     forward_backward.__name__ = forward_backward.__qualname__ = name

@@ -14,7 +14,7 @@ _ENDS = "--decoder-first-pipeline-num-layers and --decoder-last-pipeline-num-lay
 class StagePlacement:
     """Each of `ranks` pipeline ranks holds `chunks` stages. The first stage has the embedding, the last the loss.
 
-    The stages go round the ranks, as in Megatron. A subclass places them otherwise by overriding `stage` alone.
+    The stages go round the ranks, as in Megatron. A subclass places them otherwise by overriding `stage` and `goes_up`.
     """
 
     ranks: int
@@ -22,6 +22,10 @@ class StagePlacement:
 
     def stage(self, rank: int, chunk: int) -> int:
         return chunk * self.ranks + rank
+
+    def goes_up(self, stage: int) -> bool:
+        """Whether the following stage is reached through the next rank on the ring, and not through the previous."""
+        return True
 
     def stages_of(self, rank: int) -> list[int]:
         return [self.stage(rank, chunk) for chunk in range(self.chunks)]
@@ -63,10 +67,27 @@ class StagePlacement:
 
 
 class VShapedPlacement(StagePlacement):
-    """The stages go out along the ranks and come back, as in checkpoints that were saved under DualPipeV."""
+    """The stages go out along the ranks and come back, as DualPipeV needs. The first rank has both ends."""
 
     def stage(self, rank: int, chunk: int) -> int:
         return super().stage(self.ranks - 1 - rank if chunk % 2 else rank, chunk)
+
+    def goes_up(self, stage: int) -> bool:
+        return self.chunk_of(stage) % 2 == 0
+
+    def split_layers(
+        self, layers: int, first: int | None = None, last: int | None = None, listed: Sequence[int] | None = None
+    ) -> list[range]:
+        """`listed` has a count for each stage, or for each rank one that its stages share equally."""
+        if listed is None:
+            return super().split_layers(layers, first, last)
+        if len(listed) == self.ranks and not any(count % self.chunks for count in listed):
+            listed = [listed[rank] // self.chunks for rank, _ in self.holders]
+        return StagePlacement(self.last_stage + 1).split_layers(layers, first, last, listed)
+
+
+def stage_placement(ranks: int, chunks: int | None, is_v_shaped: bool = False) -> StagePlacement:
+    return (VShapedPlacement if is_v_shaped else StagePlacement)(ranks, chunks or 1)
 
 
 def _layers_per_rank(

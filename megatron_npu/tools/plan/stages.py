@@ -4,10 +4,11 @@ import argparse
 import dataclasses
 import functools
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from megatron_npu.core.models.cost import TOTALS, Cost, others_share
-from megatron_npu.core.pipeline_parallel.orders import Schedule
+from megatron_npu.core.pipeline_parallel.orders import Schedule, WeightPass, passes_of
+from megatron_npu.core.runtime.stage_placement import StagePlacement
 from megatron_npu.core.runtime.topology import Topology
 from megatron_npu.tools.plan.buffers import buffer_bytes
 from megatron_npu.tools.plan.build import Holdings
@@ -47,18 +48,31 @@ def chunk_layers(config: Any) -> list[list[range]]:
 
 def bubble(schedule: Schedule) -> float:
     """The share of a step in which a rank waits, if all stages are equally fast."""
-    return (schedule.ranks - 1) / (schedule.ranks - 1 + schedule.microbatches * schedule.chunks)
+    return schedule.idle_time() / (schedule.idle_time() + schedule.busy_time())
+
+
+class _Moment(NamedTuple):
+    """While a pass runs. The counts include it, and are by chunk."""
+
+    chunk: int
+    is_split: bool
+    alive: tuple[int, ...]  # passes whose activations are kept
+    deferred: tuple[int, ...]  # earlier backward passes whose weight gradients still wait
 
 
 @functools.cache
-def _moments(schedule: Schedule, rank: int) -> set[tuple[int, tuple[int, ...]]]:
-    """For each backward pass: its chunk, and the passes that every chunk then keeps. A forward pass needs no more."""
-    alive, moments = [0] * schedule.chunks, set()
-    for step in schedule.passes(rank):
-        chunk = schedule.placement.chunk_of(step.stage)
-        alive[chunk] += step.direction == "forward"
-        moments.add((chunk, tuple(alive)))
-        alive[chunk] -= step.direction == "backward"
+def _moments(schedule: Schedule, rank: int) -> set[_Moment]:
+    alive, deferred, moments = [0] * schedule.chunks, [0] * schedule.chunks, set()
+    split, chunk_of = schedule.split_passes(rank), schedule.placement.chunk_of
+    for step in schedule.steps(rank):
+        if isinstance(step, WeightPass):
+            deferred[chunk_of(step.backward.stage)] -= 1
+        for each in passes_of(step):
+            chunk = chunk_of(each.stage)
+            alive[chunk] += each.direction == "forward"
+            moments.add(_Moment(chunk, each in split, tuple(alive), tuple(deferred)))
+            alive[chunk] -= each.direction == "backward"
+            deferred[chunk] += each in split
     return moments
 
 
@@ -66,12 +80,22 @@ def _fullest(schedule: Schedule, rank: int, costs: Sequence[Cost]) -> tuple[floa
     group = schedule.group_size or schedule.ranks
     if schedule.microbatches > 4 * group:  # by then the pattern only repeats
         schedule = dataclasses.replace(schedule, microbatches=4 * group)
-    moments = _moments(schedule, rank)
-    sizes = (
-        sum(count * cost.kept for count, cost in zip(alive, costs, strict=True)) + costs[chunk].peak - costs[chunk].kept
-        for chunk, alive in moments
-    )
-    return max(sizes), max(sum(alive) for _, alive in moments)
+    moments, waiting = _moments(schedule, rank), [cost.backward[TOTALS.index("deferred")] for cost in costs]
+
+    def size(moment: _Moment) -> float:
+        own = costs[moment.chunk]
+        held = sum(count * cost.kept for count, cost in zip(moment.alive, costs, strict=True))
+        held += sum(count * each for count, each in zip(moment.deferred, waiting, strict=True))
+        # Layer by layer, a split pass trades its activations for the deferred tensors.
+        return held + own.peak - own.kept + max(waiting[moment.chunk] - own.kept, 0) * moment.is_split
+
+    return max(map(size, moments)), max(sum(moment.alive) for moment in moments)
+
+
+def _links_used(placement: StagePlacement, rank: int) -> list[int]:
+    """For each boundary between this rank and another, its place on the ring."""
+    sides = ((placement.rank_of(stage), placement.rank_of(stage + 1), stage) for stage in range(placement.last_stage))
+    return [a if placement.goes_up(stage) else b for a, b, stage in sides if (a == rank) != (b == rank)]
 
 
 def _update_bytes(config: Any, held: Holdings) -> int:
@@ -114,11 +138,11 @@ def plan_stages(
         whole = sum(costs, Cost()) * schedule.microbatches
         sent = dict(zip(TOTALS, (whole.forward + whole.backward).tolist(), strict=True))
         sent |= _replica_traffic(args, layout, held)
-        sent["pp"] = schedule.microbatches * model.stream * sum(2 - first - last for first, last in ends)
-        sent["embedding"] = _embedding_traffic(config, args, layout) * (rank in placement.end_ranks)
+        del sent["deferred"]
+        sent["pp"] = schedule.microbatches * model.stream * len(links := _links_used(placement, rank))
+        sent["embedding"] = _embedding_traffic(config, args, layout) * (placement.end_ranks.count(rank) == 1)
         flops, by_group = sent.pop("flops"), {group: round(size) for group, size in sent.items()}
-        neighbours = sum(not all(is_end) for is_end in zip(*ends, strict=True))
-        buffers = buffer_bytes(config, args, layout, by_group, links=2 * neighbours)
+        buffers = buffer_bytes(config, args, layout, by_group, links=2 * len(set(links)))
         update = _update_bytes(config, held)
         stages.append(Stage(chunks, held, round(activations), update, in_flight, flops, by_group, buffers))
     return stages

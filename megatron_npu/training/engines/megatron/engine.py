@@ -11,6 +11,7 @@ import torch
 
 from megatron_npu.core import device, parallel_state
 from megatron_npu.core.datasets.blended_megatron_dataset_builder import built_on_every_rank
+from megatron_npu.core.dist_checkpointing import ranks
 from megatron_npu.core.models.architecture import flops_per_token
 from megatron_npu.core.parameters.sharding import global_name, sharding_of
 from megatron_npu.core.pipeline_parallel import get_forward_backward_func
@@ -34,6 +35,14 @@ from megatron_npu.training.metrics.losses import LossTotals, mean_losses, sum_re
 from megatron_npu.training.tasks.task import Task
 
 DatasetsProvider = Callable[[list[int]], Sequence[Any]]
+
+
+def _for_the_log(losses: dict[str, float]) -> dict[str, float]:
+    """The last rank prints, but under DualPipeV the first has the losses. All ranks must call this."""
+    placement = parallel_state.get_stage_placement()
+    if placement.end_ranks[1] == placement.ranks - 1:
+        return losses
+    return ranks.gather_on_all({} if collectives.world().rank else losses)[0]
 
 
 class MegatronEngine(Engine):
@@ -137,7 +146,7 @@ class MegatronEngine(Engine):
             results = [self._run_micro_batches(iterators, size, forward_only=True) for _ in range(batches)]
         for chunk in self.model:
             chunk.train()
-        return mean_losses(results, by_count=True)
+        return _for_the_log(mean_losses(results, by_count=True))
 
     def evaluate(self, split: str) -> dict[str, float]:
         """On the next `--eval-iters` global batches."""
@@ -168,7 +177,7 @@ class MegatronEngine(Engine):
         return weights
 
     def mean_losses(self, steps: Sequence[LossTotals]) -> tuple[dict[str, float], MoEMetrics | None]:
-        losses = mean_losses(steps) | collect_mtp_losses(self.config)
+        losses = _for_the_log(mean_losses(steps) | collect_mtp_losses(self.config))
         moe = collect_moe_metrics(self.model, self.config)
         return losses | (moe.losses if moe else {}), moe
 

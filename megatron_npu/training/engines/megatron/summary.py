@@ -96,7 +96,7 @@ def describe_run(engine: MegatronEngine) -> str:
     notices = [*args.notices, device.unused_npu_notice(), triton.unused_notice()]
     rows = [
         ("device", f"{layout.world_size} x {device.describe()}"),
-        ("layout", sizes),
+        ("layout", sizes + "; DualPipeV" * bool(args.schedules_method)),
         ("model", model),
         *([("LoRA", lora.describe(in_adapters))] if (lora := lora_config_of(engine.model)) else []),
         *([("task", _describe_task(engine.task))] if engine.task else []),
