@@ -13,6 +13,7 @@ from torch import Tensor
 
 from megatron_npu.core.ops.weight_gradients import WeightGradientQueue
 from megatron_npu.core.runtime import turns
+from megatron_npu.core.utils import get_model_config
 
 # Room for the linear layers between two MoE layers' experts. Each waiting gradient keeps two tensors alive.
 _MOST_DEFERRED = 8
@@ -44,11 +45,12 @@ class _ShortQueue(WeightGradientQueue):
 
 def run_pair(forward: ReadyPass, backward: ReadyPass, weight_gradients: WeightGradientQueue) -> None:
     """Neither pass needs the other. What is left in the queue runs once the results of both are on their way."""
-    deferred = _ShortQueue()
+    deferred, features = _ShortQueue(), get_model_config(backward.model).features
+    defers = features.moe_fb_overlap or features.delay_wgrad_compute
 
     @contextlib.contextmanager
     def backward_context() -> Iterator[None]:
-        with backward.context(), deferred.collecting():
+        with backward.context(), deferred.collecting() if defers else contextlib.nullcontext():
             yield
 
     turns.run_in_turns(

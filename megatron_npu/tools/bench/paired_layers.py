@@ -18,7 +18,7 @@ from megatron_npu.tools.bench.workloads import Workload
 
 Way = Literal["off", "overlap", "paired"]
 WAYS: tuple[Way, ...] = ("off", "overlap", "paired")
-CPU_LAYERS = Workload(layers=1, experts=8, expert_width=128, groups=8, length=512, micro_batch=1)
+CPU_LAYERS = Workload(layers=1, experts=8, expert_width=64, groups=8, length=384, micro_batch=1)
 MICRO_BATCHES = 12  # the first forward pass and the last backward pass have no partner
 
 

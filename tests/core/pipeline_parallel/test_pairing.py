@@ -113,9 +113,9 @@ class Events(TorchDispatchMode):
             self.log.append(("wait", pending.description))
             return wait(pending)
 
-        with mock.patch.object(collectives, "_launch", logged_launch):
-            with mock.patch.object(collectives.Pending, "wait", logged_wait), self:
-                yield
+        starts = mock.patch.object(collectives, "_launch", logged_launch)
+        with starts, mock.patch.object(collectives.Pending, "wait", logged_wait), self:
+            yield
 
 
 def hidden_and_exposed(settings):
@@ -155,15 +155,18 @@ def test_dropout_draws_what_it_does_without_pairs_even_when_recomputed():
     run_on_ranks(2, noisy_gradients)
 
 
-def most_deferred():
+def most_deferred(flags):
     lengths, run_all = [], WeightGradientQueue.run_all
     with mock.patch.object(WeightGradientQueue, "run_all", lambda queue: (lengths.append(len(queue)), run_all(queue))):
-        step(built({"num_layers": 5, "first_k_dense_replace": 4}), count=2)
+        step(built({"num_layers": 5, "first_k_dense_replace": 4, **flags}), count=2)
     return max(lengths)
 
 
-def test_dense_layers_do_not_pile_up_weight_gradients():
-    assert run_on_ranks(2, most_deferred) == [8, 8]
+def test_weight_gradients_wait_only_if_asked_to_and_dense_layers_do_not_pile_them_up():
+    megatrons = {"moe_fb_overlap": False, "overlap_moe_expert_parallel_comm": True}
+    assert run_on_ranks(2, most_deferred, {}) == [8, 8]
+    assert run_on_ranks(2, most_deferred, megatrons | {"delay_wgrad_compute": True}) == [8, 8]
+    assert run_on_ranks(2, most_deferred, megatrons) == [2, 2]  # the experts' own two, as in a lone pass
 
 
 def timed_paths():
