@@ -71,7 +71,11 @@ class FeatureConfig:
     )
     seq_aux: bool = run_option(False, "With balancing type none, balance each sequence, on scores with the bias.")
     fix_router: bool = run_option(False, "For benchmarks: a rank's token t goes to experts (t * topk + j) % experts.")
-    moe_fb_overlap: bool = option(False, "Runs as --moe-alltoall-overlap-comm, which hides the same traffic.", level=2)
+    moe_fb_overlap: bool = option(False, "Both --overlap-moe-expert-parallel-comm and --delay-wgrad-compute.", level=2)
+    overlap_moe_expert_parallel_comm: bool = option(
+        False, "Pair forward with backward passes, so that each hides the other's MoE all-to-alls.", level=2
+    )
+    delay_wgrad_compute: bool = option(False, "In paired passes, weight gradients wait for an all-to-all.", level=2)
     loss_compute_mode: Literal["default", "chunk"] = option(
         "default", "chunk: keep no logits, and compute them again in backward.", level=2
     )
@@ -143,6 +147,7 @@ _SHARED = given(_SHARED_WIDTH, "a shared expert (--moe-shared-expert-intermediat
 _SHARED_COUNT = Condition("--n-shared-experts", _counts_shared_experts)
 _BALANCING = "moe_router_load_balancing_type"
 _O2_GRADIENT = given("o2_gradient")
+PAIRING_FLAGS = ("moe_fb_overlap", "overlap_moe_expert_parallel_comm")
 CAN_OVERLAP = Condition(
     "EP above 1, --moe-grouped-gemm and the alltoall dispatcher, and neither --moe-tp-extend-ep nor --use-ascend-mc2",
     lambda c: (_EP & _GROUPED & _ALLTOALL).holds(c) and not (_EXTEND | _MC2).holds(c),
@@ -163,11 +168,9 @@ def _constant(value: object) -> Callable[[Any], object]:
 # In order: an `Implies` comes before the rules that read what it sets.
 RULES: tuple[Rule, ...] = (
     *_routing_rules(),
-    Implies(
-        Condition("--moe-fb-overlap", (given("moe_fb_overlap") & CAN_OVERLAP).holds),
-        "moe_alltoall_overlap_comm",
-        lambda c: True,
-        warn=True,
+    *(
+        Implies(Condition(flag.text, (flag & CAN_OVERLAP).holds), "moe_alltoall_overlap_comm", _constant(True), True)
+        for flag in map(given, PAIRING_FLAGS)
     ),
     Implies(
         Condition("--n-shared-experts", lambda c: _counts_shared_experts(c) and not _SHARED.holds(c)),

@@ -44,6 +44,7 @@ from megatron_npu.training.flags.model import MODEL_OPTION_GROUPS, UPSTREAM_NAME
 from megatron_npu.training.flags.model import core_transformer_config_from_args as core_transformer_config_from_args
 from megatron_npu.training.flags.monitoring import HealthFlags, MetricsFlags
 from megatron_npu.training.flags.own_flags import add_own_flags, our_view
+from megatron_npu.training.flags.pairing import pairing_notices
 from megatron_npu.training.flags.records import RecordFlags
 from megatron_npu.training.flags.refused import REFUSED
 from megatron_npu.training.flags.routing import derive_moe_flags, settle_routing
@@ -80,6 +81,7 @@ OPTION_GROUPS: dict[type, str] = {
 # A program may have had flags of these names before we did, so we never act on its values. Every new option goes here.
 LATER_OPTIONS = {
     *fields_by_name(LengthFlags, StageFlags, RecordFlags, DpoFlags, LoraConfig, LoraFlags, MetricsFlags, HealthFlags),
+    *("overlap_moe_expert_parallel_comm", "delay_wgrad_compute"),
     *("train_samples", "rampup_batch_size", "lr_decay_samples", "lr_warmup_samples", "lr_wsd_decay_samples"),
     *("eval_fixed_samples", "skip_train", "moe_per_layer_logging"),
 } - {"tensorboard_dir", "plot_dir", "timing_log_level", "timing_log_option"}
@@ -192,6 +194,7 @@ def validate_args(args: argparse.Namespace, world_size: int) -> None:
     problems += problems_of(args, *(functools.partial(from_flags, group) for group in (CheckpointFlags, ProfileFlags)))
     raise_config_problems([*problems, *_sequence_problems(args), *_data_problems(args)])
     _apply_optimization_level(args)
+    args.notices += pairing_notices(args)
 
 
 def _missing(args: argparse.Namespace) -> list[str]:

@@ -18,6 +18,7 @@ from megatron_npu.core.runtime.groups import GroupOptions
 from megatron_npu.core.runtime.job import join_job
 from megatron_npu.core.runtime.rng import model_parallel_cuda_manual_seed
 from megatron_npu.training.arguments import ExtraArgsProvider, parse_args, validate_args
+from megatron_npu.training.flags.pairing import asks_for_pairs
 from megatron_npu.training.global_vars import set_global_variables
 from megatron_npu.training.tokenizer import build_tokenizer
 
@@ -67,6 +68,7 @@ def group_options(args: argparse.Namespace) -> GroupOptions:
         args.hccl_group_buffer,
         overlaps_data_parallel=args.overlap_grad_reduce or args.overlap_param_gather,
         expert_tp_ep_carries_tokens=args.moe_token_dispatcher_type == "allgather" or args.moe_tp_extend_ep,
+        pairs_passes=bool(asks_for_pairs(args)) and args.moe_alltoall_overlap_comm,
     )
 
 

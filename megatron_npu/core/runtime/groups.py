@@ -20,16 +20,18 @@ class GroupOptions:
     hccl_group_buffer: str | None = None  # as the flag
     overlaps_data_parallel: bool = True  # gradients or weights travel during the passes
     expert_tp_ep_carries_tokens: bool = True  # the group of expert-TP x EP; or else it carries only their counts
+    pairs_passes: bool = False  # attention runs while the other pass's rows travel, and should not queue behind them
 
     def traffic(self) -> dict[str, Traffic]:
         replicas = Traffic(("gradients",) if self.overlaps_data_parallel else _WITHIN_PASSES)
+        context = ("tensor",) if self.pairs_passes else _WITHIN_PASSES
         return {
             "tp": Traffic(("tensor",)),
             "etp": Traffic(("tensor",)),
             "ep": Traffic(("experts",)),
             "etp-ep": Traffic(("experts",), is_small=not self.expert_tp_ep_carries_tokens),
-            "cp": Traffic(_WITHIN_PASSES),
-            "tp-cp": Traffic(_WITHIN_PASSES, is_small=True),
+            "cp": Traffic(context),
+            "tp-cp": Traffic(context, is_small=True),
             "dp-cp": replicas,
             "edp": replicas,
             "dp": replicas._replace(is_small=True),

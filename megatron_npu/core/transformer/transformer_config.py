@@ -226,7 +226,9 @@ class TransformerConfig(ModelParallelConfig, UnbuiltFields, KernelHints):
     @property
     def pairs_passes(self) -> bool:
         """Whether a schedule runs forward passes together with backward passes, where its order allows."""
-        return self.features.moe_fb_overlap and self.features.moe_alltoall_overlap_comm
+        features = self.features
+        is_asked_for = features.moe_fb_overlap or features.overlap_moe_expert_parallel_comm
+        return is_asked_for and features.moe_alltoall_overlap_comm
 
     def layers_by_stage(self, placement: StagePlacement) -> list[range]:
         first, last = self.num_layers_in_first_pipeline_stage, self.num_layers_in_last_pipeline_stage

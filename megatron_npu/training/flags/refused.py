@@ -98,7 +98,7 @@ REFUSED: dict[str, str] = {
     "--moe-token-dispatcher-type alltoall": """
         --moe-enable-deepep --moe-deepep-num-sms= --moe-flex-dispatcher-backend= --moe-hybridep-num-sms=
         --moe-alltoall-mc2 --moe-bmm-mc2 --use-pipe-experts --pipe-experts-multi-data= --pipe-experts-multi-stream
-        --overlap-moe-expert-parallel-comm --delay-wgrad-compute --moe-token-dropping""",
+        --moe-token-dropping""",
     "--moe-router-topk, with --moe-router-group-topk and --moe-router-topk-scaling-factor": """
         --topk-group= --n-group= --routed-scaling-factor= --moe-router-topk-limited-devices=
         --moe-revert-type-after-topk --moe-router-padding-for-fp8 --moe-router-padding-for-quantization""",

@@ -4,10 +4,11 @@ import argparse
 from collections.abc import Iterator
 from typing import Any
 
-from megatron_npu.core.features import CAN_OVERLAP, ROUTING_OF_TYPE
+from megatron_npu.core.features import ROUTING_OF_TYPE
 from megatron_npu.errors import CheckpointError
 from megatron_npu.options import flag_of_name
 from megatron_npu.training.checkpointing.stored_flags import common_to_load
+from megatron_npu.training.flags.pairing import derive_overlap
 
 _READS_NORM_TOPK_PROB = ("aux_loss", "softmax_topk")
 
@@ -53,11 +54,7 @@ def derive_moe_flags(args: argparse.Namespace) -> Iterator[str]:
     if width and count and width != count * (args.moe_ffn_hidden_size or args.ffn_hidden_size):
         args.n_shared_experts = None
         yield f"--moe-shared-expert-intermediate-size {width} overrides --n-shared-experts {count}"
-    if args.moe_fb_overlap and CAN_OVERLAP.holds(argparse.Namespace(features=args)):
-        args.moe_alltoall_overlap_comm = True
-        yield "--moe-fb-overlap runs as --moe-alltoall-overlap-comm, which hides the same traffic within each layer"
-    elif args.moe_fb_overlap and not args.moe_alltoall_overlap_comm:
-        yield f"--moe-fb-overlap does nothing without {CAN_OVERLAP.text}"
+    derive_overlap(args)
     if args.fix_router:
         yield "--fix-router ignores the router's choice, so the loss is unreliable; use it only to measure speed"
     kind = args.moe_router_load_balancing_type

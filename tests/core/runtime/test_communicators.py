@@ -37,11 +37,13 @@ def test_transfers_that_run_side_by_side_never_share(seed):
     etp = draw.choice([1, tp])
     ep = draw.choice([size for size in range(1, 65) if tp * cp * dp // etp % size == 0])
     layout, overlaps = Topology(tp * cp * pp * dp, tp, pp, cp, ep, etp), draw.random() < 0.5
-    chosen = communicators_of(layout, GroupOptions(overlaps_data_parallel=overlaps))
+    chosen = communicators_of(layout, GroupOptions(overlaps_data_parallel=overlaps, pairs_passes=seed % 2 == 1))
     links = [kind for kind in chosen if kind.startswith("link")]
     apart = [(["tp", "etp"], ["ep", "etp-ep"]), *(([kind], chosen.keys() - {kind}) for kind in ["pp", *links])]
     if overlaps:
         apart.append((["dp-cp", "edp"], ["tp", "etp", "cp", "tp-cp", "ep", "etp-ep"]))
+    if seed % 2:
+        apart.append((["cp", "tp-cp"], ["ep", "etp-ep"]))
     for some, others in apart:
         assert all(chosen[a] != chosen[b] or len(chosen[a].members[0]) == 1 for a in some for b in others)
     for kind in chosen.keys() - {"embedding", *links}:
