@@ -58,7 +58,7 @@ class Durations(NamedTuple):
     saved: float = 0
 
 
-def passes_of(step: Step) -> tuple[Pass, ...]:
+def passes_of(step: object) -> tuple[Pass, ...]:
     return (step,) if isinstance(step, Pass) else tuple(step) if isinstance(step, Pair) else ()
 
 

@@ -1,4 +1,4 @@
-"""Time a pipelined step beside what its bubble predicts, and four tensors a boundary beside the same bytes in one."""
+"""Time a GPT's step under 1F1B and DualPipeV beside its prediction, and four tensors a boundary beside one."""
 
 import dataclasses
 import functools
@@ -11,16 +11,19 @@ from torch import Tensor, nn
 
 from megatron_npu.core import FeatureConfig, device, parallel_state
 from megatron_npu.core.pipeline_parallel import get_forward_backward_func
+from megatron_npu.core.pipeline_parallel.dualpipev import DualPipeV
+from megatron_npu.core.pipeline_parallel.orders import Durations, Schedule
 from megatron_npu.core.transformer import TransformerConfig
 from megatron_npu.options import option, parse_options
 from megatron_npu.tools.bench.measure import Figure, WorkloadFlags, alternate, print_table
+from megatron_npu.tools.bench.pipeline_gpt import GptRank
 from megatron_npu.tools.bench.team import Team
 from megatron_npu.tools.bench.workloads import Workload, workload_named
 
 
 @dataclasses.dataclass
 class PipelineFlags(WorkloadFlags):
-    ranks: int = option(2, "Pipeline stages.", least=2)
+    ranks: int = option(2, "Pipeline ranks.", least=2)
     micro_batches: int = option(8, "Micro-batches in a step.", least=1)
 
 
@@ -56,13 +59,6 @@ class _Rank:
         self.stage, self.micro_batches = _Stage(work, dtype, dist.get_world_size()), micro_batches
         device.keep_freed_memory()
 
-    def alone(self) -> None:
-        """This stage's passes of one step, with no schedule and nothing sent."""
-        for _ in range(self.micro_batches):
-            self.stage.set_input_tensor([self.stage.data.detach().requires_grad_()])
-            output = self.stage(1)
-            torch.autograd.backward(output, None if parallel_state.is_pipeline_last_stage() else self.stage.data)
-
     def pipelined(self, pieces: int) -> None:
         def forward_step(_: None, model: nn.Module) -> tuple[Any, Callable[..., Any]]:
             return model(pieces), lambda loss: (loss, {})
@@ -72,26 +68,42 @@ class _Rank:
         )
 
 
+def _prediction(team: Team, schedule: Schedule) -> float:
+    """The step's seconds if every pass took as long as it does alone, and transfers no time."""
+    team.time("alone")
+    durations: dict[int, Durations] = {stage: each for own in team.results for stage, each in own.items()}
+    return max(end for _, end in schedule.timeline(durations.__getitem__).values())
+
+
+def _gpt_ratio(flags: PipelineFlags, name: str, schedule: Schedule) -> tuple[list[str], Figure]:
+    work, is_v_shaped = workload_named(flags.model), isinstance(schedule, DualPipeV)
+    with Team(flags.ranks, functools.partial(GptRank, work, flags.dtype, flags.micro_batches, is_v_shaped)) as team:
+        sides: dict[str, Callable[[], float]] = {"step": team.time, "alone": lambda: _prediction(team, schedule)}
+        step, predicted = alternate(sides, flags.rounds).values()
+    ratio = step.best / predicted.best
+    row = [f"GPT, {name}", f"{step.best:.3f}", step.spread, f"{predicted.best:.3f}", f"{ratio:.2f}x"]
+    return row, Figure(f"pipeline: {name}'s time over the prediction", ratio, most=1.1)
+
+
 def main(argv: Sequence[str]) -> None:
     flags = parse_options(PipelineFlags, "bench pipeline", __doc__, argv)
+    sizes = flags.ranks, flags.micro_batches
+    schedules = {"1F1B": Schedule(*sizes), "DualPipeV": DualPipeV(*sizes, splits_last_passes=True)}
+    rows, figures = zip(*(_gpt_ratio(flags, *each) for each in schedules.items()), strict=True)
     build = functools.partial(_Rank, workload_named(flags.model), flags.dtype, flags.micro_batches)
     with Team(flags.ranks, build) as team:
-        sides = {
-            "the slowest stage alone": functools.partial(team.time, "alone"),
-            "1F1B, 1 tensor": functools.partial(team.time, "pipelined", 1),
-            "1F1B, 4 tensors": functools.partial(team.time, "pipelined", 4),
-        }
-        timings = alternate(sides, flags.rounds)
-    alone, one, four = (timing.best for timing in timings.values())
-    bubble = (flags.ranks - 1) / flags.micro_batches
+        sides = {pieces: functools.partial(team.time, "pipelined", pieces) for pieces in (1, 4)}
+        one, four = alternate(sides, flags.rounds).values()
     print(flags.heading(flags.ranks, team.threads))
-    print_table([["", "s/step", "spread"], *([name, f"{t.best:.3f}", t.spread] for name, t in timings.items())])
-    print(f"predicted, with a bubble of {bubble:.1%}: {alone * (1 + bubble):.3f} s")
-    print(f"step time over the prediction: {one / alone / (1 + bubble):.2f}x")
-    print(f"4 tensors over the same bytes in 1: {four / one:.2f}x")
-    flags.record(
+    print_table(
         [
-            Figure("pipeline: time over the prediction", one / alone / (1 + bubble), most=1.1),
-            Figure("pipeline: 4 tensors over 1", four / one, most=1.05),
+            ["", "s/step", "spread", "predicted", "ratio"],
+            *rows,
+            ["MLPs, 1 tensor", f"{one.best:.3f}", one.spread, "", ""],
+            ["MLPs, 4 tensors", f"{four.best:.3f}", four.spread, "", ""],
         ]
     )
+    for name, figure in zip(schedules, figures, strict=True):
+        print(f"{name}'s step time over the prediction: {figure.value:.2f}x")
+    print(f"4 tensors over the same bytes in 1: {four.best / one.best:.2f}x")
+    flags.record([*figures, Figure("pipeline: 4 tensors over 1", four.best / one.best, most=1.05)])

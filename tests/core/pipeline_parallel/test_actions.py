@@ -10,16 +10,28 @@ from hypothesis import strategies as st
 
 from docs import draw_schedules
 from megatron_npu.core.pipeline_parallel.actions import Post, Wait, actions_of
-from megatron_npu.core.pipeline_parallel.orders import Pass, Schedule, get_schedule_table
+from megatron_npu.core.pipeline_parallel.dualpipev import DualPipeV
+from megatron_npu.core.pipeline_parallel.orders import (
+    Durations,
+    Pair,
+    Pass,
+    Schedule,
+    WeightPass,
+    get_schedule_table,
+    passes_of,
+)
 from megatron_npu.errors import ConfigError
 
 
 @st.composite
 def schedules(draw):
     ranks, chunks = draw(st.integers(2, 16)), draw(st.integers(1, 4))
+    switches = [draw(st.booleans()) for _ in ("forward_only", "variable_shapes", "paired")]
+    if draw(st.booleans()):
+        return DualPipeV(ranks, draw(st.integers(1, 3 * ranks)), 2, None, *switches, draw(st.booleans()))
     group = draw(st.integers(ranks, 2 * ranks)) if chunks > 1 else None
     counts = [m for m in range(1, 65) if group is None or (m >= group and not 0 < m % group < ranks)]
-    return Schedule(ranks, draw(st.sampled_from(counts)), chunks, group, draw(st.booleans()), draw(st.booleans()))
+    return Schedule(ranks, draw(st.sampled_from(counts)), chunks, group, *switches)
 
 
 def lists_of(schedule):
@@ -35,16 +47,18 @@ def posted(actions):
 @example(Schedule(16, 64, 4))
 @example(Schedule(2, 4, 2, variable_shapes=True))
 @example(Schedule(16, 1))
+@example(DualPipeV(2, 5, variable_shapes=True, paired=True))
 def test_sends_meet_receives_in_order_and_nothing_deadlocks_even_if_every_transfer_blocks(schedule):
     lists, links = lists_of(schedule), defaultdict(lambda: {True: [], False: []})
+    rank_of = schedule.placement.rank_of
     for rank, actions in enumerate(lists):
         for transfer in posted(actions):
-            sender, receiver = (step.stage % schedule.ranks for step in (transfer.source, transfer.target))
+            sender, receiver = (rank_of(step.stage) for step in (transfer.source, transfer.target))
             assert rank == (sender if transfer.is_send else receiver)
-            links[transfer.source.direction, sender][transfer.is_send].append(transfer[1:])
+            links[sender, receiver][transfer.is_send].append(transfer[1:])
     assert all(ends[True] == ends[False] for ends in links.values())
     directions = 1 if schedule.forward_only else 2
-    boundaries = schedule.ranks * schedule.chunks - 1
+    boundaries = schedule.ranks * schedule.chunks - 1 - isinstance(schedule, DualPipeV)
     assert sum(len(ends[True]) for ends in links.values()) == directions * schedule.microbatches * boundaries
 
     # Each rank stands at one transfer until its peer stands at the other end of it.
@@ -53,7 +67,7 @@ def test_sends_meet_receives_in_order_and_nothing_deadlocks_even_if_every_transf
         met = False
         for queue in queues:
             if queue and queue[-1].is_send:
-                other = queues[queue[-1].target.stage % schedule.ranks]
+                other = queues[rank_of(queue[-1].target.stage)]
                 if other and other[-1] == queue[-1]._replace(is_send=False):
                     met = bool(queue.pop() and other.pop())
     assert not any(queues)
@@ -62,32 +76,43 @@ def test_sends_meet_receives_in_order_and_nothing_deadlocks_even_if_every_transf
 @given(schedules())
 def test_each_pass_runs_once_after_its_input_and_before_its_send(schedule):
     for rank, actions in enumerate(lists_of(schedule)):
-        done, flying, arrived = set(), set(), set()
+        done, flying, arrived, deferred, split = set(), set(), set(), set(), schedule.split_passes(rank)
         for action in actions:
-            if isinstance(action, Pass):
-                assert action not in done and (action in arrived or schedule.neighbour(action, -1) is None)
-                if action.direction == "backward":  # which may overwrite what the forward pass sent
-                    forward = action._replace(direction="forward")
+            for step in passes_of(action):
+                source = schedule.neighbour(step, -1)
+                assert step not in done and (step in arrived or source is None or source in done)
+                if step.direction == "backward":  # which may overwrite what the forward pass sent
+                    forward = step._replace(direction="forward")
                     assert forward in done and all(transfer.source != forward for transfer in flying)
-                done.add(action)
+                    deferred |= {step} if step in split or isinstance(action, Pair) else set()
+            done.update(passes_of(action))
+            if isinstance(action, WeightPass):
+                deferred.remove(action.backward)
             for transfer in action.transfers if isinstance(action, Post) else ():
                 assert transfer.source in done or not transfer.is_send
                 flying.add(transfer)
             for transfer in action.transfers if isinstance(action, Wait) else ():
                 flying.remove(transfer)
                 arrived.add(transfer.target)
-        assert not flying
+        assert not flying and not deferred
         passes = schedule.microbatches * (1 if schedule.forward_only else 2)
-        assert Counter(step.stage for step in done) == dict.fromkeys(
-            range(rank, schedule.ranks * schedule.chunks, schedule.ranks), passes
-        )
+        assert Counter(step.stage for step in done) == dict.fromkeys(schedule.placement.stages_of(rank), passes)
 
 
 def duration(schedule, costs):
     """Of the lists themselves: a wait, and the post of a header's receive, last until the other end has posted."""
     queues, clocks, times = [], [0] * schedule.ranks, {}
+    split = set().union(*map(schedule.split_passes, range(schedule.ranks)))
+
+    def time_of(step):
+        if isinstance(step, WeightPass):  # what a pair leaves counts in the pair's time
+            return costs.weights * (step.backward in split)
+        if isinstance(step, Pair):
+            return time_of(step.forward) + time_of(step.backward) - costs.saved
+        return costs.forward if step.direction == "forward" else costs.inputs + costs.weights * (step not in split)
+
     for actions in lists_of(schedule):
-        steps = [[(Pass, a)] if isinstance(a, Pass) else [(type(a), t) for t in a.transfers] for a in actions]
+        steps = [[(type(a), t) for t in a.transfers] if isinstance(a, Post | Wait) else [(Pass, a)] for a in actions]
         queues.append([step for group in steps for step in group][::-1])
     while any(queues):
         left = sum(map(len, queues))
@@ -95,7 +120,7 @@ def duration(schedule, costs):
             while queue:
                 kind, item = queue[-1]
                 if kind is Pass:
-                    clocks[rank] += costs[item.direction]
+                    clocks[rank] += time_of(item)
                 else:
                     times.setdefault(item, clocks[rank])
                     if kind is Wait or (item.has_header and not item.is_send):
@@ -113,14 +138,26 @@ def duration(schedule, costs):
 def test_the_bubble_follows_the_formula(ranks, chunks, rounds, costs):
     count = ranks * min(rounds, 64 // ranks)
     work = count * chunks * sum(costs)
-    total = duration(Schedule(ranks, count, chunks), dict(zip(("forward", "backward"), costs, strict=True)))
+    total = duration(Schedule(ranks, count, chunks), Durations(*costs, 0))
     assert Fraction(total - work, work) == Fraction(ranks - 1, chunks * count)
+
+
+@pytest.mark.parametrize(("ranks", "chunks"), [(1, 1), (2, 2), (4, 3), (8, 2)])
+def test_pairs_cost_one_more_warm_up_pass_and_no_time(ranks, chunks):
+    plain, paired = (Schedule(ranks, 16, chunks, paired=wish) for wish in (False, True))
+    assert duration(paired, Durations()) == duration(plain, Durations())
+    for rank in range(ranks):
+        assert sum(isinstance(step, Pair) for step in paired.steps(rank)) == 16 * chunks - plain.warm_up(rank) - 1
+
+
+def test_plain_1f1b_pairs_nothing():
+    assert lists_of(Schedule(4, 8, paired=True)) == lists_of(Schedule(4, 8))
 
 
 @pytest.mark.parametrize(("ranks", "chunks"), [(2, 1), (4, 1), (2, 2), (4, 3)])
 def test_a_header_for_each_micro_batch_adds_no_bubble(ranks, chunks):
     schedule = Schedule(ranks, 12, chunks, variable_shapes=True)
-    assert duration(schedule, {"forward": 1, "backward": 2}) == 3 * (12 * chunks + ranks - 1)
+    assert duration(schedule, Durations()) == 3 * (12 * chunks + ranks - 1)
 
 
 def spelt(schedule, rank):
