@@ -79,7 +79,8 @@ def tiny_config(**settings):
 
 def use_layout(config):
     parallel_state.destroy_model_parallel()
-    parallel_state.initialize_model_parallel(**{name: getattr(config, name) for name in _LAYOUT.values()})
+    sizes = {name: getattr(config, name) for name in _LAYOUT.values()}
+    parallel_state.initialize_model_parallel(**sizes, v_shaped_pipeline=bool(config.features.schedules_method))
 
 
 def tiny_gpt(config, **options):

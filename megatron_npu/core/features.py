@@ -81,6 +81,10 @@ class FeatureConfig:
     # That list: {"shape": ..., "dtype": ...} or None for each entry. Without it, shapes are learnt from what is sent.
     pipeline_tensor_shapes: Sequence[dict[str, Any] | None] | None = None
     num_layer_list: Sequence[int] | None = run_option(None, "Layers per stage, such as 1,3,3,1.", parse=whole_numbers)
+    schedules_method: Literal["dualpipev"] | None = run_option(None, "DualPipeV, with two stages on each rank.")
+    dualpipev_dw_detach: bool = run_option(
+        False, "Defer the weight gradients of DualPipeV's last passes too: less idle time, for more memory."
+    )
     noop_layers: Collection[int] | None = option(
         None, "Layers, from 0, that count in --num-layers but do nothing, such as 0,7.", parse=whole_numbers
     )
@@ -100,7 +104,6 @@ class FeatureConfig:
     )
     o2_optimizer: bool = run_option(False, "Keep Adam's two moments in bf16 between steps.")
 
-    schedules_method: Literal["dualpipev"] | None = option(None, "The pipeline runs 1F1B.", inert=True)
     moe_permutation_async_comm: bool = option(False, "The dispatchers' transfers are always asynchronous.", inert=True)
     moe_allgather_overlap_comm: bool = option(False, "Only the all-to-all dispatchers overlap.", inert=True)
 
@@ -238,8 +241,6 @@ RULES: tuple[Rule, ...] = (
     Requires(given("moe_router_group_topk"), given("moe_router_num_groups")),
     Requires(given("moe_pad_expert_input_to_capacity"), _CAPACITY),
     Implies(_MULTIPARAMETER, "deallocate_pipeline_outputs", lambda c: False),
-    Excludes(_MULTIPARAMETER, given("moe_fb_overlap")),
-    Excludes(_MULTIPARAMETER, equals("schedules_method", "dualpipev")),
     Requires(given("pipeline_tensor_shapes", "pipeline_tensor_shapes"), _MULTIPARAMETER),
     Excludes(given("variable_seq_lengths") & _MOE, equals("moe_token_dispatcher_type", "allgather", "alltoall_seq")),
     Requires(_O2_GRADIENT, given("bf16")),

@@ -36,6 +36,7 @@ from megatron_npu.training.engines.megatron.model_setup import check_optimizer_f
 from megatron_npu.training.engines.schedule import build_scheduler
 from megatron_npu.training.flags import run as flags
 from megatron_npu.training.flags.checkpoints import CheckpointFlags
+from megatron_npu.training.flags.dualpipev import settle_dualpipev
 from megatron_npu.training.flags.foreign import ForeignFlags
 from megatron_npu.training.flags.ignored import IGNORED
 from megatron_npu.training.flags.lengths import LengthFlags, check_lengths
@@ -82,6 +83,7 @@ LATER_OPTIONS = {
     *fields_by_name(LengthFlags, StageFlags, RecordFlags, DpoFlags, LoraConfig, LoraFlags, MetricsFlags, HealthFlags),
     *("train_samples", "rampup_batch_size", "lr_decay_samples", "lr_warmup_samples", "lr_wsd_decay_samples"),
     *("eval_fixed_samples", "skip_train", "moe_per_layer_logging"),
+    "dualpipev_dw_detach",
 } - {"tensorboard_dir", "plot_dir", "timing_log_level", "timing_log_option"}
 FOREIGN_FLAGS = ForeignFlags(IGNORED, REFUSED)
 _SIZES = ("num_layers", "hidden_size", "num_attention_heads")  # 0 until they are given
@@ -242,8 +244,6 @@ def _derive(args: argparse.Namespace) -> None:
 
 def _substitutions(args: argparse.Namespace) -> Iterator[str]:
     """Where a flag does not do quite what it does elsewhere."""
-    if args.schedules_method:
-        yield f"--schedules-method {args.schedules_method} runs as 1F1B, with equal results and a larger bubble"
     if args.save and args.ckpt_format != "torch_dist":
         yield f"--ckpt-format {args.ckpt_format} is read, but --save gets torch_dist, which loads on any layout"
     if args.attention_mask_type == "general":
@@ -271,6 +271,7 @@ def _check_virtual_stages(args: argparse.Namespace) -> None:
         chunks = args.num_layers // per_round
     if chunks and chunks > 1:
         args.virtual_pipeline_model_parallel_size = chunks
+    settle_dualpipev(args)
 
 
 def _check_group_buffers(args: argparse.Namespace) -> None:
@@ -291,6 +292,7 @@ def _check_layout(args: argparse.Namespace) -> None:
     if problem := limits.past_limit(limits.MICRO_BATCHES, args.num_microbatches):
         raise ConfigError(f"--global-batch-size / (--micro-batch-size x data-parallel ranks) {problem}")
     chunks, group_size = args.virtual_pipeline_model_parallel_size or 1, args.microbatch_group_size_per_vp_stage
+    chunks = 1 if args.schedules_method else chunks  # DualPipeV takes any count
     (batches := BatchSizes.of(args)).require_multiples_of(per_round)
     for size in batches.sizes()[-1:] if chunks == 1 else batches.sizes():
         Schedule(args.pipeline_model_parallel_size, size // per_round, chunks, group_size)  # checks the count

@@ -81,6 +81,7 @@ def initialize_groups(args: argparse.Namespace) -> None:
         expert_tensor_parallel_size=args.expert_tensor_parallel_size,
         distributed_timeout_minutes=args.distributed_timeout_minutes,
         group_options=group_options(args),
+        v_shaped_pipeline=bool(args.schedules_method),
     )
 
 

@@ -50,6 +50,7 @@ def megatron_launches(out):
         f"{MOE} {EP} {FAST} --bf16",
         f"{MOE} {KERNELS} --context-parallel-size 2 --reset-attention-mask --mtp-num-layers 1",
         f"{MOE} {PP} --num-layers 4 --num-layers-per-virtual-pipeline-stage 1 {recompute} --hidden-dropout 0.1",
+        f"{MOE} {KERNELS} {FAST} {PP} --num-layers 4 --schedules-method dualpipev --dualpipev-dw-detach",
         f"{MOE} {EP} {routing} --moe-token-dispatcher-type allgather --loss-compute-mode chunk --eval-iters 1",
         f"{DENSE} {KERNELS} {TP} {LATENT} --position-embedding-type rope --disable-bias-linear",
         f"{DENSE} {TP} --fp16 --initial-loss-scale 8 --recompute-activation-function --optimizer sgd",

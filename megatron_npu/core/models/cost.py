@@ -6,8 +6,9 @@ import numpy as np
 
 from megatron_npu.core.transformer.transformer_config import TransformerConfig
 
-# What adds up over a step: arithmetic, and the bytes that this rank sends in each group.
-TOTALS = ("flops", "tp", "cp", "ep", "etp")
+# What adds up over a step: arithmetic, and the bytes that this rank sends in each group. "deferred" is the bytes that
+# a backward pass leaves behind if its weight gradients wait.
+TOTALS = ("flops", "tp", "cp", "ep", "etp", "deferred")
 FP32, INDEX = 4, 8  # bytes
 
 
@@ -79,7 +80,8 @@ class OpCosts:
     def matmul(self, tokens: float, inputs: float, outputs: float, kept: float, extra: float = 0) -> Cost:
         in_place = self.config.gradient_accumulation_fusion and self.item == FP32
         working = (tokens * (inputs + outputs) + (0 if in_place else inputs * outputs)) * self.item
-        return Cost.of(kept, working + extra, 2 * tokens * inputs * outputs)
+        cost = Cost.of(kept, working + extra, 2 * tokens * inputs * outputs)
+        return cost.plus_backward(deferred=tokens * (inputs + outputs) * self.item)
 
     def column_parallel(self, inputs: float, outputs: float, keeps_input: bool = True) -> Cost:
         """`outputs` is this rank's share. Under sequence parallelism the input is gathered again in backward."""

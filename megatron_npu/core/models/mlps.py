@@ -97,6 +97,7 @@ class MoE(BlockKind):
         kept = 6 * sent_rows * INDEX + wide * (zero_memory == "disable")
         kept += ops.halves * inner * (zero_memory != "level1")
         working = 2 * wide + (ops.halves + 1) * inner
+        deferred = Cost().plus_backward(deferred=working)
         if features.moe_alltoall_overlap_comm:
             groups = features.moe_overlap_groups or default_group_count(int(message) // owners)
             working += ops.halves * inner * (zero_memory == "level1")
@@ -109,9 +110,9 @@ class MoE(BlockKind):
             working += matrices
         if config.moe_token_dispatcher_type == "allgather":
             working += ops.stream * owners * shards
-            return Cost.of(kept, working, flops, ep=2 * ops.stream * (owners * shards - 1))
+            return Cost.of(kept, working, flops, ep=2 * ops.stream * (owners * shards - 1)) + deferred
         trip = {"ep": message * others_share(owners), "etp": message * (shards - 1)}
-        cost = Cost.of(kept, working, flops, **{group: 2 * size for group, size in trip.items()})
+        cost = Cost.of(kept, working, flops, **{group: 2 * size for group, size in trip.items()}) + deferred
         if zero_memory == "disable":
             return cost
         return cost.plus_backward(flops=flops * ops.halves / (ops.halves + 1) * (zero_memory == "level1"), **trip)

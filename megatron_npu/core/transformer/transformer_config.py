@@ -13,7 +13,7 @@ from megatron_npu.core.features import BalancingType, FeatureConfig, apply_rules
 from megatron_npu.core.model_parallel_config import ModelParallelConfig
 from megatron_npu.core.ops.kernels import FLAGS, Kernels, choose_kernels
 from megatron_npu.core.parameters.sharding import Initializer
-from megatron_npu.core.runtime.stage_placement import StagePlacement
+from megatron_npu.core.runtime.stage_placement import StagePlacement, stage_placement
 from megatron_npu.core.runtime.topology import divisibility_problems
 from megatron_npu.core.transformer.rotary_embedding import RopeScaling
 from megatron_npu.core.transformer.upstream_fields import KernelHints, UnbuiltFields
@@ -227,6 +227,11 @@ class TransformerConfig(ModelParallelConfig, UnbuiltFields, KernelHints):
     def pairs_passes(self) -> bool:
         """Whether a schedule runs forward passes together with backward passes, where its order allows."""
         return self.features.moe_fb_overlap and self.features.moe_alltoall_overlap_comm
+
+    def stage_placement(self) -> StagePlacement:
+        chunks = self.virtual_pipeline_model_parallel_size
+        is_v_shaped = self.features.schedules_method == "dualpipev" and chunks == 2
+        return stage_placement(self.pipeline_model_parallel_size, chunks, is_v_shaped)
 
     def layers_by_stage(self, placement: StagePlacement) -> list[range]:
         first, last = self.num_layers_in_first_pipeline_stage, self.num_layers_in_last_pipeline_stage

@@ -26,7 +26,9 @@ class LayerCosts(OpCosts):
         if not self.is_frozen:
             return super().matmul(tokens, inputs, outputs, kept, extra)
         cost = Cost.of(kept, tokens * (inputs + outputs) * self.item + extra, 2 * tokens * inputs * outputs)
-        return dataclasses.replace(cost, backward=cost.forward)
+        return dataclasses.replace(
+            cost, backward=cost.forward + totals(deferred=tokens * (inputs + outputs) * self.item)
+        )
 
     def column_parallel(self, inputs: float, outputs: float, keeps_input: bool = True) -> Cost:
         """Backward does not gather the input of a frozen weight again. An adapter's narrow product travels instead."""
@@ -87,6 +89,8 @@ class LayerCosts(OpCosts):
             working = max(working, min(alive, _LOSS_BLOCK) * FP32)
         kept = product.kept + (0 if is_chunked else alive * self.item)
         cost = Cost(kept, product.kept + alive * self.item + working, product.forward, product.backward)
+        if self.features.fuses_ops or self.is_frozen:  # the fused loss defers nothing
+            cost = cost.plus_backward(deferred=-self.column * (self.hidden + words))
         return cost.plus_backward(flops=2 * self.tokens * self.hidden * words * is_chunked)
 
     def _head(self) -> Cost:

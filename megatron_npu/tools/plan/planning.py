@@ -5,6 +5,7 @@ import dataclasses
 import warnings
 from typing import Any
 
+from megatron_npu.core.pipeline_parallel.choice import schedule_for
 from megatron_npu.core.pipeline_parallel.orders import Schedule
 from megatron_npu.core.runtime.topology import Topology
 from megatron_npu.errors import UserError
@@ -64,9 +65,7 @@ def make_plan(given: Launch) -> Plan:
         holdings, weights = weigh_stages(launch.detached(max(vocab_size, 2)).on(layout.world_size), layout.pp)
         args = get_args()
         config = core_transformer_config_from_args(args)
-    chunks = args.virtual_pipeline_model_parallel_size or 1
-    group_size = args.microbatch_group_size_per_vp_stage if chunks > 1 else None
-    schedule = Schedule(layout.pp, args.num_microbatches, chunks, group_size)
+    schedule = schedule_for(config.stage_placement(), config, args.num_microbatches)
     stages = plan_stages(config, args, layout, schedule, holdings)
     notices = [*checked.notices, *([f"training also needs {', '.join(missing)}"] if missing else [])]
     return Plan(args, config, layout, schedule, weights, stages, inert_flags(checked), notices, assumptions)

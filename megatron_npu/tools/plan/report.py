@@ -38,6 +38,7 @@ def describe_plan(plan: Plan) -> dict[str, Any]:
         "world_size": plan.layout.world_size,
         "layout": {axis: getattr(plan.layout, axis) for axis in ("tp", "pp", "cp", "dp", "ep", "etp", "edp")},
         "virtual_stages": plan.schedule.chunks,
+        "schedule": "dualpipev" if plan.args.schedules_method else "1f1b",
         "microbatches": plan.schedule.microbatches,
         "vocabulary": plan.args.padded_vocab_size,
         "parameters": _parameters(plan),
@@ -95,6 +96,7 @@ def as_text(report: dict[str, Any]) -> str:
     model += f"; {report['mtp_parameters']:,} more for MTP" if report["mtp_parameters"] else ""
     model += f"; {report['adapter_parameters']:,} more in adapters" if report["adapter_parameters"] else ""
     chunks = f", {report['virtual_stages']} virtual stages" if report["virtual_stages"] > 1 else ""
+    chunks = ", DualPipeV" if report["schedule"] == "dualpipev" else chunks
     peak = f"{size_text(report['peak_bytes_per_rank'])} of tensors on the fullest rank"
     if report["needed_bytes_per_rank"] > report["peak_bytes_per_rank"]:
         peak += f", {size_text(report['needed_bytes_per_rank'])} with HCCL's buffers"

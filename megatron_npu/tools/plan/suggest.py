@@ -8,6 +8,7 @@ import math
 from collections.abc import Iterator
 from typing import Any
 
+from megatron_npu.core.pipeline_parallel.dualpipev import DualPipeV
 from megatron_npu.core.pipeline_parallel.orders import Schedule
 from megatron_npu.core.runtime.topology import Topology
 from megatron_npu.errors import ConfigError
@@ -35,10 +36,15 @@ class Choice:
     layer_list: tuple[int, ...] | None
     recomputes: bool = False
 
+    @property
+    def is_v_shaped(self) -> bool:
+        return isinstance(self.schedule, DualPipeV)
+
     def options(self) -> dict[str, Any]:
+        interleaves = self.schedule.chunks > 1 and not self.is_v_shaped
         return {
             **layout_options(self.layout),
-            "num_virtual_stages_per_pipeline_rank": self.schedule.chunks if self.schedule.chunks > 1 else None,
+            "num_virtual_stages_per_pipeline_rank": self.schedule.chunks if interleaves else None,
             "num_layer_list": self.layer_list,
             "sequence_parallel": self.layout.tp > 1,
             "use_distributed_optimizer": True,
@@ -113,7 +119,10 @@ def _choices(args: argparse.Namespace, world_size: int, node_size: int) -> Itera
         uneven = tuple(layers + (0 < rank <= extra) for rank in range(layout.pp)) if extra else None
         interleaves = layout.pp > 1 and not extra and microbatches % layout.pp == 0
         for chunks in _divisors(layers, _MOST_CHUNKS if interleaves else 1):
-            yield Choice(layout, Schedule(layout.pp, microbatches, chunks), uneven)
+            schedule = Schedule(layout.pp, microbatches, chunks)
+            if args.schedules_method and chunks == 1 and layout.pp > 1 and not extra and layers % 2 == 0:
+                schedule = DualPipeV(layout.pp, microbatches, splits_last_passes=args.dualpipev_dw_detach)
+            yield Choice(layout, schedule, uneven)
 
 
 def plan_of_any_layout(launch: Launch, node_size: int) -> Plan | None:
@@ -158,14 +167,17 @@ class _Estimator:
         """Not checked, which takes far longer than an estimate."""
         config, options = copy.copy(self.plan.config), dict.fromkeys(_REPLACED) | choice.options()
         vars(config).update(options, virtual_pipeline_model_parallel_size=choice.schedule.chunks)
-        config.features = dataclasses.replace(config.features, num_layer_list=choice.layer_list)
+        method = "dualpipev" if choice.is_v_shaped else None
+        config.features = dataclasses.replace(
+            config.features, num_layer_list=choice.layer_list, schedules_method=method
+        )
         return config
 
-    def _holdings(self, layout: Topology, rank: int, chunks: list[range]) -> Holdings:
-        is_last = rank == layout.pp - 1
+    def _holdings(self, choice: Choice, rank: int, chunks: list[range]) -> Holdings:
+        layout, is_last = choice.layout, rank == choice.schedule.placement.end_ranks[1]
         has_copy = is_last and (self.plan.config.mtp_num_layers or not self.args.untie_embeddings_and_output_weights)
         names: list[int | str] = [*itertools.chain(*chunks)]
-        names += ["first"] * bool(rank == 0 or has_copy) + ["last"] * is_last
+        names += ["first"] * ((rank == 0) + bool(has_copy and layout.pp > 1)) + ["last"] * is_last
         parts = [self.parts[name] for name in names if name in self.parts]
         replicated, split, experts = (sum(part[kind] for part in parts) for kind in range(3))
         dense, experts = replicated + split // layout.tp, experts // (layout.ep * layout.etp)
@@ -180,7 +192,7 @@ class _Estimator:
         )
 
     def _estimate(self, choice: Choice, config: Any, args: argparse.Namespace, holdings: list[Holdings]) -> Suggestion:
-        layout, schedule = choice.layout, choice.schedule
+        layout, schedule = choice.layout, dataclasses.replace(choice.schedule, paired=config.pairs_passes)
         stages = plan_stages(config, args, layout, schedule, holdings)
         needed = loaded = max(stage.needed for stage in stages)
         if uneven := self.headroom.busiest_rank_config(config):
@@ -196,7 +208,7 @@ class _Estimator:
 
     def fitting(self, choice: Choice) -> Iterator[Suggestion]:
         """What fits the device: without recompute, and with it too unless the first leaves the headroom."""
-        holdings = [self._holdings(choice.layout, *pair) for pair in enumerate(chunk_layers(self._config(choice)))]
+        holdings = [self._holdings(choice, *pair) for pair in enumerate(chunk_layers(self._config(choice)))]
         if any(held.weights + held.gradients + held.optimizer > self.headroom.memory for held in holdings):
             return
         for variant in (choice, dataclasses.replace(choice, recomputes=True)):

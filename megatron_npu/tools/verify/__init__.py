@@ -44,6 +44,7 @@ def _describe_layout(launch: Launch) -> str:
     sizes |= {"EP": layout.ep, "expert-TP": layout.etp, "expert-DP": layout.edp} if args.num_moe_experts else {}
     sizes["virtual-stages"] = args.virtual_pipeline_model_parallel_size or 1
     used = " ".join(f"{name}={size}" for name, size in sizes.items() if size > 1) or "no parallelism"
+    used += " under DualPipeV" * bool(args.schedules_method)
     return f"{layout.world_size} ranks, {used}; {args.num_layers} layers, {args.num_microbatches} micro-batches"
 
 

@@ -41,7 +41,7 @@ _NOT_PLAIN = (
     *("recompute_granularity", "recompute_method", "recompute_num_layers", "recompute_modules", "moe_tp_extend_ep"),
     *("recompute_activations", "moe_layer_recompute", "use_multiparameter_pipeline_model_parallel"),
     *("variable_seq_lengths", "schedules_method", "moe_allgather_overlap_comm", "mla_mm_split"),
-    "pad_to_seq_lengths",
+    *("pad_to_seq_lengths", "dualpipev_dw_detach"),
 )
 
 
@@ -67,6 +67,9 @@ def _staging(args: argparse.Namespace, ranks: int) -> tuple[int, dict[str, Any]]
     """The number of layers, and how they are dealt out. With two in a chunk, one can be recomputed and one not."""
     if ranks == 1:
         return 4 if args.noop_layers else 3, {}
+    if args.schedules_method:
+        listed = (1, 3, 2, 2, 2, 2)[: 2 * ranks] if args.num_layer_list else None
+        return 4 * ranks, {"num_layer_list": listed}
     if args.num_layer_list:
         counts = (1, 3, 2)[:ranks]
         return sum(counts), {"num_layer_list": counts}
@@ -187,6 +190,7 @@ def shrink(launch: Launch, args: argparse.Namespace) -> Shrunk:
     off = {name: reason for name, reason in _SWITCHED_OFF.items() if getattr(args, name)}
     unrelated = ["padded_vocab_size", "min_lr", "perform_initialization", "eval_interval"]
     unrelated += ["train_samples", "rampup_batch_size"]
+    unrelated += [] if args.schedules_method else ["schedules_method"]  # it might run on the toy
     unrelated += _above_level(args.optimization_level)  # off already, yet the rules would still read their flags
     toy = launch.detached(_VOCABULARY).without(*fields_by_name(ScheduleFlags, LogFlags), *unrelated, *_STAGING, *off)
     toy = toy.changed(**_SIZES, **_TRAINING, **options, global_batch_size=batch, make_vocab_size_divisible_by=1)

@@ -124,7 +124,7 @@ REFUSED: dict[str, str] = {
         --pipeline-model-parallel-comm-backend= --high-priority-stream-groups= --lazy-mpu-init= --use-nd-matmul
         --nd1-dim1-size= --nd2-dim1-size= --hccl-group-buffer-adaptive --hccl-ep-group-buffer-adaptive-factor=
         --optimize-send-recv-comm --optimize-vpp-send-recv-comm --use-nanopipe --use-nanopipe-swap
-        --dualpipev-dw-detach --enable-overlap-ag-with-matmul --enable-overlap-matmul-with-rs
+        --enable-overlap-ag-with-matmul --enable-overlap-matmul-with-rs
         --enable-backward-overlap-ag-with-matmul --megatron-cp-in-bnsd --context-parallel-kv-cache-policy=
         --unaligned-linear""",
     "--seed, which decides the weights and the samples on every layout": """

@@ -20,6 +20,7 @@ TP, EP = "--tensor-model-parallel-size 2 --sequence-parallel", "--expert-model-p
 PP, CP = "--pipeline-model-parallel-size 2", "--context-parallel-size 2"
 FULL = "--recompute-granularity full --recompute-method uniform --recompute-num-layers 1"
 OVERLAP = f"{EP} --moe-alltoall-overlap-comm --gemm-gradient-accumulation-fusion --moe-overlap-groups 3"
+DETACHED = "--schedules-method dualpipev --dualpipev-dw-detach"
 LONG = "--micro-batch-size 8 --global-batch-size 16"  # so that activations outweigh the rest
 
 QUICK = {
@@ -53,6 +54,8 @@ WIDE = {
     "moe-overlap": (2, f"{QWEN} {LONG} {OVERLAP}"),
     "moe-level1": (2, f"{QWEN} {LONG} {OVERLAP} --moe-zero-memory level1 --n-shared-experts 2"),
     "interleaved": (4, f"{QWEN} {PP} {EP} {LONG} --global-batch-size 64 --num-virtual-stages-per-pipeline-rank 2"),
+    "dualpipev": (4, f"{QWEN} {PP} {EP} {LONG} --global-batch-size 80 --schedules-method dualpipev"),
+    "dualpipev-deferred": (2, f"{DEEPSEEK} {PP} {LONG} {FULL} --num-layers 8 --global-batch-size 32 {DETACHED}"),
     "latent": (1, f"{DEEPSEEK} {LONG}"),
     "latent-tp-pp": (4, f"{DEEPSEEK} {LONG} {TP} {PP} {EP} --expert-tensor-parallel-size 1"),
 }

@@ -151,6 +151,8 @@ WIDE = {
     "uneven-interleaved": f"""{GPT} --world-size 4 --pipeline-model-parallel-size 4 --global-batch-size 16
         --decoder-first-pipeline-num-layers 6 --num-virtual-stages-per-pipeline-rank 2
         --microbatch-group-size-per-virtual-pipeline-stage 8""",
+    "dualpipev": f"""{GPT} --world-size 2 --pipeline-model-parallel-size 2 --schedules-method dualpipev
+        --dualpipev-dw-detach --num-layer-list 5,7,7,5""",
     "extended-ep": f"""{QWEN3_30B} --world-size 32 --tensor-model-parallel-size 2 --moe-tp-extend-ep --fix-router
         --moe-token-dispatcher-type alltoall_seq --moe-permutation-async-comm --moe-alltoall-overlap-comm
         --moe-zero-memory level1 --moe-zero-memory-num-layers 4 --moe-z-loss-coeff 1e-4 --o2-gradient""",
