@@ -8,7 +8,9 @@ from megatron_npu.core.models.mlps import MoE
 from megatron_npu.tools.plan.layers import LayerCosts
 
 
-def peaks_by_turn(model: LayerCosts, layers: range, chunk: int, is_first: bool, is_last: bool, whole: Cost) -> list[float]:
+def peaks_by_turn(
+    model: LayerCosts, layers: range, chunk: int, is_first: bool, is_last: bool, whole: Cost
+) -> list[float]:
     """The most that a pass holds of a chunk up to each of its MoE layers, and then of the whole chunk."""
     kinds = (model.model.layer_at(index) for index in layers)
     ends = (end for end, kind in enumerate(kinds, 1) if kind and isinstance(kind.mlp, MoE))
