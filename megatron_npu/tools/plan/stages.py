@@ -7,12 +7,13 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from megatron_npu.core.models.cost import TOTALS, Cost, others_share
-from megatron_npu.core.pipeline_parallel.orders import Schedule, WeightPass, passes_of
+from megatron_npu.core.pipeline_parallel.orders import Pair, Schedule, WeightPass, passes_of
 from megatron_npu.core.runtime.stage_placement import StagePlacement
 from megatron_npu.core.runtime.topology import Topology
 from megatron_npu.tools.plan.buffers import buffer_bytes
 from megatron_npu.tools.plan.build import Holdings
 from megatron_npu.tools.plan.layers import LayerCosts
+from megatron_npu.tools.plan.pairs import pair_peak, peaks_by_turn
 
 _WIDENED_BATCH, _WIDENED_BYTES = 2**26, 16  # under --reuse-fp32-param: elements updated at once, and bytes for each
 
@@ -58,6 +59,7 @@ class _Moment(NamedTuple):
     is_split: bool
     alive: tuple[int, ...]  # passes whose activations are kept
     deferred: tuple[int, ...]  # earlier backward passes whose weight gradients still wait
+    partner: int | None  # the chunk of the forward pass that is paired with it, which the counts include too
 
 
 @functools.cache
@@ -70,13 +72,15 @@ def _moments(schedule: Schedule, rank: int) -> set[_Moment]:
         for each in passes_of(step):
             chunk = chunk_of(each.stage)
             alive[chunk] += each.direction == "forward"
-            moments.add(_Moment(chunk, each in split, tuple(alive), tuple(deferred)))
+            partner = chunk_of(step.forward.stage) if isinstance(step, Pair) else None
+            if partner is None or each.direction == "backward":
+                moments.add(_Moment(chunk, each in split, tuple(alive), tuple(deferred), partner))
             alive[chunk] -= each.direction == "backward"
             deferred[chunk] += each in split
     return moments
 
 
-def _fullest(schedule: Schedule, rank: int, costs: Sequence[Cost]) -> tuple[float, int]:
+def _fullest(schedule: Schedule, rank: int, costs: Sequence[Cost], turns: list[list[float]]) -> tuple[float, int]:
     group = schedule.group_size or schedule.ranks
     if schedule.microbatches > 4 * group:  # by then the pattern only repeats
         schedule = dataclasses.replace(schedule, microbatches=4 * group)
@@ -86,6 +90,8 @@ def _fullest(schedule: Schedule, rank: int, costs: Sequence[Cost]) -> tuple[floa
         own = costs[moment.chunk]
         held = sum(count * cost.kept for count, cost in zip(moment.alive, costs, strict=True))
         held += sum(count * each for count, each in zip(moment.deferred, waiting, strict=True))
+        if moment.partner is not None:
+            return held - own.kept - costs[moment.partner].kept + pair_peak(turns[moment.partner], turns[moment.chunk])
         # Layer by layer, a split pass trades its activations for the deferred tensors.
         return held + own.peak - own.kept + max(waiting[moment.chunk] - own.kept, 0) * moment.is_split
 
@@ -132,7 +138,9 @@ def plan_stages(
     for rank, (chunks, held) in enumerate(zip(chunk_layers(config), holdings, strict=True)):
         ends = [(stage == 0, stage == placement.last_stage) for stage in placement.stages_of(rank)]
         costs = [model.stage(layers, chunk, *ends[chunk]) for chunk, layers in enumerate(chunks)]
-        activations, in_flight = _fullest(schedule, rank, costs)
+        paired = enumerate(chunks if schedule.has_pairs else [])
+        turns = [peaks_by_turn(model, layers, chunk, *ends[chunk], costs[chunk]) for chunk, layers in paired]
+        activations, in_flight = _fullest(schedule, rank, costs, turns)
         if layout.pp > 1:  # a message on its way in, and one on its way out
             activations += 2 * model.stream
         whole = sum(costs, Cost()) * schedule.microbatches

@@ -21,6 +21,7 @@ PP, CP = "--pipeline-model-parallel-size 2", "--context-parallel-size 2"
 FULL = "--recompute-granularity full --recompute-method uniform --recompute-num-layers 1"
 OVERLAP = f"{EP} --moe-alltoall-overlap-comm --gemm-gradient-accumulation-fusion --moe-overlap-groups 3"
 DETACHED = "--schedules-method dualpipev --dualpipev-dw-detach"
+PAIRED = f"{OVERLAP} --moe-fb-overlap --global-batch-size 48"
 LONG = "--micro-batch-size 8 --global-batch-size 16"  # so that activations outweigh the rest
 
 QUICK = {
@@ -52,6 +53,13 @@ WIDE = {
     "moe-recompute": (2, f"{QWEN} {LONG} {EP} {FULL}"),
     "moe-block": (1, f"{QWEN} {LONG} {FULL} --recompute-method block --recompute-num-layers 2"),
     "moe-overlap": (2, f"{QWEN} {LONG} {OVERLAP}"),
+    "paired": (2, f"{QWEN} {LONG} {PAIRED}"),
+    "paired-recompute": (2, f"{QWEN} {LONG} {PAIRED} {FULL}"),
+    "paired-latent": (2, f"{DEEPSEEK} {LONG} {PAIRED} --moe-zero-memory level0"),
+    "paired-interleaved": (
+        4,
+        f"{QWEN} {PP} {LONG} {PAIRED} --global-batch-size 64 --num-virtual-stages-per-pipeline-rank 2",
+    ),
     "moe-level1": (2, f"{QWEN} {LONG} {OVERLAP} --moe-zero-memory level1 --n-shared-experts 2"),
     "interleaved": (4, f"{QWEN} {PP} {EP} {LONG} --global-batch-size 64 --num-virtual-stages-per-pipeline-rank 2"),
     "dualpipev": (4, f"{QWEN} {PP} {EP} {LONG} --global-batch-size 80 --schedules-method dualpipev"),

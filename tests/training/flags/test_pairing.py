@@ -44,7 +44,9 @@ def test_start_up_speaks_only_where_no_passes_are_paired(world, flags, notice):
     [
         (f"{LORA} --n-shared-experts 1", 2, f"{EP} {MEGATRONS} --use-distributed-optimizer --overlap-grad-reduce"),
         ("--mtp-num-layers 1", 4, f"{EP} {FAST} {PAIRED} {V} --overlap-grad-reduce"),
-        pytest.param("", 4, f"{EP} {PAIRED} {V} --dualpipev-dw-detach --moe-zero-memory level0", marks=pytest.mark.slow),
+        pytest.param(
+            "", 4, f"{EP} {PAIRED} {V} --dualpipev-dw-detach --moe-zero-memory level0", marks=pytest.mark.slow
+        ),
         pytest.param(LORA, 4, f"{EP} {TP} {PAIRED} --moe-zero-memory level1", marks=pytest.mark.slow),
         pytest.param(
             "--first-k-dense-replace 1",
