@@ -18,8 +18,8 @@ from megatron_npu.tools.bench.workloads import Workload
 
 Way = Literal["off", "overlap", "paired"]
 WAYS: tuple[Way, ...] = ("off", "overlap", "paired")
-CPU_LAYERS = Workload(layers=1, experts=8, expert_width=64, groups=8, length=384, micro_batch=1)
-MICRO_BATCHES = 12  # the first forward pass and the last backward pass have no partner
+CPU_LAYERS = Workload(layers=2, experts=8, expert_width=96, groups=8, length=256, micro_batch=1)
+MICRO_BATCHES = 10  # the first forward pass and the last backward pass have no partner
 
 
 class PairedLayers:
