@@ -6,4 +6,6 @@ from tests.training.commands import launch
 
 def test_the_benchmark_prints_its_ratios():
     status, output = launch([sys.executable, "-m", "megatron_npu", "bench", "pipeline", "--model=tiny", "--rounds=1"])
-    assert status == 0 and re.search(r"over the prediction: \d+\.\d\dx\n4 tensors .*: \d+\.\d\dx", output), output
+    assert status == 0 and re.search(
+        r"DualPipeV's step time over the prediction: \d+\.\d\dx\n4 tensors .*: \d+\.\d\dx", output
+    ), output

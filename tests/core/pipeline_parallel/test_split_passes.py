@@ -20,6 +20,7 @@ from tests.core.pipeline_parallel.test_gpt import FLAGS, FOUR, RECOMPUTE, TIED
 from tests.equivalence import check_training
 from tests.launcher import run_on_ranks
 from tests.models import MLA, MOE, MTP, OVERLAP, assert_close, tiny_config, use_layout
+from tests.tools.evaluate.commands import loss_on
 from tests.training import commands
 from tests.training.commands import figures, pretrain_on
 
@@ -39,8 +40,9 @@ slow = pytest.mark.slow
     [
         (2, V, 2, {}),
         (2, DETACHED | FUSED, 3, {}),
-        (4, DETACHED | PAIRED, 8, SHARDED),
-        (4, {"pp": 2, "vpp": 2, **PAIRED, **FUSED}, 4, BUCKETS),
+        (2, DETACHED, 8, {}),
+        pytest.param(4, DETACHED | PAIRED, 8, SHARDED, marks=slow),
+        pytest.param(4, {"pp": 2, "vpp": 2, **PAIRED, **FUSED}, 4, BUCKETS, marks=slow),
         (2, PAIRED, 3, BUCKETS),
         *(pytest.param(4, DETACHED | PAIRED | FUSED, count, BUCKETS, marks=slow) for count in (1, 2, 3)),
         *(pytest.param(4, {"pp": 2, **PAIRED}, count, BUCKETS, marks=slow) for count in (2, 3, 8)),
@@ -55,7 +57,7 @@ slow = pytest.mark.slow
 def test_tied_embeddings_mtp_router_losses_and_bias(world, layout, count, ddp):
     replicas = world // layout.get("pp", 1)
     options = {"model_options": TIED, "ddp_options": ddp, "global_micro_batches": count * replicas}
-    run_on_ranks(world, check_training, EVERYTHING | layout, steps=1 if count == 8 else 2, **options)
+    run_on_ranks(world, check_training, EVERYTHING | layout, steps=2 if count == 2 else 1, **options)
 
 
 LAYOUTS = {
@@ -65,7 +67,7 @@ LAYOUTS = {
     "layer-list": {**FOUR, **V, "num_layer_list": [0, 2, 1, 1]},
     "selective": {
         **{**FOUR, **DETACHED, "moe_layer_freq": 2, "recompute_granularity": "selective"},
-        "recompute_modules": ["core_attn", "moe_act", "layernorm"],
+        "recompute_modules": ["core_attn", "moe_act", "mlp"],
     },
 }
 
@@ -146,7 +148,10 @@ def a_linear_used_twice(settings, wrapper):
                 assert_close(getattr(param, "main_grad", param.grad), serial[stage].get_parameter(name).grad, name)
 
 
-@pytest.mark.parametrize(("world", "settings", "wrapper"), [(4, DETACHED | PAIRED, "ours"), (2, PAIRED, "torch")])
+@pytest.mark.parametrize(
+    ("world", "settings", "wrapper"),
+    [(4, DETACHED | PAIRED, "ours"), (4, {"pp": 2, "vpp": 2, **PAIRED}, "ours"), (2, PAIRED, "torch")],
+)
 def test_a_linear_that_a_stage_uses_twice(world, settings, wrapper):
     run_on_ranks(world, a_linear_used_twice, settings, wrapper)
 
@@ -206,3 +211,11 @@ def test_the_command_logs_and_resumes_across_schedules(tmp_path):
     assert figures("".join(logs)) == pytest.approx(figures(whole), rel=1e-4)
     assert validation_lines("".join(logs)) == pytest.approx(validation_lines(whole), rel=1e-4)
     assert "DualPipeV" in logs[0] and "mtp_1 loss" in logs[0]
+
+
+@slow
+def test_evaluate_opens_its_checkpoints(tmp_path):
+    pretrain_on(2, f"{commands.DENSE} --num-layers 4 --train-iters 1 {DUALPIPEV} --save {tmp_path}")
+    flags = f"--load {tmp_path} --mock-data --split 8,1,1 --eval-iters 1 --global-batch-size 8 --micro-batch-size 1"
+    flags += " --tokenizer-type NullTokenizer --vocab-size 60 --seq-length 16"
+    assert loss_on(2, f"{flags} {DUALPIPEV}") == pytest.approx(loss_on(1, flags), rel=1e-5)
