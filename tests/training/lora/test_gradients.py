@@ -146,6 +146,12 @@ def trained(world_size, flags):
     ("model", "world_size", "layout"),
     [
         (f"{DEEPSEEK} {LORA}", 2, TP),
+        pytest.param(
+            f"{DEEPSEEK} {LORA} --num-layers 4",
+            4,
+            f"{PP} {EP} {OVERLAP} --schedules-method dualpipev --dualpipev-dw-detach --overlap-grad-reduce",
+            marks=pytest.mark.slow,
+        ),
         (f"{DEEPSEEK} {LORA}", 4, f"{TP} {EP} {OVERLAP}"),
         (
             f"{DENSE} {LATENT} --swiglu --disable-bias-linear "
@@ -161,7 +167,15 @@ def trained(world_size, flags):
             VIRTUAL,
         ),
     ],
-    ids=["tp", "ep-and-expert-tp", "latent-without-sp", "frozen-first-stage", "frozen-last-stage", "virtual-stages"],
+    ids=[
+        "tp",
+        "dualpipev",
+        "ep-and-expert-tp",
+        "latent-without-sp",
+        "frozen-first-stage",
+        "frozen-last-stage",
+        "virtual-stages",
+    ],
 )
 def test_training_does_not_depend_on_the_layout_and_moves_only_the_adapters(model, world_size, layout):
     (first, steps), (expected_first, expected_steps) = trained(world_size, f"{model} {layout}"), trained(1, model)

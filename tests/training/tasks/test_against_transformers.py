@@ -52,8 +52,9 @@ def test_the_loss_and_every_gradient(saved, case, rows, flags, layout):
         ("qwen2", f"{PP} --loss-compute-mode chunk --loss-chunk-size 3"),
         ("qwen3_moe", f"{EP} {OVERLAP} --moe-token-dispatcher-type alltoall --overlap-grad-reduce"),
         ("qwen3_moe_mixed", f"{PP} --num-layers-per-virtual-pipeline-stage 1"),
+        pytest.param("qwen2", f"{PP} --schedules-method dualpipev --noop-layers 0,3", marks=pytest.mark.slow),
     ],
-    ids=["tied, tp alone", "tied, separate logits", "tied, pp, chunks", "overlap", "interleaved"],
+    ids=["tied, tp alone", "tied, separate logits", "tied, pp, chunks", "overlap", "interleaved", "tied, dualpipev"],
 )
 def test_other_paths_with_a_micro_batch_that_has_no_target(saved, case, flags):
     check(saved(case), 2, f"{flags} {VARIABLE}", [RECORDS[:3], RECORDS[3:5], RECORDS[5:6], RECORDS[6:7]], size=1)

@@ -91,7 +91,12 @@ def test_the_loss_and_every_gradient_under_fsdp2(case, settings, flags, chat_mod
 
 @pytest.mark.parametrize(
     ("kind", "first", "layout"),
-    [("sigmoid", math.log(2), CP), ("hinge", 1, f"{PP} --num-layers-per-virtual-pipeline-stage 1"), ("ipo", 25, CP)],
+    [
+        ("sigmoid", math.log(2), CP),
+        ("hinge", 1, f"{PP} --num-layers-per-virtual-pipeline-stage 1"),
+        ("ipo", 25, CP),
+        pytest.param("hinge", 1, f"{PP} --schedules-method dualpipev", marks=pytest.mark.slow, id="dualpipev"),
+    ],
 )
 def test_the_first_loss_is_that_of_no_margin_and_later_ones_agree(kind, first, layout, chat_model, tmp_path):
     write_pairs(tmp_path / "a.jsonl", 6)
