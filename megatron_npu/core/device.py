@@ -211,6 +211,45 @@ class HostCopy:
         return self._copy.tolist()
 
 
+def host_buffer(like: torch.Tensor) -> torch.Tensor:
+    """Room on the host for a tensor. It is pinned if that one is on an accelerator."""
+    return torch.empty(like.shape, dtype=like.dtype, device="cpu", pin_memory=not like.is_cpu)
+
+
+@functools.cache
+def _side_stream(place: torch.device) -> Any:
+    return _runtime().Stream()
+
+
+class SideCopy:
+    """A copy to or from a `host_buffer` on a side stream, behind the work that the current stream now holds.
+
+    It holds both tensors, and waits before it lets go of them. So the allocator, which knows only of the current
+    stream, cannot hand out their memory too early. On a CPU the copy is done at once.
+    """
+
+    _event = None
+
+    def __init__(self, target: torch.Tensor, source: torch.Tensor) -> None:
+        if target.is_cpu and source.is_cpu:
+            target.copy_(source)
+            return
+        self._tensors, self._stream = (target, source), _runtime().current_stream()
+        side = _side_stream(current_device())
+        side.wait_stream(self._stream)
+        with _runtime().stream(side):
+            target.copy_(source, non_blocking=True)
+        self._event = side.record_event()
+
+    def wait(self) -> None:
+        """Makes that stream wait for the copy. The host does not wait."""
+        if self._event is not None:
+            self._stream.wait_event(self._event)
+            self._event = None
+
+    __del__ = wait
+
+
 def _cpu_info(name: str) -> str:
     info = Path("/proc/cpuinfo")
     lines = info.read_text().splitlines() if info.exists() else []

@@ -4,6 +4,7 @@ import dataclasses
 
 import numpy as np
 
+from megatron_npu.core.transformer.activation_policy import PartChoices
 from megatron_npu.core.transformer.transformer_config import TransformerConfig
 
 # What adds up over a step: arithmetic, and the bytes that this rank sends in each group.
@@ -21,6 +22,8 @@ class Cost:
     peak: float = 0  # the most bytes at any moment of either pass, those kept included
     forward: np.ndarray = dataclasses.field(default_factory=totals)
     backward: np.ndarray = dataclasses.field(default_factory=totals)
+    leaving: float = 0  # the part of `kept` that goes to the host once the layer is done
+    host: float = 0  # bytes that have gone there, and are no longer in `kept`
 
     @classmethod
     def of(cls, kept: float = 0, working: float = 0, flops: float = 0, **sent: float) -> "Cost":
@@ -30,11 +33,13 @@ class Cost:
     def __add__(self, later: "Cost") -> "Cost":
         """This op, then `later`. What `later` keeps has been freed by the time this op runs backward."""
         peak = max(self.peak, self.kept + later.peak)
-        return Cost(self.kept + later.kept, peak, self.forward + later.forward, self.backward + later.backward)
+        passes = self.forward + later.forward, self.backward + later.backward
+        return Cost(self.kept + later.kept, peak, *passes, self.leaving + later.leaving, self.host + later.host)
 
     def __mul__(self, times: int) -> "Cost":
         peak = (times - 1) * self.kept + self.peak if times else 0
-        return Cost(times * self.kept, peak, times * self.forward, times * self.backward)
+        passes = times * self.forward, times * self.backward
+        return Cost(times * self.kept, peak, *passes, times * self.leaving, times * self.host)
 
     def plus_backward(self, **amounts: float) -> "Cost":
         return dataclasses.replace(self, backward=self.backward + totals(**amounts))
@@ -42,6 +47,10 @@ class Cost:
     def recomputed(self, inputs: float, when: bool = True) -> "Cost":
         """Only its `inputs` are kept, and backward starts with another forward pass."""
         return Cost(inputs, max(self.peak, inputs), self.forward, self.forward + self.backward) if when else self
+
+    def offloaded(self) -> "Cost":
+        """A whole layer, after what it offloads has left. That is still in its own peak."""
+        return dataclasses.replace(self, kept=self.kept - self.leaving, leaving=0, host=self.host + self.leaving)
 
 
 def others_share(ranks: int) -> float:
@@ -68,6 +77,21 @@ class OpCosts:
         self.column = self.tokens * self.item  # one channel of every token
         self.stream = self.own_tokens * self.hidden * self.item  # what passes from layer to layer
         self.halves = 2 if config.gated_linear_unit else 1
+        self.choices = PartChoices.of(config, None)  # of the layer that is being counted
+
+    def keeps(self, part: str) -> bool:
+        return part not in self.choices.recomputed
+
+    def part(self, name: str, cost: Cost, inputs: float | None = None) -> Cost:
+        """A named part of the layer, as the activation policy treats it. Recomputed, it keeps only its `inputs`."""
+        if inputs is not None:
+            cost = cost.recomputed(inputs, not self.keeps(name))
+        moves = name in self.choices.offloaded and cost.kept >= self.features.offload_min_bytes
+        return dataclasses.replace(cost, leaving=cost.kept) if moves else cost
+
+    def normed(self, norm: str) -> float:
+        """What the block after a norm keeps of its input."""
+        return self.stream * self.keeps(norm)
 
     def norm(self, rows: float, width: float, kept_input: float | None = None) -> Cost:
         elements = rows * width
@@ -116,7 +140,13 @@ class OpCosts:
         if (config.attention_dropout or query != output) and not self.features.use_flash_attn:  # scores are written out
             working += (5 if config.attention_dropout else 3) * self.tokens * heads * length * FP32
         core = Cost.of(kept, working, self.tokens * length * (query + output), cp=sent)
-        return core.recomputed(kept_inputs, config.recomputes("core_attn"))
+        return self.part("core_attn", core, kept_inputs)
+
+    def attention_projection(self, width: float) -> Cost:
+        """Its input is the core's output. Unless that has been copied, the core keeps it too, and so may move it."""
+        cost = self.part("attn_proj", self.row_parallel(width))
+        is_shared = self.cp == 1 and not self.is_packed and self.keeps("core_attn") and self.keeps("mla_up_proj")
+        return self.part("core_attn", cost) if is_shared else cost
 
     def activation(self, rows: float, width: float) -> Cost:
         size = rows * width * self.item
@@ -126,5 +156,5 @@ class OpCosts:
     def mlp(self, width: float, keeps_input: bool = True) -> Cost:
         width /= self.tp
         expand = self.column_parallel(self.hidden, self.halves * width, keeps_input)
-        contract = self.row_parallel(width, keeps_input=not self.features.recompute_activation_function)
+        contract = self.row_parallel(width, keeps_input=self.keeps("activation"))
         return expand + self.activation(self.tokens, width) + contract

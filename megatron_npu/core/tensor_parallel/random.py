@@ -1,6 +1,7 @@
 """Recomputing activations in backward, with the random numbers of the first pass."""
 
 import contextlib
+import heapq
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -14,6 +15,7 @@ from megatron_npu.core.runtime.rng import (  # noqa: F401 (Megatron has these in
     get_expert_parallel_rng_tracker_name,
     model_parallel_cuda_manual_seed,
 )
+from megatron_npu.core.tensor_parallel.saved_tensors import autocast_state, second_pass
 from megatron_npu.errors import ConfigError
 
 
@@ -39,7 +41,7 @@ def _recompute(ctx: Any) -> tuple[list[Any], tuple[Any, ...]]:
         other if tensor is None else tensor.detach().requires_grad_(tensor.requires_grad)
         for tensor, other in zip(ctx.saved_tensors, ctx.others, strict=True)
     ]
-    with _replaying(*ctx.random), torch.enable_grad(), torch.autocast(*ctx.autocast):
+    with _replaying(*ctx.random), torch.enable_grad(), torch.autocast(*ctx.autocast), second_pass():
         return args, _as_tuple(ctx.function(*args))
 
 
@@ -48,8 +50,7 @@ class _Checkpoint(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, function: Callable[..., Any], anchor: Tensor, *args: Any) -> Any:
-        ctx.function, kind = function, device.device_type()
-        ctx.autocast = kind, torch.get_autocast_dtype(kind), torch.is_autocast_enabled(kind)
+        ctx.function, ctx.autocast = function, autocast_state()
         ctx.random = (
             torch.get_rng_state(),
             device.default_generator().get_state(),
@@ -81,6 +82,23 @@ def checkpoint(function: Callable[..., Any], distribute_saved_activations: bool,
         return function(*args)
     # The anchor keeps the function's parameters in the graph when no input needs a gradient.
     return _Checkpoint.apply(function, torch.empty(0, requires_grad=True), *args)
+
+
+def recompute_ahead(root: Tensor) -> None:
+    """Runs now the second pass that a backward pass from `root` would need first. It needs no gradient."""
+    queue: list[tuple[int, int, Any]] = [(0, 0, root.grad_fn)] if root.grad_fn else []
+    seen = set()
+    while queue:  # the newest node first, as autograd goes
+        *_, node = heapq.heappop(queue)
+        if getattr(node, "_forward_cls", None) is _Checkpoint:
+            # An input that `CheckpointWithoutOutput` has emptied comes back only with a gradient.
+            if all(x is None or x.untyped_storage().nbytes() or not x.numel() for x in node.saved_tensors):
+                node.recomputed = node.recomputed or _recompute(node)
+            return
+        for earlier, _ in node.next_functions:
+            if earlier is not None and earlier not in seen:
+                seen.add(earlier)
+                heapq.heappush(queue, (-earlier._sequence_nr(), len(seen), earlier))
 
 
 class CheckpointWithoutOutput:
@@ -123,14 +141,3 @@ class CheckpointWithoutOutput:
                 storage.copy_(fresh)
 
         hook_tensor.register_hook(refill)
-
-
-def recomputed_when_needed(tensor: Tensor, compute: Callable[[], Tensor]) -> contextlib.AbstractContextManager[Any]:
-    """Inside this, an op that would keep `tensor` for backward keeps `compute` instead."""
-    identity = id(tensor)
-
-    def unpack(saved: Tensor | None) -> Tensor:
-        with torch.no_grad():
-            return compute() if saved is None else saved
-
-    return torch.autograd.graph.saved_tensors_hooks(lambda t: None if id(t) == identity else t.detach(), unpack)

@@ -11,7 +11,8 @@ from megatron_npu.core.ops.rotary import HeadNorms, split_heads
 from megatron_npu.core.packed_seq_params import PackedSeqParams
 from megatron_npu.core.parameters.sharding import set_sharding, sharding_of
 from megatron_npu.core.runtime.topology import divisibility_problems
-from megatron_npu.core.tensor_parallel.random import checkpoint
+from megatron_npu.core.tensor_parallel.saved_tensors import saved_by
+from megatron_npu.core.transformer.activation_policy import ActivationPolicy
 from megatron_npu.core.transformer.enums import AttnMaskType
 from megatron_npu.core.transformer.identity_op import IdentityOp
 from megatron_npu.core.transformer.module import MegatronModule, is_ours, is_standard
@@ -41,7 +42,7 @@ class AttentionBase(MegatronModule):
     def __init__(self, config: TransformerConfig, layer_number: int, attn_mask_type: AttnMaskType) -> None:
         super().__init__(config)
         self.layer_number, self.attn_mask_type = layer_number, attn_mask_type
-        self.recomputes_core, self.rotary = config.recomputes("core_attn"), config.kernels().rotary
+        self.activations, self.rotary = ActivationPolicy(config), config.kernels().rotary
 
     def _build_core(self, spec: Any, **options: Any) -> Any:
         options |= {"layer_number": self.layer_number, "attn_mask_type": self.attn_mask_type, "attention_type": "self"}
@@ -55,7 +56,7 @@ class AttentionBase(MegatronModule):
             key, value = cache.extend(self.layer_number, key, value)
         options = {"attention_mask": mask, "attention_bias": bias, "packed_seq_params": packing}
         attend = functools.partial(self.core_attention, attn_mask_type=self.attn_mask_type, **options)
-        return checkpoint(attend, False, query, key, value) if self.recomputes_core else attend(query, key, value)
+        return self.activations.run("core_attn", attend, query, key, value)
 
 
 class SelfAttention(AttentionBase):
@@ -119,10 +120,10 @@ class SelfAttention(AttentionBase):
         packed_seq_params: PackedSeqParams | None = None,
         rotary_scale: float = 1.0,
     ) -> tuple[Tensor, Tensor | None]:
-        if rotary_pos_emb is None:
-            heads = self.get_query_key_value_tensors(hidden_states)
-        else:
-            heads = self._turned_heads(hidden_states, rotary_pos_emb, rotary_scale)
-        return self.linear_proj(
-            self._attend(heads, attention_mask, attention_bias, packed_seq_params, inference_context)
-        )
+        with saved_by("qkv_linear"):
+            if rotary_pos_emb is None:
+                heads = self.get_query_key_value_tensors(hidden_states)
+            else:
+                heads = self._turned_heads(hidden_states, rotary_pos_emb, rotary_scale)
+        context = self._attend(heads, attention_mask, attention_bias, packed_seq_params, inference_context)
+        return self.activations.run("attn_proj", self.linear_proj, context)

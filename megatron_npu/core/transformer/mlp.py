@@ -5,8 +5,9 @@ from typing import Any
 
 from torch import Tensor
 
-from megatron_npu.core.tensor_parallel.random import recomputed_when_needed
+from megatron_npu.core.tensor_parallel.saved_tensors import saved_as
 from megatron_npu.core.transformer.activation import Activation
+from megatron_npu.core.transformer.activation_policy import ActivationPolicy
 from megatron_npu.core.transformer.module import MegatronModule
 from megatron_npu.core.transformer.spec_utils import build_input_projection, build_output_projection
 from megatron_npu.core.transformer.transformer_config import TransformerConfig
@@ -28,10 +29,8 @@ class MLP(MegatronModule):
         ffn_hidden_size: int | None = None,
     ) -> None:
         super().__init__(config)
-        self.activation = Activation.of(config)
-        self.recomputes_activation = config.features.recompute_activation_function or (
-            is_expert and config.recomputes("moe_act")
-        )
+        self.activation, self.is_expert = Activation.of(config), is_expert
+        self.activations = ActivationPolicy(config)
         width = ffn_hidden_size or (config.moe_ffn_hidden_size if is_expert else config.ffn_hidden_size)
         halves = 2 if config.gated_linear_unit else 1
         inputs = input_size or config.hidden_size
@@ -40,14 +39,12 @@ class MLP(MegatronModule):
         self.linear_fc2 = build_output_projection(submodules.linear_fc2, config, width, is_expert)
 
     def expand(self, hidden_states: Tensor) -> Tensor:
-        inner, bias = self.linear_fc1(hidden_states)
+        inner, bias = self.linear_fc1(saved_as("expert_fc1", hidden_states) if self.is_expert else hidden_states)
         return inner if bias is None else inner + bias
 
     def contract(self, inner: Tensor, weights: Tensor | None = None) -> tuple[Tensor, Tensor | None]:
-        activated = self.activation(inner, weights)
-        if not self.recomputes_activation:
-            return self.linear_fc2(activated)
-        with recomputed_when_needed(activated, lambda: self.activation(inner, weights)):
+        part = "moe_act" if self.is_expert else "activation"
+        with self.activations.output_of(part, self.activation, inner, weights) as activated:
             return self.linear_fc2(activated)
 
     def forward(self, hidden_states: Tensor, per_token_scale: Tensor | None = None) -> tuple[Tensor, Tensor | None]:

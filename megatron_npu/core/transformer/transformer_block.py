@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from megatron_npu.core.tensor_parallel.random import checkpoint
+from megatron_npu.core.transformer.activation_policy import ActivationPolicy
 from megatron_npu.core.transformer.module import MegatronModule
 from megatron_npu.core.transformer.norm import Norm
 from megatron_npu.core.transformer.spec_utils import ModuleSpec, build_module
@@ -58,6 +58,13 @@ class TransformerBlock(MegatronModule):
             for number, layer in enumerate(parts.layer_specs, 1)
         )
         vars(self.layers)["global_names"] = {str(n): str(indices.start + n) for n in range(len(self.layers))}
+        self.policies: list[ActivationPolicy] = []
+        for index, layer in enumerate(self.layers):
+            own = getattr(layer, "activations", None)
+            policy = own if isinstance(own, ActivationPolicy) else ActivationPolicy(config, index)
+            policy.follow(self.policies.copy())
+            self.policies.append(policy)
+        self.recomputes_all = False  # a schedule sets it for single passes, to bound the chunks that are alive
         self.final_layernorm = None
         if parts.layer_norm is not None and post_process and post_layer_norm:
             size, eps = config.hidden_size, config.layernorm_epsilon
@@ -69,13 +76,13 @@ class TransformerBlock(MegatronModule):
 
     def _runs(self) -> Iterator[tuple[slice, bool]]:
         """Consecutive layers, and whether they are recomputed as one."""
-        config, count = self.config, self.config.recompute_num_layers or 0
+        config = self.config
         if config.recompute_granularity != "full" or not self.training:
-            yield slice(None), False
-        elif config.recompute_method == "uniform":
-            yield from ((slice(first, first + count), True) for first in range(0, len(self.layers), count))
-        else:
-            yield from ((slice(index, index + 1), index < count) for index in range(len(self.layers)))
+            yield slice(0, None), self.recomputes_all and bool(self.policies)
+            return
+        size = (config.recompute_num_layers or 1) if config.recompute_method == "uniform" else 1
+        for first in range(0, len(self.layers), size):
+            yield slice(first, first + size), self.policies[first].recomputes("layer")
 
     def _run(self, layers: slice, inputs: dict[str, Any], hidden_states: Tensor) -> Tensor:
         for layer in list(self.layers)[layers]:
@@ -90,5 +97,8 @@ class TransformerBlock(MegatronModule):
         inputs = {"attention_mask": attention_mask, **layer_inputs}
         for layers, is_recomputed in self._runs():
             run = functools.partial(self._run, layers, inputs)
-            hidden = checkpoint(run, False, hidden) if is_recomputed else run(hidden)
+            if is_recomputed:
+                hidden = self.policies[layers.start].recompute_layers(self.layers[layers.start], run, hidden)
+            else:
+                hidden = run(hidden)
         return hidden if self.final_layernorm is None else self.final_layernorm(hidden)

@@ -1,8 +1,10 @@
 """One pre-norm layer: attention, then an MLP or a mixture of experts."""
 
+import contextlib
 import dataclasses
 import functools
 import inspect
+from collections.abc import Iterator
 from typing import Any
 
 from torch import Tensor
@@ -10,7 +12,8 @@ from torch import Tensor
 from megatron_npu.core.fusions.fused_bias_dropout import get_bias_dropout_add
 from megatron_npu.core.packed_seq_params import PackedSeqParams
 from megatron_npu.core.runtime.rng import activation_noise
-from megatron_npu.core.tensor_parallel.random import checkpoint
+from megatron_npu.core.tensor_parallel.saved_tensors import fetched_before, saved_by
+from megatron_npu.core.transformer.activation_policy import ActivationPolicy
 from megatron_npu.core.transformer.identity_op import IdentityOp
 from megatron_npu.core.transformer.mlp import MLP
 from megatron_npu.core.transformer.module import MegatronModule
@@ -56,21 +59,29 @@ class TransformerLayer(MegatronModule):
         self.mlp_bda = build_module(submodules.mlp_bda)
         if hasattr(self.mlp, "set_layer_number"):
             self.mlp.set_layer_number(self.layer_number)
-        self.recomputes_mlp = isinstance(self.mlp, MLP) and config.recomputes("mlp")
+        self.activations = ActivationPolicy(config, layer_number - 1)
+        self.activations.govern(self)
 
     def _add(self, bias_dropout_add: Any, output: tuple[Tensor, Tensor | None], residual: Tensor) -> Tensor:
         with activation_noise(self.config.sequence_parallel, when=self.training and self.hidden_dropout > 0):
             add = bias_dropout_add(self.training, self.config.bias_dropout_fusion)
             return add(output, residual, self.hidden_dropout)
 
-    def _add_and_norm(self, attended: tuple[Tensor, Tensor | None], residual: Tensor) -> tuple[Tensor, Tensor]:
+    @contextlib.contextmanager
+    def _add_and_norm(
+        self, attended: tuple[Tensor, Tensor | None], residual: Tensor
+    ) -> Iterator[tuple[Tensor, Tensor]]:
         """The MLP's input and the residual stream, in one kernel if nothing comes between the sum and the norm."""
         (output, bias), norm = attended, self.pre_mlp_layernorm
         is_sum = self.self_attn_bda is get_bias_dropout_add and bias is None
-        if is_sum and not (self.training and self.hidden_dropout > 0) and is_standard_rms_norm(norm):
-            return norm.kernel.of_sum(output, residual, norm.weight, norm.eps)
+        is_sum = is_sum and not (self.training and self.hidden_dropout > 0)
+        # A recomputed norm has to give the same bits twice, and that kernel may round otherwise.
+        if is_sum and is_standard_rms_norm(norm) and not self.activations.recomputes("mlp_norm"):
+            yield self.activations.run("mlp_norm", norm.kernel.of_sum, output, residual, norm.weight, norm.eps)
+            return
         total = self._add(self.self_attn_bda, attended, residual)
-        return norm(total), total
+        with self.activations.output_of("mlp_norm", norm, total) as normed:
+            yield normed, total
 
     def _mlp_inputs(self, packing: PackedSeqParams | None) -> dict[str, Any]:
         """An MLP gets the documents if its `forward` names them, since a user's own may take nothing more."""
@@ -92,9 +103,13 @@ class TransformerLayer(MegatronModule):
         context: Tensor | None = None,
         **attention_inputs: Any,
     ) -> tuple[Tensor, Tensor | None]:
-        normed = self.input_layernorm(hidden_states)
-        attended = self.self_attention(normed, attention_mask=attention_mask, **attention_inputs)
-        normed, hidden_states = self._add_and_norm(attended, hidden_states)
+        policy = self.activations
+        attend = functools.partial(self.self_attention, attention_mask=attention_mask, **attention_inputs)
         mlp = functools.partial(self.mlp, **self._mlp_inputs(attention_inputs.get("packed_seq_params")))
-        output = checkpoint(mlp, False, normed) if self.recomputes_mlp else mlp(normed)
-        return self._add(self.mlp_bda, output, hidden_states), context
+        with policy.layer_pass(self):
+            with policy.output_of("attn_norm", self.input_layernorm, hidden_states) as normed:
+                attended = policy.run("self_attention", attend, normed)
+            with self._add_and_norm(attended, hidden_states) as (normed, hidden_states), saved_by("feed_forward"):
+                # An MoE layer names its own part, `moe`.
+                output = policy.run("mlp", mlp, normed) if isinstance(self.mlp, MLP) else mlp(normed)
+            return fetched_before(self._add(self.mlp_bda, output, hidden_states)), context

@@ -2,14 +2,23 @@
 
 import argparse
 import dataclasses
+import functools
 import itertools
+from typing import NamedTuple
 
 from megatron_npu.core.models.architecture import Architecture, LayerKind
 from megatron_npu.core.models.cost import FP32, INDEX, Cost, OpCosts, others_share, totals
+from megatron_npu.core.transformer.activation_policy import PartChoices, layer_place
 from megatron_npu.core.transformer.transformer_config import TransformerConfig
 from megatron_npu.training.flags.stage import rows_per_sample
 
 _LOSS_BLOCK = 2**26  # elements that the cross entropy widens at a time
+
+
+class _Slot(NamedTuple):
+    kind: LayerKind | None  # None for a no-op layer
+    zero_memory: str
+    choices: PartChoices
 
 
 class LayerCosts(OpCosts):
@@ -18,7 +27,8 @@ class LayerCosts(OpCosts):
         rows, is_packed = args.micro_batch_size * rows_per_sample(args), args.reset_attention_mask or args.neat_pack
         super().__init__(config, args.seq_length, rows, has_rope, is_packed)
         self.args, self.model = args, Architecture.of(config)
-        self._layers: dict[tuple[LayerKind, str], Cost] = {}
+        self._layers: dict[tuple[LayerKind, str, PartChoices], Cost] = {}
+        self._choices_at = functools.cache(functools.partial(PartChoices.of, config))
         self.is_frozen = bool(args.lora_target_modules)
 
     def matmul(self, tokens: float, inputs: float, outputs: float, kept: float, extra: float = 0) -> Cost:
@@ -38,35 +48,51 @@ class LayerCosts(OpCosts):
             return (cost + Cost(forward=totals(tp=narrow))).plus_backward(tp=narrow - whole)
         return cost.plus_backward(tp=2 * narrow)
 
-    def _layer(self, kind: LayerKind, zero_memory: str) -> Cost:
-        if (kind, zero_memory) not in self._layers:
-            norm, dropout = self.norm(self.own_tokens, self.hidden), self.dropout()
-            mixer, mlp = kind.mixer.cost(self, zero_memory), kind.mlp.cost(self, zero_memory)
-            self._layers[kind, zero_memory] = norm + mixer + dropout + norm + mlp + dropout
-        return self._layers[kind, zero_memory]
+    def _layer(self, kind: LayerKind, zero_memory: str, choices: PartChoices) -> Cost:
+        if (kind, zero_memory, choices) not in self._layers:
+            self.choices, norm, dropout = choices, self.norm(self.own_tokens, self.hidden), self.dropout()
+            cost = self.part("attn_norm", norm) + self.part("self_attention", kind.mixer.cost(self, zero_memory))
+            cost += dropout + self.part("mlp_norm", norm) + self.part("feed_forward", kind.mlp.cost(self, zero_memory))
+            self._layers[kind, zero_memory, choices] = cost + dropout
+        return self._layers[kind, zero_memory, choices]
 
     def _zero_memory(self, place: int) -> str:
         level, count = self.features.moe_zero_memory, self.features.moe_zero_memory_num_layers
         return "level0" if level == "level1" and count is not None and place >= count else level
 
-    def _layer_run(self, kinds: list[tuple[LayerKind, str] | None]) -> Cost:
-        runs = ((kind, len(list(run))) for kind, run in itertools.groupby(kinds))
-        return sum((self._layer(*kind) * count for kind, count in runs if kind), Cost())
+    def _recomputed(self, layers: Cost, choices: PartChoices, inputs: float) -> Cost:
+        self.choices = choices
+        return self.part("layer", layers.recomputed(inputs))
 
-    def _block(self, layers: range, chunk: int) -> Cost:
-        config, chunks = self.config, self.config.virtual_pipeline_model_parallel_size or 1
-        kinds = [
-            (kind, self._zero_memory(local * chunks + chunk)) if (kind := self.model.layer_at(index)) else None
+    def _run(self, run: list[_Slot], is_recomputed: bool) -> Cost:
+        """One layer, or several that are recomputed as one."""
+        cost = sum((self._layer(kind, level, choices) for kind, level, choices in run if kind), Cost())
+        if is_recomputed:
+            cost = self._recomputed(cost, run[0].choices, self.stream * any(slot.kind for slot in run))
+        return cost.offloaded()
+
+    def _block(self, layers: range, chunk: int, recomputes_all: bool, recomputes_ahead: bool) -> tuple[Cost, float]:
+        """Its cost, and what is on the device beside that."""
+        config, chunks = self.config, self.config.stage_placement().chunks
+        slots = [
+            _Slot(
+                self.model.layer_at(index),
+                self._zero_memory(local * chunks + chunk),
+                self._choices_at(layer_place(config, local, chunk, chunks)),
+            )
             for local, index in enumerate(layers)
         ]
-        if config.recompute_granularity != "full":
-            return self._layer_run(kinds)
-        count = config.recompute_num_layers or 0
-        size, end = (count, len(kinds)) if config.recompute_method == "uniform" else (1, min(count, len(kinds)))
-        cost = Cost()
-        for run, repeats in itertools.groupby(kinds[first : first + size] for first in range(0, end, size)):
-            cost += self._layer_run(run).recomputed(self.stream * any(run)) * len(list(repeats))
-        return cost + self._layer_run(kinds[end:])
+        is_uniform = (config.recompute_granularity, config.recompute_method) == ("full", "uniform")
+        size = (len(slots) if recomputes_all else config.recompute_num_layers if is_uniform else 1) or 1
+        cost, travelling, has_second_pass, last_peak = Cost(), 0.0, False, 0.0
+        for run, repeats in itertools.groupby(slots[first : first + size] for first in range(0, len(slots), size)):
+            each = self._run(run, recomputes_all or "layer" in run[0].choices.recomputed)
+            cost += each * len(list(repeats))
+            travelling = max(travelling, each.host)  # of the neighbouring layer, on its way out or back
+            if has_second_pass := recomputes_all or run[0].choices.has_second_pass:
+                last_peak = each.peak
+        # What has been recomputed ahead waits while later layers run backward.
+        return cost, travelling + last_peak * (recomputes_ahead and not has_second_pass)
 
     def _embedding(self) -> Cost:
         table = self.args.padded_vocab_size / self.tp * self.hidden * self.item
@@ -95,17 +121,21 @@ class LayerCosts(OpCosts):
         if not config.mtp_num_layers:
             return norm + self._loss(is_chunked)
         join = norm * 2 + self.column_parallel(2 * self.hidden, self.hidden / self.tp)
-        layer = self._layer(self.model.mtp_layer, self._zero_memory(config.num_layers))
-        is_recomputed = (config.recompute_granularity, config.recompute_method) == ("full", "uniform")
-        depth = self._embedding() + (join + layer + norm).recomputed(self.stream, is_recomputed)
+        choices = self._choices_at(None)
+        depth = join + self._layer(self.model.mtp_layer, self._zero_memory(config.num_layers), choices) + norm
+        if "layer" in choices.recomputed:
+            depth = self._recomputed(depth, choices, self.stream)
+        depth = self._embedding() + depth.offloaded()
         depth += self._loss(is_chunked or config.mtp_mem_efficient_logits)
         return norm + depth * config.mtp_num_layers + self._loss(is_chunked)
 
-    def stage(self, layers: range, chunk: int, is_first: bool, is_last: bool) -> Cost:
+    def stage(self, layers: range, chunk: int, is_first: bool, is_last: bool, recomputes_all: bool = False) -> Cost:
         """One of a rank's chunks. The gradient of the residual stream is alive throughout its backward pass."""
-        cost = (self._embedding() if is_first else Cost()) + self._block(layers, chunk)
+        recomputes_ahead = not is_last and (self.features.recompute_in_advance or self.features.recompute_in_bubble)
+        block, beside = self._block(layers, chunk, recomputes_all, recomputes_ahead)
+        cost = (self._embedding() if is_first else Cost()) + block
         # The first layer sums no gradient of its input. Nor does any whose queries come from a latent.
         if is_first and self.is_frozen and not getattr(self.config, "q_lora_rank", None):
             cost = dataclasses.replace(cost, backward=cost.backward - self.summed_over_tp().forward)
         cost += self._head() if is_last else Cost()
-        return Cost(cost.kept, cost.peak + self.stream, cost.forward, cost.backward)
+        return dataclasses.replace(cost, peak=cost.peak + self.stream + beside)

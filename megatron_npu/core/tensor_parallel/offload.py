@@ -1,0 +1,150 @@
+"""Moves what a layer saves for backward to pinned host memory, and fetches it ahead of its use.
+
+What moves is a whole storage, once, however many views of it are saved. It leaves the device at the end of the next
+layer, so its copy has a layer's time to finish. It starts back when backward first reads a tensor of the layer after it.
+"""
+
+import functools
+import itertools
+import weakref
+from collections.abc import Callable
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor, UntypedStorage
+
+from megatron_npu.core import device
+
+Restore = Callable[[], Tensor]
+
+
+class _Storage:
+    """A storage that autograd has saved views of. Those alone keep this object, and both its copies, alive."""
+
+    def __init__(self, tensor: Tensor) -> None:
+        storage = tensor.untyped_storage()
+        self.stamp = tensor.dtype, tensor._version
+        self._original, self._bytes, self._place = weakref.ref(storage), storage.nbytes(), tensor.device
+        self._on_device: Tensor | None = tensor.detach().as_strided((self._bytes // tensor.itemsize,), (1,), 0)
+        self._on_host: Tensor | None = None
+        self._copy: device.SideCopy | None = None
+
+    def _is_whole(self, storage: UntypedStorage) -> bool:
+        """`CheckpointWithoutOutput` empties a storage, and fills it again in backward. Such a one is left alone."""
+        return storage.nbytes() == self._bytes
+
+    def _wait(self) -> None:
+        if self._copy is not None:
+            self._copy.wait()
+            self._copy = None
+
+    def store(self) -> None:
+        if self._on_host is None and (flat := self._on_device) is not None and self._is_whole(flat.untyped_storage()):
+            self._on_host = device.host_buffer(flat)
+            self._copy = device.SideCopy(self._on_host, flat)
+
+    def release(self) -> None:
+        if self._on_host is not None and self._on_device is not None:
+            self._wait()
+            if self._is_whole(self._on_device.untyped_storage()):
+                self._on_device = None
+
+    def fetch(self) -> Tensor:
+        if self._on_device is None:
+            assert self._on_host is not None
+            like = functools.partial(torch.empty, dtype=self._on_host.dtype, device=self._place)
+            # What somebody else still holds, such as RoPE's tables, has never left.
+            if (original := self._original()) is not None and self._is_whole(original):
+                self._on_device = like(0).set_(original, 0, self._on_host.shape, (1,))
+            else:
+                self._on_device = like(self._on_host.shape)
+                self._copy = device.SideCopy(self._on_device, self._on_host)
+        return self._on_device
+
+    def read(self) -> Tensor:
+        flat = self.fetch()
+        self._wait()
+        return flat
+
+
+_saved: "weakref.WeakKeyDictionary[UntypedStorage, weakref.ref[_Storage]]" = weakref.WeakKeyDictionary()
+
+
+def _storage_of(tensor: Tensor) -> _Storage:
+    known = _saved.get(key := tensor.untyped_storage())
+    storage = known() if known else None
+    if storage is None or storage.stamp != (tensor.dtype, tensor._version):
+        storage = _Storage(tensor)
+        _saved[key] = weakref.ref(storage)
+    return storage
+
+
+class Offload:
+    """What one layer moves in one forward pass. `earlier` is the same pass's, of the layer that backward runs next."""
+
+    # The layer whose copies to the host began last. There is one for the device, whichever passes are in flight.
+    _leaving: ClassVar["Offload | None"] = None
+
+    def __init__(self, module: torch.nn.Module, least_bytes: int, earlier: "Offload | None") -> None:
+        # By storage, since a saved weight may be a detached view of a flat buffer that holds all of them.
+        held = itertools.chain(module.parameters(), module.buffers())
+        self._weights = {id(tensor.untyped_storage()) for tensor in held}
+        self._least_bytes, self._earlier = max(least_bytes, 1), earlier
+        self._chosen: weakref.WeakSet[UntypedStorage] = weakref.WeakSet()
+        self._moved: list[weakref.ref[_Storage]] = []
+
+    def _can_move(self, tensor: Tensor) -> bool:
+        if type(tensor) is not Tensor or isinstance(tensor._base, torch.nn.Parameter):
+            return False
+        if tensor.device.type != device.device_type() or tensor.layout != torch.strided or tensor.is_complex():
+            return False
+        storage = tensor.untyped_storage()
+        return storage.nbytes() >= self._least_bytes and id(storage) not in self._weights
+
+    def choose(self, tensor: Tensor) -> None:
+        """Move this tensor if the layer goes on to save it."""
+        self._chosen.add(tensor.untyped_storage())
+
+    def save(self, tensor: Tensor, moves: bool) -> Restore | None:
+        """None for what never moves. A tensor that does not move now is recorded too: a later part may move it."""
+        if not self._can_move(tensor):
+            return None
+        storage = _storage_of(tensor)
+        if moves or tensor.untyped_storage() in self._chosen:
+            self._moved.append(weakref.ref(storage))
+        return functools.partial(self._restore, storage, tensor.shape, tensor.stride(), tensor.storage_offset())
+
+    def _storages(self) -> list[_Storage]:
+        return [storage for each in self._moved if (storage := each()) is not None]
+
+    def store(self) -> None:
+        """Start the copies of all that has been saved so far."""
+        for storage in self._storages():
+            storage.store()
+
+    def finish(self) -> None:
+        """At the end of the layer's forward pass."""
+        self.store()
+        self._release_leaving()
+        Offload._leaving = self
+
+    @staticmethod
+    def _release_leaving() -> None:
+        leaving, Offload._leaving = Offload._leaving, None
+        for storage in leaving._storages() if leaving else ():
+            storage.release()
+
+    def fetch(self) -> None:
+        """Start the copies back, in the order in which backward needs them."""
+        if Offload._leaving is self:
+            Offload._leaving = None
+        for storage in reversed(self._storages()):
+            storage.fetch()
+
+    def _restore(self, storage: _Storage, *view: Any) -> Tensor:
+        if self._earlier is not None and any(each() is storage for each in self._moved):
+            earlier, self._earlier = self._earlier, None
+            self.fetch()
+            self._release_leaving()  # which makes room for the earlier layer
+            earlier.fetch()
+        return storage.read().as_strided(*view)

@@ -1,0 +1,132 @@
+"""What autograd holds in place of a tensor that it saves: the tensor, a way to compute it again, or a host copy.
+
+Only the innermost of torch's saved-tensor hooks applies, so these ways share one pair of hooks. Like those hooks, the
+settings last for a `with` block of one thread, and only forward code reads them.
+"""
+
+import contextlib
+import contextvars
+import dataclasses
+import functools
+from collections.abc import Callable, Collection, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from megatron_npu.core import device
+from megatron_npu.core.tensor_parallel.offload import Offload, Restore
+
+
+def autocast_state() -> tuple[str, torch.dtype, bool]:
+    """The arguments of `torch.autocast` that would restore the present state."""
+    kind = device.device_type()
+    return kind, torch.get_autocast_dtype(kind), torch.is_autocast_enabled(kind)
+
+
+class _Rebuilt:
+    """A contiguous tensor that is computed again once, for all the views of it that were saved."""
+
+    def __init__(self, function: Callable[..., Tensor], inputs: Sequence[Restore | None]) -> None:
+        self._function, self._inputs, self._autocast = function, inputs, autocast_state()
+
+    @functools.cached_property
+    def _tensor(self) -> Tensor:
+        with torch.no_grad(), torch.autocast(*self._autocast):
+            return self._function(*(restore() if restore else None for restore in self._inputs)).contiguous()
+
+    def view(self, *view: Any) -> Tensor:
+        return self._tensor.as_strided(*view)
+
+
+@dataclasses.dataclass(frozen=True)
+class _Saving:
+    rebuilt: dict[tuple[int, torch.dtype], _Rebuilt] = dataclasses.field(default_factory=dict)
+    offload: Offload | None = None
+    offloaded_parts: Collection[str] = ()
+    moves: bool = False  # whether one of those parts is running
+    is_second_pass: bool = False
+
+    def save(self, tensor: Tensor) -> Restore:
+        if self.rebuilt and (rebuilt := self.rebuilt.get(_memory_of(tensor))):
+            return functools.partial(rebuilt.view, tensor.shape, tensor.stride(), tensor.storage_offset())
+        restore = self.offload.save(tensor, self.moves) if self.offload else None
+        return restore or tensor.detach().detach
+
+
+_PLAIN = _Saving()
+_saving = contextvars.ContextVar("saving", default=_PLAIN)
+
+
+def _memory_of(tensor: Tensor) -> tuple[int, torch.dtype]:
+    return id(tensor.untyped_storage() if tensor.layout == torch.strided else tensor), tensor.dtype
+
+
+@contextlib.contextmanager
+def _saving_as(saving: _Saving, is_hooked: bool = True) -> Iterator[None]:
+    # Each saved tensor holds on to its pack hook, which therefore must not hold `saving` beyond the block.
+    current, token = [saving], _saving.set(saving)
+    hooks = torch.autograd.graph.saved_tensors_hooks(lambda tensor: current[0].save(tensor), lambda restore: restore())
+    try:
+        with hooks if is_hooked else contextlib.nullcontext():
+            yield
+    finally:
+        current.clear()
+        _saving.reset(token)
+
+
+def second_pass() -> contextlib.AbstractContextManager[None]:
+    """Recompute's pass, whose tensors are needed at once. It may run in the midst of another pass's forward code."""
+    outer = _saving.get()
+    return _saving_as(_Saving(is_second_pass=True), is_hooked=bool(outer.offload or outer.rebuilt))
+
+
+def saves_for_later() -> bool:
+    """Whether what is saved now has to wait for a backward pass."""
+    return torch.is_grad_enabled() and not _saving.get().is_second_pass
+
+
+@contextlib.contextmanager
+def offloading(offload: Offload, parts: Collection[str]) -> Iterator[None]:
+    """A layer's forward pass, in which `offload` moves what these parts save."""
+    with _saving_as(dataclasses.replace(_saving.get(), offload=offload, offloaded_parts=parts, moves=False)):
+        yield
+    offload.finish()
+
+
+@contextlib.contextmanager
+def saved_by(part: str) -> Iterator[None]:
+    """Names all that is saved inside the block."""
+    saving = _saving.get()
+    if saving.offload is None or saving.moves or part not in saving.offloaded_parts:
+        yield
+        return
+    with _saving_as(dataclasses.replace(saving, moves=True)):
+        yield
+    saving.offload.store()
+
+
+def saved_as(part: str, tensor: Tensor) -> Tensor:
+    """Names one tensor that is about to be saved, where a single op saves those of several parts."""
+    if (saving := _saving.get()).offload is not None and part in saving.offloaded_parts:
+        saving.offload.choose(tensor)
+    return tensor
+
+
+def fetched_before(output: Tensor) -> Tensor:
+    """Marks the layer's output. When its gradient arrives, the layer's tensors start back if they have not yet."""
+    if (offload := _saving.get().offload) is not None and output.requires_grad:
+        output.register_hook(lambda _: offload.fetch())
+    return output
+
+
+def recomputed_when_needed(
+    tensor: Tensor, function: Callable[..., Tensor], *inputs: Tensor | None
+) -> contextlib.AbstractContextManager[None]:
+    """Inside this, an op that would keep `tensor` or a view of it keeps `function(*inputs)` instead."""
+    is_an_input = any(x is not None and x.untyped_storage() is tensor.untyped_storage() for x in inputs)
+    if not torch.is_grad_enabled() or is_an_input or tensor.storage_offset() or not tensor.is_contiguous():
+        return contextlib.nullcontext()
+    saving = _saving.get()
+    rebuilt = _Rebuilt(function, [None if x is None else saving.save(x) for x in inputs])
+    return _saving_as(dataclasses.replace(saving, rebuilt={**saving.rebuilt, _memory_of(tensor): rebuilt}))
