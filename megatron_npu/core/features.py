@@ -22,6 +22,21 @@ ROUTING_OF_TYPE: dict[str, dict[str, Any]] = {
 }
 
 
+# The names in --swap-modules, with MindSpeed's older ones, and the parts of a layer that they mean.
+SWAP_MODULES = {
+    **dict.fromkeys(("input_layernorm", "input_norm"), "attn_norm"),
+    "self_attention": "self_attention",
+    **dict.fromkeys(("pre_mlp_layernorm", "post_attention_norm"), "mlp_norm"),
+    "mlp": "feed_forward",
+}
+
+
+def swapped_modules(options: Any) -> list[str]:
+    """The names in --swap-modules, which commas or spaces separate."""
+    given = options.swap_modules or "self_attention"
+    return (given if isinstance(given, str) else " ".join(given)).replace(",", " ").split()
+
+
 def whole_numbers(text: str) -> tuple[int, ...]:
     """Read `0,7`."""
     if not all(word.strip().isdecimal() for word in text.split(",")):
@@ -62,6 +77,29 @@ class FeatureConfig:
         None, "Layers per rank that use level1; the others use level0. Default: all.", least=0, level=2
     )
     recompute_activation_function: bool = option(False, "Compute the MLP's activation again in backward.", level=2)
+    recompute_activation_function_num_layers: int | None = option(
+        None, "Only in this many layers, after those of --recompute-num-layers. Default: all.", least=0, level=2
+    )
+    recompute_norm: bool = option(False, "Compute the outputs of a layer's two norms again in backward.", level=2)
+    recompute_norm_num_layers: int | None = option(
+        None, "Only in this many layers, after those of --recompute-num-layers. Default: all.", least=0, level=2
+    )
+    enable_recompute_layers_per_pp_rank: bool = run_option(
+        False, "--recompute-num-layers and its kin count a pipeline rank's layers, not each virtual stage's."
+    )
+    recompute_in_advance: bool = option(False, "A pipeline stage recomputes while it waits for a gradient.", level=2)
+    recompute_in_bubble: bool = option(
+        False, "Recompute so many whole passes that a rank keeps at most PP x virtual stages.", level=2
+    )
+    swap_attention: bool = option(
+        False, "Keep attention's activations on the host, and recompute the MLPs of --recompute-num-layers.", level=2
+    )
+    swap_modules: list[str] | None = option(
+        None, f"What --swap-attention moves, of {', '.join(SWAP_MODULES)}. Default: self_attention.", level=2
+    )
+    swap_layer_input: bool = option(False, "Under full recompute, keep the layers' inputs on the host.", level=2)
+    mla_swap_core_attn_out: bool = option(False, "Keep the output of latent attention on the host.", level=2)
+    offload_min_bytes: int = run_option(512 * 1024, "Smaller activations always stay on the device.", least=0)
     moe_tp_extend_ep: bool = run_option(False, "Spread whole experts over TP x EP ranks, instead of splitting them.")
     n_shared_experts: int | None = option(None, "Width of the shared expert, in routed experts.", least=0)
     shared_expert_gate: bool = option(False, "Multiply the shared expert's output by a learned sigmoid gate.")
@@ -250,6 +288,8 @@ RULES: tuple[Rule, ...] = (
     Excludes(_REUSE, equals("optimizer_selection", "fused_ema_adamw")),
     Excludes(_REUSE, given("swap_optimizer")),
     Requires(given("recompute_modules"), given("recompute_granularity", "--recompute-granularity selective")),
+    Requires(given("offload_modules"), given("fine_grained_activation_offloading")),
+    Requires(given("fine_grained_activation_offloading"), given("offload_modules")),
     Requires(equals("recompute_granularity", "full"), given("recompute_method")),
     Requires(equals("recompute_granularity", "full"), given("recompute_num_layers")),
 )

@@ -40,6 +40,7 @@ from megatron_npu.training.flags.foreign import ForeignFlags
 from megatron_npu.training.flags.ignored import IGNORED
 from megatron_npu.training.flags.lengths import LengthFlags, check_lengths
 from megatron_npu.training.flags.lora import LoraFlags, check_lora_flags
+from megatron_npu.training.flags.memory import MEMORY_OPTIONS, note_idle_memory_flags
 from megatron_npu.training.flags.model import MODEL_OPTION_GROUPS, UPSTREAM_NAMES, check_model
 from megatron_npu.training.flags.model import core_transformer_config_from_args as core_transformer_config_from_args
 from megatron_npu.training.flags.monitoring import HealthFlags, MetricsFlags
@@ -80,6 +81,7 @@ OPTION_GROUPS: dict[type, str] = {
 # A program may have had flags of these names before we did, so we never act on its values. Every new option goes here.
 LATER_OPTIONS = {
     *fields_by_name(LengthFlags, StageFlags, RecordFlags, DpoFlags, LoraConfig, LoraFlags, MetricsFlags, HealthFlags),
+    *MEMORY_OPTIONS,
     *("train_samples", "rampup_batch_size", "lr_decay_samples", "lr_warmup_samples", "lr_wsd_decay_samples"),
     *("eval_fixed_samples", "skip_train", "moe_per_layer_logging"),
 } - {"tensorboard_dir", "plot_dir", "timing_log_level", "timing_log_option"}
@@ -192,6 +194,7 @@ def validate_args(args: argparse.Namespace, world_size: int) -> None:
     problems += problems_of(args, *(functools.partial(from_flags, group) for group in (CheckpointFlags, ProfileFlags)))
     raise_config_problems([*problems, *_sequence_problems(args), *_data_problems(args)])
     _apply_optimization_level(args)
+    note_idle_memory_flags(args)
 
 
 def _missing(args: argparse.Namespace) -> list[str]:

@@ -73,13 +73,14 @@ class Attention(_Heads):
         heads, groups = self.num_attention_heads / ops.tp, self.num_query_groups / ops.tp
         query, key = heads * self.kv_channels, groups * self.kv_channels
         mixed, copied_query = ops.column * (query + 2 * key), ops.column * query * (1 < groups < heads)
-        cost = ops.column_parallel(ops.hidden, query + 2 * key)
+        cost = ops.column_parallel(ops.hidden, query + 2 * key, keeps_input=ops.keeps("attn_norm"))
         if self.qk_layernorm:
             cost += ops.norm(ops.tokens * heads, self.kv_channels, mixed + copied_query)
             cost += ops.norm(ops.tokens * groups, self.kv_channels, 0)
         kept = ops.column * (query + key) if ops.has_rope or self.qk_layernorm else copied_query
         kept += 0 if self.qk_layernorm else mixed  # the values are a view of it
-        return cost + ops.core_attention(query, key, key, query, kept) + ops.row_parallel(query)
+        core = ops.core_attention(query, key, key, query, kept)
+        return ops.part("qkv_linear", cost) + core + ops.attention_projection(query)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -126,14 +127,14 @@ class LatentAttention(_Heads):
             norm = ops.norm(ops.own_tokens, rank) if self.qk_layernorm else Cost()
             return down + norm + ops.column_parallel(rank, outputs)
 
-        cost = Cost.of(ops.stream)
+        cost = Cost.of(ops.normed("attn_norm"))
         if self.q_lora_rank:
             cost += through_latent(self.q_lora_rank, query)
         else:
             cost += ops.column_parallel(ops.hidden, query, keeps_input=False)
         cost += through_latent(self.kv_lora_rank, expanded)
         core = ops.core_attention(query, query, value, value, ops.column * (2 * query + value))
-        return cost + core.recomputed(0, ops.config.recomputes("mla_up_proj")) + ops.row_parallel(value)
+        return ops.part("qkv_linear", cost) + ops.part("mla_up_proj", core, 0) + ops.attention_projection(value)
 
 
 def mixer_of(options: SimpleNamespace) -> BlockKind:

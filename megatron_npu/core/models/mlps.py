@@ -34,7 +34,7 @@ class DenseMLP(BlockKind):
         return (3 if self.swiglu else 2) * self.hidden_size * self.ffn_hidden_size
 
     def cost(self, ops: OpCosts, zero_memory: str) -> Cost:
-        return ops.mlp(self.ffn_hidden_size).recomputed(ops.stream, ops.config.recomputes("mlp"))
+        return ops.part("mlp", ops.mlp(self.ffn_hidden_size, ops.keeps("mlp_norm")), ops.normed("mlp_norm"))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -69,13 +69,13 @@ class MoE(BlockKind):
         config, cost = ops.config, self._router_cost(ops) + self._experts_cost(ops, zero_memory)
         if width := self.moe_shared_expert_intermediate_size:
             is_router_wide = bool(config.moe_router_dtype) and ops.item < FP32
-            cost += ops.mlp(width, keeps_input=is_router_wide).recomputed(0, zero_memory == "level1")
-        return cost.recomputed(ops.stream, config.recomputes("moe"))
+            cost += ops.mlp(width, is_router_wide and ops.keeps("mlp_norm")).recomputed(0, zero_memory == "level1")
+        return ops.part("moe", cost, ops.normed("mlp_norm"))
 
     def _router_cost(self, ops: OpCosts) -> Cost:
         config = ops.config
         scores, wide = ops.own_tokens * self.num_moe_experts * FP32, config.moe_router_dtype and ops.item < FP32
-        kept = ops.stream * FP32 / ops.item if wide else ops.stream
+        kept = ops.stream * FP32 / ops.item if wide else ops.normed("mlp_norm")
         kept += scores * (2 + bool(config.moe_z_loss_coeff))
         return Cost.of(kept, 2 * scores + ops.stream, 2 * ops.own_tokens * ops.hidden * self.num_moe_experts)
 
@@ -94,8 +94,9 @@ class MoE(BlockKind):
         matrices = local_experts * ops.hidden * width * (ops.halves + 1) * ops.item
         flops = 2 * rows * ops.hidden * width * (ops.halves + 1)
 
-        kept = 6 * sent_rows * INDEX + wide * (zero_memory == "disable")
-        kept += ops.halves * inner * (zero_memory != "level1")
+        kept = 6 * sent_rows * INDEX
+        saved = ops.part("expert_fc1", Cost.of(wide * (zero_memory == "disable")))
+        saved += ops.part("moe_act", Cost.of(ops.halves * inner * (zero_memory != "level1")))
         working = 2 * wide + (ops.halves + 1) * inner
         if features.moe_alltoall_overlap_comm:
             groups = features.moe_overlap_groups or default_group_count(int(message) // owners)
@@ -103,15 +104,15 @@ class MoE(BlockKind):
             working *= float(np.diff(group_cuts(local_experts, groups)).max()) / local_experts  # the largest group's
             working += (wide + message) * (1 if zero_memory == "disable" else 1.5)
         if not config.moe_grouped_gemm:
-            kept += inner * (not (features.recompute_activation_function or config.recomputes("moe_act")))
+            kept += inner * ops.keeps("moe_act")
             working = 2 * wide
         elif not (features.gemm_gradient_accumulation_fusion or ops.is_frozen):
             working += matrices
         if config.moe_token_dispatcher_type == "allgather":
             working += ops.stream * owners * shards
-            return Cost.of(kept, working, flops, ep=2 * ops.stream * (owners * shards - 1))
+            return saved + Cost.of(kept, working, flops, ep=2 * ops.stream * (owners * shards - 1))
         trip = {"ep": message * others_share(owners), "etp": message * (shards - 1)}
-        cost = Cost.of(kept, working, flops, **{group: 2 * size for group, size in trip.items()})
+        cost = saved + Cost.of(kept, working, flops, **{group: 2 * size for group, size in trip.items()})
         if zero_memory == "disable":
             return cost
         return cost.plus_backward(flops=flops * ops.halves / (ops.halves + 1) * (zero_memory == "level1"), **trip)

@@ -19,7 +19,6 @@ from megatron_npu.core.parameters.sharding import Box, Initializer, set_sharding
 from megatron_npu.core.tensor_parallel import mappings
 from megatron_npu.core.tensor_parallel.layers import ColumnParallelLinear
 from megatron_npu.core.tensor_parallel.linear import linear
-from megatron_npu.core.tensor_parallel.random import checkpoint
 from megatron_npu.core.transformer.attention import AttentionBase, Heads
 from megatron_npu.core.transformer.enums import AttnMaskType
 from megatron_npu.core.transformer.identity_op import IdentityOp
@@ -97,8 +96,6 @@ class MLASelfAttention(AttentionBase):
             raise ConfigError("a spec with latent attention needs an MLATransformerConfig (--multi-latent-attention)")
         super().__init__(config, layer_number, attn_mask_type)
         self.tensor_group, self.context_group = config.group("tp"), config.group("cp")
-        self.recomputes_up = config.recomputes("mla_up_proj")
-        self.recomputes_core &= not self.recomputes_up  # that recomputes the core too
         self.q_head_dim = config.qk_head_dim + config.qk_pos_emb_head_dim
         gain = yarn_gain(config.rotary_scaling_factor, config.mscale)
         self.softmax_scale = config.softmax_scale or gain**2 / math.sqrt(self.q_head_dim)
@@ -222,15 +219,15 @@ class MLASelfAttention(AttentionBase):
         packed_seq_params: PackedSeqParams | None = None,
     ) -> tuple[Tensor, Tensor | None]:
         """A model makes the angles once for all layers. Without them, they are made here from the config."""
-        latents = self._latents(hidden_states)
+        latents = self.activations.run("qkv_linear", self._latents, hidden_states)
         if rotary_pos_emb is None:
             rotary_pos_emb = self._own_angles(latents[2], inference_context)
             rotary_scale = self.rotary_pos_emb.magnitude
         turn = functools.partial(self._turn, *tables_of(rotary_pos_emb), rotary_scale)
 
         def expand_and_attend(for_query: Tensor, latent: Tensor, rotary_key: Tensor) -> Tensor:
-            heads = self._expand(for_query, latent, rotary_key, turn)
+            heads = self.activations.run("qkv_linear", self._expand, for_query, latent, rotary_key, turn)
             return self._attend(heads, attention_mask, attention_bias, packed_seq_params, inference_context)
 
-        context = checkpoint(expand_and_attend, False, *latents) if self.recomputes_up else expand_and_attend(*latents)
-        return self.linear_proj(context)
+        context = self.activations.run("mla_up_proj", expand_and_attend, *latents)
+        return self.activations.run("attn_proj", self.linear_proj, context)

@@ -14,7 +14,7 @@ from megatron_npu.core.runtime import collectives
 from megatron_npu.core.runtime.collectives import Group
 from megatron_npu.core.tensor_parallel import mappings
 from megatron_npu.core.tensor_parallel.layers import ColumnParallelLinear
-from megatron_npu.core.tensor_parallel.random import checkpoint
+from megatron_npu.core.transformer.activation_policy import ActivationPolicy
 from megatron_npu.core.transformer.auxiliary_loss import MTPLossAutoScaler
 from megatron_npu.core.transformer.module import MegatronModule
 from megatron_npu.core.transformer.norm import Norm
@@ -161,7 +161,7 @@ class MultiTokenPredictionBlock(MegatronModule):
         self.layers = torch.nn.ModuleList(
             build_module(layer, config=config, layer_number=depth) for depth, layer in enumerate(layer_specs, 1)
         )
-        self.is_recomputed = (config.recompute_granularity, config.recompute_method) == ("full", "uniform")
+        self.activations = ActivationPolicy(config)
         MTPLossLoggingHelper.tracker.clear()  # of an earlier model
 
     def forward(
@@ -215,7 +215,8 @@ class MultiTokenPredictionBlock(MegatronModule):
             tokens, targets, weights = (own_positions(part, 1, group) for part in whole)
             run = functools.partial(layer, attention_mask=attention_mask, **inputs)
             states = embedding(tokens, position_ids), previous
-            previous = checkpoint(run, False, *states) if self.is_recomputed and self.training else run(*states)
+            is_recomputed = self.training and self.activations.recomputes("layer")
+            previous = self.activations.recompute_layers(layer, run, *states) if is_recomputed else run(*states)
             losses = head(previous, targets) if is_target is None else head(previous, targets, is_target)
             total = (losses * weights).sum()
             # Gradients are later divided by all tokens, or else averaged over CP, where these parts must add up.

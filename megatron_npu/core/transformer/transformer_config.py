@@ -22,7 +22,8 @@ from megatron_npu.errors import ConfigError, raise_config_problems
 from megatron_npu.limits import EXPERTS_IN_ALL_LAYERS, product_problems
 from megatron_npu.options import above_level, describe_switched_off, off_value, option, run_option, value_problems
 
-_RECOMPUTE_MODULES = ("core_attn", "mlp", "moe", "moe_act", "mla_up_proj")
+_RECOMPUTE_MODULES = ("core_attn", "mlp", "moe", "moe_act", "mla_up_proj", "layernorm")
+_OFFLOAD_MODULES = ("attn_norm", "qkv_linear", "core_attn", "attn_proj", "mlp_norm", "expert_fc1", "moe_act")
 
 
 def layer_pattern(text: str) -> int | list[int]:
@@ -149,6 +150,8 @@ class TransformerConfig(ModelParallelConfig, UnbuiltFields, KernelHints):
 
     _: dataclasses.KW_ONLY
     config_logger_dir: str = ""
+    fine_grained_activation_offloading: bool = option(False, "Keep what --offload-modules save on the host.", level=2)
+    offload_modules: list[str] | None = option(None, f"Of {', '.join(_OFFLOAD_MODULES)}.", level=2)
     # What GPTModel uses unless it is given its own, since scripts written for Megatron pass neither on from the flags.
     rope_scaling: RopeScaling | None = None
     rotary_seq_len_interpolation_factor: float | None = None
@@ -260,6 +263,8 @@ class TransformerConfig(ModelParallelConfig, UnbuiltFields, KernelHints):
             yield from divisibility_problems("--moe-shared-expert-intermediate-size", shared, *tp)
         if unknown := set(self.recompute_modules or ()).difference(_RECOMPUTE_MODULES):
             yield f"--recompute-modules has {', '.join(sorted(unknown))}; choose among {', '.join(_RECOMPUTE_MODULES)}"
+        if unknown := set(self.offload_modules or ()).difference(_OFFLOAD_MODULES):
+            yield f"--offload-modules has {', '.join(sorted(unknown))}; choose among {', '.join(_OFFLOAD_MODULES)}"
         if (self.recompute_granularity, self.recompute_method, self.recompute_num_layers) == ("full", "uniform", 0):
             yield "--recompute-method uniform needs a --recompute-num-layers of 1 or more"
 

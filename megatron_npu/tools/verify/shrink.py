@@ -39,6 +39,7 @@ _STAGING = (
 _NOT_PLAIN = (
     *("sequence_parallel", "use_distributed_optimizer", "moe_token_dispatcher_type", "moe_grouped_gemm"),
     *("recompute_granularity", "recompute_method", "recompute_num_layers", "recompute_modules", "moe_tp_extend_ep"),
+    "enable_recompute_layers_per_pp_rank",
     *("recompute_activations", "moe_layer_recompute", "use_multiparameter_pipeline_model_parallel"),
     *("variable_seq_lengths", "schedules_method", "moe_allgather_overlap_comm", "mla_mm_split"),
     "pad_to_seq_lengths",
@@ -92,6 +93,7 @@ def _layer_options(args: argparse.Namespace, layers: int) -> Iterator[tuple[str,
     else:
         yield "moe_layer_freq", min(pattern, 2)
     limits = {"recompute_num_layers": 2 if args.recompute_method == "uniform" else 1, "mtp_num_layers": 2}
+    limits |= {"recompute_norm_num_layers": 1, "recompute_activation_function_num_layers": 1}
     for name, most in {**limits, "moe_zero_memory_num_layers": 1, "micro_batch_size": 2}.items():
         if getattr(args, name) is not None:
             yield name, min(getattr(args, name), most)
@@ -138,6 +140,7 @@ def _piece_options(args: argparse.Namespace) -> Iterator[tuple[str, Any]]:
         yield "bucket_size", 4096
     if args.moe_alltoall_overlap_comm:
         yield "moe_overlap_groups", min(args.moe_overlap_groups or 3, 3)
+    yield "offload_min_bytes", 0
     if args.loss_compute_mode == "chunk" or args.mtp_mem_efficient_logits:
         yield "loss_chunk_size", 12
 

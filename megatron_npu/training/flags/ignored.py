@@ -12,12 +12,8 @@ IGNORED: dict[str, str] = {
         --disable-tp-comm-bulk-wgrad --disable-tp-comm-split-ag --disable-tp-comm-split-rs
         --tp-comm-bootstrap-backend=""",
     "TP has one axis": "--tp-2d --tp-x= --tp-y=",
-    "Activations stay on the device; --recompute-granularity saves their memory": """
-        --swap-attention --swap-modules= --distribute-saved-activations --moe-unperm2-mem-optim
-        --moe-unperm2-mem-optim-swap --moe-zerc""",
-    "Layers are recomputed when their gradient arrives, and --recompute-num-layers counts per virtual stage": """
-        --recompute-in-advance --recompute-in-bubble --enable-recompute-layers-per-pp-rank --recompute-norm
-        --recompute-norm-num-layers= --recompute-activation-function-num-layers=""",
+    "--recompute-granularity and --swap-attention save the memory of activations": """
+        --distribute-saved-activations --moe-unperm2-mem-optim --moe-unperm2-mem-optim-swap --moe-zerc""",
     "Context parallelism runs as Ulysses, which repeats key and value heads where it must": """
         --use-cp-send-recv-overlap --use-fused-ring-attention-update --ulysses-degree-in-cp= --cp-window-size=
         --kv-head-repeat-before-uly-alltoall --cp-comm-type=""",

@@ -56,7 +56,6 @@ class LatentFlags(LatentOptions):
     qk_pos_emb_head_dim: int = option(64, "Channels of a query or key head that RoPE turns.", least=2)
     v_head_dim: int = option(128, "Channels of a value head.", least=1)
     mla_fa_without_pad: bool = option(False, "Values always go to attention at their own width.", inert=True)
-    mla_swap_core_attn_out: bool = option(False, "Attention's output stays on the device.", inert=True)
     mla_up_proj_tp_overlap: bool = option(False, "The up-projections overlap as other linears do.", inert=True)
     enable_mla_absorb: bool = option(False, "Keys and values are always expanded.", inert=True)
 
@@ -124,8 +123,10 @@ def core_transformer_config_from_args(args: argparse.Namespace, config_class: ty
         config_class = MLATransformerConfig
     config_class = config_class or TransformerConfig
     values = {field.name: getattr(args, field.name) for field in dataclasses.fields(config_class) if field.name in args}
+    ours = our_view(args)  # a program may have taken the name of one of our later options
+    values.update({name: getattr(ours, name) for name in values.keys() & MODEL_OPTIONS.keys()})
     values.update(
-        features=from_flags(FeatureConfig, args, pipeline_tensor_shapes=getattr(args, "pipeline_tensor_shapes", None)),
+        features=from_flags(FeatureConfig, ours, pipeline_tensor_shapes=getattr(args, "pipeline_tensor_shapes", None)),
         num_query_groups=(args.num_query_groups or 1) if args.group_query_attention else None,
         gated_linear_unit=args.swiglu,
         activation_func=F.silu if args.swiglu else F.gelu,

@@ -110,11 +110,10 @@ REFUSED: dict[str, str] = {
     "--mtp-num-layers, with standard layers": """
         --mtp-spec= --num-nextn-predict-layers=0 --mtp-loss-scale= --share-mtp-embedding-and-output-weight
         --recompute-mtp-norm --recompute-mtp-layer --mtp-after-norm""",
-    "--recompute-granularity": """
+    "--recompute-granularity or --swap-attention": """
         --checkpoint-activations --recompute-type= --adaptive-recompute-device-swap --adaptive-recompute-device-size=
         --adaptive-recompute-profiling-step= --adaptive-memory-optimization --smart-swap --memory-fragmentation
-        --compress-activation= --compress-dense= --compress-optimizer --cpu-offloading-num-layers=0
-        --fine-grained-activation-offloading --offload-modules= --swap-layer-input""",
+        --compress-activation= --compress-dense= --compress-optimizer --cpu-offloading-num-layers=0""",
     "--optimizer adam or sgd, with no decay on biases and norms": """
         --muon-momentum= --muon-no-split-qkv --muon-use-nesterov --muon-scale-mode= --muon-num-ns-steps=
         --muon-tp-mode= --muon-extra-scale-factor= --muon-fp32-matmul-prec= --no-weight-decay-cond-type=

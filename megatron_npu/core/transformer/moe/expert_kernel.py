@@ -12,6 +12,7 @@ from torch.autograd.function import once_differentiable
 from megatron_npu.core.ops.grouped_matmul import GroupedProducts, RowGroups
 from megatron_npu.core.ops.main_grad import grad_after_fusion, main_grad_of
 from megatron_npu.core.parameters.adapter import LowRank
+from megatron_npu.core.tensor_parallel.saved_tensors import saved_as
 from megatron_npu.core.transformer.activation import Activation
 
 
@@ -71,7 +72,8 @@ class ExpertKernel:
         return (rows * probs).to(rows.dtype) if self.probs_on_input and probs is not None else rows
 
     def expand(self, rows: Tensor, probs: Tensor | None, batch: Batch) -> Tensor:
-        return self._project(self.fc1, self.weighted_input(rows, probs), batch)
+        inputs = self.weighted_input(saved_as("expert_fc1", rows), probs)
+        return saved_as("moe_act", self._project(self.fc1, inputs, batch))
 
     def contract(self, hidden: Tensor, probs: Tensor | None, batch: Batch) -> Tensor:
         activated = self.activation(hidden, None if self.probs_on_input else probs)

@@ -13,7 +13,7 @@ from megatron_npu.core import parallel_state
 from megatron_npu.core.ops.permute import Routing
 from megatron_npu.core.packed_seq_params import PackedSeqParams
 from megatron_npu.core.tensor_parallel.layers import ColumnParallelLinear, RowParallelLinear
-from megatron_npu.core.tensor_parallel.random import checkpoint
+from megatron_npu.core.transformer.activation_policy import ActivationPolicy
 from megatron_npu.core.transformer.mlp import MLPSubmodules
 from megatron_npu.core.transformer.module import MegatronModule, is_ours, is_standard
 from megatron_npu.core.transformer.moe.all_to_all import ZeroMemory
@@ -66,7 +66,7 @@ class MoELayer(MegatronModule):
         if config.moe_shared_expert_intermediate_size:
             self.shared_experts = build_module(submodules.shared_experts, config=config)
 
-        self.is_pipelined, self.is_recomputed = features.moe_alltoall_overlap_comm, config.recomputes("moe")
+        self.is_pipelined, self.activations = features.moe_alltoall_overlap_comm, ActivationPolicy(config)
         self.overlaps = self.is_pipelined or (config.moe_shared_expert_overlap and self.shared_experts is not None)
         self.repeats_tokens = config.group("tp").size > 1 and not config.sequence_parallel
         needs_grouped = self.is_pipelined or features.moe_tp_extend_ep or features.gemm_gradient_accumulation_fusion
@@ -161,4 +161,4 @@ class MoELayer(MegatronModule):
             raise ConfigError("training an MoE layer with tensor parallelism needs --sequence-parallel; set it")
         tokens = None if packed_seq_params is None else RoutedTokens.of(packed_seq_params, hidden_states, self.config)
         run = functools.partial(self._run, tokens)
-        return checkpoint(run, False, hidden_states) if self.is_recomputed else run(hidden_states), None
+        return self.activations.run("moe", run, hidden_states), None
