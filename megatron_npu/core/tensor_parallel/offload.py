@@ -1,7 +1,8 @@
 """Moves what a layer saves for backward to pinned host memory, and fetches it ahead of its use.
 
 What moves is a whole storage, once, however many views of it are saved. It leaves the device at the end of the next
-layer, so its copy has a layer's time to finish. It starts back when backward first reads a tensor of the layer after it.
+layer, so its copy has a layer's time to finish. It starts back when backward first reads a moved tensor of the layer
+after it.
 """
 
 import functools
@@ -94,7 +95,9 @@ class Offload:
         self._moved: list[weakref.ref[_Storage]] = []
 
     def _can_move(self, tensor: Tensor) -> bool:
-        if type(tensor) is not Tensor or isinstance(tensor._base, torch.nn.Parameter):
+        # The graph itself holds a leaf that gets a gradient, such as the input of a pipeline stage.
+        whole = tensor if tensor._base is None else tensor._base
+        if type(whole) is not Tensor or (whole.is_leaf and whole.requires_grad):
             return False
         if tensor.device.type != device.device_type() or tensor.layout != torch.strided or tensor.is_complex():
             return False

@@ -133,6 +133,10 @@ class LayerCosts(OpCosts):
         """One of a rank's chunks. The gradient of the residual stream is alive throughout its backward pass."""
         recomputes_ahead = not is_last and (self.features.recompute_in_advance or self.features.recompute_in_bubble)
         block, beside = self._block(layers, chunk, recomputes_all, recomputes_ahead)
+        first = self._choices_at(layer_place(self.config, 0, chunk, self.config.stage_placement().chunks))
+        first_part = "layer" if recomputes_all or "layer" in first.recomputed else "attn_norm"
+        if not is_first and first_part in first.offloaded and block.host >= self.stream:  # the stage's input stays
+            block = dataclasses.replace(Cost.of(self.stream) + block, host=block.host - self.stream)
         cost = (self._embedding() if is_first else Cost()) + block
         # The first layer sums no gradient of its input. Nor does any whose queries come from a latent.
         if is_first and self.is_frozen and not getattr(self.config, "q_lora_rank", None):
