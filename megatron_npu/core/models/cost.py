@@ -9,7 +9,7 @@ from megatron_npu.core.transformer.transformer_config import TransformerConfig
 
 # What adds up over a step: arithmetic, and the bytes that this rank sends in each group. "deferred" is the bytes that
 # a backward pass leaves behind if its weight gradients wait.
-TOTALS = ("flops", "tp", "cp", "ep", "etp", "deferred")
+TOTALS = ("flops", "recomputed", "tp", "cp", "ep", "etp", "deferred")
 FP32, INDEX = 4, 8  # bytes
 
 
@@ -45,9 +45,13 @@ class Cost:
     def plus_backward(self, **amounts: float) -> "Cost":
         return dataclasses.replace(self, backward=self.backward + totals(**amounts))
 
+    def plus_recompute(self, flops: float, **sent: float) -> "Cost":
+        return self.plus_backward(flops=flops, recomputed=flops, **sent)
+
     def recomputed(self, inputs: float, when: bool = True) -> "Cost":
         """Only its `inputs` are kept, and backward starts with another forward pass."""
-        return Cost(inputs, max(self.peak, inputs), self.forward, self.forward + self.backward) if when else self
+        again = self.forward + totals(recomputed=self.forward[TOTALS.index("flops")])
+        return Cost(inputs, max(self.peak, inputs), self.forward, again + self.backward) if when else self
 
     def offloaded(self) -> "Cost":
         """A whole layer, after what it offloads has left. That is still in its own peak."""

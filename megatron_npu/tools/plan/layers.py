@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from megatron_npu.core.models.architecture import Architecture, LayerKind
 from megatron_npu.core.models.cost import FP32, INDEX, Cost, OpCosts, others_share, totals
+from megatron_npu.core.pipeline_parallel.early_recompute import recomputes_ahead
 from megatron_npu.core.transformer.activation_policy import PartChoices, layer_place
 from megatron_npu.core.transformer.transformer_config import TransformerConfig
 from megatron_npu.training.flags.stage import rows_per_sample
@@ -73,7 +74,7 @@ class LayerCosts(OpCosts):
             cost = self._recomputed(cost, run[0].choices, self.stream * any(slot.kind for slot in run))
         return cost.offloaded()
 
-    def _block(self, layers: range, chunk: int, recomputes_all: bool, recomputes_ahead: bool) -> tuple[Cost, float]:
+    def _block(self, layers: range, chunk: int, recomputes_all: bool, is_ahead: bool) -> tuple[Cost, float]:
         """Its cost, and what is on the device beside that."""
         config, chunks = self.config, self.config.stage_placement().chunks
         slots = [
@@ -94,7 +95,7 @@ class LayerCosts(OpCosts):
             if has_second_pass := recomputes_all or run[0].choices.has_second_pass:
                 last_peak = each.peak
         # What has been recomputed ahead waits while later layers run backward.
-        return cost, travelling + last_peak * (recomputes_ahead and not has_second_pass)
+        return cost, travelling + last_peak * (is_ahead and not has_second_pass)
 
     def _embedding(self) -> Cost:
         table = self.args.padded_vocab_size / self.tp * self.hidden * self.item
@@ -117,7 +118,7 @@ class LayerCosts(OpCosts):
         cost = Cost(kept, product.kept + alive * self.item + working, product.forward, product.backward)
         if self.features.fuses_ops or self.is_frozen:  # the fused loss defers nothing
             cost = cost.plus_backward(deferred=-self.column * (self.hidden + words))
-        return cost.plus_backward(flops=2 * self.tokens * self.hidden * words * is_chunked)
+        return cost.plus_recompute(2 * self.tokens * self.hidden * words * is_chunked)
 
     def _head(self) -> Cost:
         config, norm = self.config, self.norm(self.own_tokens, self.hidden)
@@ -135,8 +136,7 @@ class LayerCosts(OpCosts):
 
     def stage(self, layers: range, chunk: int, is_first: bool, is_last: bool, recomputes_all: bool = False) -> Cost:
         """One of a rank's chunks. The gradient of the residual stream is alive throughout its backward pass."""
-        recomputes_ahead = not is_last and (self.features.recompute_in_advance or self.features.recompute_in_bubble)
-        block, beside = self._block(layers, chunk, recomputes_all, recomputes_ahead)
+        block, beside = self._block(layers, chunk, recomputes_all, recomputes_ahead(self.config) and not is_last)
         first = self._choices_at(layer_place(self.config, 0, chunk, self.config.stage_placement().chunks))
         first_part = "layer" if recomputes_all or "layer" in first.recomputed else "attn_norm"
         if not is_first and first_part in first.offloaded and block.host >= self.stream:  # the stage's input stays

@@ -4,6 +4,7 @@ import argparse
 
 from megatron_npu.core.features import SWAP_MODULES, swapped_modules
 from megatron_npu.options import flag_of_name
+from megatron_npu.training.flags.layer_spec import names_custom_spec
 
 MEMORY_OPTIONS = (
     *("swap_attention", "swap_modules", "swap_layer_input", "offload_min_bytes", "offload_modules"),
@@ -40,7 +41,7 @@ def note_idle_memory_flags(args: argparse.Namespace) -> None:
         args.notices.append(
             f"--swap-modules has {', '.join(unknown)}, which no layer has; use {', '.join(SWAP_MODULES)}"
         )
-    if args.spec and (args.swap_attention or args.offload_modules or args.recompute_norm):
+    if names_custom_spec(args) and (args.swap_attention or args.offload_modules or args.recompute_norm):
         args.notices.append(
             "offload and --recompute-norm act on a layer of --spec only if it calls TransformerLayer.forward, or names "
             "its own parts"

@@ -55,6 +55,7 @@ def _recomputed_layers(settings):
 
 def test_a_count_per_rank_goes_round_the_chunks():
     assert run_on_ranks(2, _recomputed_layers, PER_RANK) == [[0, 1, 6], [3, 4, 9]]
+    assert run_on_ranks(2, _recomputed_layers, {**PER_RANK, "schedules_method": "dualpipev"}) == [[0, 1, 9], [3, 4, 6]]
     assert run_on_ranks(2, _recomputed_layers, {"recompute_num_layers": 1}) == [[0, 6], [3, 9]]
 
 
