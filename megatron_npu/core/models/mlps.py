@@ -116,7 +116,7 @@ class MoE(BlockKind):
         cost = saved + Cost.of(kept, working, flops, **{group: 2 * size for group, size in trip.items()}) + deferred
         if zero_memory == "disable":
             return cost
-        return cost.plus_backward(flops=flops * ops.halves / (ops.halves + 1) * (zero_memory == "level1"), **trip)
+        return cost.plus_recompute(flops * ops.halves / (ops.halves + 1) * (zero_memory == "level1"), **trip)
 
 
 def mlp_of(options: SimpleNamespace, index: int) -> BlockKind:

@@ -13,6 +13,7 @@ from megatron_npu.core.ops.weight_gradients import WeightGradientQueue
 from megatron_npu.core.pipeline_parallel import pairing, passes
 from megatron_npu.core.pipeline_parallel.actions import Post, Transfer, Wait, actions_of
 from megatron_npu.core.pipeline_parallel.boundaries import Boundaries
+from megatron_npu.core.pipeline_parallel.early_recompute import dropped_passes, recomputes_ahead
 from megatron_npu.core.pipeline_parallel.links import Message, closing_links_on_error
 from megatron_npu.core.pipeline_parallel.orders import Pair, Pass, Schedule, WeightPass
 from megatron_npu.core.runtime import phases, watchdog
@@ -50,6 +51,7 @@ class Executor:
         self.in_flight: dict[Transfer, Message] = {}
         # For each backward pass to come: the inputs, and the loss or the graph behind the outputs.
         self.kept: dict[Pass, tuple[list[Tensor | None], Tensor | passes.OutputGraph | None]] = {}
+        self.dropped = dropped_passes(schedule, self.rank, self.configs[0])
         self.split = schedule.split_passes(self.rank)
         self.deferred: dict[Pass, WeightGradientQueue] = {}  # by the backward pass that filled it
         self.backward_passes_left = [schedule.microbatches] * len(chunks)  # each counts until its weights are done
@@ -94,7 +96,16 @@ class Executor:
             else:
                 self.in_flight[transfer] = self.boundaries.receive(transfer)
 
+    def _recompute_ahead(self, step: Pass) -> None:
+        root, chunk = self.kept[step][1], self.schedule.placement.chunk_of(step.stage)
+        if isinstance(root, passes.OutputGraph) and recomputes_ahead(self.configs[chunk]):
+            with self._virtual_rank(chunk), watchdog.during(f"the recompute for {step}"), phases.phase("backward"):
+                root.recompute_ahead()
+
     def _wait(self, action: Wait) -> None:
+        for transfer in action.transfers:
+            if not transfer.is_send and transfer.target in self.kept:
+                self._recompute_ahead(transfer.target)
         for transfer in action.transfers:
             tensors = self.in_flight.pop(transfer).wait()
             if not transfer.is_send:
@@ -165,6 +176,8 @@ class Executor:
         if step.stage > 0:
             inputs = passes.as_leaves(self.inbox.pop(step)) if trains else self.inbox.pop(step)
         model, data_iterator, recompute = self.chunks[chunk], self.data_iterators[chunk], self._recomputes_fully(config)
+        for block in self.blocks:
+            block.recomputes_all = step in self.dropped
         output, loss_func = passes.run_step_function(
             self.step_function, data_iterator, model, inputs, config, recompute
         )
@@ -181,6 +194,7 @@ class Executor:
             self.kept[step._replace(direction="backward")] = inputs, root
         for block in self.blocks:
             block.set_input_tensor(None)
+            block.recomputes_all = False
 
     def _loss(self, output: Any, loss_func: Callable[..., Any], config: Any) -> Tensor | None:
         if self.collect_non_loss_data:

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from megatron_npu.core import device, parallel_state
 from megatron_npu.core.pipeline_parallel.shapes import Tensors, gradient_slots, slots_of
+from megatron_npu.core.tensor_parallel.random import recompute_ahead
 from megatron_npu.core.utils import get_attr_wrapped_model
 from megatron_npu.errors import ConfigError
 
@@ -87,6 +88,10 @@ class OutputGraph:
         self._indices = list(tracked)
         self._gradients: list[Tensor | None] = []
         self._root = _Join.apply(self._gradients, *tracked.values()) if tracked else None
+
+    def recompute_ahead(self) -> None:
+        if self._root is not None:
+            recompute_ahead(self._root)
 
     def backward(self, gradients: list[Tensor | None]) -> None:
         """One autograd call for all outputs. Empties the list."""

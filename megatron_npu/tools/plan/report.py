@@ -9,18 +9,22 @@ from megatron_npu.tools.plan.stages import Stage, bubble
 
 GIB = 2**30
 _GROUP_NAMES = {"etp": "expert-TP", "edp": "expert-DP", "embedding": "embedding"}
-_MEMORY = ("weights", "gradients", "optimizer", "activations", "peak", "hccl_buffer", "optimizer_on_host")
+_ON_HOST = ("optimizer_on_host", "activations_on_host")
+_MEMORY = ("weights", "gradients", "optimizer", "activations", "peak", "hccl_buffer", *_ON_HOST)
 
 
 def _stage_entry(stage: Stage, plan: Plan) -> dict[str, Any]:
     held = stage.holdings
     sizes = {**dataclasses.asdict(held), "activations": stage.activations, "peak": stage.peak}
+    sizes["activations_on_host"] = stage.activations_on_host
     sizes["hccl_buffer"] = sum(stage.buffers.values())
     return {
         "layers": [index for chunk in stage.layers for index in chunk if not plan.config.is_noop(index)],
         "parameters_per_rank": held.dense_parameters + held.expert_parameters,
         "passes_in_flight": stage.in_flight,
         **{f"{name}_bytes": sizes[name] for name in _MEMORY},
+        "flops": stage.flops,
+        "recomputed_flops": stage.recomputed_flops,
         "sent_bytes": stage.sent,
         "hccl_buffers": stage.buffers,
     }
@@ -97,6 +101,8 @@ def as_text(report: dict[str, Any]) -> str:
     model += f"; {report['adapter_parameters']:,} more in adapters" if report["adapter_parameters"] else ""
     chunks = f", {report['virtual_stages']} virtual stages" if report["virtual_stages"] > 1 else ""
     chunks = ", DualPipeV" if report["schedule"] == "dualpipev" else chunks
+    flops, recomputed = (sum(stage[key] for stage in report["stages"]) for key in ("flops", "recomputed_flops"))
+    added = f"; recompute adds {recomputed / (flops - recomputed):.1%} to the FLOPs" if recomputed else ""
     peak = f"{size_text(report['peak_bytes_per_rank'])} of tensors on the fullest rank"
     if report["needed_bytes_per_rank"] > report["peak_bytes_per_rank"]:
         peak += f", {size_text(report['needed_bytes_per_rank'])} with HCCL's buffers"
@@ -105,7 +111,7 @@ def as_text(report: dict[str, Any]) -> str:
     rows = [
         ("layout", f"{report['world_size']} ranks: {sizes}"),
         ("model", f"{model}; vocabulary {report['vocabulary']}"),
-        ("step", f"{report['microbatches']} micro-batches{chunks}; bubble {report['bubble']:.1%}"),
+        ("step", f"{report['microbatches']} micro-batches{chunks}; bubble {report['bubble']:.1%}{added}"),
         ("peak", peak),
         *([("no effect", " ".join(report["ignored_flags"]))] if report["ignored_flags"] else []),
         *(("warning", text) for text in report["warnings"]),

@@ -7,7 +7,8 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from megatron_npu.core.models.cost import TOTALS, Cost, others_share
-from megatron_npu.core.pipeline_parallel.orders import Schedule, WeightPass, passes_of
+from megatron_npu.core.pipeline_parallel.early_recompute import dropped_passes
+from megatron_npu.core.pipeline_parallel.orders import Pass, Schedule, WeightPass, passes_of
 from megatron_npu.core.runtime.stage_placement import StagePlacement
 from megatron_npu.core.runtime.topology import Topology
 from megatron_npu.tools.plan.buffers import buffer_bytes
@@ -29,6 +30,8 @@ class Stage:
     flops: float
     sent: dict[str, int]  # in a step, by group
     buffers: dict[str, int]  # HCCL's, by communicator
+    activations_on_host: int = 0
+    recomputed_flops: float = 0  # a part of `flops`
 
     @property
     def peak(self) -> int:
@@ -52,7 +55,7 @@ def bubble(schedule: Schedule) -> float:
 
 
 class _Moment(NamedTuple):
-    """While a pass runs. The counts include it, and are by chunk."""
+    """While a pass runs. The counts include it, and are by chunk. Dropped passes count as further chunks."""
 
     chunk: int
     is_split: bool
@@ -61,14 +64,17 @@ class _Moment(NamedTuple):
 
 
 @functools.cache
-def _moments(schedule: Schedule, rank: int) -> set[_Moment]:
-    alive, deferred, moments = [0] * schedule.chunks, [0] * schedule.chunks, set()
-    split, chunk_of = schedule.split_passes(rank), schedule.placement.chunk_of
+def _moments(schedule: Schedule, rank: int, dropped: frozenset[Pass]) -> set[_Moment]:
+    def chunk_of(step: Pass) -> int:
+        return schedule.placement.chunk_of(step.stage) + schedule.chunks * (step in dropped)
+
+    kinds, split = schedule.chunks * (2 if dropped else 1), schedule.split_passes(rank)
+    alive, deferred, moments = [0] * kinds, [0] * kinds, set()
     for step in schedule.steps(rank):
         if isinstance(step, WeightPass):
-            deferred[chunk_of(step.backward.stage)] -= 1
+            deferred[chunk_of(step.backward)] -= 1
         for each in passes_of(step):
-            chunk = chunk_of(each.stage)
+            chunk = chunk_of(each)
             alive[chunk] += each.direction == "forward"
             moments.add(_Moment(chunk, each in split, tuple(alive), tuple(deferred)))
             alive[chunk] -= each.direction == "backward"
@@ -76,11 +82,14 @@ def _moments(schedule: Schedule, rank: int) -> set[_Moment]:
     return moments
 
 
-def _fullest(schedule: Schedule, rank: int, costs: Sequence[Cost]) -> tuple[float, int]:
+def _fullest(schedule: Schedule, rank: int, costs: Sequence[Cost], config: Any) -> tuple[float, int, float]:
+    """The most bytes on the device, passes in flight, and bytes on the host."""
     group = schedule.group_size or schedule.ranks
     if schedule.microbatches > 4 * group:  # by then the pattern only repeats
         schedule = dataclasses.replace(schedule, microbatches=4 * group)
-    moments, waiting = _moments(schedule, rank), [cost.backward[TOTALS.index("deferred")] for cost in costs]
+    dropped = dropped_passes(schedule, rank, config)
+    moments, costs = _moments(schedule, rank, dropped), costs if dropped else costs[: schedule.chunks]
+    waiting = [cost.backward[TOTALS.index("deferred")] for cost in costs]
 
     def size(moment: _Moment) -> float:
         own = costs[moment.chunk]
@@ -89,7 +98,8 @@ def _fullest(schedule: Schedule, rank: int, costs: Sequence[Cost]) -> tuple[floa
         # Layer by layer, a split pass trades its activations for the deferred tensors.
         return held + own.peak - own.kept + max(waiting[moment.chunk] - own.kept, 0) * moment.is_split
 
-    return max(map(size, moments)), max(sum(moment.alive) for moment in moments)
+    on_host = (sum(count * cost.host for count, cost in zip(each.alive, costs, strict=True)) for each in moments)
+    return max(map(size, moments)), max(sum(moment.alive) for moment in moments), max(on_host)
 
 
 def _links_used(placement: StagePlacement, rank: int) -> list[int]:
@@ -132,11 +142,19 @@ def plan_stages(
     for rank, (chunks, held) in enumerate(zip(chunk_layers(config), holdings, strict=True)):
         ends = [(stage == 0, stage == placement.last_stage) for stage in placement.stages_of(rank)]
         costs = [model.stage(layers, chunk, *ends[chunk]) for chunk, layers in enumerate(chunks)]
-        activations, in_flight = _fullest(schedule, rank, costs)
+        dropped = [
+            placement.chunk_of(step.stage)
+            for step in dropped_passes(schedule, rank, config)
+            if step.direction == "forward"
+        ]
+        again = [model.stage(layers, chunk, *ends[chunk], True) for chunk, layers in enumerate(chunks) if dropped]
+        activations, in_flight, on_host = _fullest(schedule, rank, [*costs, *again], config)
         if layout.pp > 1:  # a message on its way in, and one on its way out
             activations += 2 * model.stream
         whole = sum(costs, Cost()) * schedule.microbatches
-        sent = dict(zip(TOTALS, (whole.forward + whole.backward).tolist(), strict=True))
+        added = sum(again[chunk].backward - costs[chunk].backward for chunk in dropped)
+        sent = dict(zip(TOTALS, (whole.forward + whole.backward + added).tolist(), strict=True))
+        extras = round(on_host), sent.pop("recomputed")
         sent |= _replica_traffic(args, layout, held)
         del sent["deferred"]
         sent["pp"] = schedule.microbatches * model.stream * len(links := _links_used(placement, rank))
@@ -144,5 +162,5 @@ def plan_stages(
         flops, by_group = sent.pop("flops"), {group: round(size) for group, size in sent.items()}
         buffers = buffer_bytes(config, args, layout, by_group, links=2 * len(set(links)))
         update = _update_bytes(config, held)
-        stages.append(Stage(chunks, held, round(activations), update, in_flight, flops, by_group, buffers))
+        stages.append(Stage(chunks, held, round(activations), update, in_flight, flops, by_group, buffers, *extras))
     return stages

@@ -63,8 +63,8 @@ def test_each_flag_seen_in_real_scripts_gets_its_due(reference_dir):
 
 
 def test_a_flag_is_judged_by_its_value_and_the_last_one_wins():
-    flags = f"{DENSE} --swap-attention --shape-order BNSD --fix-sub-seq-length 64 --fix-sub-seq-length=-1"
-    assert inert_flags(checked(flags)) == ["--swap-attention", "--shape-order", "--fix-sub-seq-length"]
+    flags = f"{DENSE} --moe-zerc --shape-order BNSD --fix-sub-seq-length 64 --fix-sub-seq-length=-1"
+    assert inert_flags(checked(flags)) == ["--moe-zerc", "--shape-order", "--fix-sub-seq-length"]
     with pytest.raises(ConfigError, match=r"^--fix-sub-seq-length 8 is not supported; the nearest is --reset-att"):
         checked(f"{flags} --fix-sub-seq-length 8")
 
@@ -124,8 +124,8 @@ def test_manual_gc_collects_at_its_interval_only():
 
 
 def test_start_up_lists_what_does_nothing():
-    log = pretrain_on(1, f"{DENSE} --train-iters 1 --manual-gc --swap-attention --attention-mask-type general")
-    assert "no effect: --swap-attention" in log and "--attention-mask-type general masks" in log
+    log = pretrain_on(1, f"{DENSE} --train-iters 1 --manual-gc --moe-zerc --attention-mask-type general")
+    assert "no effect: --moe-zerc" in log and "--attention-mask-type general masks" in log
 
 
 @pytest.mark.parametrize(("name", "world_size"), [("qwen3_30b_a3b", 16), ("mixtral_8x7b", 32), ("deepseek_v2_lite", 8)])
