@@ -41,6 +41,7 @@ from megatron_npu.training.flags.foreign import ForeignFlags
 from megatron_npu.training.flags.ignored import IGNORED
 from megatron_npu.training.flags.lengths import LengthFlags, check_lengths
 from megatron_npu.training.flags.lora import LoraFlags, check_lora_flags
+from megatron_npu.training.flags.memory import MEMORY_OPTIONS, note_idle_memory_flags
 from megatron_npu.training.flags.model import MODEL_OPTION_GROUPS, UPSTREAM_NAMES, check_model
 from megatron_npu.training.flags.model import core_transformer_config_from_args as core_transformer_config_from_args
 from megatron_npu.training.flags.monitoring import HealthFlags, MetricsFlags
@@ -83,6 +84,7 @@ OPTION_GROUPS: dict[type, str] = {
 LATER_OPTIONS = {
     *fields_by_name(LengthFlags, StageFlags, RecordFlags, DpoFlags, LoraConfig, LoraFlags, MetricsFlags, HealthFlags),
     *("overlap_moe_expert_parallel_comm", "delay_wgrad_compute"),
+    *MEMORY_OPTIONS,
     *("train_samples", "rampup_batch_size", "lr_decay_samples", "lr_warmup_samples", "lr_wsd_decay_samples"),
     *("eval_fixed_samples", "skip_train", "moe_per_layer_logging"),
     "dualpipev_dw_detach",
@@ -197,6 +199,7 @@ def validate_args(args: argparse.Namespace, world_size: int) -> None:
     raise_config_problems([*problems, *_sequence_problems(args), *_data_problems(args)])
     _apply_optimization_level(args)
     args.notices += pairing_notices(args)
+    note_idle_memory_flags(args)
 
 
 def _missing(args: argparse.Namespace) -> list[str]:
