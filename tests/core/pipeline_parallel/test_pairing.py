@@ -28,9 +28,11 @@ INTERLEAVED = {"num_layers": 4, "pp": 2, "vpp": 2}
 TIED = {"model_options": {"share_embeddings_and_output_weights": True}}
 REDUCING = {"ddp_options": {"overlap_grad_reduce": True, "bucket_size": 500}}
 SHARDED = {"ddp_options": REDUCING["ddp_options"] | {"use_distributed_optimizer": True}}
+SWAPPED = {"swap_attention": True, "offload_min_bytes": 0, "recompute_num_layers": 1, "recompute_norm": True}
 CASES = {
     "deepseek": (2, {**MLA, **MTP, **BIAS, **SHARED, **FUSED, "num_layers": 3, "first_k_dense_replace": 1}, SHARDED),
     "recomputed-packed": (2, {**FULL, **BIAS, "num_layers": 3}, {**TIED, **REDUCING, "packed": True}),
+    "swapped": (2, {**SWAPPED, **SHARED, **BIAS, "num_layers": 3}, {"steps": 1}),
     "tp-cp-level1": (4, {**SHARED, "tp": 2, "cp": 2, "moe_zero_memory": "level1"}, {"global_micro_batches": 3}),
     "interleaved": (4, {**INTERLEAVED, **MTP, **BIAS}, {**TIED, **REDUCING, "global_micro_batches": 8}),
 }
@@ -40,6 +42,12 @@ WIDE = {
     "moe-recomputed": (2, {**SHARED, "num_layers": 1, "moe_layer_recompute": True}, {"packed": True}),
     "recomputed-together": (2, {**FULL, **MTP, "recompute_num_layers": 2}, REDUCING),
     "some-recomputed": (2, {**FULL, "recompute_method": "block", "num_layers": 3}, {}),
+    "all-swapped": (2, {**SWAPPED, **MTP, "swap_modules": ["self_attention", "mlp"]}, REDUCING),
+    "recomputed-early": (
+        4,
+        {**INTERLEAVED, **BIAS, "recompute_in_bubble": True, "recompute_in_advance": True},
+        {**REDUCING, "global_micro_batches": 12},
+    ),
     "many-dense": (2, {"num_layers": 5, "moe_layer_freq": [0, 0, 0, 1, 0]}, REDUCING),
     "whole-experts": (4, {**SHARED, "tp": 2, "etp": 1}, REDUCING),
     "expert-replicas": (4, {}, {**SHARDED, "global_micro_batches": 12}),
