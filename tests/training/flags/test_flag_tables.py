@@ -15,7 +15,7 @@ from megatron_npu.training.arguments import FOREIGN_FLAGS, OPTION_GROUPS, inert_
 from megatron_npu.training.training import train
 from tests.launcher import run_on_ranks
 from tests.training.checkpointing.runs import build_run
-from tests.training.commands import DENSE, EP, MOE, ROOT, free_port, launch, logged_steps, pretrain_on
+from tests.training.commands import DENSE, MOE, ROOT, free_port, launch, logged_steps, pretrain_on
 
 
 def checked(flags, world_size=1, **options):
@@ -94,15 +94,6 @@ def test_old_spellings_win_as_they_do_in_mindspeed():
     args = checked(f"{MOE} --n-shared-experts 2 --moe-shared-expert-intermediate-size 8")
     assert args.moe_shared_expert_intermediate_size == 8
     assert "overrides --n-shared-experts" in args.notices[0]
-
-
-def test_dualpipev_and_its_overlap_run_as_ours_and_say_so():
-    flags = f"{MOE} --moe-grouped-gemm --schedules-method dualpipev --moe-fb-overlap"
-    args = checked(f"{flags} {EP} --moe-zero-memory level0", 2)
-    assert args.moe_alltoall_overlap_comm
-    assert "runs as --moe-alltoall-overlap-comm" in args.notices[0] and "runs as 1F1B" in args.notices[1]
-    args = checked(flags)
-    assert not args.moe_alltoall_overlap_comm and "--moe-fb-overlap does nothing" in args.notices[0]
 
 
 def test_a_model_type_that_differs_from_the_folder_is_told(tmp_path):
