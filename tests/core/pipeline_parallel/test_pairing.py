@@ -31,8 +31,8 @@ SHARDED = {"ddp_options": REDUCING["ddp_options"] | {"use_distributed_optimizer"
 SWAPPED = {"swap_attention": True, "offload_min_bytes": 0, "recompute_num_layers": 1, "recompute_norm": True}
 CASES = {
     "deepseek": (2, {**MLA, **MTP, **BIAS, **SHARED, **FUSED, "num_layers": 3, "first_k_dense_replace": 1}, SHARDED),
-    "recomputed-packed": (2, {**FULL, **BIAS, "num_layers": 3}, {**TIED, **REDUCING, "packed": True}),
-    "swapped": (2, {**SWAPPED, **SHARED, **BIAS, "num_layers": 3}, {"steps": 1}),
+    "recomputed-packed": (2, {**FULL, **BIAS, "num_layers": 3}, {**TIED, **REDUCING, "packed": True, "steps": 2}),
+    "swapped": (2, {**SWAPPED, **SHARED, **BIAS, "num_layers": 3}, {}),
     "tp-cp-level1": (4, {**SHARED, "tp": 2, "cp": 2, "moe_zero_memory": "level1"}, {"global_micro_batches": 3}),
     "interleaved": (4, {**INTERLEAVED, **MTP, **BIAS}, {**TIED, **REDUCING, "global_micro_batches": 8}),
 }
@@ -66,7 +66,7 @@ WIDE = {
 
 def paired_training(settings, options):
     with mock.patch.object(turns, "run_in_turns", wraps=turns.run_in_turns) as run:
-        check_training({**PAIRED, **settings}, **options)
+        check_training({**PAIRED, **settings}, **{"steps": 1, **options})
     return run.call_count
 
 

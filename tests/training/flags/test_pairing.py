@@ -3,6 +3,7 @@
 import pytest
 
 from megatron_npu.training.arguments import core_transformer_config_from_args, inert_flags
+from tests.tools.plan.launches import DEEPSEEK_V3, command
 from tests.training.commands import EP, FAST, MOE, TP, figures, pretrain_on
 from tests.training.flags.test_flag_tables import checked
 from tests.training.lora.runs import LORA
@@ -68,3 +69,10 @@ def test_packed_records_stay_with_their_micro_batch_when_its_partner_recomputes_
     task = Rows([random_records(each, 60) for each in shapes])
     flags = f"{MODEL} --moe-router-load-balancing-type seq_aux_loss --global-batch-size 3 --mtp-num-layers 1"
     assert_same(step_on(2, f"{flags} {CP} {EP} {PAIRED} --moe-layer-recompute", task), step_on(1, flags, task))
+
+
+@pytest.mark.slow
+def test_verify_passes_a_launch_with_paired_passes(capsys):
+    layout = "--world-size 32 --tensor-model-parallel-size 1 --pipeline-model-parallel-size 1"
+    status, output, _ = command(capsys, f"verify {DEEPSEEK_V3} {layout} {MEGATRONS} --moe-zero-memory level0")
+    assert status == 0 and "EP=2" in output and "2 micro-batches" in output, output
