@@ -14,9 +14,10 @@ from tests.training.commands import launch
     ("flags", "report"),
     [
         ("overlap", r"alltoall_seq, shared expert .* \d+\.\d\dx"),
+        pytest.param("overlap --paired", r"paired .* \d+\.\d\dx", marks=pytest.mark.slow),
         pytest.param("scaling", r"10x experts .* \d+\.\d\dx", marks=pytest.mark.slow),
     ],
-    ids=["overlap", "scaling"],
+    ids=["overlap", "paired", "scaling"],
 )
 def test_a_benchmark_prints_its_ratios(flags, report):
     status, output = launch(
