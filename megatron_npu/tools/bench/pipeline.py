@@ -68,18 +68,32 @@ class _Rank:
         )
 
 
+class _Slot:
+    """Holds one model after another, so that the processes start only once."""
+
+    held: Any = None
+
+    def fill(self, build: Callable[..., Any], *args: Any) -> None:
+        self.held = None
+        parallel_state.destroy_model_parallel()
+        self.held = build(*args)
+
+    def call(self, method: str, *args: Any) -> Any:
+        return getattr(self.held, method)(*args)
+
+
 def _prediction(team: Team, schedule: Schedule) -> float:
     """The step's seconds if every pass took as long as it does alone, and transfers no time."""
-    team.time("alone")
+    team.time("call", "alone")
     durations: dict[int, Durations] = {stage: each for own in team.results for stage, each in own.items()}
     return max(end for _, end in schedule.timeline(durations.__getitem__).values())
 
 
-def _gpt_ratio(flags: PipelineFlags, name: str, schedule: Schedule) -> tuple[list[str], Figure]:
+def _gpt_ratio(team: Team, flags: PipelineFlags, name: str, schedule: Schedule) -> tuple[list[str], Figure]:
     work, is_v_shaped = workload_named(flags.model), isinstance(schedule, DualPipeV)
-    with Team(flags.ranks, functools.partial(GptRank, work, flags.dtype, flags.micro_batches, is_v_shaped)) as team:
-        sides: dict[str, Callable[[], float]] = {"step": team.time, "alone": lambda: _prediction(team, schedule)}
-        step, predicted = alternate(sides, flags.rounds).values()
+    team.time("fill", GptRank, work, flags.dtype, flags.micro_batches, is_v_shaped)
+    sides = {"step": lambda: team.time("call", "step"), "alone": lambda: _prediction(team, schedule)}
+    step, predicted = alternate(sides, flags.rounds).values()
     ratio = step.best / predicted.best
     row = [f"GPT, {name}", f"{step.best:.3f}", step.spread, f"{predicted.best:.3f}", f"{ratio:.2f}x"]
     return row, Figure(f"pipeline: {name}'s time over the prediction", ratio, most=1.1)
@@ -89,10 +103,10 @@ def main(argv: Sequence[str]) -> None:
     flags = parse_options(PipelineFlags, "bench pipeline", __doc__, argv)
     sizes = flags.ranks, flags.micro_batches
     schedules = {"1F1B": Schedule(*sizes), "DualPipeV": DualPipeV(*sizes, splits_last_passes=True)}
-    rows, figures = zip(*(_gpt_ratio(flags, *each) for each in schedules.items()), strict=True)
-    build = functools.partial(_Rank, workload_named(flags.model), flags.dtype, flags.micro_batches)
-    with Team(flags.ranks, build) as team:
-        sides = {pieces: functools.partial(team.time, "pipelined", pieces) for pieces in (1, 4)}
+    with Team(flags.ranks, _Slot) as team:
+        rows, figures = zip(*(_gpt_ratio(team, flags, *each) for each in schedules.items()), strict=True)
+        team.time("fill", _Rank, workload_named(flags.model), flags.dtype, flags.micro_batches)
+        sides = {pieces: functools.partial(team.time, "call", "pipelined", pieces) for pieces in (1, 4)}
         one, four = alternate(sides, flags.rounds).values()
     print(flags.heading(flags.ranks, team.threads))
     print_table(

@@ -52,7 +52,7 @@ def test_the_loss_and_every_gradient(saved, case, rows, flags, layout):
         ("qwen2", f"{PP} --loss-compute-mode chunk --loss-chunk-size 3"),
         ("qwen3_moe", f"{EP} {OVERLAP} --moe-token-dispatcher-type alltoall --overlap-grad-reduce"),
         ("qwen3_moe_mixed", f"{PP} --num-layers-per-virtual-pipeline-stage 1"),
-        pytest.param("qwen2", f"{PP} --schedules-method dualpipev --noop-layers 0,3", marks=pytest.mark.slow),
+        pytest.param("qwen2", f"{PP} --schedules-method dualpipev --noop-layers 2,3", marks=pytest.mark.slow),
     ],
     ids=["tied, tp alone", "tied, separate logits", "tied, pp, chunks", "overlap", "interleaved", "tied, dualpipev"],
 )
