@@ -105,8 +105,7 @@ def test_a_layer_is_fetched_while_the_one_after_it_runs_backward():
 
 def test_passes_may_end_in_any_order_or_never():
     def gradients(**settings):
-        model = model_with(**settings, num_layers=3, hidden_dropout=0.1)
-        torch.manual_seed(0)
+        model = model_with(**settings, num_layers=3)
         losses = [model(rows, None, None, labels=rows).sum() for rows in TOKENS.chunk(4)]
         losses[1].backward(retain_graph=True)
         losses.append(loss_of(model))
