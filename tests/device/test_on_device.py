@@ -52,6 +52,7 @@ def test_ops_and_collectives(kind, ranks):
     [
         pytest.param(1, "--swap-optimizer --use-distributed-optimizer --recompute-activations", id="fp32"),
         pytest.param(1, "--bf16", id="bf16"),
+        pytest.param(1, "--swap-attention --recompute-num-layers 1 --offload-min-bytes 0", id="offload"),
         pytest.param(2, f"--bf16 {EP} {OVERLAP} --use-distributed-optimizer --overlap-grad-reduce", id="overlap"),
         pytest.param(2, f"--bf16 {TP} --use-ascend-mc2", id="mc2"),
         pytest.param(2, "--pipeline-model-parallel-size 2", id="pipeline"),

@@ -7,8 +7,8 @@ import numpy as np
 from megatron_npu.core.transformer.activation_policy import PartChoices
 from megatron_npu.core.transformer.transformer_config import TransformerConfig
 
-# What adds up over a step: arithmetic, and the bytes that this rank sends in each group. "deferred" is the bytes that
-# a backward pass leaves behind if its weight gradients wait.
+# What adds up over a step: arithmetic, the part of it that is recompute, and the bytes that this rank sends in each
+# group. "deferred" is the bytes that a backward pass leaves behind if its weight gradients wait.
 TOTALS = ("flops", "recomputed", "tp", "cp", "ep", "etp", "deferred")
 FP32, INDEX = 4, 8  # bytes
 

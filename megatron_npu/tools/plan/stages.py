@@ -76,7 +76,8 @@ def _moments(schedule: Schedule, rank: int, dropped: frozenset[Pass]) -> set[_Mo
         for each in passes_of(step):
             chunk = chunk_of(each)
             alive[chunk] += each.direction == "forward"
-            moments.add(_Moment(chunk, each in split, tuple(alive), tuple(deferred)))
+            if each not in dropped or each.direction == "backward":  # a first pass without grad needs little
+                moments.add(_Moment(chunk, each in split, tuple(alive), tuple(deferred)))
             alive[chunk] -= each.direction == "backward"
             deferred[chunk] += each in split
     return moments
