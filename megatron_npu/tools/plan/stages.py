@@ -79,7 +79,8 @@ def _moments(schedule: Schedule, rank: int, dropped: frozenset[Pass]) -> set[_Mo
             chunk = chunk_of(each)
             alive[chunk] += each.direction == "forward"
             partner = chunk_of(step.forward) if isinstance(step, Pair) else None
-            if partner is None or each.direction == "backward":
+            # A pair counts once, and a first pass without grad needs little.
+            if each.direction == "backward" or (partner is None and each not in dropped):
                 moments.add(_Moment(chunk, each in split, tuple(alive), tuple(deferred), partner))
             alive[chunk] -= each.direction == "backward"
             deferred[chunk] += each in split
