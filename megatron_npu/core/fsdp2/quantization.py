@@ -12,7 +12,7 @@ from megatron_npu.core.fsdp2.structure import layers_of
 from megatron_npu.core.fsdp2.tensor_parallel import SplitLinear
 from megatron_npu.core.ops.kernels import choose_kernels
 from megatron_npu.core.ops.matmul import DenseProducts
-from megatron_npu.core.ops.mxfp8 import BLOCK, FORMATS, MXDenseProducts
+from megatron_npu.core.ops.mxfp8 import BLOCK, FORMATS, how_computed
 from megatron_npu.core.tensor_parallel.linear import linear
 from megatron_npu.errors import ConfigError, raise_config_problems
 
@@ -102,9 +102,7 @@ def apply_quantization(model: nn.Module, plan: QuantizeConfig) -> str:
         elif isinstance(module, nn.Linear):
             model.set_submodule(name, MXLinear(module, products))
     linears = sum(isinstance(module, nn.Linear) for module in modules.values())
-    how = "on Ascend's FP8 kernels"
-    if type(products) is MXDenseProducts:
-        how = "emulated, which is exact but slower than no quantisation"
+    how = how_computed(products)
     return (
         f"MXFP8 ({_format_name(plan)}) in {linears} linear layers and {len(modules) - linears} sets of experts, {how}"
     )

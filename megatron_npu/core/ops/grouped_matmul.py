@@ -98,6 +98,14 @@ class GroupedProducts:
 
     name = "torch"
 
+    def plain(self) -> "GroupedProducts":
+        """The same without quantisation."""
+        return self
+
+    def for_stacks(self, *stacks: Tensor) -> "GroupedProducts":
+        """The same, for weights that are runs of the experts of these contiguous [experts, in, out]."""
+        return self
+
     def forward(self, rows: Tensor, weights: Tensor, groups: RowGroups) -> Tensor:
         if torch_takes(rows, weights):
             return F.grouped_mm(rows, weights, offs=groups.ends)

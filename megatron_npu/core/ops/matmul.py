@@ -56,6 +56,10 @@ class DenseProducts:
 
     name = "torch"
 
+    def plain(self) -> "DenseProducts":
+        """The same without quantisation."""
+        return self
+
     def forward(self, rows: Tensor, weight: Tensor, out: Tensor | None = None) -> Tensor:
         return matmul(rows, weight.t(), out)
 

@@ -1,12 +1,14 @@
 """MXFP8: blocks of 32 values along the contracted axis share a power of two, and each value has 8 bits."""
 
 import dataclasses
+from collections.abc import Callable, Iterator
 
 import torch
 from torch import Tensor
 
 from megatron_npu.core.ops.grouped_matmul import GroupedProducts, RowGroups
 from megatron_npu.core.ops.matmul import DenseProducts, matmul
+from megatron_npu.core.ops.weight_copies import is_reusing, kept_copy
 
 BLOCK = 32
 _EXPONENT_BITS, _FRACTION_BITS, _BIAS, _NAN_SCALE = 0x7F800000, 23, 127, 255  # of fp32; E8M0 has the same bias
@@ -32,6 +34,15 @@ class Formats:
 
 
 FORMATS = {"E4M3": Formats(E4M3, E4M3), "E5M2": Formats(E5M2, E5M2), "HYBRID": Formats(E4M3, E5M2)}
+
+
+def cut_block_problems(what: str, width: int, ranks: int) -> Iterator[str]:
+    """A rank's share of a summed axis must be whole blocks, or its scales would differ from a single rank's."""
+    if ranks > 1 and width % ranks == 0 and (share := width // ranks) % BLOCK:
+        yield (
+            f"tensor parallelism of {ranks} leaves each rank {share} features of {what}, which would cut MXFP8's "
+            f"blocks of {BLOCK} and so change the result; lower its size, or use a width that {BLOCK * ranks} divides"
+        )
 
 
 def as_16_bits(tensor: Tensor) -> Tensor:
@@ -69,47 +80,107 @@ def rounded(tensor: Tensor, kind: Float8) -> Tensor:
     return numbers.to(torch.bfloat16 if tensor.dtype == torch.bfloat16 else torch.float32).contiguous()
 
 
+Factor = tuple[Tensor, ...]  # a quantised matrix, or a stack of them, as its product takes it
+Quantizer = Callable[[Tensor, int, Float8], Factor]  # the axis of the blocks is -1 or -2
+
+
+def emulated_factor(matrices: Tensor, axis: int, kind: Float8) -> Factor:
+    return (rounded(matrices, kind) if axis == -1 else rounded(matrices.mT, kind).mT,)
+
+
 @dataclasses.dataclass(frozen=True)
-class MXDenseProducts(DenseProducts):
-    """Each of the three products quantises its factors anew, along the axis that it sums over."""
+class _Quantizing:
+    """Each of the three products quantises its factors along the axis that it sums over."""
 
     formats: Formats
+    _: dataclasses.KW_ONLY
+    quantizes_weight_grad: bool = True
+    reuses_weights: bool = False  # inside `reusing_quantized_weights`
+
+    def _weight_factor(self, matrices: Tensor, quantize: Quantizer) -> Factor:
+        kind = self.formats.forward
+        if self.reuses_weights and is_reusing():
+            return kept_copy(matrices, (quantize, kind), lambda weight: quantize(weight, -2, kind))
+        return quantize(matrices, -2, kind)
+
+
+@dataclasses.dataclass(frozen=True)
+class MXDenseProducts(_Quantizing, DenseProducts):
+    unquantized: DenseProducts = dataclasses.field(default_factory=DenseProducts)
     name = "emulated MXFP8"
 
+    def plain(self) -> DenseProducts:
+        return self.unquantized
+
+    def quantizer(self, like: Tensor) -> Quantizer:
+        return emulated_factor
+
+    def multiply(self, left: Factor, right: Factor, dtype: torch.dtype) -> Tensor:
+        """[M, K] x [K, N], summed in fp32 and returned as `dtype`."""
+        (first,), (second,) = left, right
+        if not first.dtype == second.dtype == dtype:
+            first, second = first.float(), second.float()
+        return matmul(first, second).to(dtype)
+
     def product(self, left: Tensor, right: Tensor, left_kind: Float8, right_kind: Float8, dtype: torch.dtype) -> Tensor:
-        """[M, K] x [K, N], with blocks along K, summed in fp32 and returned as `dtype`."""
         if 0 in (*left.shape, *right.shape):
             return left.new_zeros(len(left), right.shape[1], dtype=dtype)
-        left, right = rounded(left, left_kind), rounded(right.t(), right_kind).t()
-        if not left.dtype == right.dtype == dtype:
-            left, right = left.float(), right.float()
-        return matmul(left, right).to(dtype)
+        quantize = self.quantizer(left)
+        return self.multiply(quantize(left, -1, left_kind), quantize(right, -2, right_kind), dtype)
+
+    def _times_weight(self, rows: Tensor, kind: Float8, matrix: Tensor, out: Tensor | None) -> Tensor:
+        if 0 in (*rows.shape, *matrix.shape):
+            result = rows.new_zeros(len(rows), matrix.shape[1])
+        else:
+            quantize = self.quantizer(rows)
+            result = self.multiply(quantize(rows, -1, kind), self._weight_factor(matrix, quantize), rows.dtype)
+        return result if out is None else out.copy_(result)
 
     def forward(self, rows: Tensor, weight: Tensor, out: Tensor | None = None) -> Tensor:
-        result = self.product(rows, weight.t(), self.formats.forward, self.formats.forward, rows.dtype)
-        return result if out is None else out.copy_(result)
+        return self._times_weight(rows, self.formats.forward, weight.t(), out)
 
     def input_grad(self, grad_output: Tensor, weight: Tensor, out: Tensor | None = None) -> Tensor:
-        result = self.product(grad_output, weight, self.formats.gradient, self.formats.forward, grad_output.dtype)
-        return result if out is None else out.copy_(result)
+        return self._times_weight(grad_output, self.formats.gradient, weight, out)
 
     def weight_grad(self, rows: Tensor, grad_output: Tensor, dtype: torch.dtype | None = None) -> Tensor:
+        if not self.quantizes_weight_grad:
+            return self.unquantized.weight_grad(rows, grad_output).to(dtype or rows.dtype)
         return self.product(grad_output.t(), rows, self.formats.gradient, self.formats.forward, dtype or rows.dtype)
 
     def add_weight_grad_(self, total: Tensor, rows: Tensor, grad_output: Tensor) -> None:
-        total += self.weight_grad(rows, grad_output, total.dtype)
+        if self.quantizes_weight_grad:
+            total += self.weight_grad(rows, grad_output, total.dtype)
+        else:
+            self.unquantized.add_weight_grad_(total, rows, grad_output)
 
 
 @dataclasses.dataclass(frozen=True)
-class MXGroupedProducts(GroupedProducts):
-    formats: Formats
+class MXGroupedProducts(_Quantizing, GroupedProducts):
     unquantized: GroupedProducts = dataclasses.field(default_factory=GroupedProducts)  # multiplies the rounded numbers
+    stacks: tuple[Tensor, ...] = dataclasses.field(default=(), compare=False, repr=False)
     name = "emulated MXFP8"
+
+    def plain(self) -> GroupedProducts:
+        return self.unquantized
+
+    def for_stacks(self, *stacks: Tensor) -> GroupedProducts:
+        return dataclasses.replace(self, stacks=stacks)
+
+    def _experts_factor(self, weights: Tensor, quantize: Quantizer) -> Factor:
+        """A run of experts takes its part of the whole stack's copy, since runs may differ between micro-batches."""
+        for stack in self.stacks if self.reuses_weights and is_reusing() else ():
+            first = (weights.data_ptr() - stack.data_ptr()) // (stack.nbytes // len(stack))
+            if 0 <= first < len(stack):
+                whole = (
+                    stack if (stack.shape[1:], stack.stride()) == (weights.shape[1:], weights.stride()) else stack.mT
+                )
+                return tuple(part[first : first + len(weights)] for part in self._weight_factor(whole, quantize))
+        return self._weight_factor(weights, quantize)
 
     def product(self, rows: Tensor, weights: Tensor, groups: RowGroups, kind: Float8) -> Tensor:
         if len(rows) == 0:
             return rows.new_empty(0, weights.shape[2])
-        matrices = rounded(weights.mT, self.formats.forward).mT
+        (matrices,) = self._experts_factor(weights, emulated_factor)
         return self.unquantized.forward(rounded(rows, kind), matrices, groups).to(rows.dtype)
 
     def forward(self, rows: Tensor, weights: Tensor, groups: RowGroups) -> Tensor:
@@ -120,6 +191,16 @@ class MXGroupedProducts(GroupedProducts):
 
     def add_weight_grad_(self, total: Tensor, rows: Tensor, grad_output: Tensor, groups: RowGroups) -> None:
         """The blocks run along the tokens, and start again at each expert."""
+        if not self.quantizes_weight_grad:
+            self.unquantized.add_weight_grad_(total, rows, grad_output, groups)
+            return
         dense = MXDenseProducts(self.formats)
-        for expert, own in groups.occupied():
+        for expert, own in groups.occupied() if len(rows) else ():
             dense.add_weight_grad_(total[expert].t(), rows[own], grad_output[own])
+
+
+def how_computed(products: DenseProducts) -> str:
+    """For the line at start-up."""
+    if type(products) is MXDenseProducts:
+        return "emulated, which is exact but slower than no quantisation"
+    return "on Ascend's FP8 kernels"

@@ -9,12 +9,14 @@ from torch.nn import Parameter
 from megatron_npu.core.compat.tensor_parallel import *  # noqa: F403
 from megatron_npu.core.dist_checkpointing.sharded_module import ShardedModule
 from megatron_npu.core.model_parallel_config import ModelParallelConfig
+from megatron_npu.core.ops.matmul import DenseProducts
 from megatron_npu.core.parameters.adapter import Adapter, factors_in_use
 from megatron_npu.core.parameters.initialization import new_parameter
 from megatron_npu.core.parameters.sharding import Initializer, describe
 from megatron_npu.core.runtime.collectives import ALONE, Group
 from megatron_npu.core.runtime.topology import divisibility_problems
 from megatron_npu.core.tensor_parallel import mappings
+from megatron_npu.core.tensor_parallel.fp8 import is_quantized, linear_kernels, require_whole_blocks
 from megatron_npu.core.tensor_parallel.linear import linear, scattered_linear
 from megatron_npu.core.tensor_parallel.vocabulary import require_within_vocabulary
 from megatron_npu.errors import ConfigError, raise_config_problems
@@ -47,9 +49,10 @@ def _vocabulary_parameter(config: ModelParallelConfig, size: int, width: int, in
     return _split_parameter(config, shape, 0, unpadded_size=size, is_vocabulary=True, initializer=initializer)
 
 
-def _uses_mc2(config: ModelParallelConfig, group: Group, is_expert: bool) -> bool:
+def _uses_mc2(config: ModelParallelConfig, group: Group, is_expert: bool, products: DenseProducts) -> bool:
+    """Its kernels take no 8-bit factors."""
     features = getattr(config, "features", None)  # a bare ModelParallelConfig has none
-    is_wanted = features is not None and features.use_ascend_mc2
+    is_wanted = features is not None and features.use_ascend_mc2 and not is_quantized(products)
     return is_wanted and config.sequence_parallel and group.size > 1 and not is_expert
 
 
@@ -126,12 +129,15 @@ class ColumnParallelLinear(ShardedModule):
         )
         self.config, self.input_size, self.output_size = config, input_size, output_size
         self.gather_output, self.skip_bias_add = gather_output, skip_bias_add
-        self.group, self.products = config.group("etp" if is_expert else "tp"), config.kernels().dense
+        self.group, self.products = config.group("etp" if is_expert else "tp"), linear_kernels(config, is_expert).dense
+        if is_vocabulary or skip_weight_param_allocation:  # an output layer
+            self.products = self.products.plain()
         self.communicates = not (is_expert or disable_grad_reduce)
         self.sequence_parallel = config.sequence_parallel and self.communicates
-        self.uses_mc2 = self.communicates and _uses_mc2(config, self.group, is_expert)
+        self.uses_mc2 = self.communicates and _uses_mc2(config, self.group, is_expert, self.products)
         width = -(-output_size // self.group.size) if is_vocabulary else _share(output_size, self.group, stride)
         self.output_size_per_partition = width
+        require_whole_blocks(self.products, "a linear layer's outputs", output_size // stride, self.group)
         self.weight: Parameter | None = None
         if is_vocabulary and not skip_weight_param_allocation:
             self.weight = _vocabulary_parameter(config, output_size, input_size, init_method)
@@ -187,12 +193,13 @@ class RowParallelLinear(ShardedModule):
         _refuse_given(keep_master_weight_for_test=keep_master_weight_for_test)
         self.config, self.input_size, self.output_size = config, input_size, output_size
         self.input_is_parallel, self.skip_bias_add, self.is_expert = input_is_parallel, skip_bias_add, is_expert
-        self.group, self.products = config.group("etp" if is_expert else "tp"), config.kernels().dense
+        self.group, self.products = config.group("etp" if is_expert else "tp"), linear_kernels(config, is_expert).dense
         self.sequence_parallel = config.sequence_parallel and self.group.size > 1
-        self.uses_mc2 = _uses_mc2(config, self.group, is_expert)
+        self.uses_mc2 = _uses_mc2(config, self.group, is_expert, self.products)
         if self.sequence_parallel and not input_is_parallel:
             raise ConfigError("under sequence parallelism a RowParallelLinear needs input_is_parallel=True")
         self.input_size_per_partition = _share(input_size, self.group, stride)
+        require_whole_blocks(self.products, "a linear layer's inputs", input_size // stride, self.group)
         shape = (output_size, self.input_size_per_partition)
         self.weight = _split_parameter(config, shape, 1, stride, is_expert=is_expert, initializer=init_method)
         record = describe((output_size,), is_expert=is_expert, has_partial_grad=self.sequence_parallel)

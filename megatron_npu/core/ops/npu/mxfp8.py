@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from megatron_npu.core.ops.grouped_matmul import RowGroups
-from megatron_npu.core.ops.mxfp8 import BLOCK, Float8, MXDenseProducts, MXGroupedProducts, as_16_bits
+from megatron_npu.core.ops.mxfp8 import BLOCK, Factor, Float8, MXDenseProducts, MXGroupedProducts, Quantizer, as_16_bits
 from megatron_npu.core.ops.npu import is_950, on_npu
 from megatron_npu.core.ops.npu.matmul import ONE_STACK, SPLIT_ROWS, is_transposed, takes_grouped
 
@@ -17,7 +17,8 @@ _E8M0 = 293
 
 
 def has_kernels() -> bool:
-    return all(hasattr(torch.ops.npu, op) for op in ("npu_dynamic_mx_quant", "npu_add_quant_gmm_")) and is_950()
+    needed = "npu_dynamic_mx_quant", "npu_add_quant_gmm_", "npu_add_quant_matmul_"
+    return all(hasattr(torch.ops.npu, op) for op in needed) and is_950()
 
 
 def _quantize(matrices: Tensor, axis: int, kind: Float8) -> tuple[Tensor, Tensor]:
@@ -36,21 +37,34 @@ def _quantize_along_tokens(rows: Tensor, groups: RowGroups, kind: Float8) -> tup
 
 
 class AscendMXDenseProducts(MXDenseProducts):
-    name = "npu_quant_matmul"
+    name = "npu_quant_matmul, npu_add_quant_matmul_"
 
-    def product(self, left: Tensor, right: Tensor, left_kind: Float8, right_kind: Float8, dtype: torch.dtype) -> Tensor:
-        if not on_npu(left) or 0 in (*left.shape, *right.shape):
-            return super().product(left, right, left_kind, right_kind, dtype)
-        (left, left_scales), (right, right_scales) = _quantize(left, -1, left_kind), _quantize(right, -2, right_kind)
+    def quantizer(self, like: Tensor) -> Quantizer:
+        return _quantize if on_npu(like) else super().quantizer(like)
+
+    def multiply(self, left: Factor, right: Factor, dtype: torch.dtype) -> Tensor:
+        if not on_npu(left[0]):
+            return super().multiply(left, right, dtype)
         return torch.ops.npu.npu_quant_matmul(
-            left,
-            right,
-            right_scales,
-            pertoken_scale=left_scales,
+            left[0],
+            *right,
+            pertoken_scale=left[1],
             output_dtype=_CODES[dtype],
             scale_dtype=_E8M0,
             pertoken_scale_dtype=_E8M0,
             group_sizes=[1, 1, BLOCK],
+        )
+
+    def add_weight_grad_(self, total: Tensor, rows: Tensor, grad_output: Tensor) -> None:
+        is_direct = total.dtype == torch.float32 and total.is_contiguous()
+        if not (self.quantizes_weight_grad and on_npu(rows) and is_direct and rows.numel() and grad_output.numel()):
+            super().add_weight_grad_(total, rows, grad_output)
+            return
+        left, left_scales = _quantize(grad_output.contiguous(), -2, self.formats.gradient)
+        right = _quantize(rows.contiguous(), -2, self.formats.forward)
+        scales: dict[str, Any] = {"x1_scale": left_scales.transpose(0, 1), "x1_scale_dtype": _E8M0}
+        torch.ops.npu.npu_add_quant_matmul_(
+            total, left.t(), *right, group_sizes=[1, 1, BLOCK], x2_scale_dtype=_E8M0, **scales
         )
 
 
@@ -61,7 +75,7 @@ class AscendMXGroupedProducts(MXGroupedProducts):
         if not takes_grouped(rows, weights, weights.shape):
             return super().product(rows, weights, groups, kind)
         left, left_scales = _quantize(rows.contiguous(), -1, kind)
-        right, right_scales = _quantize(weights, -2, self.formats.forward)
+        right, right_scales = self._experts_factor(weights, _quantize)
         return torch.ops.npu.npu_grouped_matmul(
             [left],
             [right],
@@ -76,7 +90,7 @@ class AscendMXGroupedProducts(MXGroupedProducts):
         )[0]
 
     def add_weight_grad_(self, total: Tensor, rows: Tensor, grad_output: Tensor, groups: RowGroups) -> None:
-        if not takes_grouped(rows, grad_output, total.shape):
+        if not (self.quantizes_weight_grad and takes_grouped(rows, grad_output, total.shape)):
             super().add_weight_grad_(total, rows, grad_output, groups)
             return
         factors = [

@@ -13,6 +13,7 @@ from megatron_npu.core.parameters.adapter import Adapter, factors_in_use
 from megatron_npu.core.parameters.initialization import new_parameter
 from megatron_npu.core.parameters.sharding import Box, Initializer, Sharding, set_sharding, sharding_of
 from megatron_npu.core.runtime.topology import divisibility_problems
+from megatron_npu.core.tensor_parallel.fp8 import linear_kernels, require_whole_blocks
 from megatron_npu.core.transformer.activation import Activation
 from megatron_npu.core.transformer.mlp import MLP, MLPSubmodules
 from megatron_npu.core.transformer.module import MegatronModule
@@ -41,7 +42,7 @@ class GroupedMLP(MegatronModule):
         if config.add_bias_linear:
             raise ConfigError("GroupedMLP has no bias; set add_bias_linear=False (--disable-bias-linear)")
         self.num_local_experts, self.placement = num_local_experts, ExpertPlacement.of(config)
-        self.activation, self.products = Activation.of(config), config.kernels().grouped
+        self.activation, self.products = Activation.of(config), linear_kernels(config, is_expert=True).grouped
         self.global_names = {"weight1": "experts.linear_fc1.weight", "weight2": "experts.linear_fc2.weight"}
         self.global_names |= {"lora1": "experts.linear_fc1.lora", "lora2": "experts.linear_fc2.lora"}
         self.lora1: Adapter | None = None
@@ -49,6 +50,7 @@ class GroupedMLP(MegatronModule):
         hidden, shards = config.hidden_size, self.placement.shards.size
         whole = config.moe_ffn_hidden_size
         raise_config_problems(divisibility_problems("--moe-ffn-hidden-size", whole, "the expert TP size", shards))
+        require_whole_blocks(self.products, "--moe-ffn-hidden-size", whole, self.placement.shards)
         width, halves = whole // shards, 2 if config.gated_linear_unit else 1
         self._matrix_shapes = (num_local_experts, hidden, halves * width), (num_local_experts, width, hidden)
         fc1, fc2 = (torch.empty(shape, device="meta").mT for shape in self._matrix_shapes)  # as [experts, out, in]
@@ -89,7 +91,8 @@ class GroupedMLP(MegatronModule):
             for weight, shape, adapter in zip(weights, self._matrix_shapes, adapters, strict=True)
         )
         fused = config.features.gemm_gradient_accumulation_fusion
-        return ExpertKernel(fc1, fc2, self.activation, self.products, fused, config.moe_apply_probs_on_input)
+        products = self.products.for_stacks(*(each.matrices(each.parameter.detach()) for each in (fc1, fc2)))
+        return ExpertKernel(fc1, fc2, self.activation, products, fused, config.moe_apply_probs_on_input)
 
     def forward(
         self,

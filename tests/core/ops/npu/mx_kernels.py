@@ -71,4 +71,11 @@ def npu_add_quant_gmm_(self, x1, x2, x2_scale, group_list, *, x1_scale, x1_scale
     return self
 
 
+def npu_add_quant_matmul_(self, x1, x2, x2_scale, *, x1_scale, group_sizes, x1_scale_dtype, x2_scale_dtype):
+    require(self.dtype == torch.float32 and self.is_contiguous(), "a contiguous fp32 total")
+    require(x1.t().is_contiguous() and x2.is_contiguous(), "a transposed x1, and an x2 that is not")
+    require((x1_scale_dtype, x2_scale_dtype, list(group_sizes)) == (_E8M0, _E8M0, [1, 1, 32]), "MX scales")
+    return self.add_(_product(x1, x1_scale, x2, x2_scale))
+
+
 KERNELS = {name: kernel for name, kernel in globals().items() if name.startswith("npu_")}
