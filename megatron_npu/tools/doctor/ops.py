@@ -21,6 +21,7 @@ from megatron_npu.core.ops.kernels import Kernels, choose_kernels
 from megatron_npu.core.runtime.collectives import ALONE
 from megatron_npu.core.tensor_parallel.output_loss import output_loss
 from megatron_npu.tools.doctor.measuring import attempt, excess, kernels_of, name_of, seconds
+from megatron_npu.tools.doctor.mxfp8 import MXFP8_CASES
 from megatron_npu.tools.doctor.report import Finding, Table
 
 TABLE = Table({"op": 36, "dtype": 8, "error": 7, "speed-up": 8, "kernel": 44})
@@ -47,7 +48,7 @@ LOSS = OpCase("output layer and loss", _loss_inputs, _loss, _plain_loss)
 
 def cases_here() -> tuple[OpCase, ...]:
     """All that a training on the present device may run."""
-    return (*CASES, *TORCH_CASES, LOSS, *(PORTABLE_CASES if device.is_accelerator() else ()))
+    return (*CASES, *TORCH_CASES, LOSS, *MXFP8_CASES, *(PORTABLE_CASES if device.is_accelerator() else ()))
 
 
 def chosen_kernels(dtypes: Iterable[torch.dtype]) -> Iterator[Finding]:

@@ -16,6 +16,7 @@ from megatron_npu.core.lora import lora_config_of
 from megatron_npu.core.lora.transform import weighted_modules
 from megatron_npu.core.optimizer import MegatronOptimizer
 from megatron_npu.core.parameters.sharding import global_name, sharding_of
+from megatron_npu.core.tensor_parallel.fp8 import bytes_of_copies
 from megatron_npu.tools.plan.launch import Launch
 from megatron_npu.training import gpt
 from megatron_npu.training.engines.megatron.model_setup import build_model, build_optimizer
@@ -42,6 +43,7 @@ class Holdings:
     optimizer_on_host: int
     frozen_dense_parameters: int = 0
     frozen_expert_parameters: int = 0
+    quantized_weights: int = 0  # only during the passes of a step
 
 
 @contextlib.contextmanager
@@ -95,7 +97,7 @@ def weigh_stages(launch: Launch, stages: int) -> tuple[list[Holdings], dict[str,
             weight_bytes = frozen + sum(buffer.weights.nbytes for buffer in buffers)
             gradient_bytes = sum(buffer.grads.nbytes for buffer in buffers)
             sizes = *local, weight_bytes, gradient_bytes, *optimizer.held_bytes(), *frozen_local
-            holdings.append(Holdings(*sizes))
+            holdings.append(Holdings(*sizes, quantized_weights=sum(map(bytes_of_copies, model))))
     if lora:
         lora.check_targets(modules)
     return holdings, weights

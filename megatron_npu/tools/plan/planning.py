@@ -54,6 +54,10 @@ def make_plan(given: Launch) -> Plan:
         assumptions.append("the activations and the traffic of a standard layer, for that of --spec")
     if checked.lora_target_modules and checked.lora_load:
         assumptions.append("adapters of rank --lora-r; those of --lora-load may need up to three times that")
+    if checked.fp8 and not checked.fp8_requantize_weights:
+        assumptions.append(
+            "the 8-bit copies of the weights that an Ascend 950 keeps; emulated in bf16, they take twice that"
+        )
     if checked.stage:
         assumptions.append("rows of the full --seq-length, in which every token takes loss; real ones need less")
     if checked.stage == "dpo":

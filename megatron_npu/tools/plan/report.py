@@ -9,7 +9,10 @@ from megatron_npu.tools.plan.stages import Stage, bubble
 
 GIB = 2**30
 _GROUP_NAMES = {"etp": "expert-TP", "edp": "expert-DP", "embedding": "embedding"}
-_MEMORY = ("weights", "gradients", "optimizer", "activations", "peak", "hccl_buffer", "optimizer_on_host")
+_MEMORY = (
+    *("weights", "quantized_weights", "gradients", "optimizer", "activations", "peak"),
+    *("hccl_buffer", "optimizer_on_host"),
+)
 
 
 def _stage_entry(stage: Stage, plan: Plan) -> dict[str, Any]:

@@ -32,7 +32,9 @@ class Stage:
     @property
     def peak(self) -> int:
         held = self.holdings
-        return held.weights + held.gradients + held.optimizer + max(self.activations, self.update)
+        return (
+            held.weights + held.gradients + held.optimizer + max(self.activations + held.quantized_weights, self.update)
+        )
 
     @property
     def needed(self) -> int:

@@ -153,6 +153,7 @@ class _Estimator:
         self.state_bytes = held.optimizer / owned, held.optimizer_on_host / owned
         frozen = held.frozen_dense_parameters + held.frozen_expert_parameters
         self.frozen_share = frozen / (held.dense_parameters + held.expert_parameters)
+        self.copy_bytes = held.quantized_weights / (held.dense_parameters + held.expert_parameters)
 
     def _config(self, choice: Choice) -> Any:
         """Not checked, which takes far longer than an estimate."""
@@ -175,9 +176,8 @@ class _Estimator:
             round((dense + experts) * (1 - self.frozen_share)) * gradient_size(self.args),
         )
         frozen = (round(count * self.frozen_share) for count in (dense, experts))
-        return Holdings(
-            dense, experts, weights, gradients, *(round(owned * each) for each in self.state_bytes), *frozen
-        )
+        state, copies = (round(owned * each) for each in self.state_bytes), round((dense + experts) * self.copy_bytes)
+        return Holdings(dense, experts, weights, gradients, *state, *frozen, copies)
 
     def _estimate(self, choice: Choice, config: Any, args: argparse.Namespace, holdings: list[Holdings]) -> Suggestion:
         layout, schedule = choice.layout, choice.schedule

@@ -13,6 +13,7 @@ from megatron_npu.errors import raise_config_problems
 from megatron_npu.options import FlagParser, option, value_problems
 from megatron_npu.tools.plan.launch import Launch
 from megatron_npu.tools.verify.compare import Finding, compare
+from megatron_npu.tools.verify.quantized import compare_quantized, quantized
 from megatron_npu.tools.verify.ranks import RankFailure, run_forked
 from megatron_npu.tools.verify.record import Record, record_training, start_amid_training
 from megatron_npu.tools.verify.shrink import MOST_RANKS, STEPS, Shrunk, shrink
@@ -90,6 +91,16 @@ class _Verification:
         _say("  agrees", f"over {STEPS} steps; largest relative errors: {errors}, updates {worst['update']:.0e}")
         return None
 
+    def first_quantized_difference(self, fp8: str) -> str | None:
+        (serial,) = self._train(quantized(self.shrunk.serial, fp8), self.seed)
+        for launch in self.shrunk.layouts:
+            findings = list(compare_quantized(self._train(quantized(launch, fp8), self.seed), serial))
+            if fault := _fault_among(findings):
+                return fault
+            worst = max(finding.error for finding in findings)
+            _say("MXFP8", f"a step agrees with one rank's in MXFP8; the largest relative error is {worst:.0e}")
+        return None
+
     def first_wrong_slope(self) -> str | None:
         (findings,) = run_forked(1, functools.partial(check_slopes, self.shrunk.shallow), self.flags.timeout_seconds)
         if not (fault := _fault_among(findings)):
@@ -115,6 +126,7 @@ def _first_fault(flags: VerifyFlags, launch: Launch) -> str | None:
         _say("serial flags", str(shrunk.serial))
     verification = _Verification(flags, shrunk, args.seed)
     fault = next(filter(None, map(verification.first_difference, shrunk.layouts)), None)
+    fault = fault or (verification.first_quantized_difference(args.fp8) if args.fp8 else None)
     return fault or (verification.first_wrong_slope() if flags.slope_check else None)
 
 

@@ -30,6 +30,7 @@ _SWITCHED_OFF = {
     **dict.fromkeys(("hidden_dropout", "attention_dropout", "moe_input_jitter_eps"), _NOISE),
     **dict.fromkeys(("moe_expert_capacity_factor", "moe_pad_expert_input_to_capacity"), _DROPPING),
     **dict.fromkeys(("bf16", "fp16", "reuse_fp32_param", "loss_scale", "o2_gradient", "o2_optimizer"), _HALF),
+    "fp8": "8 bits would hide small faults; a second, coarser comparison has it",
 }
 _STAGING = (
     *("num_layers_per_virtual_pipeline_stage", "num_virtual_stages_per_pipeline_rank", "num_layer_list"),
