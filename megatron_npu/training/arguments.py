@@ -15,6 +15,7 @@ from megatron_npu.core.optimizer import OptimizerConfig
 from megatron_npu.core.pipeline_parallel.orders import Schedule
 from megatron_npu.core.runtime import hccl
 from megatron_npu.core.runtime.topology import Topology, divisibility_problems
+from megatron_npu.core.transformer.fp8 import Fp8Options
 from megatron_npu.errors import ConfigError, raise_config_problems
 from megatron_npu.options import (
     FlagParser,
@@ -80,6 +81,7 @@ OPTION_GROUPS: dict[type, str] = {
 # A program may have had flags of these names before we did, so we never act on its values. Every new option goes here.
 LATER_OPTIONS = {
     *fields_by_name(LengthFlags, StageFlags, RecordFlags, DpoFlags, LoraConfig, LoraFlags, MetricsFlags, HealthFlags),
+    *fields_by_name(Fp8Options),
     *("train_samples", "rampup_batch_size", "lr_decay_samples", "lr_warmup_samples", "lr_wsd_decay_samples"),
     *("eval_fixed_samples", "skip_train", "moe_per_layer_logging"),
 } - {"tensorboard_dir", "plot_dir", "timing_log_level", "timing_log_option"}

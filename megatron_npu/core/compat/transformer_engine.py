@@ -1,4 +1,4 @@
-"""The layers that specs written for Transformer Engine name. They are ours: no Transformer Engine, and no FP8."""
+"""The layers that specs written for Transformer Engine name. They are ours, and need no Transformer Engine."""
 
 from typing import Any
 

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from megatron_npu.core import device, parallel_state
+from megatron_npu.core.ops.weight_copies import reusing_quantized_weights
 from megatron_npu.core.pipeline_parallel import passes
 from megatron_npu.core.pipeline_parallel.actions import Post, Transfer, Wait, actions_of
 from megatron_npu.core.pipeline_parallel.boundaries import Boundaries
@@ -59,6 +60,7 @@ class Executor:
             callback = shared
         return callback[chunk] if isinstance(callback, list | tuple) else callback
 
+    @reusing_quantized_weights()
     def run(self) -> list[Any]:
         config = self.configs[0]
         scale = passes.router_loss_scale(config, self.scale_loss, self.schedule.microbatches)

@@ -17,6 +17,7 @@ from megatron_npu.core.parameters.adapter import Adapter, factors_in_use
 from megatron_npu.core.parameters.initialization import replicated_parameter
 from megatron_npu.core.parameters.sharding import Box, Initializer, set_sharding, sharding_of
 from megatron_npu.core.tensor_parallel import mappings
+from megatron_npu.core.tensor_parallel.fp8 import linear_kernels
 from megatron_npu.core.tensor_parallel.layers import ColumnParallelLinear
 from megatron_npu.core.tensor_parallel.linear import linear
 from megatron_npu.core.tensor_parallel.random import checkpoint
@@ -63,7 +64,7 @@ class DownProjection(MegatronModule):
     ) -> None:
         super().__init__(config)
         self.weight = replicated_parameter(config, (output_size, input_size), init_method)
-        self.products = config.kernels().dense
+        self.products = linear_kernels(config).dense
         self.lora: Adapter | None = None
 
     def forward(self, input_: Tensor) -> tuple[Tensor, None]:

@@ -10,7 +10,9 @@ from torch import Tensor
 from megatron_npu.core.fusions.fused_bias_dropout import get_bias_dropout_add
 from megatron_npu.core.packed_seq_params import PackedSeqParams
 from megatron_npu.core.runtime.rng import activation_noise
+from megatron_npu.core.tensor_parallel.fp8 import keep_unquantized
 from megatron_npu.core.tensor_parallel.random import checkpoint
+from megatron_npu.core.transformer.fp8 import unquantized_layers
 from megatron_npu.core.transformer.identity_op import IdentityOp
 from megatron_npu.core.transformer.mlp import MLP
 from megatron_npu.core.transformer.module import MegatronModule
@@ -54,6 +56,8 @@ class TransformerLayer(MegatronModule):
         self.pre_mlp_layernorm = build_module(submodules.pre_mlp_layernorm, **norm)
         self.mlp = build_module(submodules.mlp, config=config)
         self.mlp_bda = build_module(submodules.mlp_bda)
+        if self.layer_number - 1 in unquantized_layers(config):
+            keep_unquantized(self)
         if hasattr(self.mlp, "set_layer_number"):
             self.mlp.set_layer_number(self.layer_number)
         self.recomputes_mlp = isinstance(self.mlp, MLP) and config.recomputes("mlp")

@@ -16,7 +16,6 @@ class UnbuiltFields:
     apply_residual_connection_post_layernorm: bool = False
     fp32_residual_connection: bool = False
     window_size: tuple[int, int] | None = None
-    fp8: str | None = None
     account_for_embedding_in_pipeline_split: bool = False
     account_for_loss_in_pipeline_split: bool = False
     pipeline_model_parallel_split_rank: int | None = None
@@ -94,16 +93,11 @@ class KernelHints:
     cpu_offloading_num_layers: int = 0
     cpu_offloading_activations: bool = True
     cpu_offloading_weights: bool = True
-    fp8_recipe: str | None = "delayed"
     fp8_margin: int = 0
     fp8_interval: int = 1
     fp8_amax_history_len: int = 1
     fp8_amax_compute_algo: str = "most_recent"
-    fp8_wgrad: bool = True
     tp_only_amax_red: bool = False
-    first_last_layers_bf16: bool = False
-    num_layers_at_start_in_bf16: int = 1
-    num_layers_at_end_in_bf16: int = 1
     mamba_state_dim: int = 128
     mamba_head_dim: int = 64
     mamba_num_groups: int = 8

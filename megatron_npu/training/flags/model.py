@@ -24,6 +24,7 @@ from megatron_npu.options import (
     run_option,
 )
 from megatron_npu.training.flags import rope as rope_flags
+from megatron_npu.training.flags.fp8 import check_fp8_flags
 from megatron_npu.training.flags.layer_spec import custom_layer_spec, names_custom_spec
 from megatron_npu.training.flags.own_flags import our_view
 
@@ -141,7 +142,7 @@ def core_transformer_config_from_args(args: argparse.Namespace, config_class: ty
 
 
 def check_model(args: argparse.Namespace) -> None:
-    raise_config_problems(problems_of(args, _check_config, rope_flags.check_rope, _check_layers))
+    raise_config_problems(problems_of(args, _check_config, rope_flags.check_rope, _check_layers, check_fp8_flags))
 
 
 def _check_layers(args: argparse.Namespace) -> None:

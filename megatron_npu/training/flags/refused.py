@@ -5,13 +5,11 @@ between them, change nothing and pass.
 """
 
 REFUSED: dict[str, str] = {
-    "--bf16; `megatron-npu fsdp2` has MXFP8": """
-        --fp8-format= --fp8-recipe= --fp8-margin= --fp8-interval= --fp8-amax-history-len= --fp8-amax-compute-algo=
-        --fp8-param-gather --no-fp8-wgrad --fp8-e4m3 --fp8-hybrid --fp8-quantizer-factory= --first-last-layers-bf16
-        --num-layers-at-start-in-bf16= --num-layers-at-end-in-bf16= --reuse-grad-buf-for-mxfp8-param-ag --fp4-format=
+    "--bf16, or --fp8-format with --fp8-recipe mxfp8": """
+        --fp8-margin=0 --fp8-interval=1 --fp8-amax-history-len= --fp8-amax-compute-algo= --fp8-param-gather --fp8-e4m3
+        --fp8-hybrid --fp8-quantizer-factory= --reuse-grad-buf-for-mxfp8-param-ag --fp4-format=
         --fp4-recipe= --fp4-param-gather --qat-scheme= --fp16-lm-cross-entropy --disable-bf16-reduced-precision-matmul
-        --te-precision-config-file= --kitchen-config-file= --kitchen-recipe-number= --no-use-gmm-fp8
-        --fp8-reuse-quantized-weight""",
+        --te-precision-config-file= --kitchen-config-file= --kitchen-recipe-number=""",
     "--lr-warmup-iters": "--warmup=",
     "a --global-batch-size that the ranks divide": "--decrease-batch-size-if-needed --batch-size=",
     "one --lr and --min-lr for all weights": "--decoupled-lr= --decoupled-min-lr=",

@@ -26,9 +26,10 @@ def get_mlp_module_spec(
     fp8: str | None = None,
     moe_use_legacy_grouped_gemm: bool | None = False,
 ) -> ModuleSpec:
-    """`use_te` and `moe_use_legacy_grouped_gemm` have no effect: either way, our own layers are built."""
-    if fp8 is not None:
-        raise ConfigError("fp8 is not supported; use bf16")
+    """`use_te` and `moe_use_legacy_grouped_gemm` have no effect: either way, our own layers are built.
+
+    Nor has `fp8`: as in Megatron, the config's field of that name decides.
+    """
     return mlp_spec(num_experts is not None, bool(moe_grouped_gemm))
 
 

@@ -12,6 +12,8 @@ from megatron_npu.core.ops import triton
 from megatron_npu.core.ops.kernels import FLAGS, choose_kernels
 from megatron_npu.core.parameters.sharding import sharding_of
 from megatron_npu.core.runtime import collectives
+from megatron_npu.core.tensor_parallel.fp8 import linear_kernels
+from megatron_npu.core.transformer.fp8 import describe_fp8
 from megatron_npu.options import flag_of_name, flags_of, options_of
 from megatron_npu.training.arguments import OPTION_GROUPS, inert_flags
 from megatron_npu.training.engines.megatron.engine import MegatronEngine
@@ -53,6 +55,10 @@ def _kernels(engine: MegatronEngine) -> list[tuple[str, str]]:
     """The kernel of each op that the model has, and the flags that choose none on this device."""
     args, chosen = engine.args, engine.config.kernels()
     names = chosen.names() | {"adamw": engine.optimizer.adamw.name}
+    names |= {
+        "dense": linear_kernels(engine.config).dense.name,
+        "grouped": linear_kernels(engine.config, True).grouped.name,
+    }
     is_used = {
         "rms_norm": args.normalization == "RMSNorm",
         "rotary": args.position_embedding_type == "rope" or args.multi_latent_attention,
@@ -101,6 +107,7 @@ def describe_run(engine: MegatronEngine) -> str:
         *([("LoRA", lora.describe(in_adapters))] if (lora := lora_config_of(engine.model)) else []),
         *([("task", _describe_task(engine.task))] if engine.task else []),
         ("precision", _precision(engine)),
+        *([("FP8", describe_fp8(engine.config))] if engine.config.fp8 else []),
         ("batch", batch),
         ("features", " ".join(_active_features(engine)) or "none"),
         *_kernels(engine),
