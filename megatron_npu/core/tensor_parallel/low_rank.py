@@ -99,7 +99,7 @@ def with_low_rank(
     fused: bool,
 ) -> Tensor:
     """product(x) + scale * move(x @ a.T) @ b.T, where `move` is the collective that `product` contains."""
-    a, b, scale = factors
+    (a, b, scale), products = factors, products.plain()
     x, narrow = _Narrow.apply(x, a, scale, products, fused)
     narrow = move(narrow)
     return _AddWidened.apply(product(x), narrow, b, products, fused)

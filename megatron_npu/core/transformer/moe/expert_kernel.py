@@ -58,14 +58,14 @@ class ExpertKernel:
     def narrow(self, weight: ExpertWeight, inputs: Tensor, batch: Batch) -> Tensor:
         """What the adapter's B multiplies, [n, r]. It is cheap, so backward computes it again."""
         assert weight.adapter is not None
-        product = self.products.forward(inputs, _matrices(weight.factors[0], batch), batch.groups)
+        product = self.products.plain().forward(inputs, _matrices(weight.factors[0], batch), batch.groups)
         return product.mul_(weight.adapter.scale)
 
     def _project(self, weight: ExpertWeight, inputs: Tensor, batch: Batch) -> Tensor:
         output = self.products.forward(inputs, _matrices(weight, batch), batch.groups)
         if weight.adapter is not None:
             narrow, b = self.narrow(weight, inputs, batch), _matrices(weight.factors[1], batch)
-            self.products.add_forward_(output, narrow, b, batch.groups)
+            self.products.plain().add_forward_(output, narrow, b, batch.groups)
         return output
 
     def weighted_input(self, rows: Tensor, probs: Tensor | None) -> Tensor:
@@ -116,8 +116,8 @@ class ExpertBackward:
         if weight.adapter is None:
             return grad_inputs, None
         a, b = (_matrices(factor, batch) for factor in weight.factors)
-        grad_narrow = products.input_grad(grad, b, batch.groups).mul_(weight.adapter.scale)
-        products.add_forward_(grad_inputs, grad_narrow, a.mT, batch.groups)
+        grad_narrow = products.plain().input_grad(grad, b, batch.groups).mul_(weight.adapter.scale)
+        products.plain().add_forward_(grad_inputs, grad_narrow, a.mT, batch.groups)
         return grad_inputs, grad_narrow
 
     def _defer(
@@ -131,7 +131,8 @@ class ExpertBackward:
             if (sink := self._sinks.get(id(each.parameter))) is None:
                 continue
             total = each.matrices(sink)[batch.experts]
-            add = functools.partial(_add_weight_grad, self.kernel.products, total, its_inputs, its_grad, batch)
+            products = self.kernel.products if each is weight else self.kernel.products.plain()
+            add = functools.partial(_add_weight_grad, products, total, its_inputs, its_grad, batch)
             if (queue := self._queues[id(each.parameter)]) is None:
                 self._own_queue.add(add)
             else:
