@@ -24,7 +24,8 @@ def quantized(toy: Launch, fp8: str) -> Launch:
     if args.rope_scaling_type == "longrope":
         pairs = int(BLOCK * args.rotary_percent) // 2
         sizes |= {name: (getattr(args, name) * pairs)[:pairs] for name in ("long_factor", "short_factor")}
-    ends = {name: min(getattr(args, name), 1) for name in ("num_layers_at_start_in_bf16", "num_layers_at_end_in_bf16")}
+    most = {"num_layers_at_start_in_bf16": 1, "num_layers_at_end_in_bf16": 0 if args.noop_layers else 1}
+    ends = {name: min(getattr(args, name), count) for name, count in most.items()}  # so that a layer stays quantised
     # Small weights keep a value that rounds the other way from spreading through the layers.
     return toy.changed(fp8=fp8, **sizes, **ends, train_iters=1, init_method_std=0.03)
 
