@@ -92,9 +92,12 @@ class _Verification:
         return None
 
     def first_quantized_difference(self, fp8: str) -> str | None:
-        (serial,) = self._train(quantized(self.shrunk.serial, fp8), self.seed)
+        serial = functools.cache(lambda seed: self._train(quantized(self.shrunk.serial, fp8), seed)[0])
         for launch in self.shrunk.layouts:
-            findings = list(compare_quantized(self._train(quantized(launch, fp8), self.seed), serial))
+            for seed in (self.seed, self.seed ^ 1):  # a value that rounds the other way may send a token elsewhere
+                findings = list(compare_quantized(self._train(quantized(launch, fp8), seed), serial(seed)))
+                if not _fault_among(findings):
+                    break
             if fault := _fault_among(findings):
                 return fault
             worst = max(finding.error for finding in findings)

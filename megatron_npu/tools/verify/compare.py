@@ -12,7 +12,7 @@ from megatron_npu.tools.verify.record import NORM, Piece, Record
 # Relative errors in the L2 norm. Rounding in fp32 stays some 50 times below these, and 10 times below the slopes'.
 TOLERANCES = {"initial weight": 1e-6, "figure": 2e-5, "gradient": 2e-4, "update": 2e-3}
 TOLERANCES |= {"slope": 5e-3, "random slope": 2e-2}
-TOLERANCES |= {"MXFP8 figure": 2e-2, "MXFP8 gradient": 0.2}  # other blocks of tokens move a gradient by up to 0.1
+TOLERANCES |= {"MXFP8 figure": 2e-2, "MXFP8 gradient": 0.1}  # other blocks of tokens move a gradient by 0.02
 _NOISE_FLOOR = 1e-4  # of the largest tensor's size: some gradients are zero but for rounding
 
 
