@@ -110,8 +110,8 @@ def quantised_per_step(flags):
 
 def test_each_weight_is_quantised_once_a_step_along_each_axis_and_plan_counts_the_copies(capsys):
     flags = f"{MOE} {FP8} {PIECES} {FULL} {GATHER}"
-    for times, elements in run_on_ranks(2, quantised_per_step, flags):
-        assert times == 2
+    times, (elements, _) = zip(*run_on_ranks(2, quantised_per_step, flags), strict=True)
+    assert times == (2, 2)
     assert run_on_ranks(1, quantised_per_step, f"{MOE} {FP8} {FAST} --fp8-requantize-weights")[0][0] == 2 * 4
     kept, none = (plan(capsys, f"{flags} --fp8-{how}") for how in ("reuse-quantized-weight", "requantize-weights"))
     extra = kept["peak_bytes_per_rank"] - none["peak_bytes_per_rank"]
