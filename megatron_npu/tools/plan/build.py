@@ -97,7 +97,7 @@ def weigh_stages(launch: Launch, stages: int) -> tuple[list[Holdings], dict[str,
             weight_bytes = frozen + sum(buffer.weights.nbytes for buffer in buffers)
             gradient_bytes = sum(buffer.grads.nbytes for buffer in buffers)
             sizes = *local, weight_bytes, gradient_bytes, *optimizer.held_bytes(), *frozen_local
-            holdings.append(Holdings(*sizes, quantized_weights=sum(map(bytes_of_copies, model))))
+            holdings.append(dataclasses.replace(Holdings(*sizes), quantized_weights=sum(map(bytes_of_copies, model))))
     if lora:
         lora.check_targets(modules)
     return holdings, weights

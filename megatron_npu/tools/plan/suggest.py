@@ -177,7 +177,8 @@ class _Estimator:
         )
         frozen = (round(count * self.frozen_share) for count in (dense, experts))
         state, copies = (round(owned * each) for each in self.state_bytes), round((dense + experts) * self.copy_bytes)
-        return Holdings(dense, experts, weights, gradients, *state, *frozen, copies)
+        held = Holdings(dense, experts, weights, gradients, *state, *frozen)
+        return dataclasses.replace(held, quantized_weights=copies)
 
     def _estimate(self, choice: Choice, config: Any, args: argparse.Namespace, holdings: list[Holdings]) -> Suggestion:
         layout, schedule = choice.layout, choice.schedule
