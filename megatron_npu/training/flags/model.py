@@ -125,8 +125,10 @@ def core_transformer_config_from_args(args: argparse.Namespace, config_class: ty
         config_class = MLATransformerConfig
     config_class = config_class or TransformerConfig
     values = {field.name: getattr(args, field.name) for field in dataclasses.fields(config_class) if field.name in args}
+    ours = our_view(args)  # a program may have taken the name of one of our later options
+    values.update({name: getattr(ours, name) for name in values.keys() & MODEL_OPTIONS.keys()})
     values.update(
-        features=from_flags(FeatureConfig, args, pipeline_tensor_shapes=getattr(args, "pipeline_tensor_shapes", None)),
+        features=from_flags(FeatureConfig, ours, pipeline_tensor_shapes=getattr(args, "pipeline_tensor_shapes", None)),
         num_query_groups=(args.num_query_groups or 1) if args.group_query_attention else None,
         gated_linear_unit=args.swiglu,
         activation_func=F.silu if args.swiglu else F.gelu,
