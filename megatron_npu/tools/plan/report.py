@@ -10,7 +10,7 @@ from megatron_npu.tools.plan.stages import Stage, bubble
 GIB = 2**30
 _GROUP_NAMES = {"etp": "expert-TP", "edp": "expert-DP", "embedding": "embedding"}
 _ON_HOST = ("optimizer_on_host", "activations_on_host")
-_MEMORY = ("weights", "gradients", "optimizer", "activations", "peak", "hccl_buffer", *_ON_HOST)
+_MEMORY = ("weights", "quantized_weights", "gradients", "optimizer", "activations", "peak", "hccl_buffer", *_ON_HOST)
 
 
 def _stage_entry(stage: Stage, plan: Plan) -> dict[str, Any]:
