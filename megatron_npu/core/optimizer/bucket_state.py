@@ -1,7 +1,7 @@
-"""What the optimizer keeps for the part of a bucket that this rank owns, and where it keeps it."""
+"""What the optimizer keeps for a part of a bucket that this rank owns, and where it keeps it."""
 
 import itertools
-from collections.abc import Callable, Container, Iterator, Sequence
+from collections.abc import Callable, Collection, Container, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -17,11 +17,18 @@ _PIECE = 2**24  # elements; bounds the temporaries of a conversion
 class BucketState:
     """Flat tensors by name, on the weights' device. Weights that are fp32 are their own master.
 
+    They cover adjacent `params` of the bucket, which have one update rule, as far as this rank owns them.
     Those named in `narrow` are kept in bf16. Updates and checkpoints see them in fp32, like the others.
     """
 
-    def __init__(self, bucket: Bucket, names: Sequence[str], narrow: Container[str] = ()) -> None:
-        self.bucket, self.weights, self.grads = bucket, bucket.weights[bucket.owned], bucket.grads[bucket.owned]
+    def __init__(
+        self, bucket: Bucket, params: Sequence[Parameter], names: Sequence[str], narrow: Container[str] = ()
+    ) -> None:
+        self.bucket, self.params = bucket, params
+        is_last = params[-1] is next(reversed(bucket.starts))  # then the bucket's padding is included
+        last = bucket.owned_span(params[-1], len(bucket.grads) if is_last else round_up(params[-1].numel()))
+        self._part = slice(bucket.owned_span(params[0]).start, last.stop)
+        self.weights, self.grads = bucket.weights[bucket.owned][self._part], bucket.grads[bucket.owned][self._part]
         self.flats: dict[str, Tensor] = {}
         for name in names:
             self.flats[name] = self._new_flat(torch.bfloat16 if name in narrow else torch.float32)
@@ -33,20 +40,25 @@ class BucketState:
     def _allocate_master(self) -> None:
         self.flats[MASTER] = self.weights if self.weights.dtype == torch.float32 else self._new_flat()
 
+    def span_of(self, param: Parameter, length: int | None = None) -> slice:
+        """Where one of the `params` lies in the flat tensors. It may be empty."""
+        span = self.bucket.owned_span(param, length)
+        return slice(span.start - self._part.start, span.stop - self._part.start)
+
     def runs(self, label: Callable[[Parameter], Any]) -> Iterator[tuple[Any, slice]]:
         """The longest stretches of adjacent parameters with the same label, with the gaps after them."""
-        for value, run in itertools.groupby(self.bucket.starts, label):
-            spans = [self.bucket.owned_span(param, round_up(param.numel())) for param in run]
+        for value, run in itertools.groupby(self.params, label):
+            spans = [self.span_of(param, round_up(param.numel())) for param in run]
             if spans[0].start < spans[-1].stop:
                 yield value, slice(spans[0].start, spans[-1].stop)
 
-    def fetch(self, span: slice) -> dict[str, Tensor]:
+    def fetch(self, span: slice, names: Collection[str]) -> dict[str, Tensor]:
         """The tensors for an update to change in place; `store` then takes them back."""
-        return {name: flat[span].float() for name, flat in self.flats.items()}
+        return {name: flat[span].float() for name, flat in self.flats.items() if name in names}
 
     def store(self, span: slice, tensors: dict[str, Tensor]) -> None:
         for name, flat in self.flats.items():
-            if flat.dtype != torch.float32:
+            if name in tensors and flat.dtype != torch.float32:
                 flat[span].copy_(tensors[name])
 
     def narrow_weights(self, span: slice) -> Tensor | None:
@@ -77,15 +89,16 @@ class SwappedState(BucketState):
             return super()._new_flat(dtype)
         return torch.zeros(len(self.weights), dtype=dtype, device="cpu", pin_memory=not self.weights.is_cpu)
 
-    def fetch(self, span: slice) -> dict[str, Tensor]:
+    def fetch(self, span: slice, names: Collection[str]) -> dict[str, Tensor]:
         return {
             name: flat[span].to(self.weights.device, non_blocking=True, copy=flat is not self.weights).float()
             for name, flat in self.flats.items()
+            if name in names
         }
 
     def store(self, span: slice, tensors: dict[str, Tensor]) -> None:
         for name, flat in self.flats.items():
-            if flat is not self.weights:
+            if name in tensors and flat is not self.weights:
                 flat[span].copy_(tensors[name].to(flat.dtype), non_blocking=True)
 
     def held_bytes(self) -> tuple[int, int]:
@@ -116,11 +129,12 @@ class ResidualState(BucketState):
         self.wrapped[span.start // 8 : span.stop // 8] = (is_wrapped * self._bits).sum(1, dtype=torch.uint8)
         self.residuals[span].copy_(distances)
 
-    def fetch(self, span: slice) -> dict[str, Tensor]:
-        return {**super().fetch(span), MASTER: self._join(span)}
+    def fetch(self, span: slice, names: Collection[str]) -> dict[str, Tensor]:
+        return super().fetch(span, names) | ({MASTER: self._join(span)} if MASTER in names else {})
 
     def store(self, span: slice, tensors: dict[str, Tensor]) -> None:
-        self._store_weights(span, tensors[MASTER])
+        if MASTER in tensors:
+            self._store_weights(span, tensors[MASTER])
         super().store(span, tensors)
 
     def narrow_weights(self, span: slice) -> None:

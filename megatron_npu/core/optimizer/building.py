@@ -24,7 +24,9 @@ def optimizer_problems(
     if features.swap_optimizer and not config.use_distributed_optimizer:
         yield "--swap-optimizer needs --use-distributed-optimizer; set that, or drop the first"
     if config.optimizer == "sgd" and features.optimizer_selection == "fused_ema_adamw":
-        yield "--optimizer-selection fused_ema_adamw needs --optimizer adam; set that, or drop the first"
+        yield "--optimizer-selection fused_ema_adamw needs --optimizer adam or muon; set that, or drop the first"
+    if config.is_muon and config.fp16:
+        yield f"--optimizer {config.optimizer} cannot be combined with --fp16; use --bf16"
     if config.has_dynamic_loss_scale and config.min_loss_scale > config.initial_loss_scale:
         yield f"--min-loss-scale {config.min_loss_scale} is above --initial-loss-scale; lower it"
 

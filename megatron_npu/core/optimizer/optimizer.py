@@ -2,9 +2,10 @@
 
 import contextlib
 import dataclasses
+import itertools
 import math
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -17,13 +18,14 @@ from megatron_npu.core.dist_checkpointing.nesting import leaves
 from megatron_npu.core.distributed import DistributedDataParallel
 from megatron_npu.core.distributed.flat_buffer import Bucket, round_up
 from megatron_npu.core.features import FeatureConfig
-from megatron_npu.core.ops.adamw import AdamWState, AdamWStep, ema_step_, write_copies_
+from megatron_npu.core.ops.adamw import ema_step_
 from megatron_npu.core.ops.kernels import choose_kernels
-from megatron_npu.core.ops.sgd import sgd_step_
 from megatron_npu.core.optimizer.bucket_state import MASTER, BucketState, ResidualState, SwappedState, cut
 from megatron_npu.core.optimizer.clip_grads import clip_factor, global_norm
 from megatron_npu.core.optimizer.grad_scaler import GradScaler
+from megatron_npu.core.optimizer.muon import MuonRule, changed_options, stored_options
 from megatron_npu.core.optimizer.optimizer_config import OptimizerConfig
+from megatron_npu.core.optimizer.rules import AdamWRule, Runs, SGDRule, Step, UpdateRule
 from megatron_npu.core.parameters.sharding import sharding_of
 from megatron_npu.core.tensor_parallel.vocabulary import finish_checks
 from megatron_npu.errors import CheckpointError, ConfigError
@@ -33,7 +35,6 @@ Piece = tuple[BucketState, slice]
 StepOutcome = tuple[bool, float | None, None]
 
 EMA = "ema_params"
-_MOMENTS = ("exp_avg", "exp_avg_sq")
 _CPU_BATCH = 2**20  # elements; what one kernel has written is still in the cache for the next
 _WIDENED_BATCH = 2**26  # elements; bounds the fp32 temporaries of 16-bit gradients and moments, and of residuals
 
@@ -52,19 +53,25 @@ class MegatronOptimizer:
         self.steps, self.ema_updates, self._is_showing_ema = 0, 0, False
         self.has_ema = features.optimizer_selection == "fused_ema_adamw"
         self.grad_scaler, self.adamw = GradScaler(config), choose_kernels(level=features.optimization_level).adamw
-        self._states = [self._new_state(bucket) for chunk in chunks for bucket in chunk.buckets]
+        self.muon = MuonRule(config, chunks) if config.is_muon else None
+        self._other_rule = SGDRule(config) if config.optimizer == "sgd" else AdamWRule(config, self.adamw)
+        self._states = [state for chunk in chunks for bucket in chunk.buckets for state in self._new_states(bucket)]
         self._device = self._states[0].weights.device if self._states else device.current_device()
-        self._batches = self._plan_batches()
+        self._batches = {rule: self._plan_batches(rule) for rule in (self._other_rule, self.muon) if rule is not None}
         self._counted_grads = [grads for state in self._states for grads in _counted_grads(state)]
         self.reload_model_params()
 
-    def _new_state(self, bucket: Bucket) -> BucketState:
-        names = ["momentum_buffer"] if self.config.optimizer == "sgd" else [*_MOMENTS]
-        names += [EMA] if self.has_ema else []
-        narrow = _MOMENTS if self.features.o2_optimizer else ()
+    def rule_of(self, param: Parameter) -> UpdateRule:
+        return self.muon if self.muon is not None and param in self.muon.params else self._other_rule
+
+    def _new_states(self, bucket: Bucket) -> Iterator[BucketState]:
+        kind = SwappedState if self.features.swap_optimizer else BucketState
         if self.features.reuse_fp32_param and bucket.weights.dtype == torch.bfloat16:
-            return ResidualState(bucket, names, narrow)
-        return (SwappedState if self.features.swap_optimizer else BucketState)(bucket, names, narrow)
+            kind = ResidualState
+        for rule, params in itertools.groupby(bucket.starts, self.rule_of):
+            names, narrow = [*rule.state, *[EMA] * self.has_ema], rule.narrow if self.features.o2_optimizer else ()
+            if len((state := kind(bucket, list(params), names, narrow)).weights):
+                yield state
 
     def _batch_size(self) -> int:
         limits = [_CPU_BATCH if self._device.type == "cpu" else sys.maxsize]
@@ -75,12 +82,12 @@ class MegatronOptimizer:
             limits.append(sum(len(state.weights) for state in self._states) // times or 1)
         return round_up(min(limits))
 
-    def _plan_batches(self) -> list[list[list[Piece]]]:
+    def _plan_batches(self, rule: UpdateRule) -> list[list[list[Piece]]]:
         """For each parameter group, the lists of pieces that are updated by one call."""
         group_index = {param: index for index, group in enumerate(self.param_groups) for param in group["params"]}
         batches: list[list[list[Piece]]] = [[] for _ in self.param_groups]
         size, room = self._batch_size(), [0] * len(batches)
-        for state in self._states:
+        for state in (state for state in self._states if self.rule_of(state.params[0]) is rule):
             for index, run in state.runs(group_index.__getitem__):
                 for span in cut(run, size):
                     if span.stop - span.start > room[index]:
@@ -120,29 +127,33 @@ class MegatronOptimizer:
             self._restart_ema()
         self.steps += 1
         self.ema_updates += self.has_ema
-        for group, batches in zip(self.param_groups, self._batches, strict=True):
-            for batch in batches:
-                self._update_batch(batch, group, grad_factor)
+        for rule in self._batches:
+            if rule.prepared:
+                self._pass(rule, rule.prepare_, rule.prepared, grad_factor)
+                rule.transform_matrices_()
+            self._pass(rule, rule.update_, {MASTER, EMA, *rule.state} - {*rule.prepared}, grad_factor)
         if self.features.swap_optimizer:
             device.synchronize()  # the host's copies are complete only now
         self._share_weights()
 
-    def _update_batch(self, batch: list[Piece], group: dict[str, Any], grad_factor: float) -> None:
-        fetched = [state.fetch(span) for state, span in batch]
+    def _pass(
+        self, rule: UpdateRule, change_: Callable[[Runs, Step], None], names: Collection[str], grad_factor: float
+    ) -> None:
+        """Over all elements of a rule, with the state of these names."""
+        for group, batches in zip(self.param_groups, self._batches[rule], strict=True):
+            for batch in batches:
+                step = Step(self.steps, group["lr"], group["weight_decay"], grad_factor)
+                self._change_batch(batch, change_, names, step)
+
+    def _change_batch(
+        self, batch: list[Piece], change_: Callable[[Runs, Step], None], names: Collection[str], step: Step
+    ) -> None:
+        fetched = [state.fetch(span, names) for state, span in batch]
         lists = {name: [tensors[name] for tensors in fetched] for name in fetched[0]}
-        params, grads = lists[MASTER], [state.grads[span] for state, span in batch]
-        copies = [state.narrow_weights(span) for state, span in batch]
-        config, rates = self.config, {"lr": group["lr"], "weight_decay": group["weight_decay"]}
-        if config.optimizer == "sgd":
-            grads, velocities = [grad.float() for grad in grads], lists["momentum_buffer"]
-            sgd_step_(params, grads, velocities, momentum=config.sgd_momentum, grad_factor=grad_factor, **rates)
-            write_copies_(copies, params)
-        else:
-            betas = config.adam_beta1, config.adam_beta2
-            step = AdamWStep(self.steps, betas=betas, eps=config.adam_eps, grad_factor=grad_factor, **rates)
-            self.adamw.step_(AdamWState(params, grads, lists["exp_avg"], lists["exp_avg_sq"], copies=copies), step)
-        if self.has_ema:
-            ema_step_(lists[EMA], params, self.features.ema_decay, self.ema_updates)
+        grads = [state.grads[span] for state, span in batch]
+        change_(Runs(lists, grads, [state.narrow_weights(span) for state, span in batch]), step)
+        if EMA in lists:
+            ema_step_(lists[EMA], lists[MASTER], self.features.ema_decay, self.ema_updates)
         for (state, span), tensors in zip(batch, fetched, strict=True):
             state.store(span, tensors)
 
@@ -193,15 +204,15 @@ class MegatronOptimizer:
         self._settle()
         numbers = {param: n for n, param in enumerate(param for chunk in self.chunks for param in chunk.parameters())}
         for state in self._states:
-            for param in state.bucket.starts:
-                if (span := state.bucket.owned_span(param)).start < span.stop:
+            for param in state.params:
+                if (span := state.span_of(param)).start < span.stop:
                     yield numbers[param], param, state, span
 
     def _counters(self) -> dict[str, Any]:
         """Learning rate and weight decay are the scheduler's, so that old values can never return with these."""
         ema = {"ema_updates": self.ema_updates} if self.has_ema else {}
         scaler = {"grad_scaler": self.grad_scaler.state_dict()} if self.grad_scaler.is_dynamic else {}
-        return {"step": self.steps, **ema, **scaler}
+        return {"step": self.steps, **ema, **scaler, **stored_options(self.config)}
 
     def state_dict(self) -> dict[str, Any]:
         """This rank's state, for the same layout. Tensors are shaped like their parameter, or flat if only a part."""
@@ -249,6 +260,7 @@ class MegatronOptimizer:
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Also sets the model's weights, from their masters. All ranks must call it."""
+        changed_options(self.config, state_dict)
         takes_ema = "ema_updates" in state_dict
         for number, _, state, span in self._owned_params():
             stored = state_dict["state"].get(number, {})

@@ -9,10 +9,12 @@ from megatron_npu.options import option, unbuilt, unbuilt_problems, value_proble
 
 @dataclasses.dataclass
 class OptimizerConfig:
-    optimizer: Literal["adam", "sgd"] = option("adam", "The update rule; `adam` is AdamW.")
+    optimizer: Literal["adam", "sgd", "muon", "dist_muon"] = option(
+        "adam", "The update rule; `adam` is AdamW, and `dist_muon` is `muon` with --use-distributed-optimizer."
+    )
     lr: float | None = option(None, "The peak learning rate.", least=0)
     min_lr: float = option(0.0, "The learning rate at the end of the decay.", least=0)
-    weight_decay: float = option(0.01, "Weight decay, decoupled under Adam; biases and norms are exempt.", least=0)
+    weight_decay: float = option(0.01, "Weight decay, decoupled except in SGD; not on biases and norms.", least=0)
     adam_beta1: float = option(0.9, "Decay of Adam's first moment.", least=0, most=0.999999)
     adam_beta2: float = option(0.999, "Decay of Adam's second moment.", least=0, most=0.999999)
     adam_eps: float = option(1e-8, "The epsilon in Adam's denominator.", above=0)
@@ -39,6 +41,25 @@ class OptimizerConfig:
     pin_cpu_params: bool = True
     config_logger_dir: str = ""
 
+    muon_momentum: float = option(0.95, "Decay of Muon's momentum.", least=0, most=0.999999)
+    muon_nesterov: bool = option(
+        False, "Give Muon Nesterov's momentum.", flags=["--muon-nesterov", "--muon-use-nesterov"]
+    )
+    muon_num_ns_steps: int = option(5, "Newton-Schulz iterations on each matrix.", least=1, most=100)
+    muon_coefficient_type: Literal["quintic", "simple"] = option("quintic", "The coefficients of those iterations.")
+    muon_scale_mode: Literal["spectral", "unit_rms_norm", "shape_scaling"] = option(
+        "spectral", "How Muon's update grows with the shape of its matrix."
+    )
+    muon_extra_scale_factor: float = option(1.0, "Multiplies it. With 0.2, AdamW's rate and decay carry over.", above=0)
+    muon_tp_mode: Literal["duplicated", "distributed", "blockwise"] = option(
+        "duplicated", "`blockwise` takes each tensor-parallel share alone, so that the result depends on the layout."
+    )
+    muon_split_qkv: bool = option(True, "Take queries, keys and values as one matrix.", flags=["--muon-no-split-qkv"])
+    muon_scalar_optimizer: Literal["adam"] = option("adam", "The rule for embeddings, the head, norms and biases.")
+    muon_fp32_matmul_prec: Literal["medium", "high", "highest"] = option(
+        "medium", "`medium` iterates in bf16, and the others in fp32."
+    )
+
     decoupled_lr: float | None = unbuilt(None, "scale_lr_cond")
     decoupled_min_lr: float | None = unbuilt(None, "scale_lr_cond")
     use_precision_aware_optimizer: bool = unbuilt(False, "the feature o2_optimizer")
@@ -53,6 +74,14 @@ class OptimizerConfig:
     def has_dynamic_loss_scale(self) -> bool:
         return self.fp16 and self.loss_scale is None
 
+    @property
+    def is_muon(self) -> bool:
+        return self.optimizer in ("muon", "dist_muon")
+
     def __post_init__(self) -> None:
+        self.use_distributed_optimizer = self.use_distributed_optimizer or self.optimizer == "dist_muon"
         self.min_lr = self.min_lr or 0.0  # Megatron's default is None
         raise_config_problems([*value_problems(self), *unbuilt_problems(self)])
+
+
+MUON_OPTIONS = tuple(field.name for field in dataclasses.fields(OptimizerConfig) if field.name.startswith("muon_"))

@@ -11,6 +11,10 @@ from megatron_npu.core import parallel_state
 from megatron_npu.core.runtime.collectives import Group
 
 Initializer = Callable[[Tensor], Any]
+# The rows of a fused weight, as bands: the name of a matrix, and a number of its rows. The bands repeat down to the
+# last row, and all bands of one name are one matrix.
+Bands = tuple[tuple[str, int], ...]
+QUERY = "query"  # --muon-no-split-qkv keeps a weight whole if it has a band of this name
 
 
 @dataclasses.dataclass(frozen=True)
@@ -75,6 +79,8 @@ class Sharding:
     is_vocabulary: bool = False
     is_tied_copy: bool = False  # the same weight lives on an earlier pipeline stage
     initializer: Initializer | None = None
+    # None: two axes (after the experts') are one matrix. Empty: they are not, as in a table or a convolution.
+    matrices: Bands | None = None
 
     @property
     def replica_id(self) -> tuple[int, int, int]:
@@ -99,6 +105,7 @@ def describe(
     """The record of a local tensor that is replicated, or is this rank's share along `split_axis`.
 
     With a `stride` of 2 the logical axis is two halves (gate and up), and each rank holds its share of both.
+    Halves of the rows are matrices of their own.
     `unpadded_size` is the length of the logical axis, if it was padded to make it divide.
     """
     tensor_group = parallel_state.get_group("etp" if is_expert else "tp")
@@ -115,6 +122,8 @@ def describe(
             offset[split_axis] = (part * tensor_group.size + tensor_group.rank) * share
             if (length := min(share, global_shape[split_axis] - offset[split_axis])) > 0:
                 boxes.append(Box.of(local.narrow(split_axis, part * share, length), tuple(offset)))
+    if stride > 1 and split_axis == 0:
+        facts.setdefault("matrices", tuple((f"part {part}", global_shape[0] // stride) for part in range(stride)))
     is_split = split_axis is not None
     return Sharding(tuple(global_shape), tuple(boxes), tensor_group, data_group, is_split, is_expert=is_expert, **facts)
 
