@@ -85,6 +85,7 @@ def _factor(site: Site, axis: int, rank: int) -> Parameter:
         "global_shape": (*record.global_shape[:-2], *with_rank(record.global_shape[axis])),
         "boxes": tuple(Box.of(part, (*first.offset[:-2], *with_rank(start, 0))) for (start, _), part in parts),
         "initializer": (lambda whole: whole.uniform_(-bound, bound)) if axis == _IN else None,
+        "matrices": record.matrices if axis == _OUT else None,
     }
     set_sharding(
         param, dataclasses.replace(record, is_split=is_split, has_partial_grad=is_partial and not is_split, **changes)

@@ -9,7 +9,7 @@ from torch import Tensor
 from megatron_npu.core.inference_params import InferenceParams
 from megatron_npu.core.ops.rotary import HeadNorms, split_heads
 from megatron_npu.core.packed_seq_params import PackedSeqParams
-from megatron_npu.core.parameters.sharding import set_sharding, sharding_of
+from megatron_npu.core.parameters.sharding import QUERY, set_sharding, sharding_of
 from megatron_npu.core.runtime.topology import divisibility_problems
 from megatron_npu.core.tensor_parallel.random import checkpoint
 from megatron_npu.core.transformer.enums import AttnMaskType
@@ -72,6 +72,10 @@ class SelfAttention(AttentionBase):
         raise_config_problems(divisibility_problems("num_query_groups", groups, "the tensor-parallel size", tp))
         width, bias = (heads + 2 * groups) * config.kv_channels, config.add_bias_linear or config.add_qkv_bias
         self.linear_qkv = build_input_projection(submodules.linear_qkv, config, config.hidden_size, width, bias=bias)
+        if record := getattr(getattr(self.linear_qkv, "weight", None), "sharding", None):
+            head = config.kv_channels
+            bands = (QUERY, heads // groups * head), ("key", head), ("value", head)
+            set_sharding(self.linear_qkv.weight, dataclasses.replace(record, matrices=bands))
         self.q_layernorm = self._head_norm(submodules.q_layernorm)
         self.k_layernorm = self._head_norm(submodules.k_layernorm)
         self.core_attention = self._build_core(submodules.core_attention)

@@ -11,7 +11,7 @@ from megatron_npu.core import parallel_state
 from megatron_npu.core.ops.grouped_matmul import RowGroups
 from megatron_npu.core.parameters.adapter import Adapter, factors_in_use
 from megatron_npu.core.parameters.initialization import new_parameter
-from megatron_npu.core.parameters.sharding import Box, Initializer, Sharding, set_sharding, sharding_of
+from megatron_npu.core.parameters.sharding import Bands, Box, Initializer, Sharding, set_sharding, sharding_of
 from megatron_npu.core.runtime.topology import divisibility_problems
 from megatron_npu.core.transformer.activation import Activation
 from megatron_npu.core.transformer.mlp import MLP, MLPSubmodules
@@ -58,6 +58,7 @@ class GroupedMLP(MegatronModule):
             (halves * whole, hidden),
             [Box.of(half, (first, index * whole + share, 0)) for index, half in enumerate(fc1.chunk(halves, 1))],
             config.init_method,
+            (("gate", whole), ("up", whole)) if halves == 2 else None,
         )
         self.weight2 = self._weight(
             (num_local_experts * width, hidden),
@@ -68,7 +69,12 @@ class GroupedMLP(MegatronModule):
         self.weight1.partition_dim, self.weight2.partition_dim = 1, 0  # type: ignore[attr-defined]
 
     def _weight(
-        self, stored: tuple[int, int], logical: tuple[int, int], boxes: list[Box], initializer: Initializer | None
+        self,
+        stored: tuple[int, int],
+        logical: tuple[int, int],
+        boxes: list[Box],
+        initializer: Initializer | None,
+        matrices: Bands | None = None,
     ) -> Parameter:
         record = Sharding(
             global_shape=(self.num_local_experts * self.placement.owners.size, *logical),
@@ -79,6 +85,7 @@ class GroupedMLP(MegatronModule):
             is_expert=True,
             is_stacked=True,
             initializer=initializer,
+            matrices=matrices,
         )
         return new_parameter(self.config, stored, record)
 

@@ -17,7 +17,7 @@ class _PositionEmbedding(MegatronModule):
     def __init__(self, config: TransformerConfig, positions: int) -> None:
         super().__init__(config)
         shape = (positions, config.hidden_size)
-        self.weight = new_parameter(config, shape, describe(shape, initializer=config.init_method))
+        self.weight = new_parameter(config, shape, describe(shape, initializer=config.init_method, matrices=()))
 
     def forward(self, position_ids: Tensor) -> Tensor:
         return F.embedding(position_ids, self.weight)
