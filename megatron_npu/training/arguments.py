@@ -12,6 +12,7 @@ from megatron_npu import limits
 from megatron_npu.core.distributed import DistributedDataParallelConfig
 from megatron_npu.core.lora import LoraConfig
 from megatron_npu.core.optimizer import OptimizerConfig
+from megatron_npu.core.optimizer.optimizer_config import MUON_OPTIONS
 from megatron_npu.core.pipeline_parallel.orders import Schedule
 from megatron_npu.core.runtime import hccl
 from megatron_npu.core.runtime.topology import Topology, divisibility_problems
@@ -80,6 +81,7 @@ OPTION_GROUPS: dict[type, str] = {
 # A program may have had flags of these names before we did, so we never act on its values. Every new option goes here.
 LATER_OPTIONS = {
     *fields_by_name(LengthFlags, StageFlags, RecordFlags, DpoFlags, LoraConfig, LoraFlags, MetricsFlags, HealthFlags),
+    *MUON_OPTIONS,
     *("train_samples", "rampup_batch_size", "lr_decay_samples", "lr_warmup_samples", "lr_wsd_decay_samples"),
     *("eval_fixed_samples", "skip_train", "moe_per_layer_logging"),
 } - {"tensorboard_dir", "plot_dir", "timing_log_level", "timing_log_option"}
@@ -231,6 +233,8 @@ def _derive(args: argparse.Namespace) -> None:
     args.max_position_embeddings = args.max_position_embeddings or args.seq_length
     if args.use_rotary_position_embeddings:
         args.position_embedding_type = "rope"
+    if args.optimizer == "dist_muon":
+        args.use_distributed_optimizer = True
     if args.recompute_activations:
         args.recompute_granularity = "selective"
     if args.ffn_hidden_size is None:

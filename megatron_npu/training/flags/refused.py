@@ -115,10 +115,8 @@ REFUSED: dict[str, str] = {
         --adaptive-recompute-profiling-step= --adaptive-memory-optimization --smart-swap --memory-fragmentation
         --compress-activation= --compress-dense= --compress-optimizer --cpu-offloading-num-layers=0
         --fine-grained-activation-offloading --offload-modules= --swap-layer-input""",
-    "--optimizer adam or sgd, with no decay on biases and norms": """
-        --muon-momentum= --muon-no-split-qkv --muon-use-nesterov --muon-scale-mode= --muon-num-ns-steps=
-        --muon-tp-mode= --muon-extra-scale-factor= --muon-fp32-matmul-prec= --no-weight-decay-cond-type=
-        --apply-wd-to-qk-layernorm --quant-states= --quant-grads""",
+    "--optimizer adam, muon or sgd, with no decay on biases and norms": """
+        --no-weight-decay-cond-type= --apply-wd-to-qk-layernorm --quant-states= --quant-grads""",
     "the fixed order of ranks, and the backend's own groups": """
         --model-parallel-size= --use-tp-pp-dp-mapping --hierarchical-context-parallel-sizes= --use-sharp --use-nccl-ub
         --pipeline-model-parallel-comm-backend= --high-priority-stream-groups= --lazy-mpu-init= --use-nd-matmul

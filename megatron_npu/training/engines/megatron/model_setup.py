@@ -15,6 +15,7 @@ from megatron_npu.core.lora.loading import needed_rank
 from megatron_npu.core.lora.transform import add_adapters, check_targets
 from megatron_npu.core.optimizer import MegatronOptimizer, OptimizerConfig, get_megatron_optimizer
 from megatron_npu.core.optimizer.building import optimizer_problems
+from megatron_npu.core.optimizer.optimizer_config import MUON_OPTIONS
 from megatron_npu.core.transformer.module import Float16Module
 from megatron_npu.core.utils import get_model_config
 from megatron_npu.errors import raise_config_problems
@@ -43,18 +44,23 @@ def check_optimizer_flags(args: argparse.Namespace) -> None:
     if args.o2_gradient and args.gemm_gradient_accumulation_fusion:
         args.gemm_gradient_accumulation_fusion = False
         args.notices.append("--o2-gradient turns off --gemm-gradient-accumulation-fusion, which adds into fp32")
-    if args.o2_optimizer and args.optimizer == "adam" and args.adam_beta2 > 1 - 2**-8:
+    if args.o2_optimizer and args.optimizer != "sgd" and args.adam_beta2 > 1 - 2**-8:
         args.notices.append(
             f"--o2-optimizer rounds away most of the decay of --adam-beta2 {args.adam_beta2}; 0.99 or less is safe"
         )
+    if config.is_muon and config.muon_tp_mode == "distributed":
+        args.notices.append("--muon-tp-mode distributed runs as duplicated, with equal results and no repeated work")
+    if config.is_muon and config.muon_tp_mode == "blockwise":
+        args.notices.append("--muon-tp-mode blockwise makes the result depend on the tensor-parallel sizes")
 
 
 def _unused_flags(args: argparse.Namespace, config: OptimizerConfig) -> Iterator[str]:
     scaling = ("initial_loss_scale", "min_loss_scale", "loss_scale_window", "hysteresis")
     needs = [
         (scaling, config.has_dynamic_loss_scale, "a dynamic loss scale (--fp16 without --loss-scale)"),
-        (("adam_beta1", "adam_beta2", "adam_eps", "optimizer_selection"), args.optimizer == "adam", "--optimizer adam"),
-        (("o2_optimizer",), args.optimizer == "adam", "--optimizer adam"),
+        (("adam_beta1", "adam_beta2", "adam_eps", "optimizer_selection"), args.optimizer != "sgd", "--optimizer adam"),
+        (("o2_optimizer",), args.optimizer != "sgd", "--optimizer adam"),
+        (MUON_OPTIONS, config.is_muon, "--optimizer muon"),
         (("sgd_momentum",), args.optimizer == "sgd", "--optimizer sgd"),
         (("ema_decay",), args.optimizer_selection == "fused_ema_adamw", "--optimizer-selection fused_ema_adamw"),
         (("swap_optimizer_times",), args.swap_optimizer, "--swap-optimizer"),

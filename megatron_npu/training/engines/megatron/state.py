@@ -8,6 +8,7 @@ from typing import Any
 from megatron_npu.core import device, parallel_state
 from megatron_npu.core.dist_checkpointing import ranks
 from megatron_npu.core.dist_checkpointing.weight_files import WeightFiles
+from megatron_npu.core.optimizer.muon import changed_options
 from megatron_npu.errors import CheckpointError
 from megatron_npu.training import hugging_face
 from megatron_npu.training.checkpointing import folders
@@ -151,6 +152,8 @@ class MegatronState(EngineState):
         request, optimizer_fits = self._lora.request(origin, dict(models), is_same_run)
         if wants_optimizer and optimizer_fits and "optimizer" in common:
             has_ema, optimizer = "ema_updates" in common["optimizer"], self.engine.optimizer
+            if changes := changed_options(optimizer.config, common["optimizer"]):
+                print_rank_0(f"warning: Muon goes on from its momentum with other options: {'; '.join(changes)}")
             request["optimizer"] = optimizer.sharded_state_dict(models, is_loading=True, with_ema=has_ema)
             if args.optimizer_selection == "fused_ema_adamw" and not has_ema:
                 print_rank_0("the checkpoint has no moving average of the weights, so that starts from them now")

@@ -59,7 +59,7 @@ def _kernels(engine: MegatronEngine) -> list[tuple[str, str]]:
         "swiglu": args.swiglu,
         "permutation": args.num_moe_experts,
         "grouped": args.num_moe_experts and args.moe_grouped_gemm,
-        "adamw": args.optimizer == "adam",
+        "adamw": args.optimizer != "sgd",
     }
     lines = [f"{op}: {name}" for op, name in names.items() if is_used.get(op, True)]
     unflagged = choose_kernels(args.params_dtype, flagged=()).names()
