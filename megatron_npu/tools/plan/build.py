@@ -15,8 +15,10 @@ from megatron_npu.core.distributed import DistributedDataParallel
 from megatron_npu.core.lora import lora_config_of
 from megatron_npu.core.lora.transform import weighted_modules
 from megatron_npu.core.optimizer import MegatronOptimizer
+from megatron_npu.core.optimizer.muon import MuonCost
 from megatron_npu.core.parameters.sharding import global_name, sharding_of
 from megatron_npu.tools.plan.launch import Launch
+from megatron_npu.tools.plan.optimizer_state import fullest_state_bytes
 from megatron_npu.training import gpt
 from megatron_npu.training.engines.megatron.model_setup import build_model, build_optimizer
 from megatron_npu.training.initialize import initialize_megatron
@@ -42,6 +44,7 @@ class Holdings:
     optimizer_on_host: int
     frozen_dense_parameters: int = 0
     frozen_expert_parameters: int = 0
+    muon: MuonCost = dataclasses.field(default_factory=lambda: MuonCost(0, 0, {}))
 
 
 @contextlib.contextmanager
@@ -94,8 +97,9 @@ def weigh_stages(launch: Launch, stages: int) -> tuple[list[Holdings], dict[str,
             frozen = sum(param.nbytes for chunk in model for param in chunk.parameters() if not param.requires_grad)
             weight_bytes = frozen + sum(buffer.weights.nbytes for buffer in buffers)
             gradient_bytes = sum(buffer.grads.nbytes for buffer in buffers)
-            sizes = *local, weight_bytes, gradient_bytes, *optimizer.held_bytes(), *frozen_local
-            holdings.append(Holdings(*sizes))
+            sizes = *local, weight_bytes, gradient_bytes, *fullest_state_bytes(optimizer), *frozen_local
+            held = Holdings(*sizes)
+            holdings.append(dataclasses.replace(held, muon=optimizer.muon.cost()) if optimizer.muon else held)
     if lora:
         lora.check_targets(modules)
     return holdings, weights

@@ -22,6 +22,7 @@ def _stage_entry(stage: Stage, plan: Plan) -> dict[str, Any]:
         "passes_in_flight": stage.in_flight,
         **{f"{name}_bytes": sizes[name] for name in _MEMORY},
         "sent_bytes": stage.sent,
+        **({"muon_flops": held.muon.flops, "muon_share": held.muon.flops / stage.flops} if held.muon.flops else {}),
         "hccl_buffers": stage.buffers,
     }
 
@@ -100,10 +101,12 @@ def as_text(report: dict[str, Any]) -> str:
         peak += f", {size_text(report['needed_bytes_per_rank'])} with HCCL's buffers"
     if "fits" in report:
         peak += f"; {'fits' if report['fits'] else 'does NOT fit'} {size_text(report['device_memory_bytes'])}"
+    muon = max(stage.get("muon_share", 0) for stage in report["stages"])
     rows = [
         ("layout", f"{report['world_size']} ranks: {sizes}"),
         ("model", f"{model}; vocabulary {report['vocabulary']}"),
         ("step", f"{report['microbatches']} micro-batches{chunks}; bubble {report['bubble']:.1%}"),
+        *([("Muon", f"its iterations are up to {muon:.1%} of a stage's arithmetic")] if muon else []),
         ("peak", peak),
         *([("no effect", " ".join(report["ignored_flags"]))] if report["ignored_flags"] else []),
         *(("warning", text) for text in report["warnings"]),

@@ -116,9 +116,11 @@ def plan_stages(
         sent |= _replica_traffic(args, layout, held)
         sent["pp"] = schedule.microbatches * model.stream * sum(2 - first - last for first, last in ends)
         sent["embedding"] = _embedding_traffic(config, args, layout) * (rank in placement.end_ranks)
+        for part, amount in {"flops": held.muon.flops, **held.muon.sent_bytes}.items():
+            sent[part] += amount
         flops, by_group = sent.pop("flops"), {group: round(size) for group, size in sent.items()}
         neighbours = sum(not all(is_end) for is_end in zip(*ends, strict=True))
         buffers = buffer_bytes(config, args, layout, by_group, links=2 * neighbours)
-        update = _update_bytes(config, held)
+        update = max(_update_bytes(config, held), held.muon.temporary_bytes)
         stages.append(Stage(chunks, held, round(activations), update, in_flight, flops, by_group, buffers))
     return stages

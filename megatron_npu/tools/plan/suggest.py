@@ -151,6 +151,7 @@ class _Estimator:
         if plan.args.use_distributed_optimizer:
             owned = held.dense_parameters / (layout.dp * layout.cp) + held.expert_parameters / layout.edp
         self.state_bytes = held.optimizer / owned, held.optimizer_on_host / owned
+        self.muon = max((stage.holdings.muon for stage in plan.stages), key=lambda cost: cost.flops)  # for all layouts
         frozen = held.frozen_dense_parameters + held.frozen_expert_parameters
         self.frozen_share = frozen / (held.dense_parameters + held.expert_parameters)
 
@@ -175,9 +176,10 @@ class _Estimator:
             round((dense + experts) * (1 - self.frozen_share)) * gradient_size(self.args),
         )
         frozen = (round(count * self.frozen_share) for count in (dense, experts))
-        return Holdings(
+        held = Holdings(
             dense, experts, weights, gradients, *(round(owned * each) for each in self.state_bytes), *frozen
         )
+        return dataclasses.replace(held, muon=self.muon)
 
     def _estimate(self, choice: Choice, config: Any, args: argparse.Namespace, holdings: list[Holdings]) -> Suggestion:
         layout, schedule = choice.layout, choice.schedule

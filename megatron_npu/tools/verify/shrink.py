@@ -152,6 +152,12 @@ def _tuning_options(args: argparse.Namespace) -> Iterator[tuple[str, Any]]:
         yield "pad_to_multiple_of", min(args.pad_to_multiple_of, 8)
 
 
+def _muon_options(args: argparse.Namespace) -> Iterator[tuple[str, Any]]:
+    """Each iteration magnifies fourfold the rounding of a gradient that lacks full rank."""
+    if args.optimizer in ("muon", "dist_muon"):
+        yield from {"muon_fp32_matmul_prec": "highest", "muon_num_ns_steps": min(args.muon_num_ns_steps, 2)}.items()
+
+
 def _microbatches(args: argparse.Namespace, layout: Topology) -> int:
     """Enough to reach the steady state of the schedule."""
     return layout.pp * 2 if args.virtual_pipeline_model_parallel_size else layout.pp + 1
@@ -184,7 +190,10 @@ def shrink(launch: Launch, args: argparse.Namespace) -> Shrunk:
     batch = options["micro_batch_size"] * math.lcm(*(each.dp * _microbatches(args, each) for each in layouts))
     options.update([*_attention_options(args), *_expert_options(args), *_piece_options(args), *_tuning_options(args)])
 
+    options.update(_muon_options(args))
     off = {name: reason for name, reason in _SWITCHED_OFF.items() if getattr(args, name)}
+    if args.muon_tp_mode == "blockwise":
+        off["muon_tp_mode"] = "the blocks depend on the layout"
     unrelated = ["padded_vocab_size", "min_lr", "perform_initialization", "eval_interval"]
     unrelated += ["train_samples", "rampup_batch_size"]
     unrelated += _above_level(args.optimization_level)  # off already, yet the rules would still read their flags
