@@ -198,9 +198,9 @@ def barrier(what: str) -> None:
     reduce_number(0, what=what)
 
 
-def broadcast(tensor: Tensor, group: Group, what: str = "a broadcast") -> Pending:
-    """Overwrite a contiguous tensor with that of the group's first rank."""
-    return Pending(tensor) if group.size == 1 else _start(what, group, dist.broadcast, tensor, src=group.ranks[0])
+def broadcast(tensor: Tensor, group: Group, what: str = "a broadcast", source: int = 0) -> Pending:
+    """Overwrite a contiguous tensor with that of the group's first rank, or of its `source`-th."""
+    return Pending(tensor) if group.size == 1 else _start(what, group, dist.broadcast, tensor, src=group.ranks[source])
 
 
 def all_gather(tensor: Tensor, group: Group, what: str = "an all-gather", out: Tensor | None = None) -> Pending:
