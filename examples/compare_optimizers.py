@@ -1,6 +1,6 @@
 """Trains the example's model with AdamW and with Muon, and says when Muon reaches AdamW's final validation loss.
 
-Each run is pretrain_moe_npu.sh on one rank, for half of its steps. Finished runs are kept, and all of them are compared.
+Each run is pretrain_moe_npu.sh on one rank, for half of its steps. Finished runs are kept, and all are compared.
 """
 
 import argparse
@@ -33,16 +33,9 @@ def train(optimizer: str, rate: float, folder: Path) -> None:
     unfinished.unlink(missing_ok=True)
     flags = f"--optimizer {optimizer} --lr {rate} --min-lr {rate / 10} --train-iters {STEPS} --micro-batch-size 16"
     flags += " --eval-interval 10 --eval-iters 4 --num-workers 0 --save= --plot-dir="
-    command = [
-        "bash",
-        EXAMPLES / "pretrain_moe_npu.sh",
-        *flags.split(),
-        *FLAGS[optimizer],
-        "--metrics-file",
-        unfinished,
-    ]
+    command = ["bash", str(EXAMPLES / "pretrain_moe_npu.sh"), *flags.split(), *FLAGS[optimizer]]
     environment = {"NPROC_PER_NODE": "1", "OUTPUT_DIR": str(folder), "PYTHON": sys.executable}
-    subprocess.run(command, env=os.environ | environment, check=True)
+    subprocess.run([*command, "--metrics-file", str(unfinished)], env=os.environ | environment, check=True)
     unfinished.rename(result)
 
 

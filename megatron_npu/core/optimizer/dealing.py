@@ -1,4 +1,4 @@
-"""The distributed optimizer cuts matrices anywhere. This deals them out whole to the replicas, and brings them back."""
+"""Deals whole matrices out to the data-parallel replicas, and brings the results to the ranks that need them."""
 
 import collections
 import heapq
@@ -8,7 +8,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from megatron_npu.core.distributed.flat_buffer import Bucket
+from megatron_npu.core.distributed.flat_buffer import Bucket, round_up
 from megatron_npu.core.runtime import collectives
 from megatron_npu.core.runtime.collectives import Group
 
@@ -27,8 +27,8 @@ class Span(NamedTuple):
         return self.stop - self.start
 
     def by_holder(self, most: int) -> Iterator[tuple[int, "Span"]]:
-        """In pieces of at most `most` elements, each with the rank that has its complete values."""
-        share, start = len(self.bucket.grads) // self.bucket.group.size, self.start
+        """In pieces of at most `most` elements, each with the rank that owns it if the bucket is sharded."""
+        share, start = -(-len(self.bucket.grads) // self.bucket.group.size), self.start
         while start < self.stop:
             stop = min(self.stop, start + most, (start // share + 1) * share)
             yield start // share, Span(self.bucket, start, stop)
@@ -74,9 +74,10 @@ class _Round:
 
 
 class Delivery:
-    """Moves each job to its worker, and back. A rank moves at most `most` elements at a time.
+    """For sharded buckets, which cut matrices anywhere: moves each job to its worker, and back.
 
-    They arrive in the part of the gradient buffer that the worker does not own, which is idle during the step.
+    A rank moves at most `most` elements at a time. They arrive in the part of the gradient buffer that the worker
+    does not own, which is idle during the step.
     """
 
     def __init__(
@@ -97,10 +98,10 @@ class Delivery:
             views = chosen.lent[worker] if self.group.rank == holder else chosen.borrowed[holder]
             views.append(piece.bucket.grads[piece.start : piece.stop])
 
-    @property
-    def bytes_by_round(self) -> list[int]:
-        """What this rank needs for each round, which is also what it sends there and back."""
-        return [each.elements[self.group.rank] * self.dtype.itemsize for each in self._rounds]
+    def cost(self) -> tuple[int, int]:
+        """This rank's temporary bytes, and those that it sends."""
+        sizes = [each.elements[self.group.rank] * self.dtype.itemsize for each in self._rounds]
+        return max(sizes, default=0), sum(sizes)
 
     def to_workers(self) -> None:
         for each in self._rounds:
@@ -120,3 +121,36 @@ class Delivery:
         arrived = collectives.all_to_all(packed, sends, receives, self.group, "the replicas' parts of matrices").wait()
         if targets:
             torch._foreach_copy_(targets, arrived.split(list(map(len, targets))))
+
+
+class Broadcasts:
+    """For buckets that every replica has whole: each worker gives its results to all the others.
+
+    Replicas that each did all the work would drift apart, as an accelerator's kernels may add in any order.
+    """
+
+    def __init__(self, jobs: list[Job], workers: list[int], group: Group) -> None:
+        self.group, self._runs = group, list[tuple[Span, int]]()
+        by_bucket: dict[Bucket, list[tuple[int, int, int]]] = collections.defaultdict(list)
+        for job, worker in zip(jobs, workers, strict=True):
+            for span in job.spans:
+                by_bucket[span.bucket].append((span.start, span.stop, worker))
+        for bucket, spans in by_bucket.items():
+            before = None
+            for start, stop, worker in sorted(spans):
+                if before is not None and before[1] == worker and start <= round_up(before[0]):
+                    start = self._runs.pop()[0].start
+                self._runs.append((Span(bucket, start, stop), worker))
+                before = stop, worker
+
+    def cost(self) -> tuple[int, int]:
+        size = sum(span.size * span.bucket.grads.itemsize for span, _ in self._runs)
+        return 0, size * (self.group.size - 1) // self.group.size
+
+    def to_workers(self) -> None:
+        """They have it all."""
+
+    def to_holders(self) -> None:
+        views = ((span.bucket.grads[span.start : span.stop], worker) for span, worker in self._runs)
+        for pending in [collectives.broadcast(view, self.group, "updates of matrices", rank) for view, rank in views]:
+            pending.wait()

@@ -1,4 +1,4 @@
-"""Muon's update rule. The momentum is kept in the flat buffers like any other state; only its direction needs matrices."""
+"""Muon's update rule. The momentum is flat like any other state; only its direction needs whole matrices."""
 
 import dataclasses
 import itertools
@@ -11,11 +11,10 @@ from torch import Tensor
 from torch.nn import Parameter
 
 from megatron_npu.core.distributed import DistributedDataParallel
-from megatron_npu.core.distributed.flat_buffer import Bucket
 from megatron_npu.core.ops.adamw import write_copies_
 from megatron_npu.core.ops.muon import advance_momenta_, descend_, iteration_flops, orthogonalized, polynomials_of
 from megatron_npu.core.optimizer.bucket_state import MASTER
-from megatron_npu.core.optimizer.dealing import Delivery, Job, Span, deal
+from megatron_npu.core.optimizer.dealing import Broadcasts, Delivery, Job, Span, deal
 from megatron_npu.core.optimizer.matrix_batches import MatrixBatch, plan_rounds, transform_round_
 from megatron_npu.core.optimizer.optimizer_config import MUON_OPTIONS, OptimizerConfig
 from megatron_npu.core.optimizer.rules import Runs, Step, UpdateRule
@@ -41,7 +40,7 @@ class _Team(NamedTuple):
     """This rank's part in the work on the weights that the same ranks share."""
 
     is_expert: bool
-    delivery: Delivery
+    delivery: Delivery | Broadcasts
     rounds: list[list[MatrixBatch]]
 
 
@@ -82,20 +81,19 @@ class MuonRule(UpdateRule):
 
     def _plan(self, weights: list[MatrixWeight]) -> _Team:
         first, all_shards = weights[0], [self._shards(weight) for weight in weights]
-        bucket: Bucket = self._buckets[first.params[0]]
-        replicas, jobs = bucket.group, []
-        if bucket.is_sharded:
-            jobs = [job for pair in zip(weights, all_shards, strict=True) for job in self._jobs(*pair)]
-        workers = deal(jobs, replicas.size)
-        is_own = (worker == replicas.rank for worker in workers) if jobs else itertools.repeat(True)
+        bucket = self._buckets[first.params[0]]
+        jobs = [job for pair in zip(weights, all_shards, strict=True) for job in self._jobs(*pair)]
+        workers = deal(jobs, (replicas := bucket.group).size)
+        is_own = (worker == replicas.rank for worker in workers)
         own: list[Shards] = []
         for weight, shards in zip(weights, all_shards, strict=True):
-            own += [
-                matrices[run] for run in _true_runs([*itertools.islice(is_own, weight.count)]) for matrices in shards
-            ]
+            runs = _true_runs([*itertools.islice(is_own, weight.count)])
+            own += [matrices[experts] for experts in runs for matrices in shards]
         group = ALONE if self._is_blockwise(first) else first.record.tensor_group
-        delivery = Delivery(jobs, workers, replicas, self._dtype, _MOST_AT_ONCE)
-        return _Team(first.record.is_expert, delivery, plan_rounds(own, group, self._dtype, _MOST_AT_ONCE))
+        rounds = plan_rounds(own, group, self._dtype, _MOST_AT_ONCE)
+        if not bucket.is_sharded:
+            return _Team(first.record.is_expert, Broadcasts(jobs, workers, replicas), rounds)
+        return _Team(first.record.is_expert, Delivery(jobs, workers, replicas, self._dtype, _MOST_AT_ONCE), rounds)
 
     def prepare_(self, runs: Runs, step: Step) -> None:
         options = {"decay": self.config.muon_momentum, "grad_factor": step.grad_factor}
@@ -122,8 +120,9 @@ class MuonRule(UpdateRule):
     def cost(self) -> MuonCost:
         flops, temporaries, sent = 0, [0], dict.fromkeys(("dp", "tp", "edp", "etp"), 0)
         for team in self._teams:
-            temporaries += team.delivery.bytes_by_round
-            sent["edp" if team.is_expert else "dp"] += sum(team.delivery.bytes_by_round)
+            packed, to_replicas = team.delivery.cost()
+            temporaries.append(packed)
+            sent["edp" if team.is_expert else "dp"] += to_replicas
             for batches in team.rounds:
                 flops += sum(batch.own * iteration_flops(*batch.shape) for batch in batches)
                 sent["etp" if team.is_expert else "tp"] += sum(batch.sent_bytes for batch in batches)
@@ -158,7 +157,6 @@ def changed_options(config: OptimizerConfig, stored: dict[str, Any]) -> list[str
     for name, was in stored.get("muon", {}).items():
         if name in fields and (now := getattr(config, name)) != was:
             switched = "no longer given" if now == fields[name].default else "new"
-            changes.append(
-                f"{flags_of(fields[name])[0]} is {switched if isinstance(now, bool) else f'{now}, not {was}'}"
-            )
+            change = switched if isinstance(now, bool) else f"{now}, not {was}"
+            changes.append(f"{flags_of(fields[name])[0]} is {change}")
     return changes

@@ -115,7 +115,7 @@ def _joined_columns(boxes: Sequence[Box]) -> list[Box]:
 
 
 def _rows_of(matrix: str, bands: Bands, first: int, count: int) -> Iterator[tuple[int, int]]:
-    """Among `count` rows from `first`, each run that belongs to the matrix: its distance from `first`, and its length."""
+    """Among `count` rows from `first`, each run of the matrix: its distance from `first`, and its length."""
     row = first - first % sum(size for _, size in bands)
     for name, size in itertools.cycle(bands):
         start, stop = max(row, first), min(row + size, first + count)

@@ -88,13 +88,14 @@ def case(name, world, settings, *marks, **options):
         case("tp", 2, {**MOE, **SHARED, "tp": 2, "muon_nesterov": True, "muon_scale_mode": "shape_scaling"}),
         case("ep", 2, {**MOE, "ep": 2, "muon_split_qkv": False, "muon_num_ns_steps": 3, "muon_momentum": 0.5}),
         case("dp3", 3, {**MOE, **DISTRIBUTED, "muon_coefficient_type": "simple", "muon_extra_scale_factor": 0.2}),
+        case("replicas", 4, {**MOE, **SHARED, "tp": 2, "num_moe_experts": 6, "moe_ffn_hidden_size": 6}),
         case("small-rounds", 4, {**MOE, "tp": 2, **OVERLAPPED, **SWAP}, most=200),
         case("tp-ep-edp", 4, {**MOE, **SEQUENTIAL, "tp": 2, "etp": 1, "ep": 2, **DISTRIBUTED}),
         case("pp-etp", 4, {**MOE, **SEQUENTIAL, "pp": 2, "etp": 2, **DISTRIBUTED, **EMA}),
         case("latent", 4, {**MLA, "tp": 2, "mla_mm_split": True, **OVERLAPPED}),
         case("lora", 4, {**MOE, **SHARED, "tp": 2, **DISTRIBUTED}, lora=LORA),
         case("lora-sequential", 2, {**MOE, **SEQUENTIAL, "tp": 2}, pytest.mark.slow, lora=LORA),
-        case("cp-latent", 4, {**MLA, **MOE, "cp": 2, "ep": 2, **OVERLAPPED}, pytest.mark.slow, most=1),
+        case("cp-latent", 4, {**MLA, **MOE, "cp": 2, "ep": 2, **OVERLAPPED}, pytest.mark.slow, most=100),
         case("everything", 8, {**MOE, **SHARED, "tp": 2, "ep": 2, **OVERLAPPED}, pytest.mark.slow, most=500),
     ],
 )
@@ -152,8 +153,9 @@ def check_records():
     assert optimizer.muon.params == {module["fused"], module["halves"]}
     kinds = {"fused": torch.tensor([0, 0, 1, 1, 0, 0, 1, 1, 2] * 4), "halves": torch.zeros(6)}
     grads = {name: torch.randn(records[name].global_shape, generator=torch.manual_seed(0)) for name in kinds}
-    for name, box in ((name, box) for name in kinds for box in records[name].boxes):
-        box.view(module[name].main_grad).copy_(grads[name][box.region])
+    for name in kinds:
+        for box in records[name].boxes:
+            box.view(module[name].main_grad).copy_(grads[name][box.region])
     optimizer.step()
     for name, kind in kinds.items():
         expected = torch.zeros_like(grads[name])
@@ -206,16 +208,17 @@ def costs_of(settings, most=muon._MOST_AT_ONCE):
 
 
 def test_launches_do_not_grow_with_the_experts():
-    few, many = (run_on_ranks(1, costs_of, {"num_moe_experts": count})[0][0] for count in (4, 24))
+    few, many = (run_on_ranks(1, costs_of, {"num_moe_experts": count})[0][0] for count in (12, 28))
     assert sorted(few.launches) == sorted(many.launches) and len(many.syncs) == 1
-    # Queries and the output projection; keys, values, gate and up; down; the router.
-    assert many.launches.count("bmm") + many.launches.count("baddbmm") == 4 * 5 * 3
+    # Five batches: queries and the output projection; keys and values; the router; gate and up; down.
+    assert many.launches.count("bmm") + many.launches.count("baddbmm") == 5 * 5 * 3
 
 
 def test_ranks_divide_the_state_and_the_iterations_within_bounded_memory():
     ((_, flops, state, largest),) = run_on_ranks(1, costs_of, {"num_moe_experts": 16})
     parts = run_on_ranks(4, costs_of, {"num_moe_experts": 16, "tp": 2, **DISTRIBUTED}, 512)
     assert sum(part[1] for part in parts) == flops and max(part[1] for part in parts) < 1.2 * flops / 4
+    assert sum(part[1] for part in run_on_ranks(2, costs_of, {"num_moe_experts": 16})) == flops
     assert max(part[2] for part in parts) < 1.5 * state / 4
     assert max(part[3] for part in parts) <= 4 * 512 < largest / 10
 
