@@ -12,7 +12,7 @@ from pathlib import Path
 
 EXAMPLES = Path(__file__).resolve().parent
 STEPS, LOSS = 200, "lm loss validation"
-RUNS = [f"{optimizer}:{rate}" for optimizer in ("adam", "muon") for rate in (0.002, 0.004, 0.008)]
+RUNS = ["adam:0.001", "adam:0.002", "adam:0.004", "muon:0.004", "muon:0.008", "muon:0.016"]
 # With this factor Muon's updates are about as large as AdamW's, so one rate and one weight decay suit both.
 FLAGS = {"adam": [], "muon": ["--muon-extra-scale-factor", "0.2"]}
 

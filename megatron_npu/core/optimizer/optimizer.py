@@ -57,7 +57,8 @@ class MegatronOptimizer:
         self._other_rule = SGDRule(config) if config.optimizer == "sgd" else AdamWRule(config, self.adamw)
         self._states = [state for chunk in chunks for bucket in chunk.buckets for state in self._new_states(bucket)]
         self._device = self._states[0].weights.device if self._states else device.current_device()
-        self._batches = {rule: self._plan_batches(rule) for rule in (self._other_rule, self.muon) if rule is not None}
+        rules: list[UpdateRule] = [self._other_rule, *([self.muon] if self.muon else [])]
+        self._batches = {rule: self._plan_batches(rule) for rule in rules}
         self._counted_grads = [grads for state in self._states for grads in _counted_grads(state)]
         self.reload_model_params()
 

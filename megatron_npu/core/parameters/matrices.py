@@ -2,7 +2,6 @@
 
 import dataclasses
 import itertools
-import math
 from collections.abc import Iterator, Sequence
 
 import torch
@@ -133,7 +132,7 @@ def matrix_weights(model: Module) -> list[MatrixWeight]:
         record = sharding_of(param)
         is_table = record.is_vocabulary or param in tables or getattr(param, "is_embedding_or_output_parameter", False)
         has_matrices = len(record.global_shape) - record.is_stacked == 2 and record.matrices != ()
-        if param.requires_grad and has_matrices and not is_table and math.prod(record.global_shape):
+        if param.requires_grad and has_matrices and not is_table and param.numel():
             name, first_expert = global_name(model, local_name), record.boxes[0].offset[:-2]
             found.setdefault((name, first_expert), MatrixWeight(name, [])).params.append(param)
     return list(found.values())
