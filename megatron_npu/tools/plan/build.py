@@ -44,7 +44,7 @@ class Holdings:
     optimizer_on_host: int
     frozen_dense_parameters: int = 0
     frozen_expert_parameters: int = 0
-    muon: MuonCost = dataclasses.field(default_factory=lambda: MuonCost(0, 0, {}))
+    muon: MuonCost = dataclasses.field(default_factory=lambda: MuonCost(0, 0, {}), kw_only=True)
 
 
 @contextlib.contextmanager
