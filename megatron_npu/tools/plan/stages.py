@@ -173,8 +173,10 @@ def plan_stages(
         del sent["deferred"]
         sent["pp"] = schedule.microbatches * model.stream * len(links := _links_used(placement, rank))
         sent["embedding"] = _embedding_traffic(config, args, layout) * (placement.end_ranks.count(rank) == 1)
+        for part, amount in {"flops": held.muon.flops, **held.muon.sent_bytes}.items():
+            sent[part] += amount
         flops, by_group = sent.pop("flops"), {group: round(size) for group, size in sent.items()}
         buffers = buffer_bytes(config, args, layout, by_group, links=2 * len(set(links)))
-        update = _update_bytes(config, held)
+        update = max(_update_bytes(config, held), held.muon.temporary_bytes)
         stages.append(Stage(chunks, held, round(activations), update, in_flight, flops, by_group, buffers, *extras))
     return stages

@@ -160,6 +160,7 @@ class _Estimator:
         if plan.args.use_distributed_optimizer:
             owned = held.dense_parameters / (layout.dp * layout.cp) + held.expert_parameters / layout.edp
         self.state_bytes = held.optimizer / owned, held.optimizer_on_host / owned
+        self.muon = max((stage.holdings.muon for stage in plan.stages), key=lambda cost: cost.flops)  # for all layouts
         frozen = held.frozen_dense_parameters + held.frozen_expert_parameters
         self.frozen_share = frozen / (held.dense_parameters + held.expert_parameters)
         self.copy_bytes = held.quantized_weights / (held.dense_parameters + held.expert_parameters)
@@ -190,7 +191,7 @@ class _Estimator:
         frozen = (round(count * self.frozen_share) for count in (dense, experts))
         state, copies = (round(owned * each) for each in self.state_bytes), round((dense + experts) * self.copy_bytes)
         held = Holdings(dense, experts, weights, gradients, *state, *frozen)
-        return dataclasses.replace(held, quantized_weights=copies)
+        return dataclasses.replace(held, quantized_weights=copies, muon=self.muon)
 
     def _estimate(self, choice: Choice, config: Any, args: argparse.Namespace, holdings: list[Holdings]) -> Suggestion:
         layout, schedule = choice.layout, dataclasses.replace(choice.schedule, paired=config.pairs_passes)
