@@ -40,12 +40,16 @@ def in_order(by_rank: Tensor, ranks: int) -> Tensor:
 
 
 class _AllToAll(torch.autograd.Function):
-    """Block r of the first axis goes to rank r. This all-to-all is its own inverse, so backward runs it again."""
+    """Within each run of as many adjacent ranks as there are blocks, block r goes to rank r.
+
+    This all-to-all is its own inverse, so backward runs it again.
+    """
 
     @staticmethod
     def forward(ctx: Any, blocks: Tensor, group: Group, what: str) -> Tensor:
         ctx.group, ctx.what = group, what
-        return collectives.all_to_all(blocks, [1] * group.size, [1] * group.size, group, what).wait()
+        counts = [int(rank // len(blocks) == group.rank // len(blocks)) for rank in range(group.size)]
+        return collectives.all_to_all(blocks, counts, counts, group, what).wait()
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
@@ -60,12 +64,14 @@ def ulysses_attention(
     group: Group,
     name: str = "attention",
     contiguous: bool = False,
+    degree: int | None = None,
 ) -> Tensor:
     """`attend` on the whole sequence, for inputs and a result of [s / ranks, b, heads, d].
 
-    With `contiguous`, rank r holds the r-th of equal runs of the sequence.
+    With `contiguous`, rank r holds the r-th of equal runs of the sequence. With a `degree`, only that many
+    adjacent ranks exchange heads, and `attend` gets the positions that those hold, in order.
     """
-    ranks = group.size
+    ranks = degree or group.size
     if ranks == 1:
         return attend(query, key, value)
     if query.shape[2] % ranks:

@@ -1,6 +1,7 @@
 """Core's RMSNorm and attention in place of a model's own, wherever they compute the same."""
 
 import copy
+import functools
 import inspect
 import warnings
 from collections.abc import Callable
@@ -9,12 +10,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from megatron_npu.core.fsdp2.masks import CausalMask, mask_for_eager, mask_for_sdpa
 from megatron_npu.core.fsdp2.structure import text_config
 from megatron_npu.core.ops.attention import Attention
 from megatron_npu.core.ops.kernels import choose_kernels
 from megatron_npu.core.ops.norm import plain_rms_norm
-
-UNSUPPORTED_ARGUMENTS = {"softcap": "capped scores", "position_bias": "a position bias"}  # of attention
 
 
 class FusedRMSNorm(nn.Module):
@@ -71,25 +71,49 @@ def attention_of(module: nn.Module) -> Attention:
     return vars(module)["attention_kernel"]
 
 
-def _attend(module: nn.Module, query: Tensor, key: Tensor, value: Tensor, attention_mask: Any, **options: Any) -> Any:
-    """What is not plainly causal goes to transformers' own function."""
-    is_causal = getattr(module, "is_causal", True) if options.get("is_causal") is None else options["is_causal"]
-    is_plain = attention_mask is None and all(options.get(argument) is None for argument in UNSUPPORTED_ARGUMENTS)
-    if not (is_causal and is_plain and query.shape[2] == key.shape[2]):
-        from transformers import AttentionInterface
+def _in_our_kernel(module: nn.Module, inputs: tuple[Tensor, ...], options: dict[str, Any], **pattern: Any) -> Any:
+    q, k, v = (x.permute(2, 0, 1, 3) for x in inputs)
+    scale, dropout = options.get("scaling") or q.shape[-1] ** -0.5, options.get("dropout", 0.0)
+    return attention_of(module)(q, k, v, scale=scale, dropout=dropout, **pattern).transpose(0, 1).contiguous(), None
 
-        return AttentionInterface()["sdpa"](module, query, key, value, attention_mask, **options)
-    q, k, v = (x.permute(2, 0, 1, 3) for x in (query, key, value))
-    scale, dropout = options.get("scaling") or query.shape[-1] ** -0.5, options.get("dropout", 0.0)
-    return attention_of(module)(q, k, v, scale=scale, dropout=dropout).transpose(0, 1).contiguous(), None
+
+def _attend(module: nn.Module, query: Tensor, key: Tensor, value: Tensor, attention_mask: Any, **options: Any) -> Any:
+    """In place of sdpa, which knows no sinks and no cap. What is not causal goes to transformers' own function."""
+    is_causal = getattr(module, "is_causal", True) if options.get("is_causal") is None else options["is_causal"]
+    is_described = isinstance(attention_mask, CausalMask)
+    is_plain = query.shape[2] == key.shape[2] and options.get("position_bias") is None
+    if is_plain and (is_described or (attention_mask is None and is_causal)):
+        return _in_our_kernel(module, (query, key, value), options, **attention_mask.pattern if is_described else {})
+    from transformers import AttentionInterface
+
+    mask = attention_mask.written_out if is_described else attention_mask
+    return AttentionInterface()["sdpa"](module, query, key, value, mask, **options)
+
+
+def _attend_as_eager(
+    module: nn.Module, query: Tensor, key: Tensor, value: Tensor, attention_mask: Any, **options: Any
+) -> Any:
+    """With sinks and a cap. As in eager attention, only the mask says what is hidden."""
+    if isinstance(attention_mask, CausalMask):
+        pattern = attention_mask.pattern
+    elif attention_mask is None:
+        pattern = {"causal": False}
+    else:  # a user's mask may be one of floats, which is added to the scores
+        hidden = attention_mask < 0 if attention_mask.is_floating_point() else ~attention_mask.bool()
+        pattern = {"causal": False, "mask": hidden[..., : key.shape[2]]}
+    scoring = {"sinks": options.get("s_aux"), "cap": options.get("softcap") or None}
+    return _in_our_kernel(module, (query, key, value), options, **pattern, **scoring)
 
 
 def use_fused_attention(model: Any) -> None:
     config = text_config(model)
     if getattr(model, "_supports_attention_backend", False) and config is model.config:
-        from transformers import AttentionMaskInterface
-
-        make_mask = AttentionMaskInterface()["sdpa"]
-        if config._attn_implementation == "sdpa" and set_attention(model, "megatron_npu_sdpa", _attend, make_mask):
+        use = functools.partial(set_attention, model)
+        if config._attn_implementation == "sdpa" and use("megatron_npu_sdpa", _attend, mask_for_sdpa):
+            return
+        # These run with eager attention because sdpa cannot compute them.
+        is_special = getattr(config, "attn_logit_softcapping", None) or config.model_type == "gpt_oss"
+        is_eager = config._attn_implementation == "eager"
+        if is_special and is_eager and use("megatron_npu_blocks", _attend_as_eager, mask_for_eager):
             return
     warnings.warn("use_flash_attn has no effect: it needs a model of text alone that runs with sdpa", stacklevel=3)

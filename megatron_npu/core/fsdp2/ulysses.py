@@ -1,10 +1,10 @@
 """Context parallelism for a transformers model, through its attention interface and hooks on its base model.
 
-The base model sees this rank's run of the sequence. What surrounds it sees the whole, but for the logits of a loss.
+The base model sees this rank's part of the sequence: one run under Ulysses, and in a ring a chunk from each end. What
+surrounds it sees the whole, but for the logits of a loss.
 """
 
 import dataclasses
-import functools
 from collections.abc import Callable, Iterator
 from typing import Any, NoReturn
 
@@ -12,18 +12,20 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from megatron_npu.core.context_parallel.ulysses import ulysses_attention
+from megatron_npu.core.context_parallel.attention import shared_attention
+from megatron_npu.core.context_parallel.method import Method
+from megatron_npu.core.context_parallel.ulysses import in_order, own_positions
 from megatron_npu.core.fsdp2.config import CPPlanConfig, PlanError
-from megatron_npu.core.fsdp2.kernels import UNSUPPORTED_ARGUMENTS, attention_of, set_attention
+from megatron_npu.core.fsdp2.kernels import attention_of, set_attention
+from megatron_npu.core.fsdp2.masks import document_lengths
 from megatron_npu.core.fsdp2.parallel_state import ParallelState
 from megatron_npu.core.fsdp2.structure import text_config
-from megatron_npu.core.fsdp2.tensors import all_rows, with_length, with_scaled_gradient
+from megatron_npu.core.fsdp2.tensors import all_rows, with_scaled_gradient
+from megatron_npu.core.ops.attention_pattern import Pattern
 from megatron_npu.core.runtime import collectives
 from megatron_npu.core.runtime.collectives import Group
 from megatron_npu.core.runtime.topology import divisibility_problems
 from megatron_npu.errors import named
-
-_SINK_WIDTH = 16  # one would do, but kernels want aligned heads
 
 
 def _refusal(what: str) -> PlanError:
@@ -31,43 +33,36 @@ def _refusal(what: str) -> PlanError:
 
 
 class _Split:
-    """One batch's sequences, padded at the end so that each rank has an equal run. Attention gets it as a kwarg."""
+    """One batch's sequences, padded at the end so that the ranks have equal shares. Attention gets it as a kwarg."""
 
-    def __init__(self, group: Group, positions: Tensor, padding: Tensor | None, may_be_packed: bool) -> None:
-        self.group, (self.batch, self.length) = group, positions.shape
-        self.share = -(-self.length // group.size)
+    def __init__(
+        self, group: Group, method: Method, positions: Tensor, padding: Tensor | None, may_be_packed: bool
+    ) -> None:
+        self.group, self.method, (self.batch, self.length) = group, method, positions.shape
+        self.is_contiguous = method.ring == 1
+        chunks = 1 if self.is_contiguous else 2
+        self.share = -(-self.length // (chunks * group.size)) * chunks
         self.attention_calls = 0
-        self._hidden_keys = None if padding is None or padding.all() else ~padding.bool()[:, None, None]
-        self._starts = F.pad(positions.diff() != 1, (1, 0), value=True)
-        self._documents = None
-        if may_be_packed and len(firsts := self._starts.flatten().nonzero().flatten()) > self.batch:
-            self._documents = firsts.diff(append=firsts.new_full((1,), positions.numel())).tolist()
-        self._windows: dict[int, Tensor] = {}
+        self.hidden_keys = None if padding is None or padding.all() else self._padded(~padding.bool())[:, None, None]
+        starts = self._padded(F.pad(positions.diff() != 1, (1, 0), value=True))
+        self.documents = document_lengths(starts) if may_be_packed else None
+
+    def _padded(self, whole: Tensor, filling: int = 0) -> Tensor:
+        missing = self.share * self.group.size - self.length
+        padding = whole.new_full((len(whole), missing, *whole.shape[2:]), filling)
+        return torch.cat([whole, padding], 1)  # an NPU is slow to pad int64
 
     def own(self, whole: Tensor, filling: int = 0) -> Tensor:
         """[b, s, ...] -> [b, share, ...]"""
-        run = whole[:, self.group.rank * self.share :][:, : self.share]
-        padding = run.new_full((len(run), self.share - run.shape[1], *run.shape[2:]), filling)
-        return torch.cat([run, padding], 1)  # an NPU is slow to pad int64
+        if self.is_contiguous:
+            return self._padded(whole, filling).chunk(self.group.size, 1)[self.group.rank].contiguous()
+        return own_positions(self._padded(whole, filling), 1, self.group)
 
     def whole(self, own: Tensor) -> Tensor:
         """The reverse. Every rank gets the same gradient and keeps its part, so FSDP's mean must become a sum."""
-        runs = with_scaled_gradient(own, self.group.size).transpose(0, 1)
-        return all_rows(runs, self.length, self.group).transpose(0, 1).contiguous()
-
-    def visibility(self, window: int | None, has_sinks: bool) -> dict[str, Any]:
-        """The arguments of `attention`. Only a window, or a sink that all documents see, needs a square mask."""
-        window = min(window or self.length, self.length)
-        if window == self.length and not (has_sinks and self._documents):
-            return {"mask": self._hidden_keys, "documents": self._documents}
-        if window not in self._windows:
-            square = self._starts.new_ones(1, 1, self.length, self.length)
-            hidden = square.triu(1) | square.tril(-window)
-            if self._documents is not None:
-                document = self._starts.cumsum(1, dtype=torch.int32)[:, None]
-                hidden = hidden | (document.unsqueeze(-1) != document.unsqueeze(-2))
-            self._windows[window] = hidden if self._hidden_keys is None else hidden | self._hidden_keys
-        return {"mask": self._windows[window]}
+        ranks = self.group.size
+        rows = all_rows(with_scaled_gradient(own, ranks).transpose(0, 1), self.share * ranks, self.group)
+        return (rows if self.is_contiguous else in_order(rows, ranks))[: self.length].transpose(0, 1).contiguous()
 
 
 @dataclasses.dataclass
@@ -94,17 +89,6 @@ def _make_mask(*, local_size: int | None = None, use_vmap: bool = False, **_: An
     return _Window(local_size)
 
 
-def _with_sinks(
-    attention: Callable[..., Tensor], query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, **options: Any
-) -> Tensor:
-    """A sink is a key before the first, with no value. Its score comes along as the last feature of each query."""
-    query = F.pad(query, (0, 0, 0, 0, 0, 0, 1, 0))
-    key, value = (F.pad(x, (0, _SINK_WIDTH, 0, 0, 0, 0, 1, 0)) for x in (key, value))
-    key[0, ..., -1] = 1 / options["scale"]
-    mask = None if mask is None else F.pad(mask, (1, 0, int(mask.shape[-2] > 1), 0))
-    return attention(query, key, value, mask=mask, **options)[1:, ..., :-_SINK_WIDTH]
-
-
 def _attend(
     module: nn.Module,
     query: Tensor,
@@ -122,24 +106,19 @@ def _attend(
         raise _refusal(f"{type(module).__name__}, which does not get the model's keyword arguments and mask")
     if others.get("is_causal") is False or not getattr(module, "is_causal", True):
         raise _refusal("attention that is not causal")
-    for argument, what in UNSUPPORTED_ARGUMENTS.items():
-        if others.get(argument) is not None:
-            raise _refusal(f"attention with {what}")
+    if others.get("position_bias") is not None:
+        raise _refusal("attention with a position bias")
     split.attention_calls += 1
-    options = {"scale": scaling or query.shape[-1] ** -0.5, "dropout": dropout}
-    options.update(split.visibility(attention_mask.size, has_sinks=s_aux is not None))
-    kernel: Callable[..., Tensor] = attention_of(module)
-    if s_aux is not None:
-        scores = F.pad(s_aux.to(query.dtype).view(-1, 1, 1), (_SINK_WIDTH - 1, 0))
-        query = torch.cat([query, scores.expand(*query.shape[:-1], -1)], -1)
-        kernel = functools.partial(_with_sinks, kernel)
-
-    def attend(*inputs: Tensor) -> Tensor:
-        return with_length(kernel(*(x[: split.length] for x in inputs), **options), len(inputs[0]))
-
+    hiding: dict[str, Any] = {
+        "window": attention_mask.size,
+        "documents": split.documents,
+        "mask": split.hidden_keys,
+        "sinks": s_aux,
+    }
+    pattern = Pattern(scaling or query.shape[-1] ** -0.5, cap=others.get("softcap") or None, dropout=dropout, **hiding)
     q, k, v = (x.permute(2, 0, 1, 3) for x in (query, key, value))
-    name = f"layer {getattr(module, 'layer_idx', '')}"
-    return ulysses_attention(attend, q, k, v, split.group, name, contiguous=True).transpose(0, 1).contiguous(), None
+    sharing = split.group, split.method, f"layer {getattr(module, 'layer_idx', '')}", split.is_contiguous
+    return shared_attention(attention_of(module), q, k, v, pattern, *sharing).transpose(0, 1).contiguous(), None
 
 
 def _unsupported_parts(model: nn.Module, config: Any) -> Iterator[str]:
@@ -150,8 +129,8 @@ def _unsupported_parts(model: nn.Module, config: Any) -> Iterator[str]:
         yield f"{type(model).__name__}, whose config has no num_attention_heads"
     for kind in sorted(set(getattr(config, "layer_types", None) or ()) - {"full_attention", "sliding_attention"}):
         yield f"layers of type {kind}"
-    if getattr(config, "attn_logit_softcapping", None) or getattr(config, "attn_temperature_tuning", None):
-        yield "attention with capped or tuned scores"
+    if getattr(config, "attn_temperature_tuning", None):
+        yield "attention with tuned scores"
     for name, module in model.named_modules():
         if isinstance(module, nn.Conv1d):
             yield f"convolutions along the sequence ({name})"
@@ -164,11 +143,17 @@ def _unsupported_parts(model: nn.Module, config: Any) -> Iterator[str]:
 class Ulysses:
     """Sets the model up when it is built."""
 
-    def __init__(self, model: Any, plan: CPPlanConfig, state: ParallelState) -> None:
+    def __init__(self, model: Any, plan: CPPlanConfig, state: ParallelState, is_ring: bool = False) -> None:
         config, tp, self.group, self.plan = text_config(model), state.sizes["tp"], state.group("cp"), plan
         if part := next(_unsupported_parts(model, config), None):
             raise _refusal(part)
-        ranks = self.group.size * tp
+        if getattr(config, "attn_logit_softcapping", None) and config._attn_implementation == "sdpa":
+            raise PlanError(
+                "this model has capped scores, which its sdpa attention leaves out and context parallelism applies; "
+                "build it with attn_implementation='eager', so that every layout computes the same"
+            )
+        self.method = Method(ring=self.group.size) if is_ring else Method(ulysses=self.group.size)
+        ranks = 1 if is_ring else self.group.size * tp
         divisor = named("context_parallel_size") + f" x {named('tensor_parallel_size')}" * (tp > 1)
         for problem in divisibility_problems("num_attention_heads", config.num_attention_heads, divisor, ranks):
             raise PlanError(problem)
@@ -204,7 +189,7 @@ class Ulysses:
         if positions is None:
             positions = torch.arange(tokens.shape[1], device=tokens.device)
         positions = positions.expand(tokens.shape[:2])
-        split = self._split = _Split(self.group, positions, padding, may_be_packed)
+        split = self._split = _Split(self.group, self.method, positions, padding, may_be_packed)
         per_token = ("input_ids", "inputs_embeds", "token_type_ids")
         cut = {name: split.own(kwargs[name]) for name in per_token if kwargs.get(name) is not None}
         changed = {"position_ids": split.own(positions), "attention_mask": None, "use_cache": False}
@@ -224,7 +209,7 @@ class Ulysses:
         return output
 
     def at_labels(self, score: Callable[[Tensor], Tensor], labels: Tensor) -> Tensor:
-        """`score` maps this rank's run of the labels, [b, share], to a number for each. Returns those of all ranks."""
+        """`score` maps this rank's part of the labels, [b, share], to a number for each. Returns those of all ranks."""
         assert self._split is not None
         return self._split.whole(score(self._split.own(labels)))
 

@@ -1,6 +1,6 @@
 """Scaled dot-product attention that keeps no sequence x sequence tensor for backward."""
 
-from collections.abc import Sequence
+import dataclasses
 from typing import Any
 
 import torch
@@ -9,10 +9,13 @@ from einops import rearrange
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
+from megatron_npu.core.ops.attention_blocks import PLAIN_BLOCKS, BlockKernel
+from megatron_npu.core.ops.attention_pattern import Pattern
+from megatron_npu.core.ops.blockwise_attention import attend_in_blocks
 from megatron_npu.core.ops.matmul import widen_if_slow
 
 
-def _with_heads(x: Tensor, heads: int) -> Tensor:
+def with_heads(x: Tensor, heads: int) -> Tensor:
     return x.unsqueeze(3).expand(-1, -1, -1, heads // x.shape[2], -1).flatten(2, 3)
 
 
@@ -28,7 +31,7 @@ def _attend(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, causal: bool, 
     # Of torch's fused CUDA kernels, the one that takes grouped heads takes none of these. Older CPU ones take none.
     is_unusual = mask is not None or q.dtype == torch.float32 or q.shape[-1] != v.shape[-1]
     if (q.is_cuda and is_unusual) or (q.is_cpu and torch.__version__ < "2.10"):
-        k, v = (_with_heads(x, q.shape[2]) for x in (k, v))
+        k, v = (with_heads(x, q.shape[2]) for x in (k, v))
     query, key, value = (widen_if_slow(tensor).permute(1, 2, 0, 3) for tensor in (q, k, v))
     options: dict[str, Any] = {"dropout_p": dropout, "scale": scale, "enable_gqa": q.shape[2] != k.shape[2]}
     visible = None if mask is None else ~mask
@@ -45,35 +48,47 @@ def as_batch(x: Tensor, batch: int) -> Tensor:
     return rearrange(x, "(b s) ... -> s b ...", b=batch)
 
 
+def _needs_blocks(pattern: Pattern, keys: int) -> bool:
+    if pattern.sinks is not None or pattern.cap is not None:
+        return True
+    return pattern.window is not None and (pattern.has_square_mask or pattern.window < max(pattern.documents or [keys]))
+
+
 class Attention:
-    """On [s, b, heads, d]; key and value may have fewer heads. A subclass replaces `within` or `over_all`."""
+    """On [s, b, heads, d]; key and value may have fewer heads. The keywords are the fields of a `Pattern`.
+
+    Windows, sinks, a cap and the log-sum-exp go through `blocks`. A subclass replaces that, `within` or `over_all`.
+    """
 
     name = "torch's SDPA"
 
-    def __call__(
-        self,
-        query: Tensor,
-        key: Tensor,
-        value: Tensor,
-        *,
-        scale: float,
-        causal: bool = True,
-        mask: Tensor | None = None,
-        dropout: float = 0.0,
-        documents: Sequence[int] | None = None,
-    ) -> Tensor:
-        """A `mask` [b, 1, s, s] hides where it is True, and replaces the causal one; [b, 1, 1, s] hides keys beside it.
+    def __init__(self, blocks: BlockKernel = PLAIN_BLOCKS) -> None:
+        self.blocks = blocks
 
-        `documents` replace the mask. They are the lengths of runs that attend only to themselves, over the batch's
-        sequences laid end to end. Causal queries that are fewer than the keys stand at their end.
-        """
-        if documents is not None:
-            if sum(documents) != (tokens := query.shape[:2].numel()):
-                raise ValueError(f"the documents have {sum(documents)} tokens; give lengths that sum to {tokens}")
-            return self.within([length for length in documents if length], query, key, value, causal, scale, dropout)
+    def __call__(self, query: Tensor, key: Tensor, value: Tensor, **pattern: Any) -> Tensor:
+        return self.attend(query, key, value, Pattern(**pattern))
+
+    def attend(self, query: Tensor, key: Tensor, value: Tensor, pattern: Pattern) -> Tensor:
+        if _needs_blocks(pattern, len(key)):
+            return self.with_lse(query, key, value, pattern)[0]
+        pattern.check(query.shape[:2].numel(), query.shape[2])
+        mask, causal, scale, dropout = pattern.mask, pattern.causal, pattern.scale, pattern.dropout
+        if pattern.documents is not None:
+            return self.within(list(filter(None, pattern.documents)), query, key, value, causal, scale, dropout)
         if mask is not None:
             causal, mask = False, with_future(mask, query, key) if causal and mask.shape[-2] == 1 else mask
         return self.over_all(query, key, value, mask, causal, scale, dropout)
+
+    def with_lse(self, query: Tensor, key: Tensor, value: Tensor, pattern: Pattern) -> tuple[Tensor, Tensor]:
+        """The context, and each query's log-sum-exp over its scores and its sink, [s, b, heads]. Both have autograd."""
+        pattern.check(query.shape[:2].numel(), query.shape[2])
+        if pattern.documents is None:
+            return attend_in_blocks(self.blocks, query, key, value, pattern)
+        if len(key) != len(query):
+            raise ValueError("packed documents need as many keys as queries; use no KV cache with them")
+        q, k, v = (as_one_sequence(x).unsqueeze(1) for x in (query, key, value))
+        context, lse = attend_in_blocks(self.blocks, q, k, v, dataclasses.replace(pattern, mask=None))
+        return as_batch(context.squeeze(1), query.shape[1]), as_batch(lse.squeeze(1), query.shape[1])
 
     def within(
         self, lengths: list[int], query: Tensor, key: Tensor, value: Tensor, causal: bool, scale: float, dropout: float

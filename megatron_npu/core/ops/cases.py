@@ -12,6 +12,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from megatron_npu.core.ops.adamw import AdamW, AdamWState, AdamWStep, PlainAdamW
+from megatron_npu.core.ops.attention_pattern import Pattern
+from megatron_npu.core.ops.blockwise_attention import attend_in_blocks
 from megatron_npu.core.ops.grouped_matmul import RowGroups
 from megatron_npu.core.ops.kernels import Kernels, choose_kernels
 from megatron_npu.core.ops.norm import PlainRMSNorm, plain_rms_norm
@@ -138,11 +140,22 @@ def _dense_weight_grad(kernels: Kernels, total: Tensor, rows: Tensor, grad: Tens
     return total
 
 
-def plain_attention(query: Tensor, key: Tensor, value: Tensor, hidden: Tensor, scale: float) -> Tensor:
+def plain_attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    hidden: Tensor,
+    scale: float,
+    sinks: Tensor | None = None,
+    cap: float | None = None,
+) -> Tensor:
     """On [s, b, heads, d], with all scores at once. A query that sees no key gets zeros."""
     key, value = (x.repeat_interleave(query.shape[2] // x.shape[2], 2) for x in (key, value))
-    scores = (scale * torch.einsum("sbnd,tbnd->bnst", query, key)).masked_fill(hidden, torch.finfo(query.dtype).min)
-    return torch.einsum("bnst,tbnd->sbnd", scores.softmax(-1).masked_fill(hidden, 0), value)
+    scores = scale * torch.einsum("sbnd,tbnd->bnst", query, key)
+    scores = (cap * (scores / cap).tanh() if cap else scores).masked_fill(hidden, torch.finfo(query.dtype).min)
+    if sinks is not None:
+        scores = torch.cat([scores, sinks[:, None, None].expand(*scores.shape[:3], 1)], -1)
+    return torch.einsum("bnst,tbnd->sbnd", scores.softmax(-1)[..., : len(key)].masked_fill(hidden, 0), value)
 
 
 def _documents(length: int) -> list[int]:
@@ -150,12 +163,25 @@ def _documents(length: int) -> list[int]:
 
 
 def _attention_case(
-    name: str, *, packed: bool = False, masked: bool = False, cached: bool = False, latent: bool = False, **choice: Any
+    name: str,
+    *,
+    packed: bool = False,
+    masked: bool = False,
+    cached: bool = False,
+    latent: bool = False,
+    windowed: bool = False,
+    sunk: bool = False,
+    cap: float | None = None,
+    **choice: Any,
 ) -> OpCase:
+    def window(keys: int) -> int | None:
+        return keys // 5 if windowed else None
+
     def make(maker: Maker) -> list[Tensor]:
         keys, width = maker.tokens, maker.head * 3 // 2 if latent else maker.head
         queries, key_heads = keys // 4 if cached else keys, _HEADS if latent else _KEY_HEADS
         hidden = torch.ones(queries, keys, dtype=torch.bool).triu(keys - queries + 1)
+        hidden |= torch.ones_like(hidden).tril(keys - queries - (window(keys) or keys))
         if packed:
             starts = torch.tensor(list(itertools.accumulate(_documents(keys))))
             document = torch.bucketize(torch.arange(keys), starts, right=True)
@@ -165,17 +191,29 @@ def _attention_case(
             hidden = maker.fixed(1, 1, queries, keys) > 0
             hidden[..., 0, :] = True
         shapes = (queries, 1, _HEADS, width), (keys, 1, key_heads, width), (keys, 1, key_heads, maker.head)
-        return [*(maker.trained(*shape) for shape in shapes), hidden]
+        return [*(maker.trained(*shape) for shape in shapes), hidden, *([maker.trained(_HEADS)] if sunk else [])]
 
-    def fast(kernels: Kernels, query: Tensor, key: Tensor, value: Tensor, hidden: Tensor) -> Tensor:
-        hiding: dict[str, Any] = {"mask": hidden if masked else None}
+    def fast(kernels: Kernels, query: Tensor, key: Tensor, value: Tensor, hidden: Tensor, sinks: Any = None) -> Tensor:
+        hiding = {"mask": hidden if masked else None, "window": window(len(key)), "sinks": sinks, "cap": cap}
         hiding["documents"] = _documents(len(key)) if packed else None
         return kernels.attention(query, key, value, scale=query.shape[-1] ** -0.5, **hiding)
 
-    def plain(query: Tensor, key: Tensor, value: Tensor, hidden: Tensor) -> Tensor:
-        return plain_attention(query, key, value, hidden, query.shape[-1] ** -0.5)
+    def plain(query: Tensor, key: Tensor, value: Tensor, hidden: Tensor, sinks: Tensor | None = None) -> Tensor:
+        return plain_attention(query, key, value, hidden, query.shape[-1] ** -0.5, sinks, cap)
 
     return OpCase(name, make, fast, plain, choice)
+
+
+def _ring_case(name: str, windowed: bool) -> OpCase:
+    """The sequence in four chunks, whose blocks are merged as those of a ring are."""
+
+    def fast(kernels: Kernels, query: Tensor, key: Tensor, value: Tensor, hidden: Tensor) -> Tensor:
+        window, documents = len(key) // 5, _documents(len(key))
+        pattern = Pattern(query.shape[-1] ** -0.5, window=window if windowed else None, documents=documents)
+        chunks = tuple(range(n * len(key) // 4, (n + 1) * len(key) // 4) for n in range(4))
+        return attend_in_blocks(kernels.attention.blocks, query, key, value, pattern, chunks)[0]
+
+    return dataclasses.replace(_attention_case(name, packed=True, windowed=windowed), run=fast)
 
 
 def _joined(*tensors: Tensor) -> Tensor:
@@ -263,6 +301,13 @@ CASES: tuple[OpCase, ...] = (
     _attention_case("attention, cached keys", cached=True),
     _attention_case("attention, narrow values", latent=True),
     _attention_case("attention, padded values", latent=True, pads_values=True),
+    _attention_case("attention, window", windowed=True),
+    _attention_case("attention, window, packed, sinks", windowed=True, packed=True, sunk=True),
+    _attention_case("attention, window, cached keys", windowed=True, cached=True),
+    _attention_case("attention, sinks, masked", masked=True, sunk=True),
+    _attention_case("attention, sinks, narrow values", latent=True, sunk=True),
+    _ring_case("attention, ring's blocks", windowed=False),
+    _ring_case("attention, ring's blocks, window", windowed=True),
     OpCase(
         "RMSNorm",
         lambda maker: [maker.trained(maker.tokens, 2, maker.width), maker.trained(maker.width)],
@@ -304,6 +349,7 @@ CASES: tuple[OpCase, ...] = (
 )
 # Ascend has no kernel for these.
 TORCH_CASES = (
+    _attention_case("attention, capped scores", windowed=True, cap=2.0),
     _permutation_case("dispatch and combine, dropped tokens", gaps=True),
     OpCase("embedding's gradient", _embedding_inputs, _embedding_grad, lambda sum, dy, ids: sum.index_add(0, ids, dy)),
 )
@@ -311,6 +357,7 @@ TORCH_CASES = (
 _FLAGGED = (
     "attention, causal",
     "attention, narrow values",
+    "attention, ring's blocks, window",
     "RMSNorm",
     "SwiGLU, weighted",
     "RoPE",

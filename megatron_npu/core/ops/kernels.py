@@ -14,7 +14,7 @@ from megatron_npu.core.ops.cpu.attention import CpuAttention
 from megatron_npu.core.ops.cpu.grouped_matmul import CpuGroupedProducts
 from megatron_npu.core.ops.cpu.vocabulary import CpuCrossEntropy, CpuEmbedding
 from megatron_npu.core.ops.cross_entropy import CrossEntropy
-from megatron_npu.core.ops.cuda import CudaAttention
+from megatron_npu.core.ops.cuda import CudaAttention, CudaBlocks
 from megatron_npu.core.ops.embedding import Embedding
 from megatron_npu.core.ops.grouped_matmul import GroupedProducts
 from megatron_npu.core.ops.matmul import DenseProducts
@@ -36,6 +36,7 @@ from megatron_npu.core.ops.swiglu import PlainSwiGLU, SwiGLU
 # The ops whose fused kernels wait for a flag, and the name of that option.
 FLAGS = {
     "attention": "use_flash_attn",
+    "attention_merge": "use_fused_ring_attention_update",
     "rms_norm": "use_fused_rmsnorm",
     "swiglu": "use_fused_swiglu",
     "rotary": "use_fused_rotary_pos_emb",
@@ -74,16 +75,16 @@ def _for_the_device(kind: str) -> dict[str, Any]:
     if kind == "npu":
         return {"dense": AscendDenseProducts(), "adamw": AscendAdamW()}
     if kind == "cuda":
-        return {}
+        return {"attention": Attention(CudaBlocks())}
     vocabulary = {"embedding": CpuEmbedding(), "cross_entropy": CpuCrossEntropy()}
     return {"attention": CpuAttention(), "grouped": CpuGroupedProducts(), **vocabulary}
 
 
-def _ascend(dtype: torch.dtype, pads_values: bool) -> dict[str, Any]:
+def _ascend(dtype: torch.dtype, pads_values: bool, fuses_merge: bool) -> dict[str, Any]:
     kernels = {
         "rms_norm": AscendRMSNorm(),
         "rotary": AscendRotary(),
-        "attention": AscendAttention(pads_values),
+        "attention": AscendAttention(pads_values, fuses_merge),
         "swiglu": AscendSwiGLU(),
         "permutation": AscendPermuter(),
         "grouped": AscendGroupedProducts(),
@@ -117,6 +118,6 @@ def choose_kernels(
     chosen = _for_the_device(kind)
     if level == 0:
         return Kernels(**chosen, rms_norm=PlainRMSNorm(), rotary=PlainRotary(), swiglu=PlainSwiGLU())
-    fused = _ascend(dtype, pads_values) if kind == "npu" else _triton(dtype)
+    fused = _ascend(dtype, pads_values, "attention_merge" in flagged) if kind == "npu" else _triton(dtype)
     fused |= {"attention": CudaAttention()} if kind == "cuda" else {}
     return Kernels(**chosen | {op: kernel for op, kernel in fused.items() if op in flagged or op not in FLAGS})

@@ -1,11 +1,16 @@
 """The core of attention, between the projections."""
 
-import functools
+from collections.abc import Callable
 
 from torch import Tensor
 
-from megatron_npu.core.context_parallel.ulysses import ulysses_attention
+from megatron_npu.core.context_parallel.attention import shared_attention
+from megatron_npu.core.context_parallel.method import Method, asked_method
+from megatron_npu.core.context_parallel.ring import Expansion
+from megatron_npu.core.ops.attention_pattern import Pattern
 from megatron_npu.core.packed_seq_params import PackedSeqParams
+from megatron_npu.core.parameters.initialization import new_parameter
+from megatron_npu.core.parameters.sharding import describe
 from megatron_npu.core.runtime.rng import activation_noise
 from megatron_npu.core.transformer.enums import AttnMaskType
 from megatron_npu.core.transformer.module import MegatronModule
@@ -14,6 +19,10 @@ from megatron_npu.errors import ConfigError
 
 
 class DotProductAttention(MegatronModule):
+    """With a `window`, a query sees only that many keys, its own included. `sinks` adds a parameter of that name: a
+    logit for each head that joins the softmax and has no value. A `cap` c turns each score s into c tanh(s / c).
+    """
+
     def __init__(
         self,
         config: TransformerConfig,
@@ -23,12 +32,35 @@ class DotProductAttention(MegatronModule):
         attention_dropout: float | None = None,
         softmax_scale: float | None = None,
         cp_comm_type: str | None = None,
+        *,
+        window: int | None = None,
+        sinks: bool = False,
+        cap: float | None = None,
     ) -> None:
         super().__init__(config)
         self.context_group, self.kernel = config.group("cp"), config.kernels().attention
         self.layer_number, self.attn_mask_type = layer_number, attn_mask_type
         self.dropout = config.attention_dropout if attention_dropout is None else attention_dropout
         self.softmax_scale = softmax_scale or config.softmax_scale or config.kv_channels**-0.5
+        self.method = asked_method(config, self.context_group.size, layer_number - 1, cp_comm_type)
+        if self.dropout:
+            self.method = Method(ulysses=self.context_group.size)
+        self.window, self.cap = window, cap
+        heads = (config.num_attention_heads // config.group("tp").size,)
+        self.sinks = new_parameter(config, heads, describe(heads, 0)) if sinks else None
+        # Latent attention sets this. It may then pass its latent [s, b, width] and rotary key as key and value.
+        self.expansion: Callable[[], Expansion] | None = None
+
+    def _documents(self, query: Tensor, key: Tensor, packing: PackedSeqParams | None) -> list[int] | None:
+        length, rows = len(query) * self.context_group.size, query.shape[1]
+        if (fixed := self.config.features.fix_sub_seq_length) > 0:
+            if len(key) != len(query):
+                raise ConfigError("--fix-sub-seq-length is for timing a training; drop it to use a KV cache")
+            return [min(fixed, length - start) for start in range(0, length, fixed)] * rows
+        if packing is None:
+            return None
+        packing.require_size(length * rows)
+        return packing.document_lengths
 
     def forward(
         self,
@@ -43,21 +75,17 @@ class DotProductAttention(MegatronModule):
         """[s, b, heads, d] -> [s, b, heads * value's d]. True in the mask means hidden; packed documents replace it."""
         if attention_bias is not None:
             raise ConfigError("attention_bias is not supported; pass an attention_mask")
-        documents, length = None, len(query) * self.context_group.size
-        if packed_seq_params is not None:
-            packed_seq_params.require_size(length * query.shape[1])
-            documents, attention_mask = packed_seq_params.document_lengths, None
-            if documents == [length] * query.shape[1] and len(key) == len(query):
-                documents = None  # each is a whole sequence, and the plain kernel needs no copy of the heads
+        group, documents = self.context_group, self._documents(query, key, packed_seq_params)
+        mask = attention_mask if documents is None else None
+        if documents == [len(query) * group.size] * query.shape[1] and len(key) == len(query):
+            documents = None  # each is a whole sequence, and the plain kernel needs no copy of the heads
+        causal = (attn_mask_type or self.attn_mask_type) is AttnMaskType.causal
         dropout = self.dropout if self.training else 0.0
-        attend = functools.partial(
-            self.kernel,
-            scale=self.softmax_scale,
-            causal=(attn_mask_type or self.attn_mask_type) is AttnMaskType.causal,
-            mask=attention_mask,
-            dropout=dropout,
-            documents=documents,
-        )
+        pattern = Pattern(self.softmax_scale, causal, self.window, documents, mask, self.sinks, self.cap, dropout)
+        name = f"attention layer {self.layer_number}"
+        expansion = self.expansion() if self.expansion and key.dim() == 3 else None
         with activation_noise(is_split=True, when=dropout > 0):
-            name = f"attention layer {self.layer_number}"
-            return ulysses_attention(attend, query, key, value, self.context_group, name).flatten(2)
+            inputs = query, key, value
+            return shared_attention(self.kernel, *inputs, pattern, group, self.method, name, False, expansion).flatten(
+                2
+            )

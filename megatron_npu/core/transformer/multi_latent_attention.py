@@ -10,8 +10,10 @@ import torch
 from einops import rearrange
 from torch import Tensor
 
+from megatron_npu.core.context_parallel.ring import Expansion
 from megatron_npu.core.context_parallel.ulysses import own_positions
 from megatron_npu.core.inference_params import InferenceParams
+from megatron_npu.core.ops.matmul import DenseProducts
 from megatron_npu.core.packed_seq_params import PackedSeqParams
 from megatron_npu.core.parameters.adapter import Adapter, factors_in_use
 from megatron_npu.core.parameters.initialization import replicated_parameter
@@ -21,9 +23,10 @@ from megatron_npu.core.tensor_parallel.layers import ColumnParallelLinear
 from megatron_npu.core.tensor_parallel.linear import linear
 from megatron_npu.core.tensor_parallel.random import checkpoint
 from megatron_npu.core.transformer.attention import AttentionBase, Heads
+from megatron_npu.core.transformer.dot_product_attention import DotProductAttention
 from megatron_npu.core.transformer.enums import AttnMaskType
 from megatron_npu.core.transformer.identity_op import IdentityOp
-from megatron_npu.core.transformer.module import MegatronModule
+from megatron_npu.core.transformer.module import MegatronModule, is_standard
 from megatron_npu.core.transformer.rotary_embedding import (
     RopeScaling,
     RotaryEmbedding,
@@ -121,6 +124,8 @@ class MLASelfAttention(AttentionBase):
         self.kv_layernorm = self._latent_norm(submodules.kv_layernorm, kv_rank)
         self._add_up_projection("linear_kv_up_proj", submodules.linear_kv_up_proj, kv_rank, self.key_value_widths)
         self.core_attention = self._build_core(submodules.core_attention, softmax_scale=self.softmax_scale)
+        if isinstance(self.core_attention, DotProductAttention):
+            self.core_attention.expansion = self._expansion
         self.linear_proj = build_output_projection(submodules.linear_proj, config, heads * config.v_head_dim)
 
     def _add_up_projection(self, name: str, spec: Any, inputs: int, widths: tuple[int, int]) -> None:
@@ -181,28 +186,54 @@ class MLASelfAttention(AttentionBase):
         latent = self.kv_layernorm(latent.contiguous())
         if config.enable_mla_scale_kv_lora:
             latent = latent * math.sqrt(config.hidden_size / config.kv_lora_rank)
-        # Each rank's heads give a part of its gradient, and either move sums those.
-        if config.sequence_parallel:
-            rotary_key = mappings.gather_from_sequence_parallel_region(rotary_key, group=self.tensor_group)
-        else:
-            rotary_key = mappings.copy_to_tensor_model_parallel_region(rotary_key, self.tensor_group)
-        return for_query, latent, rotary_key.unsqueeze(2)
+        return for_query, latent, self._for_local_heads(rotary_key).unsqueeze(2)
 
     def _turn(self, cos: Tensor, sin: Tensor, scale: float, x: Tensor) -> Tensor:
         if self.config.mla_rope_interleave:  # scores do not depend on the channels' order, so they stay reordered
             x = rearrange(x, "... (pair two) -> ... (two pair)", two=2)
         return self.rotary(x, cos, sin, scale)
 
+    def _key_value_projections(self) -> list[Any]:
+        names = ["linear_kv_up_proj"] if hasattr(self, "linear_kv_up_proj") else _HALVES["linear_kv_up_proj"]
+        return [getattr(self, name) for name in names]
+
+    def _sends_latent(self) -> bool:
+        """A ring can carry the latent if expanding it is a plain product, which any rank can repeat."""
+        core = self.core_attention
+        if not (is_standard(core, DotProductAttention, "forward") and core.method.ulysses == 1 < core.method.ring):
+            return False
+        return not self.config.fp8 and all(
+            is_standard(layer, ColumnParallelLinear, "forward") and len(list(layer.parameters())) == 1
+            for layer in self._key_value_projections()
+        )
+
+    def _expansion(self) -> Expansion:
+        return Expansion(self._expand_on_arrival, tuple(layer.weight for layer in self._key_value_projections()))
+
+    def _expand_on_arrival(self, latent: Tensor, rotary_key: Tensor, *weights: Tensor) -> tuple[Tensor, Tensor]:
+        heads = self.config.num_attention_heads // self.tensor_group.size
+        parts = [linear(latent, weight, DenseProducts()).unflatten(-1, (heads, -1)) for weight in weights]
+        key, value = parts if len(parts) == 2 else parts[0].split(self.key_value_widths, -1)
+        return torch.cat([key, rotary_key.expand(-1, -1, heads, -1)], -1), value
+
+    def _for_local_heads(self, x: Tensor) -> Tensor:
+        """For all this CP rank's tokens. Each TP rank's heads give a part of its gradient; either move sums those."""
+        if self.config.sequence_parallel:
+            return mappings.gather_from_sequence_parallel_region(x, group=self.tensor_group)
+        return mappings.copy_to_tensor_model_parallel_region(x, self.tensor_group)
+
     def _expand(self, for_query: Tensor, latent: Tensor, rotary_key: Tensor, turn: Callable[[Tensor], Tensor]) -> Heads:
-        """Queries, keys and values, each [s, b, local heads, its width]."""
+        """Queries, keys and values, each [s, b, local heads, its width]; or for a ring, queries and latents."""
         for_queries = "linear_q_proj" if self.config.q_lora_rank is None else "linear_q_up_proj"
         if self._projects_queries_first:
             query, rotary_query = for_query.unflatten(-1, (-1, self.q_head_dim)).split(self.query_widths, -1)
         else:
             query, rotary_query = self._project_up(for_queries, for_query, self.query_widths)
+        query = torch.cat([query, turn(rotary_query)], -1)
+        if self._sends_latent():
+            return query, self._for_local_heads(latent), turn(rotary_key)
         key, value = self._project_up("linear_kv_up_proj", latent, self.key_value_widths)
         rotary_key = turn(rotary_key).expand(-1, -1, key.shape[2], -1)
-        query = torch.cat([query, turn(rotary_query)], -1)
         # A copy, or attention would keep the keys' half of an unsplit product alive until backward.
         return query, torch.cat([key, rotary_key], -1), value.contiguous()
 

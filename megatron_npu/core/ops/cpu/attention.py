@@ -12,6 +12,7 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from megatron_npu.core.ops.attention import Attention
+from megatron_npu.core.ops.cpu.attention_blocks import CpuBlocks
 from megatron_npu.core.ops.matmul import without_autocast
 from megatron_npu.core.ops.numerics import at_least_fp32
 
@@ -83,6 +84,9 @@ class _CausalInBlocks(torch.autograd.Function):
 
 class CpuAttention(Attention):
     name = f"torch's SDPA, or blocks for {_SHORTEST} to {_LONGEST} tokens"
+
+    def __init__(self) -> None:
+        super().__init__(CpuBlocks())
 
     def over_all(
         self, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, causal: bool, scale: float, dropout: float

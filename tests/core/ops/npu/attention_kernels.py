@@ -1,4 +1,4 @@
-"""CPU stand-ins for `npu_fusion_attention` and its gradient, in the layouts SBH and TND and sparse modes 1 to 3."""
+"""CPU stand-ins for `npu_fusion_attention` and its gradient, in the layouts SBH and TND and sparse modes 1 to 4."""
 
 import functools
 
@@ -17,7 +17,9 @@ def _causal_pattern():
 class _Problem:
     """A call's arguments, checked, with query, key and value as [B, N, S, D] in fp32."""
 
-    def __init__(self, query, key, value, head_num, layout, mask, mode, inner_precise, query_ends, key_ends):
+    def __init__(self, query, key, value, head_num, layout, mask, mode, inner_precise, query_ends, key_ends, reach):
+        self.reach = reach
+        require(mode == 4 or reach == (_NO_WINDOW, _NO_WINDOW), "sparse_mode 4 for pre_tockens and next_tockens")
         require(layout in ("SBH", "TND"), "a layout that it knows; the stand-in has SBH and TND")
         require_one_float(query, key, value)
         require(query.dim() == key.dim() == value.dim() == 3, f"three axes in {layout}")
@@ -66,15 +68,19 @@ class _Problem:
         if mask is None:  # whatever sparse_mode says
             return apart
         require(mask.dtype in (torch.bool, torch.uint8), "a mask of bool or uint8")
-        require(mode in (1, 2, 3), "a sparse_mode that it knows; the stand-in has 1, 2 and 3")
+        require(mode in (1, 2, 3, 4), "a sparse_mode that it knows; the stand-in has 1 to 4")
         if mode == 1:
             batch, heads = self.query.shape[:2]
             allowed = [()] if self.layout == "TND" else [(), (1, 1), (batch, 1), (batch, heads)]
             require(mask.shape[:-2] in allowed and mask.shape[-2:] == apart.shape, "a mask of full size")
             return apart | mask.bool()
         require(torch.equal(mask.bool(), _causal_pattern()), "the 2048 x 2048 mask that is True above the diagonal")
-        if mode == 3:
+        if mode in (3, 4):
             query_place, key_place = query_place - query_length, key_place - key_length
+        if mode == 4:
+            require(min(self.reach) >= 0, "no negative pre_tockens or next_tockens, in the stand-in")
+            ahead = key_place - query_place[:, None]
+            return apart | (-ahead > self.reach[0]) | (ahead > self.reach[1])
         return apart | (key_place > query_place[:, None])
 
     def scores(self, scale):
@@ -88,9 +94,23 @@ class _Problem:
         noise = torch.rand(*self.query.shape[:3], self.key.shape[2], generator=torch.Generator().manual_seed(seed))
         return (noise < keep_prob) / keep_prob
 
-    def statistic(self, x):
+    def statistic(self, x, layout):
+        """Without the layout, those of TND have its shape, but are stored by head."""
+        require(
+            layout in ("", "TND") and (not layout or self.layout == "TND"), 'a softmax_layout of "", or TND with TND'
+        )
         x = x[..., None].expand(*x.shape, 8)
-        return (x[0].transpose(0, 1) if self.layout == "TND" else x).contiguous()
+        if self.layout == "TND":
+            return x[0].transpose(0, 1).contiguous() if layout else x.reshape(x.shape[2], -1, 8).contiguous()
+        return x.contiguous()
+
+    def read_statistic(self, x, layout):
+        """The reverse, as [B, N, S, 1]."""
+        require(x is not None, "softmax_max and softmax_sum")
+        shape = self.statistic(self.query[..., 0], layout).shape
+        require(x.shape == shape and x.dtype == torch.float32 and x.is_contiguous(), f"fp32 statistics {shape}")
+        require((x == x[..., :1]).all(), "eight equal copies of each statistic")
+        return (x.transpose(0, 1)[None] if layout else x.view(*self.query.shape[:3], 8))[..., :1]
 
 
 def npu_fusion_attention(
@@ -111,17 +131,20 @@ def npu_fusion_attention(
     actual_seq_qlen=None,
     actual_seq_kvlen=None,
     sparse_mode=0,
+    gen_mask_parallel=True,
+    sync=False,
+    softmax_layout="",
 ):
     require(padding_mask is None, "no padding_mask")
-    require(pse is prefix is None and pre_tockens == next_tockens == _NO_WINDOW, "only what the stand-in implements")
-    masking = atten_mask, sparse_mode, inner_precise, actual_seq_qlen, actual_seq_kvlen
+    require(pse is prefix is None, "only what the stand-in implements")
+    masking = atten_mask, sparse_mode, inner_precise, actual_seq_qlen, actual_seq_kvlen, (pre_tockens, next_tockens)
     problem = _Problem(query, key, value, head_num, input_layout, *masking)
     seed = 0 if keep_prob == 1 else int(torch.randint(2**62, ()))
     scores = problem.scores(scale)
     top = scores.amax(-1)
     total = (scores - top[..., None]).exp().sum(-1)
     context = problem.as_given((scores.softmax(-1) * problem.kept(keep_prob, seed)) @ problem.value)
-    return context, problem.statistic(top), problem.statistic(total), query.new_empty(0), seed, 0, 0
+    return context, *(problem.statistic(x, softmax_layout) for x in (top, total)), query.new_empty(0), seed, 0, 0
 
 
 def npu_fusion_attention_grad(
@@ -133,20 +156,30 @@ def npu_fusion_attention_grad(
     input_layout,
     *,
     atten_mask=None,
+    softmax_max=None,
+    softmax_sum=None,
+    attention_in=None,
     scale_value=1.0,
     keep_prob=1.0,
+    pre_tockens=_NO_WINDOW,
+    next_tockens=_NO_WINDOW,
     inner_precise=0,
     seed=0,
     actual_seq_qlen=None,
     actual_seq_kvlen=None,
     sparse_mode=0,
+    softmax_layout="",
 ):
-    masking = atten_mask, sparse_mode, inner_precise, actual_seq_qlen, actual_seq_kvlen
+    """Like the kernel, it takes the weights and their mean gradient from the given statistics and output."""
+    masking = atten_mask, sparse_mode, inner_precise, actual_seq_qlen, actual_seq_kvlen, (pre_tockens, next_tockens)
     problem = _Problem(query, key, value, head_num, input_layout, *masking)
-    weights, kept = problem.scores(scale_value).softmax(-1), problem.kept(keep_prob, seed)
-    dy = problem.by_head(dy, head_num)
+    top, total = (problem.read_statistic(x, softmax_layout) for x in (softmax_max, softmax_sum))
+    require(attention_in is not None and attention_in.shape == dy.shape, "an attention_in that is shaped like dy")
+    require_one_float(query, dy, attention_in)
+    weights, kept = (problem.scores(scale_value) - top).exp() / total, problem.kept(keep_prob, seed)
+    dy, context = (problem.by_head(x, head_num) for x in (dy, attention_in))
     by_weight = dy @ problem.value.mT * kept
-    by_score = scale_value * weights * (by_weight - (by_weight * weights).sum(-1, keepdim=True))
+    by_score = scale_value * weights * (by_weight - (dy * context).sum(-1, keepdim=True))
     shared = by_score.mT @ problem.query, (weights * kept).mT @ dy
     grads = by_score @ problem.key, *(x.unflatten(1, (-1, problem.group)).sum(2) for x in shared)
     return *map(problem.as_given, grads), None, torch.empty(0)
@@ -155,11 +188,11 @@ def npu_fusion_attention_grad(
 def _keep(ctx, inputs, output):
     names = [argument.name for argument in torch.ops.npu.npu_fusion_attention.default._schema.arguments]
     ctx.given, ctx.seed = dict(zip(names, inputs, strict=True)), output[4]
-    ctx.save_for_backward(*(ctx.given.pop(name) for name in ("query", "key", "value", "atten_mask")))
+    ctx.save_for_backward(*(ctx.given.pop(name) for name in ("query", "key", "value", "atten_mask")), *output[:3])
 
 
 def _backward(ctx, dy, *_):
-    (*inputs, mask), given = ctx.saved_tensors, ctx.given
+    (*inputs, mask, context, top, total), given = ctx.saved_tensors, ctx.given
     same = (
         "head_num",
         "input_layout",
@@ -168,12 +201,40 @@ def _backward(ctx, dy, *_):
         "actual_seq_qlen",
         "actual_seq_kvlen",
         "sparse_mode",
+        "pre_tockens",
+        "next_tockens",
+        "softmax_layout",
     )
+    results = {"attention_in": context, "softmax_max": top, "softmax_sum": total}
     grads = torch.ops.npu.npu_fusion_attention_grad(
-        *inputs, dy, atten_mask=mask, scale_value=given["scale"], seed=ctx.seed, **{name: given[name] for name in same}
+        *inputs,
+        dy,
+        atten_mask=mask,
+        scale_value=given["scale"],
+        seed=ctx.seed,
+        **results,
+        **{name: given[name] for name in same},
     )
     return *grads[:3], *[None] * (len(ctx.needs_input_grad) - 3)
 
 
+def npu_ring_attention_update(
+    prev_attn_out, prev_softmax_max, prev_softmax_sum, cur_attn_out, cur_softmax_max, cur_softmax_sum
+):
+    require_one_float(prev_attn_out, cur_attn_out)
+    require(prev_attn_out.dim() == 3 and prev_attn_out.shape == cur_attn_out.shape, "two outputs in SBH, shaped alike")
+    (length, batch, _), heads = prev_attn_out.shape, prev_softmax_max.shape[1]
+    for x in (prev_softmax_max, prev_softmax_sum, cur_softmax_max, cur_softmax_sum):
+        require(x.shape == (batch, heads, length, 8) and x.dtype == torch.float32, "fp32 statistics [B, N, S, 8]")
+    top = torch.maximum(prev_softmax_max, cur_softmax_max)
+    shares = prev_softmax_sum * (prev_softmax_max - top).exp(), cur_softmax_sum * (cur_softmax_max - top).exp()
+    merged = sum(
+        out.unflatten(2, (heads, -1)) * (share / sum(shares))[..., :1].permute(2, 0, 1, 3)
+        for out, share in zip((prev_attn_out, cur_attn_out), shares, strict=True)
+    )
+    return merged.flatten(2).to(cur_attn_out.dtype).contiguous(), top, sum(shares)
+
+
+NEWER_KERNELS = {"npu_ring_attention_update": npu_ring_attention_update}  # which torch_npu 2.7.1 lacks
 KERNELS = {kernel.__name__: kernel for kernel in (npu_fusion_attention, npu_fusion_attention_grad)}
 DERIVATIVES = {"npu_fusion_attention": (_keep, _backward)}

@@ -132,7 +132,8 @@ def stand_in_kernels(record, version=VERSIONS[0], more_kernels=None):
     load(version)
     library = torch.library.Library("npu", "IMPL")
     try:
-        for name, kernel in {**KERNELS, **(more_kernels or {})}.items():
+        newer = {} if version.startswith("2.7") else attention_kernels.NEWER_KERNELS
+        for name, kernel in {**KERNELS, **newer, **(more_kernels or {})}.items():
             library.impl(name_in_wheel(name), _checked(name, kernel, record), "CPU")
             if name in DERIVATIVES:
                 keep, backward = DERIVATIVES[name]

@@ -13,6 +13,7 @@ from megatron_npu.core.ops.npu import attention as npu_attention
 from megatron_npu.core.ops.npu import matmul as npu_matmul
 from megatron_npu.tools.doctor.ops import LOSS
 from tests.core.ops.npu import kernels
+from tests.core.ops.npu.attention_kernels import NEWER_KERNELS
 from tests.core.ops.npu.harness import KERNELS, each_wheel, load, name_in_wheel, stand_in_npu
 from tests.core.ops.npu.kernels import LimitError
 from tests.models import assert_close
@@ -51,7 +52,7 @@ def test_each_stand_in_passes_opcheck_and_has_the_right_derivative(wheel):
         # One call for each op and, where there are several, each layout or kind of group.
         samples.reverse()  # so that the first, with values as wide as the queries, is kept
         kinds = {(name, "TND" in map(str, args[4:6]), kw.get("group_type")): (args, kw) for name, args, kw in samples}
-        assert {name for name, *_ in kinds} == set(KERNELS)
+        assert {name for name, *_ in kinds} == {*KERNELS, *(() if wheel.startswith("2.7") else NEWER_KERNELS)}
         for (name, *_), (args, kwargs) in kinds.items():
             op = getattr(torch.ops.npu, name_in_wheel(name)).default
             has_rule = "max_sum" not in name

@@ -1,0 +1,151 @@
+"""Attention of a rank's queries to keys and values that come by, one rank's at a time. It keeps only its own."""
+
+import dataclasses
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd.function import once_differentiable
+
+from megatron_npu.core.context_parallel.method import Method
+from megatron_npu.core.context_parallel.transport import AllGather, Ring
+from megatron_npu.core.ops.attention import as_batch, as_one_sequence
+from megatron_npu.core.ops.attention_blocks import BlockKernel, Merged
+from megatron_npu.core.ops.attention_pattern import Block, Pattern, Runs
+from megatron_npu.core.ops.blockwise_attention import BackwardPass, ForwardPass, in_one_dtype, zero_grads
+from megatron_npu.core.ops.matmul import without_autocast
+from megatron_npu.core.runtime.collectives import Group
+from megatron_npu.errors import ConfigError
+
+
+@dataclasses.dataclass(frozen=True)
+class Expansion:
+    """Two narrow tensors travel in place of keys and values, which `expand(*both, *weights)` makes on arrival."""
+
+    expand: Callable[..., tuple[Tensor, Tensor]]
+    weights: tuple[Tensor, ...]
+
+
+@dataclasses.dataclass(frozen=True)
+class _Plan:
+    kernel: BlockKernel
+    pattern: Pattern
+    group: Group
+    method: Method
+    name: str
+    length: int  # of one place's part of a sequence
+    rows: int  # sequences that are laid end to end
+    expand: Callable[..., tuple[Tensor, Tensor]] | None
+
+    def transport(self) -> Ring | AllGather:
+        return (AllGather if self.method.gathers else Ring)(self.group, self.method, self.name)
+
+    def _runs(self, place: int) -> Runs:
+        chunk, chunks = self.length // 2, 2 * self.method.ring
+        indices = (row * chunks + index for row in range(self.rows) for index in (place, chunks - 1 - place))
+        return tuple(range(index * chunk, (index + 1) * chunk) for index in indices)
+
+    def blocks(self, place: int) -> tuple[Block, ...]:
+        """Of this rank's queries with the keys of that place."""
+        return self.pattern.blocks(self._runs(self.group.rank // self.method.ulysses), self._runs(place))
+
+    def hidden(self, place: int) -> Tensor | None:
+        if (mask := self.pattern.mask) is None:
+            return None
+        return torch.cat([mask[..., run.start : run.stop] for run in self._runs(place)], -1)
+
+
+class _Gradients:
+    """One backward pass. `totals` are those of the weights of an expansion."""
+
+    def __init__(self, plan: _Plan, running: BackwardPass, weights: Sequence[Tensor]) -> None:
+        self.plan, self.running, self.weights = plan, running, weights
+        self.totals = {weight: zero_grads([weight])[0] for weight in self.weights if weight.requires_grad}
+
+    def add(self, blocks: Sequence[Block], place: int, parts: Sequence[Tensor], grads: list[Tensor]) -> list[Tensor]:
+        """Adds to `grads` the gradients of what has travelled, from these blocks."""
+        if not blocks:
+            return grads
+        hidden = self.plan.hidden(place)
+        if self.plan.expand is None:
+            self.running.add(blocks, parts[0], parts[1], hidden, grads)
+            return grads
+        parts = [part.detach().requires_grad_() for part in parts]
+        with torch.enable_grad():
+            key, value = self.plan.expand(*parts, *self.weights)
+        self.running.add(blocks, key, value, hidden, expanded := zero_grads((key, value)))
+        found = torch.autograd.grad((key, value), [*parts, *self.totals], [x.to(key.dtype) for x in expanded])
+        _add_([*grads, *self.totals.values()], found)
+        return grads
+
+
+def _add_(totals: Iterable[Tensor], parts: Iterable[Tensor]) -> None:
+    for total, part in zip(totals, parts, strict=True):
+        total.add_(part.to(total.dtype))
+
+
+class _AroundTheRing(torch.autograd.Function):
+    @staticmethod
+    @without_autocast
+    def forward(
+        ctx: Any, query: Tensor, key: Tensor, value: Tensor, sinks: Tensor | None, plan: _Plan, *weights: Tensor
+    ) -> Tensor:
+        running = None
+        for place, parts in plan.transport().visit((key, value)):
+            if blocks := plan.blocks(place):  # a rank's own keys come first, and always give some
+                keys, values = plan.expand(*parts, *weights) if plan.expand else parts
+                running = running or ForwardPass(plan.kernel, plan.pattern, query, values.shape[-1])
+                running.add(blocks, keys, values, plan.hidden(place))
+        assert running is not None
+        context, lse = running.results()
+        ctx.plan = plan
+        ctx.save_for_backward(query, key, value, sinks, context, lse, *weights)
+        return context
+
+    @staticmethod
+    @once_differentiable
+    @without_autocast
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        """Some of the rank's own blocks hide the first transfer, and the others the last one."""
+        (query, key, value, sinks, context, lse, *weights), plan = ctx.saved_tensors, ctx.plan
+        weights = [x.detach().requires_grad_(need) for x, need in zip(weights, ctx.needs_input_grad[5:], strict=True)]
+        running = BackwardPass(plan.kernel, plan.pattern, query, Merged(context, lse, grad))
+        gradients, transport, grads = _Gradients(plan, running, weights), plan.transport(), zero_grads((key, value))
+        own = plan.blocks(transport.place)
+        for step, (place, parts) in enumerate(transport.visit((key, value))):
+            if step == 0:
+                gradients.add(own[: len(own) // 2], place, parts, grads)
+            else:
+                transport.hand_back(step, gradients.add(plan.blocks(place), place, parts, zero_grads(parts)))
+        gradients.add(own[len(own) // 2 :], transport.place, (key, value), grads)
+        _add_(grads, transport.collect())
+        of_weights = (gradients.totals[x].to(x.dtype) if x.requires_grad else None for x in weights)
+        return *(x.to(query.dtype) for x in (running.grad_query, *grads)), running.grad_sinks(sinks), None, *of_weights
+
+
+def ring_attention(
+    kernel: BlockKernel,
+    inputs: Sequence[Tensor],
+    pattern: Pattern,
+    group: Group,
+    method: Method,
+    name: str,
+    expansion: Expansion | None = None,
+) -> Tensor:
+    """For the queries, keys and values [s / ring, b, heads, d] of this rank's place: a chunk from each end.
+
+    The pattern is that of whole sequences. It may have no dropout, and no mask but one of keys.
+    """
+    length, batch = inputs[0].shape[:2]
+    if length % 2 or len(inputs[1]) != length:
+        raise ConfigError(
+            f"{length} queries and {len(inputs[1])} keys on a rank cannot go round a ring; use no KV cache, and a "
+            f"sequence that is a multiple of {2 * group.size}"
+        )
+    if is_packed := pattern.documents is not None:
+        inputs, pattern = [as_one_sequence(x).unsqueeze(1) for x in inputs], dataclasses.replace(pattern, mask=None)
+    expand, weights = (expansion.expand, expansion.weights) if expansion else (None, ())
+    plan = _Plan(kernel, pattern, group, method, name, length, batch if is_packed else 1, expand)
+    context = _AroundTheRing.apply(*in_one_dtype(*inputs), pattern.sinks, plan, *in_one_dtype(inputs[0], *weights)[1:])
+    return as_batch(context.squeeze(1), batch) if is_packed else context

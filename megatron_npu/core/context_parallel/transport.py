@@ -1,0 +1,108 @@
+"""Two ways for every rank to meet all keys and values, and for their gradients to come home.
+
+A transport yields each place's tensors in turn, this rank's first, while the next ones travel. In a backward pass it
+is handed the gradients of each of the others, and `collect` gives the sum of those that belong to this rank.
+"""
+
+import functools
+from collections.abc import Callable, Iterator, Sequence
+
+from torch import Tensor
+
+from megatron_npu.core.context_parallel.method import Method
+from megatron_npu.core.runtime import collectives, watchdog
+from megatron_npu.core.runtime.collectives import Group, Pending
+
+Arrival = Callable[[], list[Tensor]]  # waits for tensors that are travelling
+
+
+def _arrival(received: list[Pending], sent: Sequence[Pending] = ()) -> Arrival:
+    def wait() -> list[Tensor]:
+        for pending in sent:
+            pending.wait()
+        return [pending.wait()[0] for pending in received]
+
+    return wait
+
+
+class Ring:
+    """Each place passes on what it has received. With inner rings, the first tensors of each round also go to the
+    next inner ring, and have the whole round to get there."""
+
+    def __init__(self, group: Group, method: Method, name: str) -> None:
+        self.group, self.method, self.name = group, method, name
+        self.size, self.place, self.inner = method.ring, group.rank // method.ulysses, method.inner_ring or method.ring
+        self._returning: Arrival | None = None
+
+    def _shifted(self, start: int, end: int) -> int:
+        """The place that has at step `end` what this one has at step `start`. The step after the last is the first."""
+        outer = self.place // self.inner + end // self.inner - start // self.inner
+        return outer * self.inner % self.size + (self.place + end - start) % self.inner
+
+    def _pass_on(self, tensors: Sequence[Tensor], start: int, end: int, what: str) -> Arrival:
+        group, degree, what = self.group, self.method.ulysses, f"{what} of {self.name}"
+        target, source = (
+            self._shifted(*steps) * degree + group.rank % degree for steps in ((start, end), (end, start))
+        )
+        # A send and a receive between the same two ranks would share a stream, and run one after the other.
+        if not self.method.point_to_point or target == source:
+            counts = [[int(rank == peer) for rank in range(group.size)] for peer in (target, source)]
+            return _arrival([collectives.all_to_all(x[None], counts[0], counts[1], group, what) for x in tensors])
+        what = watchdog.in_context(f"{what} in the {group.name} group")
+        send = functools.partial(collectives.send, peer=group.ranks[target], group=group, description=what)
+        receive = functools.partial(collectives.receive, peer=group.ranks[source], group=group, description=what)
+        # All ranks order the hops alike, as the first message between two ranks blocks until both have started it.
+        sends_first = (group.rank // degree % 2, group.rank) < (source // degree % 2, source)
+        sent = [send(x) for x in tensors] if sends_first else []
+        received = [receive(x.new_empty(1, *x.shape)) for x in tensors]
+        return _arrival(received, sent or [send(x) for x in tensors])
+
+    def visit(self, own: Sequence[Tensor]) -> Iterator[tuple[int, Sequence[Tensor]]]:
+        tensors, arrivals = own, dict[int, Arrival]()
+        for step in range(self.size):
+            tensors = arrivals.pop(step)() if step else own
+            if (step + 1) % self.inner:
+                arrivals[step + 1] = self._pass_on(tensors, step, step + 1, "the keys and values")
+            if step % self.inner == 0 and (later := step + self.inner) < self.size:
+                arrivals[later] = self._pass_on(tensors, step, later, "the keys and values")
+            yield self._shifted(step, 0), tensors
+
+    def hand_back(self, step: int, grads: list[Tensor]) -> None:
+        """They follow their keys and values one step behind, and gather each place's part on the way."""
+        if self._returning is not None:
+            for grad, earlier in zip(grads, self._returning(), strict=True):
+                grad.add_(earlier)
+        self._returning = self._pass_on(grads, step, step + 1, "the gradients of the keys and values")
+
+    def collect(self) -> list[Tensor]:
+        assert self._returning is not None
+        return self._returning()
+
+
+class AllGather:
+    """One transfer each way, for which a rank briefly holds the keys and values of the whole sequence."""
+
+    def __init__(self, group: Group, method: Method, name: str) -> None:
+        self.group, self.name, self.size, self.place = group, name, group.size, group.rank
+        self._grads: list[Tensor] = []
+        self._sums: list[Pending] = []
+
+    def _place_at(self, step: int) -> int:
+        return (self.place - step) % self.size
+
+    def visit(self, own: Sequence[Tensor]) -> Iterator[tuple[int, Sequence[Tensor]]]:
+        gathers = [collectives.all_gather(x[None], self.group, f"the keys and values of {self.name}") for x in own]
+        yield self.place, own
+        for place in map(self._place_at, range(1, self.size)):
+            yield place, [pending.wait()[place] for pending in gathers]
+
+    def hand_back(self, step: int, grads: list[Tensor]) -> None:
+        self._grads = self._grads or [grad.new_zeros(self.size, *grad.shape) for grad in grads]
+        for whole, grad in zip(self._grads, grads, strict=True):
+            whole[self._place_at(step)] = grad
+        if step == self.size - 1:
+            what = f"the gradients of the keys and values of {self.name}"
+            self._sums = [collectives.reduce_scatter(x, self.group, what, any_dtype=True) for x in self._grads]
+
+    def collect(self) -> list[Tensor]:
+        return _arrival(self._sums)()

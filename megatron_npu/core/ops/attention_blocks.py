@@ -1,0 +1,165 @@
+"""Attention within one block, without autograd. Forward gives the log-sum-exp, and backward takes the merged one.
+
+Tensors are [s, b, heads, d]. A log-sum-exp is [s, b, heads], in fp32 at least, and -inf for a query that sees no key.
+"""
+
+import dataclasses
+import itertools
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import torch
+from einops import rearrange
+from torch import Tensor
+
+from megatron_npu.core.ops.attention_pattern import Band, Pattern
+from megatron_npu.core.ops.numerics import at_least_fp32
+
+Grads = tuple[Tensor, Tensor, Tensor]  # of the queries, the keys and the values
+_MOST_SCORES = 2**26  # that are written out at a time
+
+
+@dataclasses.dataclass(frozen=True)
+class Problem:
+    """A block's inputs. Of the `pattern`, only the scale, the cap and the dropout count."""
+
+    query: Tensor
+    key: Tensor
+    value: Tensor
+    pattern: Pattern
+    band: Band
+    hidden: Tensor | None = None  # [b or 1, heads or 1, queries or 1, keys]; hides beside the band
+
+    def part(self, queries: slice, keys: slice, band: Band) -> "Problem":
+        hidden = self.hidden
+        if hidden is not None:
+            hidden = hidden[..., queries if hidden.shape[-2] > 1 else slice(None), keys]
+        return Problem(self.query[queries], self.key[keys], self.value[keys], self.pattern, band, hidden)
+
+    def all_hidden(self) -> Tensor | None:
+        """The band and the mask as one tensor, which is why this is only for a strip."""
+        rows, columns, hidden = len(self.query), len(self.key), self.hidden
+        if self.band.causal:
+            future = self.query.new_ones(rows, columns, dtype=torch.bool).triu_(columns - rows + 1)
+            hidden = future if hidden is None else hidden | future
+        if self.band.before is not None:
+            past = self.query.new_ones(rows, columns, dtype=torch.bool).tril_(columns - rows - self.band.before - 1)
+            hidden = past if hidden is None else hidden | past
+        return None if hidden is None else hidden[(None,) * (4 - hidden.dim())]
+
+
+class Merged(NamedTuple):
+    """What all blocks together gave some queries, and the gradients of that. Here `lse` is 0 where no key was seen."""
+
+    context: Tensor
+    lse: Tensor
+    grad: Tensor
+    grad_lse: Tensor | None = None
+
+    def of(self, queries: slice) -> "Merged":
+        grad_lse = None if self.grad_lse is None else self.grad_lse[queries]
+        return Merged(self.context[queries], self.lse[queries], self.grad[queries], grad_lse)
+
+    def mean_grad(self) -> Tensor:
+        """What the gradient of each weight is measured against, in the softmax's backward pass."""
+        mean = (at_least_fp32(self.grad) * at_least_fp32(self.context)).sum(-1)
+        return mean if self.grad_lse is None else mean - self.grad_lse
+
+
+def unseeing(hidden: Tensor) -> Tensor:
+    """The queries that see no key, to broadcast over [s, b, heads]."""
+    return hidden.all(-1).permute(2, 0, 1)
+
+
+def _by_group(x: Tensor, groups: int) -> Tensor:
+    """The heads that share keys are more rows of one product."""
+    return rearrange(at_least_fp32(x), "s b (groups heads) d -> b groups (heads s) d", groups=groups)
+
+
+def _by_token(x: Tensor, length: int) -> Tensor:
+    return rearrange(x, "b groups (heads s) d -> s b (groups heads) d", s=length)
+
+
+def _scores(strip: Problem, query: Tensor, key: Tensor) -> tuple[Tensor, Tensor | float]:
+    """With -inf where hidden; and their derivative by the products."""
+    scale, cap = strip.pattern.scale, strip.pattern.cap
+    scores = (query @ key.mT).mul_(scale / (cap or 1))
+    slope = scale * (1 - scores.tanh_().square()) if cap else scale
+    if cap:
+        scores.mul_(cap)
+    if (hidden := strip.all_hidden()) is not None:
+        scores.view(len(scores), -1, len(strip.query), len(strip.key)).masked_fill_(hidden, -torch.inf)
+    return scores, slope
+
+
+def _dropout_factors(weights: Tensor, dropout: float) -> Tensor:
+    return torch.nn.functional.dropout(torch.ones_like(weights), dropout)
+
+
+class BlockKernel:
+    """In plain torch, on strips of queries that each meet only the keys of their band.
+
+    A subclass replaces the passes over a block, or only those over a strip.
+    """
+
+    def forward(self, block: Problem) -> tuple[Tensor, Tensor]:
+        """The context and its log-sum-exp."""
+        contexts, lses = zip(*(self._forward(strip) for _, _, strip in self._strips(block)), strict=True)
+        return (contexts[0], lses[0]) if len(lses) == 1 else (torch.cat(contexts), torch.cat(lses))
+
+    def backward(self, block: Problem, merged: Merged) -> Grads:
+        """This block's part of the gradients. Dropout draws what it drew in `forward`, from the same random state."""
+        if len(strips := list(self._strips(block))) == 1 and len(strips[0][2].key) == len(block.key):
+            return self._backward(strips[0][2], merged)
+        inputs = block.query, block.key, block.value
+        grad_query, grad_key, grad_value = (torch.zeros_like(x, dtype=merged.lse.dtype) for x in inputs)
+        for queries, keys, strip in strips:
+            totals = grad_query[queries], grad_key[keys], grad_value[keys]
+            for total, grad in zip(totals, self._backward(strip, merged.of(queries)), strict=True):
+                total.add_(grad)
+        return grad_query, grad_key, grad_value
+
+    def merge_(self, context: Tensor, lse: Tensor, block_context: Tensor, block_lse: Tensor) -> None:
+        """Add a block's result to that of earlier ones, whose `lse` is finite."""
+        lse.copy_(torch.logaddexp(lse, block_lse))
+        context.lerp_(block_context.to(context.dtype), (block_lse - lse).exp_().unsqueeze(-1))
+
+    def _strip_rows(self, block: Problem) -> int:
+        span = len(block.key) if block.band.before is None else block.band.before + 1
+        return max(16, min(512, max(span, 128), _MOST_SCORES // (span * block.query.shape[1:3].numel())))
+
+    def _strips(self, block: Problem) -> Iterator[tuple[slice, slice, Problem]]:
+        band, shift = block.band, len(block.key) - len(block.query)
+        rows, ends = self._strip_rows(block), itertools.accumulate(band.documents or [len(block.query)], initial=0)
+        for first, end in itertools.pairwise(ends):
+            for start in range(first, end, rows):
+                stop = min(start + rows, end)
+                last = stop + shift if band.causal else end + shift
+                keys = slice(first if band.before is None else max(first, start + shift - band.before), last)
+                before = None if band.before is None else band.before - (stop + shift - last)
+                yield slice(start, stop), keys, block.part(slice(start, stop), keys, Band(band.causal, before))
+
+    def _forward(self, strip: Problem) -> tuple[Tensor, Tensor]:
+        query, key, value = (_by_group(x, strip.key.shape[2]) for x in (strip.query, strip.key, strip.value))
+        scores, _ = _scores(strip, query, key)
+        lse = scores.logsumexp(-1, keepdim=True)
+        weights = scores.sub_(lse.clamp(min=torch.finfo(lse.dtype).min)).exp_()
+        if strip.pattern.dropout:
+            weights *= _dropout_factors(weights, strip.pattern.dropout)
+        return _by_token(weights @ value, len(strip.query)), _by_token(lse, len(strip.query))[..., 0]
+
+    def _backward(self, strip: Problem, merged: Merged) -> Grads:
+        inputs = strip.query, strip.key, strip.value, merged.grad, merged.lse[..., None], merged.mean_grad()[..., None]
+        query, key, value, grad, lse, mean_grad = (_by_group(x, strip.key.shape[2]) for x in inputs)
+        scores, slope = _scores(strip, query, key)
+        kept = weights = scores.sub_(lse).exp_()
+        grad_weights = grad @ value.mT
+        if strip.pattern.dropout:
+            factors = _dropout_factors(weights, strip.pattern.dropout)
+            kept, grad_weights = weights * factors, grad_weights.mul_(factors)
+        grad_scores = grad_weights.sub_(mean_grad).mul_(weights).mul_(slope)
+        grad_key, grad_value = (_by_token(x, len(strip.key)) for x in (grad_scores.mT @ query, kept.mT @ grad))
+        return _by_token(grad_scores @ key, len(strip.query)), grad_key, grad_value
+
+
+PLAIN_BLOCKS = BlockKernel()
