@@ -85,8 +85,13 @@ class FeatureConfig:
         None, "Layers, from 0, that count in --num-layers but do nothing, such as 0,7.", parse=whole_numbers
     )
     context_parallel_algo: Literal["ulysses_cp_algo", "megatron_cp_algo", "hybrid_cp_algo", "kvallgather_cp_algo"] = (
-        run_option("ulysses_cp_algo", "Every choice runs as Ulysses, with the same result.")
+        run_option("ulysses_cp_algo", "How attention spans the ranks: Ulysses, a ring, both, or an all-gather.")
     )
+    ulysses_degree_in_cp: int | None = run_option(None, "Adjacent ranks that exchange heads under hybrid_cp_algo.")
+    cp_window_size: int = run_option(1, "Cut the ring into inner rings of this many ranks, such as a node's.")
+    use_cp_send_recv_overlap: bool = run_option(False, "Make each hop of the ring a send and a receive, side by side.")
+    use_fused_ring_attention_update: bool = option(False, "Merge blocks of attention in Ascend's kernel.", level=1)
+    fix_sub_seq_length: int = run_option(-1, "For timing: attention sees documents of this length, whatever the data.")
 
     optimizer_selection: Literal["fused_adamw", "fused_torch_adamw", "fused_ema_adamw"] = run_option(
         "fused_adamw", "The AdamW of --optimizer adam; the last also keeps a moving average of the weights."

@@ -90,14 +90,14 @@ def initialize_model_parallel(
 ) -> None:
     """Create the process groups of a layout. Nothing here needs gloo side groups, so none are made.
 
-    Groups of equal ranks are one process group, unless their transfers run side by side.
+    Groups of equal ranks are one process group, unless their transfers run side by side. Every method of context
+    parallelism works in the one group, so `hierarchical_context_parallel_sizes` counts only in the model's config.
     """
     global _state
     unsupported = {
         "pipeline_model_parallel_split_rank": pipeline_model_parallel_split_rank is not None,
         "pipeline_model_parallel_comm_backend": pipeline_model_parallel_comm_backend is not None,
         "use_sharp": use_sharp,
-        "hierarchical_context_parallel_sizes": hierarchical_context_parallel_sizes is not None,
         "num_distributed_optimizer_instances": num_distributed_optimizer_instances != 1,
         "nccl_communicator_config_path": nccl_communicator_config_path is not None,
         "encoder_tensor_model_parallel_size": bool(encoder_tensor_model_parallel_size),

@@ -80,6 +80,8 @@ OPTION_GROUPS: dict[type, str] = {
 # A program may have had flags of these names before we did, so we never act on its values. Every new option goes here.
 LATER_OPTIONS = {
     *fields_by_name(LengthFlags, StageFlags, RecordFlags, DpoFlags, LoraConfig, LoraFlags, MetricsFlags, HealthFlags),
+    *("cp_comm_type", "hierarchical_context_parallel_sizes", "ulysses_degree_in_cp", "cp_window_size"),
+    *("use_cp_send_recv_overlap", "use_fused_ring_attention_update", "fix_sub_seq_length"),
     *("train_samples", "rampup_batch_size", "lr_decay_samples", "lr_warmup_samples", "lr_wsd_decay_samples"),
     *("eval_fixed_samples", "skip_train", "moe_per_layer_logging"),
 } - {"tensorboard_dir", "plot_dir", "timing_log_level", "timing_log_option"}

@@ -30,6 +30,7 @@ from tests.training.health.test_timing import tables
 
 pytestmark = MARKS
 PP, SHARDED = "--pipeline-model-parallel-size 2", "--use-distributed-optimizer"
+RING = "--context-parallel-size 2 --context-parallel-algo megatron_cp_algo"
 LATENT = "--multi-latent-attention --q-lora-rank 10 --kv-lora-rank 6 --qk-head-dim 4 --qk-pos-emb-head-dim 8"
 
 
@@ -49,6 +50,8 @@ def megatron_launches(out):
         f"{MOE} {KERNELS} {EP} {OVERLAP} --bf16 --moe-zero-memory level1 --n-shared-experts 1 --reuse-fp32-param",
         f"{MOE} {EP} {FAST} --bf16",
         f"{MOE} {KERNELS} --context-parallel-size 2 --reset-attention-mask --mtp-num-layers 1",
+        f"{MOE} {KERNELS} {RING} --reset-attention-mask --use-fused-ring-attention-update",
+        f"{DENSE} {KERNELS} {LATENT} {RING} --context-parallel-algo kvallgather_cp_algo --position-embedding-type rope",
         f"{MOE} {PP} --num-layers 4 --num-layers-per-virtual-pipeline-stage 1 {recompute} --hidden-dropout 0.1",
         f"{MOE} {EP} {routing} --moe-token-dispatcher-type allgather --loss-compute-mode chunk --eval-iters 1",
         f"{DENSE} {KERNELS} {TP} {LATENT} --position-embedding-type rope --disable-bias-linear",
@@ -68,6 +71,7 @@ def fsdp2_launches(out):
         "--parallel.tp_size 2 --model.init_model_with_meta_device --training.gradient_accumulation_steps 2 "
         f"--training.resume_from_checkpoint {out}/0/checkpoints/iter_0000002",
         "--parallel.fsdp_size 2 --parallel.cp_size 2 --parallel.recompute",
+        "--parallel.fsdp_size 2 --parallel.cp_size 2 --parallel.cp_type ring",
     ]
     return [
         ("fsdp2", f"{common} --data.dataset {out}/records.jsonl --training.output_dir {out}/{index} {layout}")

@@ -126,7 +126,7 @@ class ParallelEngineConfig:
         if self.lora_plan and self.quantization_plan.quant_recipe:
             yield f"LoRA does not work with quantised products; remove quant_recipe or {named('--lora-target-modules')}"
         for kind in (self.context_parallel_type, self.cp_plan and self.cp_plan.context_parallel_type):
-            if kind not in (None, "ulysses"):
-                yield f"context_parallel_type is {kind!r}; only 'ulysses' exists"
+            if kind not in (None, "ulysses", "ring"):
+                yield f"context_parallel_type is {kind!r}; use 'ulysses' or 'ring'"
         if not callable(dispatcher := self.ep_plan.dispatcher) and dispatcher not in (None, *DISPATCHERS):
             yield f"ep_plan.dispatcher is {dispatcher!r}; use {', '.join(DISPATCHERS)} or a function"

@@ -106,7 +106,9 @@ class ParallelEngine(nn.Module):
 
     def apply_cp_modules(self) -> None:
         if self.config.context_parallel_size > 1:
-            self.ulysses = Ulysses(self.model, self.config.cp_plan or CPPlanConfig(), self.parallel_state)
+            plan = self.config.cp_plan or CPPlanConfig()
+            kind = plan.context_parallel_type or self.config.context_parallel_type
+            self.ulysses = Ulysses(self.model, plan, self.parallel_state, is_ring=kind == "ring")
 
     def apply_recompute_modules(self) -> None:
         if self.config.recompute:

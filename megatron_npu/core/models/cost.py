@@ -1,9 +1,11 @@
 """The cost of a stretch of the model for one micro-batch on one rank, and the costs of single ops."""
 
 import dataclasses
+import math
 
 import numpy as np
 
+from megatron_npu.core.context_parallel.method import method_in_training
 from megatron_npu.core.transformer.transformer_config import TransformerConfig
 
 # What adds up over a step: arithmetic, and the bytes that this rank sends in each group.
@@ -61,6 +63,7 @@ class OpCosts:
         self.seq_length, self.micro_batch_size = seq_length, micro_batch_size
         self.has_rope, self.is_packed = has_rope, is_packed
         self.tp, self.cp = config.tensor_model_parallel_size, config.context_parallel_size
+        self.method = method_in_training(config, self.cp)
         self.item, self.hidden = config.params_dtype.itemsize, config.hidden_size
         self.tokens = seq_length * micro_batch_size // self.cp
         self.is_scattered = config.sequence_parallel and self.tp > 1
@@ -103,6 +106,8 @@ class OpCosts:
 
     def core_attention(self, query: float, key: float, value: float, output: float, kept_inputs: float) -> Cost:
         """The widths are those of all this rank's heads. `kept_inputs` is what only attention holds alive."""
+        if self.method.ring > 1:
+            return self.ring_attention(query, key, value, output, kept_inputs)
         config, length = self.config, self.seq_length
         heads, inputs = config.num_attention_heads / self.tp, self.column * (query + key + value)
         sent = (inputs + self.column * output) * others_share(self.cp)
@@ -116,6 +121,26 @@ class OpCosts:
         if (config.attention_dropout or query != output) and not self.features.use_flash_attn:  # scores are written out
             working += (5 if config.attention_dropout else 3) * self.tokens * heads * length * FP32
         core = Cost.of(kept, working, self.tokens * length * (query + output), cp=sent)
+        return core.recomputed(kept_inputs, config.recomputes("core_attn"))
+
+    def ring_attention(
+        self, query: float, key: float, value: float, output: float, kept_inputs: float, latent: float = 0
+    ) -> Cost:
+        """A ring, a hybrid or an all-gather. With the width of a `latent`, that travels and is expanded on arrival."""
+        config, method, hops = self.config, self.method, self.method.ring - 1
+        heads, groups = config.num_attention_heads / self.tp, config.num_query_groups // self.tp
+        copies = method.ulysses // math.gcd(max(groups, 1), method.ulysses)  # so that each rank gets whole groups
+        queries, outputs, expanded = (self.column * width for width in (query, output, (key + value) * copies))
+        message, widening = self.column * latent or expanded, FP32 / self.item  # gradients are summed in fp32
+        is_copied = method.ulysses > 1 or (self.is_packed and self.micro_batch_size > 1)
+        kept = (queries + message + outputs if is_copied else kept_inputs) + self.tokens * heads * FP32
+        in_flight = (method.ring if method.gathers else min(hops, 2)) * message * (1 + widening)
+        working = (queries + message + expanded) * widening + queries + expanded + outputs + in_flight
+        exchanged = (queries + expanded + outputs) * others_share(method.ulysses)
+        expansion = 2 * self.tokens * latent * (key + value) * method.ring
+        flops = self.tokens * self.seq_length * (query + output) + expansion
+        core = Cost.of(kept, working + expanded * bool(latent), flops, cp=exchanged + hops * message)
+        core = core.plus_backward(cp=hops * message * widening, flops=expansion)
         return core.recomputed(kept_inputs, config.recomputes("core_attn"))
 
     def activation(self, rows: float, width: float) -> Cost:

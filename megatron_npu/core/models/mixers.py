@@ -131,8 +131,13 @@ class LatentAttention(_Heads):
             cost += through_latent(self.q_lora_rank, query)
         else:
             cost += ops.column_parallel(ops.hidden, query, keeps_input=False)
-        cost += through_latent(self.kv_lora_rank, expanded)
-        core = ops.core_attention(query, query, value, value, ops.column * (2 * query + value))
+        if ops.method.ulysses == 1 < ops.method.ring and not (ops.is_frozen or ops.config.fp8):  # the latent travels
+            cost += through_latent(self.kv_lora_rank, 0)
+            kept = ops.column * (query + self.compressed_width)
+            core = ops.ring_attention(query, query, value, value, kept, self.compressed_width)
+        else:
+            cost += through_latent(self.kv_lora_rank, expanded)
+            core = ops.core_attention(query, query, value, value, ops.column * (2 * query + value))
         return cost + core.recomputed(0, ops.config.recomputes("mla_up_proj")) + ops.row_parallel(value)
 
 

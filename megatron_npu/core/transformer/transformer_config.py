@@ -9,6 +9,7 @@ from typing import Literal
 import torch.nn.functional as F
 from torch import Tensor
 
+from megatron_npu.core.context_parallel.method import ranks_dividing_heads
 from megatron_npu.core.features import BalancingType, FeatureConfig, apply_rules
 from megatron_npu.core.model_parallel_config import ModelParallelConfig
 from megatron_npu.core.ops.kernels import FLAGS, Kernels, choose_kernels
@@ -149,6 +150,10 @@ class TransformerConfig(ModelParallelConfig, UnbuiltFields, KernelHints):
 
     _: dataclasses.KW_ONLY
     config_logger_dir: str = ""
+    cp_comm_type: str | list[str] | None = (
+        None  # Megatron's name for the method of context parallelism, or each layer's
+    )
+    hierarchical_context_parallel_sizes: list[int] | None = None  # under a2a+p2p: the Ulysses degree, then the ring
     # What GPTModel uses unless it is given its own, since scripts written for Megatron pass neither on from the flags.
     rope_scaling: RopeScaling | None = None
     rotary_seq_len_interpolation_factor: float | None = None
@@ -241,9 +246,10 @@ class TransformerConfig(ModelParallelConfig, UnbuiltFields, KernelHints):
         groups = ("--num-query-groups", self.num_query_groups)
         yield from divisibility_problems(*heads, *groups)
         yield from divisibility_problems(*heads, *tp)
-        if self.context_parallel_size > 1:  # Ulysses gives each rank whole heads
-            ranks = self.tensor_model_parallel_size * self.context_parallel_size
-            yield from divisibility_problems(*heads, "--tensor-model-parallel-size x --context-parallel-size", ranks)
+        if (degree := ranks_dividing_heads(self, self.context_parallel_size)) > 1:  # Ulysses deals out whole heads
+            name = "--context-parallel-size" if degree == self.context_parallel_size else "--ulysses-degree-in-cp"
+            for problem in divisibility_problems(*heads, f"{tp[0]} x {name}", tp[1] * degree):
+                yield f"{problem}; --context-parallel-algo megatron_cp_algo takes any number of heads"
         yield from self._stage_problems()
         if self.num_query_groups != self.num_attention_heads:
             yield from divisibility_problems(*groups, *tp)

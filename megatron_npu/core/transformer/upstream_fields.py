@@ -20,7 +20,6 @@ class UnbuiltFields:
     account_for_embedding_in_pipeline_split: bool = False
     account_for_loss_in_pipeline_split: bool = False
     pipeline_model_parallel_split_rank: int | None = None
-    hierarchical_context_parallel_sizes: list[int] | None = None
     moe_extended_tp: bool = False
     cpu_offloading: bool = False
     fp8_param: bool = False
@@ -49,7 +48,6 @@ class KernelHints:
     apply_query_key_layer_scaling: bool = False
     async_tensor_model_parallel_allreduce: bool = False
     tp_comm_overlap: bool = False
-    cp_comm_type: Any = None
     distribute_saved_activations: bool | None = None
     param_sync_func: Any = None  # the wrapper waits for its own gathers
     attention_backend: AttnBackend = AttnBackend.auto

@@ -12,6 +12,7 @@ BENCHMARKS = {
     "fsdp2": "the FSDP2 engine with EP, beside plain fully_shard on the same transformers model",
     "experts": "GroupedMLP, beside SequentialMLP and one large matmul",
     "overlap": "how much of the MoE all-to-all the overlap hides",
+    "ring": "how much of its transfers ring attention hides, and what a sliding window costs",
     "pipeline": "a pipelined step, beside what its bubble predicts",
     "optimizer": "the optimizer's step beside torch's, and an asynchronous save beside a blocking one",
     "scaling": "a step with ten times the sequence length, the experts or the micro-batches",

@@ -21,6 +21,7 @@ RUNS = {
     "tune": 1,
     "fsdp2": 2,
     "overlap": 2,
+    "ring": 2,
     "experts": 1,
     "pipeline": 2,
     "optimizer": 1,

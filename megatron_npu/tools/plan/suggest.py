@@ -8,6 +8,7 @@ import math
 from collections.abc import Iterator
 from typing import Any
 
+from megatron_npu.core.context_parallel.method import ranks_dividing_heads
 from megatron_npu.core.pipeline_parallel.orders import Schedule
 from megatron_npu.core.runtime.topology import Topology
 from megatron_npu.errors import ConfigError
@@ -90,12 +91,14 @@ def _divisors(number: int, most: int) -> list[int]:
 def _layouts(args: argparse.Namespace, world_size: int, node_size: int) -> Iterator[Topology]:
     groups = (args.num_query_groups or 1) if args.group_query_attention else args.num_attention_heads
     most_cp = max(args.seq_length // _LONG_SEQUENCE, args.context_parallel_size)
+    settings = argparse.Namespace(**vars(args) | {"features": args})
     for pp in _divisors(world_size, min(args.num_layers, _MOST_STAGES)):
         width = world_size // pp
         for tp in _divisors(math.gcd(width, groups), node_size):
             splits_experts = args.moe_token_dispatcher_type == "alltoall_seq" or args.moe_tp_extend_ep
             shards = [tp] if splits_experts or not args.num_moe_experts else {1, tp}
-            sharers = _divisors(math.gcd(width // tp, args.num_attention_heads // tp), most_cp)
+            heads = args.num_attention_heads // tp
+            sharers = [cp for cp in _divisors(width // tp, most_cp) if heads % ranks_dividing_heads(settings, cp) == 0]
             for etp, cp in itertools.product(shards, sharers):
                 for ep in reversed(_divisors(math.gcd(width // etp, args.num_moe_experts or 1), width)):
                     if ep > 1 or not args.moe_alltoall_overlap_comm:

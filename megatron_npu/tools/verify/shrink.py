@@ -7,10 +7,11 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
+from megatron_npu.core.context_parallel.method import Method, layers_with_own_method, method_in_training
 from megatron_npu.core.runtime.topology import Topology
 from megatron_npu.options import fields_by_name, options_of
 from megatron_npu.tools.plan.launch import Launch, flag_of, layout_options
-from megatron_npu.training.arguments import OPTION_GROUPS, topology_from_args
+from megatron_npu.training.arguments import OPTION_GROUPS, core_transformer_config_from_args, topology_from_args
 from megatron_npu.training.flags.run import LogFlags, ScheduleFlags
 
 MOST_RANKS = 8
@@ -41,6 +42,8 @@ _NOT_PLAIN = (
     *("recompute_granularity", "recompute_method", "recompute_num_layers", "recompute_modules", "moe_tp_extend_ep"),
     *("recompute_activations", "moe_layer_recompute", "use_multiparameter_pipeline_model_parallel"),
     *("variable_seq_lengths", "schedules_method", "moe_allgather_overlap_comm", "mla_mm_split"),
+    *("context_parallel_algo", "cp_comm_type", "hierarchical_context_parallel_sizes", "ulysses_degree_in_cp"),
+    *("cp_window_size", "use_cp_send_recv_overlap"),
     "pad_to_seq_lengths",
 )
 
@@ -53,9 +56,12 @@ class Shrunk:
     switched_off: dict[str, str]  # flag and reason
 
 
-def _small_layouts(real: Topology) -> list[Topology]:
+def _small_layouts(real: Topology, most_cp: int = 2) -> list[Topology]:
     """Two ranks for each kind that is in use. Without the pipeline they always fit, and so do all but the replicas."""
     tp, cp, dp, ep, etp, edp = (min(getattr(real, axis), 2) for axis in ("tp", "cp", "dp", "ep", "etp", "edp"))
+    if most_cp > 2 and real.cp > 2:  # the replicas of the weights then come from context parallelism alone
+        wide = Topology(max(tp * most_cp, etp * ep * edp), tp, 1, most_cp, ep, etp)
+        return [wide, *_small_layouts(real)] if real.pp > 1 or dp > 1 else [wide]
     width = max(tp * cp * dp, etp * ep * edp)
     if real.pp == 1 or 2 * width <= MOST_RANKS:
         pp = min(real.pp, 3, MOST_RANKS // width)  # a middle stage too, if there is room
@@ -114,6 +120,17 @@ def _attention_options(args: argparse.Namespace) -> Iterator[tuple[str, Any]]:
     # The scalings of RoPE read the longest sequence, and only a learned table grows with it.
     is_learned = args.position_embedding_type == "learned_absolute"
     yield "max_position_embeddings", None if is_learned else max(args.max_position_embeddings, _SIZES["seq_length"])
+
+
+def _context_options(args: argparse.Namespace, methods: list[Method], layers: int) -> Iterator[tuple[str, Any]]:
+    if args.fix_sub_seq_length > 0:
+        yield "fix_sub_seq_length", 7
+    if any(method.ulysses > 1 < method.ring for method in methods):
+        yield from {"ulysses_degree_in_cp": 2, "hierarchical_context_parallel_sizes": None}.items()
+    if args.cp_window_size > 1:
+        yield "cp_window_size", 2 if any(method.inner_ring for method in methods) else None
+    if args.cp_comm_type:
+        yield "cp_comm_type", list(dict.fromkeys(args.cp_comm_type))[:layers]
 
 
 def _expert_options(args: argparse.Namespace) -> Iterator[tuple[str, Any]]:
@@ -178,14 +195,21 @@ def shrink(launch: Launch, args: argparse.Namespace) -> Shrunk:
     real = topology_from_args(args)
     if not args.num_moe_experts:
         real = dataclasses.replace(real, expert_tp=None)
-    layouts = _small_layouts(real)
+    config = core_transformer_config_from_args(args)
+    methods = [method_in_training(config, real.cp, layer) for layer in layers_with_own_method(config)]
+    # On two ranks there is no hybrid, and nothing that a ring passes on.
+    layouts = _small_layouts(real, 4 if any(method.ring > 1 for method in methods) else 2)
     layers, staging = _staging(args, layouts[-1].pp)
     options = dict(_layer_options(args, layers))
     batch = options["micro_batch_size"] * math.lcm(*(each.dp * _microbatches(args, each) for each in layouts))
     options.update([*_attention_options(args), *_expert_options(args), *_piece_options(args), *_tuning_options(args)])
+    options.update(_context_options(args, methods, layers))
 
     off = {name: reason for name, reason in _SWITCHED_OFF.items() if getattr(args, name)}
     unrelated = ["padded_vocab_size", "min_lr", "perform_initialization", "eval_interval"]
+    if all(method.ring == 1 for method in methods):  # or the toy, which has no dropout, would run another method
+        unrelated += ["context_parallel_algo"]
+        options["cp_comm_type"] = None
     unrelated += ["train_samples", "rampup_batch_size"]
     unrelated += _above_level(args.optimization_level)  # off already, yet the rules would still read their flags
     toy = launch.detached(_VOCABULARY).without(*fields_by_name(ScheduleFlags, LogFlags), *unrelated, *_STAGING, *off)

@@ -94,7 +94,7 @@ class ParallelSettings:
     ep_size: int = option(1, "Ranks that split the experts.", least=1)
     ep_fsdp_size: int = option(1, "Ranks that share one copy of each expert.", least=1)
     cp_size: int = option(1, "Ranks that split each sequence.", least=1)
-    cp_type: Literal["ulysses"] = option("ulysses", "How attention spans the ranks of a sequence.")
+    cp_type: Literal["ulysses", "ring"] = option("ulysses", "How attention spans the ranks of a sequence.")
     fsdp_modules: list[str] | None = option(None, f"The modules whose weights are gathered together. {_DERIVED}")
     ignored_modules: list[str] | None = option(None, "Modules that FSDP does not shard.")
     reshard_after_forward: bool = option(True, "Free gathered weights between forward and backward.")

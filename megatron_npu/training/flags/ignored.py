@@ -18,9 +18,7 @@ IGNORED: dict[str, str] = {
     "Layers are recomputed when their gradient arrives, and --recompute-num-layers counts per virtual stage": """
         --recompute-in-advance --recompute-in-bubble --enable-recompute-layers-per-pp-rank --recompute-norm
         --recompute-norm-num-layers= --recompute-activation-function-num-layers=""",
-    "Context parallelism runs as Ulysses, which repeats key and value heads where it must": """
-        --use-cp-send-recv-overlap --use-fused-ring-attention-update --ulysses-degree-in-cp= --cp-window-size=
-        --kv-head-repeat-before-uly-alltoall --cp-comm-type=""",
+    "Ulysses repeats key and value heads only where it must": "--kv-head-repeat-before-uly-alltoall",
     "Attention chooses its kernel and that kernel's axis order": """
         --shape-order= --attention-backend= --use-fusion-attn-v2""",
     "Queries, keys and values come from one matrix": "--no-enable-linear-qkv",

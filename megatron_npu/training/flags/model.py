@@ -24,6 +24,7 @@ from megatron_npu.options import (
     run_option,
 )
 from megatron_npu.training.flags import rope as rope_flags
+from megatron_npu.training.flags.context_parallel import context_parallel_notices
 from megatron_npu.training.flags.layer_spec import custom_layer_spec, names_custom_spec
 from megatron_npu.training.flags.own_flags import our_view
 
@@ -45,6 +46,12 @@ class ModelFlags:
     num_layers_per_virtual_pipeline_stage: int | None = run_option(None, "Layers in each virtual stage.", least=1)
     num_virtual_stages_per_pipeline_rank: int | None = run_option(None, "Virtual stages on each rank.", least=1)
     recompute_activations: bool = run_option(False, "The same as --recompute-granularity selective.")
+    cp_comm_type: list[str] | None = run_option(
+        None, "Megatron's --context-parallel-algo: a2a, p2p, a2a+p2p or all_gather; one, or one for each layer."
+    )
+    hierarchical_context_parallel_sizes: list[int] | None = run_option(
+        None, "The Ulysses degree, then the ring's size."
+    )
     spec: list[str] | None = run_option(None, "MODULE NAME: a ModuleSpec to use for every layer.")
 
 
@@ -125,7 +132,13 @@ def core_transformer_config_from_args(args: argparse.Namespace, config_class: ty
     config_class = config_class or TransformerConfig
     values = {field.name: getattr(args, field.name) for field in dataclasses.fields(config_class) if field.name in args}
     values.update(
-        features=from_flags(FeatureConfig, args, pipeline_tensor_shapes=getattr(args, "pipeline_tensor_shapes", None)),
+        features=from_flags(
+            FeatureConfig, our_view(args), pipeline_tensor_shapes=getattr(args, "pipeline_tensor_shapes", None)
+        ),
+        **{
+            name: getattr(our_view(args), name, None)
+            for name in ("cp_comm_type", "hierarchical_context_parallel_sizes")
+        },
         num_query_groups=(args.num_query_groups or 1) if args.group_query_attention else None,
         gated_linear_unit=args.swiglu,
         activation_func=F.silu if args.swiglu else F.gelu,
@@ -164,8 +177,6 @@ def _unused_flags(args: argparse.Namespace) -> Iterator[str]:
 
 
 def _check_config(args: argparse.Namespace) -> None:
-    if args.context_parallel_size > 1 and args.context_parallel_algo != "ulysses_cp_algo":
-        args.notices.append(f"--context-parallel-algo {args.context_parallel_algo} runs as Ulysses, with equal results")
     if args.num_query_groups and not args.group_query_attention:
         args.notices.append("--num-query-groups does nothing without --group-query-attention")
     with warnings.catch_warnings(record=True) as caught:
@@ -174,5 +185,6 @@ def _check_config(args: argparse.Namespace) -> None:
         config = core_transformer_config_from_args(args)
     # Start-up prints each rule's warning once. What the rules set is copied to `args`, so later configs do not warn.
     args.notices += [str(warning.message) for warning in caught]
+    args.notices += context_parallel_notices(config)
     for name in ("moe_shared_expert_overlap", "kv_channels", "moe_ffn_hidden_size", "expert_tensor_parallel_size"):
         setattr(args, name, getattr(config, name))

@@ -33,7 +33,6 @@ REFUSED: dict[str, str] = {
     "a strict load, which refuses a missing or spare weight": """
         --dist-ckpt-strictness=raise_all|assume_ok_unexpected --load-checkpoint-loosely""",
     "the seeded order that every run has": "--no-data-sharding",
-    "--reset-attention-mask, which uses the documents' real lengths": "--fix-sub-seq-length=-1|0",
     "--stage sft, with --prompt-type as a name or a .jinja file": """
         --sft --sft-tokenizer-prompt-format= --prompt-type-path= --dataset-additional-keys=""",
     "--seq-length, to which long records are cut": "--no-cut-token",
@@ -120,7 +119,7 @@ REFUSED: dict[str, str] = {
         --muon-tp-mode= --muon-extra-scale-factor= --muon-fp32-matmul-prec= --no-weight-decay-cond-type=
         --apply-wd-to-qk-layernorm --quant-states= --quant-grads""",
     "the fixed order of ranks, and the backend's own groups": """
-        --model-parallel-size= --use-tp-pp-dp-mapping --hierarchical-context-parallel-sizes= --use-sharp --use-nccl-ub
+        --model-parallel-size= --use-tp-pp-dp-mapping --use-sharp --use-nccl-ub
         --pipeline-model-parallel-comm-backend= --high-priority-stream-groups= --lazy-mpu-init= --use-nd-matmul
         --nd1-dim1-size= --nd2-dim1-size= --hccl-group-buffer-adaptive --hccl-ep-group-buffer-adaptive-factor=
         --optimize-send-recv-comm --optimize-vpp-send-recv-comm --use-nanopipe --use-nanopipe-swap

@@ -68,8 +68,8 @@ def test_other_braces_are_an_error(pattern):
 
 def test_a_config_reports_all_its_problems():
     plans = {"fsdp_plan": FSDPPlanConfig(param_dtype="fp8"), "ep_plan": EPPlanConfig(dispatcher="deep")}
-    with pytest.raises(RuntimeError, match=r"(?s)tensor_parallel_size is 0.*'fp8'.*'ring'.*'deep'"):
-        ParallelEngineConfig(tensor_parallel_size=0, context_parallel_type="ring", **plans)
+    with pytest.raises(RuntimeError, match=r"(?s)tensor_parallel_size is 0.*'fp8'.*'star'.*'deep'"):
+        ParallelEngineConfig(tensor_parallel_size=0, context_parallel_type="star", **plans)
     assert ParallelEngineConfig(fsdp_plan=None, ep_plan=None, recompute_plan=None) == ParallelEngineConfig()
 
 
@@ -218,7 +218,7 @@ def refusals():
     refused("but not its k_proj.weight", tp=2, tp_plan=TPPlanConfig(["*.q_proj", "*.v_proj"], ["*.o_proj"]))
     refused("are tied", model={"tie_word_embeddings": True}, tp=2, tp_plan=TPPlanConfig(["lm_head"]))
     refused("but not its sinks", "gpt_oss", tp=2, tp_plan=attention)
-    refused("capped or tuned scores", "gemma2", cp=2)
+    refused("capped scores, which its sdpa attention leaves out", "gemma2", cp=2)
     refused("its fused parts", "phi3", {"pad_token_id": 0}, tp=2, tp_plan=TPPlanConfig(["*up_proj"], ["*.down_proj"]))
     refused("depend on the length", model={"rope_parameters": {"rope_type": "dynamic", "factor": 2.0}}, cp=2)
     refused("a KV cache", cp=2, call={"use_cache": True})

@@ -7,6 +7,7 @@ import torch.distributed as dist
 from hypothesis import given
 from hypothesis import strategies as st
 
+from megatron_npu.core.context_parallel.method import method_in_training
 from megatron_npu.core.distributed import DistributedDataParallel
 from megatron_npu.core.distributed.flat_buffer import Bucket
 from megatron_npu.core.optimizer import optimizer
@@ -14,7 +15,7 @@ from megatron_npu.errors import DataError
 from megatron_npu.tools.plan.launch import Launch
 from megatron_npu.tools.verify.ranks import RankFailure, run_forked
 from megatron_npu.tools.verify.shrink import shrink
-from megatron_npu.training.arguments import topology_from_args
+from megatron_npu.training.arguments import core_transformer_config_from_args, topology_from_args
 from tests.tools.plan.launches import DEEPSEEK_V3, QWEN3_30B, command, leave_process_group, recorded_launch
 
 GPT = "--num-layers 24 --hidden-size 2048 --num-attention-heads 16 --seq-length 2048 --micro-batch-size 1"
@@ -33,6 +34,31 @@ def test_a_launch_with_latent_attention_and_mtp_passes(capsys):
     assert status == 0, output
     assert "2 ranks, DP=2 EP=2" in output and "slopes:" in output
     assert "switched off: --hidden-dropout" in output and "switched off: --bf16" in output
+
+
+@pytest.mark.slow
+def test_a_hybrid_ring_passes(capsys):
+    hybrid = "--context-parallel-algo hybrid_cp_algo --ulysses-degree-in-cp 4 --fix-sub-seq-length 512"
+    status, output, _ = command(
+        capsys, f"verify {GPT} --world-size 8 --context-parallel-size 8 {hybrid} --attention-dropout 0"
+    )
+    assert status == 0 and "CP=4" in output, output
+
+
+@pytest.mark.parametrize(
+    ("flags", "method"),
+    [
+        ("--cp-comm-type p2p --cp-window-size 4 --attention-dropout 0", "a ring of 4 in inner rings of 2"),
+        (
+            "--cp-comm-type a2a+p2p --hierarchical-context-parallel-sizes 4 2 --attention-dropout 0",
+            "Ulysses over 2 ranks, and a ring of 2",
+        ),
+        ("--context-parallel-algo megatron_cp_algo --attention-dropout 0.1", "Ulysses"),
+    ],
+)
+def test_the_toy_runs_the_launchs_method_of_context_parallelism(flags, method):
+    args = shrunk(f"{GPT} --context-parallel-size 8 {flags}", 8).layouts[0].checked()
+    assert str(method_in_training(core_transformer_config_from_args(args), args.context_parallel_size)) == method
 
 
 def test_a_gradient_that_depends_on_the_layout_is_named(capsys):

@@ -63,10 +63,11 @@ def test_each_flag_seen_in_real_scripts_gets_its_due(reference_dir):
 
 
 def test_a_flag_is_judged_by_its_value_and_the_last_one_wins():
-    flags = f"{DENSE} --swap-attention --shape-order BNSD --fix-sub-seq-length 64 --fix-sub-seq-length=-1"
-    assert inert_flags(checked(flags)) == ["--swap-attention", "--shape-order", "--fix-sub-seq-length"]
-    with pytest.raises(ConfigError, match=r"^--fix-sub-seq-length 8 is not supported; the nearest is --reset-att"):
-        checked(f"{flags} --fix-sub-seq-length 8")
+    flags = f"{DENSE} --swap-attention --shape-order BNSD --num-distributed-optimizer-instances 64"
+    flags += " --num-distributed-optimizer-instances=1"
+    assert inert_flags(checked(flags)) == ["--swap-attention", "--shape-order", "--num-distributed-optimizer-instances"]
+    with pytest.raises(ConfigError, match=r"^--num-distributed-optimizer-instances 8 is not supported; the nearest is"):
+        checked(f"{flags} --num-distributed-optimizer-instances 8")
 
 
 def test_a_program_may_declare_a_known_flag_as_its_own():

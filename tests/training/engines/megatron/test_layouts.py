@@ -63,7 +63,7 @@ CP = "--context-parallel-size 2"
 def test_context_parallelism(world, layout, documents):
     flags = f"{MOE} {documents}" + (" --calculate-per-token-loss" if documents else "")
     log = pretrain_on(world, f"{flags} {layout} --context-parallel-algo megatron_cp_algo")
-    assert "megatron_cp_algo runs as Ulysses" in log
+    assert "context parallelism runs as a ring of 2" in log
     assert figures(log) == pytest.approx(on_one_rank(flags), rel=1e-4)
 
 
