@@ -10,6 +10,7 @@ import pytest
 import torch
 
 from megatron_npu.core import device
+from megatron_npu.core.ops.cases import CASES, PORTABLE_CASES, TORCH_CASES
 from megatron_npu.core.ops.counting import counted
 from megatron_npu.core.tensor_parallel.vocabulary import finish_checks, require_within_vocabulary
 from megatron_npu.errors import VocabularyError
@@ -50,8 +51,6 @@ def megatron_launches(out):
         f"{MOE} {KERNELS} {EP} {OVERLAP} --bf16 --moe-zero-memory level1 --n-shared-experts 1 --reuse-fp32-param",
         f"{MOE} {EP} {FAST} --bf16",
         f"{MOE} {KERNELS} --context-parallel-size 2 --reset-attention-mask --mtp-num-layers 1",
-        f"{MOE} {KERNELS} {RING} --reset-attention-mask --use-fused-ring-attention-update",
-        f"{DENSE} {KERNELS} {LATENT} {RING} --context-parallel-algo kvallgather_cp_algo --position-embedding-type rope",
         f"{MOE} {PP} --num-layers 4 --num-layers-per-virtual-pipeline-stage 1 {recompute} --hidden-dropout 0.1",
         f"{MOE} {EP} {routing} --moe-token-dispatcher-type allgather --loss-compute-mode chunk --eval-iters 1",
         f"{DENSE} {KERNELS} {TP} {LATENT} --position-embedding-type rope --disable-bias-linear",
@@ -99,6 +98,35 @@ def test_trainings_equal_the_cpus(npu, tmp_path):
         actual, expected = (figures("".join(logs[index] for logs in side)) for side in (simulated, on_the_cpu))
         tolerance = 2e-2 if "--bf16" in flags or "--fp16" in flags else 1e-4
         assert actual == pytest.approx(expected, rel=tolerance), flags
+
+
+def test_rings_equal_the_cpus_with_no_fallback(npu):
+    ring = f"{KERNELS} {RING} --train-iters 2 --use-cpu-initialization --num-workers 0"
+    launches = [
+        ("pretrain", f"{MOE} {ring} --fix-sub-seq-length 5 --use-fused-ring-attention-update"),
+        ("pretrain", f"{MOE} {ring} --reset-attention-mask --bf16"),
+        (
+            "pretrain",
+            f"{DENSE} {ring} {LATENT} --context-parallel-algo kvallgather_cp_algo --position-embedding-type rope",
+        ),
+    ]
+    sides = npu.run_on_ranks(2, train_here, launches), run_on_ranks(2, train_here, launches)
+    assert npu.calls["npu_ring_attention_update"] and npu.calls["npu_fusion_attention_grad"] and not npu.fallbacks
+    for index, (_, flags) in enumerate(launches):
+        actual, expected = (figures("".join(logs[index] for logs in side)) for side in sides)
+        assert actual == pytest.approx(expected, rel=2e-2 if "--bf16" in flags else 1e-4), flags
+
+
+def attention_errors():
+    cases = [case for case in (*CASES, *TORCH_CASES, *PORTABLE_CASES) if case.name.startswith("attention")]
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # a cap passes Ascend's kernel by
+        return {case.name: case.error(device.current_device(), torch.float32) for case in cases}
+
+
+def test_windows_sinks_and_caps(npu):
+    (errors,) = npu.run_on_ranks(1, attention_errors)
+    assert max(errors.values()) < 1e-4, errors
 
 
 def test_the_example_trains_saves_and_resumes_in_ascends_kernels(npu, tmp_path):

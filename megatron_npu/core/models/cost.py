@@ -61,7 +61,7 @@ class OpCosts:
     ) -> None:
         self.config, self.features = config, config.features
         self.seq_length, self.micro_batch_size = seq_length, micro_batch_size
-        self.has_rope, self.is_packed = has_rope, is_packed
+        self.has_rope, self.is_packed = has_rope, is_packed or self.features.fix_sub_seq_length > 0
         self.tp, self.cp = config.tensor_model_parallel_size, config.context_parallel_size
         self.method = method_in_training(config, self.cp)
         self.item, self.hidden = config.params_dtype.itemsize, config.hidden_size

@@ -204,7 +204,7 @@ def _attention_case(
     return OpCase(name, make, fast, plain, choice)
 
 
-def _ring_case(name: str, windowed: bool) -> OpCase:
+def _ring_case(name: str, windowed: bool, **choice: Any) -> OpCase:
     """The sequence in four chunks, whose blocks are merged as those of a ring are."""
 
     def fast(kernels: Kernels, query: Tensor, key: Tensor, value: Tensor, hidden: Tensor) -> Tensor:
@@ -213,7 +213,7 @@ def _ring_case(name: str, windowed: bool) -> OpCase:
         chunks = tuple(range(n * len(key) // 4, (n + 1) * len(key) // 4) for n in range(4))
         return attend_in_blocks(kernels.attention.blocks, query, key, value, pattern, chunks)[0]
 
-    return dataclasses.replace(_attention_case(name, packed=True, windowed=windowed), run=fast)
+    return dataclasses.replace(_attention_case(name, packed=True, windowed=windowed, **choice), run=fast)
 
 
 def _joined(*tensors: Tensor) -> Tensor:
@@ -308,6 +308,7 @@ CASES: tuple[OpCase, ...] = (
     _attention_case("attention, sinks, narrow values", latent=True, sunk=True),
     _ring_case("attention, ring's blocks", windowed=False),
     _ring_case("attention, ring's blocks, window", windowed=True),
+    _ring_case("attention, blocks merged in a kernel", windowed=False, fuses_merge=True),
     OpCase(
         "RMSNorm",
         lambda maker: [maker.trained(maker.tokens, 2, maker.width), maker.trained(maker.width)],

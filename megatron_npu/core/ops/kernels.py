@@ -36,7 +36,6 @@ from megatron_npu.core.ops.swiglu import PlainSwiGLU, SwiGLU
 # The ops whose fused kernels wait for a flag, and the name of that option.
 FLAGS = {
     "attention": "use_flash_attn",
-    "attention_merge": "use_fused_ring_attention_update",
     "rms_norm": "use_fused_rmsnorm",
     "swiglu": "use_fused_swiglu",
     "rotary": "use_fused_rotary_pos_emb",
@@ -111,13 +110,17 @@ def _triton(dtype: torch.dtype) -> dict[str, Any]:
 
 
 def choose_kernels(
-    dtype: torch.dtype = torch.float32, level: int = 1, flagged: Collection[str] = FLAGS, pads_values: bool = False
+    dtype: torch.dtype = torch.float32,
+    level: int = 1,
+    flagged: Collection[str] = FLAGS,
+    pads_values: bool = False,
+    fuses_merge: bool = False,
 ) -> Kernels:
     """For this process's device. `flagged` are the ops in `FLAGS` whose flag is set."""
     kind = "npu" if npu.is_present() else device.device_type()
     chosen = _for_the_device(kind)
     if level == 0:
         return Kernels(**chosen, rms_norm=PlainRMSNorm(), rotary=PlainRotary(), swiglu=PlainSwiGLU())
-    fused = _ascend(dtype, pads_values, "attention_merge" in flagged) if kind == "npu" else _triton(dtype)
+    fused = _ascend(dtype, pads_values, fuses_merge) if kind == "npu" else _triton(dtype)
     fused |= {"attention": CudaAttention()} if kind == "cuda" else {}
     return Kernels(**chosen | {op: kernel for op, kernel in fused.items() if op in flagged or op not in FLAGS})

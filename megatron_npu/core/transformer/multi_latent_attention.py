@@ -14,6 +14,7 @@ from megatron_npu.core.context_parallel.ring import Expansion
 from megatron_npu.core.context_parallel.ulysses import own_positions
 from megatron_npu.core.inference_params import InferenceParams
 from megatron_npu.core.ops.matmul import DenseProducts
+from megatron_npu.core.ops.mxfp8 import MXDenseProducts
 from megatron_npu.core.packed_seq_params import PackedSeqParams
 from megatron_npu.core.parameters.adapter import Adapter, factors_in_use
 from megatron_npu.core.parameters.initialization import replicated_parameter
@@ -124,7 +125,7 @@ class MLASelfAttention(AttentionBase):
         self.kv_layernorm = self._latent_norm(submodules.kv_layernorm, kv_rank)
         self._add_up_projection("linear_kv_up_proj", submodules.linear_kv_up_proj, kv_rank, self.key_value_widths)
         self.core_attention = self._build_core(submodules.core_attention, softmax_scale=self.softmax_scale)
-        if isinstance(self.core_attention, DotProductAttention):
+        if isinstance(self.core_attention, DotProductAttention) and self.core_attention.method.ring > 1:
             self.core_attention.expansion = self._expansion
         self.linear_proj = build_output_projection(submodules.linear_proj, config, heads * config.v_head_dim)
 
@@ -203,7 +204,9 @@ class MLASelfAttention(AttentionBase):
         if not (is_standard(core, DotProductAttention, "forward") and core.method.ulysses == 1 < core.method.ring):
             return False
         return not self.config.fp8 and all(
-            is_standard(layer, ColumnParallelLinear, "forward") and len(list(layer.parameters())) == 1
+            is_standard(layer, ColumnParallelLinear, "forward")
+            and len(list(layer.parameters())) == 1
+            and not isinstance(layer.products, MXDenseProducts)
             for layer in self._key_value_projections()
         )
 

@@ -191,7 +191,9 @@ class TransformerConfig(ModelParallelConfig, UnbuiltFields, KernelHints):
         features = self.features
         flagged = [op for op, name in FLAGS.items() if getattr(features if hasattr(features, name) else self, name)]
         level, pads_values = features.optimization_level, features.pad_attention_values
-        return choose_kernels(self._compute_dtype(), level, flagged, pads_values)
+        return choose_kernels(
+            self._compute_dtype(), level, flagged, pads_values, features.use_fused_ring_attention_update
+        )
 
     def recomputes(self, module: str) -> bool:
         """Whether selective recompute covers `module`."""

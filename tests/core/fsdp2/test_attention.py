@@ -33,7 +33,8 @@ def without_a_square_mask(family, layout, kind):
         pytest.param((family, layout, kind), marks=() if (family, layout, kind) in QUICK else pytest.mark.slow)
         for family in MODELS
         for layout in LAYOUTS
-        for kind in ("padded", "packed")
+        # In Gemma's eager attention, padding on the left, which may see nothing, averages all values instead.
+        for kind in ("plain" if family == "gemma2" else "padded", "packed")
     ],
     ids="-".join,
 )

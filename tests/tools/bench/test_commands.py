@@ -15,8 +15,9 @@ from tests.training.commands import launch
     [
         ("overlap", r"alltoall_seq, shared expert .* \d+\.\d\dx"),
         pytest.param("scaling", r"10x experts .* \d+\.\d\dx", marks=pytest.mark.slow),
+        pytest.param("ring", r"window: time at ten times the length +\d+\.\d\d", marks=pytest.mark.slow),
     ],
-    ids=["overlap", "scaling"],
+    ids=["overlap", "scaling", "ring"],
 )
 def test_a_benchmark_prints_its_ratios(flags, report):
     status, output = launch(

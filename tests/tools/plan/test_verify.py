@@ -57,7 +57,8 @@ def test_a_hybrid_ring_passes(capsys):
     ],
 )
 def test_the_toy_runs_the_launchs_method_of_context_parallelism(flags, method):
-    args = shrunk(f"{GPT} --context-parallel-size 8 {flags}", 8).layouts[0].checked()
+    run = "--train-iters 1 --lr 1e-3 --mock-data --tokenizer-type NullTokenizer --vocab-size 60"
+    args = shrunk(f"{GPT} {run} --context-parallel-size 8 {flags}", 8).layouts[0].checked()
     assert str(method_in_training(core_transformer_config_from_args(args), args.context_parallel_size)) == method
 
 

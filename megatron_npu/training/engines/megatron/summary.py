@@ -63,7 +63,10 @@ def _kernels(engine: MegatronEngine) -> list[tuple[str, str]]:
     }
     lines = [f"{op}: {name}" for op, name in names.items() if is_used.get(op, True)]
     unflagged = choose_kernels(args.params_dtype, flagged=()).names()
-    if idle := [flag_of_name(flag) for op, flag in FLAGS.items() if getattr(args, flag) and names[op] == unflagged[op]]:
+    idle = [flag_of_name(flag) for op, flag in FLAGS.items() if getattr(args, flag) and names[op] == unflagged[op]]
+    if args.use_fused_ring_attention_update and "ring_attention_update" not in names["attention"]:
+        idle.append("--use-fused-ring-attention-update")
+    if idle:
         lines.append(f"no other kernel here for {' '.join(idle)}")
     return [("kernels" if index == 0 else "", line) for index, line in enumerate(lines)]
 
