@@ -197,8 +197,8 @@ def shrink(launch: Launch, args: argparse.Namespace) -> Shrunk:
         real = dataclasses.replace(real, expert_tp=None)
     config = core_transformer_config_from_args(args)
     methods = [method_in_training(config, real.cp, layer) for layer in layers_with_own_method(config)]
-    # On two ranks there is no hybrid, and nothing that a ring passes on.
-    layouts = _small_layouts(real, 4 if any(method.ring > 1 for method in methods) else 2)
+    # On two ranks there is no hybrid, and nothing that a ring passes on. Ulysses would lack the heads for four.
+    layouts = _small_layouts(real, 4 if all(method.ring > 1 for method in methods) else 2)
     layers, staging = _staging(args, layouts[-1].pp)
     options = dict(_layer_options(args, layers))
     batch = options["micro_batch_size"] * math.lcm(*(each.dp * _microbatches(args, each) for each in layouts))

@@ -81,6 +81,11 @@ def test_any_pattern_equals_its_mask(blocks):
     check_blocks(blocks, range(90))
 
 
+def test_an_older_torch_gets_a_key_head_for_each_query_head(monkeypatch):
+    monkeypatch.setattr("megatron_npu.core.ops.cpu.attention_blocks._TAKES_GROUPS", False)
+    check_blocks(CpuBlocks(), range(1, 10))
+
+
 @each_wheel
 def test_ascends_blocks_need_no_fallback(wheel):
     with stand_in_npu(wheel) as npu:
