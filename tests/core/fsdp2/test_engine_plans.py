@@ -218,7 +218,9 @@ def refusals():
     refused("but not its k_proj.weight", tp=2, tp_plan=TPPlanConfig(["*.q_proj", "*.v_proj"], ["*.o_proj"]))
     refused("are tied", model={"tie_word_embeddings": True}, tp=2, tp_plan=TPPlanConfig(["lm_head"]))
     refused("but not its sinks", "gpt_oss", tp=2, tp_plan=attention)
-    refused("capped scores, which its sdpa attention leaves out", "gemma2", cp=2)
+    (capped := tiny_model("gemma2")).config._attn_implementation = "sdpa"  # as older transformers build it
+    with pytest.raises(ConfigError, match="capped scores, which its sdpa attention leaves out"):
+        ParallelEngine(engine_config(cp=2), capped)
     refused("its fused parts", "phi3", {"pad_token_id": 0}, tp=2, tp_plan=TPPlanConfig(["*up_proj"], ["*.down_proj"]))
     refused("depend on the length", model={"rope_parameters": {"rope_type": "dynamic", "factor": 2.0}}, cp=2)
     refused("a KV cache", cp=2, call={"use_cache": True})
