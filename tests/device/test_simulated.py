@@ -102,12 +102,13 @@ def test_trainings_equal_the_cpus(npu, tmp_path):
 
 def test_rings_equal_the_cpus_with_no_fallback(npu):
     ring = f"{KERNELS} {RING} --train-iters 2 --use-cpu-initialization --num-workers 0"
+    gather = "--context-parallel-algo kvallgather_cp_algo"
     launches = [
         ("pretrain", f"{MOE} {ring} --fix-sub-seq-length 5 --use-fused-ring-attention-update"),
         ("pretrain", f"{MOE} {ring} --reset-attention-mask --bf16"),
         (
             "pretrain",
-            f"{DENSE} {ring} {LATENT} --context-parallel-algo kvallgather_cp_algo --position-embedding-type rope",
+            f"{DENSE} {ring} {LATENT} --v-head-dim 6 {gather} --position-embedding-type rope",
         ),
     ]
     sides = npu.run_on_ranks(2, train_here, launches), run_on_ranks(2, train_here, launches)
