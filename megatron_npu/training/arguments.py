@@ -89,6 +89,8 @@ LATER_OPTIONS = {
     *MEMORY_OPTIONS,
     *fields_by_name(Fp8Options),
     *MUON_OPTIONS,
+    *("cp_comm_type", "hierarchical_context_parallel_sizes", "ulysses_degree_in_cp", "cp_window_size"),
+    *("use_cp_send_recv_overlap", "use_fused_ring_attention_update", "fix_sub_seq_length"),
     *("train_samples", "rampup_batch_size", "lr_decay_samples", "lr_warmup_samples", "lr_wsd_decay_samples"),
     *("eval_fixed_samples", "skip_train", "moe_per_layer_logging"),
     "dualpipev_dw_detach",

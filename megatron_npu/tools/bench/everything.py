@@ -22,6 +22,7 @@ RUNS = {
     "fsdp2": 2,
     "overlap": 2,
     "overlap --paired": 2,
+    "ring": 2,
     "experts": 1,
     "pipeline": 2,
     "optimizer": 1,

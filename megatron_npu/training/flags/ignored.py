@@ -14,9 +14,7 @@ IGNORED: dict[str, str] = {
     "TP has one axis": "--tp-2d --tp-x= --tp-y=",
     "--recompute-granularity and --swap-attention save the memory of activations": """
         --distribute-saved-activations --moe-unperm2-mem-optim --moe-unperm2-mem-optim-swap --moe-zerc""",
-    "Context parallelism runs as Ulysses, which repeats key and value heads where it must": """
-        --use-cp-send-recv-overlap --use-fused-ring-attention-update --ulysses-degree-in-cp= --cp-window-size=
-        --kv-head-repeat-before-uly-alltoall --cp-comm-type=""",
+    "Ulysses repeats key and value heads only where it must": "--kv-head-repeat-before-uly-alltoall",
     "Attention chooses its kernel and that kernel's axis order": """
         --shape-order= --attention-backend= --use-fusion-attn-v2""",
     "Queries, keys and values come from one matrix": "--no-enable-linear-qkv",
