@@ -12,7 +12,12 @@ from megatron_npu.core.models.mlps import DenseMLP, MoE, mlp_of
 from megatron_npu.core.transformer.transformer_config import TransformerConfig
 from megatron_npu.options import options_of
 
-_BLOCKS = (Attention, LatentAttention, DenseMLP, MoE)
+_BLOCKS = (
+    Attention,
+    LatentAttention,
+    DenseMLP,
+    MoE,
+)
 # Options without a field: they only decide the number and the kinds of the layers, or other options' values.
 _FOLDED = {"num_layers", "noop_layers", "moe_layer_freq", "first_k_dense_replace", "n_shared_experts", "norm_topk_prob"}
 
@@ -23,6 +28,11 @@ class LayerKind:
     mlp: BlockKind
     normalization: str
     layernorm_epsilon: float
+
+
+def layer_of(options: SimpleNamespace, slot: int, number: int) -> LayerKind:
+    """`slot` counts no-op layers too, and `number` does not. Both count from 0."""
+    return from_options(LayerKind, options, mixer=mixer_of(options, number), mlp=mlp_of(options, slot))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -56,9 +66,9 @@ class Architecture:
     def of_options(cls, values: Mapping[str, Any]) -> "Architecture":
         """`values` has each option that changes the model. They need not have been validated."""
         options = SimpleNamespace(**values)
-        mixer, slots = mixer_of(options), sorted(set(range(options.num_layers)).difference(options.noop_layers or ()))
-        layers = tuple(from_options(LayerKind, options, mixer=mixer, mlp=mlp_of(options, slot)) for slot in slots)
-        last = from_options(LayerKind, options, mixer=mixer, mlp=mlp_of(options, max(slots, default=0)))
+        slots = sorted(set(range(options.num_layers)).difference(options.noop_layers or ()))
+        layers = tuple(layer_of(options, slot, number) for number, slot in enumerate(slots))
+        last = layers[-1] if layers else layer_of(options, 0, 0)
         known = _FOLDED | {field.name for kind in (cls, LayerKind, *_BLOCKS) for field in dataclasses.fields(kind)}
         return from_options(
             cls,

@@ -142,7 +142,8 @@ class LatentAttention(_Heads):
         return ops.part("qkv_linear", cost) + ops.part("mla_up_proj", core, 0) + ops.attention_projection(value)
 
 
-def mixer_of(options: SimpleNamespace) -> BlockKind:
+def mixer_of(options: SimpleNamespace, number: int) -> BlockKind:
+    """`number` counts the model's layers from 0, without no-op layers."""
     if options.multi_latent_attention:
         epsilon = options.mla_norm_epsilon or options.layernorm_epsilon
         return from_options(LatentAttention, options, mla_norm_epsilon=epsilon)
