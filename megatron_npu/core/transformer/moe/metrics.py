@@ -12,6 +12,7 @@ from megatron_npu.core import device
 from megatron_npu.core.runtime import collectives
 from megatron_npu.core.transformer.moe.losses import LossPart
 from megatron_npu.core.transformer.moe.placement import ExpertPlacement
+from megatron_npu.core.transformer.shortcut_options import router_width
 from megatron_npu.core.transformer.transformer_config import TransformerConfig
 
 LOSSES = ("load_balancing_loss", "z_loss")
@@ -61,10 +62,16 @@ class MoEMetrics:
 
     losses: dict[str, float]  # without their coefficients, averaged over the MoE layers
     layers: list[int]  # global indices, from 0
-    load: np.ndarray  # [MoE layers, experts]: rows computed
+    load: np.ndarray  # [MoE layers, experts]: rows computed, and then the tokens of each zero expert
     rank_load: np.ndarray  # [MoE layers, expert-parallel ranks]
     dropped_share: float
     layer_losses: dict[str, list[float]] = dataclasses.field(default_factory=dict)  # for each of `layers`
+    zero_experts: int = 0
+
+    @property
+    def zero_share(self) -> float:
+        """The part of all choices that went to zero experts."""
+        return float(1 - _real(self.load, self.zero_experts).sum() / max(self.load.sum(), 1))
 
     @property
     def expert_imbalance(self) -> float:
@@ -80,6 +87,15 @@ class MoEMetrics:
         return int((self.load == 0).sum())
 
 
+def _real(load: np.ndarray, zero_experts: int) -> np.ndarray:
+    return load[:, : load.shape[1] - zero_experts]
+
+
+def load_by_rank(load: np.ndarray, ranks: int, zero_experts: int) -> np.ndarray:
+    """[layers, experts] -> [layers, ranks]. Zero experts are no rank's load."""
+    return _real(load, zero_experts).reshape(len(load), ranks, -1).sum(2)
+
+
 def _worst_ratio(load: np.ndarray) -> float:
     return float((load.max(1) * load.shape[1] / np.maximum(load.sum(1), 1)).max())
 
@@ -90,7 +106,7 @@ def collect_moe_metrics(model: Iterable[torch.nn.Module], config: TransformerCon
         return None
     place = device.current_device()
     depth = config.num_layers + (config.mtp_num_layers or 0)
-    counts = torch.zeros(2, depth, config.num_moe_experts, dtype=torch.int64, device=place)
+    counts = torch.zeros(2, depth, router_width(config), dtype=torch.int64, device=place)
     sums = torch.zeros(len(LOSSES), 2, depth, device=place)  # each loss, and the micro-batches that it is a part of
     for router in (module for chunk in model for module in chunk.modules()):
         if isinstance(tally := getattr(router, "tally", None), RouterTally) and tally.passes:
@@ -106,12 +122,14 @@ def collect_moe_metrics(model: Iterable[torch.nn.Module], config: TransformerCon
     layers = np.flatnonzero(chosen.sum(1))
     if len(layers) == 0:
         return None
+    zero_experts = config.num_zero_experts or 0
     found = {name: pair[:, layers] for name, pair in zip(LOSSES, totals, strict=True) if pair[1].any()}
     return MoEMetrics(
         losses={name: float(total.sum() / passes.sum()) for name, (total, passes) in found.items()},
         layer_losses={name: (total / passes.clip(min=1e-9)).tolist() for name, (total, passes) in found.items()},
         layers=layers.tolist(),
         load=kept[layers],
-        rank_load=kept[layers].reshape(len(layers), ExpertPlacement.of(config).owners.size, -1).sum(2),
+        rank_load=load_by_rank(kept[layers], ExpertPlacement.of(config).owners.size, zero_experts),
+        zero_experts=zero_experts,
         dropped_share=float(1 - kept.sum() / chosen.sum()),
     )

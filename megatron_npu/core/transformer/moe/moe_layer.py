@@ -27,6 +27,7 @@ from megatron_npu.core.transformer.moe.token_dispatcher import (
     MoEAlltoAllTokenDispatcher,
     MoETokenDispatcher,
 )
+from megatron_npu.core.transformer.moe.zero_experts import combined, counts_of_real, split_dense_routing, split_routing, zero_output
 from megatron_npu.core.transformer.spec_utils import ModuleSpec, build_module
 from megatron_npu.core.transformer.stage_layers import get_transformer_layer_offset
 from megatron_npu.core.transformer.transformer_config import TransformerConfig
@@ -57,7 +58,8 @@ class MoELayer(MegatronModule):
         super().__init__(config)
         features, submodules = config.features, submodules or MoESubmodules.standard(config.moe_grouped_gemm)
         self.router = TopKRouter(config)
-        self.local_expert_indices = list(ExpertPlacement.of(config).local_experts(self.router.num_experts))
+        self.num_real_experts = config.num_moe_experts or 0
+        self.local_expert_indices = list(ExpertPlacement.of(config).local_experts(self.num_real_experts))
         self.num_local_experts = len(self.local_expert_indices)
         dispatcher = DISPATCHERS[config.moe_token_dispatcher_type]
         self.token_dispatcher = dispatcher(self.num_local_experts, self.local_expert_indices, config)
@@ -90,18 +92,38 @@ class MoELayer(MegatronModule):
         chunk = parallel_state.get_virtual_pipeline_model_parallel_rank() or 0
         return "level1" if index * chunks + chunk < count else "level0"
 
-    def _prepare(self, hidden_states: Tensor, groups: int | None = 1) -> Any:
-        """Route and sort the tokens. The exchange of counts starts as soon as the experts are chosen."""
-        router, dispatcher = self.router, self.token_dispatcher
+    def routed_tokens(self, hidden_states: Tensor, packing: PackedSeqParams | None) -> RoutedTokens | None:
+        """The first step of every pass. None if all positions are routed as they are."""
+        if self.repeats_tokens and self.training and torch.is_grad_enabled():
+            raise ConfigError("training an MoE layer with tensor parallelism needs --sequence-parallel; set it")
+        return None if packing is None else RoutedTokens.of(packing, hidden_states, self.config)
+
+    def routing_of(self, tokens: RoutedTokens | None) -> contextlib.AbstractContextManager[None]:
+        return self.router.given(tokens) if isinstance(self.router, TopKRouter) else contextlib.nullcontext()
+
+    def prepare(
+        self, hidden_states: Tensor, groups: int | None = 1, zero_memory: ZeroMemory | None = None
+    ) -> tuple[Any, Tensor | None]:
+        """Route and sort the tokens. Returns the dispatcher's handle, and each token's factor for zero experts.
+
+        The exchange of counts starts as soon as the experts are chosen.
+        """
+        router, dispatcher, real = self.router, self.token_dispatcher, self.num_real_experts
         if is_standard(router, TopKRouter, "forward", "routing"):
             choice = router.choose(hidden_states)
-            counts, routing = dispatcher.exchange_counts(choice.routing), router.with_losses(choice)
+            counts = dispatcher.exchange_counts(counts_of_real(choice.routing, real))
+            routing, factor = split_routing(router.with_losses(choice), real)
         else:
-            routing = Routing.from_dense(*router(hidden_states))
+            probs, routing_map, factor = self._route_densely(hidden_states)
+            routing = Routing.from_dense(probs, routing_map)
             counts = dispatcher.exchange_counts(routing)
-        return dispatcher.prepare(hidden_states, routing, counts, groups, self.zero_memory)
+        return dispatcher.prepare(hidden_states, routing, counts, groups, zero_memory or self.zero_memory), factor
 
-    def _run_experts(self, handle: Any) -> None:
+    def _route_densely(self, hidden_states: Tensor) -> tuple[Tensor, Tensor, Tensor | None]:
+        probs, routing_map = self.router(hidden_states)
+        return split_dense_routing(probs, routing_map, self.num_real_experts)
+
+    def run_experts(self, handle: Any) -> None:
         rows, groups, probs = handle.finish_dispatch()
         keeps_counts_on_device = is_standard(self.experts, GroupedMLP, "forward")
         handle.start_combine(self.experts(rows, groups if keeps_counts_on_device else groups.as_tensor(), probs)[0])
@@ -110,23 +132,25 @@ class MoELayer(MegatronModule):
         """The experts' output for the `routed` tokens, and the shared expert's for all `hidden_states`."""
         dispatcher, shared = self.token_dispatcher, self.shared_experts
         if not is_standard(dispatcher, MoETokenDispatcher, "token_permutation", "token_unpermutation"):
-            dispatched = dispatcher.token_permutation(routed, *self.router(routed))
+            probs, routing_map, factor = self._route_densely(routed)
+            dispatched = dispatcher.token_permutation(routed, probs, routing_map)
             output, _ = dispatcher.token_unpermutation(*self.experts(*dispatched))
-            return output.flatten(0, -2), None if shared is None else shared(hidden_states)
-        handle = self._prepare(routed)
+            output = output.flatten(0, -2) if factor is None else output.flatten(0, -2) + zero_output(routed, factor)
+            return output, None if shared is None else shared(hidden_states)
+        handle, factor = self.prepare(routed)
         extra = None if shared is None else shared(hidden_states)  # the device works while the host waits
         handle.start_dispatch()
-        self._run_experts(handle)
-        return handle.finish_combine(), extra
+        self.run_experts(handle)
+        return combined(handle, routed, factor), extra
 
     def _overlapped(self, hidden_states: Tensor, routed: Tensor) -> tuple[Tensor, Tensor | None]:
         dispatcher, shared = self.token_dispatcher, self.shared_experts
         assert isinstance(dispatcher, MoEAlltoAllTokenDispatcher)
         groups = self.config.features.moe_overlap_groups if self.is_pipelined else 1
         if is_prepared := is_ours(dispatcher.depart):
-            handle = self._prepare(routed, groups)
+            handle, factor = self.prepare(routed, groups)
         else:
-            probs, routing_map = self.router(routed)
+            probs, routing_map, factor = self._route_densely(routed)
             handle = dispatcher.depart(routed, probs, routing_map, groups, self.zero_memory)
 
         # The shared expert runs half during the dispatch and half during the combine, or whole if recomputed.
@@ -136,25 +160,22 @@ class MoELayer(MegatronModule):
         if self.is_pipelined:
             handle.run_overlapped(self.experts.kernel())
         else:
-            self._run_experts(handle)
+            self.run_experts(handle)
         if shared is None:
-            return handle.finish_combine(), None
+            return combined(handle, routed, factor), None
         if inner is None:  # torch's checkpoint, because ours does not work with autograd.grad
             extra = torch.utils.checkpoint.checkpoint(shared, hidden_states, use_reentrant=False)
         else:
             extra = shared.finish(inner, hidden_states)
-        return handle.finish_combine(), extra
+        return combined(handle, routed, factor), extra
 
     def _run(self, tokens: RoutedTokens | None, hidden_states: Tensor) -> Tensor:
-        run, router = self._overlapped if self.overlaps else self._in_turn, self.router
-        with router.given(tokens) if isinstance(router, TopKRouter) else contextlib.nullcontext():
+        run = self._overlapped if self.overlaps else self._in_turn
+        with self.routing_of(tokens):
             output, extra = run(hidden_states, hidden_states if tokens is None else tokens.take(hidden_states))
         output = (output if tokens is None else tokens.put_back(output)).view_as(hidden_states)
         return output if extra is None else output + extra
 
     def forward(self, hidden_states: Tensor, packed_seq_params: PackedSeqParams | None = None) -> tuple[Tensor, None]:
-        if self.repeats_tokens and self.training and torch.is_grad_enabled():
-            raise ConfigError("training an MoE layer with tensor parallelism needs --sequence-parallel; set it")
-        tokens = None if packed_seq_params is None else RoutedTokens.of(packed_seq_params, hidden_states, self.config)
-        run = functools.partial(self._run, tokens)
+        run = functools.partial(self._run, self.routed_tokens(hidden_states, packed_seq_params))
         return self.activations.run("moe", run, hidden_states), None

@@ -27,6 +27,7 @@ from megatron_npu.core.transformer.moe.losses import (
 from megatron_npu.core.transformer.moe.metrics import RouterTally
 from megatron_npu.core.transformer.moe.routed_tokens import RoutedTokens
 from megatron_npu.core.transformer.moe.routing import balance_scores, choose_experts, within_capacity
+from megatron_npu.core.transformer.shortcut_options import router_width
 from megatron_npu.core.transformer.transformer_config import TransformerConfig
 from megatron_npu.errors import ConfigError
 
@@ -48,6 +49,8 @@ class Choice:
 class TopKRouter(MegatronModule):
     """Maps [s, b, h] to Megatron's `probs` and `routing_map`, both [s * b, experts].
 
+    Zero experts come last, and count like any other here: in the losses, in the bias and in the load.
+
     The MoE layer skips those two. It calls `choose`, starts to exchange the counts, and then calls `with_losses`.
     """
 
@@ -61,7 +64,7 @@ class TopKRouter(MegatronModule):
             raise ConfigError("a router needs experts; set num_moe_experts")
         if config.moe_router_dtype == "fp64" and device.device_type() == "npu":
             raise ConfigError("an NPU has no float64; use --moe-router-dtype fp32")
-        self.num_experts, self.topk = config.num_moe_experts, config.moe_router_topk
+        self.num_experts, self.topk = router_width(config), config.moe_router_topk
         self.layer_number: int | None = None
         self.sharers, self.context_size = config.group("tp-cp"), config.group("cp").size
         # Megatron's alltoall_seq fills the experts' capacity from the tokens of all TP ranks.
@@ -137,6 +140,8 @@ class TopKRouter(MegatronModule):
             whole = Routing(experts, weights, self._count(experts)[0])
         capacity = self._capacity(sum(sizes), factor)
         is_kept = within_capacity(whole, capacity, self.config.moe_token_drop_policy)
+        if self.config.num_zero_experts:  # they have room for any number of tokens
+            is_kept |= whole.experts >= self.num_experts - self.config.num_zero_experts
         own = slice(sum(sizes[: group.rank]), sum(sizes[: group.rank + 1]))
         kept = self._keep(routing, is_kept[own], capacity, is_padded and group.size == 1)
         if kept.is_padded and self._tokens and (padding := self._tokens.padding):

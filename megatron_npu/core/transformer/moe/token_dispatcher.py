@@ -1,5 +1,6 @@
 """Dispatchers take tokens to their experts, and the results back. They differ in traffic, never in result."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -10,6 +11,7 @@ from megatron_npu.core.transformer.moe.all_gather import AllGatherHandle
 from megatron_npu.core.transformer.moe.all_to_all import AllToAllHandle, ZeroMemory
 from megatron_npu.core.transformer.moe.counts import CountExchange, PendingCounts
 from megatron_npu.core.transformer.moe.placement import ExpertPlacement
+from megatron_npu.core.transformer.shortcut_options import rows_per_token
 from megatron_npu.core.transformer.transformer_config import TransformerConfig
 from megatron_npu.errors import ConfigError
 
@@ -41,7 +43,7 @@ class MoETokenDispatcher:
         zero_memory: ZeroMemory = "disable",
     ) -> AllToAllHandle | AllGatherHandle:
         """Queue all that does not need the counts on the host, and return the handle of the dispatch."""
-        tokens, topk = hidden_states.flatten(0, -2), self.config.moe_router_topk
+        tokens, topk = hidden_states.flatten(0, -2), math.ceil(rows_per_token(self.config))
         if self.gathers and counts is not None:
             return AllGatherHandle(self.name, self.permuter, tokens, routing, counts)
         return AllToAllHandle(self.name, self.permuter, tokens, routing, counts, topk, groups, zero_memory)

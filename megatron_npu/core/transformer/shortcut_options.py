@@ -1,0 +1,47 @@
+"""The options of LongCat's two blocks, the shortcut layer and zero experts, and the rules for them."""
+
+import dataclasses
+from collections.abc import Iterator
+from typing import Any
+
+from megatron_npu.options import option
+
+
+@dataclasses.dataclass(kw_only=True)
+class ShortcutOptions:
+    """Fields of TransformerConfig."""
+
+    moe_shortcut: bool = option(
+        False, "LongCat's layer: two attentions and two dense MLPs, with an MoE that runs beside the last three."
+    )
+    num_zero_experts: int | None = option(
+        None, "Further experts that a token may choose, which return their input and cost nothing.", least=0
+    )
+
+
+def router_width(options: Any) -> int:
+    """The experts that a router chooses among. `options` is a config, the flags or a kind of block."""
+    return (options.num_moe_experts or 0) + (options.num_zero_experts or 0)
+
+
+def rows_per_token(options: Any) -> float:
+    """How many of a token's choices are real experts, if the router spreads its choices evenly."""
+    return options.moe_router_topk * (options.num_moe_experts or 0) / max(router_width(options), 1)
+
+
+def shortcut_problems(config: Any) -> Iterator[str]:
+    if config.num_zero_experts and not config.num_moe_experts:
+        yield "--num-zero-experts needs --num-experts; set that, or drop the first"
+    if config.num_zero_experts and config.moe_router_group_topk:
+        yield "--num-zero-experts cannot be combined with --moe-router-group-topk, as they are in no group; drop one"
+    if not config.moe_shortcut:
+        return
+    layer = "the shortcut layer (--moe-shortcut, or the spec longcat)"
+    if not config.num_moe_experts:
+        yield f"{layer} needs --num-experts; set that"
+    elif config.moe_layer_freq not in (1, -1) or (config.features.first_k_dense_replace or 0) > 0:
+        yield f"{layer} always has experts; drop --moe-layer-freq and --first-k-dense-replace"
+    if not config.multi_latent_attention:
+        yield f"{layer} needs --multi-latent-attention; set that"
+    if config.moe_shared_expert_intermediate_size:
+        yield f"{layer} has its dense MLPs in place of a shared expert; drop the shared expert's flags"
