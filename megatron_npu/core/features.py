@@ -277,7 +277,11 @@ RULES: tuple[Rule, ...] = (
             lambda c: c.expert_tensor_parallel_size == c.tensor_model_parallel_size,
         ),
     ),
-    Requires(given("moe_router_enable_expert_bias"), equals("moe_router_score_function", "sigmoid")),
+    # The bias is added to scores, and a softmax after the top-k has none to add it to.
+    Requires(
+        given("moe_router_enable_expert_bias"),
+        equals("moe_router_score_function", "sigmoid") | given("moe_router_pre_softmax"),
+    ),
     # The softmax of one logit is 1, which would leave the router without a gradient.
     Requires(
         _MOE & equals("moe_router_topk", 1) & equals("moe_router_score_function", "softmax"),

@@ -28,6 +28,7 @@ class Routing:
     capacity: int | None = None  # no expert has more slots
     is_padded: bool = False  # rows of zeros fill each expert up to the capacity
     left_out: int = 0  # positions of padding that are not among the tokens, though the capacity has room for them
+    is_mostly_full: bool = False  # so few slots are empty that a kernel may as well move a row for each
 
     @classmethod
     def from_dense(cls, probs: Tensor, routing_map: Tensor) -> "Routing":
@@ -60,6 +61,7 @@ class Permutation:
     rows: int
     has_empty_slots: bool = False
     has_padding: bool = False  # rows that belong to no slot
+    is_mostly_full: bool = False
 
     @functools.cached_property
     def _places_or_end(self) -> Tensor:

@@ -42,6 +42,7 @@ class AttentionBase(MegatronModule):
     def __init__(self, config: TransformerConfig, layer_number: int, attn_mask_type: AttnMaskType) -> None:
         super().__init__(config)
         self.layer_number, self.attn_mask_type = layer_number, attn_mask_type
+        self.cache_number = layer_number  # a layer with two attentions gives the second another
         self.activations, self.rotary = ActivationPolicy(config), config.kernels().rotary
 
     def _build_core(self, spec: Any, **options: Any) -> Any:
@@ -53,7 +54,7 @@ class AttentionBase(MegatronModule):
     ) -> Tensor:
         query, key, value = heads
         if cache is not None:
-            key, value = cache.extend(self.layer_number, key, value)
+            key, value = cache.extend(self.cache_number, key, value)
         options = {"attention_mask": mask, "attention_bias": bias, "packed_seq_params": packing}
         attend = functools.partial(self.core_attention, attn_mask_type=self.attn_mask_type, **options)
         return self.activations.run("core_attn", attend, query, key, value)

@@ -11,6 +11,7 @@ from torch import Tensor
 from megatron_npu.core.transformer.activation_policy import ActivationPolicy
 from megatron_npu.core.transformer.module import MegatronModule
 from megatron_npu.core.transformer.norm import Norm
+from megatron_npu.core.transformer.shortcut_layer import ShortcutLayerSubmodules
 from megatron_npu.core.transformer.spec_utils import ModuleSpec, build_module
 from megatron_npu.core.transformer.stage_layers import stage_layers
 from megatron_npu.core.transformer.transformer_config import TransformerConfig
@@ -50,6 +51,8 @@ class TransformerBlock(MegatronModule):
         else:
             if config.num_moe_experts and (config.features.first_k_dense_replace or 0) > 0:
                 raise ConfigError("first_k_dense_replace needs a spec for each layer; use get_gpt_decoder_block_spec")
+            if config.moe_shortcut and not isinstance(spec.submodules, ShortcutLayerSubmodules):
+                raise ConfigError("moe_shortcut needs the spec of a ShortcutLayer; use get_gpt_decoder_block_spec")
             parts = TransformerBlockSubmodules([spec] * len(indices), Norm)
         self.layers = torch.nn.ModuleList(
             NoopTransformerLayer()

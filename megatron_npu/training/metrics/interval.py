@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from megatron_npu.core.transformer.moe.metrics import MoEMetrics
+from megatron_npu.core.transformer.moe.metrics import MoEMetrics, load_by_rank
 
 
 @dataclasses.dataclass
@@ -29,7 +29,7 @@ class Interval:
 
     def whole(self, last: MoEMetrics) -> MoEMetrics:
         """The experts' metrics over the interval, of which `last` was the last part."""
-        rank_load = self.load.reshape(*last.rank_load.shape, -1).sum(2)
+        rank_load = load_by_rank(self.load, last.rank_load.shape[1], last.zero_experts)
         dropped = 1 - float(self.load.sum()) / self.chosen if self.chosen else 1.0
         return dataclasses.replace(last, load=self.load, rank_load=rank_load, dropped_share=max(dropped, 0))
 

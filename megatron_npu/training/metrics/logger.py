@@ -46,6 +46,7 @@ def _expert_health(moe: MoEMetrics) -> list[Field]:
         ("rank load (max/mean)", moe.rank_imbalance, ".2f"),
         ("dropped tokens (%)", 100 * moe.dropped_share, ".2f"),
         ("idle experts", moe.idle_experts, "d"),
+        *([("zero experts (%)", 100 * moe.zero_share, ".2f")] if moe.zero_experts else []),
     ]
 
 
