@@ -41,6 +41,7 @@ from megatron_npu.training.flags.checkpoints import CheckpointFlags
 from megatron_npu.training.flags.dualpipev import settle_dualpipev
 from megatron_npu.training.flags.foreign import ForeignFlags
 from megatron_npu.training.flags.ignored import IGNORED
+from megatron_npu.training.flags.layer_spec import settle_spec
 from megatron_npu.training.flags.lengths import LengthFlags, check_lengths
 from megatron_npu.training.flags.lora import LoraFlags, check_lora_flags
 from megatron_npu.training.flags.memory import MEMORY_OPTIONS, note_idle_memory_flags
@@ -130,7 +131,7 @@ def parse_args(
     args.parse_notices = []
     _drop_empty_paths(our_view(args))
     _prefer_old_expert_width(args, argv)
-    given = parser.typed_options(argv) | settle_routing(args)
+    given = settle_spec(our_view(args), parser.typed_options(argv)) | settle_routing(args)
     if args.load and hugging_face.is_hugging_face_folder(args.load):
         hugging_face.apply_model_flags(args, given)
         _compare_model_type(args)

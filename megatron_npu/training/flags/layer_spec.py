@@ -1,14 +1,57 @@
 """What `--spec MODULE NAME` stands for."""
 
 import argparse
+import dataclasses
 import importlib
+from collections.abc import Callable, Mapping
+from typing import Any
 
 from megatron_npu.core.transformer.spec_utils import ModuleSpec
 from megatron_npu.core.transformer.transformer_block import TransformerBlockSubmodules
-from megatron_npu.errors import ConfigError
+from megatron_npu.errors import ConfigError, raise_config_problems
+from megatron_npu.options import flag_of_name
 
 _MINDSPEED = "mindspeed_llm.tasks.models.spec."
-_IS_LATENT = {"qwen3_spec": False, "deepseek_spec": True}  # MindSpeed-LLM's specs that are our standard layer
+
+
+@dataclasses.dataclass(frozen=True)
+class KnownSpec:
+    """One of MindSpeed-LLM's specs. Here options decide what a layer is, so a spec only sets and checks them."""
+
+    needs: Mapping[str, bool]  # options that must be set, or must not be
+    implies: Callable[[argparse.Namespace], Mapping[str, Any]] = lambda args: {}  # from the flags as they are typed
+    switches: tuple[str, ...] = ()  # flags that have no effect without a spec that lists them
+
+
+_GROUPED, _LATENT = {"multi_latent_attention": False}, {"multi_latent_attention": True}
+KNOWN_SPECS = {
+    "bailing_spec": KnownSpec(_GROUPED),
+    "deepseek_spec": KnownSpec(_LATENT),
+    "qwen2_moe_spec": KnownSpec(_GROUPED),
+    "qwen3_spec": KnownSpec(_GROUPED),
+}
+
+
+def _known_spec(args: argparse.Namespace) -> KnownSpec | None:
+    words = getattr(args, "spec", None) or []
+    is_theirs = len(words) == 2 and words[0].startswith(_MINDSPEED) and words[1] == "layer_spec"
+    return KNOWN_SPECS.get(words[0].removeprefix(_MINDSPEED)) if is_theirs else None
+
+
+def settle_spec(args: argparse.Namespace, typed: set[str]) -> set[str]:
+    """Set the options that the spec decides. Returns the options that a loaded model's flags must not fill."""
+    spec, typed = _known_spec(args) or KnownSpec({}), set(typed)
+    for owner, other in KNOWN_SPECS.items():
+        for name in other.switches:
+            if name in typed and name not in spec.switches and not names_custom_spec(args):
+                setattr(args, name, False)
+                typed.remove(name)
+                args.parse_notices.append(
+                    f"{flag_of_name(name)} does nothing without --spec {_MINDSPEED}{owner} layer_spec, as in "
+                    "MindSpeed-LLM"
+                )
+    vars(args).update(implied := spec.implies(args))
+    return typed | set(implied)
 
 
 def names_custom_spec(args: argparse.Namespace) -> bool:
@@ -26,15 +69,18 @@ def custom_layer_spec(args: argparse.Namespace) -> ModuleSpec | TransformerBlock
         raise ConfigError(f"{typed} is not a module and a name in it; write --spec my_package.layers layer_spec")
     module, name = words
     if not names_custom_spec(args):
-        is_latent = _IS_LATENT.get(module.removeprefix(_MINDSPEED))
-        if is_latent is None or name != "layer_spec":
+        if (known := _known_spec(args)) is None:
             raise ConfigError(
                 f"{typed} is not supported; of MindSpeed-LLM's specs there are the layer_spec of "
-                f"{' and '.join(_IS_LATENT)}, or name a module of your own"
+                f"{', '.join(KNOWN_SPECS)}, or name a module of your own"
             )
-        if is_latent != args.multi_latent_attention:
-            relation, fix = ("needs", "set that") if is_latent else ("cannot be combined with", "drop one of them")
-            raise ConfigError(f"{typed} {relation} --multi-latent-attention; {fix}")
+        raise_config_problems(
+            f"{typed} needs {flag_of_name(name)}; set that"
+            if is_needed
+            else f"{typed} cannot be combined with {flag_of_name(name)}; drop one of them"
+            for name, is_needed in known.needs.items()
+            if bool(getattr(args, name)) != is_needed
+        )
         return None
     try:
         spec = getattr(importlib.import_module(module), name, None)

@@ -5,9 +5,9 @@ import contextlib
 import json
 import math
 import warnings
-from collections.abc import Container, Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, get_args
 
 from megatron_npu.core.dist_checkpointing.weight_files import WeightFiles, fp8_block
 from megatron_npu.core.models.architecture import Architecture
@@ -18,14 +18,12 @@ from megatron_npu.training.flags.layer_spec import names_custom_spec
 from megatron_npu.training.flags.model import MODEL_DEFAULTS, MODEL_OPTIONS, architecture_of
 from megatron_npu.training.hugging_face import assets, rope
 from megatron_npu.training.hugging_face.families import FAMILIES
-from megatron_npu.training.hugging_face.families.deepseek import MTP_KEY
 from megatron_npu.training.hugging_face.families.family import Config, Family
+from megatron_npu.training.hugging_face.tensors import mtp_layers_in, spelling_of
 
-_FRACTIONAL = (
-    *("rms_norm_eps", "rope_theta", "attention_dropout", "routed_scaling_factor"),
-    *("factor", "low_freq_factor", "high_freq_factor"),
-)
-_SWITCHES = ("attention_bias", "mlp_bias")
+# What a larger model says of its text model too.
+_OUTER_KEYS = ("tie_word_embeddings", "quantization_config", "dtype", "torch_dtype", "transformers_version")
+_ROPE_KEYS = ("rope_theta", "rope_scaling", "partial_rotary_factor")  # all may stand in `rope_parameters`
 # The other options that decide a setting of an Architecture.
 _ALSO_SET_BY = {
     "num_layers": ("noop_layers",),
@@ -45,12 +43,15 @@ class ModelConfig:
 
     def __init__(self, config: Config, source: object) -> None:
         self.config, self.source = config, source
-        known = {family.model_type: family for family in FAMILIES}
+        known = {name: family for family in FAMILIES for name in (family.model_type, *family.wrappers)}
         if (model_type := str(config.get("model_type"))) not in known:
             raise ConfigError(f"{source} has model_type {model_type!r}; the supported ones are {', '.join(known)}")
         self.family = known[model_type]
         self.options: dict[str, Any] = {}
         try:
+            if model_type in self.family.wrappers:
+                names = {"model_type": self.family.model_type, "architectures": [self.family.class_name]}
+                self.config = config.get("text_config") | {k: config[k] for k in _OUTER_KEYS if k in config} | names
             problems = [f"{source} {problem}" for problem in self._read()]
         except (TypeError, AttributeError, ZeroDivisionError, ValueError) as error:
             raise ConfigError(f"{source} has a value of the wrong kind ({error}); restore the original") from error
@@ -73,17 +74,6 @@ class ModelConfig:
         check_config_file(path)  # before all of it is read
         return cls.parse(assets.read_file(path), path)
 
-    @property
-    def may_have_mtp(self) -> bool:
-        return MTP_KEY in self.family.defaults
-
-    def mtp_layers_in(self, names: Container[str]) -> int:
-        """Counted from the tensors, since transformers declares an MTP layer in the config and saves none."""
-        count, first = 0, len(self.architecture.layers)
-        while self.may_have_mtp and f"model.layers.{first + count}.eh_proj.weight" in names:
-            count += 1
-        return count
-
     def _read(self) -> Iterator[str]:
         """Fills `options`, and yields what we cannot do."""
         family, options = self.family, self.options
@@ -94,14 +84,14 @@ class ModelConfig:
         }
         scaling = present.get("rope_scaling") or present.get("rope_parameters") or {}
         config = family.defaults | present
-        config |= {key: scaling[key] for key in ("rope_theta", "partial_rotary_factor") if key in scaling}
+        config |= {key: scaling[key] for key in _ROPE_KEYS if key in scaling}
         config.setdefault("num_key_value_heads", config.get("num_attention_heads"))
         config.setdefault("head_dim", config.get("hidden_size", 0) // config.get("num_attention_heads", 1))
-        if flaws := list(_value_problems(config, family.settings)):
+        if flaws := list(_value_problems(config, family.settings, family.nullable)):
             yield from flaws
             return
         for key, name in family.settings.items():
-            if options.setdefault(name, config[key]) != config[key]:
+            if options.setdefault(name, config.get(key)) != config.get(key):
                 keys = " and ".join(key for key, other in family.settings.items() if other == name)
                 yield f"has different values for {keys}, which is not supported"
         options.update({name: not config[key] for key, name in family.opposites.items()})
@@ -114,7 +104,7 @@ class ModelConfig:
                 yield "normalises the weight of a token's only expert, which is not supported"
         yield from self._read_rope_scaling(scaling)
         for key, value in family.required.items():
-            if config.get(key, value) != value:
+            if key not in family.settings and config.get(key, value) != value:
                 yield f"has {key} {config[key]!r}, and only {value!r} is supported"
         if family.has_window(self.config):
             yield "has an active sliding_window, which is not supported; turn it off if no sequence is longer than it"
@@ -160,15 +150,19 @@ class ModelConfig:
                 yield f"{typed} contradicts {self.source}: {name} is {theirs} there, not {ours}; drop or change it"
 
 
-def _value_problems(config: Config, keys: dict[str, str]) -> Iterator[str]:
-    for key in keys:
-        value = config.get(key)
-        if key in _SWITCHES:
+def _value_problems(config: Config, keys: Mapping[str, str], nullable: tuple[str, ...] = ()) -> Iterator[str]:
+    """Each key must have a value of its option's type. One that may be null may be 0 too."""
+    for key, name in keys.items():
+        value, declared = config.get(key), MODEL_OPTIONS[name].type
+        types = get_args(declared) or (declared,)
+        if key in nullable and not value:
+            is_valid = True
+        elif bool in types:
             is_valid = type(value) is bool
-        elif key in _FRACTIONAL:
+        elif float in types:
             is_valid = isinstance(value, int | float) and 0 <= value < math.inf
         else:
-            is_valid = isinstance(value, int) and value > 0
+            is_valid = isinstance(value, int) and value > 0 if int in types else value is not None
         if not is_valid:
             yield f"has {f'no {key}' if value is None else f'the invalid {key} {value!r}'}; restore the original"
 
@@ -188,8 +182,10 @@ def apply_model_flags(args: argparse.Namespace, given: set[str]) -> None:
     model = ModelConfig.of_folder(args.load)
     options = dict(model.options)
     with contextlib.suppress(CheckpointError):  # loading reports it on every rank
-        if model.may_have_mtp and (count := model.mtp_layers_in(WeightFiles(Path(args.load)).shapes)):
-            options["mtp_num_layers"] = count
+        if model.family.mtp:
+            names, architecture = WeightFiles(Path(args.load)).shapes, model.architecture
+            if count := mtp_layers_in(architecture, spelling_of(architecture, model.family, names), names):
+                options["mtp_num_layers"] = count
     _fill(args, options, given)
     raise_config_problems(model.contradictions(args, given))
     if getattr(args, "tokenizer_type", None) is None and assets.has_tokenizer(args.load):
@@ -221,14 +217,14 @@ def _fill(args: argparse.Namespace, options: dict[str, Any], given: set[str]) ->
 
 def _describe(family: Family, args: argparse.Namespace) -> Config:
     """The family's nearest config, in the spelling that transformers 4 and 5 both read."""
-    settings = architecture_of(args).settings()
+    settings = (architecture := architecture_of(args)).settings()
     values = MODEL_DEFAULTS | vars(args) | {"num_query_groups": settings["num_attention_heads"]} | settings
     values["ffn_hidden_size"] = settings.get("ffn_hidden_size") or settings.get("moe_ffn_hidden_size")
     values["max_position_embeddings"] = values["max_position_embeddings"] or values["seq_length"]
     config = {key: values[name] for key, name in family.settings.items()}
     config |= {key: not values[name] for key, name in family.opposites.items()}
     config["rope_theta"], config["rope_scaling"] = float(values["rotary_base"]), rope.describe_scaling(settings)
-    return config | family.describe_more(settings)
+    return config | family.describe_more(settings | {"layers": architecture.layers})
 
 
 def _updated(carried: ModelConfig, args: argparse.Namespace) -> Config:
@@ -238,12 +234,37 @@ def _updated(carried: ModelConfig, args: argparse.Namespace) -> Config:
     new["max_position_embeddings"] = max(old["max_position_embeddings"], new["max_position_embeddings"] or 0)
     changes = {key: value for key, value in new.items() if value != old[key] and key != "attention_dropout"}
     outdated = {alias for alias, key in family.aliases.items() if key in changes}
-    if "rope_theta" in changes or "rope_scaling" in changes:
-        changes |= {key: new[key] for key in ("rope_theta", "rope_scaling")}
+    if changes.keys() & _ROPE_KEYS:
+        changes |= {key: new[key] for key in _ROPE_KEYS if key in new}
         outdated |= {"rope_parameters", rope.LENGTH}
     if "num_hidden_layers" in changes:
-        outdated.add("layer_types")
+        outdated |= {key for key in carried.config if key.endswith("layer_types")}
     return {key: value for key, value in carried.config.items() if key not in outdated} | changes
+
+
+def _new_configs(args: argparse.Namespace) -> Iterator[Config]:
+    """The nearest config of each family that has the model's kinds of attention and MLP."""
+    settings = architecture_of(args).settings()
+    is_latent, is_moe = (bool(settings.get(name)) for name in ("multi_latent_attention", "num_moe_experts"))
+    for family in FAMILIES:
+        # The families with latent attention can describe a dense model too.
+        if is_latent == ("multi_latent_attention" in family.fixed) and (is_latent or bool(family.moe_mlp) == is_moe):
+            activation = {key: value for key, value in family.required.items() if key.startswith("hidden_act")}
+            names = {"architectures": [family.class_name], "model_type": family.model_type}
+            yield names | activation | _describe(family, args)
+
+
+def families_near(args: argparse.Namespace) -> list[Family]:
+    """The families that differ least from the model of `args`, with that of the folder `args.load` first."""
+    args = argparse.Namespace(**vars(args) | {"padded_vocab_size": args.padded_vocab_size or 1})
+    architecture, configs, models = architecture_of(args), list(_new_configs(args)), []
+    if (folder := getattr(args, "load", None)) and assets.is_hugging_face_folder(folder):
+        configs.insert(0, ModelConfig.of_folder(folder).config)
+    for config in configs:
+        with contextlib.suppress(ConfigError):
+            models.append(ModelConfig(config, "this model"))
+    least = min((len(model.differences(architecture)) for model in models), default=0)
+    return [model.family for model in models if len(model.differences(architecture)) == least] or list(FAMILIES)
 
 
 def config_for(args: argparse.Namespace, carried: ModelConfig | None = None) -> ModelConfig:
@@ -254,13 +275,7 @@ def config_for(args: argparse.Namespace, carried: ModelConfig | None = None) -> 
             f"no Hugging Face family is known to compute what --spec {' '.join(args.spec)} does. If it is the standard "
             "layer's function, run `pretrain` without it and with `--train-iters 0 --load RUN --save NEW`; export NEW"
         )
-    candidates = [_updated(carried, args)] if carried else []
-    is_latent, is_moe = (bool(architecture.settings()[name]) for name in ("multi_latent_attention", "num_moe_experts"))
-    for family in FAMILIES:
-        # The families with latent attention can describe a dense model too.
-        if is_latent == ("multi_latent_attention" in family.fixed) and (is_latent or bool(family.moe_mlp) == is_moe):
-            names = {"architectures": [family.class_name], "model_type": family.model_type, "hidden_act": "silu"}
-            candidates.append(names | _describe(family, args))
+    candidates = [*([_updated(carried, args)] if carried else []), *_new_configs(args)]
     models, refusals = [], []
     for config in candidates:
         try:

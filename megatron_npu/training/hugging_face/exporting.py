@@ -9,7 +9,6 @@ from megatron_npu.errors import CheckpointError, UserError
 from megatron_npu.training.flags.model import architecture_of
 from megatron_npu.training.hugging_face import assets
 from megatron_npu.training.hugging_face.config import ModelConfig, config_for
-from megatron_npu.training.hugging_face.families.deepseek import MTP_KEY
 from megatron_npu.training.hugging_face.families.family import Config
 from megatron_npu.training.hugging_face.lora.peft_folder import write_peft_folder
 from megatron_npu.training.hugging_face.lora.peft_names import linear_modules, taken_apart
@@ -27,10 +26,10 @@ def export(
         architecture, (model, config) = architecture_of(stored.args), _config_of(stored)
         assets.warn_of_tokenizer(stored.args, stored.files)
         weights, depths = stored.weights, architecture.mtp_num_layers
-        if depths and not model.may_have_mtp:
+        if depths and not model.family.mtp:
             warnings.warn(f"{model.family.model_type} has no MTP layers, so they are left out", stacklevel=2)
             weights, depths = {key: tensor for key, tensor in weights.items() if not key.startswith("mtp.")}, 0
-        links = links_of(model.architecture, model.family.moe_mlp, architecture.slots, depths)
+        links = links_of(model.architecture, model.family, architecture.slots, depths)
         check_shapes(
             {key: tensor.shape for key, tensor in weights.items()},
             {key: link.shape for key, link in links.items()},
@@ -38,8 +37,8 @@ def export(
             "Only the standard GPT model can be exported.",
         )
         written, keys = list(links.items()), {name: key for key, link in links.items() for name in link.parts}
-        for copy, original in mtp_copies(model.architecture, depths).items():
-            written.append((keys[original], Link({copy: links[keys[original]].shape}, 1, None)))
+        for copy, original in mtp_copies(model.architecture, model.family, depths).items():
+            written.append((keys[original], Link.whole(copy, links[keys[original]].shape)))
         contents = {
             name: (shape, weights[key].dtype) for key, link in written for name, shape in link.their_shapes.items()
         }
@@ -56,7 +55,7 @@ def export_adapters(
         if stored.lora is None:
             raise CheckpointError(f"{checkpoint_folder} holds no adapters; export a model without LoRA with --to hf")
         model, base = config_for(stored.args, _carried_config(stored)), stored.lora.base
-        links = links_of(model.architecture, model.family.moe_mlp, architecture_of(stored.args).slots)
+        links = links_of(model.architecture, model.family, architecture_of(stored.args).slots)
         adapters = {f"{module}.weight": read for module, read in stored.adapters.items()}
         if left_out := [key for key in adapters if key not in links]:
             if len(left_out) == len(adapters) or not all(key.startswith("mtp.") for key in left_out):
@@ -68,7 +67,7 @@ def export_adapters(
             warnings.warn("the adapter names no base, since no Hugging Face folder is known to hold it", stacklevel=2)
         assets.warn_of_tokenizer(stored.args, stored.files)
         parts = (part for key, link in links.items() if key in adapters for part in taken_apart(adapters[key](), link))
-        linears = [module for link in links.values() for module in linear_modules(link)]
+        linears = [module for key, link in links.items() for module in linear_modules(key, link)]
         write_peft_folder(Path(out_folder).resolve(), dict(parts), linears, name, stored.files)
 
 
@@ -85,8 +84,9 @@ def _config_of(stored: StoredModel) -> tuple[ModelConfig, Config]:
         config = assets.with_dtype(config, stored.dtype)
     # Only a plain conversion keeps a config that came declaring MTP layers without their weights.
     depths = architecture_of(stored.args).mtp_num_layers
-    if model.may_have_mtp and (depths or not carried or (stored.is_from_run and config.get(MTP_KEY))):
-        config = config | {MTP_KEY: depths}
+    key = model.family.mtp.key if model.family.mtp else None
+    if key and (depths or not carried or (stored.is_from_run and config.get(key))):
+        config = config | {key: depths}
     return model, config
 
 

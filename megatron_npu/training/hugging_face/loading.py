@@ -19,8 +19,15 @@ from megatron_npu.errors import CheckpointError, raise_config_problems
 from megatron_npu.training.flags.model import architecture_of
 from megatron_npu.training.hugging_face.assets import read_assets
 from megatron_npu.training.hugging_face.config import ModelConfig
-from megatron_npu.training.hugging_face.families.rules import EMBEDDING, OUTPUT, STACKED_EXPERTS, STACKED_MOE_MLP
-from megatron_npu.training.hugging_face.tensors import check_shapes, links_of, mtp_copies
+from megatron_npu.training.hugging_face.families.rules import EMBEDDING, OUTPUT
+from megatron_npu.training.hugging_face.tensors import (
+    check_shapes,
+    links_of,
+    mtp_copies,
+    mtp_layers_in,
+    renamed,
+    spelling_of,
+)
 
 _RECOMPUTED = ".rotary_emb.inv_freq"  # older versions of transformers saved it
 _OTHER_TENSORS = (
@@ -36,22 +43,26 @@ class FolderWeights:
         self.folder, model = folder, ModelConfig.of_folder(folder)
         raise_config_problems(model.contradictions(args, set()))
         self.files = files = WeightFiles(folder)
-        is_stacked = any(name.endswith(STACKED_EXPERTS) for name in files.shapes)
-        moe_mlp = STACKED_MOE_MLP if is_stacked else model.family.moe_mlp
-        stored_depths = model.mtp_layers_in(files.shapes)
+        family = spelling_of(model.architecture, model.family, files.shapes)
+        stored_depths = mtp_layers_in(model.architecture, family, files.shapes)
         self.mtp_layers = min(stored_depths, getattr(args, "mtp_num_layers", None) or 0)  # those that are read
-        links = functools.partial(links_of, model.architecture, moe_mlp, architecture_of(args).slots)
+        links = functools.partial(links_of, model.architecture, family, architecture_of(args).slots)
         self.links = links(self.mtp_layers)
         self.shapes = {key: link.shape for key, link in self.links.items()}
         expected = {name: shape for link in links(stored_depths).values() for name, shape in link.their_shapes.items()}
-        copies = mtp_copies(model.architecture, stored_depths).items()
+        copies = mtp_copies(model.architecture, family, stored_depths).items()
         expected |= {copy: expected[original] for copy, original in copies if copy in files.shapes}
-        copies = mtp_copies(model.architecture, self.mtp_layers).items()
+        copies = mtp_copies(model.architecture, family, self.mtp_layers).items()
         self._mtp_copies = {copy: original for copy, original in copies if copy in files.shapes}
-        self._has_tied_copy = OUTPUT in files.shapes and OUTPUT not in expected
+        self._embedding, self._output = (renamed(name, family.renames) for name in (EMBEDDING, OUTPUT))
+        self._has_tied_copy = self._output in files.shapes and self._output not in expected
         if self._has_tied_copy:
-            expected[OUTPUT] = expected[EMBEDDING]
+            expected[self._output] = expected[self._embedding]
         found = {name: shape for name, shape in files.shapes.items() if not name.endswith(_RECOMPUTED)}
+        if dropped := [name for name in found if name.startswith(family.dropped) and name not in expected]:
+            beginnings = " and ".join(f"{each}*" for each in family.dropped if any(x.startswith(each) for x in dropped))
+            warnings.warn(f"{beginnings} in {folder} are not read, and an export will lack them", stacklevel=2)
+            found = {name: found[name] for name in found if name not in dropped}
         failure = f"The weights in {folder} are not those of its config.json"
         check_shapes(found, expected, failure, _OTHER_TENSORS)
         files.require_trainable(expected)
@@ -62,15 +73,20 @@ class FolderWeights:
 
     def read_into(self, key: str, box: Tensor, offset: Sequence[int]) -> Tensor:
         for name, region, view in self.links[key].overlaps(box, offset):
-            read = functools.partial(self.files.read, region=region, dequantise_to=box.dtype)
+            read = functools.partial(self._read_region, region=region, dtype=box.dtype)
             view.copy_(values := read(name))
-            if name == EMBEDDING and self._has_tied_copy and not torch.equal(values, read(OUTPUT)):
-                raise broken_tie(self.folder, OUTPUT, EMBEDDING)
+            if name == self._embedding and self._has_tied_copy and not torch.equal(values, read(self._output)):
+                raise broken_tie(self.folder, self._output, self._embedding)
             for copy in [copy for copy, original in self._mtp_copies.items() if original == name]:
                 if not torch.equal(values, read(copy)):
                     warnings.warn(f"{copy} in {self.folder} differs from {name}, which MTP uses here", stacklevel=2)
         self.files.release()
         return box
+
+    def _read_region(self, name: str, region: tuple[slice, ...], dtype: torch.dtype) -> Tensor:
+        """Files give only slices without a step."""
+        values = self.files.read(name, tuple(slice(each.start, each.stop) for each in region), dtype)
+        return values[tuple(slice(None, None, each.step) for each in region)]
 
     def read(self, key: str, dtype: torch.dtype) -> Tensor:
         return self.read_into(key, torch.empty(self.shapes[key], dtype=dtype), (0,) * len(self.shapes[key]))

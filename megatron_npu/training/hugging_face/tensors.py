@@ -1,17 +1,17 @@
 """A family's rules, worked out for one model: every tensor's names and shapes, and where its rows go."""
 
 import dataclasses
-from collections.abc import Iterator, Mapping, Sequence
+import functools
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
-import torch
 from torch import Tensor
 
 from megatron_npu.core.models.architecture import Architecture, LayerKind
 from megatron_npu.core.models.mlps import MoE
 from megatron_npu.errors import CheckpointError
-from megatron_npu.training.hugging_face.families import rules
-from megatron_npu.training.hugging_face.families.rules import Rule
+from megatron_npu.training.hugging_face.families.family import Family
+from megatron_npu.training.hugging_face.families.rules import EMBEDDING, RULES_OF_KIND, Fused, Part, Rule, Size
 
 Shape = tuple[int, ...]
 _MOST_NAMED = 8
@@ -19,17 +19,32 @@ _MOST_NAMED = 8
 
 class Overlap(NamedTuple):
     name: str
-    region: tuple[slice, ...]  # of their tensor
-    view: Tensor  # of ours
+    region: tuple[slice, ...]  # of their tensor; a slice may have a step
+    view: Tensor  # of ours, with the axes of theirs
+
+
+class Run(NamedTuple):
+    """Rows that follow each other in our tensor, and are `step` apart in one of theirs."""
+
+    part: int
+    first: int
+    rows: int
+    step: int = 1
 
 
 @dataclasses.dataclass(frozen=True)
 class Link:
     """One of our tensors, and those of theirs that it is made of."""
 
-    parts: dict[str, Shape]
-    groups: int
-    experts: int | None
+    parts: dict[str, Shape]  # for one expert, and with our order of axes
+    runs: tuple[Run, ...]  # in the order of our rows
+    experts: int | None = None
+    is_stacked: bool = False
+    is_transposed: bool = False
+
+    @classmethod
+    def whole(cls, name: str, shape: Shape) -> "Link":
+        return cls({name: shape}, (Run(0, 0, shape[0]),))
 
     @property
     def shape(self) -> Shape:
@@ -39,82 +54,173 @@ class Link:
 
     @property
     def their_shapes(self) -> dict[str, Shape]:
-        return {name.format(expert=e): shape for e in range(self.experts or 1) for name, shape in self.parts.items()}
+        if self.is_stacked:
+            return {name: self._as_theirs((self.experts, *shape)) for name, shape in self.parts.items()}
+        experts = range(self.experts or 1)
+        return {name.format(expert=e): self._as_theirs(shape) for e in experts for name, shape in self.parts.items()}
 
     def overlaps(self, box: Tensor, offset: Sequence[int]) -> Iterator[Overlap]:
-        """The pieces of the box at `offset` in our tensor. Those of one name come in the order of its rows."""
+        """The pieces of the box at `offset` in our tensor."""
         if self.experts is None:
             box, offset = box.unsqueeze(0), (0, *offset)
-        first_row, last_row = offset[1], offset[1] + box.shape[1]
-        others = [slice(start, start + size) for start, size in zip(offset[2:], box.shape[2:], strict=True)]
-        for index in range(len(box)):
-            for name, ours, theirs, rows in self._runs():
-                if (low := max(ours, first_row)) < (high := min(ours + rows, last_row)):
-                    region = slice(theirs + low - ours, theirs + high - ours), *others
-                    view = box[index, low - first_row : high - first_row]
-                    yield Overlap(name.format(expert=offset[0] + index), region, view)
+        experts, own_rows, *others = (slice(start, start + n) for start, n in zip(offset, box.shape, strict=True))
+        names, ours = list(self.parts), 0
+        for part, first, count, step in self.runs:
+            if (low := max(ours, own_rows.start)) < (high := min(ours + count, own_rows.stop)):
+                rows = slice(first + (low - ours) * step, first + (high - 1 - ours) * step + 1, step)
+                views = box[:, low - own_rows.start : high - own_rows.start]
+                views = views.mT if self.is_transposed else views
+                if self.is_stacked:
+                    yield Overlap(names[part], self._as_theirs((experts, rows, *others)), views)
+                else:
+                    for expert, view in enumerate(views, experts.start):
+                        yield Overlap(names[part].format(expert=expert), self._as_theirs((rows, *others)), view)
+            ours += count
 
     def take_apart(self, whole: Tensor) -> Iterator[Tensor]:
-        """Their tensors, in the order of `their_shapes`."""
-        views: dict[str, list[Tensor]] = {name: [] for name in self.their_shapes}
-        for name, _, view in self.overlaps(whole, (0,) * whole.ndim):
-            views[name].append(view)
-        return (parts[0] if len(parts) == 1 else torch.cat(parts) for parts in views.values())
+        """Their tensors, in the order of `their_shapes`. The other axes of `whole` may have any sizes."""
+        pieces: dict[str, list[Overlap]] = {name: [] for name in self.their_shapes}
+        for overlap in self.overlaps(whole, (0,) * whole.ndim):
+            pieces[overlap.name].append(overlap)
+        for overlaps in pieces.values():
+            if len(overlaps) == 1:
+                yield overlaps[0].view
+                continue
+            axes = zip(*(overlap.region for overlap in overlaps), strict=True)
+            theirs = whole.new_empty([max(each.stop for each in axis) for axis in axes])
+            for _, region, view in overlaps:
+                theirs[region] = view
+            yield theirs
 
-    def _runs(self) -> Iterator[tuple[str, int, int, int]]:
-        """A name, the first row in our tensor and in theirs, and the number of rows."""
-        ours = 0
-        for group in range(self.groups):
-            for name, shape in self.parts.items():
-                rows = shape[0] // self.groups
-                yield name, ours, group * rows, rows
-                ours += rows
+    def _as_theirs(self, axes: tuple[Any, ...]) -> tuple[Any, ...]:
+        return (*axes[:-2], axes[-1], axes[-2]) if self.is_transposed else axes
 
 
-def links_of(
-    architecture: Architecture, moe_mlp: tuple[Rule, ...], slots: Sequence[int], mtp_layers: int = 0
-) -> dict[str, Link]:
+class _Sizes:
+    """The attributes of several objects, of which the first that has one wins."""
+
+    def __init__(self, architecture: Architecture, *kinds: Any) -> None:
+        self._owners, self._options = (*kinds, architecture), architecture.other_options
+
+    def __getattr__(self, name: str) -> Any:
+        owners = [owner for owner in self._owners if hasattr(owner, name)]
+        return getattr(owners[0], name) if owners else self._options[name]
+
+    def __call__(self, size: Size) -> Any:
+        return getattr(self, size) if isinstance(size, str) else size(self) if callable(size) else size
+
+
+def renamed(name: str, renames: Mapping[str, str]) -> str:
+    """Each of `renames` in turn replaces the first place where it stands between dots."""
+    for old, new in renames.items():
+        name = f".{name}.".replace(f".{old}.", f".{new}.", 1)[1:-1]
+    return name
+
+
+def _rules_of(family: Family, kind: Any) -> list[Rule]:
+    classes = type(kind).__mro__[::-1]
+    usual, own = ([rule for each in classes for rule in table.get(each, ())] for table in (RULES_OF_KIND, family.rules))
+    return [*(family.moe_mlp if isinstance(kind, MoE) else ()), *usual, *own]
+
+
+def links_of(architecture: Architecture, family: Family, slots: Sequence[int], mtp_layers: int = 0) -> dict[str, Link]:
     """By our key. `slots` has our number of each of their layers."""
+    links: dict[str, Link] = {}
 
-    def layer_scopes(ours: str, theirs: str, layer: LayerKind) -> Iterator[tuple[str, str, tuple[Rule, ...], Any]]:
-        yield ours, theirs, rules.EVERY_LAYER, architecture
-        for block in (layer.mixer, layer.mlp):
-            yield ours, theirs, (moe_mlp if isinstance(block, MoE) else ()) + rules.RULES_OF_KIND[type(block)], block
+    def add(ours: str, theirs: str, rules: Iterable[Rule], part: Part, *around: Any) -> None:
+        size = _Sizes(architecture, part.kind, *around)
+        for rule in rules:
+            if (rule.when is None or size(rule.when)) and not (rule.unless and size(rule.unless)):
+                key = ours + renamed(rule.ours, part.ours)
+                names = [renamed(theirs + renamed(name, part.theirs), family.renames) for name in rule.theirs]
+                if names:
+                    links[key] = _link(rule, names, size)
+                else:
+                    links.pop(key, None)
 
-    # Our prefix, theirs, the rules under those, and what has their sizes.
-    scopes: list[tuple[str, str, tuple[Rule, ...], Any]] = [("", "", rules.OUTSIDE_LAYERS, architecture)]
+    def add_layer(ours: str, theirs: str, layer: LayerKind) -> None:
+        for part in family.parts(layer):
+            add(ours, theirs, _rules_of(family, part.kind), part, layer)
+
+    add("", "", _rules_of(family, architecture), Part(architecture))
     for number, (slot, layer) in enumerate(zip(slots, architecture.layers, strict=True)):
-        scopes += layer_scopes(f"decoder.layers.{slot}.", f"model.layers.{number}.", layer)
-    for depth in range(mtp_layers):
-        ours, theirs = f"mtp.layers.{depth}.", f"model.layers.{len(slots) + depth}."
-        scopes.append((ours, theirs, rules.AROUND_MTP_LAYER, architecture))
-        scopes += layer_scopes(f"{ours}transformer_layer.", theirs, architecture.mtp_layer)
-    return {
-        ours + rule.ours: _link(rule, theirs, sizes)
-        for ours, theirs, own_rules, sizes in scopes
-        for rule in own_rules
-        if (not rule.when or getattr(sizes, rule.when)) and not (rule.unless and getattr(sizes, rule.unless))
-    }
+        add_layer(f"decoder.layers.{slot}.", f"model.layers.{number}.", layer)
+    if mtp := family.mtp:
+        for depth in range(mtp_layers):
+            ours, place = f"mtp.layers.{depth}.", _mtp_place(architecture, depth)
+            add(ours, mtp.prefix.format(**place), mtp.rules, Part(architecture))
+            add_layer(f"{ours}transformer_layer.", mtp.layer_prefix.format(**place), architecture.mtp_layer)
+    return links
 
 
-def mtp_copies(architecture: Architecture, mtp_layers: int) -> dict[str, str]:
+def _mtp_place(architecture: Architecture, depth: int) -> dict[str, int]:
+    return {"depth": depth, "number": len(architecture.layers) + depth}
+
+
+def mtp_layers_in(architecture: Architecture, family: Family, names: Collection[str]) -> int:
+    """Counted from the tensors, since transformers declares an MTP layer in the config and saves none."""
+    depth = 0
+    while mtp := family.mtp:
+        place = _mtp_place(architecture, depth)
+        around = [mtp.prefix.format(**place) + name for rule in mtp.rules for name in rule.theirs]
+        inside = renamed(mtp.layer_prefix.format(**place), family.renames)
+        if not any(renamed(name, family.renames) in names for name in around):
+            break
+        if not any(name.startswith(inside) for name in names):
+            break
+        depth += 1
+    return depth
+
+
+def mtp_copies(architecture: Architecture, family: Family, mtp_layers: int) -> dict[str, str]:
     """The tensors that their MTP layers repeat, each with the name of its original."""
+    if (mtp := family.mtp) is None:
+        return {}
     return {
-        f"model.layers.{len(architecture.layers) + depth}.{copy}": (
-            original if architecture.untie_embeddings_and_output_weights else rules.EMBEDDING
+        renamed(mtp.prefix.format(**_mtp_place(architecture, depth)) + copy, family.renames): renamed(
+            original if architecture.untie_embeddings_and_output_weights else EMBEDDING, family.renames
         )
         for depth in range(mtp_layers)
-        for copy, original in rules.MTP_COPIES.items()
+        for copy, original in mtp.copies.items()
     }
 
 
-def _link(rule: Rule, prefix: str, sizes: Any) -> Link:
-    parts = {
-        prefix + name: tuple(getattr(sizes, axis) for axis in (rows, *rule.other_axes))
-        for name, rows in rule.theirs.items()
-    }
-    experts = sizes.num_moe_experts if any("{expert}" in name for name in parts) else None
-    return Link(parts, getattr(sizes, rule.groups) if rule.groups else 1, experts)
+def spelling_of(architecture: Architecture, family: Family, names: Collection[str]) -> Family:
+    """The family, under the names that fit these best."""
+
+    def missing(spelling: Family) -> int:
+        links = links_of(architecture, spelling, architecture.slots).values()
+        return sum(any(name.format(expert=0) not in names for name in link.parts) for link in links)
+
+    return min(family.spellings(), key=missing)
+
+
+def _link(rule: Rule, names: Sequence[str], size: _Sizes) -> Link:
+    fused = [rows if isinstance(rows, Fused) else Fused((rows,)) for rows in rule.theirs.values()]
+    layouts = tuple((tuple(map(size, each.sections)), size(each.groups)) for each in fused)
+    others = tuple(map(size, rule.other_axes))
+    parts = {name: (sum(widths), *others) for name, (widths, _) in zip(names, layouts, strict=True)}
+    experts = size("num_moe_experts") if rule.is_stacked or any("{expert}" in name for name in names) else None
+    runs = _runs(layouts, size(rule.groups or 1), rule.order)
+    return Link(parts, runs, experts, rule.is_stacked, rule.is_transposed and bool(others))
+
+
+@functools.lru_cache
+def _runs(layouts: tuple[tuple[Shape, int], ...], groups: int, order: Shape | None) -> tuple[Run, ...]:
+    """`layouts` has, for each of their tensors, the widths of its sections and its number of groups."""
+    sections = [(part, index) for part, (widths, _) in enumerate(layouts) for index in range(len(widths))]
+    runs = []
+    for group in range(groups):
+        for part, index in [sections[number] for number in order] if order else sections:
+            widths, their_groups = layouts[part]
+            start, length, period = (n // their_groups for n in (sum(widths[:index]), widths[index], sum(widths)))
+            row, end = (n * widths[index] // groups for n in (group, group + 1))
+            while row < end:
+                first = row // length * period + start + row % length
+                count = end - row if length == 1 else min(end - row, length - row % length)
+                runs.append(Run(part, first, count, period if length == 1 else 1))
+                row += count
+    return tuple(runs)
 
 
 def check_shapes(found: Mapping[str, Shape], expected: Mapping[str, Shape], failure: str, fix: str) -> None:

@@ -10,7 +10,6 @@ from megatron_npu.core import parallel_state
 from megatron_npu.training import hugging_face
 from megatron_npu.training.engines.megatron.engine import MegatronEngine
 from megatron_npu.training.hugging_face.config import ModelConfig
-from megatron_npu.training.hugging_face.families.rules import STACKED_MOE_MLP
 from megatron_npu.training.hugging_face.tensors import links_of
 from megatron_npu.training.initialize import initialize_megatron
 from tests.launcher import run_on_ranks
@@ -107,8 +106,9 @@ def _step_from(results):
 
 def under_our_names(tensors, folder):
     """From the names and shapes that a loaded transformers model of `folder` has. What lacks a part is left out."""
-    architecture, ours = ModelConfig.of_folder(folder).architecture, {}
-    for key, link in links_of(architecture, STACKED_MOE_MLP, range(len(architecture.layers))).items():
+    model, ours = ModelConfig.of_folder(folder), {}
+    architecture, family = model.architecture, model.family.with_stacked_experts()
+    for key, link in links_of(architecture, family, range(len(architecture.layers))).items():
         if all(name in tensors for name in link.their_shapes):
             whole = ours[key] = torch.empty(link.shape)
             for name, region, view in link.overlaps(whole, (0,) * whole.dim()):

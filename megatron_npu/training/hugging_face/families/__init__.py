@@ -5,8 +5,19 @@ from megatron_npu.training.hugging_face.families.deepseek_v3 import DEEPSEEK_V3,
 from megatron_npu.training.hugging_face.families.llama import LLAMA
 from megatron_npu.training.hugging_face.families.mixtral import MIXTRAL
 from megatron_npu.training.hugging_face.families.qwen2 import QWEN2
+from megatron_npu.training.hugging_face.families.qwen2_moe import QWEN2_MOE
 from megatron_npu.training.hugging_face.families.qwen3 import QWEN3
 from megatron_npu.training.hugging_face.families.qwen3_moe import QWEN3_MOE
 
 # A model trained from scratch is exported as the first family that can express it.
-FAMILIES = (LLAMA, QWEN2, QWEN3, QWEN3_MOE, MIXTRAL, DEEPSEEK_V3, DEEPSEEK_V2, KIMI_K2)
+FAMILIES = (
+    LLAMA,
+    QWEN2,
+    QWEN3,
+    QWEN3_MOE,
+    QWEN2_MOE,
+    MIXTRAL,
+    DEEPSEEK_V3,
+    DEEPSEEK_V2,
+    KIMI_K2,
+)

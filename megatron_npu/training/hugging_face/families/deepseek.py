@@ -1,12 +1,11 @@
 """What the generations of DeepSeek have in common."""
 
-import dataclasses
 from collections.abc import Iterator
 
 from megatron_npu.training.hugging_face.families.family import DECODER, Config
-from megatron_npu.training.hugging_face.families.rules import moe_rules
+from megatron_npu.training.hugging_face.families.rules import MTP_AFTER_LAYERS, moe_rules
 
-MTP_KEY = "num_nextn_predict_layers"
+MTP_KEY = str(MTP_AFTER_LAYERS.key)
 _COUNTS = ("q_lora_rank", "n_shared_experts", "n_group", "topk_group", "first_k_dense_replace", MTP_KEY)
 
 
@@ -37,10 +36,10 @@ def describe_common_keys(settings: Config) -> Config:
     }
 
 
-_SETTINGS = {key: name for key, name in DECODER.settings.items() if key != "head_dim"}
-DEEPSEEK = dataclasses.replace(DECODER, settings=_SETTINGS).variant(
+DEEPSEEK = DECODER.variant(
     model_type="",
     class_name="",
+    without=("head_dim",),
     settings={
         "kv_lora_rank": "kv_lora_rank",
         "qk_nope_head_dim": "qk_head_dim",

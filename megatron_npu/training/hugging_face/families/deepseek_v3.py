@@ -7,6 +7,7 @@ from megatron_npu.training.hugging_face.families.deepseek import (
     read_common_keys,
 )
 from megatron_npu.training.hugging_face.families.family import Config
+from megatron_npu.training.hugging_face.families.rules import MTP_AFTER_LAYERS
 
 # Other readers than transformers need the last two.
 _ROUTING = {"norm_topk_prob": True, "scoring_func": "sigmoid", "topk_method": "noaux_tc"}
@@ -33,5 +34,6 @@ DEEPSEEK_V3 = DEEPSEEK.variant(
     nullable=(*DEEPSEEK.nullable, "rope_interleave", "norm_topk_prob"),
     read_more=_read,
     describe_more=_describe,
+    mtp=MTP_AFTER_LAYERS,
 )
 KIMI_K2 = DEEPSEEK_V3.variant("kimi_k2", DEEPSEEK_V3.class_name)

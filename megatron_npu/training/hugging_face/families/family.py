@@ -4,7 +4,8 @@ import dataclasses
 from collections.abc import Callable, Iterable
 from typing import Any
 
-from megatron_npu.training.hugging_face.families.rules import Rule
+from megatron_npu.core.models.architecture import LayerKind
+from megatron_npu.training.hugging_face.families.rules import STACKED_MOE_MLP, MtpNames, Part, Rule, standard_parts
 
 Config = dict[str, Any]
 
@@ -24,14 +25,42 @@ class Family:
     is_moe_layer: Callable[[Config, int], bool] = lambda config, layer: True
     has_window: Callable[[Config], bool] = lambda config: False
     # For keys that are not the plain value of an option. The first adds their options, and yields what is not
-    # supported. The second gives their values from an Architecture's settings.
+    # supported. The second gives their values from the settings and the `layers` of an Architecture, which may be
+    # of any family.
     read_more: Callable[[Config, dict[str, Any]], Iterable[str]] = lambda config, options: ()
     describe_more: Callable[[dict[str, Any]], Config] = lambda settings: {}
+    wrappers: tuple[str, ...] = ()  # types of larger models, whose `text_config` describes one of this family
 
-    def variant(self, model_type: str, class_name: str, **changes: Any) -> "Family":
-        """Another family like this one. Dictionaries add to this one's, and other values replace its own."""
-        merged = {name: getattr(self, name) | new for name, new in changes.items() if isinstance(new, dict)}
+    # By kind, rules that add to the usual ones. Of several that hold for one of our tensors, the last wins.
+    rules: dict[type, tuple[Rule, ...]] = dataclasses.field(default_factory=dict)
+    renames: dict[str, str] = dataclasses.field(default_factory=dict)  # pieces of their names, between dots
+    parts: Callable[[LayerKind], Iterable[Part]] = standard_parts
+    mtp: MtpNames | None = None
+    dropped: tuple[str, ...] = ()  # the beginnings of their names that are no part of our model
+    # Other ways in which files name the tensors, each as the fields that it replaces. Exports use none of them.
+    other_spellings: tuple[dict[str, Any], ...] = ()
+
+    def variant(self, model_type: str, class_name: str, without: Iterable[str] = (), **changes: Any) -> "Family":
+        """Another family like this one. Dictionaries add to this one's, and other values replace its own.
+
+        `without` names keys that this one's dictionaries lose first.
+        """
+        merged = {
+            name: {key: value for key, value in old.items() if key not in without} | changes.get(name, {})
+            for name, old in vars(self).items()
+            if isinstance(old, dict)
+        }
+        merged["rules"] |= {kind: self.rules.get(kind, ()) + new for kind, new in changes.get("rules", {}).items()}
         return dataclasses.replace(self, model_type=model_type, class_name=class_name, **changes | merged)
+
+    def spellings(self) -> list["Family"]:
+        """This family under each set of names that its files may have, the usual one first."""
+        named = [self, *(dataclasses.replace(self, **changes) for changes in self.other_spellings)]
+        return named + [each.with_stacked_experts() for each in named if each.moe_mlp]
+
+    def with_stacked_experts(self) -> "Family":
+        is_stacked = any(rule.is_stacked for rule in self.moe_mlp)
+        return self if is_stacked else dataclasses.replace(self, moe_mlp=STACKED_MOE_MLP)
 
 
 # What the families have in common.

@@ -2,15 +2,14 @@
 
 import dataclasses
 import functools
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from megatron_npu.core.lora.factors import stacked, summed
 from megatron_npu.core.lora.loading import Adapters
 from megatron_npu.core.models.architecture import Architecture
 from megatron_npu.core.parameters.adapter import LowRank
 from megatron_npu.errors import CheckpointError
-from megatron_npu.training.hugging_face.families import FAMILIES
-from megatron_npu.training.hugging_face.families.rules import EMBEDDING, STACKED_MOE_MLP
+from megatron_npu.training.hugging_face.families.family import Family
 from megatron_npu.training.hugging_face.lora.peft_folder import PeftFolder
 from megatron_npu.training.hugging_face.tensors import Link, links_of
 
@@ -19,19 +18,24 @@ def _module(name: str) -> str:
     return name.removesuffix(".weight")
 
 
-def linear_modules(link: Link) -> list[str]:
-    return [_module(name) for name, shape in link.their_shapes.items() if len(shape) > 1 and name != EMBEDDING]
+def linear_modules(key: str, link: Link) -> list[str]:
+    is_matrix = all(len(shape) == 2 for shape in link.parts.values()) and not key.startswith("embedding.")
+    return list(map(_module, link.their_shapes)) if is_matrix else []
 
 
 def _matrices(link: Link) -> Iterator[Link]:
-    """The link of each expert's matrix, or the link itself."""
+    """The link of each expert's matrix, or the link itself. peft's factors never are transposed."""
     for expert in range(link.experts or 1):
         parts = {name.format(expert=expert): shape for name, shape in link.parts.items()}
-        yield dataclasses.replace(link, parts=parts, experts=None)
+        yield Link(parts, link.runs)
 
 
 def taken_apart(factors: LowRank, link: Link) -> Iterator[tuple[str, LowRank]]:
     """Each of their modules gets a copy of A, and its rows of B."""
+    if link.is_stacked:
+        stacks = dataclasses.replace(link, is_transposed=False).take_apart(factors.b)
+        yield from ((name, factors._replace(b=rows)) for name, rows in zip(link.parts, stacks, strict=True))
+        return
     for expert, matrix in enumerate(_matrices(link)):
         a, b = (factor[expert] if link.experts else factor for factor in factors[:2])
         for name, rows in zip(matrix.parts, matrix.take_apart(b), strict=True):
@@ -41,14 +45,16 @@ def taken_apart(factors: LowRank, link: Link) -> Iterator[tuple[str, LowRank]]:
 def _terms(peft: PeftFolder, present: set[str], matrix: Link) -> list[LowRank]:
     """The adapters of a matrix's parts, each with zeros in the rows of the other parts."""
     terms = []
-    for name in (name for name in matrix.parts if _module(name) in present):
-        if (part := peft.read(_module(name))).shape != matrix.parts[name]:
+    for name, shape in matrix.their_shapes.items():
+        if _module(name) not in present:
+            continue
+        if (part := peft.read(_module(name))).shape != shape:
             raise CheckpointError(
                 f"the adapter of {_module(name)} in {peft.folder} is for a weight of shape {list(part.shape)}, and "
-                f"the model's is {list(matrix.parts[name])}; load the model that it was trained on"
+                f"the model's is {list(shape)}; load the model that it was trained on"
             )
-        b = part.b.new_zeros(matrix.shape[0], part.rank)
-        for overlap in matrix.overlaps(b, (0, 0)):
+        b = part.b.new_zeros(*matrix.shape[:-1], part.rank)
+        for overlap in matrix.overlaps(b, (0,) * b.ndim):
             if overlap.name == name:
                 overlap.view.copy_(part.b[overlap.region])
         terms.append(part._replace(b=b))
@@ -56,24 +62,29 @@ def _terms(peft: PeftFolder, present: set[str], matrix: Link) -> list[LowRank]:
 
 
 def _put_together(peft: PeftFolder, present: set[str], link: Link) -> LowRank:
+    if link.is_stacked:
+        (stack,) = _terms(peft, present, dataclasses.replace(link, is_transposed=False))
+        return stack
     if link.experts:
         return stacked([_terms(peft, present, matrix) for matrix in _matrices(link)])
-    return peft.read(*link.parts) if len(link.shape) == 3 else summed(_terms(peft, present, link))
+    return summed(_terms(peft, present, link))
 
 
-def adapters_of_peft(peft: PeftFolder, architecture: Architecture) -> Adapters:
-    """Its experts may be named as any family names them."""
-    found, present = {}, set(peft.modules)
-    unplaced = set(present)
-    for moe_mlp in [STACKED_MOE_MLP, *(family.moe_mlp for family in FAMILIES if family.moe_mlp)]:
-        links = links_of(architecture, moe_mlp, architecture.slots, architecture.mtp_num_layers) if unplaced else {}
-        for key, link in links.items():
-            if _module(key) not in found and (own := unplaced.intersection(linear_modules(link))):
-                found[_module(key)] = functools.partial(_put_together, peft, present, link)
-                unplaced -= own
-    if unplaced:
-        raise CheckpointError(
-            f"{peft.folder} has an adapter for {min(unplaced)}, which is no linear layer of this model; load the "
-            "model that it was trained on"
-        )
-    return found
+def adapters_of_peft(peft: PeftFolder, architecture: Architecture, families: Sequence[Family]) -> Adapters:
+    """Its modules may be named in any way of one of `families`, of which the first that has them all is taken."""
+    present = unplaced = set(peft.modules)
+    for family in families:
+        found, left = {}, set(present)
+        for spelling in family.spellings():
+            links = links_of(architecture, spelling, architecture.slots, architecture.mtp_num_layers) if left else {}
+            for key, link in links.items():
+                if _module(key) not in found and (own := left.intersection(linear_modules(key, link))):
+                    found[_module(key)] = functools.partial(_put_together, peft, present, link)
+                    left -= own
+        if not left:
+            return found
+        unplaced = min(unplaced, left, key=len)
+    raise CheckpointError(
+        f"{peft.folder} has an adapter for {min(unplaced)}, which is no linear layer of this model; load the "
+        "model that it was trained on"
+    )

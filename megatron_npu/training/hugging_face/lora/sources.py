@@ -19,6 +19,7 @@ from megatron_npu.core.parameters.adapter import A_SUFFIX, B_SUFFIX, LowRank
 from megatron_npu.errors import CheckpointError
 from megatron_npu.training.checkpointing import folders
 from megatron_npu.training.flags.model import architecture_of
+from megatron_npu.training.hugging_face.config import families_near
 from megatron_npu.training.hugging_face.lora.peft_folder import CONFIG, PeftFolder, is_peft_folder
 from megatron_npu.training.hugging_face.lora.peft_names import adapters_of_peft
 from megatron_npu.training.hugging_face.lora.record import LoraRecord, is_weight
@@ -82,7 +83,7 @@ def adapters_in_checkpoint(folder: Path, common: dict[str, Any], args: argparse.
 def open_adapters(path: str, args: argparse.Namespace) -> tuple[Adapters, LoraRecord | None]:
     """What --lora-load names, with its record if it is a checkpoint of ours."""
     if is_peft_folder(path):
-        return adapters_of_peft(PeftFolder(path), architecture_of(args)), None
+        return adapters_of_peft(PeftFolder(path), architecture_of(args), families_near(args)), None
     if (folder := folders.latest_checkpoint(path)) is None:
         raise CheckpointError(f"--lora-load {path} is not a folder with a checkpoint or an {CONFIG}; fix the path")
     common = dist_checkpointing.load_common_state_dict(folder)

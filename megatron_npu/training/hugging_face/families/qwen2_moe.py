@@ -1,0 +1,11 @@
+from megatron_npu.training.hugging_face.families.qwen3_moe import QWEN3_MOE
+
+QWEN2_MOE = QWEN3_MOE.variant(
+    "qwen2_moe",
+    "Qwen2MoeForCausalLM",
+    without=("qk_layernorm", "attention_bias"),
+    settings={"shared_expert_intermediate_size": "moe_shared_expert_intermediate_size", "qkv_bias": "add_qkv_bias"},
+    fixed={"shared_expert_gate": True},
+    defaults={"num_experts_per_tok": 4, "qkv_bias": True},
+    renames={"shared_experts": "shared_expert"},
+)
