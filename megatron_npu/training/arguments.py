@@ -17,6 +17,7 @@ from megatron_npu.core.pipeline_parallel.orders import Schedule
 from megatron_npu.core.runtime import hccl
 from megatron_npu.core.runtime.topology import Topology, divisibility_problems
 from megatron_npu.core.transformer.fp8 import Fp8Options
+from megatron_npu.core.transformer.layer_options import LayerOptions
 from megatron_npu.errors import ConfigError, raise_config_problems
 from megatron_npu.options import (
     FlagParser,
@@ -88,6 +89,7 @@ LATER_OPTIONS = {
     *("overlap_moe_expert_parallel_comm", "delay_wgrad_compute"),
     *MEMORY_OPTIONS,
     *fields_by_name(Fp8Options),
+    *fields_by_name(LayerOptions),
     *MUON_OPTIONS,
     *("cp_comm_type", "hierarchical_context_parallel_sizes", "ulysses_degree_in_cp", "cp_window_size"),
     *("use_cp_send_recv_overlap", "use_fused_ring_attention_update", "fix_sub_seq_length"),

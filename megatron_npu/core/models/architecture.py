@@ -9,6 +9,7 @@ from typing import Any
 from megatron_npu.core.models.block_kind import BlockKind, from_options
 from megatron_npu.core.models.mixers import Attention, LatentAttention, mixer_of
 from megatron_npu.core.models.mlps import DenseMLP, MoE, mlp_of
+from megatron_npu.core.transformer.layer_options import WINDOW_OPTIONS
 from megatron_npu.core.transformer.transformer_config import TransformerConfig
 from megatron_npu.options import options_of
 
@@ -20,6 +21,7 @@ _BLOCKS = (
 )
 # Options without a field: they only decide the number and the kinds of the layers, or other options' values.
 _FOLDED = {"num_layers", "noop_layers", "moe_layer_freq", "first_k_dense_replace", "n_shared_experts", "norm_topk_prob"}
+_FOLDED |= {*WINDOW_OPTIONS}
 
 
 @dataclasses.dataclass(frozen=True)

@@ -134,10 +134,22 @@ class OpCosts:
     def dropout(self) -> Cost:
         return Cost.of(self.stream if self.config.hidden_dropout else 0)
 
-    def core_attention(self, query: float, key: float, value: float, output: float, kept_inputs: float) -> Cost:
-        """The widths are those of all this rank's heads. `kept_inputs` is what only attention holds alive."""
+    def core_attention(
+        self,
+        query: float,
+        key: float,
+        value: float,
+        output: float,
+        kept_inputs: float,
+        share: float = 1,
+        in_blocks: bool = False,
+    ) -> Cost:
+        """The widths are those of all this rank's heads. `kept_inputs` is what only attention holds alive.
+
+        `share` is the part of the causal triangle that is computed. Windows, sinks and caps are computed `in_blocks`.
+        """
         if self.method.ring > 1:
-            return self.ring_attention(query, key, value, output, kept_inputs)
+            return self.ring_attention(query, key, value, output, kept_inputs, share=share)
         config, length = self.config, self.seq_length
         heads, inputs = config.num_attention_heads / self.tp, self.column * (query + key + value)
         sent = (inputs + self.column * output) * others_share(self.cp)
@@ -145,12 +157,14 @@ class OpCosts:
         is_copied = self.cp > 1 or (self.is_packed and self.micro_batch_size > 1)
         kept = (inputs if is_copied else kept_inputs) + self.tokens * heads * FP32
         kept += self.column * output * (self.cp > 1 or self.is_packed)
-        if self.item < FP32 and not self.features.use_flash_attn:  # torch's own attention may work on fp32 copies
+        is_sdpa = not (self.features.use_flash_attn or in_blocks)
+        if self.item < FP32 and is_sdpa:  # torch's own attention may work on fp32 copies
             kept = (inputs + self.column * output) * FP32 / self.item
         working = inputs * (3 if self.cp > 1 else 1) + self.column * output * 2
-        if (config.attention_dropout or query != output) and not self.features.use_flash_attn:  # scores are written out
+        working += inputs * FP32 / self.item * in_blocks  # the blocks' gradients are summed in fp32
+        if (config.attention_dropout or query != output) and is_sdpa:  # scores are written out
             working += (5 if config.attention_dropout else 3) * self.tokens * heads * length * FP32
-        core = Cost.of(kept, working, self.tokens * length * (query + output), cp=sent)
+        core = Cost.of(kept, working, self.tokens * length * share * (query + output), cp=sent)
         return self.part("core_attn", core, kept_inputs)
 
     def attention_projection(self, width: float) -> Cost:
@@ -160,7 +174,14 @@ class OpCosts:
         return self.part("core_attn", cost) if is_shared else cost
 
     def ring_attention(
-        self, query: float, key: float, value: float, output: float, kept_inputs: float, latent: float = 0
+        self,
+        query: float,
+        key: float,
+        value: float,
+        output: float,
+        kept_inputs: float,
+        latent: float = 0,
+        share: float = 1,
     ) -> Cost:
         """A ring, a hybrid or an all-gather. With the width of a `latent`, that travels and is expanded on arrival."""
         config, method, hops = self.config, self.method, self.method.ring - 1
@@ -174,7 +195,7 @@ class OpCosts:
         working = (queries + message + expanded) * widening + queries + expanded + outputs + in_flight
         exchanged = (queries + expanded + outputs) * others_share(method.ulysses)
         expansion = 2 * self.tokens * latent * (key + value) * method.ring
-        flops = self.tokens * self.seq_length * (query + output) + expansion
+        flops = self.tokens * self.seq_length * share * (query + output) + expansion
         core = Cost.of(kept, working + expanded * bool(latent), flops, cp=exchanged + hops * message)
         core = core.plus_backward(cp=hops * message * widening, flops=expansion)
         return self.part("core_attn", core, kept_inputs)

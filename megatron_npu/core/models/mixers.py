@@ -10,6 +10,7 @@ from megatron_npu.core.transformer.attention import SelfAttention, SelfAttention
 from megatron_npu.core.transformer.dot_product_attention import DotProductAttention
 from megatron_npu.core.transformer.enums import AttnMaskType
 from megatron_npu.core.transformer.identity_op import IdentityOp
+from megatron_npu.core.transformer.layer_options import window_of
 from megatron_npu.core.transformer.multi_latent_attention import (
     DownProjection,
     MLASelfAttention,
@@ -39,6 +40,11 @@ def attention_spec(is_normed: bool, is_latent: bool) -> ModuleSpec:
     return ModuleSpec(MLASelfAttention, params, latent_parts)
 
 
+def visible_share(seq_length: int, window: int | None) -> float:
+    """The part of the causal triangle that lies within a window."""
+    return 1.0 if window is None or window >= seq_length else 1 - (1 - window / seq_length) ** 2
+
+
 @dataclasses.dataclass(frozen=True)
 class _Heads(BlockKind):
     multi_latent_attention: bool
@@ -57,6 +63,22 @@ class Attention(_Heads):
     num_query_groups: int
     kv_channels: int
     add_qkv_bias: bool
+    sliding_window: int | None
+    softmax_type: str
+    attention_output_gate: bool
+    query_pre_attn_scalar: int | None  # None if it is the width of a head
+    attn_logit_softcapping: float | None
+    qk_norm_over_all_heads: bool
+    rotary_interleaved: bool
+
+    @property
+    def has_sinks(self) -> bool:
+        return self.softmax_type == "learnable"
+
+    @property
+    def gated_query_width(self) -> int:
+        """The rows of the queries' projection, with those of any gates."""
+        return self.query_width * (1 + self.attention_output_gate)
 
     @property
     def query_width(self) -> int:
@@ -67,19 +89,28 @@ class Attention(_Heads):
         return self.num_query_groups * self.kv_channels
 
     def products(self, seq_length: int) -> float:
-        return 2 * self.hidden_size * (self.query_width + self.key_width) + self.query_width * seq_length
+        projections = self.hidden_size * (self.gated_query_width + self.query_width + 2 * self.key_width)
+        return projections + self.query_width * seq_length * visible_share(seq_length, self.sliding_window)
 
     def cost(self, ops: OpCosts, zero_memory: str) -> Cost:
         heads, groups = self.num_attention_heads / ops.tp, self.num_query_groups / ops.tp
         query, key = heads * self.kv_channels, groups * self.kv_channels
+        gates = query * self.attention_output_gate
         mixed, copied_query = ops.column * (query + 2 * key), ops.column * query * (1 < groups < heads)
-        cost = ops.column_parallel(ops.hidden, query + 2 * key, keeps_input=ops.keeps("attn_norm"))
-        if self.qk_layernorm:
+        cost = ops.column_parallel(ops.hidden, query + gates + 2 * key, keeps_input=ops.keeps("attn_norm"))
+        cost += Cost.of(ops.column * gates)
+        if self.qk_norm_over_all_heads:
+            copied = ops.column * (groups > 1)
+            cost += ops.norm(ops.tokens, query, mixed + copied * query) + ops.norm(ops.tokens, key, copied * key)
+        elif self.qk_layernorm:
             cost += ops.norm(ops.tokens * heads, self.kv_channels, mixed + copied_query)
             cost += ops.norm(ops.tokens * groups, self.kv_channels, 0)
         kept = ops.column * (query + key) if ops.has_rope or self.qk_layernorm else copied_query
         kept += 0 if self.qk_layernorm else mixed  # the values are a view of it
-        core = ops.core_attention(query, key, key, query, kept)
+        share = visible_share(ops.seq_length, self.sliding_window)
+        in_blocks = share < 1 or self.has_sinks or self.attn_logit_softcapping is not None
+        core = ops.core_attention(query, key, key, query, kept, share, in_blocks)
+        core += ops.part("attn_proj", Cost.of(ops.column * gates))  # the output before its gates
         return ops.part("qkv_linear", cost) + core + ops.attention_projection(query)
 
 
@@ -147,10 +178,14 @@ def mixer_of(options: SimpleNamespace, number: int) -> BlockKind:
     if options.multi_latent_attention:
         epsilon = options.mla_norm_epsilon or options.layernorm_epsilon
         return from_options(LatentAttention, options, mla_norm_epsilon=epsilon)
+    width = options.kv_channels or options.hidden_size // max(options.num_attention_heads, 1)
     return from_options(
         Attention,
         options,
         num_query_groups=options.num_query_groups or options.num_attention_heads,
-        kv_channels=options.kv_channels or options.hidden_size // max(options.num_attention_heads, 1),
+        kv_channels=width,
+        sliding_window=window_of(options, number),
+        query_pre_attn_scalar=None if options.query_pre_attn_scalar == width else options.query_pre_attn_scalar,
+        attn_logit_softcapping=options.attn_logit_softcapping or None,
         add_qkv_bias=options.add_qkv_bias or options.add_bias_linear,
     )

@@ -1,5 +1,6 @@
 """RMS normalisation over the last axis, with fp32 statistics."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -14,25 +15,30 @@ class _Norm(torch.autograd.Function):
     """Keeps the input and one number per row, where autograd would keep three copies of the input."""
 
     @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Tensor, eps: float) -> Tensor:
-        wide = at_least_fp32(x)
-        mean_square = torch.linalg.vector_norm(wide, dim=-1, keepdim=True).square_().div_(x.shape[-1])
+    def forward(ctx: Any, x: Tensor, weight: Tensor, eps: float, averaged: Callable[[Tensor], Tensor]) -> Tensor:
+        wide, ctx.averaged = at_least_fp32(x), averaged
+        mean_square = averaged(torch.linalg.vector_norm(wide, dim=-1, keepdim=True).square_().div_(x.shape[-1]))
         inverse_rms = mean_square.add_(eps).rsqrt_()
         ctx.save_for_backward(x, weight, inverse_rms)
         return (wide * inverse_rms).mul_(weight.to(wide.dtype)).to(x.dtype)
 
     @staticmethod
     @once_differentiable
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor | None, None]:
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor | None, None, None]:
         x, weight, inverse_rms = ctx.saved_tensors
         wide = at_least_fp32(x)
         gain, width = weight.to(wide.dtype), x.shape[-1]
         buffer = torch.mul(grad, wide, out=wide.new_empty(x.shape))
         products = buffer.view(-1, width)
         grad_weight = (inverse_rms.reshape(-1) @ products).to(weight.dtype) if ctx.needs_input_grad[1] else None
-        along_x = (products @ gain).view(inverse_rms.shape) * inverse_rms.square()
+        along_x = ctx.averaged(products @ gain).view(inverse_rms.shape) * inverse_rms.square()
         grad_x = torch.mul(grad, gain, out=buffer).addcmul_(wide, along_x, value=-1 / width).mul_(inverse_rms)
-        return grad_x.to(x.dtype), grad_weight, None
+        return grad_x.to(x.dtype), grad_weight, None, None
+
+
+def split_rms_norm(x: Tensor, weight: Tensor, eps: float, averaged: Callable[[Tensor], Tensor]) -> Tensor:
+    """Each of some ranks has an equal part of the last axis. `averaged` gives a tensor's mean over those ranks."""
+    return _Norm.apply(x, weight, eps, averaged)
 
 
 def torch_fuses(x: Tensor, weight: Tensor) -> bool:
@@ -51,7 +57,7 @@ class RMSNorm:
     def __call__(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
         if torch_fuses(x, weight):
             return F.rms_norm(x, weight.shape, weight, eps).to(x.dtype)
-        return _Norm.apply(x, weight, eps)
+        return _Norm.apply(x, weight, eps, Tensor.contiguous)
 
     def of_sum(self, x: Tensor, residual: Tensor, weight: Tensor, eps: float) -> tuple[Tensor, Tensor]:
         """The norm of x + residual, and that sum."""

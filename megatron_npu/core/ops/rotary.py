@@ -26,6 +26,15 @@ def split_heads(mixed: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     return query.flatten(2, 3), key.squeeze(3), value.squeeze(3)
 
 
+def neighbours_apart(x: Tensor, width: int) -> Tensor:
+    """Of the first `width` channels the even ones, then the odd ones, so that RoPE turns neighbours together.
+
+    Queries and keys get the same order, which leaves their products as they were.
+    """
+    pairs, rest = x.split([width, x.shape[-1] - width], -1)
+    return torch.cat([*pairs.unflatten(-1, (-1, 2)).unbind(-1), rest], -1)
+
+
 def _turn(x: Tensor, cos: Tensor, sin: Tensor, direction: int) -> Tensor:
     width = cos.shape[-1]
     low, high = slice(0, width // 2), slice(width // 2, width)

@@ -12,6 +12,7 @@ from megatron_npu.core.ops.kernels import Kernels
 from megatron_npu.core.ops.main_grad import grad_after_fusion, main_grad_of
 from megatron_npu.core.ops.matmul import without_autocast
 from megatron_npu.core.ops.numerics import scale_
+from megatron_npu.core.ops.softcap import cap_
 from megatron_npu.core.runtime import collectives
 from megatron_npu.core.runtime.collectives import Group
 from megatron_npu.core.tensor_parallel.cross_entropy import vocabulary_share
@@ -28,6 +29,7 @@ class _Head:
     share: VocabularyShare
     sequence_parallel: bool
     chunk_size: int
+    cap: float | None
 
     def chunks(self, hidden: Tensor) -> tuple[Tensor, ...]:
         whole = collectives.all_gather(hidden, self.group).wait() if self.sequence_parallel else hidden
@@ -35,7 +37,12 @@ class _Head:
 
     def evaluate(self, chunk: Tensor, weight: Tensor, labels: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """The losses, and their gradient by the logits as a divisor per row and a numerator."""
-        return self.kernels.cross_entropy.of_hidden(chunk, weight, labels, self.share, self.kernels.dense)
+        kernel = self.kernels.cross_entropy
+        if not self.cap:
+            return kernel.of_hidden(chunk, weight, labels, self.share, self.kernels.dense)
+        logits = self.kernels.dense.forward(chunk, weight)
+        slopes = cap_(logits, self.cap, kernel.block_elements)
+        return *kernel.of_logits_(logits, labels, self.share), logits.mul_(slopes)
 
 
 class _OutputLoss(torch.autograd.Function):
@@ -99,15 +106,16 @@ def output_loss(
     sequence_parallel: bool = False,
     fused: bool = False,
     recompute_size: int | None = None,
+    cap: float | None = None,
 ) -> Tensor:
     """The fp32 loss of each token, from hidden [s, b, h], weight [vocabulary / tp, h] and labels [s, b].
 
     A negative label has none. One number per token and word is kept for backward, in the model's dtype. With
     `recompute_size` none is: the logits are computed again, for that many tokens at a time, at the cost of a fourth
-    matmul. `fused` adds the weight's gradient into its `main_grad`.
+    matmul. `fused` adds the weight's gradient into its `main_grad`. A `cap` c turns each logit z into c tanh(z / c).
     """
     require_within_vocabulary(labels, vocab_size, "label", may_be_negative=True)
     share = vocabulary_share(vocab_size, len(weight), group)
-    head = _Head(kernels, group, share, sequence_parallel, recompute_size or _KEPT_CHUNK)
+    head = _Head(kernels, group, share, sequence_parallel, recompute_size or _KEPT_CHUNK, cap)
     keep = not recompute_size and torch.is_grad_enabled() and (hidden.requires_grad or weight.requires_grad)
     return _OutputLoss.apply(hidden, weight, labels, head, fused and weight.is_leaf, keep).masked_fill(labels < 0, 0)

@@ -4,10 +4,11 @@ import dataclasses
 import functools
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from megatron_npu.core.inference_params import InferenceParams
-from megatron_npu.core.ops.rotary import HeadNorms, split_heads
+from megatron_npu.core.ops.rotary import HeadNorms, neighbours_apart, split_heads
 from megatron_npu.core.packed_seq_params import PackedSeqParams
 from megatron_npu.core.parameters.sharding import QUERY, set_sharding, sharding_of
 from megatron_npu.core.runtime.topology import divisibility_problems
@@ -16,11 +17,11 @@ from megatron_npu.core.transformer.activation_policy import ActivationPolicy
 from megatron_npu.core.transformer.enums import AttnMaskType
 from megatron_npu.core.transformer.identity_op import IdentityOp
 from megatron_npu.core.transformer.module import MegatronModule, is_ours, is_standard
-from megatron_npu.core.transformer.norm import is_standard_rms_norm
+from megatron_npu.core.transformer.norm import AllHeadsNorm, Norm, is_standard_rms_norm
 from megatron_npu.core.transformer.rotary_embedding import tables_of
 from megatron_npu.core.transformer.spec_utils import build_input_projection, build_module, build_output_projection
 from megatron_npu.core.transformer.transformer_config import TransformerConfig
-from megatron_npu.errors import raise_config_problems
+from megatron_npu.errors import ConfigError, raise_config_problems
 
 Heads = tuple[Tensor, Tensor, Tensor]  # queries, keys and values
 
@@ -60,6 +61,8 @@ class AttentionBase(MegatronModule):
 
 
 class SelfAttention(AttentionBase):
+    """The rows of `linear_qkv` go by group: its queries, its key, its value. A query's gate follows that query."""
+
     def __init__(
         self,
         config: TransformerConfig,
@@ -71,19 +74,26 @@ class SelfAttention(AttentionBase):
         super().__init__(config, layer_number, attn_mask_type)
         heads, groups, tp = config.num_attention_heads, config.num_query_groups, config.group("tp").size
         raise_config_problems(divisibility_problems("num_query_groups", groups, "the tensor-parallel size", tp))
-        width, bias = (heads + 2 * groups) * config.kv_channels, config.add_bias_linear or config.add_qkv_bias
+        head, is_gated = config.kv_channels, config.attention_output_gate
+        queries = (
+            ((QUERY, head), ("gate", head)) * (heads // groups) if is_gated else ((QUERY, heads // groups * head),)
+        )
+        bands = *queries, ("key", head), ("value", head)
+        width, bias = groups * sum(rows for _, rows in bands), config.add_bias_linear or config.add_qkv_bias
         self.linear_qkv = build_input_projection(submodules.linear_qkv, config, config.hidden_size, width, bias=bias)
         if record := getattr(getattr(self.linear_qkv, "weight", None), "sharding", None):
-            head = config.kv_channels
-            bands = (QUERY, heads // groups * head), ("key", head), ("value", head)
             set_sharding(self.linear_qkv.weight, dataclasses.replace(record, matrices=bands))
-        self.q_layernorm = self._head_norm(submodules.q_layernorm)
-        self.k_layernorm = self._head_norm(submodules.k_layernorm)
+        self.q_layernorm = self._head_norm(submodules.q_layernorm, heads)
+        self.k_layernorm = self._head_norm(submodules.k_layernorm, groups)
         self.core_attention = self._build_core(submodules.core_attention)
         self.linear_proj = build_output_projection(submodules.linear_proj, config, heads * config.kv_channels)
 
-    def _head_norm(self, spec: Any) -> Any:
+    def _head_norm(self, spec: Any, heads: int) -> Any:
         config = self.config
+        if config.qk_norm_over_all_heads:
+            if spec is not Norm:
+                raise ConfigError("qk_norm_over_all_heads needs the standard q_layernorm and k_layernorm in the spec")
+            return AllHeadsNorm(config, heads * config.kv_channels, config.layernorm_epsilon)
         norm = build_module(
             spec or IdentityOp, config=config, hidden_size=config.kv_channels, eps=config.layernorm_epsilon
         )
@@ -91,27 +101,53 @@ class SelfAttention(AttentionBase):
             set_sharding(param, dataclasses.replace(sharding_of(param), has_partial_grad=True))
         return norm
 
-    def _project(self, hidden_states: Tensor) -> Tensor:
-        """[s, b, groups, the group's queries then its key then its value, d]."""
-        queries_per_group = self.config.num_attention_heads // self.config.num_query_groups
-        return self.linear_qkv(hidden_states)[0].unflatten(-1, (-1, queries_per_group + 2, self.config.kv_channels))
+    def _project(self, hidden_states: Tensor) -> tuple[Tensor, Tensor | None]:
+        """[s, b, groups, the group's queries then its key then its value, d], and any gates as [s, b, heads * d]."""
+        config, (mixed, _) = self.config, self.linear_qkv(hidden_states)
+        queries_per_group = config.num_attention_heads // config.num_query_groups
+        if not config.attention_output_gate:
+            return mixed.unflatten(-1, (-1, queries_per_group + 2, config.kv_channels)), None
+        pairs = mixed.unflatten(-1, (-1, queries_per_group + 1, 2, config.kv_channels))
+        gated, key_and_value = pairs.split([queries_per_group, 1], 3)
+        query, gate = gated.unbind(4)
+        return torch.cat([query, key_and_value.squeeze(3)], 3), gate.flatten(2).sigmoid()
+
+    def _normed_heads(self, mixed: Tensor) -> Heads:
+        query, key, value = split_heads(mixed)
+        return self.q_layernorm(query), self.k_layernorm(key), value
 
     def get_query_key_value_tensors(self, hidden_states: Tensor) -> Heads:
         """Each [s, b, local heads, d]."""
-        query, key, value = split_heads(self._project(hidden_states))
-        return self.q_layernorm(query), self.k_layernorm(key), value
+        return self._normed_heads(self._project(hidden_states)[0])
 
-    def _turned_heads(self, hidden_states: Tensor, angles: Tensor, scale: float) -> Heads:
-        """Queries, keys and values after RoPE: in one op, unless a user has changed one of the steps."""
-        (cos, sin), q_norm, k_norm = tables_of(angles), self.q_layernorm, self.k_layernorm
-        if is_ours(self.get_query_key_value_tensors):
-            if all(is_standard(norm, IdentityOp, "forward") for norm in (q_norm, k_norm)):
-                return self.rotary.split_norm_turn(self._project(hidden_states), None, cos, sin, scale)
-            if is_standard_rms_norm(q_norm) and is_standard_rms_norm(k_norm) and q_norm.eps == k_norm.eps:
-                norms = HeadNorms(q_norm.kernel, q_norm.weight, k_norm.weight, q_norm.eps)
-                return self.rotary.split_norm_turn(self._project(hidden_states), norms, cos, sin, scale)
-        query, key, value = self.get_query_key_value_tensors(hidden_states)
+    def _turned(self, heads: Heads, angles: Tensor | None, scale: float) -> Heads:
+        if angles is None:
+            return heads
+        (query, key, value), (cos, sin) = heads, tables_of(angles)
+        if self.config.rotary_interleaved:
+            query, key = (neighbours_apart(x, cos.shape[-1]) for x in (query, key))
         return self.rotary(query, cos, sin, scale), self.rotary(key, cos, sin, scale), value
+
+    def _turned_heads(self, mixed: Tensor, angles: Tensor | None, scale: float) -> Heads:
+        """Queries, keys and values after their norms and RoPE: in one op, if each step is the usual one."""
+        q_norm, k_norm = self.q_layernorm, self.k_layernorm
+        if angles is not None and not self.config.rotary_interleaved:
+            if all(is_standard(norm, IdentityOp, "forward") for norm in (q_norm, k_norm)):
+                return self.rotary.split_norm_turn(mixed, None, *tables_of(angles), scale)
+            if is_standard_rms_norm(q_norm) and is_standard_rms_norm(k_norm) and q_norm.eps == k_norm.eps:
+                norms = HeadNorms(q_norm.kernel, q_norm.gain(), k_norm.gain(), q_norm.eps)
+                return self.rotary.split_norm_turn(mixed, norms, *tables_of(angles), scale)
+        return self._turned(self._normed_heads(mixed), angles, scale)
+
+    def _heads_and_gate(
+        self, hidden_states: Tensor, angles: Tensor | None, scale: float
+    ) -> tuple[Heads, Tensor | None]:
+        if is_ours(self.get_query_key_value_tensors):
+            mixed, gate = self._project(hidden_states)
+            return self._turned_heads(mixed, angles, scale), gate
+        # A user's method returns no gates, so those take a projection of their own.
+        gate = self._project(hidden_states)[1] if self.config.attention_output_gate else None
+        return self._turned(self.get_query_key_value_tensors(hidden_states), angles, scale), gate
 
     def forward(
         self,
@@ -125,9 +161,9 @@ class SelfAttention(AttentionBase):
         rotary_scale: float = 1.0,
     ) -> tuple[Tensor, Tensor | None]:
         with saved_by("qkv_linear"):
-            if rotary_pos_emb is None:
-                heads = self.get_query_key_value_tensors(hidden_states)
-            else:
-                heads = self._turned_heads(hidden_states, rotary_pos_emb, rotary_scale)
+            heads, gate = self._heads_and_gate(hidden_states, rotary_pos_emb, rotary_scale)
         context = self._attend(heads, attention_mask, attention_bias, packed_seq_params, inference_context)
+        if gate is not None:
+            with saved_by("attn_proj"):
+                context = context * gate
         return self.activations.run("attn_proj", self.linear_proj, context)

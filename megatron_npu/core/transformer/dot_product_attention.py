@@ -13,6 +13,7 @@ from megatron_npu.core.parameters.initialization import new_parameter
 from megatron_npu.core.parameters.sharding import describe
 from megatron_npu.core.runtime.rng import activation_noise
 from megatron_npu.core.transformer.enums import AttnMaskType
+from megatron_npu.core.transformer.layer_options import window_at
 from megatron_npu.core.transformer.module import MegatronModule
 from megatron_npu.core.transformer.transformer_config import TransformerConfig
 from megatron_npu.errors import ConfigError
@@ -21,6 +22,7 @@ from megatron_npu.errors import ConfigError
 class DotProductAttention(MegatronModule):
     """With a `window`, a query sees only that many keys, its own included. `sinks` adds a parameter of that name: a
     logit for each head that joins the softmax and has no value. A `cap` c turns each score s into c tanh(s / c).
+    Each of the three that is not given comes from the config.
     """
 
     def __init__(
@@ -41,11 +43,14 @@ class DotProductAttention(MegatronModule):
         self.context_group, self.kernel = config.group("cp"), config.kernels().attention
         self.layer_number, self.attn_mask_type = layer_number, attn_mask_type
         self.dropout = config.attention_dropout if attention_dropout is None else attention_dropout
-        self.softmax_scale = softmax_scale or config.softmax_scale or config.kv_channels**-0.5
+        width = config.query_pre_attn_scalar or config.kv_channels
+        self.softmax_scale = softmax_scale or config.softmax_scale or width**-0.5
         self.method = asked_method(config, self.context_group.size, layer_number - 1, cp_comm_type)
         if self.dropout:
             self.method = Method(ulysses=self.context_group.size)
-        self.window, self.cap = window, cap
+        self.window = window_at(config, layer_number - 1) if window is None else window
+        self.cap = (config.attn_logit_softcapping or None) if cap is None else cap
+        sinks = sinks or config.softmax_type == "learnable"
         heads = (config.num_attention_heads // config.group("tp").size,)
         self.sinks = new_parameter(config, heads, describe(heads, 0)) if sinks else None
         # Latent attention sets this. It may then pass its latent [s, b, width] and rotary key as key and value.

@@ -50,7 +50,8 @@ def _split_widths(config: Any) -> Iterator[tuple[str, int]]:
         yield "the keys and values", heads * (config.qk_head_dim + config.v_head_dim)
         yield "attention's output", heads * config.v_head_dim
     else:
-        yield "the queries, keys and values", (heads + 2 * config.num_query_groups) * config.kv_channels
+        gates = heads * config.attention_output_gate
+        yield "the queries, keys and values", (heads + gates + 2 * config.num_query_groups) * config.kv_channels
         yield "attention's output", heads * config.kv_channels
     if not all(config.is_moe_layer(index) or config.is_noop(index) for index in range(config.num_layers)):
         yield "--ffn-hidden-size", config.ffn_hidden_size

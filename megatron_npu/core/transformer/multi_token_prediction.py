@@ -10,6 +10,7 @@ from torch import Tensor
 
 from megatron_npu.core import device, parallel_state
 from megatron_npu.core.context_parallel.ulysses import in_order, own_positions
+from megatron_npu.core.ops.softcap import capped
 from megatron_npu.core.runtime import collectives
 from megatron_npu.core.runtime.collectives import Group
 from megatron_npu.core.tensor_parallel import mappings
@@ -191,7 +192,7 @@ class MultiTokenPredictionBlock(MegatronModule):
 
         def losses_from_parts(hidden: Tensor, targets: Tensor) -> Tensor:
             logits, _ = output_layer(hidden, weight=output_weight, runtime_gather_output=False)
-            return compute_language_model_loss(targets, logits)
+            return compute_language_model_loss(targets, capped(logits, self.config.output_logit_softcapping))
 
         config, group = self.config, self.context_group
         head: TokenLosses = token_losses or losses_from_parts

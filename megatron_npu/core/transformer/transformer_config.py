@@ -1,6 +1,5 @@
 """The shape and the maths of a transformer, under Megatron's field names."""
 
-import ast
 import dataclasses
 import warnings
 from collections.abc import Callable, Iterator
@@ -17,6 +16,8 @@ from megatron_npu.core.parameters.sharding import Initializer
 from megatron_npu.core.runtime.stage_placement import StagePlacement, stage_placement
 from megatron_npu.core.runtime.topology import divisibility_problems
 from megatron_npu.core.transformer.fp8 import Fp8Options, fp8_problems
+from megatron_npu.core.transformer.layer_options import LayerOptions, layer_problems
+from megatron_npu.core.transformer.layer_pattern import layer_pattern as layer_pattern
 from megatron_npu.core.transformer.rotary_embedding import RopeScaling
 from megatron_npu.core.transformer.upstream_fields import KernelHints, UnbuiltFields
 from megatron_npu.core.utils import init_method_normal, scaled_init_method_normal
@@ -28,29 +29,6 @@ _RECOMPUTE_MODULES = ("core_attn", "mlp", "moe", "moe_act", "mla_up_proj", "laye
 _OFFLOAD_MODULES = ("attn_norm", "qkv_linear", "core_attn", "attn_proj", "mlp_norm", "expert_fc1", "moe_act")
 
 
-def layer_pattern(text: str) -> int | list[int]:
-    """Read a number, or a list built with + and *, such as `[0]*3+[1]*58`. Nothing is evaluated."""
-
-    def read(node: ast.expr) -> int | list[int]:
-        if not isinstance(node, ast.BinOp):
-            value = ast.literal_eval(node)
-            if all(type(item) is int for item in (value if isinstance(value, list) else [value])):
-                return value
-            raise ValueError(text)
-        match read(node.left), node.op, read(node.right):
-            case list() as left, ast.Add(), list() as right if len(left) + len(right) <= 100_000:
-                return left + right
-            case (list() as run, ast.Mult(), int() as times) | (int() as times, ast.Mult(), list() as run):
-                if len(run) * times <= 100_000:
-                    return run * times
-        raise ValueError(text)
-
-    try:
-        return read(ast.parse(text.strip(), mode="eval").body)
-    except (SyntaxError, RecursionError, MemoryError, OverflowError) as error:
-        raise ValueError(text) from error
-
-
 def is_in_moe_pattern(index: int, pattern: int | list[int], dense_layers: int | None) -> bool:
     """Also takes a pattern that is 0 or too short, which the config's own check reports."""
     is_listed = any(pattern[index : index + 1]) if isinstance(pattern, list) else index % (pattern or 1) == 0
@@ -58,7 +36,7 @@ def is_in_moe_pattern(index: int, pattern: int | list[int], dense_layers: int | 
 
 
 @dataclasses.dataclass
-class TransformerConfig(ModelParallelConfig, Fp8Options, UnbuiltFields, KernelHints):
+class TransformerConfig(ModelParallelConfig, Fp8Options, LayerOptions, UnbuiltFields, KernelHints):
     """A field typed without None, whose default is None, is derived from the others when it is not given."""
 
     num_layers: int = option(0, "Transformer layers.", least=1)
@@ -174,6 +152,7 @@ class TransformerConfig(ModelParallelConfig, Fp8Options, UnbuiltFields, KernelHi
         experts = {"--num-layers": self.num_layers, "--num-experts": self.num_moe_experts or 0}
         raise_config_problems(product_problems(EXPERTS_IN_ALL_LAYERS, experts))
         problems = [*self._derive_sizes(), *apply_rules(self), *self._size_problems(), *self._moe_problems()]
+        problems += layer_problems(self)
         raise_config_problems([*problems, *self._latent_problems(), *self._unbuilt_problems(), *fp8_problems(self)])
         self._apply_optimization_level()
         self.init_method = self.init_method or init_method_normal(self.init_method_std)

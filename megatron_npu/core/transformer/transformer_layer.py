@@ -1,4 +1,4 @@
-"""One pre-norm layer: attention, then an MLP or a mixture of experts."""
+"""One layer: attention, then an MLP or a mixture of experts. Each has a norm before it, and may have one after it."""
 
 import contextlib
 import dataclasses
@@ -20,7 +20,7 @@ from megatron_npu.core.transformer.identity_op import IdentityOp
 from megatron_npu.core.transformer.mlp import MLP
 from megatron_npu.core.transformer.module import MegatronModule
 from megatron_npu.core.transformer.moe.router import TopKRouter
-from megatron_npu.core.transformer.norm import is_standard_rms_norm
+from megatron_npu.core.transformer.norm import Norm, is_standard_rms_norm
 from megatron_npu.core.transformer.spec_utils import build_module
 from megatron_npu.core.transformer.stage_layers import get_transformer_layer_offset as get_transformer_layer_offset
 from megatron_npu.core.transformer.transformer_config import TransformerConfig
@@ -52,19 +52,31 @@ class TransformerLayer(MegatronModule):
         super().__init__(config)
         self.layer_number = layer_number + get_transformer_layer_offset(config)
         self.hidden_dropout = config.hidden_dropout if hidden_dropout is None else hidden_dropout
-        norm = {"config": config, "hidden_size": config.hidden_size, "eps": config.layernorm_epsilon}
+        norm: dict[str, Any] = {"config": config, "hidden_size": config.hidden_size, "eps": config.layernorm_epsilon}
         self.input_layernorm = build_module(submodules.input_layernorm, **norm)
         self.self_attention = build_module(submodules.self_attention, config=config, layer_number=self.layer_number)
         self.self_attn_bda = build_module(submodules.self_attn_bda)
         self.pre_mlp_layernorm = build_module(submodules.pre_mlp_layernorm, **norm)
         self.mlp = build_module(submodules.mlp, config=config)
         self.mlp_bda = build_module(submodules.mlp_bda)
+        self.post_attn_norm = Norm(**norm) if config.norm_after_sublayers else None
+        self.post_mlp_norm = Norm(**norm) if config.norm_after_sublayers else None
         if self.layer_number - 1 in unquantized_layers(config):
             keep_unquantized(self)
         if hasattr(self.mlp, "set_layer_number"):
             self.mlp.set_layer_number(self.layer_number)
         self.activations = ActivationPolicy(config, layer_number - 1)
         self.activations.govern(self)
+
+    def _normed(
+        self, part: str, norm: Norm | None, result: tuple[Tensor, Tensor | None]
+    ) -> tuple[Tensor, Tensor | None]:
+        """A sublayer's output and bias, after the norm that may follow it."""
+        if norm is None:
+            return result
+        output, bias = result
+        with saved_by(part):
+            return norm(output if bias is None else output + bias), None
 
     def _add(self, bias_dropout_add: Any, output: tuple[Tensor, Tensor | None], residual: Tensor) -> Tensor:
         with activation_noise(self.config.sequence_parallel, when=self.training and self.hidden_dropout > 0):
@@ -81,7 +93,7 @@ class TransformerLayer(MegatronModule):
         is_sum = is_sum and not (self.training and self.hidden_dropout > 0)
         # A recomputed norm has to give the same bits twice, and that kernel may round otherwise.
         if is_sum and is_standard_rms_norm(norm) and not self.activations.recomputes("mlp_norm"):
-            yield self.activations.run("mlp_norm", norm.kernel.of_sum, output, residual, norm.weight, norm.eps)
+            yield self.activations.run("mlp_norm", norm.kernel.of_sum, output, residual, norm.gain(), norm.eps)
             return
         total = self._add(self.self_attn_bda, attended, residual)
         with self.activations.output_of("mlp_norm", norm, total) as normed:
@@ -113,7 +125,9 @@ class TransformerLayer(MegatronModule):
         with policy.layer_pass(self):
             with policy.output_of("attn_norm", self.input_layernorm, hidden_states) as normed:
                 attended = policy.run("self_attention", attend, normed)
+            attended = self._normed("attn_norm", self.post_attn_norm, attended)
             with self._add_and_norm(attended, hidden_states) as (normed, hidden_states), saved_by("feed_forward"):
                 # An MoE layer names its own part, `moe`.
                 output = policy.run("mlp", mlp, normed) if isinstance(self.mlp, MLP) else mlp(normed)
+            output = self._normed("mlp_norm", self.post_mlp_norm, output)
             return fetched_before(self._add(self.mlp_bda, output, hidden_states)), context

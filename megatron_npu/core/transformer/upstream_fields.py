@@ -11,11 +11,8 @@ from megatron_npu.core.transformer.enums import AttnBackend
 class UnbuiltFields:
     """These change what is computed, so only their defaults are accepted."""
 
-    rotary_interleaved: bool = False
-    layernorm_zero_centered_gamma: bool = False
     apply_residual_connection_post_layernorm: bool = False
     fp32_residual_connection: bool = False
-    window_size: tuple[int, int] | None = None
     account_for_embedding_in_pipeline_split: bool = False
     account_for_loss_in_pipeline_split: bool = False
     pipeline_model_parallel_split_rank: int | None = None

@@ -52,21 +52,20 @@ REFUSED: dict[str, str] = {
         --pipeline-model-parallel-split-rank= --encoder-pipeline-model-parallel-size=0
         --encoder-tensor-model-parallel-size=0 --automated-pipeline --automated-pipeline-perf""",
     "--add-qkv-bias, or every bias by dropping --disable-bias-linear": "--add-dense-bias --skip-bias-add",
-    "an output layer with no bias and no cap": "--add-output-layer-bias --output-logit-softcapping=0",
-    "--normalization RMSNorm or LayerNorm, before each sublayer, with a plain weight in the model's precision": """
-        --add-rmsnorm-offset --apply-layernorm-1p --post-norm --apply-residual-connection-post-layernorm
-        --init-norm-weight-in-fp32 --rmsnorm-weight-in-fp32 --fp32-residual-connection --embed-layernorm
+    "an output layer with no bias": "--add-output-layer-bias",
+    "--normalization RMSNorm or LayerNorm, before each sublayer, with a weight in the model's precision": """
+        --post-norm --apply-residual-connection-post-layernorm
+        --init-norm-weight-in-fp32 --fp32-residual-connection --embed-layernorm
         --qk-l2-norm --scale-depth= --enable-mhc --hc-mult= --use-fused-mhc --use-triton-mhc""",
-    "--init-method-std, with unscaled embeddings": """
-        --input-embeds-norm --init-method-xavier-uniform --embedding-init-method-std= --embedding-multiplier-scale=1
+    "--init-method-std, and --input-embeds-norm": """
+        --init-method-xavier-uniform --embedding-init-method-std= --embedding-multiplier-scale=1
         --output-multiplier-scale=1 --scale-emb= --dim-model-base=""",
     "--swiglu, or GELU without it": """
         --gelu-tanh --squared-relu --geglu --openai-gelu --quick-geglu --onnx-safe= --fc-type= --glu-linear-offset=0
         --activation-func-clamp-value= --swiglu-limit= --use-fused-weighted-squared-relu --use-te-activation-func""",
-    "full causal attention, scaled by the root of --kv-channels": """
-        --interleave-sliding-window=0 --sliding-window= --window-size= --query-pre-attn-scalar=
-        --apply-query-key-layer-scaling --no-query-key-layer-scaling --sliding-window-size= --window-attn-skip-freq=
-        --attn-logit-softcapping=0 --softmax-type=vanilla --attention-output-gate --qk-clip --qk-clip-alpha=
+    "causal attention, with --sliding-window, --query-pre-attn-scalar and --attn-logit-softcapping": """
+        --apply-query-key-layer-scaling --no-query-key-layer-scaling --sliding-window-size=
+        --qk-clip --qk-clip-alpha=
         --qk-clip-threshold= --sparse-mode=0|2 --pre-tockens= --next-tockens=0 --share-kvstates --cla-share-factor=1""",
     "--multi-latent-attention, over all keys": """
         --enable-dsa-indexer --index-n-heads= --index-topk= --index-topk-freq= --index-skip-topk-offset=
@@ -80,8 +79,8 @@ REFUSED: dict[str, str] = {
         --mamba-ngroups= --mamba-state-dim= --mamba-head-dim= --mamba-num-groups= --mamba-num-heads= --is-hybrid-model
         --hybrid-attention-ratio= --hybrid-mlp-ratio= --hybrid-override-pattern= --linear-attention-type=
         --linear-attention-freq= --linear-conv-kernel-dim= --experimental-attention-variant=""",
-    "--position-embedding-type rope, which pairs channel j with j + d/2": """
-        --use-glm-rope --rotary-interleaved --no-rope-freq= --mrope-section= --square-alibi-mask --fill-neg-inf
+    "--position-embedding-type rope": """
+        --no-rope-freq= --mrope-section= --square-alibi-mask --fill-neg-inf
         --alibi-fusion-attn-type= --alibi-diagonal-opposite --relative-attention-num-buckets=
         --relative-attention-max-distance=""",
     "--rope-scaling-type, and the flags of each type": """

@@ -17,6 +17,7 @@ from megatron_npu.core.inference_params import InferenceParams
 from megatron_npu.core.models.common.embeddings.language_model_embedding import LanguageModelEmbedding
 from megatron_npu.core.models.gpt.gpt_layer_specs import get_gpt_mtp_block_spec
 from megatron_npu.core.ops.selection import Selection
+from megatron_npu.core.ops.softcap import capped
 from megatron_npu.core.packed_seq_params import PackedSeqParams
 from megatron_npu.core.parameters.initialization import initialized_by_name
 from megatron_npu.core.parameters.sharding import set_sharding, sharding_of
@@ -210,8 +211,12 @@ class GPTModel(MegatronModule):
                 )
             return self._losses(hidden_states, labels, is_target)
         gather = not self.parallel_output if runtime_gather_output is None else runtime_gather_output
-        logits, _ = self.output_layer(hidden_states, weight=self._tied_weight(), runtime_gather_output=gather)
+        logits = self._logits(hidden_states, gather)
         return (logits if gather else self._without_padding(logits)).transpose(0, 1).contiguous()
+
+    def _logits(self, hidden_states: Tensor, gather: bool) -> Tensor:
+        logits, _ = self.output_layer(hidden_states, weight=self._tied_weight(), runtime_gather_output=gather)
+        return capped(logits, self.config.output_logit_softcapping)
 
     def _tied_weight(self) -> Tensor | None:
         return self.shared_embedding_or_output_weight() if self.share_embeddings_and_output_weights else None
@@ -245,7 +250,7 @@ class GPTModel(MegatronModule):
         layer, tied, features = self.output_layer, self._tied_weight(), self.config.features
         weight = getattr(layer, "weight", None) if tied is None else tied
         if weight is None or not (features.fuses_ops and self._has_standard_head()):
-            logits, _ = layer(hidden_states, weight=tied, runtime_gather_output=False)
+            logits = self._logits(hidden_states, gather=False)
             if self._overrides_loss():  # an override has Megatron's signature, and may still need the logits
                 return self.compute_language_model_loss(labels, logits)
             return self.compute_language_model_loss(labels, logits, overwrite_logits=True)
@@ -259,6 +264,7 @@ class GPTModel(MegatronModule):
             sequence_parallel=layer.sequence_parallel,
             fused=self.config.gradient_accumulation_fusion,
             recompute_size=features.loss_chunk_size if recompute or features.loss_compute_mode == "chunk" else None,
+            cap=self.config.output_logit_softcapping,
         )
         return losses.t().contiguous()
 

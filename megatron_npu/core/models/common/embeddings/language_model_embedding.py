@@ -1,5 +1,6 @@
 """Token ids [b, s] to hidden states [s, b, h]."""
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor
 
@@ -52,6 +53,8 @@ class LanguageModelEmbedding(MegatronModule):
         if tokentype_ids is not None:
             raise ConfigError("token type embeddings are not supported; leave tokentype_ids at None")
         hidden = self.word_embeddings(input_ids)
+        if self.config.input_embeds_norm:  # Gemma was trained with this factor rounded to the embeddings' dtype
+            hidden = hidden * torch.tensor(self.config.hidden_size**0.5, dtype=hidden.dtype, device="cpu").item()
         if not self.word_embeddings.reduce_scatter_embeddings:
             if self.position_embeddings is not None:
                 hidden = hidden + self.position_embeddings(position_ids)

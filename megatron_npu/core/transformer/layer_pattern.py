@@ -1,0 +1,26 @@
+"""The flags that choose some of a model's layers."""
+
+import ast
+
+
+def layer_pattern(text: str) -> int | list[int]:
+    """Read a number, or a list built with + and *, such as `[0]*3+[1]*58`. Nothing is evaluated."""
+
+    def read(node: ast.expr) -> int | list[int]:
+        if not isinstance(node, ast.BinOp):
+            value = ast.literal_eval(node)
+            if all(type(item) is int for item in (value if isinstance(value, list) else [value])):
+                return value
+            raise ValueError(text)
+        match read(node.left), node.op, read(node.right):
+            case list() as left, ast.Add(), list() as right if len(left) + len(right) <= 100_000:
+                return left + right
+            case (list() as run, ast.Mult(), int() as times) | (int() as times, ast.Mult(), list() as run):
+                if len(run) * times <= 100_000:
+                    return run * times
+        raise ValueError(text)
+
+    try:
+        return read(ast.parse(text.strip(), mode="eval").body)
+    except (SyntaxError, RecursionError, MemoryError, OverflowError) as error:
+        raise ValueError(text) from error
