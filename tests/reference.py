@@ -18,7 +18,8 @@ def norm(x, weights, name, config, epsilon=None):
     if config.normalization == "LayerNorm":
         x = x - x.mean(-1, keepdim=True)
     epsilon = epsilon or config.layernorm_epsilon
-    scaled = x / (x.square().mean(-1, keepdim=True) + epsilon).sqrt() * weights[f"{name}.weight"]
+    factor = weights[f"{name}.weight"] + config.layernorm_zero_centered_gamma
+    scaled = x / (x.square().mean(-1, keepdim=True) + epsilon).sqrt() * factor
     return scaled + weights.get(f"{name}.bias", 0)
 
 
@@ -47,20 +48,41 @@ def yarn(width, base, factor, original, beta_fast=32, beta_slow=1, mscale=1, msc
     return torch.tensor(frequencies, dtype=torch.float64), gain(factor, mscale) / gain(factor, mscale_all_dim)
 
 
-def rope(x, percent=1.0, base=10000, scaled=None):
+def rope(x, percent=1.0, base=10000, scaled=None, neighbours=False):
     """`scaled` is what `yarn` gives."""
     half = int(x.shape[-1] * percent) // 2
     frequencies, magnitude = scaled or (base ** (-torch.arange(half, dtype=torch.float64) / half), 1)
     angles = (torch.arange(len(x))[:, None] * frequencies)[:, None, None]
     cos, sin = ((magnitude * part).to(x.dtype) for part in (angles.cos(), angles.sin()))
     low, high, rest = x[..., :half], x[..., half : 2 * half], x[..., 2 * half :]
+    if neighbours:
+        even, odd = x[..., 0 : 2 * half : 2], x[..., 1 : 2 * half : 2]
+        return torch.cat([torch.stack([even * cos - odd * sin, odd * cos + even * sin], -1).flatten(-2), rest], -1)
     return torch.cat([low * cos - high * sin, high * cos + low * sin, rest], -1)
 
 
-def attend(query, key, value, scale, mask):
-    scores = torch.einsum("sbnd,tbnd->bnst", query, key) * scale
+def capped(x, cap):
+    return cap * (x / cap).tanh() if cap else x
+
+
+def windows(config):
+    """For each layer that is not a no-op layer."""
+    count = config.num_layers - len(config.features.noop_layers or ())
+    width = config.interleave_sliding_window or config.sliding_window or (config.window_size or [-1])[0] + 1
+    chosen = 2 if config.interleave_sliding_window else config.window_attn_skip_freq or [1] * count
+    chosen = chosen if isinstance(chosen, list) else (([1] * (chosen - 1) + [0]) * count)[:count]
+    return [width * each for each in chosen]
+
+
+def attend(query, key, value, scale, mask, window=0, cap=None, sinks=None):
+    scores = capped(torch.einsum("sbnd,tbnd->bnst", query, key) * scale, cap)
     hidden = torch.ones(len(query), len(query), dtype=torch.bool).triu(1) if mask is None else mask
-    return torch.einsum("bnst,tbnd->sbnd", scores.masked_fill(hidden, -torch.inf).softmax(-1), value).flatten(2)
+    if window:
+        hidden = hidden | torch.ones(len(query), len(query), dtype=torch.bool).tril(-window)
+    scores = scores.masked_fill(hidden, -torch.inf)
+    if sinks is not None:
+        scores = torch.cat([scores, sinks[:, None, None].expand(*scores.shape[:3], 1)], -1)
+    return torch.einsum("bnst,tbnd->sbnd", scores.softmax(-1)[..., : len(key)], value).flatten(2)
 
 
 def latent_attention(x, weights, config, mask):
@@ -92,19 +114,29 @@ def latent_attention(x, weights, config, mask):
     return linear(attend(query, key, mixed[..., plain:], scale, mask), weights, "linear_proj")
 
 
-def attention(x, weights, config, mask, rotary_percent, scaled=None):
+def attention(x, weights, config, mask, rotary_percent, scaled=None, window=0):
     if config.multi_latent_attention:
         return latent_attention(x, weights, config, mask)
     length, batch, _ = x.shape
     per_group = config.num_attention_heads // config.num_query_groups
-    mixed = linear(x, weights, "linear_qkv").view(length, batch, config.num_query_groups, per_group + 2, -1)
-    query = mixed[:, :, :, :per_group].flatten(2, 3)
-    key, value = (mixed[:, :, :, index].repeat_interleave(per_group, 2) for index in (-2, -1))
-    if config.qk_layernorm:
+    mixed = linear(x, weights, "linear_qkv").view(length, batch, config.num_query_groups, -1, config.kv_channels)
+    query, gate = mixed[:, :, :, :-2].flatten(2, 3), 1
+    if config.attention_output_gate:
+        query, gate = query[:, :, 0::2], query[:, :, 1::2].flatten(2).sigmoid()
+    key, value = mixed[:, :, :, -2], mixed[:, :, :, -1]
+    if config.qk_norm_over_all_heads:
+        query = norm(query.flatten(2), weights, "q_layernorm", config).view(query.shape)
+        key = norm(key.flatten(2), weights, "k_layernorm", config).view(key.shape)
+    elif config.qk_layernorm:
         query, key = norm(query, weights, "q_layernorm", config), norm(key, weights, "k_layernorm", config)
     if rotary_percent:
-        query, key = rope(query, rotary_percent, scaled=scaled), rope(key, rotary_percent, scaled=scaled)
-    return linear(attend(query, key, value, 1 / math.sqrt(config.kv_channels), mask), weights, "linear_proj")
+        query, key = (
+            rope(y, rotary_percent, scaled=scaled, neighbours=config.rotary_interleaved) for y in (query, key)
+        )
+    key, value = (y.repeat_interleave(per_group, 2) for y in (key, value))
+    scale = 1 / math.sqrt(config.query_pre_attn_scalar or config.kv_channels)
+    options = window, config.attn_logit_softcapping, weights.get("core_attention.sinks")
+    return linear(attend(query, key, value, scale, mask, *options) * gate, weights, "linear_proj")
 
 
 def choose(logits, bias, config):
@@ -209,19 +241,25 @@ def gpt_at_each_depth(
 ):
     """As `gpt`, with a list of losses: the main one, and then MTP's."""
     table, routings = weights["embedding.word_embeddings.weight"], []
-    x = table[tokens]
+    embedded, widths = table * math.sqrt(config.hidden_size) if config.input_embeds_norm else table, windows(config)
+    x = embedded[tokens]
     if (positions := weights.get("embedding.position_embeddings.weight")) is not None:
         x, rotary_percent = x + positions[torch.arange(tokens.shape[1]) if position_ids is None else position_ids], 0
 
     def through(layer, x):
+        def after(name, y):
+            return norm(y, layer, name, config) if config.norm_after_sublayers else y
+
+        window = widths.pop(0) if len(widths) > 1 else widths[0] if widths else 0  # MTP repeats the last
         normed = norm(x, layer, "input_layernorm", config)
-        x = x + attention(normed, under("self_attention.", layer), config, mask, rotary_percent, scaled)
+        attended = attention(normed, under("self_attention.", layer), config, mask, rotary_percent, scaled, window)
+        x = x + after("post_attn_norm", attended)
         normed = norm(x, layer, "pre_mlp_layernorm", config)
         if "mlp.router.weight" not in layer:
-            return x + mlp(normed, under("mlp.", layer), config)
+            return x + after("post_mlp_layernorm", mlp(normed, under("mlp.", layer), config))
         output, *routing = moe(normed, under("mlp.", layer), config, documents)
         routings.append(routing)
-        return x + output
+        return x + after("post_mlp_layernorm", output)
 
     x = x.transpose(0, 1)
     for index in range(config.num_layers):
@@ -229,11 +267,12 @@ def gpt_at_each_depth(
             x = through(layer, x)
     states = [norm(x, weights, "decoder.final_layernorm", config)]
     for depth in range(config.mtp_num_layers or 0):
-        own, upcoming = under(f"mtp.layers.{depth}.", weights), table[shifted(tokens, depth + 1, documents).t()]
+        own, upcoming = under(f"mtp.layers.{depth}.", weights), embedded[shifted(tokens, depth + 1, documents).t()]
         both = torch.cat([norm(upcoming, own, "enorm", config), norm(states[-1], own, "hnorm", config)], -1)
         x = through(under("transformer_layer.", own), linear(both, own, "eh_proj"))
         states.append(norm(x, own, "final_layernorm", config))
     logits = [(state @ weights.get("output_layer.weight", table).T).permute(1, 2, 0) for state in states]
+    logits = [capped(each, config.output_logit_softcapping) for each in logits]
     return [
         F.cross_entropy(each, shifted(labels, d, documents), reduction="none") for d, each in enumerate(logits)
     ], routings

@@ -269,6 +269,8 @@ def _substitutions(args: argparse.Namespace) -> Iterator[str]:
             "--reset-position-ids does not restart RoPE's angles, as in Megatron and unlike in MindSpeed-LLM; "
             "with --reset-attention-mask the two agree"
         )
+    if args.sliding_window and "sliding_window" not in getattr(args, "hugging_face_options", ()):
+        yield "--sliding-window counts the query's own key, as transformers does; in MindSpeed-LLM it sees one more"
     if args.manual_gc_interval and not args.manual_gc:
         yield "--manual-gc-interval does nothing without --manual-gc"
 

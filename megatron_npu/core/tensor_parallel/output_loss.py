@@ -19,7 +19,7 @@ from megatron_npu.core.tensor_parallel.cross_entropy import vocabulary_share
 from megatron_npu.core.tensor_parallel.vocabulary import require_within_vocabulary
 
 # Each chunk reads and writes the whole gradient of the weight, so smaller ones would wait for memory.
-_KEPT_CHUNK = 4096
+KEPT_CHUNK = 4096
 
 
 @dataclasses.dataclass(frozen=True)
@@ -116,6 +116,6 @@ def output_loss(
     """
     require_within_vocabulary(labels, vocab_size, "label", may_be_negative=True)
     share = vocabulary_share(vocab_size, len(weight), group)
-    head = _Head(kernels, group, share, sequence_parallel, recompute_size or _KEPT_CHUNK, cap)
+    head = _Head(kernels, group, share, sequence_parallel, recompute_size or KEPT_CHUNK, cap)
     keep = not recompute_size and torch.is_grad_enabled() and (hidden.requires_grad or weight.requires_grad)
     return _OutputLoss.apply(hidden, weight, labels, head, fused and weight.is_leaf, keep).masked_fill(labels < 0, 0)

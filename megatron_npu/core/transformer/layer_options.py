@@ -81,10 +81,12 @@ def window_at(config: Any, index: int) -> int | None:
 
 
 def _window_problems(config: Any) -> Iterator[str]:
-    forms = [f"--{name.replace('_', '-')}" for name in WINDOW_OPTIONS[:3] if getattr(config, name)]
-    if len(forms) > 1:
-        yield f"{' and '.join(forms)} each give the window; keep one of them"
-    if (size := config.window_size) and (size[0] < 0 or size[1] != 0):
+    size, alternating = config.window_size, config.interleave_sliding_window
+    widths = {"--sliding-window": config.sliding_window, "--interleave-sliding-window": alternating}
+    widths = {flag: width for flag, width in (widths | {"--window-size": size and size[0] + 1}).items() if width}
+    if len(set(widths.values())) > 1:
+        yield f"{' and '.join(widths)} give windows of different widths; keep one of them"
+    if size and (size[0] < 0 or size[1] != 0):
         yield f"--window-size is {size[0]},{size[1]}; attention is causal, so write w-1,0 for a window of w keys"
     if (pattern := config.window_attn_skip_freq) is None:
         return
@@ -96,6 +98,8 @@ def _window_problems(config: Any) -> Iterator[str]:
             f"--window-attn-skip-freq is {pattern}; give a number above 0, or {layers} zeros and ones, one for each "
             "layer that is not a no-op layer"
         )
+    elif alternating and pattern not in (2, [1 - number % 2 for number in range(layers)]):
+        yield "--window-attn-skip-freq and --interleave-sliding-window choose different layers; keep one of them"
 
 
 def layer_problems(config: Any) -> Iterator[str]:

@@ -60,7 +60,7 @@ class TransformerLayer(MegatronModule):
         self.mlp = build_module(submodules.mlp, config=config)
         self.mlp_bda = build_module(submodules.mlp_bda)
         self.post_attn_norm = Norm(**norm) if config.norm_after_sublayers else None
-        self.post_mlp_norm = Norm(**norm) if config.norm_after_sublayers else None
+        self.post_mlp_layernorm = Norm(**norm) if config.norm_after_sublayers else None
         if self.layer_number - 1 in unquantized_layers(config):
             keep_unquantized(self)
         if hasattr(self.mlp, "set_layer_number"):
@@ -129,5 +129,5 @@ class TransformerLayer(MegatronModule):
             with self._add_and_norm(attended, hidden_states) as (normed, hidden_states), saved_by("feed_forward"):
                 # An MoE layer names its own part, `moe`.
                 output = policy.run("mlp", mlp, normed) if isinstance(self.mlp, MLP) else mlp(normed)
-            output = self._normed("mlp_norm", self.post_mlp_norm, output)
+            output = self._normed("mlp_norm", self.post_mlp_layernorm, output)
             return fetched_before(self._add(self.mlp_bda, output, hidden_states)), context

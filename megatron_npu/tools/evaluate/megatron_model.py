@@ -100,10 +100,7 @@ class MegatronModel(Model):
             self._gpt.post_process = has_head
 
     def _head(self, hidden: Tensor) -> Tensor:
-        model = self._gpt
-        tied = model.shared_embedding_or_output_weight() if model.share_embeddings_and_output_weights else None
-        logits, _ = model.output_layer(hidden.unsqueeze(1), weight=tied, runtime_gather_output=True)
-        return logits[:, 0, : model.vocab_size]
+        return self._gpt.output_logits(hidden.unsqueeze(1), gather=True)[:, 0, : self._gpt.vocab_size]
 
     def logits(self, batches: Sequence[Rows]) -> Iterator[Tensor]:
         for hidden in filter(len, self._hidden_states(batches, None)):

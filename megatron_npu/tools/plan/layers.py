@@ -9,6 +9,7 @@ from typing import NamedTuple
 from megatron_npu.core.models.architecture import Architecture, LayerKind
 from megatron_npu.core.models.cost import FP32, INDEX, Cost, OpCosts, others_share, totals
 from megatron_npu.core.pipeline_parallel.early_recompute import recomputes_ahead
+from megatron_npu.core.tensor_parallel.output_loss import KEPT_CHUNK
 from megatron_npu.core.transformer.activation_policy import PartChoices, layer_place
 from megatron_npu.core.transformer.transformer_config import TransformerConfig
 from megatron_npu.training.flags.stage import rows_per_sample
@@ -54,9 +55,11 @@ class LayerCosts(OpCosts):
     def _layer(self, kind: LayerKind, zero_memory: str, choices: PartChoices) -> Cost:
         if (kind, zero_memory, choices) not in self._layers:
             self.choices, norm, dropout = choices, self.norm(self.own_tokens, self.hidden), self.dropout()
+            after = norm * self.config.norm_after_sublayers
             cost = self.part("attn_norm", norm) + self.part("self_attention", kind.mixer.cost(self, zero_memory))
+            cost += self.part("attn_norm", after)
             cost += dropout + self.part("mlp_norm", norm) + self.part("feed_forward", kind.mlp.cost(self, zero_memory))
-            self._layers[kind, zero_memory, choices] = cost + dropout
+            self._layers[kind, zero_memory, choices] = cost + self.part("mlp_norm", after) + dropout
         return self._layers[kind, zero_memory, choices]
 
     def _zero_memory(self, place: int) -> str:
@@ -114,6 +117,9 @@ class LayerCosts(OpCosts):
         working = product.peak - product.kept - self.column * words
         if self.item < FP32:
             working = max(working, min(alive, _LOSS_BLOCK) * FP32)
+        if self.config.output_logit_softcapping:  # the slopes of one chunk, and two blocks in fp32
+            chunk = min(alive, words * KEPT_CHUNK)
+            working = max(working, chunk * self.item + 2 * min(chunk, _LOSS_BLOCK) * FP32)
         kept = product.kept + (0 if is_chunked else alive * self.item)
         cost = Cost(kept, product.kept + alive * self.item + working, product.forward, product.backward)
         if self.features.fuses_ops or self.is_frozen:  # the fused loss defers nothing

@@ -19,6 +19,9 @@ STEPS = 2  # the second starts from the gathered weights and the cleared buffers
 _VOCABULARY, _EXPERTS, _EXPERT_WIDTH = 61, 8, 16  # a vocabulary that no TP divides
 _SIZES = {"hidden_size": 32, "ffn_hidden_size": 48, "num_attention_heads": 4, "seq_length": 32}
 _LATENT_SIZES = {"kv_lora_rank": 16, "qk_head_dim": 8, "qk_pos_emb_head_dim": 4, "v_head_dim": 6}
+# At their real values, windows and caps would change nothing in a toy.
+_REACH = {"sliding_window": 5, "interleave_sliding_window": 5, "window_size": (4, 0)}
+_REACH |= {"attn_logit_softcapping": 1, "output_logit_softcapping": 2}
 # Weights that make every term matter, and an epsilon that keeps Adam from magnifying the rounding of tiny gradients.
 _TRAINING = {"train_iters": STEPS, "init_method_std": 0.15, "lr": 2e-3, "lr_decay_style": "constant", "adam_eps": 1e-3}
 # Auxiliary losses at their real weights would be lost in the rounding of the main loss's gradient.
@@ -96,6 +99,8 @@ def _layer_options(args: argparse.Namespace, layers: int) -> Iterator[tuple[str,
     yield "num_layers", layers
     noops = args.noop_layers or ()
     yield "noop_layers", (*[0] * (0 in noops), *[layers - 1] * any(noops)) or None
+    if isinstance(args.window_attn_skip_freq, list):
+        yield "window_attn_skip_freq", 2 if 0 in args.window_attn_skip_freq else None
     if (args.first_k_dense_replace or 0) > 0:
         yield "first_k_dense_replace", 1 + (0 in noops)
     if isinstance(pattern := args.moe_layer_freq, list):
@@ -113,6 +118,7 @@ def _attention_options(args: argparse.Namespace) -> Iterator[tuple[str, Any]]:
     share = 1.0 if args.rotary_percent == 1 else 0.5
     channels = 8 if (args.kv_channels or 0) * args.num_attention_heads == args.hidden_size else 16
     yield from {"rotary_percent": share, "partial_rotary_factor": None}.items()
+    yield from ((name, value) for name, value in _REACH.items() if getattr(args, name))
     if args.group_query_attention:
         groups = args.num_query_groups or 1
         yield "num_query_groups", 4 if groups == args.num_attention_heads else min(groups, 2)

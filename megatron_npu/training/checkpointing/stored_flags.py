@@ -9,8 +9,9 @@ import torch
 
 from megatron_npu.core.dist_checkpointing import ranks
 from megatron_npu.core.features import whole_numbers
+from megatron_npu.core.transformer.layer_options import LayerOptions
 from megatron_npu.errors import CheckpointError, raise_config_problems
-from megatron_npu.options import flag_of_name, flags_of
+from megatron_npu.options import fields_by_name, flag_of_name, flags_of
 from megatron_npu.training.checkpointing import folders
 from megatron_npu.training.flags import model as model_flags
 from megatron_npu.training.flags.model import MODEL_DEFAULTS, MODEL_OPTIONS, architecture_of, options_in_effect
@@ -21,20 +22,24 @@ from megatron_npu.training.hugging_face.stored import read_common
 
 # What Megatron or MindSpeed can compute, and our model cannot. No shape shows it. Each has its harmless value.
 _LACKING = {
-    **dict.fromkeys(("rotary_interleaved", "apply_layernorm_1p", "squared_relu", "geglu")),
-    **dict.fromkeys(("apply_residual_connection_post_layernorm", "window_size", "sliding_window")),
-    **dict.fromkeys(("add_rmsnorm_offset", "qk_l2_norm", "input_embeds_norm", "use_glm_rope", "no_rope_freq")),
+    **dict.fromkeys(("squared_relu", "geglu")),
+    **dict.fromkeys(("apply_residual_connection_post_layernorm", "qk_l2_norm", "no_rope_freq")),
     **dict.fromkeys(("gelu_tanh", "openai_gelu", "quick_geglu", "glu_linear_offset", "swiglu_limit")),
-    **dict.fromkeys(("activation_func_clamp_value", "attn_logit_softcapping", "output_logit_softcapping")),
-    **dict.fromkeys(("scale_depth", "dim_model_base", "query_pre_attn_scalar", "interleave_sliding_window")),
+    **dict.fromkeys(("activation_func_clamp_value",)),
+    **dict.fromkeys(("scale_depth", "dim_model_base")),
     **dict.fromkeys(("embedding_multiplier_scale", "output_multiplier_scale", "scale_emb", "cla_share_factor"), 1),
     "dynamic_factor": 1,
-    "softmax_type": "vanilla",
+}
+# Their names for switches that we have under another.
+_OTHER_NAMES = {
+    **dict.fromkeys(("apply_layernorm_1p", "add_rmsnorm_offset"), "layernorm_zero_centered_gamma"),
+    "use_glm_rope": "rotary_interleaved",
 }
 # Megatron lacks these flags, and computes what their defaults do.
 _DEFAULT_IF_ABSENT = (
     *("noop_layers", "norm_topk_prob", "moe_router_group_score_topk"),
     *("mla_rope_interleave", "mla_norm_epsilon"),
+    *fields_by_name(LayerOptions),
 )
 # In a foreign checkpoint these may mean something else, so the tensors' shapes check them instead.
 _LEFT_TO_SHAPES = ("moe_layer_freq", "first_k_dense_replace", "moe_shared_expert_intermediate_size", "n_shared_experts")
@@ -61,6 +66,8 @@ def stored_options(stored: argparse.Namespace, is_ours: bool) -> dict[str, Any]:
     values = vars(plain_args(stored))
     values = {ours: values[theirs] for theirs, ours in model_flags.UPSTREAM_NAMES.items() if theirs in values} | values
     values = {name: MODEL_DEFAULTS[name] for name in _DEFAULT_IF_ABSENT} | values
+    values |= {ours: True for theirs, ours in _OTHER_NAMES.items() if values.get(theirs)}
+    values["output_logit_softcapping"] = values["output_logit_softcapping"] or None
     if "use_rope_scaling" in values:
         values.setdefault("rope_scaling_type", None)
     if isinstance(noops := values["noop_layers"], str):
@@ -92,7 +99,10 @@ def check_architecture(
     """Refuse flags that describe another model than the stored one. Returns notes on what --finetune may change."""
     if not isinstance(stored_args, argparse.Namespace):
         return []
-    stored, given = stored_options(stored_args, is_ours or is_same_run), options_in_effect(plain_args(args))
+    # What a user's program has as a flag of its own is that program's to compute, and to compare.
+    own = {*getattr(args, "replaced_options", ()), *(name for name in _OTHER_NAMES if getattr(args, name, None))}
+    told = argparse.Namespace(**{name: value for name, value in vars(stored_args).items() if name not in own})
+    stored, given = stored_options(told, is_ours or is_same_run), options_in_effect(plain_args(args))
     # What the checkpoint does not tell is not compared. It is only filled in to make a whole model.
     completed = given | {name: MODEL_DEFAULTS[name] for name in _LEFT_TO_SHAPES} | stored
     was, now = (architecture_of(argparse.Namespace(**values)).settings() for values in (completed, given))
@@ -111,6 +121,10 @@ def check_architecture(
         if (getattr(stored_args, name, None) or harmless) != harmless
         and not getattr(args, name, None)  # a user's program may add it
     ]
+    if stored.get("attention_output_gate") and not (is_ours or is_same_run):
+        problems.append(
+            f"{source} holds attention's gates in Megatron's order of rows; load it in Hugging Face's format"
+        )
     if is_same_run or not args.finetune:
         advice = "give that model's flags, or start a new --save from it with --load and --finetune"
         problems += [f"{text}; {advice}" for text in tunable]

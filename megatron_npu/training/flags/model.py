@@ -85,7 +85,7 @@ _ARCHITECTURAL = {name for name, field in MODEL_OPTIONS.items() if field.metadat
 
 def options_in_effect(args: argparse.Namespace) -> dict[str, Any]:
     """Those that change the model, each under one name. Options that `args` lacks are left out."""
-    values = vars(args) | rope_flags.rope_translations(args)
+    values = vars(args) | getattr(args, "replaced_options", {}) | rope_flags.rope_translations(args)
     if (is_grouped := values.get("group_query_attention")) is not None:
         values["num_query_groups"] = (values.get("num_query_groups") or 1) if is_grouped else None
     if values.get("use_rotary_position_embeddings"):

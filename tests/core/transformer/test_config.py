@@ -51,7 +51,7 @@ WIDTH = "moe_shared_expert_intermediate_size"
         ({"moe_pad_expert_input_to_capacity": True}, "needs --moe-expert-capacity-factor"),
         ({"moe_router_load_balancing_type": "sinkhorn"}, "use one of aux_loss, seq_aux_loss, none"),
         ({"moe_expert_capacity_factor": 0.0}, "would drop every token"),
-        ({"rotary_interleaved": True}, "not supported; leave it at False"),
+        ({"fp32_residual_connection": True}, "not supported; leave it at False"),
         ({"moe_layer_freq": [1]}, "2 zeros and ones"),
     ],
 )

@@ -211,10 +211,11 @@ class GPTModel(MegatronModule):
                 )
             return self._losses(hidden_states, labels, is_target)
         gather = not self.parallel_output if runtime_gather_output is None else runtime_gather_output
-        logits = self._logits(hidden_states, gather)
+        logits = self.output_logits(hidden_states, gather)
         return (logits if gather else self._without_padding(logits)).transpose(0, 1).contiguous()
 
-    def _logits(self, hidden_states: Tensor, gather: bool) -> Tensor:
+    def output_logits(self, hidden_states: Tensor, gather: bool) -> Tensor:
+        """From the last hidden states [s, b, h], after any cap. The columns of the padding are still there."""
         logits, _ = self.output_layer(hidden_states, weight=self._tied_weight(), runtime_gather_output=gather)
         return capped(logits, self.config.output_logit_softcapping)
 
@@ -250,7 +251,7 @@ class GPTModel(MegatronModule):
         layer, tied, features = self.output_layer, self._tied_weight(), self.config.features
         weight = getattr(layer, "weight", None) if tied is None else tied
         if weight is None or not (features.fuses_ops and self._has_standard_head()):
-            logits = self._logits(hidden_states, gather=False)
+            logits = self.output_logits(hidden_states, gather=False)
             if self._overrides_loss():  # an override has Megatron's signature, and may still need the logits
                 return self.compute_language_model_loss(labels, logits)
             return self.compute_language_model_loss(labels, logits, overwrite_logits=True)
