@@ -1,9 +1,12 @@
 """Runs a function on real gloo ranks. The processes stay alive between tests, and a hang becomes a failure."""
 
+import atexit
+import contextlib
 import multiprocessing
 import multiprocessing.connection
 import os
 import pickle
+import signal
 import sys
 import tempfile
 import time
@@ -61,7 +64,13 @@ class _Pool:
             self.connections.append(ours)
             self.processes.append(process)
 
+    def _signal(self, number):
+        for process in self.processes:
+            with contextlib.suppress(ProcessLookupError):
+                os.kill(process.pid, number)
+
     def run(self, request, timeout):
+        self._signal(signal.SIGCONT)
         for connection in self.connections:
             connection.send_bytes(request)
         deadline, results = time.monotonic() + timeout, {}
@@ -77,6 +86,8 @@ class _Pool:
                     raise RankError(f"rank {rank} died") from None
                 if not succeeded:
                     raise RankError(f"rank {rank} raised:\n{results[rank]}")
+        # Each gloo group polls on a thread of its own, and the idle pools of a whole suite would take a core.
+        self._signal(signal.SIGSTOP)
         return [results[rank] for rank in sorted(results)]
 
     def close(self):
@@ -101,6 +112,7 @@ def run_on_ranks(world_size, function, *args, timeout=TIMEOUT_SECONDS, environme
         raise
 
 
+@atexit.register
 def close_pools():
     while _pools:
         _pools.popitem()[1].close()
