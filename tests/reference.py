@@ -159,9 +159,13 @@ def choose(logits, bias, config):
     return dict(zip(experts, weights * (config.moe_router_topk_scaling_factor or 1), strict=True))
 
 
+def all_experts(config):
+    return config.num_moe_experts + (config.num_zero_experts or 0)
+
+
 def drop_beyond_capacity(choices, config):
     capacity = math.ceil(
-        len(choices) * config.moe_router_topk / config.num_moe_experts * config.moe_expert_capacity_factor
+        len(choices) * config.moe_router_topk / all_experts(config) * config.moe_expert_capacity_factor
     )
     for expert in range(config.num_moe_experts):
         queue = [choice for choice in choices if expert in choice]
@@ -172,12 +176,12 @@ def drop_beyond_capacity(choices, config):
 
 
 def as_map(choices, config):
-    rows = [[float(expert in choice) for expert in range(config.num_moe_experts)] for choice in choices]
-    return torch.tensor(rows).view(-1, config.num_moe_experts)
+    rows = [[float(expert in choice) for expert in range(all_experts(config))] for choice in choices]
+    return torch.tensor(rows).view(-1, all_experts(config))
 
 
 def router_losses(logits, chosen, kept, sequences, config):
-    experts, topk, losses = config.num_moe_experts, config.moe_router_topk, {}
+    experts, topk, losses = all_experts(config), config.moe_router_topk, {}
     if config.moe_router_score_function == "softmax":
         scores = logits.softmax(-1)
     else:
@@ -218,6 +222,9 @@ def moe(x, weights, config, documents=None):
         output = output + (
             mlp(tokens * scale, own, config) if config.moe_apply_probs_on_input else scale * mlp(tokens, own, config)
         )
+    for expert in range(config.num_moe_experts, all_experts(config)):
+        scale = torch.stack([choice.get(expert, torch.zeros(())) for choice in choices] + [torch.zeros(())])[:-1, None]
+        output = output + scale * tokens
     if shared := under("shared_experts.", weights):
         gate = (tokens @ shared["gate_weight"].T).sigmoid() if "gate_weight" in shared else 1
         output = output + gate * mlp(tokens, shared, config)
@@ -259,6 +266,8 @@ def gpt_at_each_depth(
             return x + after("post_mlp_layernorm", mlp(normed, under("mlp.", layer), config))
         output, *routing = moe(normed, under("mlp.", layer), config, documents)
         routings.append(routing)
+        if dense := under("dense_mlp.", layer):  # a shortcut layer
+            x = through(under("second.", layer), x + mlp(normed, dense, config))
         return x + after("post_mlp_layernorm", output)
 
     x = x.transpose(0, 1)

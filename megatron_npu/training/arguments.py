@@ -18,6 +18,7 @@ from megatron_npu.core.runtime import hccl
 from megatron_npu.core.runtime.topology import Topology, divisibility_problems
 from megatron_npu.core.transformer.fp8 import Fp8Options
 from megatron_npu.core.transformer.layer_options import LayerOptions
+from megatron_npu.core.transformer.shortcut_options import ShortcutOptions
 from megatron_npu.errors import ConfigError, raise_config_problems
 from megatron_npu.options import (
     FlagParser,
@@ -92,6 +93,7 @@ LATER_OPTIONS = {
     *fields_by_name(Fp8Options),
     *fields_by_name(LayerOptions),
     *MUON_OPTIONS,
+    *fields_by_name(ShortcutOptions),
     *("cp_comm_type", "hierarchical_context_parallel_sizes", "ulysses_degree_in_cp", "cp_window_size"),
     *("use_cp_send_recv_overlap", "use_fused_ring_attention_update", "fix_sub_seq_length"),
     *("train_samples", "rampup_batch_size", "lr_decay_samples", "lr_warmup_samples", "lr_wsd_decay_samples"),

@@ -9,6 +9,7 @@ from typing import Any
 from megatron_npu.core.models.block_kind import BlockKind, from_options
 from megatron_npu.core.models.mixers import Attention, LatentAttention, mixer_of
 from megatron_npu.core.models.mlps import DenseMLP, MoE, mlp_of
+from megatron_npu.core.models.shortcut import ShortcutMoE, with_shortcut
 from megatron_npu.core.transformer.layer_options import WINDOW_OPTIONS
 from megatron_npu.core.transformer.transformer_config import TransformerConfig
 from megatron_npu.options import options_of
@@ -18,6 +19,7 @@ _BLOCKS = (
     LatentAttention,
     DenseMLP,
     MoE,
+    ShortcutMoE,
 )
 # Options without a field: they only decide the number and the kinds of the layers, or other options' values.
 _FOLDED = {"num_layers", "noop_layers", "moe_layer_freq", "first_k_dense_replace", "n_shared_experts", "norm_topk_prob"}
@@ -31,10 +33,19 @@ class LayerKind:
     normalization: str
     layernorm_epsilon: float
 
+    @property
+    def sublayers(self) -> tuple["LayerKind", ...]:
+        """Each pair of a mixer and an MLP. Most layers are one such pair."""
+        return self, *(dataclasses.replace(self, mlp=mlp) for mlp in self.mlp.later_mlps)
+
+    def products(self, seq_length: int) -> float:
+        return sum(pair.mixer.products(seq_length) + pair.mlp.products(seq_length) for pair in self.sublayers)
+
 
 def layer_of(options: SimpleNamespace, slot: int, number: int) -> LayerKind:
     """`slot` counts no-op layers too, and `number` does not. Both count from 0."""
-    return from_options(LayerKind, options, mixer=mixer_of(options, number), mlp=mlp_of(options, slot))
+    mlp = with_shortcut(mlp_of(options, slot), options)
+    return from_options(LayerKind, options, mixer=mixer_of(options, number), mlp=mlp)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -109,9 +120,7 @@ def flops_per_token(config: TransformerConfig, vocab_size: int, seq_length: int,
     model = Architecture.of(config)
     hidden, depths = model.hidden_size, model.mtp_num_layers
     layers = (*model.layers, *[model.mtp_layer] * depths)
-    blocks, with_weights = (
-        sum(layer.mixer.products(length) + layer.mlp.products(length) for layer in layers) for length in (seq_length, 0)
-    )
+    blocks, with_weights = (sum(layer.products(length) for layer in layers) for length in (seq_length, 0))
     outputs = (1 + depths) * hidden * vocab_size + depths * 2 * hidden * hidden
     # A multiply and an add for each product, once forward and twice backward. A frozen weight has no gradient.
     return 6.0 * (blocks + outputs) - 2.0 * (with_weights + outputs) * is_frozen

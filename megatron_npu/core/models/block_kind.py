@@ -24,6 +24,15 @@ class BlockKind(abc.ABC):
 
     hidden_size: int
 
+    @property
+    def later_mlps(self) -> tuple["BlockKind", ...]:
+        """For an MLP: those that follow it in the same layer, each after another mixer and its own norms."""
+        return ()
+
+    def layer_spec(self, plain: ModuleSpec, config: TransformerConfig) -> ModuleSpec:
+        """For an MLP: the spec of its layer, given that of a plain layer with this block in it."""
+        return plain
+
     @abc.abstractmethod
     def spec(self, config: TransformerConfig) -> ModuleSpec:
         """The spec of the module that computes this block."""

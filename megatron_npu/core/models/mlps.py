@@ -11,6 +11,7 @@ from megatron_npu.core.tensor_parallel.layers import ColumnParallelLinear, RowPa
 from megatron_npu.core.transformer.mlp import MLP, MLPSubmodules
 from megatron_npu.core.transformer.moe.moe_layer import MoELayer, MoESubmodules
 from megatron_npu.core.transformer.moe.overlap_groups import default_group_count, group_cuts
+from megatron_npu.core.transformer.shortcut_options import router_width, rows_per_token
 from megatron_npu.core.transformer.spec_utils import ModuleSpec
 from megatron_npu.core.transformer.transformer_config import TransformerConfig, is_in_moe_pattern
 
@@ -53,6 +54,7 @@ class MoE(BlockKind):
     moe_apply_probs_on_input: bool
     moe_shared_expert_intermediate_size: int | None
     shared_expert_gate: bool
+    num_zero_experts: int
 
     @property
     def gated_expert_width(self) -> int:
@@ -62,8 +64,8 @@ class MoE(BlockKind):
         return mlp_spec(has_experts=True, is_grouped=config.moe_grouped_gemm)
 
     def products(self, seq_length: int) -> float:
-        active_width = self.moe_router_topk * self.moe_ffn_hidden_size + (self.moe_shared_expert_intermediate_size or 0)
-        return self.hidden_size * ((3 if self.swiglu else 2) * active_width + self.num_moe_experts)
+        active_width = rows_per_token(self) * self.moe_ffn_hidden_size + (self.moe_shared_expert_intermediate_size or 0)
+        return self.hidden_size * ((3 if self.swiglu else 2) * active_width + router_width(self))
 
     def cost(self, ops: OpCosts, zero_memory: str) -> Cost:
         config, cost = ops.config, self._router_cost(ops) + self._experts_cost(ops, zero_memory)
@@ -74,10 +76,11 @@ class MoE(BlockKind):
 
     def _router_cost(self, ops: OpCosts) -> Cost:
         config = ops.config
-        scores, wide = ops.own_tokens * self.num_moe_experts * FP32, config.moe_router_dtype and ops.item < FP32
+        scores, wide = ops.own_tokens * router_width(self) * FP32, config.moe_router_dtype and ops.item < FP32
         kept = ops.stream * FP32 / ops.item if wide else ops.normed("mlp_norm")
+        kept += ops.normed("mlp_norm") if wide and self.num_zero_experts else 0  # what those experts multiply
         kept += scores * (2 + bool(config.moe_z_loss_coeff))
-        return Cost.of(kept, 2 * scores + ops.stream, 2 * ops.own_tokens * ops.hidden * self.num_moe_experts)
+        return Cost.of(kept, 2 * scores + ops.stream, 2 * ops.own_tokens * ops.hidden * router_width(self))
 
     def _experts_cost(self, ops: OpCosts, zero_memory: str) -> Cost:
         """Assumes that every expert gets an equal share of the tokens."""
@@ -86,7 +89,9 @@ class MoE(BlockKind):
         if features.moe_tp_extend_ep:
             owners, shards = owners * shards, 1
         factor = config.moe_expert_capacity_factor or 1
-        sent_rows: float = ops.own_tokens * self.moe_router_topk
+        # Without an exchange the host never learns the counts, so a zero expert's choice still takes a row of zeros.
+        has_spare_rows = owners * shards == 1 and not config.moe_expert_capacity_factor
+        sent_rows = ops.own_tokens * (self.moe_router_topk if has_spare_rows else rows_per_token(self))
         sent_rows *= factor if config.moe_pad_expert_input_to_capacity else min(factor, 1)
         rows, width = sent_rows * shards, self.moe_ffn_hidden_size / shards
         message, wide, inner = (n * ops.item for n in (sent_rows * ops.hidden, rows * ops.hidden, rows * width))
@@ -133,6 +138,7 @@ def mlp_of(options: SimpleNamespace, index: int) -> BlockKind:
         MoE,
         options,
         moe_ffn_hidden_size=width,
+        num_zero_experts=options.num_zero_experts or 0,
         moe_shared_expert_intermediate_size=shared_width or None,
         moe_router_pre_softmax=options.moe_router_pre_softmax and not is_normalized,
         moe_router_topk_scaling_factor=None if factor == 1 else factor,

@@ -53,7 +53,7 @@ def _split_widths(config: Any) -> Iterator[tuple[str, int]]:
         gates = heads * config.attention_output_gate
         yield "the queries, keys and values", (heads + gates + 2 * config.num_query_groups) * config.kv_channels
         yield "attention's output", heads * config.kv_channels
-    if not all(config.is_moe_layer(index) or config.is_noop(index) for index in range(config.num_layers)):
+    if config.has_dense_mlps:
         yield "--ffn-hidden-size", config.ffn_hidden_size
     yield "the shared expert", config.moe_shared_expert_intermediate_size or 0
     if config.mtp_num_layers:

@@ -43,5 +43,7 @@ def shortcut_problems(config: Any) -> Iterator[str]:
         yield f"{layer} always has experts; drop --moe-layer-freq and --first-k-dense-replace"
     if not config.multi_latent_attention:
         yield f"{layer} needs --multi-latent-attention; set that"
+    if config.norm_after_sublayers:
+        yield f"{layer} has no norms after its sublayers; drop --norm-after-sublayers"
     if config.moe_shared_expert_intermediate_size:
         yield f"{layer} has its dense MLPs in place of a shared expert; drop the shared expert's flags"

@@ -19,6 +19,7 @@ from megatron_npu.core.transformer.fp8 import Fp8Options, fp8_problems
 from megatron_npu.core.transformer.layer_options import LayerOptions, layer_problems
 from megatron_npu.core.transformer.layer_pattern import layer_pattern as layer_pattern
 from megatron_npu.core.transformer.rotary_embedding import RopeScaling
+from megatron_npu.core.transformer.shortcut_options import ShortcutOptions, router_width, shortcut_problems
 from megatron_npu.core.transformer.upstream_fields import KernelHints, UnbuiltFields
 from megatron_npu.core.utils import init_method_normal, scaled_init_method_normal
 from megatron_npu.errors import ConfigError, raise_config_problems
@@ -36,7 +37,7 @@ def is_in_moe_pattern(index: int, pattern: int | list[int], dense_layers: int | 
 
 
 @dataclasses.dataclass
-class TransformerConfig(ModelParallelConfig, Fp8Options, LayerOptions, UnbuiltFields, KernelHints):
+class TransformerConfig(ModelParallelConfig, Fp8Options, LayerOptions, ShortcutOptions, UnbuiltFields, KernelHints):
     """A field typed without None, whose default is None, is derived from the others when it is not given."""
 
     num_layers: int = option(0, "Transformer layers.", least=1)
@@ -149,10 +150,11 @@ class TransformerConfig(ModelParallelConfig, Fp8Options, LayerOptions, UnbuiltFi
     def __post_init__(self) -> None:
         super().__post_init__()
         raise_config_problems([*value_problems(self), *value_problems(self.features)])
-        experts = {"--num-layers": self.num_layers, "--num-experts": self.num_moe_experts or 0}
+        experts = {"--num-layers": self.num_layers, "--num-experts": router_width(self)}
         raise_config_problems(product_problems(EXPERTS_IN_ALL_LAYERS, experts))
         problems = [*self._derive_sizes(), *apply_rules(self), *self._size_problems(), *self._moe_problems()]
         problems += layer_problems(self)
+        problems += shortcut_problems(self)
         raise_config_problems([*problems, *self._latent_problems(), *self._unbuilt_problems(), *fp8_problems(self)])
         self._apply_optimization_level()
         self.init_method = self.init_method or init_method_normal(self.init_method_std)
@@ -192,6 +194,11 @@ class TransformerConfig(ModelParallelConfig, Fp8Options, LayerOptions, UnbuiltFi
             index = max((real for real in range(self.num_layers) if not self.is_noop(real)), default=0)
         has_experts = self.num_moe_experts is not None and not self.is_noop(index)
         return has_experts and is_in_moe_pattern(index, self.moe_layer_freq, self.features.first_k_dense_replace)
+
+    @property
+    def has_dense_mlps(self) -> bool:
+        is_sparse = all(self.is_moe_layer(index) or self.is_noop(index) for index in range(self.num_layers))
+        return self.moe_shortcut or not is_sparse
 
     def _derive_sizes(self) -> Iterator[str]:
         if self.kv_channels is None:
@@ -254,7 +261,7 @@ class TransformerConfig(ModelParallelConfig, Fp8Options, LayerOptions, UnbuiltFi
             isinstance(pattern, list) and (len(pattern) != self.num_layers or set(pattern) - {0, 1})
         ):
             yield f"--moe-layer-freq is {pattern}; give a number above 0, or {self.num_layers} zeros and ones"
-        elif not all(self.is_moe_layer(index) or self.is_noop(index) for index in range(self.num_layers)):
+        elif self.has_dense_mlps:
             yield from divisibility_problems("--ffn-hidden-size", self.ffn_hidden_size, *tp)
         if self.mtp_num_layers:
             yield from divisibility_problems("with --mtp-num-layers, --hidden-size", self.hidden_size, *tp)
@@ -281,8 +288,9 @@ class TransformerConfig(ModelParallelConfig, Fp8Options, LayerOptions, UnbuiltFi
             yield from divisibility_problems(*width, "--expert-tensor-parallel-size", etp)
         if (factor := self.moe_expert_capacity_factor) is not None and not factor > 0:
             yield f"--moe-expert-capacity-factor {factor} would drop every token; use more than 0, or leave it out"
-        if topk > self.num_moe_experts:
-            yield f"--moe-router-topk {topk} is more than --num-experts {self.num_moe_experts}; lower it"
+        if topk > router_width(self):
+            zeros = f" and --num-zero-experts {self.num_zero_experts} together" if self.num_zero_experts else ""
+            yield f"--moe-router-topk {topk} is more than --num-experts {self.num_moe_experts}{zeros}; lower it"
         groups, chosen = self.moe_router_num_groups, self.moe_router_group_topk
         if groups and chosen:
             yield from divisibility_problems(*experts, "--moe-router-num-groups", groups)

@@ -4,6 +4,8 @@ import copy
 import dataclasses
 from typing import Any
 
+from megatron_npu.core.transformer.shortcut_options import router_width
+
 
 @dataclasses.dataclass(frozen=True)
 class Headroom:
@@ -27,7 +29,7 @@ class Headroom:
         if config.features.moe_tp_extend_ep:
             owners *= config.expert_tensor_parallel_size or 1
         # A rank gets at most all the rows, and each of its experts each token once or as many as its capacity.
-        most = min(owners, config.num_moe_experts / config.moe_router_topk, config.moe_expert_capacity_factor or owners)
+        most = min(owners, router_width(config) / config.moe_router_topk, config.moe_expert_capacity_factor or owners)
         if (load := min(self.routing_imbalance, most)) <= 1:
             return None
         # Experts that are padded to a capacity hold that many times their share of rows.

@@ -53,6 +53,10 @@ class LayerCosts(OpCosts):
         return cost.plus_backward(tp=2 * narrow)
 
     def _layer(self, kind: LayerKind, zero_memory: str, choices: PartChoices) -> Cost:
+        """A shortcut's experts work while the later sublayers keep their activations, so those are counted first."""
+        return sum((self._sublayer(each, zero_memory, choices) for each in reversed(kind.sublayers)), Cost())
+
+    def _sublayer(self, kind: LayerKind, zero_memory: str, choices: PartChoices) -> Cost:
         if (kind, zero_memory, choices) not in self._layers:
             self.choices, norm, dropout = choices, self.norm(self.own_tokens, self.hidden), self.dropout()
             after = norm * self.config.norm_after_sublayers

@@ -4,6 +4,7 @@ import dataclasses
 from typing import Any
 
 from megatron_npu.core.parameters.adapter import is_factor
+from megatron_npu.core.transformer.shortcut_options import router_width
 from megatron_npu.tools.plan.planning import Plan
 from megatron_npu.tools.plan.stages import Stage, bubble
 
@@ -38,7 +39,7 @@ def _parameters(plan: Plan, is_mtp: bool = False, expert_share: float = 1) -> in
 
 
 def describe_plan(plan: Plan) -> dict[str, Any]:
-    active_share = plan.config.moe_router_topk / (plan.config.num_moe_experts or 1)
+    active_share = plan.config.moe_router_topk / (router_width(plan.config) or 1)
     return {
         "world_size": plan.layout.world_size,
         "layout": {axis: getattr(plan.layout, axis) for axis in ("tp", "pp", "cp", "dp", "ep", "etp", "edp")},

@@ -150,6 +150,8 @@ def _expert_options(args: argparse.Namespace) -> Iterator[tuple[str, Any]]:
         return
     topk = min(args.moe_router_topk, 3)
     yield from {"num_moe_experts": _EXPERTS, "moe_ffn_hidden_size": _EXPERT_WIDTH, "moe_router_topk": topk}.items()
+    if args.num_zero_experts:  # the router keeps its width, with which --fix-router does not depend on the layout
+        yield from {"num_moe_experts": _EXPERTS // 2, "num_zero_experts": _EXPERTS // 2}.items()
     yield from ((name, weight) for name, weight in _LOSS_WEIGHTS.items() if getattr(args, name))
     if args.n_shared_experts or args.moe_shared_expert_intermediate_size:
         yield "n_shared_experts", args.n_shared_experts and 2

@@ -27,6 +27,7 @@ _GROUPED, _LATENT = {"multi_latent_attention": False}, {"multi_latent_attention"
 KNOWN_SPECS = {
     "bailing_spec": KnownSpec(_GROUPED),
     "deepseek_spec": KnownSpec(_LATENT),
+    "longcat_spec": KnownSpec(_LATENT, lambda args: {"moe_shortcut": True}),
     "qwen2_moe_spec": KnownSpec(_GROUPED),
     "qwen3_spec": KnownSpec(_GROUPED),
 }

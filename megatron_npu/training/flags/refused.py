@@ -87,7 +87,7 @@ REFUSED: dict[str, str] = {
         --rope-factor= --original-seq-len= --rope-scaling-beta-fast= --rope-scaling-beta-slow= --dynamic-factor=""",
     "--attention-mask-type": "--cp-attention-mask-type=causal|general",
     "--num-experts alone": """
-        --num-zero-experts=0 --moe-use-upcycling --moe-upcycling-granularity= --n-hash-layers=0 --moe-latent-size=
+        --moe-use-upcycling --moe-upcycling-granularity= --n-hash-layers=0 --moe-latent-size=
         --moe-model-type=megatron_moe --expert-interval=1 --enable-expert-placement --expert-placement-freq=""",
     "--fix-router": "--moe-router-force-load-balancing",
     "--moe-tp-extend-ep": "--moe-extended-tp",

@@ -57,6 +57,9 @@ def derive_moe_flags(args: argparse.Namespace) -> Iterator[str]:
     derive_overlap(args)
     if args.fix_router:
         yield "--fix-router ignores the router's choice, so the loss is unreliable; use it only to measure speed"
+    is_gathered = args.moe_token_dispatcher_type == "allgather" and args.expert_model_parallel_size > 1
+    if is_gathered and (args.moe_shortcut or args.num_zero_experts):
+        yield "the allgather dispatcher sends every token, and hides no transfer behind a shortcut; alltoall is faster"
     kind = args.moe_router_load_balancing_type
     if args.norm_topk_prob and args.moe_router_topk == 1:
         yield "--norm-topk-prob leaves a token's only weight as it is, since a weight of 1 would give no gradient"

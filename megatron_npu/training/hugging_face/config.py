@@ -44,7 +44,9 @@ class ModelConfig:
     def __init__(self, config: Config, source: object) -> None:
         self.config, self.source = config, source
         known = {name: family for family in FAMILIES for name in (family.model_type, *family.wrappers)}
-        if (model_type := str(config.get("model_type"))) not in known:
+        # Some published configs name only their class, as LongCat-Flash's does.
+        of_class = (family.model_type for family in FAMILIES if config.get("architectures") == [family.class_name])
+        if (model_type := str(config.get("model_type") or next(of_class, None))) not in known:
             raise ConfigError(f"{source} has model_type {model_type!r}; the supported ones are {', '.join(known)}")
         self.family = known[model_type]
         self.options: dict[str, Any] = {}

@@ -71,7 +71,7 @@ def get_gpt_layer_with_transformer_engine_spec(
 
 
 def _spec_of(kind: LayerKind, config: TransformerConfig, qk_l2_norm: bool | None = False) -> ModuleSpec:
-    return _layer_spec(kind.mixer.spec(config), kind.mlp.spec(config), qk_l2_norm)
+    return kind.mlp.layer_spec(_layer_spec(kind.mixer.spec(config), kind.mlp.spec(config), qk_l2_norm), config)
 
 
 def get_gpt_decoder_block_spec(

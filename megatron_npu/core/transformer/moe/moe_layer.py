@@ -27,7 +27,13 @@ from megatron_npu.core.transformer.moe.token_dispatcher import (
     MoEAlltoAllTokenDispatcher,
     MoETokenDispatcher,
 )
-from megatron_npu.core.transformer.moe.zero_experts import combined, counts_of_real, split_dense_routing, split_routing, zero_output
+from megatron_npu.core.transformer.moe.zero_experts import (
+    combined,
+    counts_of_real,
+    split_dense_routing,
+    split_routing,
+    zero_output,
+)
 from megatron_npu.core.transformer.spec_utils import ModuleSpec, build_module
 from megatron_npu.core.transformer.stage_layers import get_transformer_layer_offset
 from megatron_npu.core.transformer.transformer_config import TransformerConfig

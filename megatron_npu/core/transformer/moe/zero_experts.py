@@ -3,9 +3,8 @@
 The router numbers them after the real experts. Their weights in a token add up to one factor, [tokens, 1].
 """
 
-from typing import Any
-
 import dataclasses
+from typing import Any
 
 from torch import Tensor
 

@@ -23,7 +23,7 @@ def own_stage(chunks: Sequence[nn.Module], config: TransformerConfig, args: argp
     layers = [kind for own in placement.stages_of(pipeline.rank) for kind in map(model.layer_at, slots[own]) if kind]
     outputs = (1 + model.mtp_num_layers) * (pipeline.rank == placement.end_ranks[1])
     layers += [model.mtp_layer] * (outputs - 1)
-    products = sum(layer.mixer.products(args.seq_length) + layer.mlp.products(args.seq_length) for layer in layers)
+    products = sum(layer.products(args.seq_length) for layer in layers)
     sizes = (
         products + outputs * args.padded_vocab_size * (model.hidden_size + _PRODUCTS_PER_LOGIT),
         sum(_MOE_LAUNCHES if isinstance(layer.mlp, MoE) else 1 for layer in layers) + outputs,

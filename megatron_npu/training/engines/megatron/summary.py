@@ -14,6 +14,7 @@ from megatron_npu.core.parameters.sharding import sharding_of
 from megatron_npu.core.runtime import collectives
 from megatron_npu.core.tensor_parallel.fp8 import linear_kernels
 from megatron_npu.core.transformer.fp8 import describe_fp8
+from megatron_npu.core.transformer.shortcut_options import router_width
 from megatron_npu.options import flag_of_name, flags_of, options_of
 from megatron_npu.training.arguments import OPTION_GROUPS, inert_flags
 from megatron_npu.training.engines.megatron.engine import MegatronEngine
@@ -93,8 +94,9 @@ def describe_run(engine: MegatronEngine) -> str:
     model += f"{total:,} parameters"
     sizes = f"TP={layout.tp} PP={layout.pp} CP={layout.cp} DP={layout.dp}"
     if args.num_moe_experts:
-        active = total - in_experts + in_experts * args.moe_router_topk // args.num_moe_experts
+        active = total - in_experts + in_experts * args.moe_router_topk // router_width(engine.config)
         model += f" ({active:,} active); top-{args.moe_router_topk} of {args.num_moe_experts} experts"
+        model += f" and {zeros} zero experts" if (zeros := engine.config.num_zero_experts) else ""
         sizes += f" EP={layout.ep} expert-TP={layout.etp} expert-DP={layout.edp}"
         sizes += f"; {args.moe_token_dispatcher_type} dispatcher"
     per_sample = engine.task.rows_per_sample if engine.task else 1

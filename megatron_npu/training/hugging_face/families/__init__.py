@@ -3,6 +3,7 @@
 from megatron_npu.training.hugging_face.families.deepseek_v2 import DEEPSEEK_V2
 from megatron_npu.training.hugging_face.families.deepseek_v3 import DEEPSEEK_V3, KIMI_K2
 from megatron_npu.training.hugging_face.families.llama import LLAMA
+from megatron_npu.training.hugging_face.families.longcat_flash import LONGCAT_FLASH
 from megatron_npu.training.hugging_face.families.mixtral import MIXTRAL
 from megatron_npu.training.hugging_face.families.qwen2 import QWEN2
 from megatron_npu.training.hugging_face.families.qwen2_moe import QWEN2_MOE
@@ -20,4 +21,5 @@ FAMILIES = (
     DEEPSEEK_V3,
     DEEPSEEK_V2,
     KIMI_K2,
+    LONGCAT_FLASH,
 )

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 from megatron_npu.core.models.architecture import Architecture, LayerKind
 from megatron_npu.core.models.mixers import Attention, LatentAttention
 from megatron_npu.core.models.mlps import DenseMLP, MoE
+from megatron_npu.core.transformer.shortcut_options import router_width
 
 # A number, or the name of an attribute of the block's kind, its layer or the Architecture, or of one of that one's
 # other options. A function gets an object that has all these attributes.
@@ -99,7 +100,7 @@ def only_with(condition: Size, *rules: Rule) -> tuple[Rule, ...]:
 
 def moe_rules(theirs: str = "mlp", names: tuple[str, ...] = PROJECTIONS) -> tuple[Rule, ...]:
     return (
-        *linear("mlp.router", {f"{theirs}.gate": "num_moe_experts"}, "hidden_size"),
+        *linear("mlp.router", {f"{theirs}.gate": router_width}, "hidden_size"),
         *mlp("mlp.experts.experts", f"{theirs}.experts.{{expert}}", names, "moe_ffn_hidden_size"),
     )
 
@@ -135,7 +136,7 @@ _SHARED_WIDTH = "moe_shared_expert_intermediate_size"
 _BESIDE_EXPERTS = (
     Rule(
         "mlp.router.expert_bias",
-        {"mlp.gate.e_score_correction_bias": "num_moe_experts"},
+        {"mlp.gate.e_score_correction_bias": router_width},
         when="moe_router_enable_expert_bias",
     ),
     *only_with(_SHARED_WIDTH, *mlp("mlp.shared_experts", "mlp.shared_experts", PROJECTIONS, _SHARED_WIDTH)),
@@ -164,7 +165,7 @@ _DENSE_MLP = mlp("mlp", "mlp", PROJECTIONS, "ffn_hidden_size", "add_bias_linear"
 
 # How transformers 5 holds any family's experts in memory, and saves them with save_original_format=False.
 STACKED_MOE_MLP = (
-    *linear("mlp.router", {"mlp.gate": "num_moe_experts"}, "hidden_size"),
+    *linear("mlp.router", {"mlp.gate": router_width}, "hidden_size"),
     Rule(
         "mlp.experts.experts.linear_fc1.weight",
         {"mlp.experts.gate_up_proj": "gated_expert_width"},
