@@ -119,6 +119,17 @@ def test_rings_equal_the_cpus_with_no_fallback(npu):
         assert actual == pytest.approx(expected, rel=2e-2 if "--bf16" in flags else 1e-4), flags
 
 
+@pytest.mark.slow
+def test_shortcut_layers_and_zero_experts_equal_the_cpus_with_no_fallback(npu):
+    flags = f"{commands.LONGCAT} {KERNELS} --num-layers 1 --train-iters 2 --use-cpu-initialization --num-workers 0"
+    launches = [("pretrain", f"{flags} {more}") for more in ("", EP, f"{EP} {OVERLAP} --moe-overlap-groups 2")]
+    sides = npu.run_on_ranks(2, train_here, launches), run_on_ranks(2, train_here, launches)
+    assert npu.calls["npu_moe_token_unpermute"] and not npu.fallbacks
+    for index, (_, flags) in enumerate(launches):
+        actual, expected = (figures("".join(logs[index] for logs in side)) for side in sides)
+        assert actual == pytest.approx(expected, rel=1e-4), flags
+
+
 def attention_errors():
     cases = [case for case in (*CASES, *TORCH_CASES, *PORTABLE_CASES) if case.name.startswith("attention")]
     with warnings.catch_warnings():

@@ -24,6 +24,13 @@ DENSE = f"{BASE} --mock-data"
 MOE = f"""{DENSE} --num-experts 4 --moe-ffn-hidden-size 16 --moe-aux-loss-coeff 0.1 --moe-z-loss-coeff 0.01 --swiglu
     --disable-bias-linear --normalization RMSNorm --position-embedding-type rope --qk-layernorm --group-query-attention
     --num-query-groups 2 --untie-embeddings-and-output-weights --moe-token-dispatcher-type alltoall"""
+LONGCAT = f"""{DENSE} --spec mindspeed_llm.tasks.models.spec.longcat_spec layer_spec --swiglu --disable-bias-linear
+    --normalization RMSNorm --position-embedding-type rope --untie-embeddings-and-output-weights --qk-layernorm
+    --multi-latent-attention --q-lora-rank 10 --kv-lora-rank 6 --qk-head-dim 4 --qk-pos-emb-head-dim 8 --v-head-dim 6
+    --enable-mla-scale-q-lora --enable-mla-scale-kv-lora --mla-norm-epsilon 1e-6 --ffn-hidden-size 48 --num-experts 4
+    --num-zero-experts 2 --moe-router-topk 3 --moe-ffn-hidden-size 16 --moe-router-load-balancing-type softmax_topk
+    --moe-router-topk-scaling-factor 6 --moe-router-enable-expert-bias --moe-router-dtype fp32
+    --moe-token-dispatcher-type alltoall --moe-grouped-gemm"""
 TP = "--tensor-model-parallel-size 2 --sequence-parallel"
 EP = "--expert-model-parallel-size 2"
 FAST = "--moe-grouped-gemm --gemm-gradient-accumulation-fusion"

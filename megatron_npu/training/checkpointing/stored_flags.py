@@ -10,6 +10,7 @@ import torch
 from megatron_npu.core.dist_checkpointing import ranks
 from megatron_npu.core.features import whole_numbers
 from megatron_npu.core.transformer.layer_options import LayerOptions
+from megatron_npu.core.transformer.shortcut_options import ShortcutOptions
 from megatron_npu.errors import CheckpointError, raise_config_problems
 from megatron_npu.options import fields_by_name, flag_of_name, flags_of
 from megatron_npu.training.checkpointing import folders
@@ -40,6 +41,7 @@ _DEFAULT_IF_ABSENT = (
     *("noop_layers", "norm_topk_prob", "moe_router_group_score_topk"),
     *("mla_rope_interleave", "mla_norm_epsilon"),
     *fields_by_name(LayerOptions),
+    *fields_by_name(ShortcutOptions),
 )
 # In a foreign checkpoint these may mean something else, so the tensors' shapes check them instead.
 _LEFT_TO_SHAPES = ("moe_layer_freq", "first_k_dense_replace", "moe_shared_expert_intermediate_size", "n_shared_experts")

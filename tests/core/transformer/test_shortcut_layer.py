@@ -19,7 +19,7 @@ from tests.equivalence import check_training
 from tests.launcher import run_on_ranks
 from tests.models import LENGTH, MLA, MOE, MTP, OVERLAP, VOCABULARY, tiny_config, use_layout
 
-WIDTH = 22  # of the dense MLPs, and of nothing else
+WIDTH = 26  # of the dense MLPs, and of nothing else
 LONGCAT = {**MOE, **MLA, "moe_shortcut": True, "num_zero_experts": 3, "moe_router_topk": 3, "ffn_hidden_size": WIDTH}
 LONGCAT |= {"moe_router_pre_softmax": True, "moe_router_enable_expert_bias": True, "moe_router_topk_scaling_factor": 2}
 FULL = {"recompute_granularity": "full", "recompute_method": "uniform", "recompute_num_layers": 1}
@@ -122,9 +122,8 @@ LAYOUTS = {
 @pytest.mark.parametrize("case", [pytest.param(name, marks=[slow] * (n > 0)) for n, name in enumerate(LAYOUTS)])
 def test_training_equals_the_reference(case):
     ranks, settings, options = LAYOUTS[case]
-    run_on_ranks(
-        ranks, check_training, {**LONGCAT, **settings}, **{"steps": 1, "global_micro_batches": 2 * ranks} | options
-    )
+    options = {"steps": 1, "global_micro_batches": 2 * ranks} | options
+    run_on_ranks(ranks, check_training, {**LONGCAT, **settings}, **options)
 
 
 def with_hooks():

@@ -215,8 +215,9 @@ def step_on_the_vector_cores(settings):
         {"moe_expert_capacity_factor": 0.8, "moe_router_load_balancing_type": "seq_aux_loss", "tp": 2, "ep": 1},
         {"moe_expert_capacity_factor": 1.2, "moe_pad_expert_input_to_capacity": True, "loss_compute_mode": "chunk"},
         {"moe_grouped_gemm": False, "optimization_level": 0},
+        {**MLA, "moe_shortcut": True, "num_zero_experts": 4, "moe_shared_expert_intermediate_size": None},
     ],
-    ids=["overlap", "DeepSeek", "allgather", "dropped tokens", "padded", "level 0"],
+    ids=["overlap", "DeepSeek", "allgather", "dropped tokens", "padded", "level 0", "LongCat"],
 )
 def test_nothing_of_a_step_runs_on_the_ai_cpu_or_the_host(kernels, settings):
     assert run_on_ranks(2, step_on_the_vector_cores, {**kernels, **settings}) == [True, True]

@@ -62,8 +62,8 @@ def hook_the_router(layer):
 
 def override_the_dispatcher(layer):
     dispatcher = layer.token_dispatcher
-    for name in ("token_permutation", "depart"):
-        setattr(dispatcher, name, lambda *args, original=getattr(dispatcher, name): original(*args))
+    permute, depart = dispatcher.token_permutation, dispatcher.depart
+    dispatcher.token_permutation, dispatcher.depart = lambda *args: permute(*args), lambda *args: depart(*args)
 
 
 def with_a_users_parts():
