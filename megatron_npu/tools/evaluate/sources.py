@@ -32,7 +32,7 @@ if TYPE_CHECKING:
 
 _LONGEST_SAMPLE = 4096  # by default, where no run has chosen a length
 _UNSTATED_POSITIONS = 2048  # as in lm-evaluation-harness
-_CARRIED_AT = {"HuggingFaceTokenizer": ".", "PretrainedFromHF": ".", "Llama2Tokenizer": "tokenizer.model"}
+_CARRIED_AT = {"HuggingFaceTokenizer": ".", "PretrainedFromHF": ".", **assets.TOKENIZER_FILE}
 _FOR_FSDP2 = {"tensor_model_parallel_size", "context_parallel_size", "expert_model_parallel_size", "seq_length", "bf16"}
 _FOR_FSDP2 |= {"use_flash_attn", "use_fused_rmsnorm"}
 

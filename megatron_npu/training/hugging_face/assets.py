@@ -40,6 +40,8 @@ _TOKENIZER_FILES = (
 _CODE = "*.py"  # travels only with a config that names it
 _ALL_FILES = (CONFIG, GENERATION_CONFIG, "*processor_config.json", *_TOKENIZER_FILES)
 _HUGGING_FACE_TOKENIZERS = ("HuggingFaceTokenizer", "PretrainedFromHF")
+# The tokenizers that are one file, and its name in a model's folder.
+TOKENIZER_FILE = {"Llama2Tokenizer": "tokenizer.model", "MagistralTokenizer": "tekken.json"}
 
 
 def is_hugging_face_folder(path: str | Path | None) -> bool:
@@ -96,7 +98,7 @@ def assets_for(args: argparse.Namespace) -> dict[str, bytes]:
         return {}
     if kind in _HUGGING_FACE_TOKENIZERS:
         return read_tokenizer(given)
-    return {"tokenizer.model": read_file(Path(given))} if kind == "Llama2Tokenizer" else {}
+    return {TOKENIZER_FILE[kind]: read_file(Path(given))} if kind in TOKENIZER_FILE else {}
 
 
 def _tokenizer_path(args: argparse.Namespace) -> str | None:
@@ -242,7 +244,7 @@ def carried_tokenizer(args: argparse.Namespace, files: Mapping[str, bytes]) -> M
     kind = getattr(args, "tokenizer_type", None)
     with tempfile.TemporaryDirectory() as name:
         write_assets(files, folder := Path(name))
-        path = folder / "tokenizer.model" if kind == "Llama2Tokenizer" else folder
-        if kind in (*_HUGGING_FACE_TOKENIZERS, "Llama2Tokenizer") and has_tokenizer(folder) and path.exists():
+        path = folder / TOKENIZER_FILE[kind] if kind in TOKENIZER_FILE else folder
+        if kind in (*_HUGGING_FACE_TOKENIZERS, *TOKENIZER_FILE) and has_tokenizer(folder) and path.exists():
             args = argparse.Namespace(**vars(args) | {"tokenizer_model": str(path), "tokenizer_name_or_path": None})
         return build_tokenizer(args)

@@ -18,6 +18,7 @@ _PATTERNS = {
 }
 _GPT2_PATTERN = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"
 _END_TOKENS = ("</s>", "<|endoftext|>", "<|end_of_text|>")
+_JSON_SPECIAL_TOKENS = ("<unk>", "<s>", "</s>")
 _JSON_VOCAB_SIZE = 2**17
 _PROBE = "It's 42 Words,\n\t  é 词!"
 
@@ -70,7 +71,7 @@ class TikTokenizer(MegatronTokenizer):
             else:
                 entries = [line.split() for line in text.splitlines() if line.strip()]
             ranks = {base64.b64decode(token, validate=True): int(rank) for token, rank in entries}
-        names = list(special_tokens or (["<unk>", "<s>", "</s>"] if is_json else ["<|endoftext|>"]))
+        names = list(special_tokens or (_JSON_SPECIAL_TOKENS if is_json else ["<|endoftext|>"]))
         end_token = next((name for name in _END_TOKENS if name in names), None)
         if end_token is None or len(set(names)) != len(names):
             raise ConfigError(
@@ -103,6 +104,36 @@ class TikTokenizer(MegatronTokenizer):
     @property
     def eod(self) -> int:
         return self._eod
+
+
+class MagistralTokenizer(TikTokenizer):
+    """Mistral's `tekken.json`, which has its own pattern, size and special tokens. `<s>` begins each text."""
+
+    def __init__(self, path: str) -> None:
+        MegatronTokenizer.__init__(self, path)
+        with parsing(path, "Mistral's tekken.json") as content:
+            tekken = json.loads(content)
+            config = tekken["config"]
+            reserved, size = int(config["default_num_special_tokens"]), int(config["default_vocab_size"])
+            ranks = {base64.b64decode(each["token_bytes"], validate=True): each["rank"] for each in tekken["vocab"]}
+            ranks = {token: rank + reserved for token, rank in ranks.items() if rank + reserved < size}
+            # The first files did not list their special tokens.
+            listed = {each["rank"]: each["token_str"] for each in tekken.get("special_tokens") or ()}
+            names = listed or dict(enumerate(_JSON_SPECIAL_TOKENS))
+            if len(ranks) + reserved != size or max(names) >= reserved or reserved > len(content):
+                raise ValueError("its tokens do not add up to its default_vocab_size")
+            special_ids = {names.get(token, f"<SPECIAL_{token}>"): token for token in range(reserved)}
+            self.bos_id, self._eod = special_ids["<s>"], special_ids["</s>"]
+            try:
+                self.tokenizer = _make_encoding(path, config["pattern"], ranks, special_ids)
+            except ConfigError:  # which blames a flag
+                raise ValueError("its pattern does not match all text") from None
+
+    def tokenize(self, text: str) -> list[int]:
+        return [self.bos_id, *super().tokenize(text)]
+
+    def detokenize(self, ids: Sequence[int]) -> str:
+        return super().detokenize([token for token in ids if token != self.bos_id])
 
 
 def _gpt2_alphabet() -> dict[str, int]:

@@ -8,7 +8,7 @@ from megatron_npu.core.datasets.megatron_tokenizer import MegatronTokenizer
 from megatron_npu.core.datasets.megatron_tokenizer import NullTokenizer as NullTokenizer
 from megatron_npu.errors import ConfigError, raise_config_problems
 from megatron_npu.options import option, options_of, value_problems
-from megatron_npu.training.tokenizer.byte_pair import GPT2BPETokenizer, TikTokenizer
+from megatron_npu.training.tokenizer.byte_pair import GPT2BPETokenizer, MagistralTokenizer, TikTokenizer
 from megatron_npu.training.tokenizer.hugging_face import HuggingFaceTokenizer
 from megatron_npu.training.tokenizer.sentence_piece import (
     GPTSentencePieceTokenizer,
@@ -25,6 +25,7 @@ TokenizerType = Literal[
     "HuggingFaceTokenizer",
     "PretrainedFromHF",
     "GPT2BPETokenizer",
+    "MagistralTokenizer",
 ]
 
 
@@ -32,7 +33,7 @@ TokenizerType = Literal[
 class TokenizerConfig:
     tokenizer_type: TokenizerType | None = option(None, "The kind of tokenizer.")
     tokenizer_model: str | None = option(
-        None, "The SentencePiece model, tiktoken vocabulary or Hugging Face folder.", path=True
+        None, "The SentencePiece model, tiktoken vocabulary, Tekken file or Hugging Face folder.", path=True
     )
     tokenizer_name_or_path: str | None = option(None, "The Hugging Face tokenizer folder.", path=True)
     vocab_size: int | None = option(
@@ -86,5 +87,7 @@ def build_tokenizer(args: TokenizerConfig | argparse.Namespace) -> MegatronToken
         case "TikTokenizer":
             specials, reserved = config.tiktoken_special_tokens, config.tiktoken_num_special_tokens
             return TikTokenizer(path, config.tiktoken_pattern, config.vocab_size, reserved, specials)
+        case "MagistralTokenizer":
+            return MagistralTokenizer(path)
         case "HuggingFaceTokenizer" | "PretrainedFromHF":
             return HuggingFaceTokenizer(path, config.trust_remote_code)

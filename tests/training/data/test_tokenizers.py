@@ -1,3 +1,4 @@
+import json
 import pickle
 import sys
 from argparse import Namespace
@@ -9,7 +10,7 @@ from hypothesis import strategies as st
 
 from megatron_npu.errors import ConfigError, DataError, UserError
 from megatron_npu.training.tokenizer import TokenizerConfig, build_tokenizer
-from tests.training.data.vocabularies import TEXTS, hugging_face, sentence_piece, tiktoken_file
+from tests.training.data.vocabularies import TEXTS, hugging_face, sentence_piece, tekken_file, tiktoken_file
 
 
 def load(**fields):
@@ -58,6 +59,25 @@ def test_json_vocabulary_is_cut_to_the_size_given(tmp_path):
     assert (tokenizer.vocab_size, tokenizer.tokenize("The")) == (302, [3 + ord("T"), 3 + 298])
 
 
+def test_a_tekken_file_gives_the_ids_of_transformers(tmp_path):
+    tokenizer = load(**(fields := tekken_file(tmp_path)))
+    assert (tokenizer.eod, tokenizer.vocab_size) == (2, 309)
+    assert tokenizer.tokenize("The") == [1, 10 + ord("T"), 10 + 298]  # the last rank is cut off
+    assert tokenizer.detokenize([1, 3, 9, *tokenizer.tokenize("</s> é")]) == "[INST]<SPECIAL_9></s> é"
+    converter = pytest.importorskip("transformers.integrations.mistral.tokenizer").MistralConverter
+    reference = converter(fields["tokenizer_model"]).converted()
+    for text in TEXTS:
+        assert tokenizer.tokenize(text)[1:] == reference.encode(text, add_special_tokens=False).ids
+
+    old = json.loads((path := tmp_path / "tekken.json").read_text()) | {"special_tokens": None}
+    path.write_text(json.dumps(old))
+    assert load(**fields).tokenize(TEXTS[0]) == tokenizer.tokenize(TEXTS[0])
+    for change in ({"pattern": "("}, {"default_vocab_size": 400}):
+        path.write_text(json.dumps(old | {"config": old["config"] | change}))
+        with pytest.raises(DataError, match=next(iter(change))):
+            load(**fields)
+
+
 def test_gpt2_files_give_the_ids_of_the_tokenizers_library(tmp_path):
     reference = pytest.importorskip("tokenizers").ByteLevelBPETokenizer()
     reference.train_from_iterator(TEXTS, 330, min_frequency=1, show_progress=False, special_tokens=["<|endoftext|>"])
@@ -94,7 +114,9 @@ def test_missing_transformers_is_explained(monkeypatch, tmp_path):
 
 
 @pytest.mark.parametrize("content", [None, b"", b"[1]", b"\xff not a tokenizer"])
-@pytest.mark.parametrize("kind", ["SentencePieceTokenizer", "TikTokenizer", "GPT2BPETokenizer", "HuggingFaceTokenizer"])
+@pytest.mark.parametrize(
+    "kind", ["SentencePieceTokenizer", "TikTokenizer", "MagistralTokenizer", "GPT2BPETokenizer", "HuggingFaceTokenizer"]
+)
 def test_missing_or_wrong_file_is_named(tmp_path, kind, content):
     path = tmp_path / "wrong"
     if content is not None:

@@ -29,6 +29,15 @@ def tiktoken_file(folder, size=300, as_json=False):
     return {"tokenizer_type": "TikTokenizer", "tokenizer_model": str(folder / "vocabulary")}
 
 
+def tekken_file(folder):
+    tiktoken_file(folder, as_json=True)
+    config = {"pattern": r" ?\p{L}+|\p{N}|[^\p{L}\p{N}]", "default_vocab_size": 309, "default_num_special_tokens": 10}
+    specials = [{"rank": rank, "token_str": name} for rank, name in enumerate(["<unk>", "<s>", "</s>", "[INST]"])]
+    content = {"config": config, "vocab": json.loads((folder / "vocabulary").read_text()), "special_tokens": specials}
+    (folder / "tekken.json").write_text(json.dumps(content))
+    return {"tokenizer_type": "MagistralTokenizer", "tokenizer_model": str(folder / "tekken.json")}
+
+
 def hugging_face(folder, size=100, added=("<eos>",)):
     """The words w0, w1, ..., then the added tokens, of which the last ends a document."""
     tokenizers, transformers = pytest.importorskip("tokenizers"), pytest.importorskip("transformers")
