@@ -99,8 +99,6 @@ LATER_OPTIONS = {
 FOREIGN_FLAGS = ForeignFlags(IGNORED, REFUSED)
 _SIZES = ("num_layers", "hidden_size", "num_attention_heads")  # 0 until they are given
 REQUIRED_OPTIONS = (*_SIZES, "seq_length", "micro_batch_size", "train_iters", "lr", "tokenizer_type")
-# MindSpeed-LLM's names of the families whose `model_type` is spelled otherwise.
-_MODEL_TYPES = {"llama2": "llama", "qwen25": "qwen2", "deepseek2-lite": "deepseek_v2", "deepseek3": "deepseek_v3"}
 
 
 class _Parser(FlagParser):
@@ -157,8 +155,9 @@ def _prefer_old_expert_width(args: argparse.Namespace, argv: Sequence[str] | Non
 
 
 def _compare_model_type(args: argparse.Namespace) -> None:
-    named, found = args.model_type_hf, ModelConfig.of_folder(args.load).family.model_type
-    if named and _MODEL_TYPES.get(named, named.replace("-", "_")) != found:
+    named, family = args.model_type_hf, ModelConfig.of_folder(args.load).family
+    if named and not family.is_named(named):
+        found = family.model_type
         args.parse_notices.append(f"--model-type-hf is {named}, but --load holds a {found} model and is read as one")
 
 

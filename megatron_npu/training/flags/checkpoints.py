@@ -45,7 +45,9 @@ class CheckpointFlags:
     enable_hf2mg_convert: bool = option(False, "Stop if there is nothing to load. Hugging Face folders load directly.")
     enable_mg2hf_convert: bool = option(False, "Export each checkpoint to mg2hf_iteration<N> under --save.")
     hf_cfg_dir: str | None = option(None, "The Hugging Face config and tokenizer for checkpoints to carry.", path=True)
-    model_type_hf: str | None = option(None, "The family of --load. Start-up warns if its config.json names another.")
+    model_type_hf: str | None = option(
+        None, "The family of --load, which start-up checks, or the one that an export should prefer."
+    )
     mg_save_dir: str | None = option(None, "No converted copy of a Hugging Face folder is made.", inert=True)
 
     eval_ema: bool = option(False, "Evaluate the moving average of the weights.")

@@ -10,6 +10,7 @@ from megatron_npu.core.transformer.spec_utils import ModuleSpec
 from megatron_npu.core.transformer.transformer_block import TransformerBlockSubmodules
 from megatron_npu.errors import ConfigError, raise_config_problems
 from megatron_npu.options import flag_of_name
+from megatron_npu.training.flags.other_models import OTHER_MODELS
 
 _MINDSPEED = "mindspeed_llm.tasks.models.spec."
 
@@ -69,6 +70,9 @@ def custom_layer_spec(args: argparse.Namespace) -> ModuleSpec | TransformerBlock
         raise ConfigError(f"{typed} is not a module and a name in it; write --spec my_package.layers layer_spec")
     module, name = words
     if not names_custom_spec(args):
+        for other in OTHER_MODELS:
+            if module.removeprefix(_MINDSPEED) in other.specs:
+                raise ConfigError(f"{typed}: {other.refusal()}")
         if (known := _known_spec(args)) is None:
             raise ConfigError(
                 f"{typed} is not supported; of MindSpeed-LLM's specs there are the layer_spec of "

@@ -16,6 +16,7 @@ from megatron_npu.limits import check_config_file, check_config_text
 from megatron_npu.options import flags_of
 from megatron_npu.training.flags.layer_spec import names_custom_spec
 from megatron_npu.training.flags.model import MODEL_DEFAULTS, MODEL_OPTIONS, architecture_of
+from megatron_npu.training.flags.other_models import OTHER_MODELS
 from megatron_npu.training.hugging_face import assets, rope
 from megatron_npu.training.hugging_face.families import FAMILIES
 from megatron_npu.training.hugging_face.families.family import Config, Family
@@ -45,7 +46,9 @@ class ModelConfig:
         self.config, self.source = config, source
         known = {name: family for family in FAMILIES for name in (family.model_type, *family.wrappers)}
         if (model_type := str(config.get("model_type"))) not in known:
-            raise ConfigError(f"{source} has model_type {model_type!r}; the supported ones are {', '.join(known)}")
+            named = (f". {other.refusal()}" for other in OTHER_MODELS if model_type in other.model_types)
+            usual = f"; the supported ones are {', '.join(known)}. `megatron-npu fsdp2` trains most of the others"
+            raise ConfigError(f"{source} has model_type {model_type!r}{next(named, usual)}")
         self.family = known[model_type]
         self.options: dict[str, Any] = {}
         try:
@@ -246,7 +249,7 @@ def _new_configs(args: argparse.Namespace) -> Iterator[Config]:
     """The nearest config of each family that has the model's kinds of attention and MLP."""
     settings = architecture_of(args).settings()
     is_latent, is_moe = (bool(settings.get(name)) for name in ("multi_latent_attention", "num_moe_experts"))
-    for family in FAMILIES:
+    for family in sorted(FAMILIES, key=lambda family: not family.is_named(getattr(args, "model_type_hf", None))):
         # The families with latent attention can describe a dense model too.
         if is_latent == ("multi_latent_attention" in family.fixed) and (is_latent or bool(family.moe_mlp) == is_moe):
             activation = {key: value for key, value in family.required.items() if key.startswith("hidden_act")}

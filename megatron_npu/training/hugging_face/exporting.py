@@ -1,6 +1,7 @@
 """From one of our checkpoints to a Hugging Face folder, or to a peft adapter."""
 
 import contextlib
+import dataclasses
 import warnings
 from pathlib import Path
 
@@ -55,7 +56,8 @@ def export_adapters(
         if stored.lora is None:
             raise CheckpointError(f"{checkpoint_folder} holds no adapters; export a model without LoRA with --to hf")
         model, base = config_for(stored.args, _carried_config(stored)), stored.lora.base
-        links = links_of(model.architecture, model.family, architecture_of(stored.args).slots)
+        family = dataclasses.replace(model.family, **model.family.peft_spelling)
+        links = links_of(model.architecture, family, architecture_of(stored.args).slots)
         adapters = {f"{module}.weight": read for module, read in stored.adapters.items()}
         if left_out := [key for key in adapters if key not in links]:
             if len(left_out) == len(adapters) or not all(key.startswith("mtp.") for key in left_out):

@@ -1,7 +1,10 @@
 """A file for each family of models: its config keys, and the names of its tensors."""
 
+from megatron_npu.training.hugging_face.families.bailing_moe import BAILING_MOE
 from megatron_npu.training.hugging_face.families.deepseek_v2 import DEEPSEEK_V2
 from megatron_npu.training.hugging_face.families.deepseek_v3 import DEEPSEEK_V3, KIMI_K2
+from megatron_npu.training.hugging_face.families.glm4_moe import GLM4_MOE
+from megatron_npu.training.hugging_face.families.hy_v3 import HY_V3
 from megatron_npu.training.hugging_face.families.llama import LLAMA
 from megatron_npu.training.hugging_face.families.mixtral import MIXTRAL
 from megatron_npu.training.hugging_face.families.qwen2 import QWEN2
@@ -9,7 +12,7 @@ from megatron_npu.training.hugging_face.families.qwen2_moe import QWEN2_MOE
 from megatron_npu.training.hugging_face.families.qwen3 import QWEN3
 from megatron_npu.training.hugging_face.families.qwen3_moe import QWEN3_MOE
 
-# A model trained from scratch is exported as the first family that can express it.
+# A model trained from scratch is exported as the first family that can express it, or as that of --model-type-hf.
 FAMILIES = (
     LLAMA,
     QWEN2,
@@ -17,6 +20,9 @@ FAMILIES = (
     QWEN3_MOE,
     QWEN2_MOE,
     MIXTRAL,
+    HY_V3,
+    GLM4_MOE,
+    BAILING_MOE,
     DEEPSEEK_V3,
     DEEPSEEK_V2,
     KIMI_K2,

@@ -6,25 +6,37 @@ from megatron_npu.training.hugging_face.families.family import DECODER, Config
 from megatron_npu.training.hugging_face.families.rules import MTP_AFTER_LAYERS, moe_rules
 
 MTP_KEY = str(MTP_AFTER_LAYERS.key)
-_COUNTS = ("q_lora_rank", "n_shared_experts", "n_group", "topk_group", "first_k_dense_replace", MTP_KEY)
 
 
-def read_common_keys(config: Config, options: Config) -> Iterator[str]:
-    for key in _COUNTS:
+def _count_problems(config: Config, *keys: str) -> Iterator[str]:
+    for key in keys:
         if (value := config.get(key)) is not None and (type(value) is not int or value < 0):
             yield f"has the invalid {key} {value!r}; restore the original"
-    options.update(q_lora_rank=config["q_lora_rank"], n_shared_experts=config["n_shared_experts"] or None)
+
+
+def read_experts(config: Config, options: Config, shared_key: str = "n_shared_experts") -> Iterator[str]:
+    yield from _count_problems(config, shared_key, "n_group", "topk_group", "first_k_dense_replace", MTP_KEY)
+    options["n_shared_experts"] = config[shared_key] or None
     groups, chosen = config.get("n_group") or 1, config.get("topk_group")
-    if config["topk_method"] != "greedy" and chosen and chosen < groups:
+    if config.get("topk_method") != "greedy" and chosen and chosen < groups:
         options.update(moe_router_num_groups=groups, moe_router_group_topk=chosen)
 
 
+def read_common_keys(config: Config, options: Config) -> Iterator[str]:
+    yield from _count_problems(config, "q_lora_rank")
+    options["q_lora_rank"] = config["q_lora_rank"]
+    yield from read_experts(config, options)
+
+
 def describe_common_keys(settings: Config) -> Config:
+    return {"q_lora_rank": settings.get("q_lora_rank")} | describe_experts(settings)
+
+
+def describe_experts(settings: Config) -> Config:
     """A model without experts gets some that no layer uses."""
     width = settings.get("moe_ffn_hidden_size") or settings["ffn_hidden_size"] or 1
     pattern = settings.get("moe_layer_freq")
     return {
-        "q_lora_rank": settings.get("q_lora_rank"),
         "n_routed_experts": settings.get("num_moe_experts") or 2,
         "num_experts_per_tok": settings.get("moe_router_topk") or 2,
         "moe_intermediate_size": width,

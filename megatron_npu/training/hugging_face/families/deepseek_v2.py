@@ -18,6 +18,7 @@ def _describe(settings: Config) -> Config:
 DEEPSEEK_V2 = DEEPSEEK.variant(
     "deepseek_v2",
     "DeepseekV2ForCausalLM",
+    other_names=("deepseek2-lite",),
     fixed={"moe_router_pre_softmax": True, "moe_router_group_score_topk": 1},
     defaults={"max_position_embeddings": 2048, "first_k_dense_replace": 0, "n_shared_experts": 2}
     | {"routed_scaling_factor": 1.0, "topk_method": "greedy"},

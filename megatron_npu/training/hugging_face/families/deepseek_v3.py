@@ -25,6 +25,7 @@ def _describe(settings: Config) -> Config:
 DEEPSEEK_V3 = DEEPSEEK.variant(
     "deepseek_v3",
     "DeepseekV3ForCausalLM",
+    other_names=("deepseek3",),
     fixed={"moe_router_score_function": "sigmoid", "moe_router_enable_expert_bias": True}
     | {"moe_router_group_score_topk": 2},
     defaults={"max_position_embeddings": 4096, "rope_interleave": True, "first_k_dense_replace": 3, MTP_KEY: 1}

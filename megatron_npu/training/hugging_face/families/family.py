@@ -1,6 +1,7 @@
 """What a family of models declares. Loading and exporting read the same declaration."""
 
 import dataclasses
+import re
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -29,6 +30,7 @@ class Family:
     # of any family.
     read_more: Callable[[Config, dict[str, Any]], Iterable[str]] = lambda config, options: ()
     describe_more: Callable[[dict[str, Any]], Config] = lambda settings: {}
+    other_names: tuple[str, ...] = ()  # MindSpeed-LLM's, for --model-type-hf; a variant does not inherit them
     wrappers: tuple[str, ...] = ()  # types of larger models, whose `text_config` describes one of this family
 
     # By kind, rules that add to the usual ones. Of several that hold for one of our tensors, the last wins.
@@ -39,6 +41,8 @@ class Family:
     dropped: tuple[str, ...] = ()  # the beginnings of their names that are no part of our model
     # Other ways in which files name the tensors, each as the fields that it replaces. Exports use none of them.
     other_spellings: tuple[dict[str, Any], ...] = ()
+    # The same for exported adapters, where peft does not translate the names of files into those in memory.
+    peft_spelling: dict[str, Any] = dataclasses.field(default_factory=dict)
 
     def variant(self, model_type: str, class_name: str, without: Iterable[str] = (), **changes: Any) -> "Family":
         """Another family like this one. Dictionaries add to this one's, and other values replace its own.
@@ -51,11 +55,19 @@ class Family:
             if isinstance(old, dict)
         }
         merged["rules"] |= {kind: self.rules.get(kind, ()) + new for kind, new in changes.get("rules", {}).items()}
-        return dataclasses.replace(self, model_type=model_type, class_name=class_name, **changes | merged)
+        return dataclasses.replace(
+            self, model_type=model_type, class_name=class_name, **{"other_names": ()} | changes | merged
+        )
+
+    def is_named(self, name: str | None) -> bool:
+        """Whatever its case and punctuation."""
+        given, *own = (re.sub(r"[-_.]", "", x.lower()) for x in (name or "", self.model_type, *self.other_names))
+        return given in own
 
     def spellings(self) -> list["Family"]:
         """This family under each set of names that its files may have, the usual one first."""
-        named = [self, *(dataclasses.replace(self, **changes) for changes in self.other_spellings)]
+        others = filter(None, (*self.other_spellings, self.peft_spelling))
+        named = [self, *(dataclasses.replace(self, **changes) for changes in others)]
         return named + [each.with_stacked_experts() for each in named if each.moe_mlp]
 
     def with_stacked_experts(self) -> "Family":

@@ -11,4 +11,10 @@ def _later_layers_use_window(config: Config) -> bool:
     return uses_window(config) and config.get("max_window_layers", 28) < config["num_hidden_layers"]
 
 
-QWEN2 = DECODER.variant("qwen2", "Qwen2ForCausalLM", fixed={"add_qkv_bias": True}, has_window=_later_layers_use_window)
+QWEN2 = DECODER.variant(
+    "qwen2",
+    "Qwen2ForCausalLM",
+    other_names=("qwen25",),
+    fixed={"add_qkv_bias": True},
+    has_window=_later_layers_use_window,
+)
