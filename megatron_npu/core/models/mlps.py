@@ -8,6 +8,7 @@ import numpy as np
 from megatron_npu.core.models.block_kind import BlockKind, from_options
 from megatron_npu.core.models.cost import FP32, INDEX, Cost, OpCosts, others_share
 from megatron_npu.core.tensor_parallel.layers import ColumnParallelLinear, RowParallelLinear
+from megatron_npu.core.transformer.activation_options import has_gate
 from megatron_npu.core.transformer.mlp import MLP, MLPSubmodules
 from megatron_npu.core.transformer.moe.moe_layer import MoELayer, MoESubmodules
 from megatron_npu.core.transformer.moe.overlap_groups import default_group_count, group_cuts
@@ -22,26 +23,38 @@ def mlp_spec(has_experts: bool, is_grouped: bool = False) -> ModuleSpec:
 
 
 @dataclasses.dataclass(frozen=True)
-class DenseMLP(BlockKind):
-    ffn_hidden_size: int
+class MLPKind(BlockKind):
+    """The switches that decide whether there is a gate. The rest of the activation changes no shape and no cost."""
+
     swiglu: bool
+    gelu_tanh: bool
+    geglu: bool
+    quick_geglu: bool
+
+    @property
+    def matrix_count(self) -> int:
+        return 3 if has_gate(self) else 2
+
+
+@dataclasses.dataclass(frozen=True)
+class DenseMLP(MLPKind):
+    ffn_hidden_size: int
     add_bias_linear: bool
 
     def spec(self, config: TransformerConfig) -> ModuleSpec:
         return mlp_spec(has_experts=False)
 
     def products(self, seq_length: int) -> float:
-        return (3 if self.swiglu else 2) * self.hidden_size * self.ffn_hidden_size
+        return self.matrix_count * self.hidden_size * self.ffn_hidden_size
 
     def cost(self, ops: OpCosts, zero_memory: str) -> Cost:
         return ops.part("mlp", ops.mlp(self.ffn_hidden_size, ops.keeps("mlp_norm")), ops.normed("mlp_norm"))
 
 
 @dataclasses.dataclass(frozen=True)
-class MoE(BlockKind):
+class MoE(MLPKind):
     num_moe_experts: int
     moe_ffn_hidden_size: int
-    swiglu: bool
     moe_router_topk: int
     moe_router_score_function: str
     moe_router_pre_softmax: bool  # False if the chosen weights are normalised, which undoes it
@@ -63,7 +76,7 @@ class MoE(BlockKind):
 
     def products(self, seq_length: int) -> float:
         active_width = self.moe_router_topk * self.moe_ffn_hidden_size + (self.moe_shared_expert_intermediate_size or 0)
-        return self.hidden_size * ((3 if self.swiglu else 2) * active_width + self.num_moe_experts)
+        return self.hidden_size * (self.matrix_count * active_width + self.num_moe_experts)
 
     def cost(self, ops: OpCosts, zero_memory: str) -> Cost:
         config, cost = ops.config, self._router_cost(ops) + self._experts_cost(ops, zero_memory)

@@ -1,43 +1,56 @@
 """The step between an MLP's two projections."""
 
 import dataclasses
-from collections.abc import Callable
+import functools
 
 import torch.nn.functional as F
 from torch import Tensor
 
-from megatron_npu.core.ops.swiglu import Gradients, SwiGLU, by_autograd
+from megatron_npu.core.ops.activations import DERIVATIVES, Formula, Function, LeanActivation
+from megatron_npu.core.ops.swiglu import Gradients, PlainSwiGLU, SwiGLU, by_autograd
 from megatron_npu.core.transformer.transformer_config import TransformerConfig
 
 
 @dataclasses.dataclass(frozen=True)
 class Activation:
-    """act(h), or act(gate) * up if gated; then times a weight per row, [..., 1], if there is one."""
+    """A `Formula`; then times a weight per row, [..., 1], if there is one."""
 
-    function: Callable[[Tensor], Tensor]
+    function: Function
     gated: bool
-    swiglu: SwiGLU  # runs if the function is a gated SiLU
+    swiglu: SwiGLU  # runs if the formula is a plain gated SiLU
+    limit: float | None = None
+    offset: float = 0.0
 
     @classmethod
     def of(cls, config: TransformerConfig) -> "Activation":
-        return cls(config.activation_func, config.gated_linear_unit, config.kernels().swiglu)
+        clamp, offset = config.activation_func_clamp_value, config.glu_linear_offset
+        return cls(config.activation_func, config.gated_linear_unit, config.kernels().swiglu, clamp, offset)
+
+    @functools.cached_property
+    def formula(self) -> Formula:
+        return Formula(self.function, self.gated, self.limit, self.offset)
 
     @property
     def is_swiglu(self) -> bool:
-        return self.gated and self.function is F.silu
+        return self.formula == Formula(F.silu, gated=True)
+
+    @functools.cached_property
+    def _kernel(self) -> SwiGLU | None:
+        """None if autograd differentiates the formula."""
+        if self.is_swiglu:
+            return self.swiglu
+        is_one_op = not self.gated and self.function in (F.gelu, F.silu)  # torch keeps only the input of these
+        is_known = any(self.function is known for known in DERIVATIVES)
+        is_plain = isinstance(self.swiglu, PlainSwiGLU)
+        return LeanActivation(self.formula) if is_known and not (is_one_op or is_plain) else None
 
     def __call__(self, hidden: Tensor, weights: Tensor | None = None) -> Tensor:
-        if self.is_swiglu:
-            return self.swiglu(hidden, None if weights is None else weights.reshape(*hidden.shape[:-1], 1))
-        if self.gated:
-            gate, up = hidden.chunk(2, dim=-1)
-            result = self.function(gate) * up
-        else:
-            result = self.function(hidden)
-        return result if weights is None else (result * weights).to(hidden.dtype)
+        if self._kernel is None:
+            return self.formula(hidden, weights)
+        return self._kernel(hidden, None if weights is None else weights.reshape(*hidden.shape[:-1], 1))
 
     def backward(self, grad: Tensor, hidden: Tensor, weights: Tensor | None) -> Gradients:
         """The gradients of `hidden` and `weights`, and the forward result, for hand-written backward passes."""
-        if self.is_swiglu:
-            return self.swiglu.backward(grad, hidden, weights)
-        return by_autograd(self, grad, hidden, weights)
+        if self._kernel is None:
+            return by_autograd(self, grad, hidden, weights)
+        return self._kernel.backward(grad, hidden, weights)
