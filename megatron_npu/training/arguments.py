@@ -16,6 +16,7 @@ from megatron_npu.core.optimizer.optimizer_config import MUON_OPTIONS
 from megatron_npu.core.pipeline_parallel.orders import Schedule
 from megatron_npu.core.runtime import hccl
 from megatron_npu.core.runtime.topology import Topology, divisibility_problems
+from megatron_npu.core.transformer.activation_options import ActivationOptions
 from megatron_npu.core.transformer.fp8 import Fp8Options
 from megatron_npu.errors import ConfigError, raise_config_problems
 from megatron_npu.options import (
@@ -86,6 +87,7 @@ OPTION_GROUPS: dict[type, str] = {
 LATER_OPTIONS = {
     *fields_by_name(LengthFlags, StageFlags, RecordFlags, DpoFlags, LoraConfig, LoraFlags, MetricsFlags, HealthFlags),
     *("overlap_moe_expert_parallel_comm", "delay_wgrad_compute"),
+    *fields_by_name(ActivationOptions),
     *MEMORY_OPTIONS,
     *fields_by_name(Fp8Options),
     *MUON_OPTIONS,

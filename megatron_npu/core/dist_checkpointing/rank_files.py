@@ -24,6 +24,7 @@ _SPLIT_ON_OUT = re.compile(
     r"(.*\.)?(word_embeddings|output_layer|eh_proj|linear_(qkv|fc1|q_proj|q_up_proj|kv_up_proj))\.(weight|bias)"
 )
 _SPLIT_ON_IN = re.compile(r".*\.linear_(proj|fc2)\.weight")
+_GATE_FLAGS = ("swiglu", "geglu", "gelu_tanh", "quick_geglu", "gated_linear_unit")
 _GATED = re.compile(r".*\.linear_fc1\.(weight|bias)")
 _LEGACY_GROUPED = re.compile(r"(.*\.experts)\.weight([12])")
 _SEQUENTIAL = re.compile(r"(?P<owner>.*\.experts)\.local_experts\.(?P<expert>\d+)\.(?P<name>.*)")
@@ -189,7 +190,7 @@ class RankFiles:
         shape, pieces = list(tensor.shape), [((0,) * tensor.dim(), tensor)]
         if axis is not None and size > 1:
             shape[axis] *= size
-            is_gated = _GATED.fullmatch(name) and any(map(self._flag, ("swiglu", "geglu", "gated_linear_unit")))
+            is_gated = _GATED.fullmatch(name) and any(map(self._flag, _GATE_FLAGS))
             pieces = [
                 (tuple((half * size + rank) * part.shape[axis] * (d == axis) for d in range(part.dim())), part)
                 for half, part in enumerate(tensor.chunk(2 if is_gated else 1, axis))

@@ -16,6 +16,7 @@ from megatron_npu.core.ops.kernels import FLAGS, Kernels, choose_kernels
 from megatron_npu.core.parameters.sharding import Initializer
 from megatron_npu.core.runtime.stage_placement import StagePlacement, stage_placement
 from megatron_npu.core.runtime.topology import divisibility_problems
+from megatron_npu.core.transformer.activation_options import ActivationOptions, settle_activation
 from megatron_npu.core.transformer.fp8 import Fp8Options, fp8_problems
 from megatron_npu.core.transformer.rotary_embedding import RopeScaling
 from megatron_npu.core.transformer.upstream_fields import KernelHints, UnbuiltFields
@@ -58,7 +59,7 @@ def is_in_moe_pattern(index: int, pattern: int | list[int], dense_layers: int | 
 
 
 @dataclasses.dataclass
-class TransformerConfig(ModelParallelConfig, Fp8Options, UnbuiltFields, KernelHints):
+class TransformerConfig(ModelParallelConfig, ActivationOptions, Fp8Options, UnbuiltFields, KernelHints):
     """A field typed without None, whose default is None, is derived from the others when it is not given."""
 
     num_layers: int = option(0, "Transformer layers.", least=1)
@@ -174,6 +175,7 @@ class TransformerConfig(ModelParallelConfig, Fp8Options, UnbuiltFields, KernelHi
         experts = {"--num-layers": self.num_layers, "--num-experts": self.num_moe_experts or 0}
         raise_config_problems(product_problems(EXPERTS_IN_ALL_LAYERS, experts))
         problems = [*self._derive_sizes(), *apply_rules(self), *self._size_problems(), *self._moe_problems()]
+        problems += settle_activation(self)
         raise_config_problems([*problems, *self._latent_problems(), *self._unbuilt_problems(), *fp8_problems(self)])
         self._apply_optimization_level()
         self.init_method = self.init_method or init_method_normal(self.init_method_std)

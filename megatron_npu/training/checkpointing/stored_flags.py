@@ -9,8 +9,9 @@ import torch
 
 from megatron_npu.core.dist_checkpointing import ranks
 from megatron_npu.core.features import whole_numbers
+from megatron_npu.core.transformer.activation_options import ActivationOptions
 from megatron_npu.errors import CheckpointError, raise_config_problems
-from megatron_npu.options import flag_of_name, flags_of
+from megatron_npu.options import fields_by_name, flag_of_name, flags_of
 from megatron_npu.training.checkpointing import folders
 from megatron_npu.training.flags import model as model_flags
 from megatron_npu.training.flags.model import MODEL_DEFAULTS, MODEL_OPTIONS, architecture_of, options_in_effect
@@ -21,11 +22,11 @@ from megatron_npu.training.hugging_face.stored import read_common
 
 # What Megatron or MindSpeed can compute, and our model cannot. No shape shows it. Each has its harmless value.
 _LACKING = {
-    **dict.fromkeys(("rotary_interleaved", "apply_layernorm_1p", "squared_relu", "geglu")),
+    **dict.fromkeys(("rotary_interleaved", "apply_layernorm_1p")),
     **dict.fromkeys(("apply_residual_connection_post_layernorm", "window_size", "sliding_window")),
     **dict.fromkeys(("add_rmsnorm_offset", "qk_l2_norm", "input_embeds_norm", "use_glm_rope", "no_rope_freq")),
-    **dict.fromkeys(("gelu_tanh", "openai_gelu", "quick_geglu", "glu_linear_offset", "swiglu_limit")),
-    **dict.fromkeys(("activation_func_clamp_value", "attn_logit_softcapping", "output_logit_softcapping")),
+    **dict.fromkeys(("openai_gelu",)),
+    **dict.fromkeys(("attn_logit_softcapping", "output_logit_softcapping")),
     **dict.fromkeys(("scale_depth", "dim_model_base", "query_pre_attn_scalar", "interleave_sliding_window")),
     **dict.fromkeys(("embedding_multiplier_scale", "output_multiplier_scale", "scale_emb", "cla_share_factor"), 1),
     "dynamic_factor": 1,
@@ -34,6 +35,7 @@ _LACKING = {
 # Megatron lacks these flags, and computes what their defaults do.
 _DEFAULT_IF_ABSENT = (
     *("noop_layers", "norm_topk_prob", "moe_router_group_score_topk"),
+    *fields_by_name(ActivationOptions),
     *("mla_rope_interleave", "mla_norm_epsilon"),
 )
 # In a foreign checkpoint these may mean something else, so the tensors' shapes check them instead.
@@ -61,6 +63,8 @@ def stored_options(stored: argparse.Namespace, is_ours: bool) -> dict[str, Any]:
     values = vars(plain_args(stored))
     values = {ours: values[theirs] for theirs, ours in model_flags.UPSTREAM_NAMES.items() if theirs in values} | values
     values = {name: MODEL_DEFAULTS[name] for name in _DEFAULT_IF_ABSENT} | values
+    if values.get("swiglu_limit") and not is_ours:  # MindSpeed-LLM's name
+        values["activation_func_clamp_value"] = values["swiglu_limit"]
     if "use_rope_scaling" in values:
         values.setdefault("rope_scaling_type", None)
     if isinstance(noops := values["noop_layers"], str):

@@ -60,9 +60,8 @@ REFUSED: dict[str, str] = {
     "--init-method-std, with unscaled embeddings": """
         --input-embeds-norm --init-method-xavier-uniform --embedding-init-method-std= --embedding-multiplier-scale=1
         --output-multiplier-scale=1 --scale-emb= --dim-model-base=""",
-    "--swiglu, or GELU without it": """
-        --gelu-tanh --squared-relu --geglu --openai-gelu --quick-geglu --onnx-safe= --fc-type= --glu-linear-offset=0
-        --activation-func-clamp-value= --swiglu-limit= --use-fused-weighted-squared-relu --use-te-activation-func""",
+    "--swiglu, --geglu, --gelu-tanh, --quick-geglu, --squared-relu, or GELU without them": """
+        --openai-gelu --onnx-safe= --fc-type= --use-fused-weighted-squared-relu --use-te-activation-func""",
     "full causal attention, scaled by the root of --kv-channels": """
         --interleave-sliding-window=0 --sliding-window= --window-size= --query-pre-attn-scalar=
         --apply-query-key-layer-scaling --no-query-key-layer-scaling --sliding-window-size= --window-attn-skip-freq=

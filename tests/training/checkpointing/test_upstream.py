@@ -124,7 +124,7 @@ def test_rank_files_that_are_lacking_damaged_or_of_another_model_are_refused(sou
 
 
 def test_maths_that_we_lack_is_refused_by_name(source, tmp_path):
-    names = ["rotary_interleaved", "apply_layernorm_1p", "squared_relu", "geglu", "sliding_window"]
+    names = ["rotary_interleaved", "apply_layernorm_1p", "openai_gelu", "sliding_window"]
     flags = dict.fromkeys([*names, "apply_residual_connection_post_layernorm"], True) | {"window_size": (4, 0)}
     flags |= {"embedding_multiplier_scale": 12.0, "attn_logit_softcapping": 50.0}
     write_rank_files(tmp_path / "on", source[0], flags=flags)

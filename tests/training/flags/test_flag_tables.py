@@ -80,13 +80,13 @@ def test_a_program_may_declare_a_known_flag_as_its_own():
 
 
 def test_refusals_bad_values_and_broken_rules_come_in_one_error():
-    flags = "--squared-relu --lr-decay-style steep --clip-grad -1 --global-batch-size 7 --o2-gradient --ckpt-step 1"
+    flags = "--openai-gelu --lr-decay-style steep --clip-grad -1 --global-batch-size 7 --o2-gradient --ckpt-step 1"
     with pytest.raises(ConfigError) as caught:
         checked(f"{DENSE} {flags} --load /no/such/folder --no-position-embedding")
     named = {problem.split()[0] for problem in caught.value.problems}
     assert named == {*(word for word in flags.split()[:-2] if word.startswith("--")), "--no-position-embedding"}
-    with pytest.raises(ConfigError, match=r"(?s)unknown flag --lr-decay;.*--squared-relu is not supported"):
-        checked(f"{DENSE} --squared-relu --lr-decay 3")
+    with pytest.raises(ConfigError, match=r"(?s)unknown flag --lr-decay;.*--openai-gelu is not supported"):
+        checked(f"{DENSE} --openai-gelu --lr-decay 3")
 
 
 def test_old_spellings_win_as_they_do_in_mindspeed():

@@ -13,6 +13,7 @@ from megatron_npu.core.ops.kernels import FLAGS, choose_kernels
 from megatron_npu.core.parameters.sharding import sharding_of
 from megatron_npu.core.runtime import collectives
 from megatron_npu.core.tensor_parallel.fp8 import linear_kernels
+from megatron_npu.core.transformer.activation import Activation
 from megatron_npu.core.transformer.fp8 import describe_fp8
 from megatron_npu.options import flag_of_name, flags_of, options_of
 from megatron_npu.training.arguments import OPTION_GROUPS, inert_flags
@@ -62,7 +63,7 @@ def _kernels(engine: MegatronEngine) -> list[tuple[str, str]]:
     is_used = {
         "rms_norm": args.normalization == "RMSNorm",
         "rotary": args.position_embedding_type == "rope" or args.multi_latent_attention,
-        "swiglu": args.swiglu,
+        "swiglu": Activation.of(engine.config).is_swiglu,
         "permutation": args.num_moe_experts,
         "grouped": args.num_moe_experts and args.moe_grouped_gemm,
         "adamw": args.optimizer != "sgd",
