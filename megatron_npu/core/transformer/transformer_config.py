@@ -15,6 +15,7 @@ from megatron_npu.core.ops.kernels import FLAGS, Kernels, choose_kernels
 from megatron_npu.core.parameters.sharding import Initializer
 from megatron_npu.core.runtime.stage_placement import StagePlacement, stage_placement
 from megatron_npu.core.runtime.topology import divisibility_problems
+from megatron_npu.core.transformer.activation_options import ActivationOptions, settle_activation
 from megatron_npu.core.transformer.fp8 import Fp8Options, fp8_problems
 from megatron_npu.core.transformer.layer_options import LayerOptions, layer_problems
 from megatron_npu.core.transformer.layer_pattern import layer_pattern as layer_pattern
@@ -36,7 +37,7 @@ def is_in_moe_pattern(index: int, pattern: int | list[int], dense_layers: int | 
 
 
 @dataclasses.dataclass
-class TransformerConfig(ModelParallelConfig, Fp8Options, LayerOptions, UnbuiltFields, KernelHints):
+class TransformerConfig(ModelParallelConfig, ActivationOptions, Fp8Options, LayerOptions, UnbuiltFields, KernelHints):
     """A field typed without None, whose default is None, is derived from the others when it is not given."""
 
     num_layers: int = option(0, "Transformer layers.", least=1)
@@ -152,6 +153,7 @@ class TransformerConfig(ModelParallelConfig, Fp8Options, LayerOptions, UnbuiltFi
         experts = {"--num-layers": self.num_layers, "--num-experts": self.num_moe_experts or 0}
         raise_config_problems(product_problems(EXPERTS_IN_ALL_LAYERS, experts))
         problems = [*self._derive_sizes(), *apply_rules(self), *self._size_problems(), *self._moe_problems()]
+        problems += settle_activation(self)
         problems += layer_problems(self)
         raise_config_problems([*problems, *self._latent_problems(), *self._unbuilt_problems(), *fp8_problems(self)])
         self._apply_optimization_level()

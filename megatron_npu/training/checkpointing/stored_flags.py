@@ -9,6 +9,7 @@ import torch
 
 from megatron_npu.core.dist_checkpointing import ranks
 from megatron_npu.core.features import whole_numbers
+from megatron_npu.core.transformer.activation_options import ActivationOptions
 from megatron_npu.core.transformer.layer_options import LayerOptions
 from megatron_npu.errors import CheckpointError, raise_config_problems
 from megatron_npu.options import fields_by_name, flag_of_name, flags_of
@@ -22,11 +23,8 @@ from megatron_npu.training.hugging_face.stored import read_common
 
 # What Megatron or MindSpeed can compute, and our model cannot. No shape shows it. Each has its harmless value.
 _LACKING = {
-    **dict.fromkeys(("squared_relu", "geglu")),
     **dict.fromkeys(("apply_residual_connection_post_layernorm", "qk_l2_norm", "no_rope_freq")),
-    **dict.fromkeys(("gelu_tanh", "openai_gelu", "quick_geglu", "glu_linear_offset", "swiglu_limit")),
-    **dict.fromkeys(("activation_func_clamp_value",)),
-    **dict.fromkeys(("scale_depth", "dim_model_base")),
+    **dict.fromkeys(("openai_gelu", "scale_depth", "dim_model_base")),
     **dict.fromkeys(("embedding_multiplier_scale", "output_multiplier_scale", "scale_emb", "cla_share_factor"), 1),
     "dynamic_factor": 1,
 }
@@ -38,6 +36,7 @@ _OTHER_NAMES = {
 # Megatron lacks these flags, and computes what their defaults do.
 _DEFAULT_IF_ABSENT = (
     *("noop_layers", "norm_topk_prob", "moe_router_group_score_topk"),
+    *fields_by_name(ActivationOptions),
     *("mla_rope_interleave", "mla_norm_epsilon"),
     *fields_by_name(LayerOptions),
 )
@@ -68,6 +67,8 @@ def stored_options(stored: argparse.Namespace, is_ours: bool) -> dict[str, Any]:
     values = {name: MODEL_DEFAULTS[name] for name in _DEFAULT_IF_ABSENT} | values
     values |= {ours: True for theirs, ours in _OTHER_NAMES.items() if values.get(theirs)}
     values["output_logit_softcapping"] = values["output_logit_softcapping"] or None
+    if values.get("swiglu_limit") and not is_ours:  # MindSpeed-LLM's name
+        values["activation_func_clamp_value"] = values["swiglu_limit"]
     if "use_rope_scaling" in values:
         values.setdefault("rope_scaling_type", None)
     if isinstance(noops := values["noop_layers"], str):

@@ -60,12 +60,10 @@ REFUSED: dict[str, str] = {
     "--init-method-std, and --input-embeds-norm": """
         --init-method-xavier-uniform --embedding-init-method-std= --embedding-multiplier-scale=1
         --output-multiplier-scale=1 --scale-emb= --dim-model-base=""",
-    "--swiglu, or GELU without it": """
-        --gelu-tanh --squared-relu --geglu --openai-gelu --quick-geglu --onnx-safe= --fc-type= --glu-linear-offset=0
-        --activation-func-clamp-value= --swiglu-limit= --use-fused-weighted-squared-relu --use-te-activation-func""",
+    "--swiglu, --geglu, --gelu-tanh, --quick-geglu, --squared-relu, or GELU without them": """
+        --openai-gelu --onnx-safe= --fc-type= --use-fused-weighted-squared-relu --use-te-activation-func""",
     "causal attention, with --sliding-window, --query-pre-attn-scalar and --attn-logit-softcapping": """
-        --apply-query-key-layer-scaling --no-query-key-layer-scaling --sliding-window-size=
-        --qk-clip --qk-clip-alpha=
+        --apply-query-key-layer-scaling --no-query-key-layer-scaling --sliding-window-size= --qk-clip --qk-clip-alpha=
         --qk-clip-threshold= --sparse-mode=0|2 --pre-tockens= --next-tockens=0 --share-kvstates --cla-share-factor=1""",
     "--multi-latent-attention, over all keys": """
         --enable-dsa-indexer --index-n-heads= --index-topk= --index-topk-freq= --index-skip-topk-offset=
