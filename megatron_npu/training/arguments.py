@@ -92,7 +92,7 @@ LATER_OPTIONS = {
     *fields_by_name(ActivationOptions),
     *MEMORY_OPTIONS,
     *fields_by_name(Fp8Options),
-    *fields_by_name(LayerOptions),
+    *(*fields_by_name(LayerOptions), "post_norm"),
     *MUON_OPTIONS,
     *("cp_comm_type", "hierarchical_context_parallel_sizes", "ulysses_degree_in_cp", "cp_window_size"),
     *("use_cp_send_recv_overlap", "use_fused_ring_attention_update", "fix_sub_seq_length"),

@@ -41,7 +41,13 @@ _DEFAULT_IF_ABSENT = (
     *fields_by_name(LayerOptions),
 )
 # In a foreign checkpoint these may mean something else, so the tensors' shapes check them instead.
-_LEFT_TO_SHAPES = ("moe_layer_freq", "first_k_dense_replace", "moe_shared_expert_intermediate_size", "n_shared_experts")
+_LEFT_TO_SHAPES: tuple[str, ...] = (
+    "moe_layer_freq",
+    "first_k_dense_replace",
+    "moe_shared_expert_intermediate_size",
+    "n_shared_experts",
+)
+_LEFT_TO_SHAPES += ("norm_after_sublayers", "qk_norm_over_all_heads")
 
 
 def _is_plain(value: Any) -> bool:

@@ -21,12 +21,24 @@ class KnownSpec:
     needs: Mapping[str, bool]  # options that must be set, or must not be
     implies: Callable[[argparse.Namespace], Mapping[str, Any]] = lambda args: {}  # from the flags as they are typed
     switches: tuple[str, ...] = ()  # flags that have no effect without a spec that lists them
+    unread: Callable[[argparse.Namespace], Mapping[str, str]] = lambda args: {}  # its idle switches, and when
+
+
+def _if_set(switch: str, implied: str) -> Callable[[argparse.Namespace], Mapping[str, Any]]:
+    return lambda args: {implied: True} if getattr(args, switch) else {}
+
+
+def _idle_expert_bias(args: argparse.Namespace) -> Mapping[str, str]:
+    is_softmax = args.moe_router_score_function == "softmax"
+    return {"moe_router_enable_expert_bias": "with a softmax router"} if is_softmax else {}
 
 
 _GROUPED, _LATENT = {"multi_latent_attention": False}, {"multi_latent_attention": True}
 KNOWN_SPECS = {
     "bailing_spec": KnownSpec(_GROUPED),
     "deepseek_spec": KnownSpec(_LATENT),
+    "gemma2_spec": KnownSpec(_GROUPED, _if_set("post_norm", "norm_after_sublayers"), switches=("post_norm",)),
+    "minimax_spec": KnownSpec(_GROUPED, _if_set("qk_layernorm", "qk_norm_over_all_heads"), unread=_idle_expert_bias),
     "qwen2_moe_spec": KnownSpec(_GROUPED),
     "qwen3_spec": KnownSpec(_GROUPED),
 }
@@ -50,6 +62,14 @@ def settle_spec(args: argparse.Namespace, typed: set[str]) -> set[str]:
                     f"{flag_of_name(name)} does nothing without --spec {_MINDSPEED}{owner} layer_spec, as in "
                     "MindSpeed-LLM"
                 )
+    for name, when in spec.unread(args).items():
+        if name in typed:
+            setattr(args, name, False)
+            typed.remove(name)
+            args.parse_notices.append(
+                f"under this --spec, {flag_of_name(name)} does nothing {when}, as in MindSpeed-LLM; a Hugging Face "
+                "model's config still decides on it"
+            )
     vars(args).update(implied := spec.implies(args))
     return typed | set(implied)
 

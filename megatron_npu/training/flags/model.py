@@ -53,6 +53,7 @@ class ModelFlags:
     hierarchical_context_parallel_sizes: list[int] | None = run_option(
         None, "The Ulysses degree, then the ring's size."
     )
+    post_norm: bool = run_option(False, "With MindSpeed-LLM's gemma2_spec, the same as --norm-after-sublayers.")
     spec: list[str] | None = run_option(None, "MODULE NAME: a ModuleSpec to use for every layer.")
 
 
@@ -160,6 +161,8 @@ def _check_layers(args: argparse.Namespace) -> None:
         custom_layer_spec(args)
     elif args.num_moe_experts and (args.moe_layer_freq not in (1, -1) or (args.first_k_dense_replace or 0) > 0):
         raise ConfigError("--spec gives one kind of layer for all; drop --moe-layer-freq and --first-k-dense-replace")
+    if names_custom_spec(args) and args.post_norm:
+        args.notices.append("--post-norm is left to your --spec; --norm-after-sublayers gives our layers those norms")
     if args.mtp_num_layers and args.position_embedding_type == "learned_absolute":
         raise ConfigError("--mtp-num-layers cannot be combined with learned positions; set --position-embedding-type")
 

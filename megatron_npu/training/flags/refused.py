@@ -54,7 +54,7 @@ REFUSED: dict[str, str] = {
     "--add-qkv-bias, or every bias by dropping --disable-bias-linear": "--add-dense-bias --skip-bias-add",
     "an output layer with no bias": "--add-output-layer-bias",
     "--normalization RMSNorm or LayerNorm, before each sublayer, with a weight in the model's precision": """
-        --post-norm --apply-residual-connection-post-layernorm
+        --apply-residual-connection-post-layernorm
         --init-norm-weight-in-fp32 --fp32-residual-connection --embed-layernorm
         --qk-l2-norm --scale-depth= --enable-mhc --hc-mult= --use-fused-mhc --use-triton-mhc""",
     "--init-method-std, and --input-embeds-norm": """

@@ -31,6 +31,7 @@ _ALSO_SET_BY = {
     "rope_scaling_type": ("use_rope_scaling", "rotary_scaling_factor"),
     "rope_scaling_factor": ("max_position_embeddings", "rotary_scaling_factor"),
     "rotary_percent": ("partial_rotary_factor",),
+    "sliding_window": ("interleave_sliding_window", "window_size", "window_attn_skip_freq"),
     "moe_layer_freq": ("first_k_dense_replace",),
     "moe_ffn_hidden_size": ("ffn_hidden_size",),
     "moe_router_pre_softmax": ("norm_topk_prob",),
@@ -106,8 +107,8 @@ class ModelConfig:
         for key, value in family.required.items():
             if key not in family.settings and config.get(key, value) != value:
                 yield f"has {key} {config[key]!r}, and only {value!r} is supported"
-        if family.has_window(self.config):
-            yield "has an active sliding_window, which is not supported; turn it off if no sequence is longer than it"
+        if family.windows:
+            yield from family.windows.read(self.config, options)
         if "quantization_config" in config and not fp8_block(config["quantization_config"]):
             yield "describes a quantized model; load the unquantized one, or one in FP8 with a weight_block_size"
 
@@ -224,6 +225,7 @@ def _describe(family: Family, args: argparse.Namespace) -> Config:
     config = {key: values[name] for key, name in family.settings.items()}
     config |= {key: not values[name] for key, name in family.opposites.items()}
     config["rope_theta"], config["rope_scaling"] = float(values["rotary_base"]), rope.describe_scaling(settings)
+    config |= family.windows.describe(architecture.layers) if family.windows else {}
     return config | family.describe_more(settings | {"layers": architecture.layers})
 
 

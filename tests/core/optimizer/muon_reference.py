@@ -34,7 +34,8 @@ def rows_of_matrices(name, count, config, options):
         return rows.chunk(2)
     if name.endswith(("linear_qkv.weight", "linear_qkv.lora.b")) and options.muon_split_qkv:
         heads = rows.view(config.num_query_groups, -1, config.kv_channels)
-        return heads[:, :-2].flatten(), heads[:, -2].flatten(), heads[:, -1].flatten()
+        queries = (heads[:, :-2:2], heads[:, 1:-2:2]) if config.attention_output_gate else (heads[:, :-2],)
+        return *(part.flatten() for part in queries), heads[:, -2].flatten(), heads[:, -1].flatten()
     return [rows]
 
 

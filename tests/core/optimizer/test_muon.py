@@ -92,6 +92,7 @@ def case(name, world, settings, *marks, **options):
         case("small-rounds", 4, {**MOE, "tp": 2, **OVERLAPPED, **SWAP}, most=200),
         case("tp-ep-edp", 4, {**MOE, **SEQUENTIAL, "tp": 2, "etp": 1, "ep": 2, **DISTRIBUTED}),
         case("pp-etp", 4, {**MOE, **SEQUENTIAL, "pp": 2, "etp": 2, **DISTRIBUTED, **EMA}),
+        case("gates", 2, {"tp": 2, "attention_output_gate": True, "num_attention_heads": 8, "num_query_groups": 4}),
         case("latent", 4, {**MLA, "tp": 2, "mla_mm_split": True, **OVERLAPPED}),
         case("lora", 4, {**MOE, **SHARED, "tp": 2, **DISTRIBUTED}, lora=LORA),
         case("lora-sequential", 2, {**MOE, **SEQUENTIAL, "tp": 2}, pytest.mark.slow, lora=LORA),

@@ -48,9 +48,9 @@ def test_the_width_of_mixtrals_experts_is_the_ffn_size(folder):
     ("config", "named"),
     [
         ({"model_type": "gpt2"}, "model_type 'gpt2'"),
-        ({"use_sliding_window": True, "sliding_window": 8}, "sliding_window"),
+        ({"use_sliding_window": True, "sliding_window": "8"}, "sliding_window"),
         ({"model_type": "qwen2", "layer_types": ["full_attention", "sliding_attention"]}, "sliding_window"),
-        ({"model_type": "mixtral", "num_local_experts": 4, "sliding_window": 8}, "sliding_window"),
+        ({"model_type": "mixtral", "num_local_experts": 4, "sliding_window": 0}, "sliding_window"),
         ({"model_type": "llama", "attention_bias": True}, "attention_bias and mlp_bias"),
         ({"rope_scaling": {"type": "dynamic", "factor": 2}}, "'dynamic'"),
         ({"rope_scaling": {"rope_type": "llama3", "factor": 2}}, "no low_freq_factor"),

@@ -2,7 +2,11 @@
 
 from megatron_npu.training.hugging_face.families.deepseek_v2 import DEEPSEEK_V2
 from megatron_npu.training.hugging_face.families.deepseek_v3 import DEEPSEEK_V3, KIMI_K2
+from megatron_npu.training.hugging_face.families.gemma2 import GEMMA2
+from megatron_npu.training.hugging_face.families.glm4 import GLM, GLM4
 from megatron_npu.training.hugging_face.families.llama import LLAMA
+from megatron_npu.training.hugging_face.families.minimax_m2 import MINIMAX_M2
+from megatron_npu.training.hugging_face.families.mistral import MINISTRAL, MISTRAL
 from megatron_npu.training.hugging_face.families.mixtral import MIXTRAL
 from megatron_npu.training.hugging_face.families.qwen2 import QWEN2
 from megatron_npu.training.hugging_face.families.qwen2_moe import QWEN2_MOE
@@ -12,11 +16,17 @@ from megatron_npu.training.hugging_face.families.qwen3_moe import QWEN3_MOE
 # A model trained from scratch is exported as the first family that can express it.
 FAMILIES = (
     LLAMA,
+    MISTRAL,
+    MINISTRAL,
+    GEMMA2,
+    GLM,
+    GLM4,
     QWEN2,
     QWEN3,
     QWEN3_MOE,
     QWEN2_MOE,
     MIXTRAL,
+    MINIMAX_M2,
     DEEPSEEK_V3,
     DEEPSEEK_V2,
     KIMI_K2,

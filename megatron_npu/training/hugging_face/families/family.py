@@ -6,6 +6,7 @@ from typing import Any
 
 from megatron_npu.core.models.architecture import LayerKind
 from megatron_npu.training.hugging_face.families.rules import STACKED_MOE_MLP, MtpNames, Part, Rule, standard_parts
+from megatron_npu.training.hugging_face.families.windows import Windows
 
 Config = dict[str, Any]
 
@@ -23,7 +24,7 @@ class Family:
     nullable: tuple[str, ...] = ()  # keys whose null is a value, and does not mean the default
     moe_mlp: tuple[Rule, ...] = ()
     is_moe_layer: Callable[[Config, int], bool] = lambda config, layer: True
-    has_window: Callable[[Config], bool] = lambda config: False
+    windows: Windows | None = None
     # For keys that are not the plain value of an option. The first adds their options, and yields what is not
     # supported. The second gives their values from the settings and the `layers` of an Architecture, which may be
     # of any family.

@@ -7,5 +7,5 @@ QWEN3 = DECODER.variant(
     fixed={"qk_layernorm": True},
     defaults={"head_dim": 128},
     required={"attention_bias": False},
-    has_window=QWEN2.has_window,
+    windows=QWEN2.windows,
 )

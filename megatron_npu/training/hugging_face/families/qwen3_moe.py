@@ -1,6 +1,6 @@
 from megatron_npu.training.hugging_face.families.family import DECODER, Config
-from megatron_npu.training.hugging_face.families.qwen2 import uses_window
 from megatron_npu.training.hugging_face.families.rules import moe_rules
+from megatron_npu.training.hugging_face.families.windows import Windows
 
 
 def _is_sparse(config: Config, layer: int) -> bool:
@@ -28,6 +28,6 @@ QWEN3_MOE = DECODER.variant(
     aliases={"num_local_experts": "num_experts"},
     moe_mlp=moe_rules(),
     is_moe_layer=_is_sparse,
-    has_window=uses_window,
+    windows=Windows(reads_types=False, writes_types=False, has_switch=True),
     describe_more=_describe_dense_layers,
 )

@@ -93,6 +93,11 @@ def mlp(ours: str, theirs: str, names: tuple[str, ...], width: str, bias: str | 
     )
 
 
+def layer_norms(**theirs: str) -> tuple[Rule, ...]:
+    """Their name for each of our norms of the residual stream."""
+    return tuple(Rule(f"{ours}.weight", {f"{name}.weight": "hidden_size"}) for ours, name in theirs.items())
+
+
 def only_with(condition: Size, *rules: Rule) -> tuple[Rule, ...]:
     return tuple(dataclasses.replace(rule, when=condition) for rule in rules)
 
@@ -104,16 +109,19 @@ def moe_rules(theirs: str = "mlp", names: tuple[str, ...] = PROJECTIONS) -> tupl
     )
 
 
-_QKV = {"self_attn.q_proj": "query_width", "self_attn.k_proj": "key_width", "self_attn.v_proj": "key_width"}
+_QKV = {"self_attn.q_proj": "gated_query_width", "self_attn.k_proj": "key_width", "self_attn.v_proj": "key_width"}
 
-EVERY_LAYER = (
-    Rule("input_layernorm.weight", {"input_layernorm.weight": "hidden_size"}),
-    Rule("pre_mlp_layernorm.weight", {"post_attention_layernorm.weight": "hidden_size"}),
-)
+EVERY_LAYER = layer_norms(input_layernorm="input_layernorm", pre_mlp_layernorm="post_attention_layernorm")
 _ATTENTION = (
     *linear("self_attention.linear_qkv", _QKV, "hidden_size", "add_qkv_bias", "num_query_groups"),
     Rule("self_attention.q_layernorm.weight", {"self_attn.q_norm.weight": "kv_channels"}, when="qk_layernorm"),
     Rule("self_attention.k_layernorm.weight", {"self_attn.k_norm.weight": "kv_channels"}, when="qk_layernorm"),
+    *only_with(
+        "qk_norm_over_all_heads",
+        Rule("self_attention.q_layernorm.weight", {"self_attn.q_norm.weight": "query_width"}),
+        Rule("self_attention.k_layernorm.weight", {"self_attn.k_norm.weight": "key_width"}),
+    ),
+    Rule("self_attention.core_attention.sinks", {"self_attn.sinks": "num_attention_heads"}, when="has_sinks"),
     *linear("self_attention.linear_proj", {"self_attn.o_proj": "hidden_size"}, "query_width", "add_bias_linear"),
 )
 _LATENT_ATTENTION = (

@@ -129,8 +129,10 @@ def train_step(settings, is_packed=False, rule=contextlib.nullcontext):
     return mean_losses([sum_reports(reports)])["lm loss"], norm, results
 
 
-def check_step(wheel, settings, is_packed=False):
-    plain = {name: value for name, value in settings.items() if name in ("tp", "ep", "etp")}
+def check_step(wheel, settings, is_packed=False, model=None):
+    """Both steps take the settings of `model`."""
+    settings = {**settings, **(model or {})}
+    plain = {name: value for name, value in settings.items() if name in ("tp", "ep", "etp", *(model or ()))}
     loss, norm, expected = train_step({**plain, "optimization_level": 0}, is_packed)
     with stand_in_npu(wheel) as npu:
         *figures, actual = train_step({**ALL_KERNELS, **settings}, is_packed, VectorCoresOnly)
