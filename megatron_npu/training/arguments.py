@@ -16,7 +16,9 @@ from megatron_npu.core.optimizer.optimizer_config import MUON_OPTIONS
 from megatron_npu.core.pipeline_parallel.orders import Schedule
 from megatron_npu.core.runtime import hccl
 from megatron_npu.core.runtime.topology import Topology, divisibility_problems
+from megatron_npu.core.transformer.activation_options import ActivationOptions
 from megatron_npu.core.transformer.fp8 import Fp8Options
+from megatron_npu.core.transformer.layer_options import LayerOptions
 from megatron_npu.errors import ConfigError, raise_config_problems
 from megatron_npu.options import (
     FlagParser,
@@ -87,8 +89,10 @@ OPTION_GROUPS: dict[type, str] = {
 LATER_OPTIONS = {
     *fields_by_name(LengthFlags, StageFlags, RecordFlags, DpoFlags, LoraConfig, LoraFlags, MetricsFlags, HealthFlags),
     *("overlap_moe_expert_parallel_comm", "delay_wgrad_compute"),
+    *fields_by_name(ActivationOptions),
     *MEMORY_OPTIONS,
     *fields_by_name(Fp8Options),
+    *(*fields_by_name(LayerOptions), "post_norm"),
     *MUON_OPTIONS,
     *("cp_comm_type", "hierarchical_context_parallel_sizes", "ulysses_degree_in_cp", "cp_window_size"),
     *("use_cp_send_recv_overlap", "use_fused_ring_attention_update", "fix_sub_seq_length"),
@@ -267,6 +271,8 @@ def _substitutions(args: argparse.Namespace) -> Iterator[str]:
             "--reset-position-ids does not restart RoPE's angles, as in Megatron and unlike in MindSpeed-LLM; "
             "with --reset-attention-mask the two agree"
         )
+    if args.sliding_window and "sliding_window" not in getattr(args, "hugging_face_options", ()):
+        yield "--sliding-window counts the query's own key, as transformers does; in MindSpeed-LLM it sees one more"
     if args.manual_gc_interval and not args.manual_gc:
         yield "--manual-gc-interval does nothing without --manual-gc"
 
