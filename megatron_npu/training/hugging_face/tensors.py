@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 from torch import Tensor
@@ -100,11 +101,10 @@ class _Sizes:
     """The attributes of several objects, of which the first that has one wins."""
 
     def __init__(self, architecture: Architecture, *kinds: Any) -> None:
-        self._owners, self._options = (*kinds, architecture), architecture.other_options
+        self._owners = *kinds, architecture, SimpleNamespace(**architecture.other_options)
 
     def __getattr__(self, name: str) -> Any:
-        owners = [owner for owner in self._owners if hasattr(owner, name)]
-        return getattr(owners[0], name) if owners else self._options[name]
+        return getattr(next((owner for owner in self._owners if hasattr(owner, name)), self._owners[0]), name)
 
     def __call__(self, size: Size) -> Any:
         return getattr(self, size) if isinstance(size, str) else size(self) if callable(size) else size
