@@ -16,6 +16,7 @@ from megatron_npu.core.optimizer.optimizer_config import MUON_OPTIONS
 from megatron_npu.core.pipeline_parallel.orders import Schedule
 from megatron_npu.core.runtime import hccl
 from megatron_npu.core.runtime.topology import Topology, divisibility_problems
+from megatron_npu.core.transformer.activation_options import ActivationOptions
 from megatron_npu.core.transformer.fp8 import Fp8Options
 from megatron_npu.core.transformer.layer_options import LayerOptions
 from megatron_npu.core.transformer.shortcut_options import ShortcutOptions
@@ -89,9 +90,10 @@ OPTION_GROUPS: dict[type, str] = {
 LATER_OPTIONS = {
     *fields_by_name(LengthFlags, StageFlags, RecordFlags, DpoFlags, LoraConfig, LoraFlags, MetricsFlags, HealthFlags),
     *("overlap_moe_expert_parallel_comm", "delay_wgrad_compute"),
+    *fields_by_name(ActivationOptions),
     *MEMORY_OPTIONS,
     *fields_by_name(Fp8Options),
-    *fields_by_name(LayerOptions),
+    *(*fields_by_name(LayerOptions), "post_norm"),
     *MUON_OPTIONS,
     *fields_by_name(ShortcutOptions),
     *("cp_comm_type", "hierarchical_context_parallel_sizes", "ulysses_degree_in_cp", "cp_window_size"),
@@ -103,8 +105,6 @@ LATER_OPTIONS = {
 FOREIGN_FLAGS = ForeignFlags(IGNORED, REFUSED)
 _SIZES = ("num_layers", "hidden_size", "num_attention_heads")  # 0 until they are given
 REQUIRED_OPTIONS = (*_SIZES, "seq_length", "micro_batch_size", "train_iters", "lr", "tokenizer_type")
-# MindSpeed-LLM's names of the families whose `model_type` is spelled otherwise.
-_MODEL_TYPES = {"llama2": "llama", "qwen25": "qwen2", "deepseek2-lite": "deepseek_v2", "deepseek3": "deepseek_v3"}
 
 
 class _Parser(FlagParser):
@@ -161,8 +161,9 @@ def _prefer_old_expert_width(args: argparse.Namespace, argv: Sequence[str] | Non
 
 
 def _compare_model_type(args: argparse.Namespace) -> None:
-    named, found = args.model_type_hf, ModelConfig.of_folder(args.load).family.model_type
-    if named and _MODEL_TYPES.get(named, named.replace("-", "_")) != found:
+    named, family = args.model_type_hf, ModelConfig.of_folder(args.load).family
+    if named and not family.is_named(named):
+        found = family.model_type
         args.parse_notices.append(f"--model-type-hf is {named}, but --load holds a {found} model and is read as one")
 
 

@@ -119,7 +119,6 @@ def test_rings_equal_the_cpus_with_no_fallback(npu):
         assert actual == pytest.approx(expected, rel=2e-2 if "--bf16" in flags else 1e-4), flags
 
 
-@pytest.mark.slow
 def test_shortcut_layers_and_zero_experts_equal_the_cpus_with_no_fallback(npu):
     flags = f"{commands.LONGCAT} {KERNELS} --num-layers 1 --train-iters 2 --use-cpu-initialization --num-workers 0"
     launches = [("pretrain", f"{flags} {more}") for more in ("", EP, f"{EP} {OVERLAP} --moe-overlap-groups 2")]

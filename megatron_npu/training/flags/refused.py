@@ -54,18 +54,16 @@ REFUSED: dict[str, str] = {
     "--add-qkv-bias, or every bias by dropping --disable-bias-linear": "--add-dense-bias --skip-bias-add",
     "an output layer with no bias": "--add-output-layer-bias",
     "--normalization RMSNorm or LayerNorm, before each sublayer, with a weight in the model's precision": """
-        --post-norm --apply-residual-connection-post-layernorm
+        --apply-residual-connection-post-layernorm
         --init-norm-weight-in-fp32 --fp32-residual-connection --embed-layernorm
         --qk-l2-norm --scale-depth= --enable-mhc --hc-mult= --use-fused-mhc --use-triton-mhc""",
     "--init-method-std, and --input-embeds-norm": """
         --init-method-xavier-uniform --embedding-init-method-std= --embedding-multiplier-scale=1
         --output-multiplier-scale=1 --scale-emb= --dim-model-base=""",
-    "--swiglu, or GELU without it": """
-        --gelu-tanh --squared-relu --geglu --openai-gelu --quick-geglu --onnx-safe= --fc-type= --glu-linear-offset=0
-        --activation-func-clamp-value= --swiglu-limit= --use-fused-weighted-squared-relu --use-te-activation-func""",
+    "--swiglu, --geglu, --gelu-tanh, --quick-geglu, --squared-relu, or GELU without them": """
+        --openai-gelu --onnx-safe= --fc-type= --use-fused-weighted-squared-relu --use-te-activation-func""",
     "causal attention, with --sliding-window, --query-pre-attn-scalar and --attn-logit-softcapping": """
-        --apply-query-key-layer-scaling --no-query-key-layer-scaling --sliding-window-size=
-        --qk-clip --qk-clip-alpha=
+        --apply-query-key-layer-scaling --no-query-key-layer-scaling --sliding-window-size= --qk-clip --qk-clip-alpha=
         --qk-clip-threshold= --sparse-mode=0|2 --pre-tockens= --next-tockens=0 --share-kvstates --cla-share-factor=1""",
     "--multi-latent-attention, over all keys": """
         --enable-dsa-indexer --index-n-heads= --index-topk= --index-topk-freq= --index-skip-topk-offset=

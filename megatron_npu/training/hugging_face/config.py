@@ -16,6 +16,7 @@ from megatron_npu.limits import check_config_file, check_config_text
 from megatron_npu.options import flags_of
 from megatron_npu.training.flags.layer_spec import names_custom_spec
 from megatron_npu.training.flags.model import MODEL_DEFAULTS, MODEL_OPTIONS, architecture_of
+from megatron_npu.training.flags.other_models import OTHER_MODELS
 from megatron_npu.training.hugging_face import assets, rope
 from megatron_npu.training.hugging_face.families import FAMILIES
 from megatron_npu.training.hugging_face.families.family import Config, Family
@@ -31,6 +32,7 @@ _ALSO_SET_BY = {
     "rope_scaling_type": ("use_rope_scaling", "rotary_scaling_factor"),
     "rope_scaling_factor": ("max_position_embeddings", "rotary_scaling_factor"),
     "rotary_percent": ("partial_rotary_factor",),
+    "sliding_window": ("interleave_sliding_window", "window_size", "window_attn_skip_freq"),
     "moe_layer_freq": ("first_k_dense_replace",),
     "moe_ffn_hidden_size": ("ffn_hidden_size",),
     "moe_router_pre_softmax": ("norm_topk_prob",),
@@ -47,7 +49,9 @@ class ModelConfig:
         # Some published configs name only their class, as LongCat-Flash's does.
         of_class = (family.model_type for family in FAMILIES if config.get("architectures") == [family.class_name])
         if (model_type := str(config.get("model_type") or next(of_class, None))) not in known:
-            raise ConfigError(f"{source} has model_type {model_type!r}; the supported ones are {', '.join(known)}")
+            named = (f". {other.refusal()}" for other in OTHER_MODELS if model_type in other.model_types)
+            usual = f"; the supported ones are {', '.join(known)}. `megatron-npu fsdp2` trains most of the others"
+            raise ConfigError(f"{source} has model_type {model_type!r}{next(named, usual)}")
         self.family = known[model_type]
         self.options: dict[str, Any] = {}
         try:
@@ -108,8 +112,8 @@ class ModelConfig:
         for key, value in family.required.items():
             if key not in family.settings and config.get(key, value) != value:
                 yield f"has {key} {config[key]!r}, and only {value!r} is supported"
-        if family.has_window(self.config):
-            yield "has an active sliding_window, which is not supported; turn it off if no sequence is longer than it"
+        if family.windows:
+            yield from family.windows.read(self.config, options)
         if "quantization_config" in config and not fp8_block(config["quantization_config"]):
             yield "describes a quantized model; load the unquantized one, or one in FP8 with a weight_block_size"
 
@@ -226,6 +230,7 @@ def _describe(family: Family, args: argparse.Namespace) -> Config:
     config = {key: values[name] for key, name in family.settings.items()}
     config |= {key: not values[name] for key, name in family.opposites.items()}
     config["rope_theta"], config["rope_scaling"] = float(values["rotary_base"]), rope.describe_scaling(settings)
+    config |= family.windows.describe(architecture.layers) if family.windows else {}
     return config | family.describe_more(settings | {"layers": architecture.layers})
 
 
@@ -248,7 +253,7 @@ def _new_configs(args: argparse.Namespace) -> Iterator[Config]:
     """The nearest config of each family that has the model's kinds of attention and MLP."""
     settings = architecture_of(args).settings()
     is_latent, is_moe = (bool(settings.get(name)) for name in ("multi_latent_attention", "num_moe_experts"))
-    for family in FAMILIES:
+    for family in sorted(FAMILIES, key=lambda family: not family.is_named(getattr(args, "model_type_hf", None))):
         # The families with latent attention can describe a dense model too.
         if is_latent == ("multi_latent_attention" in family.fixed) and (is_latent or bool(family.moe_mlp) == is_moe):
             activation = {key: value for key, value in family.required.items() if key.startswith("hidden_act")}
