@@ -24,12 +24,13 @@ def mlp_spec(has_experts: bool, is_grouped: bool = False) -> ModuleSpec:
 
 @dataclasses.dataclass(frozen=True)
 class MLPKind(BlockKind):
-    """The switches that decide whether there is a gate. The rest of the activation changes no shape and no cost."""
+    """Of the activation it has the switches that mean a gate. The other options change no shape and no cost."""
 
     swiglu: bool
     gelu_tanh: bool
     geglu: bool
     quick_geglu: bool
+    add_bias_linear: bool
 
     @property
     def matrix_count(self) -> int:
@@ -39,7 +40,6 @@ class MLPKind(BlockKind):
 @dataclasses.dataclass(frozen=True)
 class DenseMLP(MLPKind):
     ffn_hidden_size: int
-    add_bias_linear: bool
 
     def spec(self, config: TransformerConfig) -> ModuleSpec:
         return mlp_spec(has_experts=False)

@@ -15,6 +15,7 @@ from megatron_npu.core.ops.weight_gradients import WeightGradientQueue, queue_fo
 from megatron_npu.core.parameters.adapter import LowRank
 from megatron_npu.core.tensor_parallel.saved_tensors import saved_as
 from megatron_npu.core.transformer.activation import Activation
+from megatron_npu.core.transformer.moe.grouped_bias import GroupedBias, membership
 
 
 @dataclasses.dataclass(frozen=True)
@@ -22,6 +23,7 @@ class ExpertWeight:
     parameter: Tensor
     matrices: Callable[[Tensor], Tensor]  # views the parameter, or its gradient, as [experts, in, out]
     adapter: LowRank | None = None  # [experts, r, in] and [experts, out, r]
+    bias: GroupedBias | None = None
 
     @functools.cached_property
     def factors(self) -> tuple["ExpertWeight", ...]:
@@ -39,7 +41,10 @@ class Batch:
 
 @dataclasses.dataclass(frozen=True)
 class ExpertKernel:
-    """Rows are [n, hidden] and probs [n, 1]. Nothing here uses autograd."""
+    """Rows are [n, hidden] and probs [n, 1]. Nothing here uses autograd.
+
+    The probs multiply the activation, which is narrower than the output, and so they multiply fc2's bias too.
+    """
 
     fc1: ExpertWeight
     fc2: ExpertWeight
@@ -50,7 +55,8 @@ class ExpertKernel:
 
     @property
     def parameters(self) -> tuple[Tensor, ...]:
-        return tuple(weight.parameter for weight in (self.fc1, self.fc2, *self.fc1.factors, *self.fc2.factors))
+        parts = (self.fc1, self.fc2, *self.fc1.factors, *self.fc2.factors, self.fc1.bias, self.fc2.bias)
+        return tuple(part.parameter for part in parts if part is not None)
 
     @property
     def backward_needs_rows(self) -> bool:
@@ -62,11 +68,15 @@ class ExpertKernel:
         product = self.products.plain().forward(inputs, _matrices(weight.factors[0], batch), batch.groups)
         return product.mul_(weight.adapter.scale)
 
-    def _project(self, weight: ExpertWeight, inputs: Tensor, batch: Batch) -> Tensor:
+    def _project(
+        self, weight: ExpertWeight, inputs: Tensor, batch: Batch, bias_weights: Tensor | None = None
+    ) -> Tensor:
         output = self.products.forward(inputs, _matrices(weight, batch), batch.groups)
         if weight.adapter is not None:
             narrow, b = self.narrow(weight, inputs, batch), _matrices(weight.factors[1], batch)
             self.products.plain().add_forward_(output, narrow, b, batch.groups)
+        if weight.bias is not None:
+            weight.bias.add_to_(output, membership(batch.groups, output), bias_weights, batch.experts)
         return output
 
     def weighted_input(self, rows: Tensor, probs: Tensor | None) -> Tensor:
@@ -77,8 +87,8 @@ class ExpertKernel:
         return saved_as("moe_act", self._project(self.fc1, inputs, batch))
 
     def contract(self, hidden: Tensor, probs: Tensor | None, batch: Batch) -> Tensor:
-        activated = self.activation(hidden, None if self.probs_on_input else probs)
-        return self._project(self.fc2, activated, batch)
+        weights = None if self.probs_on_input else probs
+        return self._project(self.fc2, self.activation(hidden, weights), batch, weights)
 
 
 def _matrices(weight: ExpertWeight, batch: Batch) -> Tensor:
@@ -135,10 +145,25 @@ class ExpertBackward:
             total = each.matrices(sink)[batch.experts]
             products = self.kernel.products if each is weight else self.kernel.products.plain()
             add = functools.partial(_add_weight_grad, products, total, its_inputs, its_grad, batch)
-            if (queue := self._queues[id(each.parameter)]) is None:
-                self._own_queue.add(add)
-            else:
-                queue.add(add, each.parameter)
+            self._enqueue(each.parameter, add)
+
+    def _enqueue(self, parameter: Tensor, work: Callable[[], None]) -> None:
+        if (queue := self._queues[id(parameter)]) is None:
+            self._own_queue.add(work)
+        else:
+            queue.add(work, parameter)
+
+    def _through_biases(
+        self, grad_hidden: Tensor, grad: Tensor, probs: Tensor | None, grad_probs: Tensor | None, batch: Batch
+    ) -> None:
+        """Defers the biases' gradients, and adds to `grad_probs` what comes through fc2's."""
+        first, second, members = self.kernel.fc1.bias, self.kernel.fc2.bias, membership(batch.groups, grad)
+        if second is not None and grad_probs is not None:
+            second.add_weights_grad_(grad_probs, grad, members, batch.experts)
+        for bias, its_grad, weights in ((first, grad_hidden, None), (second, grad, probs)):
+            if bias is not None and (sink := self._sinks.get(id(bias.parameter))) is not None:
+                add = functools.partial(bias.add_grad_, sink, its_grad, members, weights, batch.experts)
+                self._enqueue(bias.parameter, add)
 
     def input_grads(
         self, grad: Tensor, rows: Tensor | None, hidden: Tensor, probs: Tensor | None, batch: Batch
@@ -150,6 +175,8 @@ class ExpertBackward:
         grad_hidden, grad_probs, activated = kernel.activation.backward(grad_activated, hidden, weights)
         assert activated is not None
         del grad_activated
+        if kernel.fc1.bias or kernel.fc2.bias:
+            self._through_biases(grad_hidden, grad, weights, grad_probs, batch)
         grad_rows, grad_narrow1 = self._input_grad(kernel.fc1, grad_hidden, batch)
         if rows is not None:
             if kernel.probs_on_input and probs is not None:

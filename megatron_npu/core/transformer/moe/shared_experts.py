@@ -21,7 +21,8 @@ class SharedExpertMLP(MLP):
             self.gate_weight = replicated_parameter(config, (1, config.hidden_size), config.init_method)
 
     def finish(self, inner: Tensor, hidden_states: Tensor) -> Tensor:
-        output, _ = self.contract(inner)
+        output, bias = self.contract(inner)
+        output = output if bias is None else output + bias
         if self.gate_weight is None:
             return output
         return output * torch.sigmoid(linear(hidden_states, self.gate_weight, self.products))
