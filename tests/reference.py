@@ -30,7 +30,9 @@ def mlp(x, weights, config):
     inner = linear(x, weights, "linear_fc1")
     if config.gated_linear_unit:
         gate, up = inner.chunk(2, -1)
-        return linear(config.activation_func(gate) * up, weights, "linear_fc2")
+        if limit := config.activation_func_clamp_value:
+            gate, up = gate.clamp(max=limit), up.clamp(-limit, limit)
+        return linear(config.activation_func(gate) * (up + config.glu_linear_offset), weights, "linear_fc2")
     return linear(config.activation_func(inner), weights, "linear_fc2")
 
 
@@ -174,7 +176,7 @@ def moe(x, weights, config, documents=None):
     """
     sequences = torch.arange(x.shape[1]).repeat(len(x)) if documents is None else documents.t().flatten()
     tokens = x.flatten(0, 1)
-    logits = tokens @ weights["router.weight"].T
+    logits = linear(tokens, weights, "router")
     choices = [choose(row, weights.get("router.expert_bias", 0), config) for row in logits]
     chosen = as_map(choices, config).to(x.dtype)
     if config.moe_expert_capacity_factor:

@@ -266,7 +266,9 @@ RULES: tuple[Rule, ...] = (
     ),
     Requires(_MC2, _TP),
     Requires(_MC2, given("sequence_parallel")),
-    Requires(_MOE, Condition("--disable-bias-linear", lambda c: not c.add_bias_linear)),
+    Requires(
+        _MOE & given("moe_apply_probs_on_input"), Condition("--disable-bias-linear", lambda c: not c.add_bias_linear)
+    ),
     Requires(_EP, _MOE),
     Excludes(_EP, given("fp16")),
     Excludes(given("bf16"), given("fp16")),

@@ -80,7 +80,7 @@ class TransformerConfig(ModelParallelConfig, ActivationOptions, Fp8Options, Unbu
     normalization: Literal["LayerNorm", "RMSNorm"] = option("LayerNorm", "The kind of every norm.")
     layernorm_epsilon: float = option(1e-5, "The epsilon of every norm.", flags=["--norm-epsilon"], least=0)
     qk_layernorm: bool = option(False, "Norm each query and key head before RoPE.")
-    add_bias_linear: bool = option(True, "No bias in attention and MLP linears.", flags=["--disable-bias-linear"])
+    add_bias_linear: bool = option(True, "No bias in attention, MLPs and routers.", flags=["--disable-bias-linear"])
     add_qkv_bias: bool = option(False, "A bias in the QKV projection, despite --disable-bias-linear.")
     gated_linear_unit: bool = False
     activation_func: Callable[[Tensor], Tensor] = F.gelu

@@ -13,6 +13,7 @@ OVERLAP = {"moe_alltoall_overlap_comm": True, "ep": 2}
 ASYNC = {"moe_permutation_async_comm": True}
 SEQ = {"moe_token_dispatcher_type": "alltoall_seq"}
 EXTEND = {"moe_tp_extend_ep": True, **ASYNC}
+ON_INPUT = {"moe_apply_probs_on_input": True, "moe_router_topk": 1, "moe_router_pre_softmax": True}
 WIDTH = "moe_shared_expert_intermediate_size"
 
 
@@ -39,7 +40,7 @@ WIDTH = "moe_shared_expert_intermediate_size"
         ({**OVERLAP, **SEQ, **ASYNC, "n_shared_experts": 1, WIDTH: 12}, "that many times"),
         ({**SEQ, WIDTH: 8, "moe_shared_expert_overlap": True}, "needs --moe-token-dispatcher-type alltoall;"),
         ({WIDTH: 0}, "is 0; use 1 or more"),
-        ({"add_bias_linear": True}, "needs --disable-bias-linear"),
+        ({"add_bias_linear": True, **ON_INPUT}, "needs --disable-bias-linear"),
         ({"ep": 2, "num_moe_experts": None}, "needs --num-experts"),
         ({**SEQ, "tp": 2, "etp": 1}, "equal to --tensor-model-parallel-size"),
         ({"tp": 2, "moe_ffn_hidden_size": 7}, "--moe-ffn-hidden-size 7 is not divisible"),
