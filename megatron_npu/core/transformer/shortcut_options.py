@@ -45,5 +45,7 @@ def shortcut_problems(config: Any) -> Iterator[str]:
         yield f"{layer} needs --multi-latent-attention; set that"
     if config.norm_after_sublayers:
         yield f"{layer} has no norms after its sublayers; drop --norm-after-sublayers"
+    if config.features.use_ascend_mc2 and config.expert_model_parallel_size > 1:
+        yield f"{layer} runs its dense linears beside the experts' transfers, which MC2 cannot; drop --use-ascend-mc2"
     if config.moe_shared_expert_intermediate_size:
         yield f"{layer} has its dense MLPs in place of a shared expert; drop the shared expert's flags"

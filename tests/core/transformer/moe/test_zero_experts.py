@@ -33,9 +33,14 @@ def each_routing(settings):
     # Some tokens choose zero experts alone; then the second rank gets no rows; then no rank does.
     for starved in ((), (2, 3), (0, 1, 2, 3)):
         check_layer({**ZERO, **settings}, lengths=(4, 3), starved=starved, in_flight=2)
+    check_layer({**ZERO, **settings}, lengths=(4, 0))
 
 
-@pytest.mark.parametrize("path", PATHS)
+def mostly_slow(names, *quick):
+    return [pytest.param(name, marks=[pytest.mark.slow] * (name not in quick)) for name in names]
+
+
+@pytest.mark.parametrize("path", mostly_slow(PATHS, "allgather", "alltoall", "alltoall, overlap"))
 def test_every_dispatcher(path):
     run_on_ranks(2, each_routing, {"ep": 2, **PATHS[path]})
 
@@ -51,9 +56,9 @@ def each_router(settings):
         check_layer({**ZERO, **settings, **router})
 
 
-@pytest.mark.parametrize("settings", [{}, {"ep": 2}, {"ep": 2, **OVERLAP}, {"ep": 2, **PATHS["allgather"]}], ids=str)
-def test_other_routers_and_a_capacity(settings):
-    run_on_ranks(2, each_router, settings)
+@pytest.mark.parametrize("path", mostly_slow(["one rank", "alltoall", "alltoall, overlap", "allgather"], "alltoall"))
+def test_other_routers_and_a_capacity(path):
+    run_on_ranks(2, each_router, {"ep": 2, **PATHS[path]} if path in PATHS else {})
 
 
 def hook_the_router(layer):
@@ -104,7 +109,7 @@ def syncs(settings):
     return [len(of_a_pass(torch.float32, {**settings, **extra}).syncs) for extra in ({}, ZERO)]
 
 
-@pytest.mark.parametrize("case", SYNCS)
+@pytest.mark.parametrize("case", mostly_slow(SYNCS, "EP=1", "EP=2", "EP=2, fixed capacity"))
 def test_the_host_waits_no_more_often(case):
     ranks, settings, _ = SYNCS[case]
     for without, with_them in run_on_ranks(ranks, syncs, settings):
