@@ -4,7 +4,10 @@ import dataclasses
 from collections.abc import Iterator
 from typing import Any
 
-from megatron_npu.options import option
+from megatron_npu.options import flag_of_name, option
+
+# The layer applies no further norms, and its two mixers share a layer's number, by which these keep their state.
+_NOT_IN_SHORTCUTS = ("norm_after_sublayers", "enable_dsa_indexer", "full_attention_interval", "linear_attention_freq")
 
 
 @dataclasses.dataclass(kw_only=True)
@@ -43,8 +46,9 @@ def shortcut_problems(config: Any) -> Iterator[str]:
         yield f"{layer} always has experts; drop --moe-layer-freq and --first-k-dense-replace"
     if not config.multi_latent_attention:
         yield f"{layer} needs --multi-latent-attention; set that"
-    if config.norm_after_sublayers:
-        yield f"{layer} has no norms after its sublayers; drop --norm-after-sublayers"
+    for name in _NOT_IN_SHORTCUTS:
+        if getattr(config, name, None):
+            yield f"{layer} cannot be combined with {flag_of_name(name)}; drop one of them"
     if config.features.use_ascend_mc2 and config.expert_model_parallel_size > 1:
         yield f"{layer} runs its dense linears beside the experts' transfers, which MC2 cannot; drop --use-ascend-mc2"
     if config.moe_shared_expert_intermediate_size:

@@ -161,7 +161,7 @@ def test_flops_count_both_halves_and_the_expected_share_of_real_experts():
         ({"multi_latent_attention": False}, "needs --multi-latent-attention"),
         ({"first_k_dense_replace": 1}, "always has experts"),
         ({"n_shared_experts": 1}, "in place of a shared expert"),
-        ({"norm_after_sublayers": True}, "no norms after its sublayers"),
+        ({"norm_after_sublayers": True}, "combined with --norm-after-sublayers"),
         ({"tp": 2, "ep": 2, "use_ascend_mc2": True}, "drop --use-ascend-mc2"),
         ({"tp": 2, "ffn_hidden_size": 23}, "--ffn-hidden-size 23"),
     ],
