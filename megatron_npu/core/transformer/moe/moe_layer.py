@@ -98,16 +98,16 @@ class MoELayer(MegatronModule):
         chunk = parallel_state.get_virtual_pipeline_model_parallel_rank() or 0
         return "level1" if index * chunks + chunk < count else "level0"
 
-    def routed_tokens(self, hidden_states: Tensor, packing: PackedSeqParams | None) -> RoutedTokens | None:
+    def _routed_tokens(self, hidden_states: Tensor, packing: PackedSeqParams | None) -> RoutedTokens | None:
         """The first step of every pass. None if all positions are routed as they are."""
         if self.repeats_tokens and self.training and torch.is_grad_enabled():
             raise ConfigError("training an MoE layer with tensor parallelism needs --sequence-parallel; set it")
         return None if packing is None else RoutedTokens.of(packing, hidden_states, self.config)
 
-    def routing_of(self, tokens: RoutedTokens | None) -> contextlib.AbstractContextManager[None]:
+    def _routing_of(self, tokens: RoutedTokens | None) -> contextlib.AbstractContextManager[None]:
         return self.router.given(tokens) if isinstance(self.router, TopKRouter) else contextlib.nullcontext()
 
-    def prepare(
+    def _prepare(
         self, hidden_states: Tensor, groups: int | None = 1, zero_memory: ZeroMemory | None = None
     ) -> tuple[Any, Tensor | None]:
         """Route and sort the tokens. Returns the dispatcher's handle, and each token's factor for zero experts.
@@ -129,7 +129,7 @@ class MoELayer(MegatronModule):
         probs, routing_map = self.router(hidden_states)
         return split_dense_routing(probs, routing_map, self.num_real_experts)
 
-    def run_experts(self, handle: Any) -> None:
+    def _run_experts(self, handle: Any) -> None:
         rows, groups, probs = handle.finish_dispatch()
         keeps_counts_on_device = is_standard(self.experts, GroupedMLP, "forward")
         handle.start_combine(self.experts(rows, groups if keeps_counts_on_device else groups.as_tensor(), probs)[0])
@@ -143,10 +143,10 @@ class MoELayer(MegatronModule):
             output, _ = dispatcher.token_unpermutation(*self.experts(*dispatched))
             output = output.flatten(0, -2) if factor is None else output.flatten(0, -2) + zero_output(routed, factor)
             return output, None if shared is None else shared(hidden_states)
-        handle, factor = self.prepare(routed)
+        handle, factor = self._prepare(routed)
         extra = None if shared is None else shared(hidden_states)  # the device works while the host waits
         handle.start_dispatch()
-        self.run_experts(handle)
+        self._run_experts(handle)
         return combined(handle, routed, factor), extra
 
     def _overlapped(self, hidden_states: Tensor, routed: Tensor) -> tuple[Tensor, Tensor | None]:
@@ -154,7 +154,7 @@ class MoELayer(MegatronModule):
         assert isinstance(dispatcher, MoEAlltoAllTokenDispatcher)
         groups = self.config.features.moe_overlap_groups if self.is_pipelined else 1
         if is_prepared := is_ours(dispatcher.depart):
-            handle, factor = self.prepare(routed, groups)
+            handle, factor = self._prepare(routed, groups)
         else:
             probs, routing_map, factor = self._route_densely(routed)
             handle = dispatcher.depart(routed, probs, routing_map, groups, self.zero_memory)
@@ -166,7 +166,7 @@ class MoELayer(MegatronModule):
         if self.is_pipelined:
             handle.run_overlapped(self.experts.kernel())
         else:
-            self.run_experts(handle)
+            self._run_experts(handle)
         if shared is None:
             return combined(handle, routed, factor), None
         if inner is None:  # torch's checkpoint, because ours does not work with autograd.grad
@@ -177,11 +177,11 @@ class MoELayer(MegatronModule):
 
     def _run(self, tokens: RoutedTokens | None, hidden_states: Tensor) -> Tensor:
         run = self._overlapped if self.overlaps else self._in_turn
-        with self.routing_of(tokens):
+        with self._routing_of(tokens):
             output, extra = run(hidden_states, hidden_states if tokens is None else tokens.take(hidden_states))
         output = (output if tokens is None else tokens.put_back(output)).view_as(hidden_states)
         return output if extra is None else output + extra
 
     def forward(self, hidden_states: Tensor, packed_seq_params: PackedSeqParams | None = None) -> tuple[Tensor, None]:
-        run = functools.partial(self._run, self.routed_tokens(hidden_states, packed_seq_params))
+        run = functools.partial(self._run, self._routed_tokens(hidden_states, packed_seq_params))
         return self.activations.run("moe", run, hidden_states), None

@@ -40,10 +40,10 @@ class StepwisePass:
         is_recomputed = layer.activations.recomputes("moe")
         groups = layer.config.features.moe_overlap_groups if layer.is_pipelined else 1
         self._layer, self._shape, self._runs_kernel = layer, hidden_states.shape, layer.is_pipelined or is_recomputed
-        self._tokens = tokens = layer.routed_tokens(hidden_states, packing)
+        self._tokens = tokens = layer._routed_tokens(hidden_states, packing)
         self._routed = hidden_states if tokens is None else tokens.take(hidden_states)
-        with layer.routing_of(tokens):
-            self._handle, self._factor = layer.prepare(self._routed, groups, "level1" if is_recomputed else None)
+        with layer._routing_of(tokens):
+            self._handle, self._factor = layer._prepare(self._routed, groups, "level1" if is_recomputed else None)
 
     @staticmethod
     def can_run(layer: MoELayer) -> bool:
@@ -63,7 +63,7 @@ class StepwisePass:
         if self._runs_kernel:
             self._handle.run_overlapped(self._layer.experts.kernel())
         else:
-            self._layer.run_experts(self._handle)
+            self._layer._run_experts(self._handle)
 
     def finish(self) -> Tensor:
         output = combined(self._handle, self._routed, self._factor)
