@@ -51,7 +51,8 @@ def test_training_equals_the_reference(case):
 
 @needs_wheel
 def test_a_step_on_the_simulated_npu_keeps_its_kernels():
-    settings = {**ALL, "tp": 2, "ep": 1, "kv_channels": 16, "attn_logit_softcapping": None}
+    # Ascend has no kernel for capped scores.
+    settings = {**ALL, "tp": 2, "ep": 1, "kv_channels": 16, "query_pre_attn_scalar": 24, "attn_logit_softcapping": None}
     for calls in run_on_ranks(2, check_step, VERSIONS[0], {}, model=settings):
         assert {"npu_fusion_attention", "npu_rms_norm", "npu_rotary_mul"} <= set(calls)
 

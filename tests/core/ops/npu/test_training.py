@@ -78,6 +78,8 @@ def decisive_weights(module):
             whole[:EXPERTS] = 1
         elif name.endswith("router.weight"):
             whole.mul_(0.03).add_(torch.eye(*whole.shape))
+        if name.endswith("norm.weight") and module.config.layernorm_zero_centered_gamma:
+            whole -= 1
     weights = {name: whole.bfloat16().float() for name, whole in weights.items()}
     fill(module, weights)
     return {name: whole.requires_grad_() for name, whole in weights.items()}
