@@ -12,7 +12,7 @@ import torch
 from safetensors import safe_open
 from torch import Tensor
 
-from megatron_npu.core.dist_checkpointing import pickles
+from megatron_npu.core.dist_checkpointing import mxfp4, pickles
 from megatron_npu.errors import CheckpointError
 from megatron_npu.installation import require_version
 
@@ -54,6 +54,10 @@ def fp8_block(quantization_config: Any) -> tuple[int, int] | None:
     return None
 
 
+def is_dequantised_on_reading(quantization_config: Any) -> bool:
+    return bool(fp8_block(quantization_config)) or mxfp4.is_mxfp4(quantization_config)
+
+
 def _named_in_config(folder: Path) -> list[str]:
     name = _config_value(folder, "transformers_weights")
     if name and not (isinstance(name, str) and Path(name).name == name and (folder / name).is_file()):
@@ -93,7 +97,7 @@ class WeightFiles:
     """The files are mapped, so only the regions that are asked for are read.
 
     A matrix in DeepSeek's FP8 format, with a `_scale_inv` tensor of one multiplier for each block, counts as one tensor
-    in bfloat16, and is dequantised as it is read.
+    in bfloat16, and is dequantised as it is read. So are the `_blocks` and `_scales` of MXFP4.
     """
 
     def __init__(self, folder: Path, paths: Sequence[Path] | None = None) -> None:
@@ -110,7 +114,8 @@ class WeightFiles:
                 self._stored_shapes[name], self.codes[name] = tuple(shape), code
             self.release()
         self.shapes = dict(self._stored_shapes)
-        self._block = fp8_block(_config_value(folder, "quantization_config")) or ()
+        quantization = _config_value(folder, "quantization_config")
+        self._block = fp8_block(quantization) or ()
         in_fp8 = (name for name, code in self.codes.items() if self._block and code.startswith("F8"))
         self.dequantised = {name for name in in_fp8 if name + _SCALES in self.shapes}
         for name in sorted(self.dequantised):
@@ -122,6 +127,22 @@ class WeightFiles:
                     "Load a model in bf16, fp16 or fp32."
                 )
             self.codes[name] = "BF16"
+        in_blocks = (name for name in self._stored_shapes if name.endswith(mxfp4.BLOCKS))
+        for name in in_blocks if mxfp4.is_mxfp4(quantization) else ():
+            self._join_mxfp4(name.removesuffix(mxfp4.BLOCKS))
+
+    def _join_mxfp4(self, name: str) -> None:
+        blocks, scales = name + mxfp4.BLOCKS, name + mxfp4.SCALES
+        if name in self.shapes:
+            raise CheckpointError(f"{self.folder} has both {name} and {blocks}. Remove the stale file.")
+        shape = mxfp4.decoded_shape(self.shapes.pop(blocks), self.shapes.pop(scales, None))
+        if shape is None or not self.codes[blocks] == self.codes[scales] == "U8":
+            raise CheckpointError(
+                f"{blocks} and {scales} in {self.folder} are not MXFP4's bytes, with one scale for each block of 16. "
+                "Download the model again."
+            )
+        self.shapes[name], self.codes[name] = shape, "BF16"
+        self.dequantised.add(name)
 
     def require_trainable(self, names: Iterable[str]) -> None:
         if found := next((name for name in names if self.codes[name] not in _TRAINABLE.values()), None):
@@ -129,6 +150,9 @@ class WeightFiles:
 
     def read(self, name: str, region: tuple[slice, ...] = (), dequantise_to: torch.dtype = torch.bfloat16) -> Tensor:
         """Without a region, the whole tensor."""
+        if name in self.dequantised and name not in self._paths:
+            shape = self.shapes[name]
+            return mxfp4.read_region(lambda end, part: self.read(name + end, part), shape, region, dequantise_to)
         if isinstance(file := self._open(self._paths[name]), dict):
             values = file[name][region]
         else:
