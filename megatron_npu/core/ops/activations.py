@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from megatron_npu.core.ops.swiglu import Gradients, SwiGLU
+from megatron_npu.core.ops.swiglu import GateShape, Gradients, SwiGLU
 
 Function = Callable[[Tensor], Tensor]
 QUICK_GELU_SLOPE = 1.702
@@ -44,6 +44,12 @@ class Formula:
     limit: float | None = None
     offset: float = 0.0
 
+    @property
+    def gate_shape(self) -> GateShape | None:
+        """None unless it is a kind of SwiGLU."""
+        slope = 1.0 if self.function is F.silu else QUICK_GELU_SLOPE if self.function is quick_gelu else None
+        return GateShape(slope, self.limit, self.offset) if self.gated and slope else None
+
     def operands(self, hidden: Tensor) -> tuple[Tensor, Tensor | None]:
         """What the function takes, and what its result is multiplied by."""
         if not self.gated:
@@ -60,9 +66,14 @@ class Formula:
         return result if weights is None else (result * weights).to(hidden.dtype)
 
 
-class LeanActivation(SwiGLU):
-    """A formula whose function is in `DERIVATIVES`."""
+def kernel_for(formula: Formula, swiglu: SwiGLU) -> SwiGLU:
+    """For a function in `DERIVATIVES`. The kinds of SwiGLU use `swiglu`'s fused kernels, if it has some."""
+    if (shape := formula.gate_shape) is None:
+        return LeanActivation(formula)
+    return swiglu if shape == GateShape() else swiglu.shaped(shape, LeanActivation(formula))
 
+
+class LeanActivation(SwiGLU):
     def __init__(self, formula: Formula) -> None:
         self.formula = formula
 

@@ -11,6 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from megatron_npu.core.ops.activations import Formula, kernel_for, quick_gelu
 from megatron_npu.core.ops.adamw import AdamW, AdamWState, AdamWStep, PlainAdamW
 from megatron_npu.core.ops.attention_pattern import Pattern
 from megatron_npu.core.ops.blockwise_attention import attend_in_blocks
@@ -287,6 +288,7 @@ def _adam_step(kernel: AdamW, state: Tensor, copy: Tensor) -> Tensor:
     return _joined(params, means, squares, copy.float())
 
 
+_CLAMPED = Formula(quick_gelu, gated=True, limit=1.0, offset=1.0)
 _PLAIN = Kernels(rms_norm=PlainRMSNorm(), rotary=PlainRotary())
 CASES: tuple[OpCase, ...] = (
     _product_case("grouped matmul", transposed=False),
@@ -332,6 +334,12 @@ CASES: tuple[OpCase, ...] = (
         lambda m: [m.trained(m.tokens, 2 * m.width), m.trained(m.tokens, 1, dtype=torch.float32)],
         lambda kernels, hidden, weights: kernels.swiglu(hidden, weights),
         PlainSwiGLU(),
+    ),
+    OpCase(
+        "SwiGLU, clamped and weighted",
+        lambda m: [m.trained(m.tokens, 2 * m.width), m.trained(m.tokens, 1, dtype=torch.float32)],
+        lambda kernels, hidden, weights: kernel_for(_CLAMPED, kernels.swiglu)(hidden, weights),
+        _CLAMPED,
     ),
     OpCase(
         "RoPE",

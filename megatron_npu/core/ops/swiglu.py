@@ -1,7 +1,7 @@
 """silu(gate) * up on [..., gate | up], with an optional weight per row, [..., 1]."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -9,6 +9,14 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 Gradients = tuple[Tensor, Tensor | None, Tensor | None]
+
+
+class GateShape(NamedTuple):
+    """gate sigmoid(slope gate) (up + offset), after the gate is kept below `limit`, and up within plus and minus it."""
+
+    slope: float = 1.0
+    limit: float | None = None
+    offset: float = 0.0
 
 
 class _KeepingInputs(torch.autograd.Function):
@@ -32,6 +40,10 @@ class SwiGLU:
     def __call__(self, hidden: Tensor, weights: Tensor | None = None, stored: torch.dtype | None = None) -> Tensor:
         """With autograd. Keeps only its inputs for backward, `hidden` in the dtype `stored`."""
         return _KeepingInputs.apply(self, hidden, weights, stored or hidden.dtype)
+
+    def shaped(self, shape: GateShape, portable: "SwiGLU") -> "SwiGLU":
+        """This kernel's version for another shape, or else `portable`, which computes that in plain torch."""
+        return portable
 
     def forward(self, hidden: Tensor, weights: Tensor | None) -> Tensor:
         gate, up = hidden.chunk(2, dim=-1)

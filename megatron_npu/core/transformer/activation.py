@@ -6,7 +6,7 @@ import functools
 import torch.nn.functional as F
 from torch import Tensor
 
-from megatron_npu.core.ops.activations import DERIVATIVES, Formula, Function, LeanActivation
+from megatron_npu.core.ops.activations import DERIVATIVES, Formula, Function, kernel_for
 from megatron_npu.core.ops.swiglu import Gradients, PlainSwiGLU, SwiGLU, by_autograd
 from megatron_npu.core.transformer.transformer_config import TransformerConfig
 
@@ -17,7 +17,7 @@ class Activation:
 
     function: Function
     gated: bool
-    swiglu: SwiGLU  # runs if the formula is a plain gated SiLU
+    swiglu: SwiGLU  # runs if the formula is a kind of SwiGLU
     limit: float | None = None
     offset: float = 0.0
 
@@ -30,19 +30,13 @@ class Activation:
     def formula(self) -> Formula:
         return Formula(self.function, self.gated, self.limit, self.offset)
 
-    @property
-    def is_swiglu(self) -> bool:
-        return self.formula == Formula(F.silu, gated=True)
-
     @functools.cached_property
     def _kernel(self) -> SwiGLU | None:
         """None if autograd differentiates the formula."""
-        if self.is_swiglu:
-            return self.swiglu
         is_one_op = not self.gated and self.function in (F.gelu, F.silu)  # torch keeps only the input of these
         is_known = any(self.function is known for known in DERIVATIVES)
         is_plain = isinstance(self.swiglu, PlainSwiGLU)
-        return LeanActivation(self.formula) if is_known and not (is_one_op or is_plain) else None
+        return kernel_for(self.formula, self.swiglu) if is_known and not (is_one_op or is_plain) else None
 
     def __call__(self, hidden: Tensor, weights: Tensor | None = None) -> Tensor:
         if self._kernel is None:

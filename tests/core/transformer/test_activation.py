@@ -1,3 +1,4 @@
+import collections
 import math
 
 import pytest
@@ -5,9 +6,12 @@ import torch
 import torch.nn.functional as F
 
 from megatron_npu.core.features import FeatureConfig
+from megatron_npu.core.ops.counting import counted
 from megatron_npu.core.transformer.activation import Activation
 from megatron_npu.core.transformer.transformer_config import TransformerConfig
 from megatron_npu.errors import ConfigError
+from tests.core.ops.npu.harness import needs_wheel, stand_in_npu
+from tests.core.ops.triton.harness import interpreted, needs_triton
 
 SWIGLU = {"gated_linear_unit": True, "activation_func": F.silu}
 
@@ -43,16 +47,14 @@ def config_of(**fields):
     return TransformerConfig(num_layers=1, hidden_size=8, num_attention_heads=2, **fields)
 
 
-@pytest.mark.parametrize("level", [0, 2])
-@pytest.mark.parametrize("name", CASES)
-def test_activations_follow_their_formulas_and_keep_only_their_inputs(name, level):
+def check_activation(name, level=2, dtype=torch.float64, **features):
     fields, formula = CASES[name]
-    activation = Activation.of(config_of(**fields, features=FeatureConfig(optimization_level=level)))
+    activation = Activation.of(config_of(**fields, features=FeatureConfig(optimization_level=level, **features)))
     torch.manual_seed(0)
     for rows, is_weighted in ((7, False), (7, True), (0, True)):
-        hidden = 2 * torch.randn(rows, 12, dtype=torch.float64)
+        hidden = 2 * torch.randn(rows, 12, dtype=dtype)
         hidden[:, 0], hidden[:, 7] = 1.5, -1.5  # at the limit the gradient still passes
-        weights = torch.rand(rows, 1, dtype=torch.float64) if is_weighted else None
+        weights = torch.rand(rows, 1, dtype=dtype) if is_weighted else None
         inputs = [x.requires_grad_() for x in (hidden, weights) if x is not None]
         expected = formula(*hidden.chunk(2, -1)) * (weights if is_weighted else 1)
         grad = torch.randn_like(expected)
@@ -64,6 +66,32 @@ def test_activations_follow_their_formulas_and_keep_only_their_inputs(name, leve
         with torch.no_grad():
             by_hand = [x for x in activation.backward(grad, hidden, weights) if x is not None]
         torch.testing.assert_close(by_hand, [*wanted, expected])
+
+
+@pytest.mark.parametrize("level", [0, 2])
+@pytest.mark.parametrize("name", CASES)
+def test_activations_follow_their_formulas_and_keep_only_their_inputs(name, level):
+    check_activation(name, level)
+
+
+def launches_of_the_kinds_of_swiglu():
+    with counted() as counts:
+        for name in ("gpt_oss", "limit", "offset"):
+            check_activation(name, dtype=torch.float32, use_fused_swiglu=True)
+    return collections.Counter(counts.launches)
+
+
+@needs_wheel
+def test_the_kinds_of_swiglu_run_in_ascends_kernels():
+    with stand_in_npu() as npu:
+        launches_of_the_kinds_of_swiglu()
+    assert npu.calls["npu_swiglu_backward"] == 3 * 2 * 2 and not npu.fallbacks
+
+
+@needs_triton
+def test_the_kinds_of_swiglu_run_in_tritons_kernels():
+    (launches,) = interpreted(1, launches_of_the_kinds_of_swiglu)
+    assert (launches["triton swiglu"], launches["triton swiglu_backward"]) == (3 * 2, 3 * 2 * 2)
 
 
 @pytest.mark.parametrize(

@@ -63,7 +63,7 @@ def _kernels(engine: MegatronEngine) -> list[tuple[str, str]]:
     is_used = {
         "rms_norm": args.normalization == "RMSNorm",
         "rotary": args.position_embedding_type == "rope" or args.multi_latent_attention,
-        "swiglu": Activation.of(engine.config).is_swiglu,
+        "swiglu": Activation.of(engine.config).formula.gate_shape,
         "permutation": args.num_moe_experts,
         "grouped": args.num_moe_experts and args.moe_grouped_gemm,
         "adamw": args.optimizer != "sgd",
