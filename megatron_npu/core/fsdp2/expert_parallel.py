@@ -7,7 +7,6 @@ from torch import nn
 
 from megatron_npu.core.fsdp2.config import EPPlanConfig, ParallelEngineConfig, PlanError, dtype_named
 from megatron_npu.core.fsdp2.experts import (
-    BiasedExperts,
     CustomExperts,
     ParallelExperts,
     RoutedExperts,
@@ -79,12 +78,8 @@ def apply_expert_parallel(
         if place and callable(plan.dispatcher):
             replacement = CustomExperts(module, name, place, dtype)
             replacement.dispatcher = plan.dispatcher
-        elif not is_stacked_experts(module):
-            continue
-        elif not hasattr(module, "down_proj_bias"):
+        elif is_stacked_experts(module):
             replacement = ParallelExperts(module, name, place, dtype)
-        elif place:
-            replacement = BiasedExperts(module, name, place, dtype)
         else:
             continue
         model.set_submodule(name, replacement)

@@ -1,7 +1,7 @@
 """Modules that stand in for transformers' experts, with the same parameters, and send tokens to their owners."""
 
 import abc
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -18,6 +18,7 @@ from megatron_npu.core.transformer.activation import Activation
 from megatron_npu.core.transformer.moe.all_to_all import AllToAllHandle
 from megatron_npu.core.transformer.moe.counts import CountExchange
 from megatron_npu.core.transformer.moe.expert_kernel import ExpertKernel, ExpertWeight
+from megatron_npu.core.transformer.moe.grouped_bias import GroupedBias
 from megatron_npu.core.transformer.moe.placement import ExpertPlacement
 
 _WEIGHTS = {"gate_up_proj", "down_proj"}, {"up_proj", "down_proj"}
@@ -79,7 +80,10 @@ class RoutedExperts(nn.Module, abc.ABC):
         if (factors := factors_in_use(getattr(self, f"{key}_lora", None))) is not None:
             factors = LowRank(self._own(factors.a), self._own(factors.b), factors.scale)
         matrices = (lambda stack: stack) if self._is_in_by_out else (lambda stack: stack.mT)
-        return ExpertWeight(self._own(getattr(self, key)), matrices, factors)
+        if (bias := self._parameters.get(f"{key}_bias")) is None:
+            return ExpertWeight(self._own(getattr(self, key)), matrices, factors)
+        added = GroupedBias(self._own(bias), bias.shape[1], self.kernels.dense.plain())
+        return ExpertWeight(self._own(getattr(self, key)), matrices, factors, added)
 
     @property
     def _first(self) -> str:
@@ -121,28 +125,6 @@ class ParallelExperts(RoutedExperts):
             tokens.to(fc1.parameter.dtype), choices, weights, None if self.owners.size > 1 else 1
         )
         handle.run_overlapped(ExpertKernel(fc1, fc2, self.activation, self.kernels.grouped))
-        return handle.finish_combine().to(tokens.dtype)
-
-
-class BiasedExperts(RoutedExperts):
-    """One expert at a time, with no overlap: the grouped matmuls have no bias."""
-
-    def _project(self, key: str, rows: Iterable[Tensor]) -> Iterator[Tensor]:
-        """Each expert's rows, as they come."""
-        weight, biases = self._weight(key), self._own(getattr(self, f"{key}_bias"))
-        stacks = (each.matrices(each.parameter).unbind() for each in (weight, *weight.factors))
-        for own, bias, matrix, *factors in zip(rows, biases.unbind(), *stacks, strict=True):
-            output = torch.addmm(bias, own, matrix)
-            if weight.adapter is not None:
-                output = torch.addmm(output, own @ factors[0], factors[1], alpha=weight.adapter.scale)
-            yield output
-
-    def _run(self, tokens: Tensor, choices: Tensor, weights: Tensor) -> Tensor:
-        handle = self._start_dispatch(tokens.to(self.compute_dtype or self.down_proj.dtype), choices, weights, 1)
-        rows, counts, probs = handle.finish_dispatch_with_counts()
-        hidden = map(self._activate, self._project(self._first, rows.split(counts.tolist())))
-        outputs = list(self._project("down_proj", hidden))
-        handle.start_combine((torch.cat(outputs) * probs.unsqueeze(1)).to(rows.dtype))
         return handle.finish_combine().to(tokens.dtype)
 
 

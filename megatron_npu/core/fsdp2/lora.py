@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
-from megatron_npu.core.fsdp2.experts import BiasedExperts, RoutedExperts
+from megatron_npu.core.fsdp2.experts import ParallelExperts, RoutedExperts
 from megatron_npu.core.fsdp2.lora_targets import is_stack, matrix_shape, targeted_sites, weight_sites
 from megatron_npu.core.fsdp2.structure import is_kept_in_fp32, parameter_names
 from megatron_npu.core.fsdp2.tensor_parallel import SplitLinear
@@ -91,7 +91,7 @@ def _adapting_layer(model: nn.Module, site: Site, dtype: torch.dtype | None) -> 
     if isinstance(layer, SplitLinear):
         layer.product = functools.partial(_product, layer, products)
     elif not isinstance(layer, RoutedExperts):
-        layer = BiasedExperts(layer, path, None, dtype) if is_stack(site) else LoraLinear(layer, products)
+        layer = ParallelExperts(layer, path, None, dtype) if is_stack(site) else LoraLinear(layer, products)
         model.set_submodule(path, layer)
     return layer
 

@@ -81,7 +81,7 @@ def _module_problems(modules: Mapping[str, nn.Module]) -> Iterator[str]:
                 )
         elif type(module) is not nn.Linear and not isinstance(module, ParallelExperts):
             yield (
-                f"{name} is a {type(module).__name__}, and only plain linears, and experts without biases or a "
+                f"{name} is a {type(module).__name__}, and only plain linears, and experts without a "
                 "dispatcher of your own, can be quantised; list it in quant_ignored_modules"
             )
 
