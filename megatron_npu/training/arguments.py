@@ -90,6 +90,7 @@ LATER_OPTIONS = {
     *fields_by_name(LengthFlags, StageFlags, RecordFlags, DpoFlags, LoraConfig, LoraFlags, MetricsFlags, HealthFlags),
     *("overlap_moe_expert_parallel_comm", "delay_wgrad_compute"),
     *fields_by_name(ActivationOptions),
+    "yarn_correction_range_round_to_int",
     *MEMORY_OPTIONS,
     *fields_by_name(Fp8Options),
     *(*fields_by_name(LayerOptions), "post_norm"),

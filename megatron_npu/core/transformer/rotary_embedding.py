@@ -44,6 +44,7 @@ class YarnScaling:
     beta_slow: float = 1
     mscale: float = 1.0
     mscale_all_dim: float = 0.0
+    rounds_ends: bool = True  # the blend starts and ends at whole indices
 
     @property
     def magnitude(self) -> float:
@@ -52,7 +53,8 @@ class YarnScaling:
     def __call__(self, frequencies: Tensor) -> Tensor:
         pairs, first_pair_turns = len(frequencies), self.original_max_position_embeddings / (2 * math.pi)
         fast, slow = (pairs * math.log(first_pair_turns / n, self.base) for n in (self.beta_fast, self.beta_slow))
-        low, high = max(math.floor(fast), 0), min(math.ceil(slow), 2 * pairs - 1)
+        fast, slow = (math.floor(fast), math.ceil(slow)) if self.rounds_ends else (fast, slow)
+        low, high = max(fast, 0), min(slow, 2 * pairs - 1)
         slowed = ((torch.arange(pairs, device=frequencies.device) - low) / (high - low or 0.001)).clamp(0, 1)
         return torch.lerp(frequencies, frequencies / self.factor, slowed)
 

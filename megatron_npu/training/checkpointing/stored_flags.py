@@ -16,7 +16,7 @@ from megatron_npu.options import fields_by_name, flag_of_name, flags_of
 from megatron_npu.training.checkpointing import folders
 from megatron_npu.training.flags import model as model_flags
 from megatron_npu.training.flags.model import MODEL_DEFAULTS, MODEL_OPTIONS, architecture_of, options_in_effect
-from megatron_npu.training.flags.rope import REACH_OPTIONS
+from megatron_npu.training.flags.rope import REACH_OPTIONS, ROUNDS_YARN
 from megatron_npu.training.hugging_face.assets import restore_tokenizer
 from megatron_npu.training.hugging_face.config import restore_model_flags
 from megatron_npu.training.hugging_face.stored import read_common
@@ -37,6 +37,7 @@ _OTHER_NAMES = {
 _DEFAULT_IF_ABSENT = (
     *("noop_layers", "norm_topk_prob", "moe_router_group_score_topk"),
     *fields_by_name(ActivationOptions),
+    ROUNDS_YARN,
     *("mla_rope_interleave", "mla_norm_epsilon"),
     *fields_by_name(LayerOptions),
 )

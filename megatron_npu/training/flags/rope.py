@@ -17,12 +17,13 @@ from megatron_npu.errors import ConfigError, raise_config_problems
 from megatron_npu.options import fields_by_name, flags_of, option
 
 ORIGINAL_LENGTH = "rope_scaling_original_max_position_embeddings"
+ROUNDS_YARN = "yarn_correction_range_round_to_int"
 # The options that each type of scaling reads.
 SCALING_OPTIONS = {
     "llama3": ("rope_scaling_factor", "low_freq_factor", "high_freq_factor", "original_max_position_embeddings"),
     "yarn": (
         *("rope_scaling_factor", ORIGINAL_LENGTH, "beta_fast", "beta_slow"),
-        *("rope_scaling_mscale", "rope_scaling_mscale_all_dim"),
+        *("rope_scaling_mscale", "rope_scaling_mscale_all_dim", ROUNDS_YARN),
     ),
     "longrope": (ORIGINAL_LENGTH, "long_factor", "short_factor", "long_mscale", "short_mscale"),
 }
@@ -60,6 +61,7 @@ class RopeFlags:
     )
     beta_fast: float = option(32, "yarn: pairs that turn this often within that length are kept.", above=0)
     beta_slow: float = option(1, "yarn: pairs that turn this seldom are scaled in full.", above=0)
+    yarn_correction_range_round_to_int: bool = option(True, "yarn: do not round the ends of the blend to whole pairs.")
     rope_scaling_mscale: float = option(1.0, "yarn: cos and sin are multiplied by 1 + 0.1 x this x ln(factor).")
     rope_scaling_mscale_all_dim: float = option(
         0.0, "yarn: 1 + 0.1 x this x ln(factor) divides cos and sin; its square scales MLA's scores.", least=0
@@ -125,8 +127,8 @@ def rope_scaling_from_args(args: argparse.Namespace) -> RopeScaling | None:
     if args.rope_scaling_type == "llama3":
         return Llama3Scaling(*(getattr(args, name) for name in SCALING_OPTIONS["llama3"]))
     if args.rope_scaling_type == "yarn" and original:
-        gains = args.rope_scaling_mscale, args.rope_scaling_mscale_all_dim
-        return YarnScaling(args.rope_scaling_factor, original, args.rotary_base, args.beta_fast, args.beta_slow, *gains)
+        rest = (getattr(args, name) for name in SCALING_OPTIONS["yarn"][2:])
+        return YarnScaling(args.rope_scaling_factor, original, args.rotary_base, *rest)
     if args.rope_scaling_type == "longrope" and original and args.long_factor and args.short_factor:
         is_long = args.seq_length > original
         divisors, scale = (args.long_factor, args.long_mscale) if is_long else (args.short_factor, args.short_mscale)
@@ -178,6 +180,8 @@ def _rope_problems(args: argparse.Namespace) -> Iterator[str]:
         )
     if kind == "yarn" and (args.beta_fast < args.beta_slow or args.rotary_base <= 1):
         yield "YaRN needs a --beta-fast of --beta-slow or more, and a --rotary-base above 1; raise them"
+    if kind == "yarn" and args.multi_latent_attention and not getattr(args, ROUNDS_YARN):
+        yield f"{_flag(ROUNDS_YARN)} cannot be combined with --multi-latent-attention; drop one of them"
     for name in ("long_factor", "short_factor") if kind == "longrope" else ():
         if (count := len(getattr(args, name) or ())) != width // 2:
             yield f"{_flag(name)} has {count} numbers; give one for each of RoPE's {width // 2} pairs"

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from megatron_npu.core.transformer.rotary_embedding import yarn_gain
-from megatron_npu.training.flags.rope import ORIGINAL_LENGTH, SCALING_OPTIONS, mscale_for_gain
+from megatron_npu.training.flags.rope import ORIGINAL_LENGTH, ROUNDS_YARN, SCALING_OPTIONS, mscale_for_gain
 from megatron_npu.training.hugging_face.families.family import Config
 
 LENGTH = "original_max_position_embeddings"
@@ -29,8 +29,9 @@ def read_yarn(rope: Config, options: dict[str, Any]) -> Iterator[str]:
         options["max_position_embeddings"] = longest = round(factor * rope[LENGTH])
         if abs(longest - factor * rope[LENGTH]) > 1e-6:
             yield f"has a YaRN factor that makes {LENGTH} a fraction, which is not supported"
-    if not rope.get("truncate", True):
-        yield "has YaRN with truncate off, which is not supported"
+    options[ROUNDS_YARN] = bool(rope.get("truncate", True))
+    if options.get("multi_latent_attention") and not options[ROUNDS_YARN]:
+        yield "has YaRN with truncate off, which is not supported with latent attention"
     if factor < 1 or (factor == 1 and magnitude not in (None, 1)):
         yield f"has a YaRN factor of {factor}; only factors above 1 are supported"
 
@@ -44,6 +45,8 @@ def describe_scaling(settings: dict[str, Any]) -> Config | None:
     if kind == "yarn":
         mscale, all_dim = float(settings["rope_scaling_mscale"]), float(settings["rope_scaling_mscale_all_dim"])
         rope.update(type=kind, beta_fast=float(settings["beta_fast"]), beta_slow=float(settings["beta_slow"]))
+        if not settings[ROUNDS_YARN]:
+            rope["truncate"] = False
         if (mscale, all_dim) != (1, 0):
             rope.update(mscale=mscale, mscale_all_dim=all_dim)
             if not (mscale and all_dim):  # transformers would not read them
