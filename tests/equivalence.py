@@ -111,9 +111,10 @@ def reference_step(weights, config, batches, rotary_percent, scaled=None):
 
 def reference_optimizer(weights, eps=ADAM["adam_eps"]):
     trained = [whole for name, whole in weights.items() if not name.endswith("expert_bias")]
+    exempt = {whole for name, whole in weights.items() if whole.dim() == 1 or name.endswith(".bias")}
     groups = [
-        {"params": [whole for whole in trained if whole.dim() > 1], "weight_decay": ADAM["weight_decay"]},
-        {"params": [whole for whole in trained if whole.dim() == 1], "weight_decay": 0},
+        {"params": [whole for whole in trained if whole not in exempt], "weight_decay": ADAM["weight_decay"]},
+        {"params": [whole for whole in trained if whole in exempt], "weight_decay": 0},
     ]
     return trained, torch.optim.AdamW(groups, lr=ADAM["lr"], eps=eps, foreach=False)
 

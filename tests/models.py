@@ -62,6 +62,9 @@ MLA = {
     "mscale": 1.5,
     "mscale_all_dim": 0.5,
 }
+# GPT-OSS's biases and activation, with a limit that clamps many values.
+BIASED = {"add_bias_linear": True, "activation_func": F.gelu, "quick_geglu": True}
+BIASED |= {"glu_linear_offset": 1.0, "activation_func_clamp_value": 1.0}
 MTP = {"mtp_num_layers": 2, "mtp_loss_scaling_factor": 0.7}
 OVERLAP = {"moe_alltoall_overlap_comm": True, "moe_overlap_groups": 3}
 

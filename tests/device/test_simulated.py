@@ -119,6 +119,18 @@ def test_rings_equal_the_cpus_with_no_fallback(npu):
         assert actual == pytest.approx(expected, rel=2e-2 if "--bf16" in flags else 1e-4), flags
 
 
+def test_gpt_oss_equals_the_cpus_with_no_fallback(npu):
+    model = [word for word in MOE.split() if word not in ("--swiglu", "--disable-bias-linear", "--qk-layernorm")]
+    flags = f"{' '.join(model)} {KERNELS} --train-iters 2 --use-cpu-initialization --num-workers 0 --quick-geglu"
+    flags += " --glu-linear-offset 1 --swiglu-limit 0.125 --softmax-type learnable --interleave-sliding-window 4"
+    launches = [("pretrain", f"{flags} {TP} {FAST}"), ("pretrain", f"{flags} {EP} {OVERLAP} --bf16")]
+    sides = npu.run_on_ranks(2, train_here, launches), run_on_ranks(2, train_here, launches)
+    assert npu.calls["npu_swiglu_backward"] and not npu.fallbacks
+    for index, tolerance in enumerate((1e-4, 2e-2)):
+        actual, expected = (figures("".join(logs[index] for logs in side)) for side in sides)
+        assert actual == pytest.approx(expected, rel=tolerance)
+
+
 def attention_errors():
     cases = [case for case in (*CASES, *TORCH_CASES, *PORTABLE_CASES) if case.name.startswith("attention")]
     with warnings.catch_warnings():

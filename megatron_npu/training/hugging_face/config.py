@@ -9,7 +9,7 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any, get_args
 
-from megatron_npu.core.dist_checkpointing.weight_files import WeightFiles, fp8_block
+from megatron_npu.core.dist_checkpointing.weight_files import WeightFiles, is_dequantised_on_reading
 from megatron_npu.core.models.architecture import Architecture
 from megatron_npu.errors import CheckpointError, ConfigError, raise_config_problems
 from megatron_npu.limits import check_config_file, check_config_text
@@ -83,7 +83,8 @@ class ModelConfig:
             for key, value in self.config.items()
             if value is not None or key in family.nullable
         }
-        scaling = present.get("rope_scaling") or present.get("rope_parameters") or {}
+        scaling = present.get("rope_scaling") or present.get("rope_parameters")
+        scaling = scaling or family.defaults.get("rope_scaling", {})
         config = family.defaults | present
         config |= {key: scaling[key] for key in _ROPE_KEYS if key in scaling}
         config.setdefault("num_key_value_heads", config.get("num_attention_heads"))
@@ -109,8 +110,8 @@ class ModelConfig:
                 yield f"has {key} {config[key]!r}, and only {value!r} is supported"
         if family.windows:
             yield from family.windows.read(self.config, options)
-        if "quantization_config" in config and not fp8_block(config["quantization_config"]):
-            yield "describes a quantized model; load the unquantized one, or one in FP8 with a weight_block_size"
+        if "quantization_config" in config and not is_dequantised_on_reading(config["quantization_config"]):
+            yield "describes a quantized model; load an unquantized one, MXFP4, or FP8 with a weight_block_size"
 
     def _read_rope_scaling(self, scaling: Config) -> Iterator[str]:
         kind = scaling.get("rope_type", scaling.get("type", "default"))

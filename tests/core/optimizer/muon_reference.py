@@ -44,11 +44,12 @@ class Reference:
         self.weights = {name: whole.detach().double().clone() for name, whole in weights.items()}
         self.momenta = {name: torch.zeros_like(whole) for name, whole in self.weights.items()}
         self.config, self.options = config, options
-        others = [name for name, x in self.weights.items() if x.dim() < 2 or "embeddings" in name or "output_l" in name]
+        vectors = [name for name, x in self.weights.items() if x.dim() < 2 or name.endswith(".bias")]
+        others = vectors + [name for name in weights if "embeddings" in name or "output_l" in name]
         self.matrices = [name for name in weights if name not in others]
         groups = [
-            {"params": [whole], "weight_decay": options.weight_decay * (whole.dim() > 1)}
-            for whole in map(self.weights.get, others)
+            {"params": [self.weights[name]], "weight_decay": options.weight_decay * (name not in vectors)}
+            for name in others
         ]
         self.adam = groups and torch.optim.AdamW(groups, options.lr, eps=options.adam_eps)
 

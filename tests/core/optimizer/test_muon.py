@@ -85,6 +85,7 @@ def case(name, world, settings, *marks, **options):
     [
         case("serial", 1, {**MOE, **SHARED}, position_embedding_type="learned_absolute"),
         case("biases", 1, {"gated_linear_unit": False, "add_bias_linear": True, "muon_scale_mode": "unit_rms_norm"}),
+        case("expert-biases", 2, {**MOE, "tp": 2, "add_bias_linear": True}),
         case("tp", 2, {**MOE, **SHARED, "tp": 2, "muon_nesterov": True, "muon_scale_mode": "shape_scaling"}),
         case("ep", 2, {**MOE, "ep": 2, "muon_split_qkv": False, "muon_num_ns_steps": 3, "muon_momentum": 0.5}),
         case("dp3", 3, {**MOE, **DISTRIBUTED, "muon_coefficient_type": "simple", "muon_extra_scale_factor": 0.2}),

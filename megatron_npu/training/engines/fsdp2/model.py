@@ -15,7 +15,7 @@ import torch
 
 from megatron_npu.core import device
 from megatron_npu.core.dist_checkpointing import directory
-from megatron_npu.core.dist_checkpointing.weight_files import broken_tie, fp8_block
+from megatron_npu.core.dist_checkpointing.weight_files import broken_tie, is_dequantised_on_reading
 from megatron_npu.core.fsdp2 import (
     EPPlanConfig,
     FSDPPlanConfig,
@@ -85,8 +85,9 @@ class Pretrained:
             needs_trust = "trust_remote_code" in str(error)
             hint = f"set {named('model.trust_remote_code')}" if needs_trust else "correct the file"
             raise ConfigError(f"transformers cannot read {found}: {_one_line(error)}; {hint}") from None
-        # The model is built without it, since FP8 is dequantised as it is read.
-        if (quantization := vars(self.config).pop("quantization_config", None)) and not fp8_block(quantization):
+        # The model is built without it, since FP8 and MXFP4 are dequantised as they are read.
+        quantization = vars(self.config).pop("quantization_config", None)
+        if quantization and not is_dequantised_on_reading(quantization):
             raise ConfigError(f"{found} describes quantised weights, which cannot be trained; use a bf16 copy")
 
     def tokenizer(self, is_needed: bool) -> HuggingFaceTokenizer | None:
@@ -197,7 +198,7 @@ def engine_config(settings: Settings) -> ParallelEngineConfig:
 
 
 def build_engine(config: ParallelEngineConfig, pretrained: Pretrained, seed: int) -> ParallelEngine:
-    """New weights and FP8 always go through `meta`, so that `init_model_with_meta_device` cannot change them."""
+    """New and dequantised weights go through `meta`, so that `init_model_with_meta_device` cannot change them."""
     with fail_together():
         weights = pretrained.weights
         is_meta = weights is None or weights.files.dequantised or pretrained.keys.init_model_with_meta_device

@@ -4,6 +4,7 @@ from megatron_npu.training.hugging_face.families.deepseek_v2 import DEEPSEEK_V2
 from megatron_npu.training.hugging_face.families.deepseek_v3 import DEEPSEEK_V3, KIMI_K2
 from megatron_npu.training.hugging_face.families.gemma2 import GEMMA2
 from megatron_npu.training.hugging_face.families.glm4 import GLM, GLM4
+from megatron_npu.training.hugging_face.families.gpt_oss import GPT_OSS
 from megatron_npu.training.hugging_face.families.llama import LLAMA
 from megatron_npu.training.hugging_face.families.minimax_m2 import MINIMAX_M2
 from megatron_npu.training.hugging_face.families.mistral import MINISTRAL, MISTRAL
@@ -26,6 +27,7 @@ FAMILIES = (
     QWEN3_MOE,
     QWEN2_MOE,
     MIXTRAL,
+    GPT_OSS,
     MINIMAX_M2,
     DEEPSEEK_V3,
     DEEPSEEK_V2,

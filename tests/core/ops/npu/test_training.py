@@ -74,6 +74,8 @@ def decisive_weights(module):
             whole *= 0.25
         if name.endswith(("linear_proj.weight", "linear_fc2.weight")):
             whole[..., :EXPERTS, :] = 0
+        elif name.endswith(("linear_proj.bias", "linear_fc2.bias", "router.bias")):
+            whole[..., :EXPERTS] = 0
         elif name.endswith("pre_mlp_layernorm.weight"):
             whole[:EXPERTS] = 1
         elif name.endswith("router.weight"):
