@@ -137,7 +137,7 @@ class YarnRotaryEmbedding(_Angles):
         mscale_all_dim: float = 0.0,
     ) -> None:
         if rotary_interleaved:
-            raise ConfigError("rotary_interleaved is not supported; leave it at False")
+            raise ConfigError("rotary_interleaved is not supported here; set it in the TransformerConfig instead")
         scaling = YarnScaling(
             scaling_factor, original_max_position_embeddings, rotary_base, beta_fast, beta_slow, mscale, mscale_all_dim
         )

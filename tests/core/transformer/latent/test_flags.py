@@ -100,7 +100,7 @@ def test_longrope_chooses_by_the_sequence_length(original, divisors, magnitude):
 @pytest.mark.parametrize(
     ("flags", "named"),
     [
-        (f"{SPECS}.gemma2_spec layer_spec", "gemma2_spec layer_spec is not supported"),
+        (f"{SPECS}.unknown_spec layer_spec", "unknown_spec layer_spec is not supported"),
         (f"{SPECS}.deepseek_spec layer_spec", "needs --multi-latent-attention"),
         ("--spec no_such_module layer_spec", "PYTHONPATH"),
         (f"--spec {__name__} ROPE", "names a str"),
