@@ -117,9 +117,9 @@ class LayerCosts(OpCosts):
         working = product.peak - product.kept - self.column * words
         if self.item < FP32:
             working = max(working, min(alive, _LOSS_BLOCK) * FP32)
-        if self.config.output_logit_softcapping:  # the slopes of one chunk, and two blocks in fp32
+        if self.config.output_logit_softcapping:  # the slopes of one chunk, and two widened blocks
             chunk = min(alive, words * KEPT_CHUNK)
-            working = max(working, chunk * self.item + 2 * min(chunk, _LOSS_BLOCK) * FP32)
+            working = max(working, chunk * self.item + 2 * min(chunk, _LOSS_BLOCK) * FP32 * (self.item < FP32))
         kept = product.kept + (0 if is_chunked else alive * self.item)
         cost = Cost(kept, product.kept + alive * self.item + working, product.forward, product.backward)
         if self.features.fuses_ops or self.is_frozen:  # the fused loss defers nothing

@@ -49,6 +49,7 @@ def test_training_equals_the_reference(case):
     run_on_ranks(ranks, check_training, settings, steps=1, **options)
 
 
+@pytest.mark.slow
 @needs_wheel
 def test_a_step_on_the_simulated_npu_keeps_its_kernels():
     # Ascend has no kernel for capped scores.

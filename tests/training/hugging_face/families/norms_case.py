@@ -7,7 +7,7 @@ PLAIN_GEMMA = {"head_dim": 8, "query_pre_attn_scalar": 8, "attn_logit_softcappin
 MINIMAX = {"head_dim": 8, "rotary_dim": 4, "num_local_experts": 4, "num_experts_per_tok": 2, "intermediate_size": 12}
 
 CASES = [
-    Case("gemma2", "gemma2", GEMMA),
+    Case("gemma2", "gemma2", GEMMA, for_kernels={"attn_logit_softcapping": None}),
     Case("gemma2_tied", "gemma2", PLAIN_GEMMA | {"num_hidden_layers": 4}, is_slow=True),
     Case("glm4", "glm4", {"head_dim": 8}),
     Case("glm_z1", "glm4", {"head_dim": 16, "attention_bias": False}, is_slow=True),

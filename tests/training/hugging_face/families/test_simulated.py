@@ -1,5 +1,7 @@
 """Each family on the simulated NPU, which refuses every op that a real one would leave to its AI CPU or to the host."""
 
+import dataclasses
+
 import pytest
 
 from tests.device.simulation import MARKS, Simulation
@@ -18,7 +20,7 @@ def test_trainings_from_a_folder_equal_the_cpus(tmp_path_factory):
     npu, root, launches = Simulation(tmp_path_factory), tmp_path_factory.mktemp("families"), {}
     for name, case in CASES.items():
         if not case.is_slow:
-            case.random_model().save_pretrained(root / name)
+            dataclasses.replace(case, config=case.config | case.for_kernels).random_model().save_pretrained(root / name)
             flags = f"{RUN} {KERNELS} --load {root / name} --train-iters 2 --global-batch-size 2 --lr 1e-4"
             launches[name] = "pretrain", f"{flags} {case.flags}"
     (actual,), (expected,) = (run(1, train_here, list(launches.values())) for run in (npu.run_on_ranks, run_on_ranks))
