@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from typing import Any, Literal
 
 from megatron_npu.core.transformer.layer_pattern import layer_pattern
-from megatron_npu.options import fields_by_name, flags_of, option
+from megatron_npu.options import fields_by_name, flags_of, option, run_option
 
 # Each way to ask for a window. `window_of` reads them all.
 WINDOW_OPTIONS = ("sliding_window", "interleave_sliding_window", "window_size", "window_attn_skip_freq")
@@ -55,7 +55,7 @@ class LayerOptions:
         "The gain of every norm is 1 + its weight, which starts at 0.",
         flags=["--apply-layernorm-1p", "--add-rmsnorm-offset"],
     )
-    rmsnorm_weight_in_fp32: bool = option(False, "RMSNorm always forms and applies its gain in fp32.", inert=True)
+    rmsnorm_weight_in_fp32: bool = run_option(False, "RMSNorm always forms and applies its gain in fp32.")
     norm_after_sublayers: bool = option(False, "Also norm the outputs of attention and the MLP, before each is added.")
     qk_norm_over_all_heads: bool = option(False, "--qk-layernorm takes all query heads as one, and all key heads.")
     input_embeds_norm: bool = option(False, "Multiply the embeddings by the root of --hidden-size.")

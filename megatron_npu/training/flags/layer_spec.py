@@ -54,9 +54,10 @@ def _known_spec(args: argparse.Namespace) -> KnownSpec | None:
 def settle_spec(args: argparse.Namespace, typed: set[str]) -> set[str]:
     """Set the options that the spec decides. Returns the options that a loaded model's flags must not fill."""
     spec, typed = _known_spec(args) or KnownSpec({}), set(typed)
+    own = getattr(args, "replaced_options", {}).keys()  # a program's own flags are for it to act on
     for owner, other in KNOWN_SPECS.items():
         for name in other.switches:
-            if name in typed and name not in spec.switches and not names_custom_spec(args):
+            if name in typed - own and name not in spec.switches and not names_custom_spec(args):
                 setattr(args, name, False)
                 typed.remove(name)
                 args.parse_notices.append(

@@ -10,7 +10,7 @@ CASES = [
     Case("gemma2", "gemma2", GEMMA, for_kernels={"attn_logit_softcapping": None}),
     Case("gemma2_tied", "gemma2", PLAIN_GEMMA | {"num_hidden_layers": 4}, is_slow=True),
     Case("glm4", "glm4", {"head_dim": 8}),
-    Case("glm_z1", "glm4", {"head_dim": 16, "attention_bias": False}, is_slow=True),
+    Case("glm_z1", "glm4", {"head_dim": 12, "partial_rotary_factor": 1.0, "attention_bias": False}, is_slow=True),
     Case("glm", "glm", {"head_dim": 8}, is_slow=True),
     Case("minimax_m2", "minimax_m2", MINIMAX),
 ]

@@ -10,7 +10,7 @@ CONFIGS = {
     "mixtral": WINDOW | {"num_local_experts": 4},
     "qwen2": QWEN,
     "qwen3": QWEN | TYPES,
-    "qwen3_moe": QWEN | EXPERTS,
+    "qwen3_moe": QWEN | EXPERTS | {"head_dim": 16},
     "qwen2_moe": QWEN | EXPERTS | {"shared_expert_intermediate_size": 20},
 }
 CASES = [Case(f"{name}_window", name, config, is_slow=True) for name, config in CONFIGS.items()]
