@@ -55,7 +55,7 @@ class ModelConfig:
         try:
             if model_type in self.family.wrappers:
                 names = {"model_type": self.family.model_type, "architectures": [self.family.class_name]}
-                self.config = config.get("text_config") | {k: config[k] for k in _OUTER_KEYS if k in config} | names
+                self.config = config.get("text_config", {}) | {k: config[k] for k in _OUTER_KEYS if k in config} | names
             problems = [f"{source} {problem}" for problem in self._read()]
         except (TypeError, AttributeError, ZeroDivisionError, ValueError) as error:
             raise ConfigError(f"{source} has a value of the wrong kind ({error}); restore the original") from error

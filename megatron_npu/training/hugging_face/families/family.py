@@ -56,9 +56,8 @@ class Family:
             if isinstance(old, dict)
         }
         merged["rules"] |= {kind: self.rules.get(kind, ()) + new for kind, new in changes.get("rules", {}).items()}
-        return dataclasses.replace(
-            self, model_type=model_type, class_name=class_name, **{"other_names": ()} | changes | merged
-        )
+        changes.setdefault("other_names", ())
+        return dataclasses.replace(self, model_type=model_type, class_name=class_name, **changes | merged)
 
     def is_named(self, name: str | None) -> bool:
         """Whatever its case and punctuation."""
