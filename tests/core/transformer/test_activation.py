@@ -88,6 +88,7 @@ def test_the_kinds_of_swiglu_run_in_ascends_kernels():
     assert npu.calls["npu_swiglu_backward"] == 3 * 2 * 2 and not npu.fallbacks
 
 
+@pytest.mark.slow
 @needs_triton
 def test_the_kinds_of_swiglu_run_in_tritons_kernels():
     (launches,) = interpreted(1, launches_of_the_kinds_of_swiglu)
