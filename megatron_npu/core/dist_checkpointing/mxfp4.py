@@ -14,7 +14,8 @@ BLOCKS, SCALES = "_blocks", "_scales"
 _RUN, _EXPONENT_BIAS = 32, 127
 _MAGNITUDES = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)  # the fourth bit is the sign
 
-Shape, Region = tuple[int, ...], tuple[slice, ...]
+Shape = tuple[int, ...]
+Region = tuple[slice, ...]
 
 
 def is_mxfp4(quantization_config: Any) -> bool:

@@ -24,12 +24,15 @@ def mlp_spec(has_experts: bool, is_grouped: bool = False) -> ModuleSpec:
 
 @dataclasses.dataclass(frozen=True)
 class MLPKind(BlockKind):
-    """Of the activation it has the switches that mean a gate. The other options change no shape and no cost."""
+    """The activation and the biases, which dense MLPs and experts have alike."""
 
     swiglu: bool
     gelu_tanh: bool
     geglu: bool
     quick_geglu: bool
+    squared_relu: bool
+    glu_linear_offset: float
+    activation_func_clamp_value: float | None
     add_bias_linear: bool
 
     @property
