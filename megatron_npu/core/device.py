@@ -230,7 +230,8 @@ def host_buffer(like: torch.Tensor) -> torch.Tensor:
 
 
 @functools.cache
-def _side_stream(place: torch.device) -> Any:
+def _side_stream(place: torch.device, is_to_host: bool) -> Any:
+    """The link carries both directions at once, and a pair of passes needs both."""
     return _runtime().Stream()
 
 
@@ -248,7 +249,7 @@ class SideCopy:
             target.copy_(source)
             return
         self._tensors, self._stream = (target, source), _runtime().current_stream()
-        side = _side_stream(current_device())
+        side = _side_stream(current_device(), target.is_cpu)
         side.wait_stream(self._stream)
         with _runtime().stream(side):
             target.copy_(source, non_blocking=True)

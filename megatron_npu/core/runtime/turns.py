@@ -61,10 +61,6 @@ class _Pair:
             self._turn = direction
             self._changed.notify()
 
-    def _await_turn(self, direction: Direction) -> None:
-        with self._changed:
-            self._changed.wait_for(lambda: self._turn == direction)
-
     def _run_backward(self, place: contextlib.AbstractContextManager[Any], modes: tuple[list[Any], list[Any]]) -> None:
         self.threads["backward"] = threading.get_ident()
         try:
@@ -85,7 +81,8 @@ class _Pair:
             self._give_turn("forward")
 
     def _await_backward_turn(self) -> None:
-        self._await_turn("backward")
+        with self._changed:
+            self._changed.wait_for(lambda: self._turn == "backward" or self._is_abandoned)
         if self._is_abandoned:
             raise _Abandoned
 
@@ -93,10 +90,22 @@ class _Pair:
         # The cache is shared, and a weight that the forward pass cast without grad would give a recompute none.
         torch.clear_autocast_cache()
         with self._backward.context():
-            self._give_turn("backward")
-            self._await_turn("forward")
+            try:
+                self._give_turn("backward")
+                with self._changed:
+                    self._changed.wait_for(lambda: self._turn == "forward")
+            except BaseException:  # Ctrl-C. Outside its context the pass would reduce gradients too early.
+                self._stop_backward()
+                raise
         if self._error is not None:
             raise self._error
+
+    def _stop_backward(self) -> None:
+        """It unwinds at its next `hand_over`, even if a second Ctrl-C ends the wait here."""
+        with self._changed:
+            self._is_abandoned = True
+            self._changed.notify_all()
+            self._changed.wait_for(lambda: self._is_backward_done)
 
     def hand_over(self, direction: Direction, is_long_wait: bool) -> None:
         if is_long_wait:
@@ -122,11 +131,7 @@ class _Pair:
             if self._error is not None:  # a step function has caught it
                 raise self._error
         finally:
-            self._is_abandoned = True
-            self._await_turn("forward")
-            if not self._is_backward_done:
-                self._give_turn("backward")
-                self._await_turn("forward")
+            self._stop_backward()
             self._error = None
 
 

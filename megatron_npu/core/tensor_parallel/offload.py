@@ -19,6 +19,15 @@ from megatron_npu.core import device
 Restore = Callable[[], Tensor]
 
 
+def unchanged(tensor: Tensor, version: int) -> Tensor:
+    """Autograd checks this for what it saves itself, but not for what a hook saves."""
+    if tensor._version != version:
+        raise RuntimeError(
+            "a tensor that the backward pass needs was changed in place after a layer had saved it; change a copy"
+        )
+    return tensor
+
+
 class _Storage:
     """A storage that autograd has saved views of. Those alone keep this object, and both its copies, alive."""
 
@@ -27,6 +36,8 @@ class _Storage:
         self.stamp = tensor.dtype, tensor._version
         self._original, self._bytes, self._place = weakref.ref(storage), storage.nbytes(), tensor.device
         self._on_device: Tensor | None = tensor.detach().as_strided((self._bytes // tensor.itemsize,), (1,), 0)
+        self._counter = tensor.detach()  # shares the tensor's version, without its memory
+        self._counter.data = tensor.new_empty(0)
         self._on_host: Tensor | None = None
         self._copy: device.SideCopy | None = None
 
@@ -63,6 +74,7 @@ class _Storage:
         return self._on_device
 
     def read(self) -> Tensor:
+        unchanged(self._counter, self.stamp[1])
         flat = self.fetch()
         self._wait()
         return flat

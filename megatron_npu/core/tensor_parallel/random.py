@@ -15,7 +15,7 @@ from megatron_npu.core.runtime.rng import (  # noqa: F401 (Megatron has these in
     get_expert_parallel_rng_tracker_name,
     model_parallel_cuda_manual_seed,
 )
-from megatron_npu.core.tensor_parallel.saved_tensors import autocast_state, second_pass
+from megatron_npu.core.tensor_parallel.saved_tensors import autocast_state, first_pass, second_pass
 from megatron_npu.errors import ConfigError
 
 
@@ -59,7 +59,8 @@ class _Checkpoint(torch.autograd.Function):
         ctx.recomputed = None
         ctx.others = [None if isinstance(arg, Tensor) else arg for arg in args]
         ctx.save_for_backward(*(arg if isinstance(arg, Tensor) else None for arg in args))
-        return function(*args)
+        with first_pass():
+            return function(*args)
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:

@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 
 from megatron_npu.core import device
-from megatron_npu.core.tensor_parallel.offload import Offload, Restore
+from megatron_npu.core.tensor_parallel.offload import Offload, Restore, unchanged
 
 
 def autocast_state() -> tuple[str, torch.dtype, bool]:
@@ -27,8 +27,9 @@ def autocast_state() -> tuple[str, torch.dtype, bool]:
 class _Rebuilt:
     """A contiguous tensor that is computed again once, for all the views of it that were saved."""
 
-    def __init__(self, function: Callable[..., Tensor], inputs: Sequence[Restore | None]) -> None:
+    def __init__(self, function: Callable[..., Tensor], inputs: Sequence[Restore | None], version: int) -> None:
         self._function, self._inputs, self._autocast = function, inputs, autocast_state()
+        self.version = version  # once it is changed in place, the function no longer gives it
 
     @functools.cached_property
     def _tensor(self) -> Tensor:
@@ -45,13 +46,14 @@ class _Saving:
     offload: Offload | None = None
     offloaded_parts: Collection[str] = ()
     moves: bool = False  # whether one of those parts is running
+    is_first_pass: bool = False
     is_second_pass: bool = False
 
     def save(self, tensor: Tensor) -> Restore:
-        if self.rebuilt and (rebuilt := self.rebuilt.get(_memory_of(tensor))):
+        if self.rebuilt and (rebuilt := self.rebuilt.get(_memory_of(tensor))) and rebuilt.version == tensor._version:
             return functools.partial(rebuilt.view, tensor.shape, tensor.stride(), tensor.storage_offset())
         restore = self.offload.save(tensor, self.moves) if self.offload else None
-        return restore or tensor.detach().detach
+        return restore or functools.partial(unchanged, tensor.detach(), tensor._version)
 
 
 _PLAIN = _Saving()
@@ -75,10 +77,20 @@ def _saving_as(saving: _Saving, is_hooked: bool = True) -> Iterator[None]:
         _saving.reset(token)
 
 
+def first_pass() -> contextlib.AbstractContextManager[None]:
+    """The pass without grad of code that will be recomputed."""
+    return _saving_as(dataclasses.replace(_saving.get(), is_first_pass=True), is_hooked=False)
+
+
 def second_pass() -> contextlib.AbstractContextManager[None]:
     """Recompute's pass, whose tensors are needed at once. It may run in the midst of another pass's forward code."""
     outer = _saving.get()
     return _saving_as(_Saving(is_second_pass=True), is_hooked=bool(outer.offload or outer.rebuilt))
+
+
+def is_trained() -> bool:
+    """Whether a backward pass will go through the running code, though perhaps only after recomputing it."""
+    return torch.is_grad_enabled() or _saving.get().is_first_pass
 
 
 def saves_for_later() -> bool:
@@ -128,5 +140,5 @@ def recomputed_when_needed(
     if not torch.is_grad_enabled() or is_an_input or tensor.storage_offset() or not tensor.is_contiguous():
         return contextlib.nullcontext()
     saving = _saving.get()
-    rebuilt = _Rebuilt(function, [None if x is None else saving.save(x) for x in inputs])
+    rebuilt = _Rebuilt(function, [None if x is None else saving.save(x) for x in inputs], tensor._version)
     return _saving_as(dataclasses.replace(saving, rebuilt={**saving.rebuilt, _memory_of(tensor): rebuilt}))

@@ -98,7 +98,8 @@ class ActivationPolicy:
         if index is not None and index < len(stage_layers(config)):
             placement = parallel_state.get_stage_placement()
             place = layer_place(config, index, placement.chunk_of(parallel_state.get_current_stage()), placement.chunks)
-        self.choices, self._least_bytes = PartChoices.of(config, place), config.features.offload_min_bytes
+        self.choices, self.place = PartChoices.of(config, place), place
+        self._least_bytes = config.features.offload_min_bytes
         self._earlier: Sequence[ActivationPolicy] = ()
         self._latest: Offload | None = None  # only for the next layer's forward pass to link to
 

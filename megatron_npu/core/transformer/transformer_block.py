@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from megatron_npu.core.transformer.activation_policy import ActivationPolicy
+from megatron_npu.core.transformer.activation_policy import ActivationPolicy, PartChoices
 from megatron_npu.core.transformer.module import MegatronModule
 from megatron_npu.core.transformer.norm import Norm
 from megatron_npu.core.transformer.spec_utils import ModuleSpec, build_module
@@ -59,11 +59,7 @@ class TransformerBlock(MegatronModule):
         )
         vars(self.layers)["global_names"] = {str(n): str(indices.start + n) for n in range(len(self.layers))}
         self.policies: list[ActivationPolicy] = []
-        for index, layer in enumerate(self.layers):
-            own = getattr(layer, "activations", None)
-            policy = own if isinstance(own, ActivationPolicy) else ActivationPolicy(config, index)
-            policy.follow(self.policies.copy())
-            self.policies.append(policy)
+        self._link_new_layers()
         self.recomputes_all = False  # a schedule sets it for single passes, to bound the chunks that are alive
         self.final_layernorm = None
         if parts.layer_norm is not None and post_process and post_layer_norm:
@@ -74,15 +70,23 @@ class TransformerBlock(MegatronModule):
         """What the previous stage sent; `forward` then ignores its own `hidden_states`."""
         self.input_tensor = input_tensor
 
+    def _link_new_layers(self) -> None:
+        for index in range(len(self.policies), len(self.layers)):
+            own = getattr(self.layers[index], "activations", None)
+            policy = own if isinstance(own, ActivationPolicy) else ActivationPolicy(self.config, index)
+            policy.follow(self.policies.copy())
+            self.policies.append(policy)
+
     def _runs(self) -> Iterator[tuple[slice, bool]]:
-        """Consecutive layers, and whether they are recomputed as one."""
+        """Consecutive layers, and whether they are recomputed as one. A program may change both after the build."""
         config = self.config
+        self._link_new_layers()
         if config.recompute_granularity != "full" or not self.training:
             yield slice(0, None), self.recomputes_all and bool(self.policies)
             return
         size = (config.recompute_num_layers or 1) if config.recompute_method == "uniform" else 1
         for first in range(0, len(self.layers), size):
-            yield slice(first, first + size), self.policies[first].recomputes("layer")
+            yield slice(first, first + size), "layer" in PartChoices.of(config, self.policies[first].place).recomputed
 
     def _run(self, layers: slice, inputs: dict[str, Any], hidden_states: Tensor) -> Tensor:
         for layer in list(self.layers)[layers]:

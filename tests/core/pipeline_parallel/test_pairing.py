@@ -140,6 +140,17 @@ def hidden_and_exposed(settings):
     return found[True], found[False]
 
 
+def turns_under_recompute():
+    model = built(FULL)
+    with mock.patch.object(turns._Pair, "hand_over", autospec=True, side_effect=turns._Pair.hand_over) as handed:
+        step(model, count=2)
+    return [call.args[1] for call in handed.call_args_list]
+
+
+def test_the_first_pass_of_a_recomputed_layer_takes_turns_too():
+    assert run_on_ranks(2, turns_under_recompute) == [["backward", "forward"] * 4] * 2
+
+
 def test_every_all_to_all_of_a_pair_has_the_other_passs_matmuls_inside():
     # 3 pairs of 2 layers; each pass sends 3 groups both ways, and the router weights or their gradients once.
     assert run_on_ranks(2, hidden_and_exposed, SHARED) == [(3 * 2 * 2 * 7, 0)] * 2
@@ -161,6 +172,25 @@ def noisy_gradients():
 
 def test_dropout_draws_what_it_does_without_pairs_even_when_recomputed():
     run_on_ranks(2, noisy_gradients)
+
+
+def step_with_a_reference(data, model):
+    """As a program's own DPO or distillation has it. The router counts tokens and adds its loss only in training."""
+    with torch.no_grad():
+        forward_step(iter([batch := next(data)]), model.eval())
+    return forward_step(iter([batch]), model.train())
+
+
+def gradients_with_a_reference():
+    sides = []
+    for settings in ({"moe_fb_overlap": False}, {}):
+        step(model := built(FULL | settings), 2, step_with_a_reference)
+        sides.append(torch.cat([param.main_grad.flatten() for param in model[0].parameters()]))
+    assert_close(*sides, "the gradients")
+
+
+def test_a_recompute_never_runs_amid_a_step_functions_pass_without_grad():
+    run_on_ranks(2, gradients_with_a_reference)
 
 
 def most_deferred(flags):

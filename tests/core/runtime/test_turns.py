@@ -1,6 +1,8 @@
 """Two passes that take turns: their order, their contexts, and how an error in either ends both."""
 
 import contextlib
+import signal
+import threading
 
 import pytest
 import torch
@@ -69,6 +71,32 @@ def test_an_error_unwinds_both_and_the_next_pair_runs(failing, order):
     with pytest.raises(ValueError, match=failing):
         run_in_turns(*(Side(pieces(each, 3, log, 1 if each == failing else None)) for each in ("forward", "backward")))
     assert " ".join(log) == order and not turns.is_paired("forward")
+    run_in_turns(Side(lambda: log.append("f")), Side(lambda: log.append("b")))
+    assert log[-2:] == ["b", "f"]
+
+
+def test_ctrl_c_ends_the_backward_pass_inside_its_context():
+    log = []
+
+    @contextlib.contextmanager
+    def context():
+        try:
+            yield
+        finally:
+            log.append("left")
+
+    def backward():
+        signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+        threading.Event().wait(0.05)
+        pieces("backward", 2, log)()
+
+    outer = signal.signal(signal.SIGINT, signal.default_int_handler)
+    try:
+        with pytest.raises(KeyboardInterrupt):
+            run_in_turns(Side(pieces("forward", 2, log)), Side(backward, context))
+    finally:
+        signal.signal(signal.SIGINT, outer)
+    assert log == ["b0", "/b", "left"]
     run_in_turns(Side(lambda: log.append("f")), Side(lambda: log.append("b")))
     assert log[-2:] == ["b", "f"]
 

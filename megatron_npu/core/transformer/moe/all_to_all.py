@@ -27,6 +27,7 @@ from megatron_npu.core.ops.grouped_matmul import RowGroups
 from megatron_npu.core.ops.permute import Permuter, Routing
 from megatron_npu.core.runtime import turns
 from megatron_npu.core.runtime.collectives import Pending
+from megatron_npu.core.tensor_parallel.saved_tensors import is_trained
 from megatron_npu.core.transformer.moe.counts import PendingCounts
 from megatron_npu.core.transformer.moe.exchange import ExchangePlan, RowExchange
 from megatron_npu.core.transformer.moe.expert_kernel import ExpertBackward, ExpertKernel
@@ -42,11 +43,11 @@ class _Transfers:
         self.zero_memory = zero_memory
         self.wants_token_grad, self.wants_probs_grad = tokens.requires_grad, probs.requires_grad
         self._probs: list[Pending] = []
-        self.is_overlapped = False
+        self.takes_turns = False
 
     def hand_over(self, direction: turns.Direction, is_long_wait: bool = False) -> None:
         """Not on the plain path, where Megatron's methods keep a pass's state in the dispatcher."""
-        if self.is_overlapped:
+        if self.takes_turns:
             turns.hand_over(direction, is_long_wait)
 
     def start_dispatch(self, plan: ExchangePlan, rows: Iterable[Tensor], probs: Tensor) -> None:
@@ -226,7 +227,8 @@ class AllToAllHandle:
 
     def run_overlapped(self, kernel: ExpertKernel) -> None:
         """Finish the dispatch, run the experts and start the combine, group by group."""
-        self._transfers.is_overlapped = True
+        # A step function's extra pass may run with adapters off or in eval mode, which a recompute must not meet.
+        self._transfers.takes_turns = is_trained()
         self._transfers.hand_over("forward")
         self._dependency = _OverlappedExperts.apply(self._transfers, kernel, self._dependency, *kernel.parameters)
 

@@ -12,7 +12,7 @@ import torch
 from megatron_npu.core import device
 from megatron_npu.core.tensor_parallel import CheckpointWithoutOutput
 from megatron_npu.core.tensor_parallel.offload import Offload
-from megatron_npu.core.tensor_parallel.saved_tensors import offloading, saved_by
+from megatron_npu.core.tensor_parallel.saved_tensors import offloading, recomputed_when_needed, saved_by
 from tests.core.transformer.memory.copies import late_copies
 from tests.models import MLA, MOE, VOCABULARY, randomize, tiny_config, tiny_gpt
 from tests.tools.plan.measuring import Meter
@@ -170,12 +170,49 @@ def test_an_output_that_a_program_discards_is_left_alone():
     torch.testing.assert_close(x.grad, (2 * x).sin())
 
 
+@pytest.mark.parametrize("least_bytes", [0, 2**20], ids=["moved", "kept"])
+def test_a_saved_tensor_that_is_changed_in_place_is_refused_as_without_offload(least_bytes):
+    with late_copies():
+        with offloading(Offload(torch.nn.Module(), least_bytes, None), ["all"]), saved_by("all"):
+            loss = (y := 2 * torch.randn(8, requires_grad=True)).square().sum()
+        y.add_(1)
+        del y
+        Offload(torch.nn.Module(), 0, None).finish()
+        with pytest.raises(RuntimeError, match="changed in place"):
+            loss.backward()
+
+
+def test_an_output_that_is_changed_before_its_use_is_kept_and_not_recomputed():
+    x, weight = torch.randn(8), torch.randn(8, requires_grad=True)
+    with recomputed_when_needed(y := x.sin(), torch.sin, x):
+        loss = (y.mul_(3) * weight).sum()
+    loss.backward()
+    assert torch.equal(weight.grad, 3 * x.sin())
+
+
+def test_full_recompute_follows_a_config_and_layers_that_are_changed_after_the_build():
+    model = model_with(num_layers=2)
+    model.decoder.layers.append(model_with(num_layers=1).decoder.layers[0])
+    vars(model.config).update(FULL)
+    assert held_by_a_pass(model) == held_by_a_pass(model_with(**FULL, num_layers=3))
+
+
+def test_copies_to_the_host_and_back_do_not_queue_behind_each_other():
+    runtime = mock.MagicMock(**{"Stream.side_effect": mock.MagicMock})
+    host, other, place = (mock.MagicMock(is_cpu=is_cpu) for is_cpu in (True, False, False))
+    with mock.patch.multiple(device, _runtime=lambda: runtime, current_device=lambda: place):
+        for ends in ((host, other), (other, host), (host, other)):
+            device.SideCopy(*ends)
+    out, back, out_again = (call.args[0] for call in runtime.stream.call_args_list)
+    assert out is out_again is not back
+
+
 @pytest.mark.parametrize("is_awaited", [True, False])
 def test_a_side_copy_is_ordered_against_the_stream_that_computes(is_awaited):
     runtime, target = mock.MagicMock(), mock.MagicMock(is_cpu=False)
     runtime.attach_mock(target.copy_, "copy_")
     compute, side, source = runtime.current_stream.return_value, runtime.side, torch.zeros(1)
-    with mock.patch.multiple(device, _runtime=lambda: runtime, _side_stream=lambda _: side):
+    with mock.patch.multiple(device, _runtime=lambda: runtime, _side_stream=lambda *_: side):
         copy = device.SideCopy(target, source.clone())
     held = weakref.ref(target.copy_.call_args.args[0])
     assert target.copy_.call_args.kwargs == {"non_blocking": True}
