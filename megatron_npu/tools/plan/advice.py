@@ -125,7 +125,7 @@ def advice_text(report: dict[str, Any]) -> str:
     else:
         lines = textwrap.wrap(
             f"No layout of {report['world_size']} ranks fits {memory} with headroom. Use more ranks, a smaller "
-            "--micro-batch-size, --swap-optimizer or --loss-compute-mode chunk.",
+            "--micro-batch-size, --swap-optimizer, --swap-attention or --loss-compute-mode chunk.",
             _WIDTH,
             break_on_hyphens=False,
         )
