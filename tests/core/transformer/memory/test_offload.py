@@ -93,14 +93,31 @@ def test_recomputed_norms_keep_neither_output():
         assert held_by_a_pass(model_with(**base)) - held == pytest.approx(3 * 2 * STREAM, rel=0.01)
 
 
-def test_a_layer_is_fetched_while_the_one_after_it_runs_backward():
-    model = model_with(swap_attention=True)
+def test_tensors_leave_when_their_part_ends_and_start_back_a_layer_ahead():
+    model = model_with(swap_attention=True, num_layers=3)
+
+    def events_of(work):
+        copies.events.clear()
+        work()
+        return " ".join(event for event, _ in itertools.groupby(copies.events))
+
     with late_copies() as copies:
         for number, layer in enumerate(model.decoder.layers):
-            layer.mlp.linear_fc2.weight.register_hook(lambda _, number=number: copies.events.append(number))
-        loss_of(model).backward()
-    order = [event for event, _ in itertools.groupby(copies.events)]
-    assert order == ["store", 3, "fetch", 2, "fetch", 1, "fetch", 0]
+            layer.mlp.register_forward_pre_hook(lambda *_, name=f"F{number}": copies.events.append(name))
+            for name, linear in (("mlp", layer.mlp.linear_fc2), ("qkv", layer.self_attention.linear_qkv)):
+                linear.weight.register_hook(lambda _, name=f"{name}{number}": copies.events.append(name))
+        losses = [loss_of(model)]
+        assert events_of(lambda: losses.append(loss_of(model))) == "store F0 store F1 store F2"
+        # The latest pass's last layer has not left yet. An older pass's comes back when its gradient arrives.
+        assert events_of(losses.pop().backward) == "mlp2 fetch qkv2 mlp1 fetch qkv1 mlp0 qkv0"
+        assert copies.fetched == copies.stored / 3
+        assert events_of(losses.pop().backward) == "fetch mlp2 fetch qkv2 mlp1 fetch qkv1 mlp0 qkv0"
+
+
+def test_what_is_recomputed_in_backward_stays_on_the_device():
+    with late_copies() as copies:
+        loss_of(model_with(**FULL, swap_attention=True)).backward()
+    assert copies.stored == LAYERS * STREAM
 
 
 def test_passes_may_end_in_any_order_or_never():
@@ -149,6 +166,25 @@ def test_views_share_one_copy_and_weights_have_none():
         actual = torch.autograd.grad(loss, (x, layer.weight))
     assert copies.stored == copies.fetched == x.nbytes
     assert all(map(torch.equal, actual, torch.autograd.grad(compute(), (x, layer.weight))))
+
+
+def test_memory_that_is_saved_again_after_a_change_is_copied_again():
+    x, weight = torch.randn(8), torch.randn(8, requires_grad=True)
+    expected = 2 * x
+    with late_copies():
+        with moving_all(torch.nn.Module()):
+            unused = x * weight
+        with moving_all(torch.nn.Module()):
+            loss = (x.mul_(2) * weight).sum()
+        del x
+        loss.backward()
+    assert unused.requires_grad and torch.equal(weight.grad, expected)
+
+
+def test_the_input_of_a_stage_does_not_move():
+    with late_copies() as copies, moving_all(torch.nn.Module()):
+        loss = torch.randn(8, requires_grad=True).square()
+    assert loss.requires_grad and not copies.stored
 
 
 def test_what_another_holds_is_not_fetched_a_second_time():
