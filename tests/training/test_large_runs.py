@@ -36,19 +36,22 @@ def with_everything(world_size, flags):
     return "".join(run_on_ranks(world_size, _paired_and_offloaded, commands._train, f"{flags} {PAIRED} {SWAPPED}"))
 
 
-def test_muon_resumes_from_the_ring_on_dualpipev_and_then_plainly(tmp_path):
-    flags = f"{DEEPSEEK} --train-iters 3"
+@pytest.mark.parametrize(
+    "layouts",
+    [[(2, RING)], pytest.param([(2, RING), (4, f"{DUALPIPEV} {GATHERED} {GATHER}")], marks=pytest.mark.slow)],
+    ids=["ring", "ring-dualpipev"],
+)
+def test_muon_takes_a_step_on_each_layout_and_then_resumes_on_one_plain_rank(tmp_path, layouts):
+    flags = f"{DEEPSEEK} --train-iters {len(layouts) + 1}"
     run = f"{flags} --save {tmp_path} --load {tmp_path} --exit-interval 1"
-    logs = with_everything(2, f"{run} {RING}") + with_everything(4, f"{run} {DUALPIPEV} {GATHERED} {GATHER}")
+    logs = "".join(with_everything(world_size, f"{run} {layout}") for world_size, layout in layouts)
     assert figures(logs + pretrain_on(1, run)) == pytest.approx(figures(pretrain_on(1, flags)), rel=1e-4)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("world_size", "layout", "schedule"),
-    [
-        pytest.param(2, RING, "", marks=pytest.mark.slow),
-        pytest.param(4, f"{PP} {GATHER} --global-batch-size 8", DUALPIPEV, marks=pytest.mark.slow),
-    ],
+    [(2, RING, ""), (4, f"{PP} {GATHER} --global-batch-size 8", DUALPIPEV)],
     ids=["ring", "dualpipev"],
 )
 def test_mxfp8_quantises_the_same_numbers_when_passes_are_paired_and_offloaded(world_size, layout, schedule):
