@@ -1,5 +1,7 @@
 """The ring, the hybrid and the all-gather, against attention on one rank."""
 
+import contextlib
+
 import pytest
 import torch
 
@@ -7,6 +9,7 @@ from megatron_npu.core import parallel_state
 from megatron_npu.core.context_parallel.attention import shared_attention
 from megatron_npu.core.context_parallel.method import Method
 from megatron_npu.core.context_parallel.ulysses import own_positions
+from megatron_npu.core.ops.attention import Attention
 from megatron_npu.core.ops.attention_pattern import Pattern
 from megatron_npu.core.ops.kernels import choose_kernels
 from megatron_npu.core.packed_seq_params import PackedSeqParams
@@ -177,6 +180,33 @@ def a_users_mask(layout):
 @pytest.mark.parametrize("model", [{"num_attention_heads": 1, "num_query_groups": 1}, MLA], ids=["one head", "latent"])
 def test_a_square_mask_runs_as_ulysses(model):
     run_on_ranks(2, a_users_mask, {"cp": 2, **RING, **model})
+
+
+class Doubling(Attention):
+    """A user's op that knows of no blocks, window, sinks or cap."""
+
+    def __init__(self):
+        self.factor = 2
+
+    def __call__(self, query, key, value, *, scale, causal=True, mask=None, dropout=0.0, documents=None):
+        return super().__call__(query, key, value * self.factor, scale=scale, causal=causal)
+
+
+def a_users_op():
+    group = cp_group()
+    core = DotProductAttention(tiny_config(cp=group.size, **RING), 1, AttnMaskType.causal)
+    core.kernel = Doubling()
+    torch.manual_seed(0)
+    inputs = [torch.randn(8, 1, heads, 4, requires_grad=True) for heads in (4, 2, 2)]
+    with pytest.warns(UserWarning, match="your own attention op") if group.size > 1 else contextlib.nullcontext():
+        compare(lambda *own: core(*own, None).unflatten(2, (4, 4)) / 2, inputs, {"scale": 0.5}, group)
+    windowed = core.kernel.attend(*inputs, Pattern(0.5, window=3))
+    assert_close(windowed, expected_attention(*inputs, scale=0.5, window=3), "the plain blocks")
+
+
+@pytest.mark.parametrize("world", [1, 2])
+def test_a_users_op_is_always_called(world):
+    run_on_ranks(world, a_users_op)
 
 
 def kept_and_order(method):

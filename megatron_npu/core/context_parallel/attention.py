@@ -28,18 +28,17 @@ def shared_attention(
 ) -> Tensor:
     """Inputs and result are this rank's positions, [s / ranks, b, heads, d]. The pattern is that of whole sequences.
 
-    Only Ulysses takes `contiguous` runs, and only a method without it takes an `expansion`. Each rank gets a part of
-    the sinks' gradient, as it does of any weight's.
+    Only Ulysses takes `contiguous` runs. Each rank gets a part of the sinks' gradient, as it does of any weight's.
     """
     if group.size == 1:
-        return kernel.attend(query, key, value, pattern)
+        return kernel(query, key, value, **pattern.keywords())
     heads = query.shape[2]
     pattern.check(group.size * query.shape[:2].numel(), heads)
     if method.ring > 1 and (pattern.dropout or pattern.has_square_mask):
         warnings.warn(f"{method} takes no dropout and no square mask, so attention runs as Ulysses", stacklevel=2)
         method = Method(ulysses=group.size)
-        if expansion is not None:
-            key, value = expansion.expand(key, value, *expansion.weights)
+    if expansion is not None and method.ulysses > 1:  # which deals out heads, and a latent has none
+        (key, value), expansion = expansion.expand(key, value, *expansion.weights), None
     if missing := -heads % method.ulysses:  # heads of zeros, so that Ulysses can stand in for any ring
         query, key, value = (F.pad(with_heads(x, heads), (0, 0, 0, missing)) for x in (query, key, value))
     if pattern.sinks is not None:
@@ -48,7 +47,7 @@ def shared_attention(
 
     def attend(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         if method.ring == 1:
-            return kernel.attend(q, k, v, pattern)
+            return kernel(q, k, v, **pattern.keywords())
         return ring_attention(kernel.blocks, (q, k, v), pattern, group, method, name, expansion)
 
     context = ulysses_attention(attend, query, key, value, group, name, contiguous, method.ulysses)

@@ -10,6 +10,7 @@ _ALGOS = {
     "all_gather": "kvallgather_cp_algo",
     "allgather": "kvallgather_cp_algo",
 }
+_MOST_IN_A_COLLECTIVE_HOP = 8  # ranks; an all-to-all connects and meets every pair, whatever it sends
 _AS_ULYSSES = "so context parallelism runs as Ulysses, with equal results"
 
 
@@ -21,13 +22,18 @@ class Method:
     ring: int = 1
     gathers: bool = False  # the keys and values travel all at once
     inner_ring: int | None = None  # the ring is an outer one of rings of this size
-    point_to_point: bool = False  # a hop is a send and a receive, instead of one collective
+    point_to_point: bool = False  # asks for `sends_hops` in a small group too
     notices: tuple[str, ...] = dataclasses.field(default=(), compare=False)  # how this differs from what was asked
+
+    @property
+    def sends_hops(self) -> bool:
+        """Whether a hop is a send and a receive, instead of one collective with a single destination."""
+        return not self.gathers and (self.point_to_point or self.ulysses * self.ring > _MOST_IN_A_COLLECTIVE_HOP)
 
     @property
     def peers(self) -> int:
         """The most ranks with which one has a point-to-point communicator."""
-        return min(6 if self.inner_ring else 2, self.ring - 1) if self.point_to_point and self.ring > 2 else 0
+        return min(6 if self.inner_ring else 2, self.ring - 1) if self.sends_hops and self.ring > 2 else 0
 
     def __str__(self) -> str:
         if self.ring == 1:

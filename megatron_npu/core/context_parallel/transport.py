@@ -45,7 +45,7 @@ class Ring:
             self._shifted(*steps) * degree + group.rank % degree for steps in ((start, end), (end, start))
         )
         # A send and a receive between the same two ranks would share a stream, and run one after the other.
-        if not self.method.point_to_point or target == source:
+        if not self.method.sends_hops or target == source:
             counts = [[int(rank == peer) for rank in range(group.size)] for peer in (target, source)]
             return _arrival([collectives.all_to_all(x[None], counts[0], counts[1], group, what) for x in tensors])
         what = watchdog.in_context(f"{what} in the {group.name} group")

@@ -61,6 +61,7 @@ class Attention:
     """
 
     name = "torch's SDPA"
+    blocks = PLAIN_BLOCKS  # for a subclass whose `__init__` does not call this one
 
     def __init__(self, blocks: BlockKernel = PLAIN_BLOCKS) -> None:
         self.blocks = blocks

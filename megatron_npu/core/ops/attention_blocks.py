@@ -121,8 +121,10 @@ class BlockKernel:
 
     def merge_(self, context: Tensor, lse: Tensor, block_context: Tensor, block_lse: Tensor) -> None:
         """Add a block's result to that of earlier ones, whose `lse` is finite."""
-        lse.copy_(torch.logaddexp(lse, block_lse))
-        context.lerp_(block_context.to(context.dtype), (block_lse - lse).exp_().unsqueeze(-1))
+        # Not `logaddexp`: torch_npu has computed it from both exponentials, which overflow once a score passes 88.
+        lead = block_lse - lse
+        context.lerp_(block_context.to(context.dtype), lead.sigmoid().unsqueeze(-1))
+        lse.copy_(torch.maximum(lse, block_lse).add_(lead.abs_().neg_().exp_().log1p_()))
 
     def _strip_rows(self, block: Problem) -> int:
         span = len(block.key) if block.band.before is None else block.band.before + 1

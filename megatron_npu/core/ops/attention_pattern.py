@@ -5,6 +5,7 @@ import dataclasses
 import functools
 import itertools
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 from torch import Tensor
 
@@ -43,6 +44,11 @@ class Pattern:
     @property
     def has_square_mask(self) -> bool:
         return self.documents is None and self.mask is not None and self.mask.shape[-2] > 1
+
+    def keywords(self) -> dict[str, Any]:
+        """For a call of the op. A window, sinks and a cap are named only if set, as a user's op may not know them."""
+        optional = "window", "sinks", "cap"
+        return {name: value for name, value in vars(self).items() if value is not None or name not in optional}
 
     def check(self, tokens: int, heads: int) -> None:
         """`tokens` counts those of the batch's whole sequences."""

@@ -23,7 +23,7 @@ from megatron_npu.core.ops.norm import PlainRMSNorm, RMSNorm
 from megatron_npu.core.ops.npu import cross_entropy as ascend_loss
 from megatron_npu.core.ops.npu import mxfp8 as ascend_mxfp8
 from megatron_npu.core.ops.npu.adamw import AscendAdamW
-from megatron_npu.core.ops.npu.attention import AscendAttention
+from megatron_npu.core.ops.npu.attention import AscendAttention, AscendBlocks
 from megatron_npu.core.ops.npu.matmul import AscendDenseProducts, AscendGroupedProducts
 from megatron_npu.core.ops.npu.norm import AscendRMSNorm
 from megatron_npu.core.ops.npu.permute import AscendPermuter
@@ -121,6 +121,8 @@ def choose_kernels(
     chosen = _for_the_device(kind)
     if level == 0:
         return Kernels(**chosen, rms_norm=PlainRMSNorm(), rotary=PlainRotary(), swiglu=PlainSwiGLU())
+    if kind == "npu":  # without its flag too, since SDPA there runs the same kernel
+        chosen["attention"] = Attention(AscendBlocks(pads_values, fuses_merge=False))
     fused = _ascend(dtype, pads_values, fuses_merge) if kind == "npu" else _triton(dtype)
     fused |= {"attention": CudaAttention()} if kind == "cuda" else {}
     return Kernels(**chosen | {op: kernel for op, kernel in fused.items() if op in flagged or op not in FLAGS})

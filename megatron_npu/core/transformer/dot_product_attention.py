@@ -1,5 +1,6 @@
 """The core of attention, between the projections."""
 
+import warnings
 from collections.abc import Callable
 
 from torch import Tensor
@@ -13,7 +14,7 @@ from megatron_npu.core.parameters.initialization import new_parameter
 from megatron_npu.core.parameters.sharding import describe
 from megatron_npu.core.runtime.rng import activation_noise
 from megatron_npu.core.transformer.enums import AttnMaskType
-from megatron_npu.core.transformer.module import MegatronModule
+from megatron_npu.core.transformer.module import MegatronModule, is_ours
 from megatron_npu.core.transformer.transformer_config import TransformerConfig
 from megatron_npu.errors import ConfigError
 
@@ -51,6 +52,14 @@ class DotProductAttention(MegatronModule):
         # Latent attention sets this. It may then pass its latent [s, b, width] and rotary key as key and value.
         self.expansion: Callable[[], Expansion] | None = None
 
+    def _method(self) -> Method:
+        """A ring calls only the op's blocks, and so would pass by what a user has put in place of the rest."""
+        calls = (getattr(self.kernel, name, None) for name in ("__call__", "attend", "within", "over_all"))
+        if self.method.ring == 1 or all(map(is_ours, calls)):
+            return self.method
+        warnings.warn(f"{self.method} cannot call your own attention op, so attention runs as Ulysses", stacklevel=2)
+        return Method(ulysses=self.context_group.size)
+
     def _documents(self, query: Tensor, key: Tensor, packing: PackedSeqParams | None) -> list[int] | None:
         length, rows = len(query) * self.context_group.size, query.shape[1]
         if (fixed := self.config.features.fix_sub_seq_length) > 0:
@@ -85,7 +94,5 @@ class DotProductAttention(MegatronModule):
         name = f"attention layer {self.layer_number}"
         expansion = self.expansion() if self.expansion and key.dim() == 3 else None
         with activation_noise(is_split=True, when=dropout > 0):
-            inputs = query, key, value
-            return shared_attention(self.kernel, *inputs, pattern, group, self.method, name, False, expansion).flatten(
-                2
-            )
+            sharing = group, self._method(), name
+            return shared_attention(self.kernel, query, key, value, pattern, *sharing, expansion=expansion).flatten(2)

@@ -16,6 +16,7 @@ from megatron_npu.core.ops.blockwise_attention import attend_in_blocks
 from megatron_npu.core.ops.cases import outputs_and_grads, plain_attention
 from megatron_npu.core.ops.cpu.attention import CpuAttention
 from megatron_npu.core.ops.cpu.attention_blocks import CpuBlocks
+from megatron_npu.core.ops.kernels import choose_kernels
 from megatron_npu.core.ops.npu.attention import AscendAttention, AscendBlocks
 from tests.core.ops.npu.harness import each_wheel, stand_in_npu
 from tests.models import assert_close
@@ -96,6 +97,23 @@ def test_ascends_blocks_need_no_fallback(wheel):
         assert_as_expected(AscendAttention().attend, inputs[:3], padded)
     assert npu.calls["npu_fusion_attention_grad"] and not npu.fallbacks
     assert bool(npu.calls["npu_ring_attention_update"]) != wheel.startswith("2.7")
+
+
+@each_wheel
+def test_ascends_blocks_wait_for_no_flag(wheel):
+    inputs = [torch.randn(6, 1, 2, 8) for _ in range(3)]
+    for level in (0, 1):
+        with stand_in_npu(wheel) as npu:
+            choose_kernels(level=level, flagged=()).attention(*inputs, scale=1.0, window=2)
+        assert npu.calls["npu_fusion_attention"] == level
+
+
+def test_blocks_with_huge_scores_merge_whatever_logaddexp_does(monkeypatch):
+    monkeypatch.setattr(torch, "logaddexp", lambda x, y: (x.exp() + y.exp()).log())
+    inputs = [torch.randn(8, 1, 2, 4, dtype=torch.float64, generator=torch.manual_seed(n)) for n in range(3)]
+    context, lse = attend_in_blocks(BlockKernel(), *inputs, Pattern(1e3), (range(4), range(4, 8)))
+    assert lse.max() > 1e3 and lse.min() < -1e2
+    assert_close(context, expected_attention(*inputs, scale=1e3), "the context")
 
 
 @contextlib.contextmanager
