@@ -3,6 +3,7 @@
 import copy
 import functools
 import inspect
+import sys
 import warnings
 from collections.abc import Callable
 from typing import Any
@@ -10,14 +11,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from megatron_npu.core.fsdp2.config import PlanError
 from megatron_npu.core.fsdp2.masks import CausalMask, mask_for_eager, mask_for_sdpa
 from megatron_npu.core.fsdp2.structure import text_config
 from megatron_npu.core.ops.attention import Attention
 from megatron_npu.core.ops.kernels import choose_kernels
 from megatron_npu.core.ops.norm import plain_rms_norm
-
-_HIDING_SCORE = -1e3  # a mask that adds this or less leaves no weight
 
 
 class FusedRMSNorm(nn.Module):
@@ -101,11 +99,11 @@ def _attend_as_eager(
         pattern = attention_mask.pattern
     elif attention_mask is None:
         pattern = {"causal": False}
-    else:  # a user's mask may be one of floats, which is added to the scores
-        hidden = attention_mask != 0 if attention_mask.is_floating_point() else ~attention_mask.bool()
-        if attention_mask.is_floating_point() and (hidden & (attention_mask > _HIDING_SCORE)).any():
-            raise PlanError("this attention_mask adds a bias to the scores, which needs use_flash_attn turned off")
-        pattern = {"causal": False, "mask": hidden[..., : key.shape[2]]}
+    elif attention_mask.is_floating_point():  # a user's, which may add any bias to the scores
+        eager = sys.modules[module.forward.__module__].eager_attention_forward
+        return eager(module, query, key, value, attention_mask, **options)
+    else:
+        pattern = {"causal": False, "mask": ~attention_mask.bool()[..., : key.shape[2]]}
     scoring = {"sinks": options.get("s_aux"), "cap": options.get("softcap") or None}
     return _in_our_kernel(module, (query, key, value), options, **pattern, **scoring)
 

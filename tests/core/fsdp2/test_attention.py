@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from megatron_npu.core.fsdp2 import masks
+from megatron_npu.core.fsdp2.kernels import use_fused_attention
 from tests.core.fsdp2.engine_cases import Training, engine_config, tiny_model, train_both
 from tests.launcher import run_on_ranks
 
@@ -40,6 +41,16 @@ def without_a_square_mask(family, layout, kind):
 )
 def test_training_equals_transformers_own_attention(case):
     run_on_ranks(2, without_a_square_mask, *case)
+
+
+@pytest.mark.parametrize("family", ["gpt_oss", "gemma2"])
+def test_a_users_mask_may_add_a_bias(family):
+    model, tokens = tiny_model(family, **MODELS[family]), torch.arange(6)[None]
+    bias = torch.randn(1, 1, 6, 6) + torch.full((6, 6), -1e9).triu(1)
+    expected = model(tokens, attention_mask=bias).logits
+    use_fused_attention(model)
+    assert model.config._attn_implementation == "megatron_npu_blocks"
+    assert torch.equal(model(tokens, attention_mask=bias).logits, expected)
 
 
 def test_a_model_that_reads_its_mask_gets_it_written_out():
