@@ -4,7 +4,7 @@ import argparse
 import functools
 from typing import Any
 
-from megatron_npu.core.context_parallel.method import method_in_training
+from megatron_npu.core.context_parallel.method import layers_with_own_method, method_in_training
 from megatron_npu.core.runtime import hccl
 from megatron_npu.core.runtime.groups import communicators_of
 from megatron_npu.core.runtime.topology import Topology
@@ -36,7 +36,8 @@ def buffer_bytes(
     for communicator in (chosen[kind] for kind in _used_kinds(config, sent)):
         if len(communicator.members[0]) > 1:
             megabytes[communicator.name] = communicator.megabytes or hccl.default_buffer()
-    if sent["cp"] and (pairs := method_in_training(config, layout.cp).peers):
+    methods = (method_in_training(config, layout.cp, layer) for layer in layers_with_own_method(config))
+    if sent["cp"] and (pairs := max(method.peers for method in methods)):
         megabytes["ring"] = pairs * hccl.link_buffer()
     if links:
         megabytes[hccl.LINKS] = links * (

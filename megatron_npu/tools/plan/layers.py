@@ -6,6 +6,7 @@ import functools
 import itertools
 from typing import NamedTuple
 
+from megatron_npu.core.context_parallel.method import Method, method_in_training
 from megatron_npu.core.models.architecture import Architecture, LayerKind
 from megatron_npu.core.models.cost import FP32, INDEX, Cost, OpCosts, others_share, totals
 from megatron_npu.core.pipeline_parallel.early_recompute import recomputes_ahead
@@ -20,6 +21,7 @@ class _Slot(NamedTuple):
     kind: LayerKind | None  # None for a no-op layer
     zero_memory: str
     choices: PartChoices
+    method: Method
 
 
 class LayerCosts(OpCosts):
@@ -28,7 +30,8 @@ class LayerCosts(OpCosts):
         rows, is_packed = args.micro_batch_size * rows_per_sample(args), args.reset_attention_mask or args.neat_pack
         super().__init__(config, args.seq_length, rows, has_rope, is_packed)
         self.args, self.model = args, Architecture.of(config)
-        self._layers: dict[tuple[LayerKind, str, PartChoices], Cost] = {}
+        self._layers: dict[tuple[LayerKind, str, PartChoices, Method], Cost] = {}
+        self._method_at = functools.cache(functools.partial(method_in_training, config, self.cp))
         self._choices_at = functools.cache(functools.partial(PartChoices.of, config))
         self.is_frozen = bool(args.lora_target_modules)
 
@@ -51,13 +54,14 @@ class LayerCosts(OpCosts):
             return (cost + Cost(forward=totals(tp=narrow))).plus_backward(tp=narrow - whole)
         return cost.plus_backward(tp=2 * narrow)
 
-    def _layer(self, kind: LayerKind, zero_memory: str, choices: PartChoices) -> Cost:
-        if (kind, zero_memory, choices) not in self._layers:
-            self.choices, norm, dropout = choices, self.norm(self.own_tokens, self.hidden), self.dropout()
+    def _layer(self, kind: LayerKind, zero_memory: str, choices: PartChoices, method: Method) -> Cost:
+        if (key := (kind, zero_memory, choices, method)) not in self._layers:
+            self.choices, self.method = choices, method
+            norm, dropout = self.norm(self.own_tokens, self.hidden), self.dropout()
             cost = self.part("attn_norm", norm) + self.part("self_attention", kind.mixer.cost(self, zero_memory))
             cost += dropout + self.part("mlp_norm", norm) + self.part("feed_forward", kind.mlp.cost(self, zero_memory))
-            self._layers[kind, zero_memory, choices] = cost + dropout
-        return self._layers[kind, zero_memory, choices]
+            self._layers[key] = cost + dropout
+        return self._layers[key]
 
     def _zero_memory(self, place: int) -> str:
         level, count = self.features.moe_zero_memory, self.features.moe_zero_memory_num_layers
@@ -69,7 +73,7 @@ class LayerCosts(OpCosts):
 
     def _run(self, run: list[_Slot], is_recomputed: bool) -> Cost:
         """One layer, or several that are recomputed as one."""
-        cost = sum((self._layer(kind, level, choices) for kind, level, choices in run if kind), Cost())
+        cost = sum((self._layer(slot.kind, *slot[1:]) for slot in run if slot.kind), Cost())
         if is_recomputed:
             cost = self._recomputed(cost, run[0].choices, self.stream * any(slot.kind for slot in run))
         return cost.offloaded()
@@ -82,6 +86,7 @@ class LayerCosts(OpCosts):
                 self.model.layer_at(index),
                 self._zero_memory(local * chunks + chunk),
                 self._choices_at(layer_place(config, local, chunk, chunks)),
+                self._method_at(index),
             )
             for local, index in enumerate(layers)
         ]
@@ -126,8 +131,8 @@ class LayerCosts(OpCosts):
         if not config.mtp_num_layers:
             return norm + self._loss(is_chunked)
         join = norm * 2 + self.column_parallel(2 * self.hidden, self.hidden / self.tp)
-        choices = self._choices_at(None)
-        depth = join + self._layer(self.model.mtp_layer, self._zero_memory(config.num_layers), choices) + norm
+        choices, method = self._choices_at(None), self._method_at(config.num_layers)
+        depth = join + self._layer(self.model.mtp_layer, self._zero_memory(config.num_layers), choices, method) + norm
         if "layer" in choices.recomputed:
             depth = self._recomputed(depth, choices, self.stream)
         depth = self._embedding() + depth.offloaded()

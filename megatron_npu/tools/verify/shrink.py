@@ -133,6 +133,8 @@ def _context_options(args: argparse.Namespace, methods: list[Method], layers: in
         yield "fix_sub_seq_length", 7
     if any(method.ulysses > 1 < method.ring for method in methods):
         yield from {"ulysses_degree_in_cp": 2, "hierarchical_context_parallel_sizes": None}.items()
+    if any(method.sends_hops and method.ring > 1 for method in methods):  # which the toy's small ring would not
+        yield "use_cp_send_recv_overlap", True
     if args.cp_window_size > 1:
         yield "cp_window_size", 2 if any(method.inner_ring for method in methods) else None
     if args.cp_comm_type:

@@ -58,6 +58,22 @@ def test_plan_counts_the_communicators_of_sends_and_receives(capsys):
     assert plain["sent_bytes"]["cp"] == 9 * (8 * 64 * 4) * 2 * 4
 
 
+def test_plan_counts_each_layers_own_method(capsys):
+    def stage(kinds):
+        flags = f"--world-size 4 {DENSE} --context-parallel-size 4 --use-cp-send-recv-overlap --cp-comm-type {kinds}"
+        return plan(capsys, flags)["stages"][0]
+
+    ulysses, ring, both = map(stage, ("a2a", "p2p", "a2a p2p"))
+    sent = [each["sent_bytes"]["cp"] for each in (ulysses, ring, both)]
+    assert sent[0] != sent[1] and 2 * sent[2] == sent[0] + sent[1]
+    assert both["hccl_buffers"] == ring["hccl_buffers"] != ulysses["hccl_buffers"]
+
+
+def test_a_hop_in_a_large_group_is_never_a_collective():
+    assert [Method(ring=ranks).peers for ranks in (8, 9, 64)] == [0, 2, 2]
+    assert Method(ulysses=8, ring=8).peers == 2 and Method(ring=64, gathers=True).peers == 0
+
+
 def test_a_ring_resumes_on_one_rank_and_fixed_documents_change_the_loss(tmp_path):
     flags = f"{MOE} --train-iters 3 --fix-sub-seq-length 5"
     stored, unbroken = f"--save {tmp_path} --load {tmp_path}", pretrain_on(1, flags)
