@@ -20,6 +20,16 @@ def test_a_run_resumes_on_another_layout_and_says_what_has_changed(tmp_path):
     assert "no effect" not in first and "other options" not in first
 
 
+@pytest.mark.slow
+def test_eight_steps_on_shards_equal_one_ranks():
+    """The routers' own losses are left out, as they depend on which tokens meet."""
+    flags = f"{MOE} {MUON} --train-iters 8 --global-batch-size 6 --moe-aux-loss-coeff 0 --moe-z-loss-coeff 0"
+    flags += " --micro-batch-size 1 --num-layers 1 --lr 3e-3"
+    serial = figures(pretrain_on(1, flags))
+    for ranks, layout in ((2, TP), (2, f"{EP} {FAST}"), (3, "--use-distributed-optimizer")):
+        assert figures(pretrain_on(ranks, f"{flags} {layout}")) == pytest.approx(serial, rel=1e-5), layout
+
+
 def test_an_adamw_run_gives_muon_only_its_weights(tmp_path):
     log = pretrain_on(1, f"{DENSE} --train-iters 1 --save {tmp_path} --muon-use-nesterov")
     assert "--muon-nesterov has no effect without --optimizer muon" in log
