@@ -12,7 +12,7 @@ import torch
 from megatron_npu.core import device
 from megatron_npu.core.tensor_parallel import CheckpointWithoutOutput
 from megatron_npu.core.tensor_parallel.offload import Offload
-from megatron_npu.core.tensor_parallel.saved_tensors import offloading, saved_by
+from megatron_npu.core.tensor_parallel.saved_tensors import offloading, recomputed_when_needed, saved_by
 from tests.core.transformer.memory.copies import late_copies
 from tests.models import MLA, MOE, VOCABULARY, randomize, tiny_config, tiny_gpt
 from tests.tools.plan.measuring import Meter
@@ -93,14 +93,31 @@ def test_recomputed_norms_keep_neither_output():
         assert held_by_a_pass(model_with(**base)) - held == pytest.approx(3 * 2 * STREAM, rel=0.01)
 
 
-def test_a_layer_is_fetched_while_the_one_after_it_runs_backward():
-    model = model_with(swap_attention=True)
+def test_tensors_leave_when_their_part_ends_and_start_back_a_layer_ahead():
+    model = model_with(swap_attention=True, num_layers=3)
+
+    def events_of(work):
+        copies.events.clear()
+        work()
+        return " ".join(event for event, _ in itertools.groupby(copies.events))
+
     with late_copies() as copies:
         for number, layer in enumerate(model.decoder.layers):
-            layer.mlp.linear_fc2.weight.register_hook(lambda _, number=number: copies.events.append(number))
-        loss_of(model).backward()
-    order = [event for event, _ in itertools.groupby(copies.events)]
-    assert order == ["store", 3, "fetch", 2, "fetch", 1, "fetch", 0]
+            layer.mlp.register_forward_pre_hook(lambda *_, name=f"F{number}": copies.events.append(name))
+            for name, linear in (("mlp", layer.mlp.linear_fc2), ("qkv", layer.self_attention.linear_qkv)):
+                linear.weight.register_hook(lambda _, name=f"{name}{number}": copies.events.append(name))
+        losses = [loss_of(model)]
+        assert events_of(lambda: losses.append(loss_of(model))) == "store F0 store F1 store F2"
+        # The latest pass's last layer has not left yet. An older pass's comes back when its gradient arrives.
+        assert events_of(losses.pop().backward) == "mlp2 fetch qkv2 mlp1 fetch qkv1 mlp0 qkv0"
+        assert copies.fetched == copies.stored / 3
+        assert events_of(losses.pop().backward) == "fetch mlp2 fetch qkv2 mlp1 fetch qkv1 mlp0 qkv0"
+
+
+def test_what_is_recomputed_in_backward_stays_on_the_device():
+    with late_copies() as copies:
+        loss_of(model_with(**FULL, swap_attention=True)).backward()
+    assert copies.stored == LAYERS * STREAM
 
 
 def test_passes_may_end_in_any_order_or_never():
@@ -151,6 +168,25 @@ def test_views_share_one_copy_and_weights_have_none():
     assert all(map(torch.equal, actual, torch.autograd.grad(compute(), (x, layer.weight))))
 
 
+def test_memory_that_is_saved_again_after_a_change_is_copied_again():
+    x, weight = torch.randn(8), torch.randn(8, requires_grad=True)
+    expected = 2 * x
+    with late_copies():
+        with moving_all(torch.nn.Module()):
+            unused = x * weight
+        with moving_all(torch.nn.Module()):
+            loss = (x.mul_(2) * weight).sum()
+        del x
+        loss.backward()
+    assert unused.requires_grad and torch.equal(weight.grad, expected)
+
+
+def test_the_input_of_a_stage_does_not_move():
+    with late_copies() as copies, moving_all(torch.nn.Module()):
+        loss = torch.randn(8, requires_grad=True).square()
+    assert loss.requires_grad and not copies.stored
+
+
 def test_what_another_holds_is_not_fetched_a_second_time():
     table, x = torch.randn(8), torch.randn(8, requires_grad=True)
     with late_copies() as copies:
@@ -170,12 +206,49 @@ def test_an_output_that_a_program_discards_is_left_alone():
     torch.testing.assert_close(x.grad, (2 * x).sin())
 
 
+@pytest.mark.parametrize("least_bytes", [0, 2**20], ids=["moved", "kept"])
+def test_a_saved_tensor_that_is_changed_in_place_is_refused_as_without_offload(least_bytes):
+    with late_copies():
+        with offloading(Offload(torch.nn.Module(), least_bytes, None), ["all"]), saved_by("all"):
+            loss = (y := 2 * torch.randn(8, requires_grad=True)).square().sum()
+        y.add_(1)
+        del y
+        Offload(torch.nn.Module(), 0, None).finish()
+        with pytest.raises(RuntimeError, match="changed in place"):
+            loss.backward()
+
+
+def test_an_output_that_is_changed_before_its_use_is_kept_and_not_recomputed():
+    x, weight = torch.randn(8), torch.randn(8, requires_grad=True)
+    with recomputed_when_needed(y := x.sin(), torch.sin, x):
+        loss = (y.mul_(3) * weight).sum()
+    loss.backward()
+    assert torch.equal(weight.grad, 3 * x.sin())
+
+
+def test_full_recompute_follows_a_config_and_layers_that_are_changed_after_the_build():
+    model = model_with(num_layers=2)
+    model.decoder.layers.append(model_with(num_layers=1).decoder.layers[0])
+    vars(model.config).update(FULL)
+    assert held_by_a_pass(model) == held_by_a_pass(model_with(**FULL, num_layers=3))
+
+
+def test_copies_to_the_host_and_back_do_not_queue_behind_each_other():
+    runtime = mock.MagicMock(**{"Stream.side_effect": mock.MagicMock})
+    host, other, place = (mock.MagicMock(is_cpu=is_cpu) for is_cpu in (True, False, False))
+    with mock.patch.multiple(device, _runtime=lambda: runtime, current_device=lambda: place):
+        for ends in ((host, other), (other, host), (host, other)):
+            device.SideCopy(*ends)
+    out, back, out_again = (call.args[0] for call in runtime.stream.call_args_list)
+    assert out is out_again is not back
+
+
 @pytest.mark.parametrize("is_awaited", [True, False])
 def test_a_side_copy_is_ordered_against_the_stream_that_computes(is_awaited):
     runtime, target = mock.MagicMock(), mock.MagicMock(is_cpu=False)
     runtime.attach_mock(target.copy_, "copy_")
     compute, side, source = runtime.current_stream.return_value, runtime.side, torch.zeros(1)
-    with mock.patch.multiple(device, _runtime=lambda: runtime, _side_stream=lambda _: side):
+    with mock.patch.multiple(device, _runtime=lambda: runtime, _side_stream=lambda *_: side):
         copy = device.SideCopy(target, source.clone())
     held = weakref.ref(target.copy_.call_args.args[0])
     assert target.copy_.call_args.kwargs == {"non_blocking": True}
