@@ -1,4 +1,4 @@
-"""The keys and values of the tokens so far, for generating text."""
+"""What the layers remember of the tokens so far, for generating text: keys and values, or a recurrent state."""
 
 from abc import ABC, abstractmethod
 
@@ -24,6 +24,7 @@ class InferenceParams(BaseInferenceContext):
         self.max_batch_size, self.max_sequence_length = max_batch_size, max_sequence_length
         self.sequence_len_offset = 0
         self.key_value_memory_dict: dict[int, list[Tensor]] = {}
+        self._recurrent_states: dict[int, tuple[int, list[Tensor]]] = {}  # each with the count of tokens that it holds
 
     def is_static_batching(self) -> bool:
         return True
@@ -46,3 +47,19 @@ class InferenceParams(BaseInferenceContext):
         keys, values = self.key_value_memory_dict[layer_number]
         keys[start:end, :batch], values[start:end, :batch] = key, value
         return keys[:end, :batch], values[:end, :batch]
+
+    def recurrent_state(self, layer_number: int, batch: int) -> list[Tensor]:
+        """What a layer last gave to `keep_recurrent_state`. At the start of a text the list is empty."""
+        if self.sequence_len_offset == 0:
+            return []
+        tokens, state = self._recurrent_states.get(layer_number, (0, []))
+        if tokens != self.sequence_len_offset or batch > len(state[0]):
+            raise ConfigError(
+                f"the state of layer {layer_number} holds {tokens} tokens and cannot give {batch} sequences at a "
+                f"sequence_len_offset of {self.sequence_len_offset}; go on where the last call ended, or reset()"
+            )
+        return [tensor[:batch] for tensor in state]
+
+    def keep_recurrent_state(self, layer_number: int, new_tokens: int, state: list[Tensor]) -> None:
+        """The first axis of each tensor counts the sequences."""
+        self._recurrent_states[layer_number] = self.sequence_len_offset + new_tokens, state
