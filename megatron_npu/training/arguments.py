@@ -16,7 +16,9 @@ from megatron_npu.core.optimizer.optimizer_config import MUON_OPTIONS
 from megatron_npu.core.pipeline_parallel.orders import Schedule
 from megatron_npu.core.runtime import hccl
 from megatron_npu.core.runtime.topology import Topology, divisibility_problems
+from megatron_npu.core.transformer.activation_options import ActivationOptions
 from megatron_npu.core.transformer.fp8 import Fp8Options
+from megatron_npu.core.transformer.layer_options import LayerOptions
 from megatron_npu.errors import ConfigError, raise_config_problems
 from megatron_npu.options import (
     FlagParser,
@@ -41,6 +43,7 @@ from megatron_npu.training.flags.checkpoints import CheckpointFlags
 from megatron_npu.training.flags.dualpipev import settle_dualpipev
 from megatron_npu.training.flags.foreign import ForeignFlags
 from megatron_npu.training.flags.ignored import IGNORED
+from megatron_npu.training.flags.layer_spec import settle_spec
 from megatron_npu.training.flags.lengths import LengthFlags, check_lengths
 from megatron_npu.training.flags.lora import LoraFlags, check_lora_flags
 from megatron_npu.training.flags.memory import MEMORY_OPTIONS, note_idle_memory_flags
@@ -86,8 +89,10 @@ OPTION_GROUPS: dict[type, str] = {
 LATER_OPTIONS = {
     *fields_by_name(LengthFlags, StageFlags, RecordFlags, DpoFlags, LoraConfig, LoraFlags, MetricsFlags, HealthFlags),
     *("overlap_moe_expert_parallel_comm", "delay_wgrad_compute"),
+    *fields_by_name(ActivationOptions),
     *MEMORY_OPTIONS,
     *fields_by_name(Fp8Options),
+    *(*fields_by_name(LayerOptions), "post_norm"),
     *MUON_OPTIONS,
     *("cp_comm_type", "hierarchical_context_parallel_sizes", "ulysses_degree_in_cp", "cp_window_size"),
     *("use_cp_send_recv_overlap", "use_fused_ring_attention_update", "fix_sub_seq_length"),
@@ -130,7 +135,7 @@ def parse_args(
     args.parse_notices = []
     _drop_empty_paths(our_view(args))
     _prefer_old_expert_width(args, argv)
-    given = parser.typed_options(argv) | settle_routing(args)
+    given = settle_spec(our_view(args), parser.typed_options(argv)) | settle_routing(args)
     if args.load and hugging_face.is_hugging_face_folder(args.load):
         hugging_face.apply_model_flags(args, given)
         _compare_model_type(args)
@@ -267,6 +272,8 @@ def _substitutions(args: argparse.Namespace) -> Iterator[str]:
             "--reset-position-ids does not restart RoPE's angles, as in Megatron and unlike in MindSpeed-LLM; "
             "with --reset-attention-mask the two agree"
         )
+    if args.sliding_window and "sliding_window" not in getattr(args, "hugging_face_options", ()):
+        yield "--sliding-window counts the query's own key, as transformers does; in MindSpeed-LLM it sees one more"
     if args.manual_gc_interval and not args.manual_gc:
         yield "--manual-gc-interval does nothing without --manual-gc"
 
