@@ -17,6 +17,7 @@ from megatron_npu.core.pipeline_parallel.orders import Schedule
 from megatron_npu.core.runtime import hccl
 from megatron_npu.core.runtime.topology import Topology, divisibility_problems
 from megatron_npu.core.transformer.activation_options import ActivationOptions
+from megatron_npu.core.transformer.delta_net_options import DeltaNetOptions
 from megatron_npu.core.transformer.fp8 import Fp8Options
 from megatron_npu.core.transformer.layer_options import LayerOptions
 from megatron_npu.errors import ConfigError, raise_config_problems
@@ -91,6 +92,7 @@ LATER_OPTIONS = {
     *("overlap_moe_expert_parallel_comm", "delay_wgrad_compute"),
     *fields_by_name(ActivationOptions),
     *MEMORY_OPTIONS,
+    *fields_by_name(DeltaNetOptions),
     *fields_by_name(Fp8Options),
     *(*fields_by_name(LayerOptions), "post_norm"),
     *MUON_OPTIONS,

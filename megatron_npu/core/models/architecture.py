@@ -7,6 +7,7 @@ from types import SimpleNamespace
 from typing import Any
 
 from megatron_npu.core.models.block_kind import BlockKind, from_options
+from megatron_npu.core.models.delta_net import DeltaNet
 from megatron_npu.core.models.mixers import Attention, LatentAttention, mixer_of
 from megatron_npu.core.models.mlps import DenseMLP, MoE, mlp_of
 from megatron_npu.core.transformer.layer_options import WINDOW_OPTIONS
@@ -15,12 +16,14 @@ from megatron_npu.options import options_of
 
 _BLOCKS = (
     Attention,
+    DeltaNet,
     LatentAttention,
     DenseMLP,
     MoE,
 )
 # Options without a field: they only decide the number and the kinds of the layers, or other options' values.
 _FOLDED = {"num_layers", "noop_layers", "moe_layer_freq", "first_k_dense_replace", "n_shared_experts", "norm_topk_prob"}
+_FOLDED |= {"full_attention_interval", "linear_attention_freq"}
 _FOLDED |= {*WINDOW_OPTIONS}
 
 
@@ -98,6 +101,8 @@ class Architecture:
                 by_layer[name].append(value)
         found = {"num_layers": len(self.layers), "num_moe_experts": None} | vars(self) | dict(self.other_options)
         found |= {name: values[0] if len(set(values)) == 1 else values for name, values in by_layer.items()}
+        if "linear_num_key_heads" in found:
+            found["linear_attention_freq"] = [int(isinstance(layer.mixer, DeltaNet)) for layer in self.layers]
         if found["num_moe_experts"]:
             found["moe_layer_freq"] = [int(isinstance(layer.mlp, MoE)) for layer in self.layers]
         parts = ("layers", "slots", "mtp_layer", "other_options", "mixer", "mlp")

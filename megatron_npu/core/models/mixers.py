@@ -5,8 +5,10 @@ from types import SimpleNamespace
 
 from megatron_npu.core.models.block_kind import BlockKind, from_options
 from megatron_npu.core.models.cost import Cost, OpCosts
+from megatron_npu.core.models.delta_net import DeltaNet
 from megatron_npu.core.tensor_parallel.layers import ColumnParallelLinear, RowParallelLinear
 from megatron_npu.core.transformer.attention import SelfAttention, SelfAttentionSubmodules
+from megatron_npu.core.transformer.delta_net_options import is_delta_net_layer
 from megatron_npu.core.transformer.dot_product_attention import DotProductAttention
 from megatron_npu.core.transformer.enums import AttnMaskType
 from megatron_npu.core.transformer.identity_op import IdentityOp
@@ -175,6 +177,8 @@ class LatentAttention(_Heads):
 
 def mixer_of(options: SimpleNamespace, number: int) -> BlockKind:
     """`number` counts the model's layers from 0, without no-op layers."""
+    if is_delta_net_layer(options, number):
+        return from_options(DeltaNet, options)
     if options.multi_latent_attention:
         epsilon = options.mla_norm_epsilon or options.layernorm_epsilon
         return from_options(LatentAttention, options, mla_norm_epsilon=epsilon)

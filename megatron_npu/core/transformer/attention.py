@@ -14,6 +14,7 @@ from megatron_npu.core.parameters.sharding import QUERY, set_sharding, sharding_
 from megatron_npu.core.runtime.topology import divisibility_problems
 from megatron_npu.core.tensor_parallel.saved_tensors import saved_by
 from megatron_npu.core.transformer.activation_policy import ActivationPolicy
+from megatron_npu.core.transformer.delta_net_options import require_softmax_layer
 from megatron_npu.core.transformer.enums import AttnMaskType
 from megatron_npu.core.transformer.identity_op import IdentityOp
 from megatron_npu.core.transformer.module import MegatronModule, is_ours, is_standard
@@ -42,6 +43,7 @@ class AttentionBase(MegatronModule):
 
     def __init__(self, config: TransformerConfig, layer_number: int, attn_mask_type: AttnMaskType) -> None:
         super().__init__(config)
+        require_softmax_layer(config, layer_number)
         self.layer_number, self.attn_mask_type = layer_number, attn_mask_type
         self.activations, self.rotary = ActivationPolicy(config), config.kernels().rotary
 

@@ -7,6 +7,7 @@ from typing import Any, Literal
 from megatron_npu.core.ops.mxfp8 import cut_block_problems
 from megatron_npu.core.runtime.topology import divisibility_problems
 from megatron_npu.core.transformer.layer_pattern import layer_pattern
+from megatron_npu.errors import ConfigError
 from megatron_npu.options import flag_of_name, option, run_option
 
 _SIZES = ("linear_num_key_heads", "linear_num_value_heads", "linear_key_head_dim", "linear_value_head_dim")
@@ -25,7 +26,7 @@ class DeltaNetOptions:
     linear_attention_type: Literal["gated_delta_net"] | None = run_option(
         None,
         "Megatron's name for the layers that --linear-attention-freq chooses.",
-        flags=["--linear-attention-type", "--experimental-attention-variant"],
+        flags=["--experimental-attention-variant", "--linear-attention-type"],
     )
     linear_num_key_heads: int = option(16, "DeltaNet's query and key heads.", least=0, most=2**12)
     linear_num_value_heads: int = option(32, "DeltaNet's value heads.", least=0, most=2**12)
@@ -47,10 +48,21 @@ def is_delta_net_layer(options: Any, number: int) -> bool:
     return any(pattern[number : number + 1]) if isinstance(pattern, list) else (number + 1) % pattern != 0
 
 
-def delta_net_pattern(options: Any) -> list[int]:
-    """A 1 for each layer that has DeltaNet, and a 0 for each other. `options` are a config, or the flags."""
-    noops = getattr(options, "features", options).noop_layers or ()
-    return [int(is_delta_net_layer(options, number)) for number in range(options.num_layers - len(set(noops)))]
+def delta_net_pattern(config: Any, slots: int | None = None) -> list[int]:
+    """A 1 for each layer that has DeltaNet, and a 0 for each other: of the whole model, or among its first `slots`."""
+    count = sum(not config.is_noop(slot) for slot in range(config.num_layers)[:slots])
+    return [int(is_delta_net_layer(config, number)) for number in range(count)]
+
+
+def require_softmax_layer(config: Any, layer_number: int) -> None:
+    """One spec for all layers would otherwise train another model than the options describe."""
+    if (config.linear_attention_freq or config.full_attention_interval) and any(
+        delta_net_pattern(config, layer_number)[-1:]
+    ):
+        raise ConfigError(
+            f"the options give layer {layer_number} DeltaNet, and its spec gives it attention; build the model from "
+            "get_gpt_decoder_block_spec, without a --spec of your own"
+        )
 
 
 def _pattern_problems(config: Any, pattern: list[int]) -> Iterator[str]:

@@ -16,6 +16,7 @@ from megatron_npu.core.parameters.sharding import Initializer
 from megatron_npu.core.runtime.stage_placement import StagePlacement, stage_placement
 from megatron_npu.core.runtime.topology import divisibility_problems
 from megatron_npu.core.transformer.activation_options import ActivationOptions, settle_activation
+from megatron_npu.core.transformer.delta_net_options import DeltaNetOptions, delta_net_problems
 from megatron_npu.core.transformer.fp8 import Fp8Options, fp8_problems
 from megatron_npu.core.transformer.layer_options import LayerOptions, layer_problems
 from megatron_npu.core.transformer.layer_pattern import layer_pattern as layer_pattern
@@ -37,7 +38,9 @@ def is_in_moe_pattern(index: int, pattern: int | list[int], dense_layers: int | 
 
 
 @dataclasses.dataclass
-class TransformerConfig(ModelParallelConfig, ActivationOptions, Fp8Options, LayerOptions, UnbuiltFields, KernelHints):
+class TransformerConfig(
+    ModelParallelConfig, ActivationOptions, DeltaNetOptions, Fp8Options, LayerOptions, UnbuiltFields, KernelHints
+):
     """A field typed without None, whose default is None, is derived from the others when it is not given."""
 
     num_layers: int = option(0, "Transformer layers.", least=1)
@@ -154,6 +157,7 @@ class TransformerConfig(ModelParallelConfig, ActivationOptions, Fp8Options, Laye
         raise_config_problems(product_problems(EXPERTS_IN_ALL_LAYERS, experts))
         problems = [*self._derive_sizes(), *apply_rules(self), *self._size_problems(), *self._moe_problems()]
         problems += settle_activation(self)
+        problems += delta_net_problems(self)
         problems += layer_problems(self)
         raise_config_problems([*problems, *self._latent_problems(), *self._unbuilt_problems(), *fp8_problems(self)])
         self._apply_optimization_level()

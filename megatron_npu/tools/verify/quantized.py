@@ -21,6 +21,8 @@ def quantized(toy: Launch, fp8: str) -> Launch:
     if args.num_moe_experts:
         shared = args.moe_shared_expert_intermediate_size and 2 * _WIDTH
         sizes |= {"moe_ffn_hidden_size": _WIDTH, "moe_shared_expert_intermediate_size": shared}
+    if args.linear_attention_freq:  # each value head adds two rows to the projection
+        sizes |= dict.fromkeys(("linear_num_value_heads", "linear_key_head_dim", "linear_value_head_dim"), BLOCK)
     if args.rope_scaling_type == "longrope":
         pairs = int(BLOCK * args.rotary_percent) // 2
         sizes |= {name: (getattr(args, name) * pairs)[:pairs] for name in ("long_factor", "short_factor")}

@@ -9,6 +9,7 @@ from typing import Any
 
 from megatron_npu.core.context_parallel.method import Method, layers_with_own_method, method_in_training
 from megatron_npu.core.runtime.topology import Topology
+from megatron_npu.core.transformer.delta_net_options import delta_net_pattern
 from megatron_npu.options import fields_by_name, options_of
 from megatron_npu.tools.plan.launch import Launch, flag_of, layout_options
 from megatron_npu.training.arguments import OPTION_GROUPS, core_transformer_config_from_args, topology_from_args
@@ -19,6 +20,8 @@ STEPS = 2  # the second starts from the gathered weights and the cleared buffers
 _VOCABULARY, _EXPERTS, _EXPERT_WIDTH = 61, 8, 16  # a vocabulary that no TP divides
 _SIZES = {"hidden_size": 32, "ffn_hidden_size": 48, "num_attention_heads": 4, "seq_length": 32}
 _LATENT_SIZES = {"kv_lora_rank": 16, "qk_head_dim": 8, "qk_pos_emb_head_dim": 4, "v_head_dim": 6}
+_DELTA_NET_SIZES = {"linear_num_key_heads": 4, "linear_num_value_heads": 8, "mamba_chunk_size": 6}
+_DELTA_NET_SIZES |= {"linear_key_head_dim": 8, "linear_value_head_dim": 6}
 # At their real values, windows and caps would change nothing in a toy.
 _REACH = {"sliding_window": 5, "interleave_sliding_window": 5, "window_size": (4, 0)}
 _REACH |= {"attn_logit_softcapping": 1, "output_logit_softcapping": 2}
@@ -101,6 +104,12 @@ def _layer_options(args: argparse.Namespace, layers: int) -> Iterator[tuple[str,
     yield "noop_layers", (*[0] * (0 in noops), *[layers - 1] * any(noops)) or None
     if isinstance(args.window_attn_skip_freq, list):
         yield "window_attn_skip_freq", 2 if 0 in args.window_attn_skip_freq else None
+    if any(delta_net_pattern(core_transformer_config_from_args(args))):  # the last layer has attention, for MTP
+        real = layers - (0 in noops) - any(noops)
+        yield from {**_DELTA_NET_SIZES, "linear_attention_freq": [n % 2 for n in reversed(range(real))]}.items()
+    else:
+        yield "linear_attention_freq", args.linear_attention_freq and 1
+    yield "full_attention_interval", None
     if (args.first_k_dense_replace or 0) > 0:
         yield "first_k_dense_replace", 1 + (0 in noops)
     if isinstance(pattern := args.moe_layer_freq, list):

@@ -18,12 +18,12 @@ IGNORED: dict[str, str] = {
     "Attention chooses its kernel and that kernel's axis order": """
         --shape-order= --attention-backend= --use-fusion-attn-v2""",
     "Queries, keys and values come from one matrix": "--no-enable-linear-qkv",
+    "DeltaNet runs by chunks in torch's own ops, and its heads set its width": "--use-triton-gdn --mamba-expand=",
     "The op has one form": """
         --cross-entropy-loss-fusion --cross-entropy-fusion-impl= --no-persist-layer-norm --moe-router-fusion
         --use-fused-moe-router""",
     "These kernels belong to layers that we lack": """
-        --use-fused-lightning-indexer --use-fused-lightning-indexer-loss --use-sparse-flash-attn
-        --use-triton-gdn --mamba-chunk-size=""",
+        --use-fused-lightning-indexer --use-fused-lightning-indexer-loss --use-sparse-flash-attn""",
     "Each rank reads its own micro-batches, unpadded, from mapped files": """
         --enable-share-memory --tokenizer-padding-side= --no-mmap-bin-files --data-impl= --num-dataset-builder-threads=
         --no-scatter-gather-tensors-in-pipeline""",

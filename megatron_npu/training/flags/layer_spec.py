@@ -40,6 +40,7 @@ KNOWN_SPECS = {
     "gemma2_spec": KnownSpec(_GROUPED, _if_set("post_norm", "norm_after_sublayers"), switches=("post_norm",)),
     "minimax_spec": KnownSpec(_GROUPED, _if_set("qk_layernorm", "qk_norm_over_all_heads"), unread=_idle_expert_bias),
     "qwen2_moe_spec": KnownSpec(_GROUPED),
+    "qwen3_next_spec": KnownSpec(_GROUPED, lambda args: {"attention_output_gate": True}),
     "qwen3_spec": KnownSpec(_GROUPED),
 }
 

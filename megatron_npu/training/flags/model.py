@@ -25,6 +25,7 @@ from megatron_npu.options import (
 )
 from megatron_npu.training.flags import rope as rope_flags
 from megatron_npu.training.flags.context_parallel import context_parallel_notices
+from megatron_npu.training.flags.delta_net import delta_net_notices
 from megatron_npu.training.flags.fp8 import check_fp8_flags
 from megatron_npu.training.flags.layer_spec import custom_layer_spec, names_custom_spec
 from megatron_npu.training.flags.own_flags import our_view
@@ -186,5 +187,6 @@ def _check_config(args: argparse.Namespace) -> None:
     # Start-up prints each rule's warning once. What the rules set is copied to `args`, so later configs do not warn.
     args.notices += [str(warning.message) for warning in caught]
     args.notices += context_parallel_notices(config)
+    args.notices += delta_net_notices(config)
     for name in ("moe_shared_expert_overlap", "kv_channels", "moe_ffn_hidden_size", "expert_tensor_parallel_size"):
         setattr(args, name, getattr(config, name))

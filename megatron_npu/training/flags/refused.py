@@ -71,12 +71,10 @@ REFUSED: dict[str, str] = {
         --index-head-dim= --kv-compress --compress-ratios= --compress-rope-theta= --o-groups= --o-lora-rank=
         --max-batch-size= --multi-head-latent-attention --qk-nope-head-dim= --qk-rope-head-dim= --cache-mla-latents
         --mla-zero-memory --padded-base-length=""",
-    "softmax attention in every layer": """
-        --full-attention-interval=0|1 --linear-key-head-dim=0 --linear-value-head-dim=0 --linear-num-key-heads=0
-        --linear-num-value-heads=0 --mamba-d-conv= --mamba-expand= --mamba-d-ssm= --mamba-d-state= --mamba-headdim=
-        --mamba-ngroups= --mamba-state-dim= --mamba-head-dim= --mamba-num-groups= --mamba-num-heads= --is-hybrid-model
-        --hybrid-attention-ratio= --hybrid-mlp-ratio= --hybrid-override-pattern= --linear-attention-type=
-        --linear-attention-freq= --linear-conv-kernel-dim= --experimental-attention-variant=""",
+    "softmax attention, or gated DeltaNet with --full-attention-interval; `megatron-npu fsdp2` trains Mamba": """
+        --mamba-d-ssm= --mamba-d-state= --mamba-headdim= --mamba-ngroups= --mamba-state-dim= --mamba-head-dim=
+        --mamba-num-groups= --mamba-num-heads= --is-hybrid-model --hybrid-attention-ratio= --hybrid-mlp-ratio=
+        --hybrid-override-pattern=""",
     "--position-embedding-type rope": """
         --no-rope-freq= --mrope-section= --square-alibi-mask --fill-neg-inf
         --alibi-fusion-attn-type= --alibi-diagonal-opposite --relative-attention-num-buckets=

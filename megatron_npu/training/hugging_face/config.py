@@ -32,6 +32,7 @@ _ALSO_SET_BY = {
     "rope_scaling_factor": ("max_position_embeddings", "rotary_scaling_factor"),
     "rotary_percent": ("partial_rotary_factor",),
     "sliding_window": ("interleave_sliding_window", "window_size", "window_attn_skip_freq"),
+    "linear_attention_freq": ("full_attention_interval",),
     "moe_layer_freq": ("first_k_dense_replace",),
     "moe_ffn_hidden_size": ("ffn_hidden_size",),
     "moe_router_pre_softmax": ("norm_topk_prob",),
@@ -219,7 +220,7 @@ def _fill(args: argparse.Namespace, options: dict[str, Any], given: set[str]) ->
 def _describe(family: Family, args: argparse.Namespace) -> Config:
     """The family's nearest config, in the spelling that transformers 4 and 5 both read."""
     settings = (architecture := architecture_of(args)).settings()
-    values = MODEL_DEFAULTS | vars(args) | {"num_query_groups": settings["num_attention_heads"]} | settings
+    values = MODEL_DEFAULTS | vars(args) | {"num_query_groups": settings.get("num_attention_heads")} | settings
     values["ffn_hidden_size"] = settings.get("ffn_hidden_size") or settings.get("moe_ffn_hidden_size")
     values["max_position_embeddings"] = values["max_position_embeddings"] or values["seq_length"]
     config = {key: values[name] for key, name in family.settings.items()}

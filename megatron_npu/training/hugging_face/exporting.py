@@ -25,10 +25,11 @@ def export(
         stored = StoredModel(Path(checkpoint_folder), ema, lora_base)
         architecture, (model, config) = architecture_of(stored.args), _config_of(stored)
         assets.warn_of_tokenizer(stored.args, stored.files)
-        weights, depths = stored.weights, architecture.mtp_num_layers
-        if depths and not model.family.mtp:
-            warnings.warn(f"{model.family.model_type} has no MTP layers, so they are left out", stacklevel=2)
-            weights, depths = {key: tensor for key, tensor in weights.items() if not key.startswith("mtp.")}, 0
+        weights, depths = stored.weights, _exported_depths(model, architecture.mtp_num_layers)
+        if later := tuple(f"mtp.layers.{depth}." for depth in range(depths, architecture.mtp_num_layers)):
+            has = f"{depths} MTP layer, so the others" if depths else "no MTP layers, so they"
+            warnings.warn(f"{model.family.model_type} has {has} are left out", stacklevel=2)
+            weights = {key: tensor for key, tensor in weights.items() if not key.startswith(later)}
         links = links_of(model.architecture, model.family, architecture.slots, depths)
         check_shapes(
             {key: tensor.shape for key, tensor in weights.items()},
@@ -71,6 +72,10 @@ def export_adapters(
         write_peft_folder(Path(out_folder).resolve(), dict(parts), linears, name, stored.files)
 
 
+def _exported_depths(model: ModelConfig, depths: int) -> int:
+    return min(depths, mtp.most or depths) if (mtp := model.family.mtp) else 0
+
+
 def _carried_config(stored: StoredModel) -> ModelConfig | None:
     text = stored.files.get(assets.CONFIG)
     return ModelConfig.parse(text, f"the config.json in {stored.folder}") if text else None
@@ -83,7 +88,7 @@ def _config_of(stored: StoredModel) -> tuple[ModelConfig, Config]:
     if stored.is_from_run:
         config = assets.with_dtype(config, stored.dtype)
     # Only a plain conversion keeps a config that came declaring MTP layers without their weights.
-    depths = architecture_of(stored.args).mtp_num_layers
+    depths = _exported_depths(model, architecture_of(stored.args).mtp_num_layers)
     key = model.family.mtp.key if model.family.mtp else None
     if key and (depths or not carried or (stored.is_from_run and config.get(key))):
         config = config | {key: depths}

@@ -138,7 +138,7 @@ def links_of(architecture: Architecture, family: Family, slots: Sequence[int], m
                 else:
                     links.pop(key, None)
 
-    def add_layer(ours: str, theirs: str, layer: LayerKind) -> None:
+    def add_layer(ours: str, theirs: str, layer: LayerKind, family: Family = family) -> None:
         for part in family.parts(layer):
             add(ours, theirs, _rules_of(family, part.kind), part, layer)
 
@@ -146,10 +146,11 @@ def links_of(architecture: Architecture, family: Family, slots: Sequence[int], m
     for number, (slot, layer) in enumerate(zip(slots, architecture.layers, strict=True)):
         add_layer(f"decoder.layers.{slot}.", f"model.layers.{number}.", layer)
     if mtp := family.mtp:
+        in_mtp = dataclasses.replace(family, moe_mlp=mtp.moe_mlp or family.moe_mlp)
         for depth in range(mtp_layers):
             ours, place = f"mtp.layers.{depth}.", _mtp_place(architecture, depth)
             add(ours, mtp.prefix.format(**place), mtp.rules, Part(architecture))
-            add_layer(f"{ours}transformer_layer.", mtp.layer_prefix.format(**place), architecture.mtp_layer)
+            add_layer(f"{ours}transformer_layer.", mtp.layer_prefix.format(**place), architecture.mtp_layer, in_mtp)
     return links
 
 
@@ -160,7 +161,7 @@ def _mtp_place(architecture: Architecture, depth: int) -> dict[str, int]:
 def mtp_layers_in(architecture: Architecture, family: Family, names: Collection[str]) -> int:
     """Counted from the tensors, since transformers declares an MTP layer in the config and saves none."""
     depth = 0
-    while mtp := family.mtp:
+    while (mtp := family.mtp) and depth != mtp.most:
         place = _mtp_place(architecture, depth)
         around = [mtp.prefix.format(**place) + name for rule in mtp.rules for name in rule.theirs]
         inside = renamed(mtp.layer_prefix.format(**place), family.renames)
@@ -189,7 +190,9 @@ def spelling_of(architecture: Architecture, family: Family, names: Collection[st
     """The family, under the names that fit these best."""
 
     def missing(spelling: Family) -> int:
-        links = links_of(architecture, spelling, architecture.slots).values()
+        links = links_of(
+            architecture, spelling, architecture.slots, mtp_layers_in(architecture, spelling, names)
+        ).values()
         return sum(any(name.format(expert=0) not in names for name in link.parts) for link in links)
 
     return min(family.spellings(), key=missing)

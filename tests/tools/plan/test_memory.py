@@ -16,6 +16,8 @@ QWEN = f"{LLAMA} {EXPERTS} --group-query-attention --num-query-groups 2 --moe-gr
 DEEPSEEK = f"""{LLAMA} {EXPERTS} --moe-grouped-gemm --multi-latent-attention --q-lora-rank 48 --kv-lora-rank 32
     --qk-head-dim 16 --qk-pos-emb-head-dim 8 --v-head-dim 16 --first-k-dense-replace 1 --n-shared-experts 1
     --mtp-num-layers 1"""
+DELTA_NET = f"""{LLAMA} --full-attention-interval 4 --linear-num-key-heads 2 --linear-num-value-heads 4
+    --linear-key-head-dim 32 --linear-value-head-dim 32 --mamba-chunk-size 16"""
 TP, EP = "--tensor-model-parallel-size 2 --sequence-parallel", "--expert-model-parallel-size 2"
 PP, CP = "--pipeline-model-parallel-size 2", "--context-parallel-size 2"
 FULL = "--recompute-granularity full --recompute-method uniform --recompute-num-layers 1"
@@ -42,6 +44,9 @@ WIDE = {
     "all-heads": (2, f"{QWEN} {LONG} {TP} --qk-norm-over-all-heads --num-query-groups 4"),
     "caps": (1, f"{LLAMA} {LONG} --vocab-size 8191 --output-logit-softcapping 30 --attn-logit-softcapping 50"),
     "dense-512": (1, f"{LLAMA} --seq-length 512"),
+    "delta-net": (1, f"{DELTA_NET} {LONG}"),
+    "delta-net-cp-selective": (2, f"{DELTA_NET} {LONG} {CP} --recompute-granularity selective"),
+    "delta-net-tp-recompute": (2, f"{DELTA_NET} {LONG} {TP} {FULL}"),
     "selective": (1, f"{LLAMA} {LONG} --recompute-granularity selective --recompute-modules core_attn mlp"),
     "vocabulary": (1, f"{LLAMA} {LONG} --vocab-size 8191"),
     "vocabulary-chunks": (1, f"{LLAMA} {LONG} --vocab-size 8191 --loss-compute-mode chunk --loss-chunk-size 128"),

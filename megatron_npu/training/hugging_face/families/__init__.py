@@ -11,7 +11,9 @@ from megatron_npu.training.hugging_face.families.mixtral import MIXTRAL
 from megatron_npu.training.hugging_face.families.qwen2 import QWEN2
 from megatron_npu.training.hugging_face.families.qwen2_moe import QWEN2_MOE
 from megatron_npu.training.hugging_face.families.qwen3 import QWEN3
+from megatron_npu.training.hugging_face.families.qwen3_5 import QWEN3_5, QWEN3_5_MOE
 from megatron_npu.training.hugging_face.families.qwen3_moe import QWEN3_MOE
+from megatron_npu.training.hugging_face.families.qwen3_next import QWEN3_NEXT
 
 # A model trained from scratch is exported as the first family that can express it.
 FAMILIES = (
@@ -25,6 +27,9 @@ FAMILIES = (
     QWEN3,
     QWEN3_MOE,
     QWEN2_MOE,
+    QWEN3_NEXT,
+    QWEN3_5,
+    QWEN3_5_MOE,
     MIXTRAL,
     MINIMAX_M2,
     DEEPSEEK_V3,

@@ -59,6 +59,8 @@ class MtpNames:
     layer_prefix: str  # of the transformer layer inside
     rules: tuple[Rule, ...]  # for the tensors around that layer
     copies: Mapping[str, str]  # the tensors that are repeated here, each with the name of its original
+    most: int | None = None  # the layers that these names can tell apart
+    moe_mlp: tuple[Rule, ...] = ()  # if the experts are named otherwise than the decoder's
 
 
 _HIDDEN = ("hidden_size",)

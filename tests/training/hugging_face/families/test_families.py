@@ -77,8 +77,8 @@ def test_the_round_trip_is_bit_identical_and_the_flags_alone_give_the_family(fam
     assert (back / "config.json").read_bytes() == (family.folder / "config.json").read_bytes()
 
     described = config_for(flags_for(family.folder))
-    assert described.family.model_type == family.case.model_type
-    if not family.case.reference:
+    assert described.family.model_type == (family.case.described_as or family.case.model_type)
+    if not (family.case.reference or family.case.described_as):
         (back / "config.json").write_text(json.dumps(described.config))
         assert_near(_reopened(family, back)(TOKENS).logits, family.model(TOKENS).logits, "logits")
 
