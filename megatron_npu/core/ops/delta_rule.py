@@ -109,7 +109,7 @@ def _span(chunk: int, *inputs: Tensor) -> tuple[Tensor, Tensor]:
     starts = states[:-1].unflatten(1, v.shape[1:3])
     output = (q * from_start) @ starts + (decay * (q @ k.mT)) @ (fresh - reads @ starts)
     output = rearrange(output.to(value.dtype), "n (b g) h c d -> (n c) b g h d", b=rows)
-    return output[:length], states[-1].view(first.shape).clone()
+    return output[:length].contiguous(), states[-1].view(first.shape).clone()
 
 
 def _one_token(*inputs: Tensor) -> tuple[Tensor, Tensor]:

@@ -77,7 +77,7 @@ class GatedNorm(MegatronModule):
         torch.nn.init.ones_(self.weight)
 
     def _gated(self, x: Tensor, gate: Tensor, weight: Tensor) -> tuple[Tensor]:
-        return (self.kernel(x, weight, self.eps).view(gate.shape) * F.silu(gate),)
+        return (self.kernel(x, weight, self.eps).reshape(gate.shape) * F.silu(gate),)
 
     def forward(self, x: Tensor, gate: Tensor) -> Tensor:
         return recomputed(self._gated, x, gate, self.weight)[0]
@@ -131,7 +131,7 @@ class GatedDeltaNet(MegatronModule):
         return self._recur(self.conv1d(mixed, restarts), b, a, restarts)[0]
 
     def _core(self, restarts: Tensor | None, *inputs: Tensor) -> Tensor:
-        """The state runs through the whole sequence in order, so every method of context parallelism is Ulysses here."""
+        """The state needs all the tokens in order, so every method of context parallelism is Ulysses here."""
         group, name = self.context_group, f"DeltaNet layer {self.layer_number}"
         mixed, b, a = (_padded_heads(x, 2, group.size) for x in inputs)
         output = ulysses_attention(functools.partial(self._on_whole_sequences, restarts), mixed, b, a, group, name)
