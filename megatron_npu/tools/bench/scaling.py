@@ -9,6 +9,7 @@ import torch
 
 from megatron_npu.core import device
 from megatron_npu.options import parse_options
+from megatron_npu.tools.bench.delta_net import DeltaNetPass
 from megatron_npu.tools.bench.measure import Figure, WorkloadFlags, alternate, print_table
 from megatron_npu.tools.bench.team import Team
 from megatron_npu.tools.bench.trainers import OurTrainer
@@ -37,20 +38,28 @@ def main(argv: Sequence[str]) -> None:
         "10x experts": dataclasses.replace(base, experts=10 * base.experts),
         "10x micro-batches": dataclasses.replace(base, micro_batches=10),
     }
+    figures = _compare(_Trainer, cases, flags)
+    lengths = {"DeltaNet alone": base, "DeltaNet, 10x sequence length": cases["10x sequence length"]}
+    flags.record(figures + _compare(DeltaNetPass, lengths, flags, most=1.2))
+
+
+def _compare(side: type, cases: dict[str, Workload], flags: WorkloadFlags, most: float = 1) -> list[Figure]:
+    """Prints each case beside the first."""
+    base = next(iter(cases))
     with contextlib.ExitStack() as stack:
         teams = {
-            name: stack.enter_context(Team(1, functools.partial(_Trainer, case, flags.dtype)))
+            name: stack.enter_context(Team(1, functools.partial(side, case, flags.dtype)))
             for name, case in cases.items()
         }
         timings = alternate({name: team.time for name, team in teams.items()}, flags.rounds)
-    print(flags.heading(1, teams["base"].threads))
+    print(flags.heading(1, teams[base].threads))
     rows, figures = [["", "s/step", "spread", "time", "FLOPs", "parameters", "memory"]], []
     for name, team in teams.items():
-        time = timings[name].best / timings["base"].best
-        flops, parameters, memory = (a / max(b, 1) for a, b in zip(*team.results, *teams["base"].results, strict=True))
+        time = timings[name].best / timings[base].best
+        flops, parameters, memory = (a / max(b, 1) for a, b in zip(*team.results, *teams[base].results, strict=True))
         ratios = (f"{ratio:.2f}x" for ratio in (time, flops, parameters, memory))
         rows.append([name, f"{timings[name].best:.3f}", timings[name].spread, *ratios])
-        if name != "base":
-            figures.append(Figure(f"{name}: time over FLOPs or parameters", time / max(flops, parameters), most=1))
+        if name != base:
+            figures.append(Figure(f"{name}: time over FLOPs or parameters", time / max(flops, parameters), most=most))
     print_table(rows)
-    flags.record(figures)
+    return figures

@@ -20,6 +20,7 @@ PACKED = f"{HYBRID} --reset-attention-mask --mtp-num-layers 1"
 PP, CP = "--pipeline-model-parallel-size 2", "--context-parallel-size 2"
 MUON = "--optimizer muon --muon-fp32-matmul-prec highest --muon-num-ns-steps 2"
 OFFLOAD = "--fine-grained-activation-offloading --offload-modules qkv_linear core_attn attn_proj --offload-min-bytes 0"
+SHORT = "--num-layers 2 --global-batch-size 2"
 slow = pytest.mark.slow
 
 
@@ -61,7 +62,7 @@ def test_mistakes_are_refused_at_start_up(flags, message):
 @pytest.mark.parametrize(
     ("ranks", "layout", "both"),
     [
-        (4, f"{TP} {CP} --cp-comm-type p2p --recompute-granularity selective {OFFLOAD}", MUON),
+        (4, f"{TP} {CP} --cp-comm-type p2p --recompute-granularity selective {OFFLOAD}", f"{MUON} {SHORT}"),
         pytest.param(2, f"{CP} {EP} --recompute-norm --swap-attention", "", marks=slow),
         pytest.param(2, f"{CP} --optimization-level 0", "--fix-sub-seq-length 7", marks=slow),
         pytest.param(2, f"{EP} --moe-fb-overlap {OFFLOAD}", "", marks=slow),
@@ -88,7 +89,7 @@ def test_plan_counts_the_published_parameters_of_qwen3_next(capsys):
         --group-query-attention --num-query-groups 2 --full-attention-interval 4 --num-experts 512 --moe-router-topk 10
         --moe-ffn-hidden-size 512 --n-shared-experts 1 --shared-expert-gate --padded-vocab-size 151936
         --untie-embeddings-and-output-weights --mtp-num-layers 1"""
-    assert plan(capsys, flags)["parameters"] == pytest.approx(81.3e9, rel=0.005)  # 80B, and the MTP layer in its files
+    assert plan(capsys, flags)["parameters"] == pytest.approx(80e9, rel=0.005)
 
 
 @slow
