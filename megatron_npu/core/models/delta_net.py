@@ -11,7 +11,7 @@ from megatron_npu.core.transformer.gated_delta_net import GatedDeltaNet, GatedDe
 from megatron_npu.core.transformer.spec_utils import ModuleSpec
 from megatron_npu.core.transformer.transformer_config import TransformerConfig
 
-_ALIVE_IN_SPAN = 7  # how many times its `chunk_elements` a chunk holds at the peak of backward, as measured
+_ALIVE_IN_SPAN = 4.5  # how many times its `chunk_elements` a chunk holds at the peak of backward, as measured
 
 
 @dataclasses.dataclass(frozen=True)

@@ -25,6 +25,7 @@ QWEN3_5_MOE = Case(
     is_slow=True,
 )
 _WITHOUT_ATTENTION = HYBRID | {"num_experts": 0, "layer_types": [LINEAR] * 2, "linear_conv_kernel_dim": 2}
+_WITHOUT_ATTENTION |= {"use_cache": False}  # transformers has no cache for such a model
 CASES = [
     QWEN3_NEXT,
     QWEN3_5,
