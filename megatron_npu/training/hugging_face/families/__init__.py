@@ -1,9 +1,12 @@
 """A file for each family of models: its config keys, and the names of its tensors."""
 
+from megatron_npu.training.hugging_face.families.bailing_moe import BAILING_MOE
 from megatron_npu.training.hugging_face.families.deepseek_v2 import DEEPSEEK_V2
 from megatron_npu.training.hugging_face.families.deepseek_v3 import DEEPSEEK_V3, KIMI_K2
 from megatron_npu.training.hugging_face.families.gemma2 import GEMMA2
 from megatron_npu.training.hugging_face.families.glm4 import GLM, GLM4
+from megatron_npu.training.hugging_face.families.glm4_moe import GLM4_MOE
+from megatron_npu.training.hugging_face.families.hy_v3 import HY_V3
 from megatron_npu.training.hugging_face.families.llama import LLAMA
 from megatron_npu.training.hugging_face.families.minimax_m2 import MINIMAX_M2
 from megatron_npu.training.hugging_face.families.mistral import MINISTRAL, MISTRAL
@@ -15,7 +18,7 @@ from megatron_npu.training.hugging_face.families.qwen3_5 import QWEN3_5, QWEN3_5
 from megatron_npu.training.hugging_face.families.qwen3_moe import QWEN3_MOE
 from megatron_npu.training.hugging_face.families.qwen3_next import QWEN3_NEXT
 
-# A model trained from scratch is exported as the first family that can express it.
+# A model trained from scratch is exported as the first family that can express it, or as that of --model-type-hf.
 FAMILIES = (
     LLAMA,
     MISTRAL,
@@ -31,6 +34,9 @@ FAMILIES = (
     QWEN3_5,
     QWEN3_5_MOE,
     MIXTRAL,
+    HY_V3,
+    GLM4_MOE,
+    BAILING_MOE,
     MINIMAX_M2,
     DEEPSEEK_V3,
     DEEPSEEK_V2,
