@@ -6,6 +6,7 @@ from megatron_npu.training.hugging_face.families.deepseek_v3 import DEEPSEEK_V3,
 from megatron_npu.training.hugging_face.families.gemma2 import GEMMA2
 from megatron_npu.training.hugging_face.families.glm4 import GLM, GLM4
 from megatron_npu.training.hugging_face.families.glm4_moe import GLM4_MOE
+from megatron_npu.training.hugging_face.families.gpt_oss import GPT_OSS
 from megatron_npu.training.hugging_face.families.hy_v3 import HY_V3
 from megatron_npu.training.hugging_face.families.llama import LLAMA
 from megatron_npu.training.hugging_face.families.minimax_m2 import MINIMAX_M2
@@ -37,6 +38,7 @@ FAMILIES = (
     HY_V3,
     GLM4_MOE,
     BAILING_MOE,
+    GPT_OSS,
     MINIMAX_M2,
     DEEPSEEK_V3,
     DEEPSEEK_V2,

@@ -41,6 +41,7 @@ QWEN3_5_MOE = _TEXT.variant(
     without=("intermediate_size",),
     defaults={"num_experts_per_tok": 8},
     wrappers=("qwen3_5_moe",),
+    stacks_adapters=True,
     other_spellings=(_BESIDE_VISION, _LISTED_IN_MTP, _BESIDE_VISION | _LISTED_IN_MTP),
 )
 QWEN3_5 = _TEXT.variant(
