@@ -20,8 +20,9 @@ STEPS = 2  # the second starts from the gathered weights and the cleared buffers
 _VOCABULARY, _EXPERTS, _EXPERT_WIDTH = 61, 8, 16  # a vocabulary that no TP divides
 _SIZES = {"hidden_size": 32, "ffn_hidden_size": 48, "num_attention_heads": 4, "seq_length": 32}
 _LATENT_SIZES = {"kv_lora_rank": 16, "qk_head_dim": 8, "qk_pos_emb_head_dim": 4, "v_head_dim": 6}
-_DELTA_NET_SIZES = {"linear_num_key_heads": 4, "linear_num_value_heads": 8, "mamba_chunk_size": 6}
+_DELTA_NET_SIZES: dict[str, float] = {"linear_num_key_heads": 4, "linear_num_value_heads": 8, "mamba_chunk_size": 6}
 _DELTA_NET_SIZES |= {"linear_key_head_dim": 8, "linear_value_head_dim": 6}
+_DELTA_NET_SIZES |= {"layernorm_epsilon": 1e-2}  # the norm of a head whose output is near 0 would magnify rounding
 # At their real values, windows and caps would change nothing in a toy.
 _REACH = {"sliding_window": 5, "interleave_sliding_window": 5, "window_size": (4, 0)}
 _REACH |= {"attn_logit_softcapping": 1, "output_logit_softcapping": 2}

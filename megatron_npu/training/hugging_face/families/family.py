@@ -39,7 +39,6 @@ class Family:
     renames: dict[str, str] = dataclasses.field(default_factory=dict)  # pieces of their names, between dots
     parts: Callable[[LayerKind], Iterable[Part]] = standard_parts
     mtp: MtpNames | None = None
-    stacks_adapters: bool = False  # peft reads the adapters of its experts only as one stack
     dropped: tuple[str, ...] = ()  # the beginnings of their names that are no part of our model
     # Other ways in which files name the tensors, each as the fields that it replaces. Exports use none of them.
     other_spellings: tuple[dict[str, Any], ...] = ()

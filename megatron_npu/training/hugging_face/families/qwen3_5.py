@@ -11,7 +11,7 @@ from megatron_npu.training.hugging_face.families.qwen3_next import (
     QWEN3_NEXT,
     describe_layer_types,
 )
-from megatron_npu.training.hugging_face.families.rules import Fused, Size, linear
+from megatron_npu.training.hugging_face.families.rules import STACKED_MOE_MLP, Fused, Size, linear
 
 _PROJECTIONS: dict[str, Size | Fused] = {
     "linear_attn.in_proj_qkv": QKV,
@@ -41,7 +41,7 @@ QWEN3_5_MOE = _TEXT.variant(
     without=("intermediate_size",),
     defaults={"num_experts_per_tok": 8},
     wrappers=("qwen3_5_moe",),
-    stacks_adapters=True,
+    peft_spelling={"moe_mlp": STACKED_MOE_MLP},
     other_spellings=(_BESIDE_VISION, _LISTED_IN_MTP, _BESIDE_VISION | _LISTED_IN_MTP),
 )
 QWEN3_5 = _TEXT.variant(

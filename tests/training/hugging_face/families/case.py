@@ -21,11 +21,8 @@ class Case:
     lora: str = "linear_qkv linear_proj linear_fc1 linear_fc2"
     adjust: Callable = lambda model: None  # changes the random weights in place
     reference: Callable | None = None  # makes a model from the config, where transformers has no class
-<<<<<<< HEAD
     described_as: str | None = None  # the family that the flags alone give, if another computes the same
-=======
     for_kernels: dict = dataclasses.field(default_factory=dict)  # config that turns off what Ascend cannot fuse
->>>>>>> norms
     is_slow: bool = False  # for further cases of a family
 
     def random_model(self):
