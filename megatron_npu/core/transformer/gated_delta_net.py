@@ -124,8 +124,8 @@ class GatedDeltaNet(MegatronModule):
         rate, bias = (at_least_fp32(_own_heads(config, weight)) for weight in (self.A_log, self.dt_bias))
         log_decay, beta = -rate.exp() * F.softplus(at_least_fp32(a) + bias), at_least_fp32(b).sigmoid()
         query, key, value = convolved.split(self._convolved_widths, -1)
-        inputs = query, key, *(x.unflatten(-1, (b.shape[-1], -1)) for x in (value, log_decay, beta))
-        return gated_delta_rule(*inputs, restarts, state, config.mamba_chunk_size)
+        value, log_decay, beta = (x.unflatten(-1, (b.shape[-1], -1)) for x in (value, log_decay, beta))
+        return gated_delta_rule(query, key, value, log_decay, beta, restarts, state, config.mamba_chunk_size)
 
     def _on_whole_sequences(self, restarts: Tensor | None, mixed: Tensor, b: Tensor, a: Tensor) -> Tensor:
         return self._recur(self.conv1d(mixed, restarts), b, a, restarts)[0]

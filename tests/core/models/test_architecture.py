@@ -66,6 +66,13 @@ CHANGES = {
         "--moe-router-group-score-topk 1": "moe_router_group_score_topk",
         "--shared-expert-gate": "shared_expert_gate",
     },
+    f"{DENSE} --full-attention-interval 2": {
+        "--linear-num-key-heads 8": "linear_num_key_heads",
+        "--linear-num-value-heads 16": "linear_num_value_heads",
+        "--linear-key-head-dim 8": "linear_key_head_dim",
+        "--linear-value-head-dim 8": "linear_value_head_dim",
+        "--mamba-d-conv 2": "linear_conv_kernel_dim",
+    },
     SIGMOID: {
         "--moe-router-enable-expert-bias": "moe_router_enable_expert_bias",
         "--moe-apply-probs-on-input": "moe_apply_probs_on_input",

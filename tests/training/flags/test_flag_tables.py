@@ -46,7 +46,7 @@ def test_each_flag_seen_in_real_scripts_gets_its_due(reference_dir):
     with (reference_dir.parent / "flags.tsv").open() as file:
         rows = list(csv.DictReader(file, delimiter="\t", quoting=csv.QUOTE_NONE))
     assert len(rows) > 200
-    same_result = ("--schedules-method", "--longrope-freqs-type")
+    same_result = ("--schedules-method", "--longrope-freqs-type", "--mamba-expand")
     for row in rows:
         flag, is_needed = row["flag"], row["tier"] != "3" and row["kind"] != "speed"
         value = row["values_seen"].split(" (")[0].removesuffix("...")
