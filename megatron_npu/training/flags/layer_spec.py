@@ -42,6 +42,7 @@ KNOWN_SPECS = {
     "longcat_spec": KnownSpec(_LATENT, lambda args: {"moe_shortcut": True}),
     "minimax_spec": KnownSpec(_GROUPED, _if_set("qk_layernorm", "qk_norm_over_all_heads"), unread=_idle_expert_bias),
     "qwen2_moe_spec": KnownSpec(_GROUPED),
+    "qwen3_next_spec": KnownSpec(_GROUPED, lambda args: {"attention_output_gate": True}),
     "qwen3_spec": KnownSpec(_GROUPED),
 }
 

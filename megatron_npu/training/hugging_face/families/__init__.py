@@ -16,7 +16,9 @@ from megatron_npu.training.hugging_face.families.mixtral import MIXTRAL
 from megatron_npu.training.hugging_face.families.qwen2 import QWEN2
 from megatron_npu.training.hugging_face.families.qwen2_moe import QWEN2_MOE
 from megatron_npu.training.hugging_face.families.qwen3 import QWEN3
+from megatron_npu.training.hugging_face.families.qwen3_5 import QWEN3_5, QWEN3_5_MOE
 from megatron_npu.training.hugging_face.families.qwen3_moe import QWEN3_MOE
+from megatron_npu.training.hugging_face.families.qwen3_next import QWEN3_NEXT
 
 # A model trained from scratch is exported as the first family that can express it, or as that of --model-type-hf.
 FAMILIES = (
@@ -30,6 +32,9 @@ FAMILIES = (
     QWEN3,
     QWEN3_MOE,
     QWEN2_MOE,
+    QWEN3_NEXT,
+    QWEN3_5,
+    QWEN3_5_MOE,
     MIXTRAL,
     GPT_OSS,
     HY_V3,

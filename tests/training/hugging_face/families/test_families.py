@@ -80,7 +80,9 @@ def test_the_round_trip_is_bit_identical_and_the_flags_alone_give_the_family(fam
     assert (back / "config.json").read_bytes() == (family.folder / "config.json").read_bytes()
 
     described = config_for(flags_for(family.folder))
-    if not family.case.reference:  # a family that transformers can read comes first
+    if family.case.described_as:
+        assert described.family.model_type == family.case.described_as
+    elif not family.case.reference:  # a family that transformers can read comes first
         assert described.family.model_type == family.case.model_type
         (back / "config.json").write_text(json.dumps(described.config))
         assert_near(_reopened(family, back)(TOKENS).logits, family.model(TOKENS).logits, "logits")
