@@ -28,14 +28,19 @@ from megatron_npu.core.ops.npu.matmul import AscendDenseProducts, AscendGroupedP
 from megatron_npu.core.ops.npu.norm import AscendRMSNorm
 from megatron_npu.core.ops.npu.permute import AscendPermuter
 from megatron_npu.core.ops.npu.rotary import AscendRotary
+from megatron_npu.core.ops.npu.sparse_attention import AscendIndexerLoss, AscendKeyChooser, AscendSparseAttention
 from megatron_npu.core.ops.npu.swiglu import AscendSwiGLU
 from megatron_npu.core.ops.permute import Permuter
 from megatron_npu.core.ops.rotary import PlainRotary, Rotary
+from megatron_npu.core.ops.sparse_attention import IndexerLoss, KeyChooser, SparseAttention
 from megatron_npu.core.ops.swiglu import PlainSwiGLU, SwiGLU
 
 # The ops whose fused kernels wait for a flag, and the name of that option.
 FLAGS = {
     "attention": "use_flash_attn",
+    "key_choice": "use_fused_lightning_indexer",
+    "sparse_attention": "use_sparse_flash_attn",
+    "indexer_loss": "use_fused_lightning_indexer_loss",
     "rms_norm": "use_fused_rmsnorm",
     "swiglu": "use_fused_swiglu",
     "rotary": "use_fused_rotary_pos_emb",
@@ -57,6 +62,9 @@ class Kernels:
     grouped: GroupedProducts = dataclasses.field(default_factory=GroupedProducts)
     cross_entropy: CrossEntropy = dataclasses.field(default_factory=CrossEntropy)
     adamw: AdamW = dataclasses.field(default_factory=AdamW)
+    key_choice: KeyChooser = dataclasses.field(default_factory=KeyChooser)
+    sparse_attention: SparseAttention = dataclasses.field(default_factory=SparseAttention)
+    indexer_loss: IndexerLoss = dataclasses.field(default_factory=IndexerLoss)
 
     def names(self) -> dict[str, str]:
         return {field.name: getattr(self, field.name).name for field in dataclasses.fields(self)}
@@ -84,6 +92,9 @@ def _ascend(dtype: torch.dtype, pads_values: bool, fuses_merge: bool) -> dict[st
         "rms_norm": AscendRMSNorm(),
         "rotary": AscendRotary(),
         "attention": AscendAttention(pads_values, fuses_merge),
+        "key_choice": AscendKeyChooser(),
+        "sparse_attention": AscendSparseAttention(),
+        "indexer_loss": AscendIndexerLoss(),
         "swiglu": AscendSwiGLU(),
         "permutation": AscendPermuter(),
         "grouped": AscendGroupedProducts(),

@@ -88,6 +88,7 @@ def latent_rotary_embedding(
 
 class MLASelfAttention(AttentionBase):
     config: MLATransformerConfig
+    is_sparse = False
 
     def __init__(
         self,
@@ -99,6 +100,11 @@ class MLASelfAttention(AttentionBase):
     ) -> None:
         if not isinstance(config, MLATransformerConfig):
             raise ConfigError("a spec with latent attention needs an MLATransformerConfig (--multi-latent-attention)")
+        if config.enable_dsa_indexer != self.is_sparse:
+            raise ConfigError(
+                "--enable-dsa-indexer and a spec with SparseSelfAttention need each other; make the spec with "
+                "get_gpt_decoder_block_spec"
+            )
         super().__init__(config, layer_number, attn_mask_type)
         self.tensor_group, self.context_group = config.group("tp"), config.group("cp")
         self.q_head_dim = config.qk_head_dim + config.qk_pos_emb_head_dim
@@ -187,8 +193,9 @@ class MLASelfAttention(AttentionBase):
             latent = latent * math.sqrt(config.hidden_size / config.kv_lora_rank)
         return for_query, latent, self._for_local_heads(rotary_key).unsqueeze(2)
 
-    def _turn(self, cos: Tensor, sin: Tensor, scale: float, x: Tensor) -> Tensor:
-        if self.config.mla_rope_interleave:  # scores do not depend on the channels' order, so they stay reordered
+    def _turn(self, cos: Tensor, sin: Tensor, scale: float, x: Tensor, is_interleaved: bool | None = None) -> Tensor:
+        """Scores do not depend on the channels' order, so interleaved ones stay reordered."""
+        if self.config.mla_rope_interleave if is_interleaved is None else is_interleaved:
             x = rearrange(x, "... (pair two) -> ... (two pair)", two=2)
         return self.rotary(x, cos, sin, scale)
 
@@ -238,9 +245,15 @@ class MLASelfAttention(AttentionBase):
         # A copy, or attention would keep the keys' half of an unsplit product alive until backward.
         return query, torch.cat([key, rotary_key], -1), value.contiguous()
 
-    def _own_angles(self, rotary_key: Tensor, cache: InferenceParams | None) -> Tensor:
-        length, offset = len(rotary_key) * self.context_group.size, cache.sequence_len_offset if cache else 0
-        return own_positions(self.rotary_pos_emb(length, offset, rotary_key.device), 0, self.context_group)
+    def _tables(
+        self, angles: Tensor | None, scale: float, rotary_key: Tensor, cache: InferenceParams | None
+    ) -> tuple[Tensor, Tensor, float]:
+        """Cos, sin and their scale. Without `angles`, they are made here from the config."""
+        if angles is None:
+            length, offset = len(rotary_key) * self.context_group.size, cache.sequence_len_offset if cache else 0
+            angles = own_positions(self.rotary_pos_emb(length, offset, rotary_key.device), 0, self.context_group)
+            scale = self.rotary_pos_emb.magnitude
+        return *tables_of(angles), scale
 
     def forward(
         self,
@@ -255,10 +268,7 @@ class MLASelfAttention(AttentionBase):
     ) -> tuple[Tensor, Tensor | None]:
         """A model makes the angles once for all layers. Without them, they are made here from the config."""
         latents = self.activations.run("qkv_linear", self._latents, hidden_states)
-        if rotary_pos_emb is None:
-            rotary_pos_emb = self._own_angles(latents[2], inference_context)
-            rotary_scale = self.rotary_pos_emb.magnitude
-        turn = functools.partial(self._turn, *tables_of(rotary_pos_emb), rotary_scale)
+        turn = functools.partial(self._turn, *self._tables(rotary_pos_emb, rotary_scale, latents[2], inference_context))
 
         def expand_and_attend(for_query: Tensor, latent: Tensor, rotary_key: Tensor) -> Tensor:
             heads = self.activations.run("qkv_linear", self._expand, for_query, latent, rotary_key, turn)

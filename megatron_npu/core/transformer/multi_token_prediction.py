@@ -197,6 +197,7 @@ class MultiTokenPredictionBlock(MegatronModule):
         config, group = self.config, self.context_group
         head: TokenLosses = token_losses or losses_from_parts
         inputs = {name: value for name, value in layer_inputs.items() if value is not None} | (extra_block_kwargs or {})
+        inputs = config.inputs_of_one_pass() | inputs
         mask = torch.ones_like(labels) if loss_mask is None else loss_mask
         # The next token may be another context rank's, so whole sequences are shifted.
         whole = [_whole_sequences(part, group) for part in (input_ids, labels, mask.float())]
