@@ -154,6 +154,10 @@ class FeatureConfig:
     moe_permutation_async_comm: bool = option(False, "The dispatchers' transfers are always asynchronous.", inert=True)
     moe_allgather_overlap_comm: bool = option(False, "Only the all-to-all dispatchers overlap.", inert=True)
 
+    use_fused_lightning_indexer: bool = option(False, "Choose sparse attention's keys in Ascend's kernel.", level=1)
+    use_sparse_flash_attn: bool = option(False, "Attend to the chosen keys in Ascend's kernel.", level=1)
+    use_fused_lightning_indexer_loss: bool = option(False, "Compute the indexer's loss in Ascend's kernel.", level=1)
+
     @property
     def fuses_ops(self) -> bool:
         return self.optimization_level >= 1

@@ -19,6 +19,7 @@ from megatron_npu.core.runtime.topology import Topology, divisibility_problems
 from megatron_npu.core.transformer.activation_options import ActivationOptions
 from megatron_npu.core.transformer.fp8 import Fp8Options
 from megatron_npu.core.transformer.layer_options import LayerOptions
+from megatron_npu.core.transformer.sparse_options import SparseOptions
 from megatron_npu.errors import ConfigError, raise_config_problems
 from megatron_npu.options import (
     FlagParser,
@@ -92,6 +93,8 @@ LATER_OPTIONS = {
     *fields_by_name(ActivationOptions),
     "yarn_correction_range_round_to_int",
     *MEMORY_OPTIONS,
+    *fields_by_name(SparseOptions),
+    *("use_fused_lightning_indexer", "use_fused_lightning_indexer_loss", "use_sparse_flash_attn"),
     *fields_by_name(Fp8Options),
     *(*fields_by_name(LayerOptions), "post_norm"),
     *MUON_OPTIONS,

@@ -39,7 +39,7 @@ def in_order(by_rank: Tensor, ranks: int) -> Tensor:
     return torch.cat([*chunks[::2], *chunks[::-2]])
 
 
-class _AllToAll(torch.autograd.Function):
+class AllToAll(torch.autograd.Function):
     """Within each run of as many adjacent ranks as there are blocks, block r goes to rank r.
 
     This all-to-all is its own inverse, so backward runs it again.
@@ -53,7 +53,7 @@ class _AllToAll(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
-        return _AllToAll.apply(grad, ctx.group, f"the gradient of {ctx.what}"), None, None
+        return AllToAll.apply(grad, ctx.group, f"the gradient of {ctx.what}"), None, None
 
 
 def ulysses_attention(
@@ -84,11 +84,11 @@ def ulysses_attention(
 
     # One message carries all three.
     parts = [rearrange(x, "s b (rank heads) d -> rank s b (heads d)", rank=ranks) for x in (query, key, value)]
-    whole = _AllToAll.apply(torch.cat(parts, -1), group, f"the queries, keys and values of {name}").flatten(0, 1)
+    whole = AllToAll.apply(torch.cat(parts, -1), group, f"the queries, keys and values of {name}").flatten(0, 1)
     whole = (whole if contiguous else in_order(whole, ranks)).split([part.shape[-1] for part in parts], -1)
     context = attend(
         *(part.unflatten(-1, (-1, x.shape[-1])) for part, x in zip(whole, (query, key, value), strict=True))
     )
     context = context if contiguous else torch.cat(_chunks(context, 0, ranks))
-    context = _AllToAll.apply(context.unflatten(0, (ranks, -1)), group, f"the output of {name}")
+    context = AllToAll.apply(context.unflatten(0, (ranks, -1)), group, f"the output of {name}")
     return rearrange(context, "rank s b heads ... -> s b (rank heads) ...")

@@ -9,6 +9,7 @@ from typing import Any
 from megatron_npu.core.models.block_kind import BlockKind, from_options
 from megatron_npu.core.models.mixers import Attention, LatentAttention, mixer_of
 from megatron_npu.core.models.mlps import DenseMLP, MoE, mlp_of
+from megatron_npu.core.models.sparse_mixer import SparseLatentAttention
 from megatron_npu.core.transformer.layer_options import WINDOW_OPTIONS
 from megatron_npu.core.transformer.transformer_config import TransformerConfig
 from megatron_npu.options import options_of
@@ -16,12 +17,14 @@ from megatron_npu.options import options_of
 _BLOCKS = (
     Attention,
     LatentAttention,
+    SparseLatentAttention,
     DenseMLP,
     MoE,
 )
 # Options without a field: they only decide the number and the kinds of the layers, or other options' values.
 _FOLDED = {"num_layers", "noop_layers", "moe_layer_freq", "first_k_dense_replace", "n_shared_experts", "norm_topk_prob"}
 _FOLDED |= {*WINDOW_OPTIONS}
+_FOLDED |= {"index_topk_freq", "index_skip_topk_offset"}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -34,7 +37,10 @@ class LayerKind:
 
 def layer_of(options: SimpleNamespace, slot: int, number: int) -> LayerKind:
     """`slot` counts no-op layers too, and `number` does not. Both count from 0."""
-    return from_options(LayerKind, options, mixer=mixer_of(options, number), mlp=mlp_of(options, slot))
+    mixer = mixer_of(options, number)
+    if isinstance(mixer, LatentAttention) and options.enable_dsa_indexer:
+        mixer = SparseLatentAttention.of(mixer, options, number)
+    return from_options(LayerKind, options, mixer=mixer, mlp=mlp_of(options, slot))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -77,7 +83,7 @@ class Architecture:
             options,
             layers=layers,
             slots=tuple(slots),
-            mtp_layer=last,
+            mtp_layer=dataclasses.replace(last, mixer=last.mixer.in_mtp()),
             mtp_num_layers=options.mtp_num_layers or 0,
             other_options={name: value for name, value in values.items() if name not in known},
         )

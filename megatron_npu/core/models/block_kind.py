@@ -24,6 +24,10 @@ class BlockKind(abc.ABC):
 
     hidden_size: int
 
+    def in_mtp(self) -> "BlockKind":
+        """What an MTP layer has, if the last layer has this block."""
+        return self
+
     @abc.abstractmethod
     def spec(self, config: TransformerConfig) -> ModuleSpec:
         """The spec of the module that computes this block."""

@@ -94,7 +94,7 @@ class TransformerBlock(MegatronModule):
         self.input_tensor = None  # or it would outlive its micro-batch
         if hidden is None:
             raise RuntimeError("the block has no input; on a later pipeline stage call set_input_tensor first")
-        inputs = {"attention_mask": attention_mask, **layer_inputs}
+        inputs = {"attention_mask": attention_mask, **self.config.inputs_of_one_pass(), **layer_inputs}
         for layers, is_recomputed in self._runs():
             run = functools.partial(self._run, layers, inputs)
             if is_recomputed:

@@ -3,7 +3,7 @@
 import dataclasses
 import warnings
 from collections.abc import Callable, Iterator
-from typing import Literal
+from typing import Any, Literal
 
 import torch.nn.functional as F
 from torch import Tensor
@@ -20,6 +20,7 @@ from megatron_npu.core.transformer.fp8 import Fp8Options, fp8_problems
 from megatron_npu.core.transformer.layer_options import LayerOptions, layer_problems
 from megatron_npu.core.transformer.layer_pattern import layer_pattern as layer_pattern
 from megatron_npu.core.transformer.rotary_embedding import RopeScaling
+from megatron_npu.core.transformer.sparse_options import SparseOptions, sparse_problems
 from megatron_npu.core.transformer.upstream_fields import KernelHints, UnbuiltFields
 from megatron_npu.core.utils import init_method_normal, scaled_init_method_normal
 from megatron_npu.errors import ConfigError, raise_config_problems
@@ -185,6 +186,10 @@ class TransformerConfig(ModelParallelConfig, ActivationOptions, Fp8Options, Laye
             return True
         return self.recompute_granularity == "selective" and module in (self.recompute_modules or ["core_attn"])
 
+    def inputs_of_one_pass(self) -> dict[str, Any]:
+        """Further arguments of every layer, made anew for each forward pass of a block. Its recompute gets the same."""
+        return {}
+
     def is_noop(self, index: int) -> bool:
         return index in (self.features.noop_layers or ())
 
@@ -244,7 +249,8 @@ class TransformerConfig(ModelParallelConfig, ActivationOptions, Fp8Options, Laye
         groups = ("--num-query-groups", self.num_query_groups)
         yield from divisibility_problems(*heads, *groups)
         yield from divisibility_problems(*heads, *tp)
-        if (degree := ranks_dividing_heads(self, self.context_parallel_size)) > 1:  # Ulysses deals out whole heads
+        degree = ranks_dividing_heads(self, self.context_parallel_size)
+        if degree > 1 and not getattr(self, "enable_dsa_indexer", False):  # Ulysses deals out whole heads
             name = "--context-parallel-size" if degree == self.context_parallel_size else "--ulysses-degree-in-cp"
             for problem in divisibility_problems(*heads, f"{tp[0]} x {name}", tp[1] * degree):
                 yield f"{problem}; --context-parallel-algo megatron_cp_algo takes any number of heads"
@@ -298,7 +304,7 @@ class TransformerConfig(ModelParallelConfig, ActivationOptions, Fp8Options, Laye
 
 
 @dataclasses.dataclass(kw_only=True)
-class LatentOptions:
+class LatentOptions(SparseOptions):
     """What MindSpeed and Hugging Face add to latent attention."""
 
     mla_rope_interleave: bool = option(True, "MLA's RoPE pairs channel j with j + r/2, instead of its neighbour.")
@@ -343,7 +349,11 @@ class MLATransformerConfig(TransformerConfig, LatentOptions):
     def recomputes(self, module: str) -> bool:
         return (module == "mla_up_proj" and self.recompute_mla_up_proj) or super().recomputes(module)
 
+    def inputs_of_one_pass(self) -> dict[str, Any]:
+        return {"key_choices": {}} if self.enable_dsa_indexer else {}
+
     def _latent_problems(self) -> Iterator[str]:
+        yield from sparse_problems(self)
         if not self.multi_latent_attention:
             return
         if self.qk_pos_emb_head_dim % 2:

@@ -18,6 +18,7 @@ from megatron_npu.core.ops.cases import (
     outputs_and_grads,
 )
 from megatron_npu.core.ops.kernels import Kernels, choose_kernels
+from megatron_npu.core.ops.sparse_cases import SPARSE_CASES
 from megatron_npu.core.runtime.collectives import ALONE
 from megatron_npu.core.tensor_parallel.output_loss import output_loss
 from megatron_npu.tools.doctor.measuring import attempt, excess, kernels_of, name_of, seconds
@@ -25,7 +26,7 @@ from megatron_npu.tools.doctor.mxfp8 import MXFP8_CASES
 from megatron_npu.tools.doctor.report import Finding, Table
 
 TABLE = Table({"op": 36, "dtype": 8, "error": 7, "speed-up": 8, "kernel": 44})
-CHOICE_TABLE = Table({"op": 13, "dtype": 8, "kernel chosen with all the flags": 68})
+CHOICE_TABLE = Table({"op": 16, "dtype": 8, "kernel chosen with all the flags": 68})
 
 
 def _loss_inputs(maker: Maker) -> list[Tensor]:
@@ -48,7 +49,8 @@ LOSS = OpCase("output layer and loss", _loss_inputs, _loss, _plain_loss)
 
 def cases_here() -> tuple[OpCase, ...]:
     """All that a training on the present device may run."""
-    return (*CASES, *TORCH_CASES, LOSS, *MXFP8_CASES, *(PORTABLE_CASES if device.is_accelerator() else ()))
+    portable = PORTABLE_CASES if device.is_accelerator() else ()
+    return (*CASES, *SPARSE_CASES, *TORCH_CASES, LOSS, *MXFP8_CASES, *portable)
 
 
 def chosen_kernels(dtypes: Iterable[torch.dtype]) -> Iterator[Finding]:

@@ -8,9 +8,11 @@ from collections.abc import Iterator
 from typing import Any
 
 from megatron_npu.core.context_parallel.method import Method, layers_with_own_method, method_in_training
+from megatron_npu.core.runtime.stage_placement import stage_placement
 from megatron_npu.core.runtime.topology import Topology
 from megatron_npu.options import fields_by_name, options_of
 from megatron_npu.tools.plan.launch import Launch, flag_of, layout_options
+from megatron_npu.tools.verify.sparse import sparse_options
 from megatron_npu.training.arguments import OPTION_GROUPS, core_transformer_config_from_args, topology_from_args
 from megatron_npu.training.flags.run import LogFlags, ScheduleFlags
 
@@ -93,6 +95,16 @@ def _staging(args: argparse.Namespace, ranks: int) -> tuple[int, dict[str, Any]]
         if (args.microbatch_group_size_per_vp_stage or 0) > args.pipeline_model_parallel_size:
             options["microbatch_group_size_per_vp_stage"] = 2 * ranks
     return layers, options
+
+
+def _stages(args: argparse.Namespace, ranks: int) -> list[range]:
+    layers, staging = _staging(args, ranks)
+    is_v_shaped = bool(args.schedules_method) and ranks > 1
+    placement = stage_placement(
+        ranks, 2 if is_v_shaped else staging.get("num_virtual_stages_per_pipeline_rank"), is_v_shaped
+    )
+    ends = (staging.get(f"num_layers_in_{end}_pipeline_stage") for end in ("first", "last"))
+    return placement.split_layers(layers, next(ends), next(ends), staging.get("num_layer_list"))
 
 
 def _layer_options(args: argparse.Namespace, layers: int) -> Iterator[tuple[str, Any]]:
@@ -203,6 +215,7 @@ def _plain(toy: Launch) -> Launch:
 
 def _shallow(toy: Launch, args: argparse.Namespace) -> Launch:
     options = dict(_layer_options(args, _staging(args, 1)[0]))
+    options.update(sparse_options(args, _stages(args, 1), options["noop_layers"]))
     shallow = toy.changed(**options, global_batch_size=2 * options["micro_batch_size"], moe_router_bias_update_rate=0)
     if args.moe_aux_loss_coeff:  # slopes are coarser than a comparison of gradients
         shallow = shallow.changed(moe_aux_loss_coeff=1.0)
@@ -223,6 +236,7 @@ def shrink(launch: Launch, args: argparse.Namespace) -> Shrunk:
     batch = options["micro_batch_size"] * math.lcm(*(each.dp * _microbatches(args, each) for each in layouts))
     options.update([*_attention_options(args), *_expert_options(args), *_piece_options(args), *_tuning_options(args)])
     options.update(_context_options(args, methods, layers))
+    options.update(sparse_options(args, _stages(args, layouts[-1].pp), options["noop_layers"]))
 
     options.update(_muon_options(args))
     off = {name: reason for name, reason in _SWITCHED_OFF.items() if getattr(args, name)}

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from megatron_npu.core.transformer.indexer import LOSS, collect_indexer_loss, indexers_of
 from megatron_npu.core.transformer.moe.metrics import collect_moe_metrics
 from megatron_npu.core.transformer.multi_token_prediction import collect_mtp_losses
 from megatron_npu.tools.plan.build import named_tensors
@@ -65,6 +66,8 @@ class _Objective:
         self.batches = list(itertools.islice(batches, engine.args.num_microbatches))
         self.weights = [1 / len(self.batches)] * len(self.batches)
         self.router_weights = self.weights
+        # An indexer's loss depends on the other weights too, but trains only its own.
+        self.moves_indexers = False
         if engine.config.calculate_per_token_loss:
             counts = [
                 float(engine.task.count(each) if engine.task else each["loss_mask"].sum()) for each in self.batches
@@ -88,6 +91,9 @@ class _Objective:
         if moe := collect_moe_metrics(engine.model, config):
             weights = {"load_balancing_loss": config.moe_aux_loss_coeff, "z_loss": config.moe_z_loss_coeff}
             routers = len(moe.layers) * sum(weights[name] * loss for name, loss in moe.losses.items())
+        trained = sum(bool(indexer.loss_passes) for indexer in indexers_of(engine.model))
+        if (logged := collect_indexer_loss(engine.model, config)) and self.moves_indexers:
+            routers += trained * engine.args.indexer_loss_coeff * logged[LOSS]
         return mean_losses([sum_reports(reports)])["lm loss"], routers, list(collect_mtp_losses(config).values())
 
     def backward(self) -> None:
@@ -128,6 +134,7 @@ def _rise(objective: _Objective, params: list[Any], step: Tensor) -> float:
 
 def _findings(objective: _Objective, kind: str, params: list[Any]) -> Iterator[Finding]:
     """A step along the gradient shows a wrong factor. A term that is missing shows only in another direction."""
+    objective.moves_indexers = ".indexer." in kind
     gradient = torch.cat([param.main_grad.flatten() for param in params])
     size = float(gradient.norm())
     if size:

@@ -22,7 +22,6 @@ IGNORED: dict[str, str] = {
         --cross-entropy-loss-fusion --cross-entropy-fusion-impl= --no-persist-layer-norm --moe-router-fusion
         --use-fused-moe-router""",
     "These kernels belong to layers that we lack": """
-        --use-fused-lightning-indexer --use-fused-lightning-indexer-loss --use-sparse-flash-attn
         --use-triton-gdn --mamba-chunk-size=""",
     "Each rank reads its own micro-batches, unpadded, from mapped files": """
         --enable-share-memory --tokenizer-padding-side= --no-mmap-bin-files --data-impl= --num-dataset-builder-threads=

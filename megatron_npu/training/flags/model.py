@@ -2,6 +2,7 @@
 
 import argparse
 import dataclasses
+import re
 import warnings
 from collections.abc import Iterator
 from typing import Any, Literal
@@ -11,6 +12,7 @@ import torch.nn.functional as F
 from megatron_npu.core.features import FeatureConfig
 from megatron_npu.core.models.architecture import Architecture
 from megatron_npu.core.transformer.rotary_embedding import yarn_gain
+from megatron_npu.core.transformer.sparse_options import SparseOptions
 from megatron_npu.core.transformer.transformer_config import LatentOptions, MLATransformerConfig, TransformerConfig
 from megatron_npu.errors import ConfigError, raise_config_problems
 from megatron_npu.options import (
@@ -66,7 +68,7 @@ class LatentFlags(LatentOptions):
     v_head_dim: int = option(128, "Channels of a value head.", least=1)
     mla_fa_without_pad: bool = option(False, "Values always go to attention at their own width.", inert=True)
     mla_up_proj_tp_overlap: bool = option(False, "The up-projections overlap as other linears do.", inert=True)
-    enable_mla_absorb: bool = option(False, "Keys and values are always expanded.", inert=True)
+    enable_mla_absorb: bool = option(False, "Sparse attention always absorbs, and dense attention never.", inert=True)
 
 
 MODEL_OPTION_GROUPS: dict[type, str] = {
@@ -161,6 +163,8 @@ def _check_layers(args: argparse.Namespace) -> None:
         custom_layer_spec(args)
     elif args.num_moe_experts and (args.moe_layer_freq not in (1, -1) or (args.first_k_dense_replace or 0) > 0):
         raise ConfigError("--spec gives one kind of layer for all; drop --moe-layer-freq and --first-k-dense-replace")
+    if args.enable_dsa_indexer and not args.multi_latent_attention:
+        raise ConfigError("--enable-dsa-indexer needs --multi-latent-attention; set that, or drop the first")
     if names_custom_spec(args) and args.post_norm:
         args.notices.append("--post-norm is left to your --spec; --norm-after-sublayers gives our layers those norms")
     if args.mtp_num_layers and args.position_embedding_type == "learned_absolute":
@@ -168,9 +172,11 @@ def _check_layers(args: argparse.Namespace) -> None:
 
 
 def _unused_flags(args: argparse.Namespace) -> Iterator[str]:
-    latent = [field for field, spec in options_of(LatentFlags) if not spec.inert]
+    sparse = [field for field, spec in options_of(SparseOptions) if not spec.inert]
+    latent = [field for field, spec in options_of(LatentFlags) if not (spec.inert or field in sparse)]
+    sparse += [field for field, _ in options_of(FeatureConfig) if re.search("lightning|sparse_flash", field.name)]
     mtp = [field for field, _ in options_of(TransformerConfig) if field.name.startswith(("mtp_loss", "mtp_mem"))]
-    for fields, need in ((latent, "multi_latent_attention"), (mtp, "mtp_num_layers")):
+    for fields, need in ((latent, "multi_latent_attention"), (sparse, "enable_dsa_indexer"), (mtp, "mtp_num_layers")):
         given = [flags_of(field)[0] for field in fields if getattr(args, field.name) != field.default]
         if given and not getattr(args, need):
             yield f"without --{need.replace('_', '-')} there is no use for {', '.join(given)}"
@@ -185,6 +191,11 @@ def _check_config(args: argparse.Namespace) -> None:
         config = core_transformer_config_from_args(args)
     # Start-up prints each rule's warning once. What the rules set is copied to `args`, so later configs do not warn.
     args.notices += [str(warning.message) for warning in caught]
-    args.notices += context_parallel_notices(config)
+    if not getattr(config, "enable_dsa_indexer", False):
+        args.notices += context_parallel_notices(config)
+    elif config.context_parallel_size > 1:
+        args.notices.append(
+            "sparse attention gathers the latents of all context-parallel ranks, whatever the algorithm"
+        )
     for name in ("moe_shared_expert_overlap", "kv_channels", "moe_ffn_hidden_size", "expert_tensor_parallel_size"):
         setattr(args, name, getattr(config, name))

@@ -55,7 +55,7 @@ REFUSED: dict[str, str] = {
     "an output layer with no bias": "--add-output-layer-bias",
     "--normalization RMSNorm or LayerNorm, before each sublayer, with a weight in the model's precision": """
         --apply-residual-connection-post-layernorm
-        --init-norm-weight-in-fp32 --fp32-residual-connection --embed-layernorm
+        --fp32-residual-connection --embed-layernorm
         --qk-l2-norm --scale-depth= --enable-mhc --hc-mult= --use-fused-mhc --use-triton-mhc""",
     "--init-method-std, and --input-embeds-norm": """
         --init-method-xavier-uniform --embedding-init-method-std= --embedding-multiplier-scale=1
@@ -65,10 +65,8 @@ REFUSED: dict[str, str] = {
     "causal attention, with --sliding-window, --query-pre-attn-scalar and --attn-logit-softcapping": """
         --apply-query-key-layer-scaling --no-query-key-layer-scaling --sliding-window-size= --qk-clip --qk-clip-alpha=
         --qk-clip-threshold= --sparse-mode=0|2 --pre-tockens= --next-tockens=0 --share-kvstates --cla-share-factor=1""",
-    "--multi-latent-attention, over all keys": """
-        --enable-dsa-indexer --index-n-heads= --index-topk= --index-topk-freq= --index-skip-topk-offset=
-        --index-share-for-mtp-iteration --indexer-loss-coeff= --no-use-sparse-c8-indexer --apply-rope-no-in-complex
-        --index-head-dim= --kv-compress --compress-ratios= --compress-rope-theta= --o-groups= --o-lora-rank=
+    "--multi-latent-attention, over all keys or with --enable-dsa-indexer": """
+        --kv-compress --compress-ratios= --compress-rope-theta= --o-groups= --o-lora-rank=
         --max-batch-size= --multi-head-latent-attention --qk-nope-head-dim= --qk-rope-head-dim= --cache-mla-latents
         --mla-zero-memory --padded-base-length=""",
     "softmax attention in every layer": """

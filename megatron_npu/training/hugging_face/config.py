@@ -32,6 +32,7 @@ _ALSO_SET_BY = {
     "rope_scaling_type": ("use_rope_scaling", "rotary_scaling_factor"),
     "rope_scaling_factor": ("max_position_embeddings", "rotary_scaling_factor"),
     "rotary_percent": ("partial_rotary_factor",),
+    "index_topk_pattern": ("index_topk_freq", "index_skip_topk_offset"),
     "sliding_window": ("interleave_sliding_window", "window_size", "window_attn_skip_freq"),
     "moe_layer_freq": ("first_k_dense_replace",),
     "moe_ffn_hidden_size": ("ffn_hidden_size",),

@@ -16,6 +16,8 @@ QWEN = f"{LLAMA} {EXPERTS} --group-query-attention --num-query-groups 2 --moe-gr
 DEEPSEEK = f"""{LLAMA} {EXPERTS} --moe-grouped-gemm --multi-latent-attention --q-lora-rank 48 --kv-lora-rank 32
     --qk-head-dim 16 --qk-pos-emb-head-dim 8 --v-head-dim 16 --first-k-dense-replace 1 --n-shared-experts 1
     --mtp-num-layers 1"""
+SPARSE = f"""{DEEPSEEK} --enable-dsa-indexer --index-topk 8 --index-n-heads 4 --index-head-dim 16 --index-topk-freq 2
+    --index-skip-topk-offset 1"""
 TP, EP = "--tensor-model-parallel-size 2 --sequence-parallel", "--expert-model-parallel-size 2"
 PP, CP = "--pipeline-model-parallel-size 2", "--context-parallel-size 2"
 FULL = "--recompute-granularity full --recompute-method uniform --recompute-num-layers 1"
@@ -72,6 +74,9 @@ WIDE = {
     "interleaved": (4, f"{QWEN} {PP} {EP} {LONG} --global-batch-size 64 --num-virtual-stages-per-pipeline-rank 2"),
     "dualpipev": (4, f"{QWEN} {PP} {EP} {LONG} --global-batch-size 80 --schedules-method dualpipev"),
     "dualpipev-deferred": (2, f"{DEEPSEEK} {PP} {LONG} {FULL} --num-layers 8 --global-batch-size 32 {DETACHED}"),
+    "sparse": (1, f"{SPARSE} {LONG}"),
+    "sparse-tp-cp": (4, f"{SPARSE} {LONG} {TP} {CP} --mla-mm-split"),
+    "sparse-tp-recompute": (2, f"{SPARSE} {LONG} {TP} {FULL}"),
     "latent": (1, f"{DEEPSEEK} {LONG}"),
     "latent-tp-pp": (4, f"{DEEPSEEK} {LONG} {TP} {PP} {EP} --expert-tensor-parallel-size 1"),
 }

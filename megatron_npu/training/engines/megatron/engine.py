@@ -18,6 +18,7 @@ from megatron_npu.core.pipeline_parallel import get_forward_backward_func
 from megatron_npu.core.runtime import collectives
 from megatron_npu.core.runtime.agreement import fail_together
 from megatron_npu.core.runtime.rng import derive_seed, model_parallel_cuda_manual_seed
+from megatron_npu.core.transformer.indexer import collect_indexer_loss
 from megatron_npu.core.transformer.moe.metrics import MoEMetrics, collect_moe_metrics
 from megatron_npu.core.transformer.multi_token_prediction import collect_mtp_losses
 from megatron_npu.core.utils import get_model_config, unwrap_model
@@ -178,6 +179,7 @@ class MegatronEngine(Engine):
 
     def mean_losses(self, steps: Sequence[LossTotals]) -> tuple[dict[str, float], MoEMetrics | None]:
         losses = _for_the_log(mean_losses(steps) | collect_mtp_losses(self.config))
+        losses |= collect_indexer_loss(self.model, self.config)
         moe = collect_moe_metrics(self.model, self.config)
         return losses | (moe.losses if moe else {}), moe
 

@@ -63,6 +63,8 @@ def _kernels(engine: MegatronEngine) -> list[tuple[str, str]]:
     is_used = {
         "rms_norm": args.normalization == "RMSNorm",
         "rotary": args.position_embedding_type == "rope" or args.multi_latent_attention,
+        "attention": not args.enable_dsa_indexer,
+        **dict.fromkeys(("key_choice", "sparse_attention", "indexer_loss"), args.enable_dsa_indexer),
         "swiglu": Activation.of(engine.config).formula.gate_shape,
         "permutation": args.num_moe_experts,
         "grouped": args.num_moe_experts and args.moe_grouped_gemm,

@@ -3,9 +3,11 @@
 from megatron_npu.training.hugging_face.families.bailing_moe import BAILING_MOE
 from megatron_npu.training.hugging_face.families.deepseek_v2 import DEEPSEEK_V2
 from megatron_npu.training.hugging_face.families.deepseek_v3 import DEEPSEEK_V3, KIMI_K2
+from megatron_npu.training.hugging_face.families.deepseek_v32 import DEEPSEEK_V32
 from megatron_npu.training.hugging_face.families.gemma2 import GEMMA2
 from megatron_npu.training.hugging_face.families.glm4 import GLM, GLM4
 from megatron_npu.training.hugging_face.families.glm4_moe import GLM4_MOE
+from megatron_npu.training.hugging_face.families.glm_moe_dsa import GLM_MOE_DSA
 from megatron_npu.training.hugging_face.families.gpt_oss import GPT_OSS
 from megatron_npu.training.hugging_face.families.hy_v3 import HY_V3
 from megatron_npu.training.hugging_face.families.llama import LLAMA
@@ -38,4 +40,6 @@ FAMILIES = (
     DEEPSEEK_V3,
     DEEPSEEK_V2,
     KIMI_K2,
+    DEEPSEEK_V32,
+    GLM_MOE_DSA,
 )

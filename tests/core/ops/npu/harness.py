@@ -21,7 +21,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from megatron_npu.core.ops import npu
-from tests.core.ops.npu import attention_kernels, kernels
+from tests.core.ops.npu import attention_kernels, kernels, sparse_kernels
 from tests.core.ops.npu.wheel import FOLDER_VARIABLE, VERSIONS, Wheel, folder_of, is_present
 
 KERNELS = {**kernels.KERNELS, **attention_kernels.KERNELS}
@@ -75,8 +75,11 @@ def _outline(results):
 
 
 def _is_beyond_the_rule(name, args):
-    """In 2.7.1 attention takes narrow values, but its Meta rule makes the output as wide as the query."""
+    """In 2.7.1 attention takes narrow values, but its Meta rule makes the output as wide as the query. Sparse
+    attention gives its statistics there, but its rule says that those cannot be compiled."""
     is_old = _loaded[0].version.startswith("2.7")
+    if name == "npu_sparse_flash_attention":
+        return is_old
     return is_old and name == "npu_fusion_attention" and args[2].shape[-1] < args[1].shape[-1]
 
 
@@ -133,7 +136,7 @@ def stand_in_kernels(record, version=VERSIONS[0], more_kernels=None):
     library = torch.library.Library("npu", "IMPL")
     try:
         newer = {} if version.startswith("2.7") else attention_kernels.NEWER_KERNELS
-        for name, kernel in {**KERNELS, **newer, **(more_kernels or {})}.items():
+        for name, kernel in {**KERNELS, **sparse_kernels.KERNELS, **newer, **(more_kernels or {})}.items():
             library.impl(name_in_wheel(name), _checked(name, kernel, record), "CPU")
             if name in DERIVATIVES:
                 keep, backward = DERIVATIVES[name]

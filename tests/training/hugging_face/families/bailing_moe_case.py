@@ -30,17 +30,17 @@ def _swiglu(mlp, x):
 class Ling(nn.Module):
     def __init__(self, config):
         super().__init__()
-        self.sizes = c = SimpleNamespace(**config)
+        self.config = c = SimpleNamespace(**config)
         layers = nn.ModuleList(self._layer(number) for number in range(c.num_hidden_layers))
         embedding = nn.Embedding(c.vocab_size, c.hidden_size)
         self.model = _holder(word_embeddings=embedding, layers=layers, norm=self._norm(c.hidden_size))
         self.lm_head = nn.Linear(c.hidden_size, c.vocab_size, bias=False)
 
     def _norm(self, width):
-        return nn.RMSNorm(width, self.sizes.rms_norm_eps)
+        return nn.RMSNorm(width, self.config.rms_norm_eps)
 
     def _layer(self, number):
-        c, hidden = self.sizes, self.sizes.hidden_size
+        c, hidden = self.config, self.config.hidden_size
         heads = c.num_attention_heads + 2 * c.num_key_value_heads
         attention = _holder(
             query_key_value=nn.Linear(hidden, heads * c.head_dim, bias=c.use_qkv_bias),
@@ -61,24 +61,24 @@ class Ling(nn.Module):
 
     def _turned(self, x):
         """x is [batch, position, head, channel]."""
-        half = int(self.sizes.head_dim * self.sizes.partial_rotary_factor) // 2
-        angles = torch.arange(x.shape[1])[:, None, None] / self.sizes.rope_theta ** (torch.arange(half) / half)
+        half = int(self.config.head_dim * self.config.partial_rotary_factor) // 2
+        angles = torch.arange(x.shape[1])[:, None, None] / self.config.rope_theta ** (torch.arange(half) / half)
         pairs = torch.complex(x[..., :half], x[..., half : 2 * half]) * torch.polar(torch.ones(()), angles)
         return torch.cat([pairs.real, pairs.imag, x[..., 2 * half :]], -1)
 
     def _attend(self, attention, x):
-        heads, groups = self.sizes.num_attention_heads, self.sizes.num_key_value_heads
+        heads, groups = self.config.num_attention_heads, self.config.num_key_value_heads
         q, k, v = (
-            attention.query_key_value(x).unflatten(-1, (-1, self.sizes.head_dim)).split([heads, groups, groups], 2)
+            attention.query_key_value(x).unflatten(-1, (-1, self.config.head_dim)).split([heads, groups, groups], 2)
         )
         q, k = self._turned(attention.query_layernorm(q)), self._turned(attention.key_layernorm(k))
         k, v = (each.repeat_interleave(heads // groups, 2) for each in (k, v))
-        scores = torch.einsum("bihd,bjhd->bhij", q, k) / self.sizes.head_dim**0.5
+        scores = torch.einsum("bihd,bjhd->bhij", q, k) / self.config.head_dim**0.5
         weights = (scores + torch.full(scores.shape[2:], -torch.inf).triu(1)).softmax(-1)
         return attention.dense(torch.einsum("bhij,bjhd->bihd", weights, v).flatten(2))
 
     def _experts(self, moe, x):
-        c, scores = self.sizes, moe.gate(x).sigmoid()
+        c, scores = self.config, moe.gate(x).sigmoid()
         biased = (scores.detach() + moe.gate.expert_bias).unflatten(-1, (c.n_group, -1))
         merits = biased.topk(2).values.sum(-1)
         is_open = merits >= merits.topk(c.topk_group).values[..., -1:]
@@ -88,8 +88,11 @@ class Ling(nn.Module):
         routed = sum(weights[..., [number]] * _swiglu(expert, x) for number, expert in enumerate(moe.experts))
         return routed + _swiglu(moe.shared_experts, x)
 
-    def forward(self, ids, labels=None):
-        x = self.model.word_embeddings(ids)
+    def prepare_inputs_for_generation(self):
+        """peft looks for this."""
+
+    def forward(self, input_ids, labels=None, **unused):
+        x = self.model.word_embeddings(input_ids)
         for layer in self.model.layers:
             x = x + self._attend(layer.attention, layer.input_layernorm(x))
             mlp = self._experts if hasattr(layer.mlp, "experts") else _swiglu
@@ -101,7 +104,7 @@ class Ling(nn.Module):
     def save_pretrained(self, folder):
         folder.mkdir()
         save_file(self.state_dict(), folder / "model.safetensors")
-        (folder / "config.json").write_text(json.dumps(vars(self.sizes)))
+        (folder / "config.json").write_text(json.dumps(vars(self.config)))
 
     @classmethod
     def from_pretrained(cls, folder, **options):

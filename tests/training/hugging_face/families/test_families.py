@@ -41,8 +41,11 @@ slow = pytest.mark.slow
     scope="module", params=[pytest.param(name, marks=[slow] * case.is_slow) for name, case in CASES.items()]
 )
 def family(request, tmp_path_factory):
+    return _family(CASES[request.param], tmp_path_factory.mktemp(request.param))
+
+
+def _family(case, root):
     """A case's random model and its folder. `expected` gives its loss on RECORDS, and the gradients by our names."""
-    case, root = CASES[request.param], tmp_path_factory.mktemp(request.param)
     (model := case.random_model()).save_pretrained(folder := root / "model")
 
     @functools.cache
@@ -93,7 +96,9 @@ def _check_step(family, ranks, flags, rows):
     flags = f"--load {family.folder} {STEP} --global-batch-size {len(ROWS[rows])} {flags} {family.case.flags}"
     step, (loss, gradients) = step_on(ranks, flags, Rows(ROWS[rows])), family.expected()
     assert_close(torch.tensor(step.losses["lm loss"]), loss, "the logged loss")
-    assert_gradients_equal(step.gradients, {key: each for key, each in gradients.items() if key not in step.buffers})
+    is_frozen = {key: key not in step.gradients and not each.any() for key, each in gradients.items()}
+    trained = {key: each for key, each in gradients.items() if not (key in step.buffers or is_frozen[key])}
+    assert_gradients_equal(step.gradients, trained)
 
 
 def test_packed_fine_tuning_on_one_rank(family):
@@ -117,7 +122,16 @@ def test_each_layout_agrees_or_is_refused(family, layout, rows):
         _check_step(family, 2, LAYOUTS[layout] if layout != "ep" or family.has_experts else "", rows)
 
 
+@slow
 def test_adapters_reach_a_merged_model_and_peft(family, tmp_path):
+    _check_adapters(family, tmp_path)
+
+
+def test_adapters_reach_peft_as_stacks_where_it_does_not_translate_names(tmp_path):
+    _check_adapters(_family(CASES["hy_v3"], tmp_path), tmp_path)
+
+
+def _check_adapters(family, tmp_path):
     flags = f"{RUN} --load {family.folder} --lora-target-modules {family.case.lora} --lora-r 4 --lora-alpha 6"
     flags += f" {family.case.flags}"
     pretrain_on(1, f"{flags} --train-iters 1 --global-batch-size 1 --lr 0.1 --save {tmp_path}/run")
