@@ -33,6 +33,10 @@ class BlockKind(abc.ABC):
         """For an MLP: the spec of its layer, given that of a plain layer with this block in it."""
         return plain
 
+    def in_mtp(self) -> "BlockKind":
+        """What an MTP layer has, if the last layer has this block."""
+        return self
+
     @abc.abstractmethod
     def spec(self, config: TransformerConfig) -> ModuleSpec:
         """The spec of the module that computes this block."""

@@ -22,8 +22,6 @@ IGNORED: dict[str, str] = {
     "The op has one form": """
         --cross-entropy-loss-fusion --cross-entropy-fusion-impl= --no-persist-layer-norm --moe-router-fusion
         --use-fused-moe-router""",
-    "These kernels belong to layers that we lack": """
-        --use-fused-lightning-indexer --use-fused-lightning-indexer-loss --use-sparse-flash-attn""",
     "Each rank reads its own micro-batches, unpadded, from mapped files": """
         --enable-share-memory --tokenizer-padding-side= --no-mmap-bin-files --data-impl= --num-dataset-builder-threads=
         --no-scatter-gather-tensors-in-pipeline""",

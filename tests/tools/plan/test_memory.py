@@ -20,6 +20,8 @@ LONGCAT = f"""{DEEPSEEK} --first-k-dense-replace 0 --n-shared-experts 0 --moe-sh
     --num-layers 2 --moe-router-pre-softmax"""
 DELTA_NET = f"""{LLAMA} --full-attention-interval 4 --linear-num-key-heads 2 --linear-num-value-heads 4
     --linear-key-head-dim 32 --linear-value-head-dim 32 --mamba-chunk-size 16"""
+SPARSE = f"""{DEEPSEEK} --enable-dsa-indexer --index-topk 8 --index-n-heads 4 --index-head-dim 16 --index-topk-freq 2
+    --index-skip-topk-offset 1"""
 TP, EP = "--tensor-model-parallel-size 2 --sequence-parallel", "--expert-model-parallel-size 2"
 PP, CP = "--pipeline-model-parallel-size 2", "--context-parallel-size 2"
 FULL = "--recompute-granularity full --recompute-method uniform --recompute-num-layers 1"
@@ -84,6 +86,9 @@ WIDE = {
     "shortcut-recompute": (2, f"{LONGCAT} {LONG} {EP} {CP} {FULL} --fix-router"),
     "shortcut-moe-recompute": (2, f"{LONGCAT} {LONG} {EP} --moe-layer-recompute --fix-router"),
     "shortcut-paired": (2, f"{LONGCAT} {LONG} {PAIRED} --fix-router"),
+    "sparse": (1, f"{SPARSE} {LONG}"),
+    "sparse-tp-cp": (4, f"{SPARSE} {LONG} {TP} {CP} --mla-mm-split"),
+    "sparse-tp-recompute": (2, f"{SPARSE} {LONG} {TP} {FULL}"),
     "latent": (1, f"{DEEPSEEK} {LONG}"),
     "latent-tp-pp": (4, f"{DEEPSEEK} {LONG} {TP} {PP} {EP} --expert-tensor-parallel-size 1"),
 }

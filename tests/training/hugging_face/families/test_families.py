@@ -98,7 +98,9 @@ def _check_step(family, ranks, flags, rows):
     flags = f"--load {family.folder} {STEP} --global-batch-size {len(ROWS[rows])} {flags} {family.case.flags}"
     step, (loss, gradients) = step_on(ranks, flags, Rows(ROWS[rows])), family.expected()
     assert_close(torch.tensor(step.losses["lm loss"]), loss, "the logged loss")
-    assert_gradients_equal(step.gradients, {key: each for key, each in gradients.items() if key not in step.buffers})
+    is_frozen = {key: key not in step.gradients and not each.any() for key, each in gradients.items()}
+    trained = {key: each for key, each in gradients.items() if not (key in step.buffers or is_frozen[key])}
+    assert_gradients_equal(step.gradients, trained)
 
 
 def test_packed_fine_tuning_on_one_rank(family):
