@@ -227,7 +227,7 @@ def _fill(args: argparse.Namespace, options: dict[str, Any], given: set[str]) ->
 def _describe(family: Family, args: argparse.Namespace) -> Config:
     """The family's nearest config, in the spelling that transformers 4 and 5 both read."""
     settings = (architecture := architecture_of(args)).settings()
-    values = MODEL_DEFAULTS | vars(args) | {"num_query_groups": settings.get("num_attention_heads")} | settings
+    values: Config = MODEL_DEFAULTS | vars(args) | {"num_query_groups": settings.get("num_attention_heads")} | settings
     values["ffn_hidden_size"] = settings.get("ffn_hidden_size") or settings.get("moe_ffn_hidden_size")
     values["max_position_embeddings"] = values["max_position_embeddings"] or values["seq_length"]
     config = {key: values[name] for key, name in family.settings.items()}
