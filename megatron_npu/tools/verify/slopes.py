@@ -31,20 +31,29 @@ _LEAST_RISE = 5e-4  # below this, fp32 cannot tell a difference of the tolerated
 
 
 class _SameChoices(TorchFunctionMode):
-    """Every pass after the first chooses the experts that the first did, which makes the loss smooth."""
+    """Every pass after the first chooses the experts and keys that the first did, which makes the loss smooth.
+
+    For the same reason, an indexer's ReLU lets the same products through.
+    """
 
     def __init__(self) -> None:
         super().__init__()
         self.choices: list[Tensor] = []
         self.position = 0
 
+    def _first(self, choice: Tensor) -> Tensor:
+        if self.position == len(self.choices):
+            self.choices.append(choice)
+        self.position += 1
+        return self.choices[self.position - 1]
+
     def __torch_function__(self, function: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
+        if function is Tensor.relu_:
+            return args[0].mul_(self._first(args[0] > 0))
         result = function(*args, **(kwargs or {}))
         if function not in (torch.topk, Tensor.topk):
             return result
-        if self.position == len(self.choices):
-            self.choices.append(result.indices)
-        indices, self.position = self.choices[self.position], self.position + 1
+        indices = self._first(result.indices)
         axis = (kwargs or {}).get("dim", args[2] if len(args) > 2 else -1)
         return torch.return_types.topk((args[0].gather(axis, indices), indices))
 
