@@ -47,6 +47,7 @@ def test_each_flag_seen_in_real_scripts_gets_its_due(reference_dir):
         rows = list(csv.DictReader(file, delimiter="\t", quoting=csv.QUOTE_NONE))
     assert len(rows) > 200
     same_result = ("--schedules-method", "--longrope-freqs-type")
+    same_result += ("--init-norm-weight-in-fp32", "--rmsnorm-weight-in-fp32", "--no-use-sparse-c8-indexer")
     for row in rows:
         flag, is_needed = row["flag"], row["tier"] != "3" and row["kind"] != "speed"
         value = row["values_seen"].split(" (")[0].removesuffix("...")
