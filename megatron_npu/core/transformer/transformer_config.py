@@ -313,7 +313,8 @@ class TransformerConfig(
         groups, chosen = self.moe_router_num_groups, self.moe_router_group_topk
         if groups and chosen:
             yield from divisibility_problems(*experts, "--moe-router-num-groups", groups)
-            if not chosen <= min(groups, topk) or topk > chosen * (self.num_moe_experts // groups):
+            most = groups if self.moe_router_group_score_topk else min(groups, topk)  # the default is topk // chosen
+            if chosen > most or topk > chosen * (self.num_moe_experts // groups):
                 yield (
                     f"--moe-router-group-topk {chosen} does not fit: keep it within --moe-router-num-groups {groups} "
                     f"and --moe-router-topk {topk}, and that many groups must hold at least {topk} experts"
