@@ -17,6 +17,7 @@ from megatron_npu.options import flags_of
 from megatron_npu.training.flags.layer_spec import names_custom_spec
 from megatron_npu.training.flags.model import MODEL_DEFAULTS, MODEL_OPTIONS, architecture_of
 from megatron_npu.training.flags.other_models import OTHER_MODELS
+from megatron_npu.training.flags.rope import ORIGINAL_LENGTH
 from megatron_npu.training.hugging_face import assets, rope
 from megatron_npu.training.hugging_face.families import FAMILIES
 from megatron_npu.training.hugging_face.families.family import Config, Family
@@ -220,8 +221,20 @@ def _fill(args: argparse.Namespace, options: dict[str, Any], given: set[str]) ->
     if isinstance(options.get("moe_layer_freq"), list):
         kinds = iter(options["moe_layer_freq"])
         options["moe_layer_freq"] = [0 if slot in noops else next(kinds, 0) for slot in range(options["num_layers"])]
+    if "max_position_embeddings" in given and _is_too_short_for_yarn(args.max_position_embeddings, options):
+        given = given - {"max_position_embeddings"}
+        vars(args).setdefault("parse_notices", []).append(
+            f"--max-position-embeddings stays the model's {options['max_position_embeddings']}, since the factor of "
+            "its YaRN follows from that"
+        )
     vars(args).update({name: value for name, value in options.items() if name not in given})
     args.hugging_face_options = sorted(options)
+
+
+def _is_too_short_for_yarn(longest: int | None, options: dict[str, Any]) -> bool:
+    """A length below the one before scaling bounds the run's sequences, and cannot be meant to set the factor."""
+    sets_factor = options.get("rope_scaling_type") == "yarn" and not options.get("multi_latent_attention")
+    return sets_factor and "max_position_embeddings" in options and (longest or 0) < options[ORIGINAL_LENGTH]
 
 
 def _describe(family: Family, args: argparse.Namespace) -> Config:

@@ -59,6 +59,8 @@ class FolderWeights:
         if self._has_tied_copy:
             expected[self._output] = expected[self._embedding]
         found = {name: shape for name, shape in files.shapes.items() if not name.endswith(_RECOMPUTED)}
+        # For a model without shared experts, transformers saves some with no elements.
+        found = {name: shape for name, shape in found.items() if all(shape) or name in expected}
         if dropped := {name for name in found if name.startswith(family.dropped) and name not in expected}:
             beginnings = " and ".join(f"{each}*" for each in family.dropped if any(x.startswith(each) for x in dropped))
             warnings.warn(f"{beginnings} in {folder} are not read, and an export will lack them", stacklevel=2)

@@ -48,6 +48,23 @@ def describe_experts(settings: Config) -> Config:
     }
 
 
+def mlp_type_problems(config: Config) -> Iterator[str]:
+    kinds = config.get("mlp_layer_types")
+    if kinds is not None and (len(kinds) < config["num_hidden_layers"] or set(kinds) - {"dense", "sparse"}):
+        yield "lacks dense or sparse for some layers in mlp_layer_types; restore the original"
+
+
+def is_listed_as_sparse(config: Config, layer: int) -> bool:
+    """Later families list the kind of each layer's MLP, which wins over `first_k_dense_replace`."""
+    kinds = config.get("mlp_layer_types")
+    return layer >= config["first_k_dense_replace"] if kinds is None else kinds[layer : layer + 1] == ["sparse"]
+
+
+def describe_mlp_types(settings: Config) -> Config:
+    pattern = settings.get("moe_layer_freq") or [0] * settings["num_layers"]
+    return {"mlp_layer_types": ["sparse" if is_moe else "dense" for is_moe in pattern]}
+
+
 DEEPSEEK = DECODER.variant(
     model_type="",
     class_name="",

@@ -3,6 +3,11 @@
 from collections.abc import Iterator
 
 from megatron_npu.core.models.sparse_mixer import SparseLatentAttention
+from megatron_npu.training.hugging_face.families.deepseek import (
+    describe_mlp_types,
+    is_listed_as_sparse,
+    mlp_type_problems,
+)
 from megatron_npu.training.hugging_face.families.deepseek_v3 import DEEPSEEK_V3
 from megatron_npu.training.hugging_face.families.family import Config
 from megatron_npu.training.hugging_face.families.rules import Rule, linear, only_with
@@ -21,14 +26,11 @@ def _read(config: Config, options: Config) -> Iterator[str]:
     yield from DEEPSEEK_V3.read_more(config, options)
     if config["q_lora_rank"] is None:
         yield "has no q_lora_rank, which the indexer needs; restore the original"
-    kinds = config.get("mlp_layer_types")
-    if kinds is not None and (len(kinds) < config["num_hidden_layers"] or set(kinds) - {"dense", "sparse"}):
-        yield "lacks dense or sparse for some layers in mlp_layer_types; restore the original"
+    yield from mlp_type_problems(config)
 
 
-def _is_moe_layer(config: Config, layer: int) -> bool:
-    kinds = config.get("mlp_layer_types")
-    return DEEPSEEK_V3.is_moe_layer(config, layer) if kinds is None else kinds[layer : layer + 1] == ["sparse"]
+def _describe(settings: Config) -> Config:
+    return DEEPSEEK_V3.describe_more(settings) | describe_mlp_types(settings) | {"rope_interleave": True}
 
 
 DEEPSEEK_V32 = DEEPSEEK_V3.variant(
@@ -40,8 +42,8 @@ DEEPSEEK_V32 = DEEPSEEK_V3.variant(
     defaults={"max_position_embeddings": 163840, "index_topk": 2048, "index_n_heads": 64, "index_head_dim": 128},
     required={"rope_interleave": True, "indexer_rope_interleave": False},
     aliases={"num_experts": "n_routed_experts", "num_local_experts": "n_routed_experts"},
-    is_moe_layer=_is_moe_layer,
+    is_moe_layer=is_listed_as_sparse,
     read_more=_read,
-    describe_more=lambda settings: DEEPSEEK_V3.describe_more(settings) | {"rope_interleave": True},
+    describe_more=_describe,
     rules={SparseLatentAttention: _INDEXER},
 )

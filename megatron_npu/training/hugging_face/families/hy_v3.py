@@ -3,7 +3,13 @@
 import dataclasses
 from collections.abc import Iterator
 
-from megatron_npu.training.hugging_face.families.deepseek import describe_experts, read_experts
+from megatron_npu.training.hugging_face.families.deepseek import (
+    describe_experts,
+    describe_mlp_types,
+    is_listed_as_sparse,
+    mlp_type_problems,
+    read_experts,
+)
 from megatron_npu.training.hugging_face.families.family import Config
 from megatron_npu.training.hugging_face.families.glm4_moe import GLM4_MOE
 from megatron_npu.training.hugging_face.families.rules import MTP_AFTER_LAYERS, STACKED_MOE_MLP
@@ -15,15 +21,7 @@ _MTP_NORM = {"shared_head.norm": "final_layernorm"}
 
 def _read(config: Config, options: Config) -> Iterator[str]:
     yield from read_experts(config | {"n_group": 1}, options, "num_shared_experts")
-    kinds = config.get("mlp_layer_types")
-    if kinds is not None and (len(kinds) != config["num_hidden_layers"] or set(kinds) - {"dense", "sparse"}):
-        yield "has mlp_layer_types that are not dense or sparse for each layer; restore the original"
-
-
-def _is_sparse(config: Config, layer: int) -> bool:
-    if kinds := config.get("mlp_layer_types"):
-        return kinds[layer : layer + 1] == ["sparse"]
-    return layer >= config["first_k_dense_replace"]
+    yield from mlp_type_problems(config)
 
 
 def _describe(settings: Config) -> Config:
@@ -33,7 +31,7 @@ def _describe(settings: Config) -> Config:
         "num_shared_experts": experts["n_shared_experts"],
         "expert_hidden_dim": experts["moe_intermediate_size"],
         "first_k_dense_replace": experts["first_k_dense_replace"],
-        "mlp_layer_types": ["sparse" if is_moe else "dense" for is_moe in settings.get("moe_layer_freq", ())],
+        **describe_mlp_types(settings),
     }
 
 
@@ -47,7 +45,7 @@ HY_V3 = GLM4_MOE.variant(
     defaults={"head_dim": 128, "rope_theta": 11158840.0, "router_scaling_factor": 2.826, "num_shared_experts": 1},
     required={"partial_rotary_factor": 1.0, "attention_bias": False, "mlp_bias": False} | _ALWAYS_ON,
     aliases={"num_local_experts": "num_experts"},
-    is_moe_layer=_is_sparse,
+    is_moe_layer=is_listed_as_sparse,
     read_more=_read,
     describe_more=_describe,
     mtp=dataclasses.replace(MTP_AFTER_LAYERS, copies={}),
