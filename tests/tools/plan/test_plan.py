@@ -123,3 +123,14 @@ def test_recorded_launches_have_their_published_sizes(capsys, index):
     if published is None:
         pytest.skip("this launch has no published parameter count")
     assert report["parameters"] == pytest.approx(published, rel=0.005)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("index", range(15))
+def test_the_launches_of_later_families_are_accepted_and_have_their_published_sizes(capsys, index):
+    # Hunyuan 3, LongCat-Flash, GLM-Z1, MiniMax-M2, Gemma 2, DeepSeek-V3.2, GLM-5.2 and V3. The rest are cut or padded.
+    billions = {2: 295, 3: 560, 5: 32.6, 8: 229, 9: 27.2, 10: 671, 11: 744, 14: 671}
+    report = plan(capsys, recorded_launch(index, "more-launches.jsonl")[0])
+    assert report["peak_bytes_per_rank"] > 2**30
+    if index in billions:
+        assert report["parameters"] == pytest.approx(billions[index] * 1e9, rel=0.005)

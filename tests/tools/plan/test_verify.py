@@ -202,3 +202,10 @@ def test_wide_launches_pass(capsys, name):
 def test_recorded_launches_pass(capsys, index):
     status, output, errors = command(capsys, f"verify {recorded_launch(index)[0]}")
     assert status == 0, output + errors
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("index", [0, 2, 5, 6, 8, 9, 12, 13, 14])  # the others are verified beside their blocks
+def test_the_launches_of_later_families_pass(capsys, index):
+    status, output, errors = command(capsys, f"verify {recorded_launch(index, 'more-launches.jsonl')[0]}")
+    assert status == 0, output + errors
