@@ -9,7 +9,7 @@ import torch
 
 from megatron_npu.core import device
 from megatron_npu.options import parse_options
-from megatron_npu.tools.bench.delta_net import DeltaNetPass
+from megatron_npu.tools.bench.lone_blocks import DeltaNetPass, WindowedLayerPass
 from megatron_npu.tools.bench.measure import Figure, WorkloadFlags, alternate, print_table
 from megatron_npu.tools.bench.team import Team
 from megatron_npu.tools.bench.trainers import OurTrainer
@@ -39,12 +39,14 @@ def main(argv: Sequence[str]) -> None:
         "10x micro-batches": dataclasses.replace(base, micro_batches=10),
     }
     figures = _compare(_Trainer, cases, flags)
-    lengths = {"DeltaNet alone": base, "DeltaNet, 10x sequence length": cases["10x sequence length"]}
-    flags.record(figures + _compare(DeltaNetPass, lengths, flags, most=1.2))
+    for name, side in {"windowed layer": WindowedLayerPass, "DeltaNet": DeltaNetPass}.items():
+        lengths = {f"{name} alone": base, f"{name}, 10x sequence length": cases["10x sequence length"]}
+        figures += _compare(side, lengths, flags, is_linear=True)
+    flags.record(figures)
 
 
-def _compare(side: type, cases: dict[str, Workload], flags: WorkloadFlags, most: float = 1) -> list[Figure]:
-    """Prints each case beside the first."""
+def _compare(side: type, cases: dict[str, Workload], flags: WorkloadFlags, is_linear: bool = False) -> list[Figure]:
+    """Prints each case beside the first. What `is_linear` is held to ten times the tokens, whatever its FLOPs."""
     base = next(iter(cases))
     with contextlib.ExitStack() as stack:
         teams = {
@@ -59,7 +61,9 @@ def _compare(side: type, cases: dict[str, Workload], flags: WorkloadFlags, most:
         flops, parameters, memory = (a / max(b, 1) for a, b in zip(*team.results, *teams[base].results, strict=True))
         ratios = (f"{ratio:.2f}x" for ratio in (time, flops, parameters, memory))
         rows.append([name, f"{timings[name].best:.3f}", timings[name].spread, *ratios])
-        if name != base:
-            figures.append(Figure(f"{name}: time over FLOPs or parameters", time / max(flops, parameters), most=most))
+        if name != base and is_linear:
+            figures += [Figure(f"{name}: time", time, most=12), Figure(f"{name}: memory", memory, most=12)]
+        elif name != base:
+            figures.append(Figure(f"{name}: time over FLOPs or parameters", time / max(flops, parameters), most=1))
     print_table(rows)
     return figures

@@ -15,7 +15,9 @@ from tests.training.commands import launch
     [
         ("overlap", r"alltoall_seq, shared expert .* \d+\.\d\dx"),
         pytest.param("overlap --paired", r"paired .* \d+\.\d\dx", marks=pytest.mark.slow),
-        pytest.param("scaling", r"10x experts .* \d+\.\d\dx", marks=pytest.mark.slow),
+        pytest.param(
+            "scaling", r"(?s)10x experts .*windowed layer, 10x .*DeltaNet, 10x .* \d+\.\d\dx", marks=pytest.mark.slow
+        ),
         pytest.param("ring", r"window: time at ten times the length +\d+\.\d\d", marks=pytest.mark.slow),
     ],
     ids=["overlap", "paired", "scaling", "ring"],
