@@ -7,17 +7,20 @@ import torch
 from torch import nn
 
 from megatron_npu.core import device
-from megatron_npu.core.fsdp2 import ParallelEngine, ParallelEngineConfig, QuantizeConfig
+from megatron_npu.core.fsdp2 import ParallelEngine, ParallelEngineConfig, ParallelState, QuantizeConfig
+from megatron_npu.core.fsdp2.expert_parallel import apply_expert_parallel
 from megatron_npu.core.fsdp2.quantization import MXLinear, apply_quantization
 from megatron_npu.core.ops import mxfp8
 from megatron_npu.errors import ConfigError
 from tests.core.fsdp2 import mx_reference
+from tests.core.fsdp2.engine_cases import tiny_model
 from tests.core.fsdp2.test_mxfp8 import check_grouped_products
 from tests.core.ops.npu import mx_kernels
 from tests.core.ops.npu.harness import each_wheel, stand_in_npu
 from tests.launcher import run_on_ranks
 from tests.training.commands import logged_steps
 from tests.training.engines.fsdp2.commands import WORDS, fsdp2_on, write_model
+from tests.training.fp8.test_layers import ReferenceLinear
 
 
 def check_linear(format_name):
@@ -87,6 +90,36 @@ def test_tensor_and_expert_parallelism_keep_the_quantised_result():
     assert (
         "16 features of model.layers.0.self_attn.q_proj" in run_on_ranks(2, loss_and_gradients, layout, head_dim=16)[0]
     )
+
+
+def check_biased_experts():
+    torch.manual_seed(0)
+    model = tiny_model("gpt_oss")
+    original = model.model.layers[0].mlp.experts
+    whole = {name: torch.nn.init.normal_(x, std=0.3).detach().clone() for name, x in original.named_parameters()}
+    whole = {name: x.requires_grad_() for name, x in whole.items()}
+    config = ParallelEngineConfig(quantization_plan=QuantizeConfig("HYBRID", "mxfp8"))
+    apply_expert_parallel(model, config, ParallelState(config))
+    apply_quantization(model, config.quantization_plan)
+    experts, (x, grad) = model.model.layers[0].mlp.experts, torch.randn(2, 40, model.config.hidden_size)
+    x, probs, counts = x.requires_grad_(), torch.rand(40, 1, requires_grad=True), [35, 0, 1, 4]
+    found, outputs = experts(x, torch.arange(4).repeat_interleave(torch.tensor(counts))[:, None], probs), []
+    for expert, (rows, weights) in enumerate(zip(x.split(counts), probs.split(counts), strict=True)):
+        if len(rows):
+            own = {name: stack[expert] for name, stack in whole.items()}
+            hidden = ReferenceLinear.apply(rows, own["gate_up_proj"].T, True) + own["gate_up_proj_bias"]
+            product = ReferenceLinear.apply(original._apply_gate(hidden) * weights, own["down_proj"].T, True)
+            outputs.append(product + weights * own["down_proj_bias"])
+    torch.testing.assert_close(found, expected := torch.cat(outputs), atol=1e-4, rtol=1e-4)
+    ours = torch.autograd.grad(found, (x, probs, *map(experts.get_parameter, whole)), grad)
+    theirs = torch.autograd.grad(expected, (x, probs, *whole.values()), grad)
+    torch.testing.assert_close(ours, theirs, atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.slow
+def test_gpt_oss_experts_are_quantised_and_their_biases_are_not():
+    pytest.importorskip("transformers")
+    run_on_ranks(1, check_biased_experts)
 
 
 @each_wheel
