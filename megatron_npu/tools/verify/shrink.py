@@ -28,6 +28,8 @@ _DELTA_NET_SIZES |= {"layernorm_epsilon": 1e-2}  # the norm of a head whose outp
 # At their real values, windows and caps would change nothing in a toy.
 _REACH = {"sliding_window": 5, "interleave_sliding_window": 5, "window_size": (4, 0)}
 _REACH |= {"attn_logit_softcapping": 1, "output_logit_softcapping": 2}
+# The gradient jumps at the limit. Some of a toy's values pass this one, yet hardly any lies within rounding of it.
+_REACH |= {"activation_func_clamp_value": 3}
 # Weights that make every term matter, and an epsilon that keeps Adam from magnifying the rounding of tiny gradients.
 _TRAINING = {"train_iters": STEPS, "init_method_std": 0.15, "lr": 2e-3, "lr_decay_style": "constant", "adam_eps": 1e-3}
 # Auxiliary losses at their real weights would be lost in the rounding of the main loss's gradient.
@@ -40,7 +42,6 @@ _SWITCHED_OFF = {
     **dict.fromkeys(("hidden_dropout", "attention_dropout", "moe_input_jitter_eps"), _NOISE),
     **dict.fromkeys(("moe_expert_capacity_factor", "moe_pad_expert_input_to_capacity"), _DROPPING),
     **dict.fromkeys(("bf16", "fp16", "reuse_fp32_param", "loss_scale", "o2_gradient", "o2_optimizer"), _HALF),
-    "activation_func_clamp_value": "the gradient jumps at the limit, so rounding could look like a fault",
     "fp8": "8 bits would hide small faults; a second, coarser comparison has it",
 }
 _STAGING = (

@@ -37,6 +37,15 @@ def test_a_launch_with_latent_attention_and_mtp_passes(capsys):
 
 
 @pytest.mark.slow
+def test_a_clamp_stays_on_at_a_limit_that_the_toy_reaches(capsys):
+    blocks = "--swiglu-limit 10 --glu-linear-offset 1 --softmax-type learnable --interleave-sliding-window 128"
+    flags = f"{QWEN3_30B.replace('--disable-bias-linear', '')} {blocks} --pipeline-model-parallel-size 1"
+    assert shrunk(flags, 8).layouts[0].checked().activation_func_clamp_value == 3
+    status, output, _ = command(capsys, f"verify {flags} --world-size 8 --moe-alltoall-overlap-comm")
+    assert status == 0 and "clamp" not in output, output
+
+
+@pytest.mark.slow
 def test_a_hybrid_ring_passes(capsys):
     hybrid = "--context-parallel-algo hybrid_cp_algo --ulysses-degree-in-cp 4 --fix-sub-seq-length 512"
     status, output, _ = command(
