@@ -137,16 +137,19 @@ class _Checkpoint:
         shapes = {key: tensor.shape for key, tensor in self.reader.tensors.items()}
         self.named = dict(upstream.translate(shapes)) if directory.is_upstream else as_stored
         self.sources = self.named | as_stored
+        self.zeros = upstream.implied_zeros(self.sources) if directory.is_upstream else set()
         self._bounds: dict[str, tuple[np.ndarray, np.ndarray]] = {}
 
     def holds(self, name: str) -> bool:
-        return name in self.sources or name in self.reader.objects
+        return name in self.sources or name in self.zeros or name in self.reader.objects
 
     def not_among(self, requested: set[str]) -> set[str]:
         tensors = {name for name, source in self.named.items() if requested.isdisjoint((name, source.key))}
         return tensors | {key for key in self.reader.objects - requested if not upstream.is_extra_state(key)}
 
     def check_shape(self, shard: ShardedTensor) -> None:
+        if shard.key in self.zeros:
+            return
         source = self.sources[shard.key]
         stored, wanted = list(self.reader.tensors[source.key].shape[len(source.layer) :]), list(shard.global_shape)
         if stored == wanted:
@@ -176,6 +179,9 @@ class _Checkpoint:
 
     def _plan(self, box: ShardView) -> list[tuple[EntryId, _Copy]]:
         """The copies that fill `box`. If it reaches beyond what is stored, it is zeroed first."""
+        if box.shard.key in self.zeros:
+            box.data.zero_()
+            return []
         key, layer = self.sources[box.shard.key]
         stored, data = self.reader.tensors[key], box.data[(None,) * len(layer)]
         start = np.array((*layer, *box.offset), dtype=np.int64)

@@ -1,7 +1,7 @@
 """Finds our models' tensors in the `torch_dist` checkpoints of Megatron Core."""
 
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from typing import NamedTuple
 
 from megatron_npu.core.dist_checkpointing.boxes import Index
@@ -34,6 +34,11 @@ def translate(stored_shapes: Mapping[str, Index]) -> Iterator[tuple[str, Source]
                 yield f"{stacked[1]}{layer}.{stacked[2]}", Source(key, (layer,))
         else:
             yield name, Source(key)
+
+
+def implied_zeros(names: Collection[str]) -> set[str]:
+    """Megatron Core 0.12 gives a router no bias even if its experts have some, which is the same as a bias of 0."""
+    return {f"{name.removesuffix('weight')}bias" for name in names if name.endswith(".router.weight")}.difference(names)
 
 
 def is_extra_state(key: str) -> bool:

@@ -36,18 +36,18 @@ def source(tmp_path_factory):
 def share(name, whole, rank, size):
     if "linear_fc1" in name:
         return torch.cat([half.chunk(size)[rank] for half in whole.chunk(2)])
-    if re.search("linear_proj|linear_fc2", name):
+    if re.search(r"linear_(proj|fc2)\.weight", name):
         return whole.chunk(size, 1)[rank].clone()
     return (whole.chunk(size)[rank] if re.search("linear_qkv|word_embeddings|output_layer", name) else whole).clone()
 
 
 def expert_entries(name, matrices, style):
-    number = name.split("linear_fc")[1][0]
+    number, kind = name.split("linear_fc")[1].split(".")
     if style == "grouped":
         memory = torch.stack([matrix.T for matrix in matrices])
         return {f"mlp.experts.weight{number}": memory.view(32, -1) if number == "1" else memory.view(-1, 32)}
-    pattern = "linear_fc{1}.weight{0}" if style == "engine" else "local_experts.{0}.linear_fc{1}.weight"
-    return {"mlp.experts." + pattern.format(local, number): matrix for local, matrix in enumerate(matrices)}
+    pattern = "linear_fc{1}.{2}{0}" if style == "engine" else "local_experts.{0}.linear_fc{1}.{2}"
+    return {"mlp.experts." + pattern.format(local, number, kind): matrix for local, matrix in enumerate(matrices)}
 
 
 def write_rank_files(root, weights, tp=1, pp=1, ep=1, chunks=1, noop=None, style="sequential", extend=False, **more):
@@ -108,6 +108,22 @@ def test_rank_files_load_on_another_layout_and_carry_the_progress(source, tmp_pa
     assert "at iteration 2 and sample 16 with a fresh optimizer" in log
     assert figures(log) == pytest.approx(source[1], rel=1e-4)
     assert (tmp_path / "iter_0000002").exists(), "only our own checkpoints are ever deleted"
+
+
+@pytest.mark.slow
+def test_experts_with_biases_load_though_megatrons_router_has_none(tmp_path):
+    model = MODEL.replace("--disable-bias-linear", "")
+    pretrain_on(1, f"{model} --save {tmp_path}/ours --exit-interval 2 --no-save-optim")
+    tensors = dist_checkpointing.load_plain_tensors(tmp_path / "ours/iter_0000002")
+    weights = {key: x for key, x in tensors.items() if re.fullmatch(r"(?!optimizer).*\.(weight|bias)", key)}
+    zeros = {key: torch.zeros_like(weights.pop(key)) for key in list(weights) if key.endswith("router.bias")}
+    assert zeros
+    write_rank_files(tmp_path / "with", weights | zeros)
+    write_rank_files(tmp_path / "without", weights, tp=2, ep=2)
+    expected = figures(pretrain_on(1, f"{model} --load {tmp_path}/with"))
+    assert figures(pretrain_on(2, f"{model} {EP} {FAST} --load {tmp_path}/without")) == pytest.approx(
+        expected, rel=1e-4
+    )
 
 
 def test_rank_files_that_are_lacking_damaged_or_of_another_model_are_refused(source, tmp_path):
