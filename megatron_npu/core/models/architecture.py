@@ -75,7 +75,7 @@ class Architecture:
     def of(cls, config: TransformerConfig, **model_options: Any) -> "Architecture":
         """The vocabulary and the positions are GPTModel's arguments, and None unless `model_options` gives them."""
         values = dict.fromkeys(("padded_vocab_size", "untie_embeddings_and_output_weights", "position_embedding_type"))
-        for part in (config, config.features):
+        for part in (config.our_view(), config.features):
             # Base classes count too, since a subclass that gives a field a new default drops its declaration.
             declared = options_of(*filter(dataclasses.is_dataclass, type(part).__mro__))
             values |= {field.name: getattr(part, field.name) for field, spec in declared if spec.changes_model}

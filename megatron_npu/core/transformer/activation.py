@@ -23,7 +23,8 @@ class Activation:
 
     @classmethod
     def of(cls, config: TransformerConfig) -> "Activation":
-        clamp, offset = config.activation_func_clamp_value, config.glu_linear_offset
+        ours = config.our_view()
+        clamp, offset = ours.activation_func_clamp_value, ours.glu_linear_offset
         return cls(config.activation_func, config.gated_linear_unit, config.kernels().swiglu, clamp, offset)
 
     @functools.cached_property

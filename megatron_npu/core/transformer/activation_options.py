@@ -46,7 +46,8 @@ def has_gate(options: Any) -> bool:
 
 def settle_activation(config: Any) -> Iterator[str]:
     """Sets a TransformerConfig's `activation_func` and `gated_linear_unit` from its switch, and yields the problems."""
-    chosen = [name for name in SWITCHES if getattr(config, name)]
+    ours = config.our_view()
+    chosen = [name for name in SWITCHES if getattr(ours, name)]
     flags = list(map(flag_of_name, chosen))
     if chosen and config.activation_func not in (F.gelu, SWITCHES[chosen[0]][0]):
         flags.insert(0, "--swiglu" if config.activation_func is F.silu else "activation_func")
@@ -55,5 +56,5 @@ def settle_activation(config: Any) -> Iterator[str]:
     elif chosen:
         config.activation_func, config.gated_linear_unit = SWITCHES[chosen[0]]
     for name in ("glu_linear_offset", "activation_func_clamp_value"):
-        if getattr(config, name) and not config.gated_linear_unit and len(flags) < 2:
+        if getattr(ours, name) and not config.gated_linear_unit and len(flags) < 2:
             yield f"{flag_of_name(name)} needs a gated activation; give --swiglu, --geglu, --gelu-tanh or --quick-geglu"

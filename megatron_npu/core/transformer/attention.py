@@ -77,7 +77,7 @@ class SelfAttention(AttentionBase):
         super().__init__(config, layer_number, attn_mask_type)
         heads, groups, tp = config.num_attention_heads, config.num_query_groups, config.group("tp").size
         raise_config_problems(divisibility_problems("num_query_groups", groups, "the tensor-parallel size", tp))
-        head, is_gated = config.kv_channels, config.attention_output_gate
+        head, is_gated = config.kv_channels, config.our_view().attention_output_gate
         queries = (
             ((QUERY, head), ("gate", head)) * (heads // groups) if is_gated else ((QUERY, heads // groups * head),)
         )
@@ -93,7 +93,7 @@ class SelfAttention(AttentionBase):
 
     def _head_norm(self, spec: Any, heads: int) -> Any:
         config = self.config
-        if config.qk_norm_over_all_heads:
+        if config.our_view().qk_norm_over_all_heads:
             if spec is not Norm:
                 raise ConfigError("qk_norm_over_all_heads needs the standard q_layernorm and k_layernorm in the spec")
             return AllHeadsNorm(config, heads * config.kv_channels, config.layernorm_epsilon)
@@ -108,7 +108,7 @@ class SelfAttention(AttentionBase):
         """[s, b, groups, the group's queries then its key then its value, d], and any gates as [s, b, heads * d]."""
         config, (mixed, _) = self.config, self.linear_qkv(hidden_states)
         queries_per_group = config.num_attention_heads // config.num_query_groups
-        if not config.attention_output_gate:
+        if not config.our_view().attention_output_gate:
             return mixed.unflatten(-1, (-1, queries_per_group + 2, config.kv_channels)), None
         pairs = mixed.unflatten(-1, (-1, queries_per_group + 1, 2, config.kv_channels))
         gated, key_and_value = pairs.split([queries_per_group, 1], 3)
@@ -149,7 +149,7 @@ class SelfAttention(AttentionBase):
             mixed, gate = self._project(hidden_states)
             return self._turned_heads(mixed, angles, scale), gate
         # A user's method returns no gates, so those take a projection of their own.
-        gate = self._project(hidden_states)[1] if self.config.attention_output_gate else None
+        gate = self._project(hidden_states)[1] if self.config.our_view().attention_output_gate else None
         return self._turned(self.get_query_key_value_tensors(hidden_states), angles, scale), gate
 
     def forward(

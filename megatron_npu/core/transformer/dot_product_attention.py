@@ -44,14 +44,15 @@ class DotProductAttention(MegatronModule):
         self.context_group, self.kernel = config.group("cp"), config.kernels().attention
         self.layer_number, self.attn_mask_type = layer_number, attn_mask_type
         self.dropout = config.attention_dropout if attention_dropout is None else attention_dropout
-        width = config.query_pre_attn_scalar or config.kv_channels
+        ours = config.our_view()
+        width = ours.query_pre_attn_scalar or config.kv_channels
         self.softmax_scale = softmax_scale or config.softmax_scale or width**-0.5
         self.method = asked_method(config, self.context_group.size, layer_number - 1, cp_comm_type)
         if self.dropout:
             self.method = Method(ulysses=self.context_group.size)
-        self.window = window_at(config, layer_number - 1) if window is None else window
-        self.cap = (config.attn_logit_softcapping or None) if cap is None else cap
-        sinks = sinks or config.softmax_type == "learnable"
+        self.window = window_at(ours, layer_number - 1) if window is None else window
+        self.cap = (ours.attn_logit_softcapping or None) if cap is None else cap
+        sinks = sinks or ours.softmax_type == "learnable"
         heads = (config.num_attention_heads // config.group("tp").size,)
         self.sinks = new_parameter(config, heads, describe(heads, 0)) if sinks else None
         # Latent attention sets this. It may then pass its latent [s, b, width] and rotary key as key and value.

@@ -192,7 +192,7 @@ class MultiTokenPredictionBlock(MegatronModule):
 
         def losses_from_parts(hidden: Tensor, targets: Tensor) -> Tensor:
             logits, _ = output_layer(hidden, weight=output_weight, runtime_gather_output=False)
-            return compute_language_model_loss(targets, capped(logits, self.config.output_logit_softcapping))
+            return compute_language_model_loss(targets, capped(logits, self.config.our_view().output_logit_softcapping))
 
         config, group = self.config, self.context_group
         head: TokenLosses = token_losses or losses_from_parts

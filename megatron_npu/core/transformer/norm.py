@@ -13,6 +13,11 @@ from megatron_npu.core.transformer.module import MegatronModule, is_standard
 from megatron_npu.core.transformer.transformer_config import TransformerConfig
 
 
+def gain_of(weight: Tensor, zero_centered: bool) -> Tensor:
+    """1 + w is formed in fp32, since 16 bits would round a small w away."""
+    return at_least_fp32(weight) + 1 if zero_centered else weight
+
+
 class Norm(MegatronModule):
     """LayerNorm or RMSNorm over the last axis, as `config.normalization` says.
 
@@ -34,8 +39,7 @@ class Norm(MegatronModule):
         return replicated_parameter(self.config, (width,), None)
 
     def gain(self) -> Tensor:
-        """1 + w is formed in fp32, since 16 bits would round a small w away."""
-        return at_least_fp32(self.weight) + 1 if self.zero_centered else self.weight
+        return gain_of(self.weight, self.zero_centered)
 
     def forward(self, x: Tensor) -> Tensor:
         if self.bias is not None:

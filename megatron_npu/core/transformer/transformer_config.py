@@ -1,5 +1,6 @@
 """The shape and the maths of a transformer, under Megatron's field names."""
 
+import copy
 import dataclasses
 import warnings
 from collections.abc import Callable, Iterator
@@ -20,6 +21,7 @@ from megatron_npu.core.transformer.delta_net_options import DeltaNetOptions, del
 from megatron_npu.core.transformer.fp8 import Fp8Options, fp8_problems
 from megatron_npu.core.transformer.layer_options import LayerOptions, layer_problems
 from megatron_npu.core.transformer.layer_pattern import layer_pattern as layer_pattern
+from megatron_npu.core.transformer.own_fields import own_fields, warn_of_own_fields
 from megatron_npu.core.transformer.rotary_embedding import RopeScaling
 from megatron_npu.core.transformer.shortcut_options import ShortcutOptions, router_width, shortcut_problems
 from megatron_npu.core.transformer.sparse_options import SparseOptions, sparse_problems
@@ -166,14 +168,25 @@ class TransformerConfig(
         raise_config_problems(product_problems(EXPERTS_IN_ALL_LAYERS, experts))
         problems = [*self._derive_sizes(), *apply_rules(self), *self._size_problems(), *self._moe_problems()]
         problems += settle_activation(self)
+        ours = self.our_view()
         problems += delta_net_problems(self)
-        problems += layer_problems(self)
-        problems += shortcut_problems(self)
-        raise_config_problems([*problems, *self._latent_problems(), *self._unbuilt_problems(), *fp8_problems(self)])
+        problems += layer_problems(ours)
+        problems += shortcut_problems(ours)
+        raise_config_problems([*problems, *self._latent_problems(), *self._unbuilt_problems(), *fp8_problems(ours)])
+        warn_of_own_fields(self)
         self._apply_optimization_level()
         self.init_method = self.init_method or init_method_normal(self.init_method_std)
         if self.output_layer_init_method is None:
             self.output_layer_init_method = scaled_init_method_normal(self.init_method_std, self.num_layers)
+
+    def our_view(self) -> "TransformerConfig":
+        """For reading the options of layers and activations. A subclass's `own_fields` have our defaults in it."""
+        kind: type = type(self)
+        if not (defaults := own_fields(kind)):
+            return self
+        view = copy.copy(self)
+        vars(view).update(defaults)
+        return view
 
     def _apply_optimization_level(self) -> None:
         level = self.features.optimization_level

@@ -59,8 +59,9 @@ class TransformerLayer(MegatronModule):
         self.pre_mlp_layernorm = build_module(submodules.pre_mlp_layernorm, **norm)
         self.mlp = build_module(submodules.mlp, config=config)
         self.mlp_bda = build_module(submodules.mlp_bda)
-        self.post_attn_norm = Norm(**norm) if config.norm_after_sublayers else None
-        self.post_mlp_layernorm = Norm(**norm) if config.norm_after_sublayers else None
+        self._norms_outputs = config.our_view().norm_after_sublayers
+        if self._norms_outputs:  # otherwise the names are left to subclasses
+            self.post_attn_norm, self.post_mlp_layernorm = Norm(**norm), Norm(**norm)
         if self.layer_number - 1 in unquantized_layers(config):
             keep_unquantized(self)
         if hasattr(self.mlp, "set_layer_number"):
@@ -68,12 +69,8 @@ class TransformerLayer(MegatronModule):
         self.activations = ActivationPolicy(config, layer_number - 1)
         self.activations.govern(self)
 
-    def _normed(
-        self, part: str, norm: Norm | None, result: tuple[Tensor, Tensor | None]
-    ) -> tuple[Tensor, Tensor | None]:
-        """A sublayer's output and bias, after the norm that may follow it."""
-        if norm is None:
-            return result
+    def _normed_output(self, part: str, norm: Norm, result: tuple[Tensor, Tensor | None]) -> tuple[Tensor, None]:
+        """A sublayer's output and bias, after the norm that follows it."""
         output, bias = result
         with saved_by(part):
             return norm(output if bias is None else output + bias), None
@@ -125,9 +122,11 @@ class TransformerLayer(MegatronModule):
         with policy.layer_pass(self):
             with policy.output_of("attn_norm", self.input_layernorm, hidden_states) as normed:
                 attended = policy.run("self_attention", attend, normed)
-            attended = self._normed("attn_norm", self.post_attn_norm, attended)
+            if self._norms_outputs:
+                attended = self._normed_output("attn_norm", self.post_attn_norm, attended)
             with self._add_and_norm(attended, hidden_states) as (normed, hidden_states), saved_by("feed_forward"):
                 # An MoE layer names its own part, `moe`.
                 output = policy.run("mlp", mlp, normed) if isinstance(self.mlp, MLP) else mlp(normed)
-            output = self._normed("mlp_norm", self.post_mlp_layernorm, output)
+            if self._norms_outputs:
+                output = self._normed_output("mlp_norm", self.post_mlp_layernorm, output)
             return fetched_before(self._add(self.mlp_bda, output, hidden_states)), context

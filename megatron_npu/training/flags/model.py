@@ -11,6 +11,7 @@ import torch.nn.functional as F
 
 from megatron_npu.core.features import FeatureConfig
 from megatron_npu.core.models.architecture import Architecture
+from megatron_npu.core.transformer.own_fields import own_fields
 from megatron_npu.core.transformer.rotary_embedding import yarn_gain
 from megatron_npu.core.transformer.sparse_options import SparseOptions
 from megatron_npu.core.transformer.transformer_config import LatentOptions, MLATransformerConfig, TransformerConfig
@@ -129,6 +130,18 @@ def _latent_rope_fields(args: argparse.Namespace) -> dict[str, Any]:
     }
 
 
+def _keep_own_fields(values: dict[str, Any], config_class: type, args: argparse.Namespace) -> None:
+    """A field of a program's own takes the value of that program's flag, and never that of ours."""
+    for name, default in own_fields(config_class).items():
+        if values.pop(name, default) != default:
+            raise ConfigError(
+                f"{config_class.__name__} declares {name}, so {flags_of(MODEL_OPTIONS[name])[0]} would not reach the "
+                "standard layers; drop that field, or give the program a flag of its own for it"
+            )
+        if name in getattr(args, "replaced_options", ()) and name in args:
+            values[name] = vars(args)[name]
+
+
 def core_transformer_config_from_args(args: argparse.Namespace, config_class: type | None = None) -> TransformerConfig:
     """Fields that a subclass adds are taken from `args` too."""
     if config_class in (None, TransformerConfig) and getattr(args, "multi_latent_attention", False):
@@ -137,6 +150,7 @@ def core_transformer_config_from_args(args: argparse.Namespace, config_class: ty
     values = {field.name: getattr(args, field.name) for field in dataclasses.fields(config_class) if field.name in args}
     ours = our_view(args)  # a program may have taken the name of one of our later options
     values.update({name: getattr(ours, name) for name in values.keys() & MODEL_OPTIONS.keys()})
+    _keep_own_fields(values, config_class, args)
     values.update(
         features=from_flags(FeatureConfig, ours, pipeline_tensor_shapes=getattr(args, "pipeline_tensor_shapes", None)),
         **{name: getattr(ours, name, None) for name in ("cp_comm_type", "hierarchical_context_parallel_sizes")},

@@ -217,7 +217,7 @@ class GPTModel(MegatronModule):
     def output_logits(self, hidden_states: Tensor, gather: bool) -> Tensor:
         """From the last hidden states [s, b, h], after any cap. The columns of the padding are still there."""
         logits, _ = self.output_layer(hidden_states, weight=self._tied_weight(), runtime_gather_output=gather)
-        return capped(logits, self.config.output_logit_softcapping)
+        return capped(logits, self.config.our_view().output_logit_softcapping)
 
     def _tied_weight(self) -> Tensor | None:
         return self.shared_embedding_or_output_weight() if self.share_embeddings_and_output_weights else None
@@ -265,7 +265,7 @@ class GPTModel(MegatronModule):
             sequence_parallel=layer.sequence_parallel,
             fused=self.config.gradient_accumulation_fusion,
             recompute_size=features.loss_chunk_size if recompute or features.loss_compute_mode == "chunk" else None,
-            cap=self.config.output_logit_softcapping,
+            cap=self.config.our_view().output_logit_softcapping,
         )
         return losses.t().contiguous()
 

@@ -71,7 +71,8 @@ class TopKRouter(MegatronModule):
         is_gathered = config.moe_token_dispatcher_type == "alltoall_seq" and config.sequence_parallel
         self.capacity_sharers = config.group("tp") if is_gathered else collectives.ALONE
         self.weight = replicated_parameter(config, (self.num_experts, config.hidden_size), config.init_method)
-        self.bias = replicated_parameter(config, self.weight.shape[:1], None) if config.add_bias_linear else None
+        if config.add_bias_linear:  # otherwise the name is left to subclasses
+            self.bias = replicated_parameter(config, self.weight.shape[:1], None)
         bias = counts = None
         if config.moe_router_enable_expert_bias:
             bias, counts = (self.weight.new_zeros(self.num_experts, dtype=t) for t in (torch.float32, torch.int64))
@@ -103,7 +104,7 @@ class TopKRouter(MegatronModule):
         dtype = _DTYPES.get(self.config.moe_router_dtype or "", input.dtype)
         fused = self.config.gradient_accumulation_fusion and hasattr(self.weight, "main_grad")
         logits = linear(input.to(dtype), self.weight.to(dtype), self.kernels.dense, fused=fused)
-        return logits if self.bias is None else logits + self.bias.to(dtype)
+        return logits + self.bias.to(dtype) if self.config.add_bias_linear else logits
 
     def _logits(self, input: Tensor) -> Tensor:
         if self.training and (eps := self.config.moe_input_jitter_eps):

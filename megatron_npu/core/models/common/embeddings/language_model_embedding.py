@@ -53,7 +53,7 @@ class LanguageModelEmbedding(MegatronModule):
         if tokentype_ids is not None:
             raise ConfigError("token type embeddings are not supported; leave tokentype_ids at None")
         hidden = self.word_embeddings(input_ids)
-        if self.config.input_embeds_norm:  # Gemma was trained with this factor rounded to the embeddings' dtype
+        if self.config.our_view().input_embeds_norm:  # Gemma was trained with this factor rounded to the dtype
             hidden = hidden * torch.tensor(self.config.hidden_size**0.5, dtype=hidden.dtype, device="cpu").item()
         if not self.word_embeddings.reduce_scatter_embeddings:
             if self.position_embeddings is not None:
