@@ -9,7 +9,7 @@ from torch import Tensor
 from megatron_npu.core.tensor_parallel.layers import ColumnParallelLinear, RowParallelLinear
 from megatron_npu.core.transformer.dot_product_attention import DotProductAttention
 from megatron_npu.core.transformer.enums import AttnMaskType
-from megatron_npu.core.transformer.norm import Norm
+from megatron_npu.core.transformer.norm import Norm, gain_of
 from megatron_npu.core.transformer.transformer_config import TransformerConfig
 
 TEColumnParallelLinear = ColumnParallelLinear
@@ -28,9 +28,11 @@ class TELayerNormColumnParallelLinear(ColumnParallelLinear):
         self.layer_norm_weight, self.layer_norm_bias, self.rms_norm = norm.weight, norm.bias, norm.kernel
 
     def forward(self, x: Tensor) -> tuple[Tensor, Tensor | None]:  # type: ignore[override]
-        weight, bias, eps = self.layer_norm_weight, self.layer_norm_bias, self.config.layernorm_epsilon
-        normed = self.rms_norm(x, weight, eps) if bias is None else F.layer_norm(x, weight.shape, weight, bias, eps)
-        return super().forward(normed)
+        gain = gain_of(self.layer_norm_weight, self.config.layernorm_zero_centered_gamma)
+        bias, eps = self.layer_norm_bias, self.config.layernorm_epsilon
+        if bias is None:
+            return super().forward(self.rms_norm(x, gain, eps))
+        return super().forward(F.layer_norm(x, gain.shape, gain.to(bias.dtype), bias, eps))
 
 
 class TEDotProductAttention(DotProductAttention):
@@ -49,7 +51,7 @@ class TEDotProductAttention(DotProductAttention):
         cp_comm_type: str | None = "p2p",
     ) -> None:
         if softmax_scale is None and config.softmax_scale is None and k_channels:
-            softmax_scale = k_channels**-0.5
+            softmax_scale = (config.our_view().query_pre_attn_scalar or k_channels) ** -0.5
         super().__init__(config, layer_number, attn_mask_type, attention_type, attention_dropout, softmax_scale)
 
     def forward(self, query: Tensor, key: Tensor, value: Tensor, *args: Any, **kwargs: Any) -> Tensor:

@@ -3,8 +3,10 @@
 import pytest
 import torch
 
+from megatron_npu.core.compat.transformer_engine import TEDotProductAttention, TELayerNormColumnParallelLinear
 from megatron_npu.core.inference_params import InferenceParams
 from megatron_npu.core.models.architecture import flops_per_token
+from megatron_npu.core.transformer.enums import AttnMaskType
 from megatron_npu.errors import ConfigError
 from tests.core.ops.npu.harness import needs_wheel
 from tests.core.ops.npu.test_training import check_step
@@ -90,6 +92,20 @@ def check_small_gains():
 
 def test_a_gain_starts_at_one_and_keeps_a_small_weight_in_bf16():
     run_on_ranks(1, check_small_gains)
+
+
+def check_engines_layers():
+    for kind, norm in {"RMSNorm": torch.rms_norm, "LayerNorm": torch.layer_norm}.items():
+        use_layout(config := tiny_config(layernorm_zero_centered_gamma=True, normalization=kind))
+        layer = TELayerNormColumnParallelLinear(16, 8, config=config, init_method=config.init_method, bias=False)
+        x, weight = torch.randn(4, 1, 16), torch.nn.init.uniform_(layer.layer_norm_weight)
+        assert_close(layer(x)[0], norm(x, [16], 1 + weight, eps=1e-5) @ layer.weight.T, kind)
+    core = TEDotProductAttention(tiny_config(query_pre_attn_scalar=25), 1, AttnMaskType.causal, k_channels=4)
+    assert core.softmax_scale == pytest.approx(1 / 5)
+
+
+def test_the_layers_under_transformer_engines_names_take_the_gain_and_the_scale():
+    run_on_ranks(1, check_engines_layers)
 
 
 def bytes_kept(length):
