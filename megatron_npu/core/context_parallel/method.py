@@ -12,6 +12,7 @@ _ALGOS = {
 }
 _MOST_IN_A_COLLECTIVE_HOP = 8  # ranks; an all-to-all connects and meets every pair, whatever it sends
 _AS_ULYSSES = "so context parallelism runs as Ulysses, with equal results"
+_SPARSE = "sparse attention gathers the latents of all context-parallel ranks, whatever the algorithm"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -68,6 +69,8 @@ def asked_method(config: Any, size: int, layer: int = 0, comm_type: str | None =
     algo, comm_type = features.context_parallel_algo, comm_type or _comm_type(config, layer)
     if size == 1:
         return Method()
+    if getattr(config, "enable_dsa_indexer", False):  # a query may choose any key, and the latents are narrow
+        return Method(ring=size, gathers=True, notices=(_SPARSE,))
     if comm_type is not None and algo == "ulysses_cp_algo":
         if comm_type not in _ALGOS:
             return _ulysses(size, f"--cp-comm-type {comm_type} is none of {', '.join(_ALGOS)}, {_AS_ULYSSES}")

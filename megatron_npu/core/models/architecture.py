@@ -11,7 +11,7 @@ from megatron_npu.core.models.delta_net import DeltaNet
 from megatron_npu.core.models.mixers import Attention, LatentAttention, mixer_of
 from megatron_npu.core.models.mlps import DenseMLP, MoE, mlp_of
 from megatron_npu.core.models.shortcut import ShortcutMoE, with_shortcut
-from megatron_npu.core.models.sparse_mixer import SparseLatentAttention
+from megatron_npu.core.models.sparse_mixer import SparseLatentAttention, with_indexer
 from megatron_npu.core.transformer.layer_options import WINDOW_OPTIONS
 from megatron_npu.core.transformer.transformer_config import TransformerConfig
 from megatron_npu.options import options_of
@@ -50,9 +50,7 @@ class LayerKind:
 
 def layer_of(options: SimpleNamespace, slot: int, number: int) -> LayerKind:
     """`slot` counts no-op layers too, and `number` does not. Both count from 0."""
-    mixer = mixer_of(options, number)
-    if isinstance(mixer, LatentAttention) and options.enable_dsa_indexer:
-        mixer = SparseLatentAttention.of(mixer, options, number)
+    mixer = with_indexer(mixer_of(options, number), options, number)
     return from_options(LayerKind, options, mixer=mixer, mlp=with_shortcut(mlp_of(options, slot), options))
 
 

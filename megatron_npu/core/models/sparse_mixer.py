@@ -3,7 +3,7 @@
 import dataclasses
 from types import SimpleNamespace
 
-from megatron_npu.core.models.block_kind import from_options
+from megatron_npu.core.models.block_kind import BlockKind, from_options
 from megatron_npu.core.models.cost import FP32, Cost, OpCosts, others_share
 from megatron_npu.core.models.mixers import LatentAttention
 from megatron_npu.core.ops.sparse_attention import strip_elements
@@ -25,11 +25,6 @@ class SparseLatentAttention(LatentAttention):
     index_head_dim: int
     apply_rope_no_in_complex: bool
     index_topk_pattern: str  # this layer's letter
-
-    @classmethod
-    def of(cls, dense: LatentAttention, options: SimpleNamespace, number: int) -> "SparseLatentAttention":
-        letter = CHOOSES if has_indexer(options, number) else SHARES
-        return from_options(cls, options, **vars(dense), index_topk_pattern=letter)
 
     @property
     def has_indexer(self) -> bool:
@@ -116,3 +111,10 @@ class SparseLatentAttention(LatentAttention):
         middle = ops.part("mla_up_proj", ops.part("qkv_linear", absorb) + core, inputs)
         after = ops.part("attn_proj", ops.row_parallel(self.value_width / ops.tp))
         return ops.part("qkv_linear", before) + middle + after
+
+
+def with_indexer(mixer: BlockKind, options: SimpleNamespace, number: int) -> BlockKind:
+    if not (isinstance(mixer, LatentAttention) and options.enable_dsa_indexer):
+        return mixer
+    letter = CHOOSES if has_indexer(options, number) else SHARES
+    return from_options(SparseLatentAttention, options, **vars(mixer), index_topk_pattern=letter)

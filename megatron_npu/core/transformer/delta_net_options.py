@@ -23,9 +23,9 @@ class DeltaNetOptions:
     linear_attention_freq: int | list[int] | None = option(
         None, "Megatron's --full-attention-interval, or a list with a 1 for each DeltaNet layer.", parse=layer_pattern
     )
-    linear_attention_type: Literal["gated_delta_net"] | None = run_option(
+    linear_attention_type: Literal["gated_delta_net", "dsa"] | None = run_option(
         None,
-        "Megatron's name for the layers that --linear-attention-freq chooses.",
+        "Megatron's name for the layers that --linear-attention-freq chooses. For dsa, use --enable-dsa-indexer.",
         flags=["--experimental-attention-variant", "--linear-attention-type"],
     )
     linear_num_key_heads: int = option(16, "DeltaNet's query and key heads.", least=0, most=2**12)
@@ -67,7 +67,12 @@ def require_softmax_layer(config: Any, layer_number: int) -> None:
 
 def _pattern_problems(config: Any, pattern: list[int]) -> Iterator[str]:
     given, interval = config.linear_attention_freq, config.full_attention_interval
-    if given is None:
+    if config.linear_attention_type == "dsa":  # Megatron sizes and trains its indexer by flags that we lack
+        yield (
+            "--experimental-attention-variant dsa is not supported; for sparse attention use --enable-dsa-indexer, "
+            "with --index-topk, --index-n-heads, --index-head-dim and --indexer-loss-coeff"
+        )
+    elif given is None:
         if config.linear_attention_type and not interval:
             yield "--experimental-attention-variant gated_delta_net needs --linear-attention-freq; set that too"
     elif given != pattern if isinstance(given, list) else given < 1:

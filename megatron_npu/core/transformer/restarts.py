@@ -23,7 +23,8 @@ def restarts_of_documents(packing: PackedSeqParams, length: int, rows: int, plac
         if not is_first[:, 0].all():
             raise ConfigError("a document of cu_seqlens_q runs on into the next sequence; end one with each sequence")
         has_any = is_first[:, 1:].any()
-        packing.derived[key] = device.to_device(torch.from_numpy(is_first.T.copy()), place) if has_any else None
+        with torch.inference_mode(False):  # it outlives the call, and a later one may keep it for backward
+            packing.derived[key] = device.to_device(torch.from_numpy(is_first.T.copy()), place) if has_any else None
     return packing.derived[key]
 
 

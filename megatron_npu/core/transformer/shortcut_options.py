@@ -4,10 +4,11 @@ import dataclasses
 from collections.abc import Iterator
 from typing import Any
 
+from megatron_npu.core.transformer.delta_net_options import delta_net_pattern
 from megatron_npu.options import flag_of_name, option
 
-# The layer applies no further norms, and its two mixers share a layer's number, by which these keep their state.
-_NOT_IN_SHORTCUTS = ("norm_after_sublayers", "enable_dsa_indexer", "full_attention_interval", "linear_attention_freq")
+# The layer applies no further norms, and its two mixers share a layer's number, by which a choice of keys is kept.
+_NOT_IN_SHORTCUTS = ("norm_after_sublayers", "enable_dsa_indexer")
 
 
 @dataclasses.dataclass(kw_only=True)
@@ -49,6 +50,8 @@ def shortcut_problems(config: Any) -> Iterator[str]:
     for name in _NOT_IN_SHORTCUTS:
         if getattr(config, name, None):
             yield f"{layer} cannot be combined with {flag_of_name(name)}; drop one of them"
+    if any(delta_net_pattern(config)):  # the cache keeps one state for each layer
+        yield f"{layer} cannot have DeltaNet; drop --full-attention-interval and --linear-attention-freq"
     if config.features.use_ascend_mc2 and config.expert_model_parallel_size > 1:
         yield f"{layer} runs its dense linears beside the experts' transfers, which MC2 cannot; drop --use-ascend-mc2"
     if config.moe_shared_expert_intermediate_size:

@@ -4,10 +4,12 @@ import dataclasses
 from collections.abc import Iterator
 from typing import Any
 
+from megatron_npu.core.transformer.delta_net_options import delta_net_pattern
 from megatron_npu.errors import ConfigError
 from megatron_npu.options import option, run_option
 
 CHOOSES, SHARES = "F", "S"  # the letters of a pattern: a full layer and a shared one
+KERNEL_FEATURES = ("use_fused_lightning_indexer", "use_sparse_flash_attn", "use_fused_lightning_indexer_loss")
 
 
 @dataclasses.dataclass(kw_only=True)
@@ -52,6 +54,12 @@ def _sharing_problems(config: Any) -> Iterator[str]:
     count = sum(index < config.num_layers for index in found)
     if pattern is not None and (len(pattern) != count or set(pattern) - {CHOOSES, SHARES}):
         yield f"--index-topk-pattern is {pattern!r}; give one F or S for each of the {count} layers"
+        return
+    if any(delta_net_pattern(config)) and not all(has_indexer(config, number) for number in range(count)):
+        yield (
+            "layers cannot share a choice of keys in a model with DeltaNet layers, which make none; "
+            "drop --index-topk-freq and --index-topk-pattern"
+        )
         return
     if -1 in found.values():
         fix = "start --index-topk-pattern with F" if pattern else "set --index-skip-topk-offset to 1 or more"

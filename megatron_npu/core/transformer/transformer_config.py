@@ -267,8 +267,7 @@ class TransformerConfig(
         groups = ("--num-query-groups", self.num_query_groups)
         yield from divisibility_problems(*heads, *groups)
         yield from divisibility_problems(*heads, *tp)
-        degree = ranks_dividing_heads(self, self.context_parallel_size)
-        if degree > 1 and not getattr(self, "enable_dsa_indexer", False):  # Ulysses deals out whole heads
+        if (degree := ranks_dividing_heads(self, self.context_parallel_size)) > 1:  # Ulysses deals out whole heads
             name = "--context-parallel-size" if degree == self.context_parallel_size else "--ulysses-degree-in-cp"
             for problem in divisibility_problems(*heads, f"{tp[0]} x {name}", tp[1] * degree):
                 yield f"{problem}; --context-parallel-algo megatron_cp_algo takes any number of heads"

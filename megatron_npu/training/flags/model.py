@@ -2,7 +2,6 @@
 
 import argparse
 import dataclasses
-import re
 import warnings
 from collections.abc import Iterator
 from typing import Any, Literal
@@ -12,7 +11,7 @@ import torch.nn.functional as F
 from megatron_npu.core.features import FeatureConfig
 from megatron_npu.core.models.architecture import Architecture
 from megatron_npu.core.transformer.rotary_embedding import yarn_gain
-from megatron_npu.core.transformer.sparse_options import SparseOptions
+from megatron_npu.core.transformer.sparse_options import KERNEL_FEATURES, SparseOptions
 from megatron_npu.core.transformer.transformer_config import LatentOptions, MLATransformerConfig, TransformerConfig
 from megatron_npu.errors import ConfigError, raise_config_problems
 from megatron_npu.options import (
@@ -175,7 +174,7 @@ def _check_layers(args: argparse.Namespace) -> None:
 def _unused_flags(args: argparse.Namespace) -> Iterator[str]:
     sparse = [field for field, spec in options_of(SparseOptions) if not spec.inert]
     latent = [field for field, spec in options_of(LatentFlags) if not (spec.inert or field in sparse)]
-    sparse += [field for field, _ in options_of(FeatureConfig) if re.search("lightning|sparse_flash", field.name)]
+    sparse += [MODEL_OPTIONS[name] for name in KERNEL_FEATURES]
     mtp = [field for field, _ in options_of(TransformerConfig) if field.name.startswith(("mtp_loss", "mtp_mem"))]
     for fields, need in ((latent, "multi_latent_attention"), (sparse, "enable_dsa_indexer"), (mtp, "mtp_num_layers")):
         given = [flags_of(field)[0] for field in fields if getattr(args, field.name) != field.default]
@@ -192,12 +191,7 @@ def _check_config(args: argparse.Namespace) -> None:
         config = core_transformer_config_from_args(args)
     # Start-up prints each rule's warning once. What the rules set is copied to `args`, so later configs do not warn.
     args.notices += [str(warning.message) for warning in caught]
-    if not getattr(config, "enable_dsa_indexer", False):
-        args.notices += context_parallel_notices(config)
-    elif config.context_parallel_size > 1:
-        args.notices.append(
-            "sparse attention gathers the latents of all context-parallel ranks, whatever the algorithm"
-        )
+    args.notices += context_parallel_notices(config)
     args.notices += delta_net_notices(config)
     for name in ("moe_shared_expert_overlap", "kv_channels", "moe_ffn_hidden_size", "expert_tensor_parallel_size"):
         setattr(args, name, getattr(config, name))

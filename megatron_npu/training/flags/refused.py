@@ -69,6 +69,9 @@ REFUSED: dict[str, str] = {
         --kv-compress --compress-ratios= --compress-rope-theta= --o-groups= --o-lora-rank=
         --max-batch-size= --multi-head-latent-attention --qk-nope-head-dim= --qk-rope-head-dim= --cache-mla-latents
         --mla-zero-memory --padded-base-length=""",
+    "--enable-dsa-indexer, with --index-topk, --index-n-heads, --index-head-dim and --indexer-loss-coeff": """
+        --dsa-indexer-topk= --dsa-indexer-n-heads= --dsa-indexer-head-dim= --dsa-indexer-loss-coeff=
+        --dsa-indexer-use-sparse-loss""",
     "softmax attention, or gated DeltaNet with --full-attention-interval; `megatron-npu fsdp2` trains Mamba": """
         --mamba-d-ssm= --mamba-d-state= --mamba-headdim= --mamba-ngroups= --mamba-state-dim= --mamba-head-dim=
         --mamba-num-groups= --mamba-num-heads= --is-hybrid-model --hybrid-attention-ratio= --hybrid-mlp-ratio=

@@ -9,6 +9,7 @@ from safetensors.torch import save_file
 from megatron_npu.core.transformer.indexer import LOSS
 from megatron_npu.errors import ConfigError
 from megatron_npu.tools.generate import load_folder
+from megatron_npu.training.arguments import parse_args, validate_args
 from megatron_npu.training.hugging_face.config import ModelConfig
 from tests.tools.plan.launches import command, plan, recorded_launch
 from tests.training.commands import DENSE, TP, logged_steps, pretrain_on, refusal_on
@@ -31,6 +32,18 @@ def test_the_loss_is_logged_and_idle_flags_are_named():
     assert logged_steps(log)[2][LOSS] > 0
     assert all(flag in log for flag in ("--use-sparse-flash-attn", "--init-norm-weight", "--no-use-sparse-c8-indexer"))
     assert "needs --multi-latent-attention" in refusal_on(1, f"{DENSE} --enable-dsa-indexer")
+
+
+def test_start_up_says_what_becomes_of_the_flags_of_context_parallelism():
+    def notices(flags, ranks):
+        validate_args(args := parse_args(argv=f"{SPARSE} {flags}".split()), ranks)
+        return "\n".join(args.notices)
+
+    assert "--fix-sub-seq-length cuts attention" in notices("--fix-sub-seq-length 4", 1)
+    # Eight ranks for four heads, which Ulysses could not deal out.
+    assert "gathers the latents" in notices("--context-parallel-size 8", 8)
+    ring = notices(f"{CP} --context-parallel-algo megatron_cp_algo --use-cp-send-recv-overlap", 2)
+    assert "has no use for --use-cp-send-recv-overlap" in ring
 
 
 @slow

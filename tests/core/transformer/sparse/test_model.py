@@ -80,6 +80,9 @@ def test_at_ten_times_the_length_memory_grows_at_most_twelvefold_and_the_host_ne
         ({"index_topk_pattern": "FSF"}, "one F or S for each of the 2 layers"),
         ({"index_topk_freq": 2, "index_skip_topk_offset": 0}, "the first layer has no earlier one"),
         (SHARED | {"index_skip_topk_offset": 2, "pp": 2}, "layer 2 reuses the keys that layer 1 .* layers 0, 1, 3,"),
+        (SHARED | {"full_attention_interval": 2}, "in a model with DeltaNet layers"),
+        ({"interleave_sliding_window": 4}, "--interleave-sliding-window cannot be combined"),
+        ({"linear_attention_type": "dsa"}, "use --enable-dsa-indexer"),
         (SHARED | {"pp": 2, "vpp": 2}, "layer 1 reuses the keys that layer 0"),
     ],
 )
