@@ -11,9 +11,9 @@ from megatron_npu.core.datasets.megatron_tokenizer import MegatronTokenizer
 from megatron_npu.options import from_flags
 from megatron_npu.training.data.batches import Padding, Sample, pad_rows
 from megatron_npu.training.flags.stage import DpoFlags
+from megatron_npu.training.tasks.file_task import FileTask
 from megatron_npu.training.tasks.pair_scores import SIDES, PairScores
 from megatron_npu.training.tasks.records import RecordTask
-from megatron_npu.training.tasks.sft import FileTask
 from megatron_npu.training.tasks.task import Batch, Task
 
 

@@ -17,12 +17,12 @@ from hypothesis import strategies as st
 from megatron_npu.errors import DataError
 from megatron_npu.tools.preprocess import main
 from megatron_npu.training.arguments import parse_args
+from megatron_npu.training.data.file_source import find_source
 from megatron_npu.training.data.preprocessing.corpus import PreprocessConfig, preprocess
 from megatron_npu.training.data.preprocessing.files import find_files
 from megatron_npu.training.data.preprocessing.records import read_records
 from megatron_npu.training.data.preprocessing.start_up import indexed_prefixes, with_indexed_data
 from megatron_npu.training.flags.config_file import read_settings
-from megatron_npu.training.tasks.sft import find_source
 from megatron_npu.training.tokenizer.tokenizer import NullTokenizer
 from tests.core.datasets.corpora import read_corpus
 

@@ -9,10 +9,11 @@ from unittest import mock
 import numpy as np
 import pytest
 
+from megatron_npu.training.data.file_source import find_source
 from megatron_npu.training.data.record_samples import RecordSamples
 from megatron_npu.training.flags.config_file import read_settings
 from megatron_npu.training.hugging_face import assets
-from megatron_npu.training.tasks.sft import FileTask, find_source
+from megatron_npu.training.tasks.file_task import FileTask
 from tests.launcher import run_on_ranks
 from tests.training.commands import logged_steps
 from tests.training.data.chats import OWN, letter_tokenizer, saved_tokenizer, text_of, turns, write_lines

@@ -1,37 +1,28 @@
 """Tokenizes the raw files among a run's data paths, once, while the other ranks wait."""
 
 import argparse
-import concurrent.futures
-import contextlib
 import dataclasses
 import hashlib
 import json
 import os
-import re
 import threading
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-import torch
-import torch.distributed as dist
-
-from megatron_npu.core import device
 from megatron_npu.core.datasets.indexed_dataset import get_bin_path, get_idx_path
 from megatron_npu.core.datasets.megatron_tokenizer import MegatronTokenizer
 from megatron_npu.core.datasets.utils import get_blend_from_list
-from megatron_npu.core.runtime import collectives
 from megatron_npu.core.runtime.agreement import fail_together
-from megatron_npu.errors import ConfigError, DataError, named
+from megatron_npu.errors import ConfigError, named
 from megatron_npu.training.checkpointing.folders import TRACKER
-from megatron_npu.training.data.preprocessing.corpus import PreprocessConfig, exiting_on_sigterm, preprocess
+from megatron_npu.training.data.preprocessing.corpus import PreprocessConfig, preprocess
 from megatron_npu.training.data.preprocessing.files import matches_of, without_notes
+from megatron_npu.training.data.preprocessing.node_leaders import run_on_node_leaders
+from megatron_npu.training.data.preprocessing.stamps import fingerprint, refresh_outputs
 from megatron_npu.training.utils import print_rank_0
 
 _DATA_PATHS = ("data_path", "train_data_path", "valid_data_path", "test_data_path")
-_TOKENIZER_FILE = re.compile(r"(tokeniz|vocab|merges|special_tokens|added_tokens).*|.*\.(model|tiktoken)")
-_SETTINGS_FILES = ("tokenizer_config.json", "special_tokens_map.json")
-_ROLL_CALL_SECONDS = 0.5
 _READER_VERSION = 2  # raise it when the same files give other tokens; stamps of version 1 do not name it
 
 
@@ -107,39 +98,8 @@ def indexed_prefixes(
         for config in configs:
             _refresh_text(config, tokenizer, stop, is_resumed)
 
-    in_turns(refresh, on_each_node)
+    run_on_node_leaders(refresh, on_each_node)
     return [config.prefix_of(config.json_keys[0]) for config in configs]
-
-
-def in_turns(work: Callable[[threading.Event], None], on_each_node: bool) -> None:
-    """Rank 0 works, and then one rank of each other node; with `on_each_node` they start together. All must call it."""
-    if not dist.is_initialized() or dist.get_world_size() == 1:
-        with exiting_on_sigterm():
-            work(threading.Event())
-    else:
-        leads_node = os.environ.get("LOCAL_RANK") == "0"
-        is_first = dist.get_rank() == 0 or (on_each_node and leads_node)
-        for has_turn in (is_first, leads_node and not is_first):
-            _while_all_wait(work if has_turn else lambda stop: None)
-
-
-def _while_all_wait(work: Callable[[threading.Event], None]) -> None:
-    """The work runs in a thread, and the ranks meet twice a second: no wait times out, yet a dead rank is noticed."""
-    stop = threading.Event()
-    with exiting_on_sigterm(), concurrent.futures.ThreadPoolExecutor(1) as pool:
-        task, is_busy = pool.submit(work, stop), True
-        try:
-            while is_busy:
-                concurrent.futures.wait([task], _ROLL_CALL_SECONDS)
-                state = 1 if not task.done() else 2 if task.exception() else 0
-                states = device.to_device(torch.tensor([state], dtype=torch.int32))
-                worst = collectives.all_reduce(states, collectives.world(), dist.ReduceOp.MAX, "the raw data's tokens")
-                is_busy = worst.wait().item() == 1
-            with fail_together():
-                if task.done():  # or else another rank has failed
-                    task.result()
-        finally:
-            stop.set()
 
 
 def _refresh_text(
@@ -151,62 +111,3 @@ def _refresh_text(
     earlier = {"tokenizer": fingerprint(tokenizer), "append_eod": config.append_eod}
     recipes = [earlier | {"reader": _READER_VERSION}, *[earlier] * is_resumed]
     refresh_outputs(config, [config.prefix_of(config.json_keys[0])], recipes, write)
-
-
-def refresh_outputs(
-    config: PreprocessConfig,
-    outputs: Sequence[str],
-    recipes: Sequence[dict[str, Any]],
-    write: Callable[[list[str]], None],
-) -> None:
-    """Call `write` with the input's files, unless one of `recipes` made these pairs of them. The first is today's."""
-    prefix = outputs[0]
-    stamp = Path(prefix).with_name(f".{Path(prefix).name}.source.json")
-    try:
-        files = [(path, path.stat()) for path in config.files()]
-        source = {
-            "files": [[path.name, status.st_size, status.st_mtime_ns] for path, status in files],
-            "input": [os.path.relpath(path, Path(prefix).parent) for path in config.input],
-        }
-        if stamp.is_file() and stamp.read_bytes() in (_describe(source | each, outputs) for each in recipes):
-            return
-        print(f"tokenizing {' '.join(config.input)} into {prefix}; later starts reuse that", flush=True)
-        if stamp.is_file():
-            stamp.unlink()
-        write([str(path) for path, _ in files])
-        stamp.write_bytes(_describe(source | recipes[0], outputs))
-    except OSError as error:
-        raise DataError(
-            f"cannot use {error.filename}: {error.strerror}; fix that, or change {named('--output-prefix')}"
-        ) from None
-
-
-def _describe(source: dict[str, Any], outputs: Sequence[str]) -> bytes:
-    """The source, and enough of the output to notice that something else has replaced it."""
-    ends = []
-    for path in (path_of(prefix) for prefix in outputs for path_of in (get_bin_path, get_idx_path)):
-        if os.path.isfile(path):
-            with open(path, "rb") as file:
-                ends.append([os.path.getsize(path), hashlib.sha256(file.read(2**20)).hexdigest()])
-    return json.dumps({**source, "output": ends}, sort_keys=True).encode()
-
-
-def _file_digest(path: Path, without: Collection[str]) -> str:
-    try:
-        content = path.read_bytes()
-    except OSError as error:
-        raise DataError(f"cannot read {path}: {error.strerror}; check its permissions") from None
-    if without and path.name in _SETTINGS_FILES:
-        with contextlib.suppress(ValueError, AttributeError):  # then the tokenizer has not read it
-            kept = {key: value for key, value in json.loads(content).items() if key not in without}
-            content = json.dumps(kept, sort_keys=True).encode()
-    return hashlib.sha256(content).hexdigest()
-
-
-def fingerprint(tokenizer: MegatronTokenizer, without: Collection[str] = ()) -> dict[str, Any]:
-    """Its settings and the contents of its files, wherever those lie, `without` some keys of transformers' settings."""
-    contents = []
-    for path in map(Path, tokenizer.unique_identifiers["tokenizer_path"]):
-        files = sorted(each for each in path.glob("*") if _TOKENIZER_FILE.fullmatch(each.name)) or [path]
-        contents += [_file_digest(each, without) if each.is_file() else each.name for each in files]
-    return {**tokenizer.unique_identifiers, "tokenizer_path": contents, "size": tokenizer.vocab_size}

@@ -19,8 +19,10 @@ from megatron_npu.options import options_of
 from megatron_npu.training.data.chats.formats import ChatFormat
 from megatron_npu.training.data.chats.jinja import JinjaTemplate
 from megatron_npu.training.data.chats.named import NamedTemplate
-from megatron_npu.training.data.preprocessing import start_up
 from megatron_npu.training.data.preprocessing.files import without_notes
+from megatron_npu.training.data.preprocessing.node_leaders import run_on_node_leaders
+from megatron_npu.training.data.preprocessing.stamps import fingerprint, refresh_outputs
+from megatron_npu.training.data.preprocessing.start_up import is_raw, output_prefix_for
 from megatron_npu.training.data.tally import printable
 from megatron_npu.training.data.tuning.reading import has_packed_files
 from megatron_npu.training.data.tuning.rows import PAIR_KEYS, RECORD_KEYS, packed_prefixes
@@ -43,7 +45,7 @@ def _prepared_prefix(path: str, pairs: bool) -> str | None:
     if has_packed_files(prefix, not pairs):
         held, stage = ("single records", "sft") if pairs else ("pairs", "dpo")
         raise DataError(f"the files of {prefix} hold {held}, which only --stage {stage} reads; change one of the two")
-    if start_up.is_raw(path):
+    if is_raw(path):
         return None
     if IndexedDataset.exists(path) or IndexedDataset.exists(f"{path}_text_document"):
         raise DataError(f"{path} is text for pre-training; preprocess its records with a --handler-name for tuning")
@@ -61,7 +63,7 @@ def as_meant(paths: Sequence[str]) -> list[str]:
     """A shell turns `data/*` into notes too, each file of a prefix, and the tokens that an earlier start has left."""
     paths = without_notes(paths)
     prefixes = {path: _OWN_ENDING.sub("", path) for path in paths if _OWN_ENDING.search(path)}
-    has_raw = any(path not in prefixes and start_up.is_raw(path) for path in paths)
+    has_raw = any(path not in prefixes and is_raw(path) for path in paths)
     one_each = {prefix: path for path, prefix in prefixes.items() if not (has_raw and _report_path(prefix).exists())}
     return [path for path in paths if path not in prefixes or path in one_each.values()]
 
@@ -76,7 +78,7 @@ def _encoding(tokenizer: MegatronTokenizer, chat_format: ChatFormat) -> dict[str
     """Checkpoints carry the tokenizer with another template and end token, so these count only as they are used."""
     templates, is_named = (chat_format.template, chat_format.for_tools), isinstance(chat_format.template, NamedTemplate)
     return {
-        "tokenizer": start_up.fingerprint(tokenizer, without=("chat_template", "eos_token")),
+        "tokenizer": fingerprint(tokenizer, without=("chat_template", "eos_token")),
         "templates": [each.text.removesuffix("\n") for each in templates if isinstance(each, JinjaTemplate)],
         "end": chat_format.eos if is_named else chat_format.tokenizer.eos_token_id,
         "encoder": _ENCODER_VERSION,
@@ -94,15 +96,15 @@ def _tokenized(
         chat_format = config.chat_format(tokenizer)
         assert tokenizer is not None
         recipe = _encoding(tokenizer, chat_format) | settings
-        prefixes = [start_up.output_prefix_for(path, args, [recipe], is_only=len(raw) == 1) for path in raw]
+        prefixes = [output_prefix_for(path, args, [recipe], is_only=len(raw) == 1) for path in raw]
 
     def refresh(stop: threading.Event) -> None:
         for path, prefix in zip(raw, prefixes, strict=True):
             own = dataclasses.replace(config, input=[path], output_prefix=prefix)
             write = functools.partial(_write, own, chat_format, stop)
-            start_up.refresh_outputs(own, packed_prefixes(prefix, pairs), [recipe], write)
+            refresh_outputs(own, packed_prefixes(prefix, pairs), [recipe], write)
 
-    start_up.in_turns(refresh, args.no_shared_storage)
+    run_on_node_leaders(refresh, args.no_shared_storage)
     for notice in chat_format.notices:
         print_rank_0(notice)
     for prefix in prefixes:

@@ -16,7 +16,7 @@ from megatron_npu.errors import CheckpointError
 from megatron_npu.training.engines.fsdp2.model import Pretrained, config_like
 from megatron_npu.training.hugging_face import assets
 from megatron_npu.training.hugging_face.tensors import Shape
-from megatron_npu.training.tasks.sft import FileTask
+from megatron_npu.training.tasks.file_task import FileTask
 from megatron_npu.training.tasks.task import Task
 from megatron_npu.training.tokenizer.hugging_face import HuggingFaceTokenizer
 

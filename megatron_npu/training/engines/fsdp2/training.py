@@ -21,6 +21,7 @@ from megatron_npu.options import default_of, fields_by_name, from_flags
 from megatron_npu.training import loop
 from megatron_npu.training.checkpointing import folders
 from megatron_npu.training.checkpointing.checkpointer import Checkpointer, open_checkpoints
+from megatron_npu.training.data.file_source import FileSource, find_source
 from megatron_npu.training.engines.fsdp2.engine import Fsdp2Engine
 from megatron_npu.training.engines.fsdp2.export import export
 from megatron_npu.training.engines.fsdp2.lora_state import rank_to_load
@@ -34,7 +35,7 @@ from megatron_npu.training.flags.run import LogFlags, RunFlags, ScheduleFlags
 from megatron_npu.training.flags.stage import dpo_notices
 from megatron_npu.training.metrics.profiling import ProfileFlags
 from megatron_npu.training.tasks.dpo import DpoFileTask, PreferenceTask
-from megatron_npu.training.tasks.sft import FileTask, Source, find_source
+from megatron_npu.training.tasks.file_task import FileTask
 from megatron_npu.training.tasks.task import Task
 from megatron_npu.training.utils import print_rank_0
 
@@ -127,7 +128,7 @@ def _has_dropout(config: Any) -> bool:
     return any(isinstance(rate, float) and rate > 0 for rate in rates)
 
 
-def _describe(engine: Fsdp2Engine, source: Source | None) -> str:
+def _describe(engine: Fsdp2Engine, source: FileSource | None) -> str:
     settings, args, task = engine.settings, engine.args, engine.task
     model: Any = engine.parallel.model
     parallel, idle = settings.parallel, [*settings.without_effect(), *(source.without_effect if source else ())]
