@@ -1,4 +1,4 @@
-"""`megatron-npu preprocess`: tokenizes raw corpus files into `.bin` and `.idx` pairs."""
+"""`megatron-npu preprocess`: tokenizes raw corpus files into indexed datasets (`.bin` and `.idx` files)."""
 
 import argparse
 import dataclasses
@@ -30,10 +30,12 @@ __all__ = ["Corpus", "PreprocessConfig", "main", "preprocess"]
 @dataclasses.dataclass
 class PieceFlags:
     partitions: int = option(1, "Tokenize with at least this many processes. The output is the same.", least=1)
-    n_subs: int = option(1, "As --partitions.", least=1)
-    keep_sequential_samples: bool = option(False, "Documents always keep their order.")
+    n_subs: int = option(1, "The same as --partitions.", least=1)
+    keep_sequential_samples: bool = option(False, "Has no effect, because documents always keep their order.")
     merge_group_keys: list[str] | None = option(
-        None, "Tokenize nothing: join the pairs in the folder --input whose names hold KEY into PREFIX_KEY."
+        None,
+        "Instead of tokenizing, concatenate the datasets in the folder --input whose names contain KEY."
+        " The result is PREFIX_KEY.",
     )
 
 
@@ -61,7 +63,7 @@ def _write_records(config: RecordsConfig, args: argparse.Namespace) -> None:
 
 
 def main(argv: Sequence[str] | None = None) -> None:
-    parser = FlagParser("megatron-npu preprocess", "Tokenize raw corpus files into .bin and .idx pairs.")
+    parser = FlagParser("megatron-npu preprocess", "Tokenize raw corpus files into .bin and .idx files.")
     for config_class, title in OPTION_GROUPS.items():
         parser.add_options(config_class, title)
     FOREIGN_FLAGS.add_to(parser)

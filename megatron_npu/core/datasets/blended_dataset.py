@@ -48,7 +48,7 @@ class BlendedDataset(torch.utils.data.Dataset[dict[str, Any]]):
         )
 
     def index_for(self, weights: list[float], least_length: int) -> IndexCache:
-        """The two indices of a blend of the same datasets by these normalised weights."""
+        """The dataset index and the sample index for a blend of the same datasets with other normalised weights."""
         is_own = weights == self.weights and least_length <= len(self)
         return self._cache if is_own else self._build_index(weights, max(least_length, len(self)))
 
@@ -66,7 +66,7 @@ class BlendedDataset(torch.utils.data.Dataset[dict[str, Any]]):
     def locate(self, idx: int) -> tuple[MegatronDataset, int]:
         """The dataset that gives an item, and its number there."""
         dataset = self.datasets[self.dataset_index[idx]]
-        # In a short blend of many parts, rounding can ask one for more than it was built with; it then starts again.
+        # In a short blend, rounding can request more samples than a dataset has. The dataset then wraps around.
         return dataset, int(self.dataset_sample_index[idx]) % len(dataset)
 
     def __getitem__(self, idx: int) -> dict[str, Any]:

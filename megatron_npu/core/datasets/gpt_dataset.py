@@ -135,7 +135,7 @@ class GPTDataset(MegatronDataset):
         return {name: torch.from_numpy(values) for name, values in sample.items()}
 
     def fingerprint(self) -> str:
-        """Names the samples by content, so that a corpus may move. Checkpoints store it: it must never change."""
+        """A hash of the contents, so that a corpus may move. Checkpoints store it, so it must never change."""
         config, sequences = self.config, np.asarray(self.indices)
         digest = hashlib.sha256(self.dataset.sequence_lengths[sequences].astype("<i4").data)
         digest.update(f"{int(config.random_seed)} {int(config.sequence_length)} {int(self._span)}".encode())
@@ -159,7 +159,7 @@ class GPTDataset(MegatronDataset):
             "keep_partial": keep_partial,
             "seed": int(self.config.random_seed),
         }
-        # Keyed by content, not by path or date, so that a remade corpus never meets an old index.
+        # The key is the content, not the path or date, so that a remade corpus never gets a stale index.
         digest = hashlib.sha256(sequences.data)
         digest.update(lengths.data)
         self._cache = IndexCache(

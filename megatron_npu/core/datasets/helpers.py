@@ -8,7 +8,7 @@ from megatron_npu.errors import DataError
 from megatron_npu.limits import memory_bytes
 
 _CHUNK = 1 << 20
-_LANE_ELEMENTS = 24_000  # Lanes times datasets: few enough for the processor's cache, many enough for numpy.
+_LANE_ELEMENTS = 24_000  # Lanes x datasets: fits the CPU's cache, and amortises numpy's overhead per call.
 
 
 def require_memory(samples: int, index_bytes: int) -> None:
@@ -38,10 +38,10 @@ def build_sample_indices(
     length = samples_in(epochs)
     if keep_partial and length * sequence_length + extra_tokens < epochs * tokens:
         length += 1
-    # A last epoch that is little used is shuffled apart, so that the earlier ones are read in full before it.
+    # If little of the last epoch is used, it is shuffled separately, so that the earlier epochs are read in full.
     last_apart = epochs > 1 and (num_samples or 0) - samples_in(epochs - 1) < int(0.8 * samples_in(1))
 
-    # For each document its number, its length in two widths and its start; for each sample three numbers.
+    # 24 bytes per document (its number, its length as int32 and int64, its start), and three int32 per sample.
     require_memory(length, 24 * epochs * len(sequences) + 12 * length)
     random = np.random.RandomState(seed)
     document_index = np.tile(sequences, epochs)
@@ -64,11 +64,13 @@ def build_sample_indices(
 def build_blending_indices(weights: Sequence[float], size: int) -> tuple[np.ndarray, np.ndarray]:
     """For each item of a blend with these normalised weights, its dataset and its number in that dataset.
 
-    Step i takes the dataset with the largest `weight * max(i, 1) - taken`. Each step needs the one before, but the
-    rule soon forgets a slightly wrong `taken`. So many lanes start at once, along the blend, from estimates. Each
-    goes on block by block, overwriting what the lane ahead wrote, until it enters a block with the very `taken`
-    that the block was last run from. In the end each block has started from the result of the one before, and
-    the first from zero: the estimates decide the time, never the result.
+    Step i picks the dataset with the largest `weight * max(i, 1) - taken`, where `taken` counts each dataset's items so
+    far. The rule is sequential, but a slightly wrong `taken` soon converges to the right one, which lets us vectorise
+    it. Many "lanes" start at different blocks of the blend, each from an estimate of `taken`. A lane advances block by
+    block, overwriting the results of the lane ahead. It stops at a block that was last computed from the same `taken`.
+
+    At the end, every block has been computed from the result of the block before it, and the first from zero. The
+    estimates therefore affect only the running time, never the result.
     """
     require_memory(size, 6 * size)
     shares = np.array(weights, np.float64)

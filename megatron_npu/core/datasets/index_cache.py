@@ -25,7 +25,10 @@ T = TypeVar("T")
 
 
 def build_in_turns(build: Callable[[], T]) -> T:
-    """Rank 0 fills the caches. Then one rank of each other node does, if it sees none. Then the rest read them."""
+    """Call `build` on rank 0, then on one rank of each other node, and then on the remaining ranks.
+
+    The earlier calls write the index caches that the later calls read, with or without shared storage.
+    """
     is_first = not dist.is_initialized() or dist.get_rank() == 0
     own_turn = 0 if is_first else 1 if os.environ.get("LOCAL_RANK") == "0" else 2
     for turn in range(3):

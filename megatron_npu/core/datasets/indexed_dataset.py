@@ -227,7 +227,7 @@ class IndexedDatasetBuilder:
         self.dtype = DType.dtype_from_code(DType.code_from_dtype(dtype))
         self.multimodal = multimodal
         self.data_file = open(bin_path, "wb")  # noqa: SIM115
-        # The columns of the index wait beside the data, as /tmp is often small or held in memory.
+        # The index arrays are spooled beside the data, because /tmp is often small or held in memory.
         folder = os.path.dirname(os.path.abspath(bin_path))
         self._lengths, self._bounds, self._modes = (tempfile.TemporaryFile(dir=folder) for _ in range(3))  # noqa: SIM115
         self._sequence_count = self._last_bound = 0

@@ -17,7 +17,7 @@ def changed_under_run(path: str | os.PathLike[str], how: str) -> DataError:
 
 
 class MappedFile:
-    """Watches the file behind a np.memmap: the very one that was opened, even if another now has its name."""
+    """Checks the size of the file that a np.memmap opened, even if another file has since taken its name."""
 
     def __init__(self, array: np.memmap, path: str | os.PathLike[str]) -> None:
         self._mapping, self._path = cast(mmap.mmap, array.base), path

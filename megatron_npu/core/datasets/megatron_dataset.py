@@ -40,7 +40,7 @@ class MegatronDataset(ABC, torch.utils.data.Dataset[dict[str, Any]]):
 
     @staticmethod
     def numel_low_level_dataset(low_level_dataset: LowLevelDataset) -> int:
-        """How many items the splits share out."""
+        """The number of items to divide among the splits."""
         return len(low_level_dataset)
 
     @staticmethod
@@ -53,7 +53,7 @@ class MegatronDataset(ABC, torch.utils.data.Dataset[dict[str, Any]]):
     @abstractmethod
     def __getitem__(self, idx: int) -> dict[str, Any]: ...
 
-    # A split is a run of consecutive items, so it need not travel to a loader's workers item by item.
+    # A split's indices are consecutive, so they are pickled for the loader's workers as a range.
     def __getstate__(self) -> dict[str, Any]:
         if isinstance(self.indices, np.ndarray) and len(self.indices) and (np.diff(self.indices) == 1).all():
             return {**vars(self), "indices": range(int(self.indices[0]), int(self.indices[-1]) + 1)}

@@ -1,4 +1,4 @@
-"""What datasets and preprocessing need of a tokenizer, and the one for data that is ids already."""
+"""The interface of a tokenizer, and the tokenizer for text that already consists of token ids."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence

@@ -1,4 +1,4 @@
-"""How far each corpus has been read, so that a run goes on from there though its blend or its length has changed."""
+"""Tracks how far each corpus has been read, so that a run can resume with another blend or another length."""
 
 import copy
 import dataclasses
@@ -27,10 +27,10 @@ def has_positions(dataset: Any) -> bool:
 
 
 class _Stream:
-    """All that a run ever reads of one corpus: shuffled orders of whole epochs, end to end.
+    """All samples that a run reads from one corpus: a concatenation of "orders", each a shuffled GPTDataset.
 
-    The number of samples asked for decides the shuffle, so an order is always rebuilt for the number that it was first
-    built for, and a longer run appends another.
+    The shuffle depends on the requested number of samples. An order is therefore always rebuilt with its original size,
+    and a lengthened run appends a new order.
     """
 
     def __init__(self, part: GPTDataset, sizes: list[int | None]) -> None:
@@ -69,9 +69,10 @@ class _Blend:
 
 
 class ResumedDataset(torch.utils.data.Dataset[dict[str, Any]]):
-    """Samples `consumed` to `end` of a run, under those numbers, where `state` is the `state_dict(consumed)` so far.
+    """Samples `consumed` to `end` of a run, indexed by those numbers. `state` is the saved `state_dict(consumed)`.
 
-    Without a state, the samples are those of `dataset`, as in Megatron. `changes` says what differs from the state.
+    Without a state, the samples are those of `dataset`, as in Megatron. `changes` lists how the data differs from the
+    state.
     """
 
     def __init__(self, dataset: Any, consumed: int, end: int, state: dict[str, Any] | None = None) -> None:
@@ -129,7 +130,7 @@ class ResumedDataset(torch.utils.data.Dataset[dict[str, Any]]):
         return lines + [f"{path} is left out, and its position is kept" for path in gone if path not in paths]
 
     def _taken(self, step: int) -> np.ndarray:
-        """How many of the blend's first `step` items each corpus gives. Counts on from the last call, if it can."""
+        """How many of the blend's first `step` items come from each corpus. It continues the last count if it can."""
         if not self._is_blend:
             return np.array([step], np.int64)
         done, counts = self._counted if self._counted[0] <= step else (0, 0 * self._counted[1])
@@ -176,6 +177,6 @@ class ResumedDataset(torch.utils.data.Dataset[dict[str, Any]]):
 
 
 def _unique(names: list[str]) -> list[str]:
-    """A blend may name a corpus twice."""
+    """Adds a counter to each name, because a blend may list a corpus twice."""
     repeats: dict[str, itertools.count[int]] = defaultdict(itertools.count)
     return [f"{name}-{next(repeats[name])}" for name in names]

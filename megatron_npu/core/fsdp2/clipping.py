@@ -22,7 +22,7 @@ def _shards(grad: Tensor) -> int:
 
 
 def _norms(part: Tensor, order: float) -> Tensor:
-    """On a CPU by rows: one fp32 accumulator over millions of elements would lose the fourth digit."""
+    """Partial norms. A CPU sums by rows, as one fp32 accumulator over millions of elements loses the fourth digit."""
     rows = part.reshape(-1, math.gcd(part.numel(), _ROW) if part.is_cpu else part.numel())
     return torch.linalg.vector_norm(rows, order, dim=1, dtype=torch.promote_types(part.dtype, torch.float32)).float()
 
@@ -35,7 +35,7 @@ def clip_grad_norm(
     error_if_nonfinite: bool = False,
     foreach: bool | None = None,
 ) -> Tensor:
-    """Scale all gradients by one factor, and return their norm before that. All ranks call it, and none waits."""
+    """Scale all gradients by one factor, and return their norm before that. All ranks call it; no host sync."""
     if not (order := float(norm_type)) > 0 or not max_norm > 0:
         raise ConfigError(f"max_norm is {max_norm} and norm_type {norm_type}; both must be above 0 (inf never clips)")
     world, place = collectives.world(), device.current_device()

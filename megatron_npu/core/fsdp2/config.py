@@ -31,7 +31,7 @@ class FSDPPlanConfig:
     cast_forward_inputs: bool = True
     num_to_forward_prefetch: int = 0
     num_to_backward_prefetch: int = 0
-    reshard_after_forward: bool = True  # for the units whose own arguments do not say
+    reshard_after_forward: bool = True  # the default for units whose `apply_modules` entry does not set it
 
     def problems(self) -> Iterator[str]:
         for name in ("param_dtype", "reduce_dtype", "output_dtype"):
@@ -60,7 +60,7 @@ class EPPlanConfig:
     apply_modules: list[str] | None = None
     dispatcher: str | Callable[..., torch.Tensor] | None = None
     apply_efsdp_modules: list[str] | None = None
-    _gradient_divide_factor: float | None = None  # never read: the layout decides it
+    _gradient_divide_factor: float | None = None  # accepted for MindSpeed's callers; the layout decides the factor
 
 
 @dataclasses.dataclass

@@ -1,4 +1,4 @@
-"""A module that spreads a Hugging Face model over all ranks, and is called like it."""
+"""A module that shards a Hugging Face model over all ranks, and is called like the model."""
 
 import contextlib
 import inspect
@@ -51,14 +51,14 @@ class ParallelEngine(nn.Module):
         self.ulysses: Ulysses | None = None
         self._spread_experts: dict[str, RoutedExperts] = {}
         self._inputs = inspect.signature(model.forward).parameters
-        base = getattr(model, "base_model", model)  # some heads pass it on without naming it
+        base = getattr(model, "base_model", model)  # some heads forward use_cache to it through **kwargs
         self._takes_use_cache = "use_cache" in self._inputs or (
             any(each.kind is each.VAR_KEYWORD for each in self._inputs.values())
             and "use_cache" in inspect.signature(base.forward).parameters
         )
 
-        unfilled = MetaModel(model, weights_path) if init_device == "meta" else None
-        if unfilled is None:
+        meta_model = MetaModel(model, weights_path) if init_device == "meta" else None
+        if meta_model is None:
             copy_from_first_rank(model)
         if config.use_fused_rmsnorm:
             use_fused_norms(model)
@@ -72,8 +72,8 @@ class ParallelEngine(nn.Module):
         self.apply_recompute_modules()
         self.apply_quantization_modules()
         self.apply_fsdp_modules()
-        if unfilled is not None:
-            unfilled.materialize()
+        if meta_model is not None:
+            meta_model.materialize()
         if config.lora_plan:
             initialize_adapters(model, first_ranks_seed())
         self._units = units_of(model)

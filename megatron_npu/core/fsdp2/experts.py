@@ -1,4 +1,4 @@
-"""Modules that stand in for transformers' experts, with the same parameters, and send tokens to their owners."""
+"""Replacements for transformers' experts, with the same parameters, that send tokens to their experts' ranks."""
 
 import abc
 from collections.abc import Callable
@@ -65,8 +65,8 @@ class RoutedExperts(nn.Module, abc.ABC):
     def forward(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
         """[T, H], [T, K] and [T, K] give [T, H]. TP ranks have the same tokens, so each sends a share of them."""
         tokens, choices, weights = (own_rows(x, self.sharers) for x in (hidden_states, top_k_index, top_k_weights))
-        # An expert's gradient is a sum over ep ranks, and FSDP averages it over the other W / ep. It must be a mean
-        # over W / tp. Scaling what flows through this module is cheaper than scaling the weights' gradients.
+        # On W ranks, an expert's gradient is summed over EP and averaged by FSDP over W / EP, but must be a mean over
+        # W / TP. Scaling the activations' gradients is cheaper than scaling the weights' gradients.
         scale = self.sharers.size / self.owners.size
         output = self._run(with_scaled_gradient(tokens, 1 / scale), choices, with_scaled_gradient(weights, 1 / scale))
         if scale != 1 and output.requires_grad:

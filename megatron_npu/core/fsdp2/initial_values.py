@@ -29,7 +29,7 @@ class InitialValues:
         self._skeleton = copy.deepcopy(model)
 
     def fill(self, owner: str, targets: dict[str, Tensor], seed: int) -> None:
-        """Initialise these tensors of the module `owner`. Each expert has its own seed, and only ours are drawn."""
+        """Initialise these tensors of the module `owner`. Each expert has a seed, so a rank draws only its own."""
         if not is_stacked_experts(self._skeleton.get_submodule(owner)):
             whole = self._draw(owner, targets, derive_seed(seed, owner), is_one_expert=False)
             for key, target in targets.items():

@@ -28,7 +28,7 @@ class FusedRMSNorm(nn.Module):
 
 
 def _fused_norm(norm: Any) -> FusedRMSNorm | None:
-    """A replacement, if a probe shows a plain RMSNorm. Some so named add 1 to the weight, or use groups."""
+    """A replacement, if a probe shows a plain RMSNorm. Some RMSNorm classes add 1 to the weight, or use groups."""
     eps = getattr(norm, "variance_epsilon", getattr(norm, "eps", None))
     if not type(norm).__name__.endswith("RMSNorm") or not isinstance(eps, float):
         return None
@@ -52,7 +52,7 @@ def use_fused_norms(model: nn.Module) -> None:
 
 
 def set_attention(model: Any, name: str, attend: Callable[..., Any], make_mask: Callable[..., Any]) -> bool:
-    """Whether the model takes it. The model gets a config of its own, as others may share the present one."""
+    """Returns whether the model accepts this attention. Its config is copied first, as other models may share it."""
     from transformers import AttentionInterface, AttentionMaskInterface
 
     AttentionInterface.register(name, attend)
@@ -66,7 +66,7 @@ def set_attention(model: Any, name: str, attend: Callable[..., Any], make_mask: 
 
 
 def attention_of(module: nn.Module) -> Attention:
-    """transformers gives an attention function only its module, so the kernel is chosen at that one's first call."""
+    """transformers passes an attention function only the module, so the module caches its kernel on first use."""
     if "attention_kernel" not in vars(module):
         vars(module)["attention_kernel"] = choose_kernels().attention
     return vars(module)["attention_kernel"]
@@ -79,7 +79,7 @@ def _in_our_kernel(module: nn.Module, inputs: tuple[Tensor, ...], options: dict[
 
 
 def _attend(module: nn.Module, query: Tensor, key: Tensor, value: Tensor, attention_mask: Any, **options: Any) -> Any:
-    """In place of sdpa, which knows no sinks and no cap. What is not causal goes to transformers' own function."""
+    """Replaces sdpa, so it ignores sinks and soft caps too. Non-causal attention falls back to transformers."""
     is_causal = getattr(module, "is_causal", True) if options.get("is_causal") is None else options["is_causal"]
     is_described = isinstance(attention_mask, CausalMask)
     is_plain = query.shape[2] == key.shape[2] and options.get("position_bias") is None
@@ -94,7 +94,7 @@ def _attend(module: nn.Module, query: Tensor, key: Tensor, value: Tensor, attent
 def _attend_as_eager(
     module: nn.Module, query: Tensor, key: Tensor, value: Tensor, attention_mask: Any, **options: Any
 ) -> Any:
-    """With sinks and a cap. As in eager attention, only the mask says what is hidden."""
+    """Replaces eager attention, with sinks and soft caps. As there, only the mask decides what is hidden."""
     if isinstance(attention_mask, CausalMask):
         pattern = attention_mask.pattern
     elif attention_mask is None:

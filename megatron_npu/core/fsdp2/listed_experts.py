@@ -1,6 +1,7 @@
-"""Experts that are a list of modules, which a model skips when they get no token.
+"""Gives zero gradients to unused experts, for models that hold their experts as a list of modules.
 
-FSDP reduces the gradients that a rank has, laid end to end. If ranks skip different experts, it adds up unrelated ones.
+FSDP concatenates the gradients that a rank has and reduces the result. If ranks skipped different experts, it would add
+up unrelated gradients.
 """
 
 from typing import Any

@@ -1,4 +1,4 @@
-"""Giving a model its first values: rank 0's for one built on the CPU, and a rank's own share for one built on meta."""
+"""A model's starting weights: rank 0's if it was built on the CPU, and each rank's own shard if built on meta."""
 
 import itertools
 import re
@@ -31,7 +31,7 @@ def first_ranks_seed() -> int:
 
 
 class MetaModel:
-    """Built before the model is cut up; `materialize` comes after."""
+    """Create it before the model is sharded, and call `materialize` afterwards."""
 
     def __init__(self, model: nn.Module, weights_path: str | Path | None) -> None:
         self._model, self._stored = model, None

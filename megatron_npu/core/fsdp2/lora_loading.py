@@ -1,4 +1,4 @@
-"""Lays stored adapters over a sharded transformers model: into its adapters, or merged into its weights."""
+"""Loads stored adapters into a sharded transformers model: into its own adapters, or merged into its weights."""
 
 from collections.abc import Mapping
 

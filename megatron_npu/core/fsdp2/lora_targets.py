@@ -51,7 +51,7 @@ def matrix_shape(site: Site) -> tuple[int, ...]:
 
 
 def _obstacle(model: nn.Module, site: Site, names: Mapping[Tensor, list[str]]) -> str | None:
-    """What the layer is, if it cannot have an adapter."""
+    """None if the layer can have an adapter. Otherwise the kind of layer, for the error message."""
     layer, (block, _, end) = site.layer, site.name.rpartition(".")
     if isinstance(layer, CustomExperts):
         return "experts with a dispatcher of your own,"
@@ -67,7 +67,7 @@ def _obstacle(model: nn.Module, site: Site, names: Mapping[Tensor, list[str]]) -
 
 
 def _spellings(site: Site, obstacle: str | None) -> Iterator[str]:
-    """All that a target may call it. A stack also answers to the names of the single matrices in it."""
+    """Every name by which a target can select the site. A stack also has the names of the matrices in it."""
     block, _, end = site.name.rpartition(".")
     yield site.name
     if is_stack(site):

@@ -18,7 +18,7 @@ def document_lengths(starts: Tensor) -> list[int] | None:
 
 
 class CausalMask:
-    """`pattern` holds the attention op's keywords. A model that reads or edits its mask gets it written out."""
+    """`pattern` holds the attention op's keywords. The full mask is built only if the model reads or edits it."""
 
     def __init__(self, pattern: dict[str, Any], write_out: Callable[[], Tensor]) -> None:
         self.pattern, self._write_out = pattern, write_out
@@ -54,7 +54,10 @@ def _square_mask(**request: Any) -> Any:
 
 
 def _pattern(request: dict[str, Any]) -> dict[str, Any] | None:
-    """None under a KV cache, or if the model has rules of its own. Neighbouring tokens show where documents start."""
+    """The attention op's keywords for a mask, or None under a KV cache or if the model adds its own mask rules.
+
+    A document starts at each token that cannot see the token before it.
+    """
     places, rows, length = request.get("cache_position"), request["batch_size"], request["kv_length"]
     queries, place = (request["q_length"], request["device"]) if places is None else (len(places), places.device)
     if request.get("use_vmap") or queries != length or request.get("kv_offset") or request.get("q_offset"):

@@ -18,7 +18,7 @@ from megatron_npu.core.runtime.communicators import Traffic
 from megatron_npu.core.runtime.topology import divisibility_problems
 from megatron_npu.errors import named, raise_config_problems
 
-# The last is the first with nothing sharded, for ignored modules.
+# The last view is for ignored modules: it is the first view with the FSDP ranks counted as replicas.
 _VIEWS = (("dp", "fsdp", "tp"), ("edp", "efsdp", "ep"), ("dp_fsdp", "cp", "tp"), ("replica", "unsharded", "tp"))
 # FSDP moves weights and gradients during the passes, and sums over replicas on a stream of its own.
 _TRAFFIC = {

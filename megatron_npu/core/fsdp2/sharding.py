@@ -1,4 +1,4 @@
-"""Cutting a model into FSDP units, whose gradients are averaged with sums alone, as HCCL has no other way."""
+"""Divides a model into FSDP units. Gradients are averaged by a sum and a division, because HCCL has no AVG."""
 
 import functools
 import warnings
@@ -21,9 +21,8 @@ from megatron_npu.errors import ConfigError, named
 
 _UNIT_ARGUMENTS = ("reshard_after_forward", "shard_placement_fn", "mp_policy", "offload_policy")
 _CAN_FORCE_SUMS = hasattr(FSDPModule, "set_force_sum_reduction_for_comms")  # from torch 2.8
-CAN_MIX_TYPES = (
-    _CAN_FORCE_SUMS  # that version also lets a unit's frozen weights have another type than its trained ones
-)
+# From the same version, a unit's frozen weights may have another dtype than its trained weights.
+CAN_MIX_TYPES = _CAN_FORCE_SUMS
 
 
 def _average(replicas: Group, shards: int, summed: Tensor) -> None:
@@ -61,7 +60,7 @@ def _expert_placement(shards: int, stack: Tensor) -> Shard:
 
 
 def experts_need_units(state: ParallelState) -> bool:
-    """Experts that one rank has alone need none, and are spared a unit's copies."""
+    """Experts that live on a single rank need no FSDP unit, which saves the unit's copies of their weights."""
     return state.sizes["edp"] * state.sizes["efsdp"] > 1
 
 
@@ -127,13 +126,13 @@ def units_of(model: nn.Module) -> list[Any]:
 
 
 def _set_prefetch(model: nn.Module, plan: FSDPPlanConfig) -> None:
-    """Counted in outermost units, each of which brings those inside it, such as its experts."""
+    """The prefetch counts are in outermost units. Each is prefetched with the units inside it, such as its experts."""
     units: dict[str, Any] = {
         name: module for name, module in model.named_modules() if name and isinstance(module, FSDPModule)
     }
-    families = [units_of(unit) for unit in outermost(units).values()]
-    for index, (unit, *inner) in enumerate(families):
+    subtrees = [units_of(unit) for unit in outermost(units).values()]
+    for index, (unit, *inner) in enumerate(subtrees):
         if count := plan.num_to_forward_prefetch:
-            unit.set_modules_to_forward_prefetch(sum(families[index + 1 :][:count], inner))
+            unit.set_modules_to_forward_prefetch(sum(subtrees[index + 1 :][:count], inner))
         if count := plan.num_to_backward_prefetch:
-            unit.set_modules_to_backward_prefetch(sum(families[:index][::-1][:count], inner))
+            unit.set_modules_to_backward_prefetch(sum(subtrees[:index][::-1][:count], inner))

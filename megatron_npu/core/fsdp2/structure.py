@@ -1,4 +1,4 @@
-"""What the steps need to know about a model's tree of modules."""
+"""Queries on a model's tree of modules."""
 
 import re
 from collections.abc import Iterator, Mapping

@@ -32,7 +32,7 @@ _FUSED = re.compile(r"(gate_up|qkv)[^.]*$")
 
 
 class SplitLinear(nn.Linear):
-    """`product` is `F.linear` on this rank's share. With no partner in its block, it takes and gives whole tensors."""
+    """`product` is `F.linear` on this rank's shard. Without a `block`, the input and output are not sharded."""
 
     axis: int
 
@@ -97,7 +97,7 @@ def _sum_gradients_over(group: Group, module: nn.Module, _: Any) -> None:
             parameter.is_summed_over_tp = True  # type: ignore[attr-defined]
 
 
-class _TokenShare:
+class _SequenceParallelNorm:
     """Runs a norm on this rank's share of the tokens."""
 
     def __init__(self, norm: nn.Module, group: Group) -> None:
@@ -145,7 +145,7 @@ class _Layout:
         safe = {
             block
             for block in everything.blocks
-            if not (everything.strangers(block) or everything.need_of_whole_width(block))
+            if not (everything.unsplit_parameters(block) or everything.need_of_whole_width(block))
         }
         if not safe:
             raise PlanError(
@@ -156,7 +156,7 @@ class _Layout:
         return cls(model, columns_of_safe, rows_of_safe, styles)
 
     def head_norms(self, block: str) -> list[str]:
-        """They are whole on each rank, and see only its heads."""
+        """The block's per-head norms. They are replicated, and each rank applies them to its own heads only."""
         module, found = self.model.get_submodule(block), []
         for key, child in module.named_children():
             is_one_head_wide = all(p.shape == (getattr(module, "head_dim", 0),) for p in child.parameters())
@@ -165,8 +165,8 @@ class _Layout:
                 found.append(name)
         return found
 
-    def strangers(self, block: str) -> list[str]:
-        """Parameters of which we cannot tell whether a rank sees the whole gradient."""
+    def unsplit_parameters(self, block: str) -> list[str]:
+        """The block's other parameters. We cannot tell whether a rank computes all of their gradient or only a part."""
         known = {*self.columns, *self.rows, *self.head_norms(block)}
         return [
             name for name, _ in self.model.get_submodule(block).named_parameters(block) if _parent(name) not in known
@@ -209,9 +209,9 @@ class _Layout:
             if _parent(name) in self.blocks and _FUSED.search(name):
                 yield f"tp_plan cannot split {name}, as a share would not hold all its fused parts; leave its block out"
         for block in self.blocks:
-            if strangers := self.strangers(block):
+            if unsplit := self.unsplit_parameters(block):
                 yield (
-                    f"tp_plan splits {block}, but not its {', '.join(s.removeprefix(block + '.') for s in strangers)}, "
+                    f"tp_plan splits {block}, but not its {', '.join(s.removeprefix(block + '.') for s in unsplit)}, "
                     "whose gradient would be wrong; split all the linears of the block, or none"
                 )
                 break
@@ -237,7 +237,7 @@ def apply_tensor_parallel(model: nn.Module, plan: TPPlanConfig, state: ParallelS
         norm = model.get_submodule(name)
         norm.register_forward_pre_hook(functools.partial(_sum_gradients_over, group))
         if name not in head_norms:
-            _TokenShare(norm, group)
+            _SequenceParallelNorm(norm, group)
     blocks = {block: _SplitBlock(model.get_submodule(block), group) for block in layout.blocks}
     for kind, names in ((ColumnLinear, layout.columns), (RowLinear, layout.rows)):
         for name in names:

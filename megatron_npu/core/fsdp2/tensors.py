@@ -1,4 +1,4 @@
-"""Between whole tensors, their DTensors and a rank's own part."""
+"""Conversions between whole tensors, DTensors and a rank's local shard."""
 
 import torch
 import torch.nn.functional as F

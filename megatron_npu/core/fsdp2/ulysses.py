@@ -1,7 +1,7 @@
 """Context parallelism for a transformers model, through its attention interface and hooks on its base model.
 
-The base model sees this rank's part of the sequence: one run under Ulysses, and in a ring a chunk from each end. What
-surrounds it sees the whole, but for the logits of a loss.
+The base model sees only this rank's part of the sequence: one contiguous chunk under Ulysses, and a chunk from each end
+in a ring. The code around the base model sees the whole sequence, except that logits for a loss stay sharded.
 """
 
 import dataclasses
@@ -67,7 +67,7 @@ class _Split:
 
 @dataclasses.dataclass
 class _Window:
-    """Stands where the model would pass a mask, which it would make for a rank's run alone."""
+    """Replaces the attention mask, which the model would otherwise build for this rank's positions alone."""
 
     size: int | None
 
@@ -141,7 +141,7 @@ def _unsupported_parts(model: nn.Module, config: Any) -> Iterator[str]:
 
 
 class Ulysses:
-    """Sets the model up when it is built."""
+    """The constructor installs context parallelism in the model. With `is_ring`, it uses ring attention."""
 
     def __init__(self, model: Any, plan: CPPlanConfig, state: ParallelState, is_ring: bool = False) -> None:
         config, tp, self.group, self.plan = text_config(model), state.sizes["tp"], state.group("cp"), plan

@@ -48,7 +48,7 @@ def _column(values: list[Any], lengths: list[int], length: int) -> Any:
 
 
 def pad_rows(rows: Sequence[Sample], padding: Padding) -> Batch:
-    """Pads with zeros on the right, where causal attention hides them. `segment_ids` is 0 on padding alone."""
+    """Pads with zeros on the right, where causal attention hides them. `segment_ids` is 0 only on padding."""
     rows = [_with_segments(row) for row in rows]
     lengths = [len(row["tokens"]) for row in rows]
     length = padding.length_for(max(lengths))

@@ -20,7 +20,10 @@ _DATASET_KEYS = ("file_name", "columns", "formatting")
 
 @dataclasses.dataclass(frozen=True)
 class FileSource:
-    """Either `blend` or `files`. With `is_joined`, documents are joined and cut to one length."""
+    """The data is either a `blend` of indexed datasets or raw `files`.
+
+    With `is_joined`, documents are concatenated and cut to one length. `without_effect` lists the keys that do nothing.
+    """
 
     blend: Blend | None
     files: list[Path]

@@ -1,4 +1,4 @@
-"""Deals a dataset out in micro-batches. The position is one number, the samples consumed, whatever the layout."""
+"""Loads a dataset in micro-batches. On every layout, the position is just the number of consumed samples."""
 
 import argparse
 import itertools
@@ -23,7 +23,7 @@ Collate = Callable[[list[Any]], Any]
 
 
 def samples_needed(args: argparse.Namespace) -> list[int]:
-    """For training, validation and test."""
+    """The number of samples that training, validation and test each need."""
     validations = (args.train_iters // args.eval_interval if args.eval_interval else 0) + 1
     held_out = [count * args.global_batch_size for count in (validations * args.eval_iters, args.eval_iters)]
     return [0 if args.skip_train else args.train_samples or args.train_iters * args.global_batch_size, *held_out]
@@ -40,10 +40,10 @@ class _MicroBatches(Dataset):
             return error
 
 
-def _outlive_sigterm(worker_id: int) -> None:
-    """Launchers signal a rank's loader processes too, and their death would fail the step that precedes the save.
+def _ignore_launcher_sigterm(worker_id: int) -> None:
+    """Make a loader's worker ignore SIGTERM, unless it comes from the worker's own rank.
 
-    Only the rank itself, as it exits, may end them that way.
+    Launchers send SIGTERM to the workers too. If they died, the step before the final save would fail.
     """
     if not hasattr(signal, "sigwaitinfo"):
         return
@@ -71,7 +71,7 @@ def micro_batches(
         batch_size=None,
         sampler=itertools.count(consumed + data.rank * size, data.size * size),
         num_workers=2 * device.is_accelerator() if args.num_workers is None else args.num_workers,
-        worker_init_fn=_outlive_sigterm if args.save or args.exit_signal_handler else None,
+        worker_init_fn=_ignore_launcher_sigterm if args.save or args.exit_signal_handler else None,
         pin_memory=device.is_accelerator(),
         generator=torch.Generator(),  # or it would draw from the default one, and a resumed run would differ
     )
@@ -98,6 +98,6 @@ class TokenCount:
         return batch
 
     def take(self) -> int:
-        """This rank's, since the last call."""
+        """This rank's count since the last call."""
         own, self._own = self._own, 0
         return own

@@ -17,7 +17,7 @@ class Corpus(NamedTuple):
 
 
 def corpora_of(dataset: Any) -> list[Corpus]:
-    """A dataset of another kind can give its own with a method `corpora`. Without one, it is a single corpus."""
+    """The corpora of a dataset. A custom dataset may define a method `corpora`; otherwise it is a single corpus."""
     if hasattr(dataset, "corpora"):
         return dataset.corpora()
     parts, weights = (dataset.datasets, dataset.weights) if isinstance(dataset, BlendedDataset) else ([dataset], [1])
@@ -34,13 +34,13 @@ def _one_epoch(part: Any) -> Any:
         return part
     config = copy.copy(part.config)
     config.random_seed = _FIXED_SEED
-    # Less than one sample's tokens are read more than once, as they are without fixed samples.
+    # A split that is shorter than one sample is repeated to fill one, as in ordinary validation.
     built = (type(part)(part.dataset, part.dataset_path, part.indices, n, part.index_split, config) for n in (None, 1))
     return next(filter(len, built))
 
 
 def documents_of(dataset: Any, number: int) -> tuple[str, list[int]] | None:
-    """The corpus of a sample, and the numbers of its documents there. A dataset can give them by this name too."""
+    """A sample's corpus and its document numbers there. A custom dataset may define a method of this name."""
     if isinstance(dataset, ResumedDataset | BlendedDataset):
         return documents_of(*dataset.locate(number))
     return dataset.documents_of(number) if hasattr(dataset, "documents_of") else None

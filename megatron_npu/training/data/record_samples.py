@@ -21,7 +21,7 @@ from megatron_npu.training.data.tally import Tally
 from megatron_npu.training.data.tuning.rows import Row
 
 _RECORDS_PER_EXCHANGE = 2**14
-_ENCODER_VERSION = 2  # positions of version 1 do not name it
+_ENCODER_VERSION = 2  # stored in the data position; version 1 did not store it
 _CORPUS = "data.dataset"
 
 Rows = list[list[Example]]
@@ -32,13 +32,13 @@ def tokenize_records(
 ) -> tuple[list[Example], Tally]:
     """The examples of the records in `chosen(count)`, cut to length. The sides of a pair follow each other.
 
-    The ranks share the work, and each gets all.
+    The ranks divide the work among them, and every rank gets all the examples.
     """
 
     def records() -> Iterator[tuple[str, Any]]:
         for path, counted in zip(files, counts, strict=True):
             for record in itertools.islice(
-                read_values(path, warns=False, drops_nulls=not encoder.schema.is_verbatim), counted
+                read_values(path, warns=False, drops_nulls=not encoder.schema.is_legacy), counted
             ):
                 counted -= 1
                 yield record
@@ -103,20 +103,20 @@ def _fingerprint(rows: Rows, seed: int | None) -> str:
     return digest.hexdigest()[:32]
 
 
-def is_of_first_release(position: dict[str, Any]) -> bool:
-    """Whether it is a position in records as release 0.1.0 encoded them."""
+def is_legacy_position(position: dict[str, Any]) -> bool:
+    """Whether the data position comes from a run on records that release 0.1.0 started."""
     return "records" in position and "encoder" not in position
 
 
 class RecordSamples(Samples):
-    """Epoch after epoch of `rows`, each epoch in an order of its own that only `seed` decides; None keeps the order.
+    """Repeats `rows` without end. `seed` shuffles each epoch differently, and None keeps the order.
 
-    `is_earlier` says that the rows are made as release 0.1.0 made them, for a run that it began.
+    `is_legacy` means that the rows were encoded as in release 0.1.0, to resume a run of that release.
     """
 
-    def __init__(self, rows: Rows, per_epoch: int, seed: int | None, is_earlier: bool = False) -> None:
+    def __init__(self, rows: Rows, per_epoch: int, seed: int | None, is_legacy: bool = False) -> None:
         self.rows, self.per_epoch, self.seed, self._first = rows, per_epoch, seed, 0
-        self._is_earlier = is_earlier
+        self._is_legacy = is_legacy
         self._order = functools.lru_cache(2)(self._shuffled)
 
     def _shuffled(self, epoch: int) -> np.ndarray:
@@ -128,7 +128,7 @@ class RecordSamples(Samples):
         return _fingerprint(self.rows, self.seed)
 
     def has(self, position: dict[str, Any]) -> bool:
-        """Whether it is a position in these very samples."""
+        """Whether the position was saved for exactly these rows and this seed."""
         return position.get("records") == self._fingerprint
 
     def resume(self, position: dict[str, Any] | None, consumed: int, end: int) -> list[str]:
@@ -143,7 +143,7 @@ class RecordSamples(Samples):
     def position(self, consumed: int) -> dict[str, Any]:
         epoch, index = divmod(consumed - self._first, self.per_epoch)
         position = {"records": self._fingerprint, "epoch": epoch, "index": index}
-        return position if self._is_earlier else position | {"encoder": _ENCODER_VERSION}
+        return position if self._is_legacy else position | {"encoder": _ENCODER_VERSION}
 
     def _sample(self, index: int) -> dict[str, Any]:
         return Row.of(self.rows[index]).sample()

@@ -1,4 +1,4 @@
-"""A dataset as a run reads it: without an end, and on from the position that a checkpoint holds."""
+"""Wraps a dataset for a run: it repeats without end, and resumes from the position in a checkpoint."""
 
 import functools
 import sys
@@ -48,12 +48,12 @@ class Samples:
         return Samples(_Filled(self, count))
 
     def index_of(self, number: int) -> int:
-        """Equal for numbers that give the same sample. A dataset that repeats itself can give it by this name too."""
+        """An index that is equal for numbers that give the same sample. A dataset may define a method of this name."""
         number %= len(self.dataset)
         return self.dataset.index_of(number) if hasattr(self.dataset, "index_of") else number
 
     def first_reads(self, numbers: range) -> list[int]:
-        """Those of the numbers that give a sample for the first time."""
+        """The numbers whose sample has not already appeared earlier in `numbers`."""
         firsts: dict[int, int] = {}
         for number in numbers:
             firsts.setdefault(self.index_of(number), number)
@@ -63,7 +63,7 @@ class Samples:
         return documents_of(self.dataset, number % len(self.dataset))
 
     def describe(self, numbers: range) -> tuple[str, dict[str, list[int]]]:
-        """Where these samples come from: the end of a sentence, and all of their documents by corpus."""
+        """Where these samples come from: a phrase to append to a message, and the document numbers by corpus."""
         found: dict[str, set[int]] = {}
         for corpus, documents in filter(None, map(self.documents_of, numbers)):
             found.setdefault(corpus, set()).update(documents)

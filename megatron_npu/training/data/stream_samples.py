@@ -1,4 +1,4 @@
-"""Samples cut from the joined documents of .bin/.idx files: those of `pretrain`."""
+"""`pretrain`'s samples for the FSDP2 engine: fixed-length pieces of the concatenated documents."""
 
 import functools
 from typing import Any
@@ -40,7 +40,7 @@ class InOrderDataset(GPTDataset):
 
 
 class StreamSamples(Samples):
-    """Their index is built in `resume`, once the run knows how many samples it needs."""
+    """The index is built in `resume`, once the run knows how many samples it needs."""
 
     def __init__(self, config: GPTDatasetConfig, is_shuffled: bool) -> None:
         self.config, self._kind = config, GPTDataset if is_shuffled else InOrderDataset

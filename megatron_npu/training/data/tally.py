@@ -1,4 +1,4 @@
-"""Tells what became of the records of a dataset, and shows one of them."""
+"""Counts and reports the records that were skipped or cut, and shows the first record."""
 
 import collections
 import dataclasses
@@ -50,7 +50,7 @@ class Tally:
     def lines(self, source: str) -> list[str]:
         warnings = self.reasons()
         if self.cut:
-            warnings.append(f"{self.cut} cut, and a cut may take the end of an answer, with its end token")
+            warnings.append(f"{self.cut} cut; a cut record may lose the end of an answer, and its end token")
         warnings += [f"{name} is not used, in {count} records" for name, count in sorted(self.unused.items())]
         if self.by_own_template:
             warnings.append(

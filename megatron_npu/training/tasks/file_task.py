@@ -25,7 +25,7 @@ from megatron_npu.training.data.record_samples import (
     PairSamples,
     RecordSamples,
     Rows,
-    is_of_first_release,
+    is_legacy_position,
     pack,
     tokenize_records,
 )
@@ -47,12 +47,12 @@ def _share(start: float, end: float, count: int) -> range:
 
 
 class FileTask(Task):
-    """Next-token training on the data that the keys name. `batch` is the global one.
+    """Next-token training on the data that the keys name. `batch` is the global batch size.
 
     With `pairs`, the datasets are `PairSamples`, for a subclass that has a loss on pairs.
     """
 
-    resumed_position: dict[str, Any] | None = None  # in the data, if the run goes on from a checkpoint
+    resumed_position: dict[str, Any] | None = None  # the checkpoint's data position, if the run resumes
 
     def __init__(
         self,
@@ -81,10 +81,10 @@ class FileTask(Task):
         if not self.source.is_joined:
             edges = list(itertools.accumulate(shares))
             parts = [functools.partial(_share, *pair) for pair in itertools.pairwise(edges)]
-            earlier = self._earlier_samples()
-            datasets: list[Any] = [self._record_samples() if earlier is None else earlier]
+            legacy = self._legacy_samples()
+            datasets: list[Any] = [self._record_samples() if legacy is None else legacy]
             for part, is_read, split in zip(parts, held_out, ("validation", "test"), strict=True):
-                rows = self._rows(part, f"the {split} share of data.dataset", earlier is not None) if is_read else None
+                rows = self._rows(part, f"the {split} share of data.dataset", legacy is not None) if is_read else None
                 datasets.append(self._samples(rows, len(rows), None) if rows else None)
             self._show(datasets[0].rows[0])
             return datasets
@@ -100,11 +100,11 @@ class FileTask(Task):
             rest = BlendedMegatronDatasetBuilder(GPTDataset, [0, None, None], lambda: True, whole).build()[1:]
         return [StreamSamples(config, is_shuffled=not self.training.disable_shuffling), *rest]
 
-    def _rows(self, chosen: Callable[[int], range], name: str, is_earlier: bool = False) -> Rows:
-        """With `is_earlier`, the rows that release 0.1.0 made."""
+    def _rows(self, chosen: Callable[[int], range], name: str, is_legacy: bool = False) -> Rows:
+        """With `is_legacy`, the rows that release 0.1.0 made."""
         assert self.tokenizer is not None
         is_text, length = self.training.stage == "pt", self.data.cutoff_len
-        schema = Schema(self.source.columns, pairs=self.pairs, text_only=is_text, is_verbatim=is_earlier)
+        schema = Schema(self.source.columns, pairs=self.pairs, text_only=is_text, is_legacy=is_legacy)
         encoder = Encoder(self.tokenizer.tokenizer, self.chat_format, schema)
         examples, tally = tokenize_records(self.source.files, chosen, encoder, length, self.vocabulary)
         for line in tally.lines(name):
@@ -122,23 +122,23 @@ class FileTask(Task):
         ]:
             print_rank_0(line)
 
-    def _earlier_samples(self) -> RecordSamples | None:
-        """Those of a run that release 0.1.0 began, unless its data has changed. Its length depends on them."""
-        if (position := self.resumed_position) and is_of_first_release(position):
+    def _legacy_samples(self) -> RecordSamples | None:
+        """The samples of a run that release 0.1.0 started, if its data is unchanged. They decide the run's length."""
+        if (position := self.resumed_position) and is_legacy_position(position):
             with contextlib.suppress(DataError):  # on all ranks alike
-                if (samples := self._record_samples(is_earlier=True)).has(position):
+                if (samples := self._record_samples(is_legacy=True)).has(position):
                     print_rank_0("the run keeps the examples that release 0.1.0 made for it; a new run may get others")
                     return samples
         return None
 
-    def _record_samples(self, is_earlier: bool = False) -> RecordSamples:
-        rows = self._rows(lambda count: range(_kept(self.data, count)), "data.dataset", is_earlier)
+    def _record_samples(self, is_legacy: bool = False) -> RecordSamples:
+        rows = self._rows(lambda count: range(_kept(self.data, count)), "data.dataset", is_legacy)
         training = self.training
         if not (per_epoch := len(rows) - (len(rows) % self.batch if training.dataloader_drop_last else 0)):
             raise DataError(
                 f"{len(rows)} samples do not fill a batch of {self.batch}; unset training.dataloader_drop_last"
             )
-        return self._samples(rows, per_epoch, None if training.disable_shuffling else training.seed, is_earlier)
+        return self._samples(rows, per_epoch, None if training.disable_shuffling else training.seed, is_legacy)
 
     def _tokenized(self) -> list[str]:
         assert self.tokenizer is not None

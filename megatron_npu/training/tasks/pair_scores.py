@@ -1,4 +1,4 @@
-"""A model's log-probabilities of pairs of answers, found by the pairs' tokens, so that no order or split matters."""
+"""The reference's log-probabilities of pairs. They are keyed by a hash of the tokens, so order does not matter."""
 
 import hashlib
 from collections.abc import Sequence

@@ -19,7 +19,7 @@ class Task(abc.ABC):
     """
 
     is_packed = False  # whether a sample may hold several records; without `segment_ids`, each starts at position 0
-    rows_per_sample = 1  # that `collate` makes
+    rows_per_sample = 1  # the rows that `collate` makes of one sample
 
     @abc.abstractmethod
     def datasets(self, sample_counts: Sequence[int | None]) -> Sequence[Any]:

@@ -12,7 +12,7 @@ REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
 
 
 class BrokenRecord(DataError):
-    """One record breaks the rules of its format. The others in its file may be sound."""
+    """One record breaks the rules of its format. The other records in its file may still be valid."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -43,6 +43,7 @@ class Example:
     is_target: np.ndarray  # never the first token, which nothing predicts
 
     def keeping(self, places: np.ndarray) -> "Example":
+        """The example with only the tokens at these indices."""
         is_target = self.is_target[places]
         is_target[:1] = False
         return Example(self.ids[places], is_target)
@@ -74,5 +75,5 @@ def tokens_and_offsets(
 ) -> tuple[list[int], list[tuple[int, int]]]:
     encoded = tokenizer(text, add_special_tokens=adds_special_tokens, return_offsets_mapping=True, verbose=False)
     if "offset_mapping" not in encoded:
-        raise DataError("the tokenizer cannot place its tokens in the text; use one that has a tokenizer.json")
+        raise DataError("the tokenizer gives no character offsets for its tokens; use one that has a tokenizer.json")
     return encoded["input_ids"], encoded["offset_mapping"]

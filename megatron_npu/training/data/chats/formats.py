@@ -14,7 +14,7 @@ from megatron_npu.training.data.chats.jinja import JinjaTemplate
 from megatron_npu.training.data.chats.named import JINJA_START, LAYOUTS, NamedTemplate
 
 NO_TEMPLATE = "empty"
-# MindSpeed-LLM's names for formats that the model's own template writes better.
+# MindSpeed-LLM's template names for which the tokenizer's own template is used.
 _OWN_NAMES = ("gpt", "glm4_moe")
 # Jinja for `not chat.is_plain`.
 _NEEDS_OWN = " or ".join(
@@ -24,7 +24,7 @@ _NEEDS_OWN = " or ".join(
         *(f'(messages | selectattr("{key}") | list)' for key in ("tool_calls", *REASONING_KEYS)),
     ]
 )
-# Around the tokenizer's own template, in the export of a run with a named one.
+# An export of a named template has these tags around the tokenizer's own template, which renders chats with tools.
 _IF_OWN, _ELSE_NAMED = f"{{% if {_NEEDS_OWN} %}}\n", "{%+ else %}\n"
 
 
@@ -34,13 +34,13 @@ class ChatFormat:
 
     tokenizer: Any
     template: NamedTemplate | JinjaTemplate | None
-    for_tools: JinjaTemplate | None = None  # for the chats that `template` has no place for
+    for_tools: JinjaTemplate | None = None  # for chats with tools or reasoning, if `template` cannot render them
     name: str | None = None  # as the user gave it; None for the tokenizer's own
-    remarks: tuple[str, ...] = ()  # on the choice
+    remarks: tuple[str, ...] = ()  # notices about the choice of template
 
     @classmethod
     def choose(cls, tokenizer: Any, name: str | None, thinking: str = "none") -> "ChatFormat":
-        """`tokenizer` is transformers'. `name` is a template's, a Jinja file's, `empty`, or None for its own."""
+        """`tokenizer` comes from transformers. `name` is a template's name, a Jinja file, `empty`, or None."""
         chosen = cls._choose(tokenizer, name, thinking)
         if thinking == "none" or (isinstance(chosen.template, NamedTemplate) and chosen.template.layout.thinks):
             return chosen
@@ -74,7 +74,7 @@ class ChatFormat:
 
     @property
     def notices(self) -> list[str]:
-        """What start-up should say."""
+        """The lines to print at start-up."""
         with contextlib.suppress(DataError):  # plain text needs no working template
             if self.template and not self.end_ids:
                 warning = "warning: no single token ends an answer in this template, so an export cannot stop by itself"
@@ -99,7 +99,7 @@ class ChatFormat:
         return self.for_tools
 
     def unused(self, chat: Chat) -> Iterator[str]:
-        """What a chat holds and its template does not show."""
+        """Describes each part of the chat that the template leaves out."""
         template = self.template and self.template_for(chat)
         jinja = template if isinstance(template, JinjaTemplate) else None
         if chat.tools and not (jinja and jinja.reads("tools")):
@@ -121,7 +121,7 @@ class ChatFormat:
 
     @property
     def end_ids(self) -> list[int]:
-        """The tokens at which a model that was tuned in this format has finished."""
+        """The tokens at which generation should stop, for a model that was tuned in this format."""
         return self.template.end_ids if self.template else [self.eos]
 
     def jinja(self, pairs: bool = False) -> str | None:
@@ -155,7 +155,7 @@ def _own_template(tokenizer: Any, tools: Any) -> JinjaTemplate | None:
 
 
 def _without_named(template: JinjaTemplate | None) -> JinjaTemplate | None:
-    """As it was before an export added a named template. A resumed run may get its tokenizer from such an export."""
+    """Removes the named template that an export added. A resumed run may get its tokenizer from such an export."""
     if template is None or template.text.startswith(JINJA_START):
         return None
     if not template.text.startswith(_IF_OWN):

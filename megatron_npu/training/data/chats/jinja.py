@@ -21,7 +21,7 @@ from megatron_npu.training.data.chats.chat import (
     tokens_and_offsets,
 )
 
-# Stand-ins for a message's text. They are digits, which survive a template's trimming, quoting and change of case.
+# Placeholders for a message's text. They are digits, which survive a template's trimming, quoting and change of case.
 _ASKED, _ANSWERED, _NEXT = "7391842650193", "8264907315528", "9157230486647"
 _QUESTION: Message = {"role": "user", "content": _ASKED}
 _ANSWER: Message = {"role": "assistant", "content": _ANSWERED}
@@ -44,7 +44,7 @@ _FIXED_CLOCK = (
 
 
 @dataclasses.dataclass(frozen=True)
-class _Shape:
+class _AnswerFormat:
     """What the template puts around an answer."""
 
     surplus: str  # the end of the generation prompt that a finished answer lacks, as `<think>` in DeepSeek-R1's
@@ -58,7 +58,7 @@ class _Shape:
 def _shared_length(first: str, second: str) -> int:
     if second.startswith(first):
         return len(first)
-    # By halving, as the texts may be long, and are compared once for each answer.
+    # A binary search, because the texts may be long and are compared once for each answer.
     lengths = range(1, min(len(first), len(second)) + 1)
     return bisect.bisect_left(lengths, True, key=lambda length: first[:length] != second[:length])
 
@@ -87,7 +87,7 @@ class JinjaTemplate:
         )
 
     @functools.cached_property
-    def _shape(self) -> _Shape:
+    def _format(self) -> _AnswerFormat:
         try:
             opening: list[Message] = []
             answered = self._render([_QUESTION, _ANSWER])
@@ -110,7 +110,7 @@ class JinjaTemplate:
         between = followed.partition(_ANSWERED)[2].partition(_NEXT)[0]
         is_next = not after.strip()
         ending, end_id = self._next_tag(between) if is_next else self._ending(after, between)
-        return _Shape(surplus, lead, bool(surplus) or has_no_header, ending, is_next, end_id)
+        return _AnswerFormat(surplus, lead, bool(surplus) or has_no_header, ending, is_next, end_id)
 
     def _tokens(self, text: str) -> list[tuple[int, int]]:
         """The id and the end of each token that is not blank."""
@@ -121,7 +121,11 @@ class JinjaTemplate:
         return token in self.tokenizer.added_tokens_decoder and token != self.tokenizer.unk_token_id
 
     def _ending(self, after: str, between: str) -> tuple[str, int | None]:
-        """A token that follows only the last answer ends the whole chat, unless nothing else follows the answer."""
+        """The text up to the token that ends an answer, and that token's id.
+
+        `after` follows the last answer, and `between` an earlier one. An end token that is only in `after` ends the
+        whole chat, so it is chosen only if no special token comes before it.
+        """
         tokens = self._tokens(after)
         always = [own for own, other in zip(tokens, self._tokens(between), strict=False) if own == other]
         ends = [each for each in always if each[0] == self.tokenizer.eos_token_id]
@@ -135,8 +139,8 @@ class JinjaTemplate:
         return "", None
 
     def _answer(self, chat: Chat, index: int) -> tuple[str, int, int]:
-        """The text up to answer `index` and with it, and where that answer starts and ends."""
-        shape, history, answer = self._shape, chat.messages[:index], chat.messages[index]
+        """The rendered chat up to and including the answer at `index`, and where that answer starts and ends."""
+        form, history, answer = self._format, chat.messages[:index], chat.messages[index]
         asked, answered = self._render(history, chat.tools, True), self._render([*history, answer], chat.tools)
         if "tool_calls" in answer and not self._shows_calls(chat, index, answered):
             raise DataError(
@@ -148,23 +152,23 @@ class JinjaTemplate:
             raise self._refusal("leaves out an answer")
         after, own = marked[mark + len(_ANSWERED) :], min(mark, _shared_length(answered, marked))
         if answered.startswith(asked):
-            is_headed = shape.is_opening_given and not shape.surplus
+            is_headed = form.is_opening_given and not form.surplus
             text, start = answered, max(own, len(asked)) if is_headed else len(asked)
         else:  # the answer goes after the prompt that the model will be given
-            joint = min(own, mark - len(shape.opening)) if marked[:mark].endswith(shape.opening) else own
-            prompt = answered[:joint] if asked.startswith(answered[:joint]) else asked.removesuffix(shape.surplus)
+            joint = min(own, mark - len(form.opening)) if marked[:mark].endswith(form.opening) else own
+            prompt = answered[:joint] if asked.startswith(answered[:joint]) else asked.removesuffix(form.surplus)
             if not prompt or prompt.rstrip()[-1:] != answered[:joint].rstrip()[-1:]:
                 raise self._refusal("shows a question in another way once it is answered")
             probe = self._render([*history[:-1], history[-1] | {"content": _ASKED}, answer], chat.tools)
             if own < probe.find(_ASKED):  # or else the question would take loss
                 raise self._refusal("shows the earlier turns in a way that depends on the answer")
-            text, start = prompt + answered[joint:], len(prompt) + (own - joint) * shape.is_opening_given
-        if shape.is_ending_next:
+            text, start = prompt + answered[joint:], len(prompt) + (own - joint) * form.is_opening_given
+        if form.is_ending_next:
             text = text.removesuffix(after) + self._closing(chat, index, answered)
             return text, start, len(text)
-        if (at := after.find(shape.ending)) < 0:
+        if (at := after.find(form.ending)) < 0:
             return text, start, len(text.rstrip())
-        rest = after[at + len(shape.ending) :]
+        rest = after[at + len(form.ending) :]
         return text, start, len(text) - len(rest) if text.endswith(rest) else len(text.rstrip())
 
     def _shows_calls(self, chat: Chat, index: int, answered: str) -> bool:
@@ -174,33 +178,35 @@ class JinjaTemplate:
         return True
 
     @functools.cached_property
-    def _call_spelling(self) -> tuple[bool, str | None]:
-        """Whether the template wants a call's arguments as JSON text, as DeepSeek's do, and what for no content."""
+    def _call_style(self) -> tuple[bool, str | None]:
+        """Whether the template wants a call's arguments as JSON text (as DeepSeek's does), and its empty content."""
         call = _CALL["tool_calls"][0] | {"function": {"name": "f", "arguments": {"a": _NEXT}}}
-        for spelling in ((False, ""), (True, ""), (False, None), (True, None)):
+        for style in ((False, ""), (True, ""), (False, None), (True, None)):
             with contextlib.suppress(DataError):
-                text = self._render([_QUESTION, _spelt(_CALL | {"tool_calls": [call]}, *spelling)])
+                text = self._render([_QUESTION, _with_call_style(_CALL | {"tool_calls": [call]}, *style)])
                 if _NEXT in text and repr({"a": _NEXT}) not in text:
-                    return spelling
+                    return style
         return False, ""
 
     def _closing(self, chat: Chat, index: int, answered: str) -> str:
         """The tag of the role that speaks next: a tool's after a call, and else the user's."""
         if chat.messages[index].get("tool_calls"):
             followed = self._render([*chat.messages[: index + 1], _RESULT], chat.tools)
-            if followed.startswith(answered := answered.rstrip()) and self._shape.end_id is not None:
-                return self._next_tag(followed[len(answered) :].partition(_NEXT)[0])[0] or self._shape.ending
-        return self._shape.ending
+            if followed.startswith(answered := answered.rstrip()) and self._format.end_id is not None:
+                return self._next_tag(followed[len(answered) :].partition(_NEXT)[0])[0] or self._format.ending
+        return self._format.ending
 
     @property
     def _needs_eos(self) -> bool:
         """Nothing in the text ends an answer, so the tokenizer's end token must."""
-        return self._shape.is_ending_next and self._shape.end_id is None
+        return self._format.is_ending_next and self._format.end_id is None
 
     def examples(self, chat: Chat) -> list[Example]:
-        """Some templates rewrite earlier turns. Then each answer is an example, after the history that it sees."""
+        """Usually one example. If the template rewrites earlier turns, each answer becomes its own example."""
         if any("tool_calls" in message for message in chat.messages):
-            chat = dataclasses.replace(chat, messages=[_spelt(each, *self._call_spelling) for each in chat.messages])
+            chat = dataclasses.replace(
+                chat, messages=[_with_call_style(each, *self._call_style) for each in chat.messages]
+            )
         runs: list[tuple[str, list[tuple[int, int]]]] = [("", [])]
         for index in _answers(chat)[-1 if chat.is_side else 0 :]:
             text, start, end = self._answer(chat, index)
@@ -212,8 +218,8 @@ class JinjaTemplate:
             return [example.ended_with(end_token_of(self.tokenizer)) for example in examples]
         return examples
 
-    def first_examples(self, chat: Chat) -> Iterator[Example]:
-        """As release 0.1.0 made them, for the runs that it began: all after the generation prompt takes loss."""
+    def legacy_examples(self, chat: Chat) -> Iterator[Example]:
+        """The examples of release 0.1.0, for resuming its runs: all text after the generation prompt takes loss."""
         text, spans = "", list[tuple[int, int]]()
         for index in _answers(chat):
             asked = self._render(chat.messages[:index], chat.tools, True)
@@ -231,7 +237,7 @@ class JinjaTemplate:
 
     def shows(self, role: str) -> bool:
         if role not in self._shown_roles:
-            call = _spelt(_CALL, *self._call_spelling) if role == "tool" else _CALL
+            call = _with_call_style(_CALL, *self._call_style) if role == "tool" else _CALL
             probes = {"system": [{"role": "system", "content": _NEXT}, _QUESTION], "tool": [_QUESTION, call, _RESULT]}
             self._shown_roles[role] = True
             with contextlib.suppress(DataError):
@@ -240,7 +246,7 @@ class JinjaTemplate:
 
     @functools.cached_property
     def drops_thoughts(self) -> bool:
-        """Whether a thought in the text of the last answer is lost."""
+        """Whether the template removes a `<think>` block from the last answer."""
         thoughtful = _ANSWER | {"content": f"<think>\n{_NEXT}\n</think>\n\n{_ANSWERED}"}
         with contextlib.suppress(DataError):
             return _NEXT not in self._render([_QUESTION, thoughtful])
@@ -248,19 +254,20 @@ class JinjaTemplate:
 
     @property
     def end_ids(self) -> list[int]:
-        """The tokens that end an answer and a tool call. Empty if a text of several tokens does."""
+        """The tokens that end an answer and a tool call. Empty if an answer ends with several tokens."""
         if self._needs_eos:
             return [end_token_of(self.tokenizer)]
-        if self._shape.end_id is None:
+        if self._format.end_id is None:
             return []
-        ends = [self._shape.end_id]
+        ends = [self._format.end_id]
         with contextlib.suppress(DataError):
             (call,) = self.examples(Chat([_QUESTION, _CALL], [{"type": "function", "function": _FUNCTION}]))
             ends += filter(self._is_marker, call.ids[call.is_target][-1:].tolist())
         return list(dict.fromkeys(ends))
 
 
-def _spelt(message: Message, as_text: bool, no_content: str | None) -> Message:
+def _with_call_style(message: Message, as_text: bool, no_content: str | None) -> Message:
+    """The message, with its tool calls in the form that `_call_style` has found."""
     if "tool_calls" not in message:
         return message
     calls = message["tool_calls"]

@@ -87,8 +87,8 @@ def _joined(content: Any) -> Any:
     return "".join(map(str, parts)) if parts and all(isinstance(part, str) for part in parts) else content
 
 
-def read_messages(given: Any, tags: Mapping[str, str], is_verbatim: bool = False) -> list[Message]:
-    """OpenAI's names are understood beside those in `tags`. `is_verbatim` leaves calls and weights as they are."""
+def read_messages(given: Any, tags: Mapping[str, str], is_legacy: bool = False) -> list[Message]:
+    """OpenAI's names are accepted as well as those in `tags`. `is_legacy` leaves calls and weights undecoded."""
     given = list_of(given, "the chat")
     if not isinstance(given, list) or not all(isinstance(message, dict) for message in given):
         raise BrokenRecord(f'the chat is {given!r:.40}; write it as a list of {{"role": ..., "content": ...}}')
@@ -106,7 +106,7 @@ def read_messages(given: Any, tags: Mapping[str, str], is_verbatim: bool = False
         if (role := roles[str(role).lower()]) == _CALL:
             role, content, rest["tool_calls"] = "assistant", "", content or "null"
         content = "" if content is None and "tool_calls" in rest else _joined(content)
-        if not is_verbatim:
+        if not is_legacy:
             if calls := rest.pop("tool_calls", None):
                 rest["tool_calls"] = _calls(calls)
             if "weight" in rest:
@@ -116,7 +116,7 @@ def read_messages(given: Any, tags: Mapping[str, str], is_verbatim: bool = False
 
 
 def check_order(messages: list[Message], joins_results: bool) -> None:
-    """After the system text, the user or a tool takes turns with the assistant, who has the last word."""
+    """After the system message, the user (or a tool) and the assistant must alternate, and the assistant is last."""
     roles = [message["role"] for message in messages]
     turns = roles[roles[:1] == ["system"] :]
     if joins_results:

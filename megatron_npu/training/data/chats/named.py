@@ -12,7 +12,7 @@ from megatron_npu.training.data.chats.messages import check_order
 
 BOS, EOS = "BOS", "EOS"
 _EMPTY_THOUGHT = "<think>\n\n</think>\n\n"
-JINJA_START = '{%- set has_system = messages[0].role == "system" %}\n'  # by which an export's template is known
+JINJA_START = '{%- set has_system = messages[0].role == "system" %}\n'  # identifies an exported template
 Pieces = tuple[str, ...]
 
 

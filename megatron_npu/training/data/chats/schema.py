@@ -60,7 +60,7 @@ class Schema:
     pairs: bool = False
     text_only: bool = False
     checks_order: bool = False
-    is_verbatim: bool = False
+    is_legacy: bool = False
     """Read as release 0.1.0 did, which neither decoded tool calls nor honoured weights."""
 
     @classmethod
@@ -99,7 +99,7 @@ class Schema:
                 f"{self._wanted}; correct it, or set {named('--map-keys')}"
             )
         used = {name for part, name in names.items() if part not in parts}  # `_contents` takes out what it reads
-        is_off = not self.is_verbatim and record.get("weight") in (0, "0", "0.0")
+        is_off = not self.is_legacy and record.get("weight") in (0, "0", "0.0")
         used |= {"weight"} if is_off or record.get("weight") in (1, "1", "1.0") else set()
         unused = [key for key, value in record.items() if key not in used and value not in (None, "", [], {})]
         return Parsed(contents, unused, not is_off)
@@ -117,7 +117,7 @@ class Schema:
         """The key of each part that the record has."""
         keys, filled = self.keys, [name for name, value in record.items() if value is not None]
         exact = {part for part in keys if any(key in filled for key in keys[part])}
-        # Where exact names make a whole record, a name in another case cannot make it one of another kind.
+        # If exact keys already form a complete record, keys in another letter case must not change its kind.
         is_whole = any(exact >= kind for kind in _KINDS)
         names = {}
         for part in keys:
@@ -148,24 +148,24 @@ class Schema:
         if self.checks_order or self.pairs:
             forms.check_order(messages, joins_results=not (self.handler or "").startswith("Sharegpt"))
         tools = parts.pop("tools", None)
-        tools = tools if self.is_verbatim else forms.tools_of(tools)
+        tools = tools if self.is_legacy else forms.tools_of(tools)
         return Chat(messages, tools, is_prompt and len(messages) == 2, self.pairs)
 
     def _messages(self, given: Any, parts: dict[str, Any]) -> list[Message]:
-        """A leading system message beats the column."""
-        messages = forms.read_messages(given, self.tags, self.is_verbatim)
-        has_own = bool(messages) and messages[0]["role"] == "system" and not self.is_verbatim
-        return messages if has_own else _opening(parts) + messages
+        """A leading system message overrides the `system` column."""
+        messages = forms.read_messages(given, self.tags, self.is_legacy)
+        has_own = bool(messages) and messages[0]["role"] == "system" and not self.is_legacy
+        return messages if has_own else _system_messages(parts) + messages
 
     def _turns(self, parts: dict[str, Any]) -> list[Message]:
         """All that precedes the response."""
         prompt = forms.text_of(parts.pop("prompt", ""), "the prompt")
         if (query := parts.pop("query", None)) not in (None, ""):
-            prompt += "\n" * bool(prompt or self.is_verbatim) + forms.text_of(query, "the input")
+            prompt += "\n" * bool(prompt or self.is_legacy) + forms.text_of(query, "the input")
         history = forms.list_of(parts.pop("history", None), "the history") or []
         if not isinstance(history, list) or not all(isinstance(pair, list) and len(pair) == 2 for pair in history):
             raise BrokenRecord(f"the history is {history!r:.40}; write it as a list of [prompt, response] pairs")
-        turns = _opening(parts)
+        turns = _system_messages(parts)
         for asked, answered in history:
             turns += [forms.message_of("user", asked), forms.message_of("assistant", answered)]
         return [*turns, forms.message_of("user", prompt)]
@@ -182,7 +182,7 @@ class Schema:
             raise BrokenRecord("chosen and rejected must be one answer each, after the same messages; correct them")
         is_prompt = False
         if sides[0][0]["role"] != "assistant":
-            before = _opening(parts) if sides[0][0]["role"] != "system" else []
+            before = _system_messages(parts) if sides[0][0]["role"] != "system" else []
         elif "messages" in parts or isinstance(parts.get("prompt"), list):
             before = self._messages(parts.pop("messages" if "messages" in parts else "prompt"), parts)
         elif has_prompt:
@@ -193,7 +193,7 @@ class Schema:
         return [self._chat(before + side, dict(tools), is_prompt) for side in sides]
 
 
-def _opening(parts: dict[str, Any]) -> list[Message]:
+def _system_messages(parts: dict[str, Any]) -> list[Message]:
     return [forms.message_of("system", system)] if (system := parts.pop("system", None)) else []
 
 

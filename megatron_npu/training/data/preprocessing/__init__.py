@@ -1,1 +1,1 @@
-"""From raw corpus files to `.bin` and `.idx` pairs, for the `preprocess` command and for training's start-up."""
+"""Turns raw corpus files into indexed datasets, for the `preprocess` command and at the start of training."""

@@ -7,7 +7,7 @@ from megatron_npu.errors import DataError, named
 
 
 def find_name(names: Collection[str], keys: Iterable[str]) -> str | None:
-    """The name that stands for the first of `keys` that has one. An exact match wins."""
+    """The name that matches the earliest possible of `keys`. Exact matches are tried before other letter cases."""
     for key in (keys := list(keys)):
         if key in names:
             return key
@@ -21,7 +21,7 @@ def find_name(names: Collection[str], keys: Iterable[str]) -> str | None:
 
 
 def is_misencoded(text: str) -> bool:
-    """Bytes that are no UTF-8 are read as lone surrogates."""
+    """Whether the text has lone surrogates, which is how the readers decode invalid UTF-8."""
     try:
         text.encode()
     except UnicodeEncodeError:

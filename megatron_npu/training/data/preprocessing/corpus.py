@@ -1,4 +1,4 @@
-"""Writes the `.bin` and `.idx` pairs of a raw corpus."""
+"""Writes the indexed datasets (`.bin` and `.idx` files) of a raw corpus."""
 
 import contextlib
 import os
@@ -18,7 +18,7 @@ from megatron_npu.core.datasets.megatron_tokenizer import MegatronTokenizer
 from megatron_npu.errors import ConfigError, DataError, named, raise_config_problems
 from megatron_npu.options import REQUIRED, option, value_problems
 from megatron_npu.paths import as_file_name
-from megatron_npu.training.data.preprocessing.encoding import Encoded, Encoder, encode_batches
+from megatron_npu.training.data.preprocessing.encoding import DocumentEncoder, Encoded, encode_batches
 from megatron_npu.training.data.preprocessing.files import find_files
 from megatron_npu.training.data.preprocessing.records import Record, read_records
 
@@ -35,7 +35,7 @@ Handler = Literal[
 ]
 TEXT_HANDLER = "GeneralPretrainHandler"
 Item = TypeVar("Item")
-# Given a file and a function that hears how many of its bytes are read: each record, and its size in characters.
+# Takes a file and a callback for the number of bytes read. Yields each record with its size in characters.
 Reader = Callable[[Path, Callable[[int], None]], Iterable[tuple[Item, int]]]
 
 
@@ -80,7 +80,7 @@ class PreprocessConfig:
 
 @dataclass
 class Corpus:
-    """One pair of files that was written. `prefix` is its --data-path."""
+    """An indexed dataset that was written. `prefix` is its --data-path."""
 
     prefix: str
     documents: int = 0
@@ -122,7 +122,7 @@ def encoded_batches(
     scratch: Path,
     stop: threading.Event | None,
 ) -> Generator[Encoded, None, None]:
-    """In order, under a progress bar. Closing it ends the workers."""
+    """Yields the encoded batches in order, and shows a progress bar. Closing the generator ends the workers."""
     total = sum(os.path.getsize(path) for path in files if os.path.exists(path))
     with tqdm(desc="tokenizing", total=total, unit="B", unit_scale=True, mininterval=1) as bar:
         batches = encode_batches(_read_batches(files, read, config, bar), encode, config.workers, scratch)
@@ -136,13 +136,13 @@ def encoded_batches(
 def preprocess(
     config: PreprocessConfig, tokenizer: MegatronTokenizer, stop: threading.Event | None = None
 ) -> list[Corpus]:
-    """Write one pair of files for each key. Another thread may set `stop` to abandon them."""
+    """Write an indexed dataset for each key. Another thread may set `stop` to cancel the work."""
     if config.handler_name != TEXT_HANDLER:
         raise ConfigError(
             f"--handler-name {config.handler_name} reads records for fine-tuning, and this is pre-training; "
             f"add --stage sft or dpo, or use {TEXT_HANDLER}"
         )
-    files, encoder = config.files(), Encoder(tokenizer, config.append_eod)
+    files, encoder = config.files(), DocumentEncoder(tokenizer, config.append_eod)
     corpora = [Corpus(config.prefix_of(key)) for key in config.json_keys]
     with publishing(corpora) as drafts:
         _write_drafts(files, config, encoder, corpora, drafts, stop)
@@ -151,7 +151,7 @@ def preprocess(
 
 @contextlib.contextmanager
 def publishing(corpora: Sequence[Corpus]) -> Iterator[list[str]]:
-    """Gives a prefix to write each corpus at. They appear, or replace earlier ones, only when all are complete."""
+    """Yields a temporary prefix (a draft) for each corpus. The drafts are renamed into place once all are complete."""
     folder = Path(corpora[0].prefix).parent
     try:
         folder.mkdir(parents=True, exist_ok=True)
@@ -183,7 +183,7 @@ def exiting_on_sigterm() -> Iterator[None]:
 def _write_drafts(
     files: Sequence[Path],
     config: PreprocessConfig,
-    encoder: Encoder,
+    encoder: DocumentEncoder,
     corpora: Sequence[Corpus],
     drafts: Sequence[str],
     stop: threading.Event | None,

@@ -25,14 +25,14 @@ class _BadRecord(DataError):
 
 
 class _TwoColumns:
-    """Stands for the value under a name that the header has twice, which is a fault only if it is used."""
+    """A placeholder for the value of a column whose name is repeated. That is an error only if it is used."""
 
     def __repr__(self) -> str:
         return "in two columns of one name"
 
 
 class _Table:
-    """The first row names the columns. The commonest of comma, tab and semicolon in it parts them."""
+    """The first row names the columns. The delimiter is its most frequent character of comma, tab and semicolon."""
 
     def __init__(self, lines: Iterator[str], path: Path, is_tsv: bool, field_limit: int) -> None:
         self.path, self._field_limit = path, field_limit
@@ -97,8 +97,11 @@ def _first_bad_line(records: Iterator[_Record]) -> float:
     return math.inf
 
 
-def _is_plainly_quoted(table: Callable[[], _Table]) -> bool:
-    """Most TSV has no quoting, and a quote in it is text. Spreadsheets, pandas and R do quote, each by a rule."""
+def _uses_quoting(table: Callable[[], _Table]) -> bool:
+    """Whether quotes in a tab-separated file are CSV quoting, rather than part of the text.
+
+    Most TSV files have no quoting. Spreadsheets, pandas and R do quote, and each follows a consistent rule.
+    """
     quoted, rows, joined_at = table(), -1, 0
     seen: set[str] = set()
     quoted_columns, bare_columns, needless_columns = set[int](), set[int](), set[int]()
@@ -123,7 +126,7 @@ def _is_plainly_quoted(table: Callable[[], _Table]) -> bool:
         return error.number > _first_bad_line(table().records(is_quoted=False))
     if not quoted_columns or "quoted header" in seen or _first_bad_line(table().records(is_quoted=False)) < math.inf:
         return True
-    # Both readings are whole. Excel quotes a text for a comma too; other writers quote whole columns, or only at need.
+    # Both readings parse. Excel also quotes fields with a comma; other writers quote whole columns, or only if needed.
     is_by_rule = needless_columns.isdisjoint(bare_columns) or seen.isdisjoint(("quoted without need", "bare comma"))
     if "bare quote" in seen or not is_by_rule:
         return False
@@ -145,7 +148,7 @@ def read_delimited(
     def table() -> _Table:
         return _Table(open_lines(), path, is_tsv, field_limit)
 
-    records = (opened := table()).records(opened.delimiter != "\t" or _is_plainly_quoted(table))
+    records = (opened := table()).records(opened.delimiter != "\t" or _uses_quoting(table))
     if (header := next(records, None)) is None:
         return
     find_columns(path, names := [name.strip() for name in header.fields], keys)

@@ -31,7 +31,7 @@ class _Document(NamedTuple):
 _EncodedBatch = list[list[_Document]]  # [record][key]
 
 
-class Encoder:
+class DocumentEncoder:
     def __init__(self, tokenizer: MegatronTokenizer, append_eod: bool) -> None:
         self._tokenizer, self._vocab_size = tokenizer, tokenizer.vocab_size
         self._eod = tokenizer.eod if append_eod else None
@@ -91,8 +91,8 @@ def encode_batches(
     if workers == 1:
         yield from map(encoder, batches)
         return
-    # Spawned, since the caller may have threads or a device open. The tokenizer travels in a private file: in the
-    # start-up pipe it would make each worker wait for the imports of the one before.
+    # Spawned, since the caller may have threads or a device open. The encoder is passed in a private file,
+    # because sending it through the start-up pipe would make each worker wait for the previous worker's imports.
     (encoder_path := scratch / "encoder.pickle").write_bytes(pickle.dumps(encoder))
     pool = ProcessPoolExecutor(workers, multiprocessing.get_context("spawn"), _start_worker, (encoder_path,))
     pending: collections.deque[Future[Encoded]] = collections.deque()

@@ -40,7 +40,10 @@ def find_files(inputs: Sequence[str], keys: Sequence[str] = ("text",), may_repea
 
 
 def without_notes(names: Sequence[str]) -> list[str]:
-    """A shell turns `data/*` into the names of the notes too. One that is named without its neighbours is data."""
+    """Drops READMEs, licences and the like ("notes"), which a shell includes when it expands `data/*`.
+
+    A note is kept if no other file of its folder is named, since the user then asked for it.
+    """
     notes = {name for name in names if os.path.isfile(name) and is_note(Path(name))}
     data_folders = {os.path.dirname(name) for name in names if name not in notes}
     if left_out := {name for name in notes if os.path.dirname(name) in data_folders}:
@@ -67,7 +70,7 @@ def _files_of(name: str, keys: Sequence[str]) -> list[Path]:
 
 
 def _each_once(paths: Sequence[Path]) -> list[Path]:
-    """Of the paths that lead to one file, one that is no link, or else the first."""
+    """Keeps one of the paths that lead to the same file, and prefers a path that is not a symbolic link."""
     chosen: dict[str, Path] = {}
     for path in paths:
         real = os.path.realpath(path)

@@ -43,13 +43,13 @@ _UNREAD_DATA = (
     ".7z",
     ".rar",
 )
-_UNREAD_PACKING = (".7z", ".rar", ".snappy", ".lzo", ".z", ".part", ".partial", ".crdownload", ".incomplete")
+_UNREADABLE_SUFFIXES = (".7z", ".rar", ".snappy", ".lzo", ".z", ".part", ".partial", ".crdownload", ".incomplete")
 
 _NOTE_WORDS = (
     r"read.?me|licen[cs]e|copying|change.?log|checksums?|(md5|sha\d*|b2|blake[23][bs]?|crc32).?(sums?)?"
     "|data(set)?.?card|说明|数据说明|许可证?"
 )
-# A corpus may have these names too.
+# These names suggest a note, but a corpus may have them too.
 _LIKELY_WORDS = (
     "licen[cs]es|copyright|notices?|authors|contributors|contributing|citations?|acknowledge?ments|manifest"
     "|data(set)?.?sheet|terms.of.(use|service)|release.notes"
@@ -90,7 +90,7 @@ def _size(path: Path) -> int:
 
 
 def is_note(path: Path) -> bool:
-    """Unmistakably a description, a licence or a list of checksums."""
+    """Whether the file is certainly a "note": a description of the data, a licence or a list of checksums."""
     if extension_of(path) in (*_PROSE, ".json", *CSV) and _NOTE.fullmatch(_stem(path)):
         return True
     return (path.stem.isupper() and _is_small_note(path)) or _lists_checksums(path)
@@ -120,8 +120,8 @@ class _Folder:
     def refusal(self, problem: str, fix: str = "name the files to read, or a pattern for them") -> DataError:
         return DataError(f"{self.name} {problem}; {fix}. Its files are: {self.listed(self.found) or 'none'}")
 
-    def opening(self, path: Path, count: int = 1, takes_strings: bool = True) -> list[str]:
-        """What the first records hold under the keys. A file's faults are for its reading to report."""
+    def first_records(self, path: Path, count: int = 1, takes_strings: bool = True) -> list[str]:
+        """The first records' values under the keys. Errors are ignored here, as the real read reports them."""
         texts = []
         with contextlib.suppress(DataError, ConfigError), contextlib.closing(read_values(path, warns=False)) as values:
             for _, value in itertools.islice(values, count):
@@ -140,17 +140,19 @@ class _Folder:
         return bool(_COPY.fullmatch(_stem(path))) or any(map(_COPY_FOLDER.fullmatch, self.folders_of(path)))
 
     def repeats(self, files: Sequence[Path]) -> dict[Path, Path]:
-        """Each file that begins as an earlier one does, if it is in another format or is named as a copy."""
+        """Maps each duplicate to its original: same first records, and another format or the name of a copy."""
         forms = {path: (extension_of(path), path.suffix.lower(), self.is_named_as_copy(path)) for path in files}
         if len(set(forms.values())) < 2:
             return {}
-        by_opening: dict[int, list[Path]] = {}
+        by_first_record: dict[int, list[Path]] = {}
         repeats = {}
         for path in files:
-            if opening := self.opening(path):
-                alike = by_opening.setdefault(hash(opening[0]), [])
+            if first_records := self.first_records(path):
+                alike = by_first_record.setdefault(hash(first_records[0]), [])
                 for earlier in itertools.islice((each for each in alike if forms[each] != forms[path]), 8):
-                    pairs = zip(*(self.opening(each, _COMPARED_RECORDS) for each in (earlier, path)), strict=False)
+                    pairs = zip(
+                        *(self.first_records(each, _COMPARED_RECORDS) for each in (earlier, path)), strict=False
+                    )
                     if all(first == second for first, second in pairs):
                         repeats[path] = earlier
                         break
@@ -183,13 +185,13 @@ def choose_corpus(name: str, found: Sequence[Path], keys: Sequence[str], may_be_
 
 
 def _describes_data(path: Path, folder: _Folder) -> bool:
-    """A name that a corpus might have too counts only for a small text, a list, or a table without the columns."""
+    """For a name that a corpus might have too: true for a small text, a list, or a table without the columns."""
     if extension_of(path) in _PROSE:
         is_licence = folder.folders_of(path)[-1:] in (["licenses"], ["licences"]) and _size(path) < _NOTE_BYTES
         return is_licence or _is_small_note(path) or bool(re.fullmatch(_LIST_WORDS, _stem(path)))
     is_named_so = _SIDE_TABLE.fullmatch(_stem(path)) or _PERHAPS_NOTE.fullmatch(_stem(path))
     is_table = extension_of(path) in (".json", *CSV)
-    return bool(is_named_so) and is_table and not folder.opening(path, takes_strings=False)
+    return bool(is_named_so) and is_table and not folder.first_records(path, takes_strings=False)
 
 
 def _without_repeats(data: Sequence[Path], folder: _Folder) -> list[Path]:
@@ -198,24 +200,24 @@ def _without_repeats(data: Sequence[Path], folder: _Folder) -> list[Path]:
     files, few = [path for path in main if extension_of(path) not in ARROW + CSV], []
     for kinds in (ARROW, CSV):
         tables = [path for path in main if extension_of(path) in kinds]
-        if len(tables) > len(files) and (not files or any(map(folder.opening, tables))):
+        if len(tables) > len(files) and (not files or any(map(folder.first_records, tables))):
             files += tables
         else:
             few += tables
     archives = sorted(set(data) - set(main))
     if files:
-        archives = [path for path in archives if extension_of(path) not in ARROW + CSV or folder.opening(path)]
+        archives = [path for path in archives if extension_of(path) not in ARROW + CSV or folder.first_records(path)]
     repeats = folder.repeats([*files, *few, *archives])
     if twice := [path for path in files if path in repeats]:
         raise folder.refusal(f"holds the same records in {repeats[twice[0]].name} and in {twice[0].name}")
-    few = [path for path in few if path not in repeats and folder.opening(path)]
+    few = [path for path in few if path not in repeats and folder.first_records(path)]
     if few and not folder.is_pattern:
         raise folder.refusal(f"has records in {few[0].name}, and others in files of another kind")
     return sorted(files + few + [path for path in archives if path not in repeats])
 
 
 def _check_plain_text(files: Sequence[Path], folder: _Folder) -> None:
-    """Beside files of records, a text file is more often about them than one of them."""
+    """Refuses a small text file beside files of records, because it is more likely a note than data."""
     texts = [path for path in files if extension_of(path) in _PROSE]
     if 0 < len(texts) < len(files):
         text_bytes, all_bytes = (sum(map(_size, paths)) for paths in (texts, files))
@@ -230,7 +232,7 @@ def _check_left_out(files: Sequence[Path], others: Sequence[Path], folder: _Fold
     stems = set(map(_stem, files))
     for path in others:
         inner = Path(path.stem)
-        if path.suffix.lower() in _UNREAD_PACKING and extension_of(inner) in _DATA and _stem(inner) not in stems:
+        if path.suffix.lower() in _UNREADABLE_SUFFIXES and extension_of(inner) in _DATA and _stem(inner) not in stems:
             raise folder.refusal(
                 f"holds {path.name}, which cannot be read", "unpack it, finish its download or remove it"
             )

@@ -48,28 +48,28 @@ def import_pyarrow(path: Path, module: str = "pyarrow") -> Any:
 
 @contextlib.contextmanager
 def opened(path: Path) -> Iterator[tuple[IO[bytes], Any, str]]:
-    """The file, a stream of its contents, and their extension. A signature counts for more than the name."""
+    """The file, a decompressed stream of it, and the contents' extension. Magic bytes override the file's name."""
     with path.open("rb") as file:
         head = file.peek(16)
-        packing = next((name for name, signature in _SIGNATURES.items() if re.match(signature, head)), None)
-        if packing is None and path.suffix.lower() in (".br", ".lzma", ".zip"):
-            packing = path.suffix.lower()
-        if packing == ".zip":
+        compression = next((name for name, signature in _SIGNATURES.items() if re.match(signature, head)), None)
+        if compression is None and path.suffix.lower() in (".br", ".lzma", ".zip"):
+            compression = path.suffix.lower()
+        if compression == ".zip":
             with zipfile.ZipFile(file) as archive, _only_member(archive, path) as member:
                 yield file, member, extension_of(Path(member.name)) or extension_of(path)
         else:
-            with _decompressed(file, packing, path) as stream:
+            with _decompressed(file, compression, path) as stream:
                 yield file, stream, extension_of(path)
 
 
-def _decompressed(file: IO[bytes], packing: str | None, path: Path) -> Any:
-    if packing in _ARROW_CODECS:
-        return import_pyarrow(path).CompressedInputStream(file, _ARROW_CODECS[packing])
-    if packing == ".gz":
+def _decompressed(file: IO[bytes], compression: str | None, path: Path) -> Any:
+    if compression in _ARROW_CODECS:
+        return import_pyarrow(path).CompressedInputStream(file, _ARROW_CODECS[compression])
+    if compression == ".gz":
         return gzip.GzipFile(fileobj=file)
-    if packing == ".bz2":
+    if compression == ".bz2":
         return bz2.BZ2File(file)
-    return lzma.LZMAFile(file) if packing else file
+    return lzma.LZMAFile(file) if compression else file
 
 
 def _only_member(archive: zipfile.ZipFile, path: Path) -> IO[bytes]:

@@ -1,4 +1,4 @@
-"""Joins `.bin` and `.idx` pairs that already exist."""
+"""Concatenates existing indexed datasets."""
 
 import contextlib
 import os
@@ -12,7 +12,7 @@ from megatron_npu.training.data.preprocessing.corpus import Corpus, publishing
 
 
 def merge_groups(folders: Sequence[str], keys: Sequence[str], output_prefix: str) -> list[Corpus]:
-    """For each key, the pairs whose name holds it become `PREFIX_KEY`, in order of name."""
+    """For each key, concatenates the datasets whose names contain it into `PREFIX_KEY`, sorted by name."""
     corpora = [Corpus(f"{output_prefix}_{as_file_name(key)}") for key in keys]
     outputs = {os.path.realpath(corpus.prefix) for corpus in corpora}
     indices = (path for folder in folders for path in sorted(Path(folder).glob("*.idx")))

@@ -34,7 +34,7 @@ class Record(NamedTuple):
 
 
 def read_records(path: Path, keys: Sequence[str], on_progress: Callable[[int], None]) -> Iterator[Record]:
-    """The records of one file. `on_progress` hears, before each, how many of the file's bytes are read."""
+    """The records of one file. Before each record, `on_progress` is called with the number of bytes read."""
     first_places: dict[type, str] = {}
     for place, value in read_values(path, keys, on_progress):
         record = _make_record(place, value, keys)
@@ -54,7 +54,7 @@ def read_values(
     warns: bool = True,
     drops_nulls: bool = False,
 ) -> Generator[Placed, None, None]:
-    """Each JSON value, line of text or table row, after its file and line. A table must have the columns `keys`.
+    """Yields each JSON value, text line or table row with its file and line. A table must have the columns `keys`.
 
     Parquet and arrow give every object the keys of all the others, as nulls. `drops_nulls` takes those out again.
     """
@@ -76,7 +76,7 @@ def read_values(
             _check_size(path, size)
     except UnicodeError as error:
         raise DataError(
-            f"{path} begins as UTF-16 or UTF-32 text, and after {place or 'the start'} is none ({error}); "
+            f"{path} begins as UTF-16 or UTF-32 text, but is invalid after {place or 'the start'} ({error}); "
             "copy the file again, or save it as UTF-8"
         ) from None
     except (OSError, *DAMAGE) as error:
@@ -97,7 +97,7 @@ def _check_size(path: Path, size: int) -> None:
 def _read_values(
     stream: Any, extension: str, path: Path, keys: Sequence[str] | None, stack: contextlib.ExitStack, drops_nulls: bool
 ) -> Iterator[Placed]:
-    with opened(path) as (_, peeked, _):  # not every decompressor can go back
+    with opened(path) as (_, peeked, _):  # not every decompressor can seek
         head = peeked.read(4096)
     if re.fullmatch(rb"version https://git-lfs\S+\s+oid sha256:\w+\s+size \d+\s*", head):
         raise DataError(f"{path} is a Git LFS pointer, and not the data; run `git lfs pull` in its folder")
@@ -107,7 +107,7 @@ def _read_values(
         return _placed_rows(tables.read_parquet(stream, path, keys, drops_nulls), path, "row")
     if extension in ARROW:
         return _placed_rows(tables.read_arrow(stream, path, keys, head, drops_nulls), path, "row")
-    encoding = json.detect_encoding(head)  # by the byte order mark; it ends in the order only where there is none
+    encoding = json.detect_encoding(head)  # it ends in -le or -be only if there is no byte order mark
     start = head.decode(encoding, errors="ignore").lstrip()
     # Prose may start with a bracket too, but not with a bracket and a key.
     is_json = extension in JSON or re.match(r'(\[\s*)?\{\s*"[^"\n]*"\s*:', start)

@@ -24,7 +24,11 @@ def refresh_outputs(
     recipes: Sequence[dict[str, Any]],
     write: Callable[[list[str]], None],
 ) -> None:
-    """Call `write` with the input's files, unless one of `recipes` made these pairs of them. The first is today's."""
+    """Call `write` with the input's files, unless the stamp shows that `outputs` are up to date.
+
+    A recipe holds the settings that affect the tokens. Outputs of any of `recipes` are accepted, and new outputs are
+    stamped with the first.
+    """
     prefix = outputs[0]
     stamp = Path(prefix).with_name(f".{Path(prefix).name}.source.json")
     try:
@@ -69,7 +73,7 @@ def _file_digest(path: Path, without: Collection[str]) -> str:
 
 
 def fingerprint(tokenizer: MegatronTokenizer, without: Collection[str] = ()) -> dict[str, Any]:
-    """Its settings and the contents of its files, wherever those lie, `without` some keys of transformers' settings."""
+    """The tokenizer's settings and the hashes of its files. `without` lists keys of its JSON settings to ignore."""
     contents = []
     for path in map(Path, tokenizer.unique_identifiers["tokenizer_path"]):
         files = sorted(each for each in path.glob("*") if _TOKENIZER_FILE.fullmatch(each.name)) or [path]

@@ -27,7 +27,7 @@ _READER_VERSION = 2  # raise it when the same files give other tokens; stamps of
 
 
 def is_raw(path: str) -> bool:
-    """A prefix may name a folder too, that of its index cache."""
+    """Whether the path names raw data. A folder with only `cache` in it is an indexed dataset's index cache."""
     if path.endswith((".bin", ".idx")) or os.path.exists(get_idx_path(path)) or os.path.exists(get_bin_path(path)):
         return False
     if not os.path.exists(path):
@@ -36,14 +36,14 @@ def is_raw(path: str) -> bool:
 
 
 def with_indexed_data(args: argparse.Namespace, tokenizer: MegatronTokenizer) -> argparse.Namespace:
-    """A copy of `args` whose data paths are all prefixes of pairs. Every rank must call it."""
+    """A copy of `args` in which each raw data path is replaced by an indexed prefix. Every rank must call it."""
     blends = {name: words for name in _DATA_PATHS if (words := getattr(args, name))}
     if not blends:
         return args
     with fail_together():
         for name, words in blends.items():
             blend = get_blend_from_list(words)
-            if blend and blend[1] is None:  # a list with weights was typed, not expanded
+            if blend and blend[1] is None:  # a list with weights cannot come from a shell pattern
                 blends[name] = without_notes(blend[0])
         paths = [path for words in blends.values() for path in (get_blend_from_list(words) or [[]])[0]]
         raw = [path for path in dict.fromkeys(paths) if is_raw(path)]
@@ -70,10 +70,10 @@ def _config_for(path: str, args: argparse.Namespace, tokenizer: MegatronTokenize
 
 
 def output_prefix_for(path: str, args: argparse.Namespace, settings: Sequence[Any], is_only: bool) -> str:
-    """Where the tokens of a raw path go. `settings` are all that decides them."""
+    """The output prefix for a raw path. `settings` must hold everything that affects the tokens."""
     if (prefix := args.output_prefix) and is_only:
         return prefix
-    # A shell takes `..` after a link from where the link leads.
+    # `..` after a symbolic link is relative to the link's target, which abspath would get wrong.
     source = Path(os.path.realpath(path) if ".." in Path(path).parts else os.path.abspath(path))
     if not source.exists():  # a pattern, whose tokens go beside its first match
         source = Path(os.path.abspath(matches_of(path)[0])).with_name(f"corpus.{_digest(str(source))}")
@@ -89,9 +89,9 @@ def indexed_prefixes(
     on_each_node: bool = False,
     is_resumed: bool = True,
 ) -> list[str]:
-    """The pair of each config's first key, written unless it is current. Every rank must call it.
+    """The prefix of each config's first key. It is tokenized unless it is up to date. Every rank must call it.
 
-    A run that `is_resumed` keeps a pair that an earlier release's reader wrote, and so its place in that.
+    If the run `is_resumed`, files that an earlier release wrote are reused, so that the data position stays valid.
     """
 
     def refresh(stop: threading.Event) -> None:

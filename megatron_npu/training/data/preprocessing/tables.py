@@ -45,7 +45,7 @@ def read_parquet(file: IO[bytes], path: Path, keys: Sequence[str] | None, drops_
 def read_arrow(
     file: IO[bytes], path: Path, keys: Sequence[str] | None, head: bytes, drops_nulls: bool = False
 ) -> Iterator[Row]:
-    """Either of Arrow's two forms; `datasets` writes the stream. One of the file's batches is in memory at a time."""
+    """Reads Arrow's file format, or the stream format that `datasets` writes, one record batch at a time."""
     ipc, is_stream = import_pyarrow(path, "pyarrow.ipc"), not head.startswith(b"ARROW1")
     try:
         reader = ipc.open_stream(file) if is_stream else ipc.open_file(file)

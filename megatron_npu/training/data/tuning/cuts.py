@@ -25,7 +25,7 @@ def _by_turns(is_target: np.ndarray, room: int) -> np.ndarray:
 
 
 def kept_places(sides: Sequence[np.ndarray], room: int, at_end: bool = False) -> list[np.ndarray]:
-    """The places that stay, at most `room`, of one record or of both sides of a pair, given which take loss."""
+    """The indices of at most `room` tokens to keep. `sides` is the loss mask of a record, or the two of a pair."""
     if at_end or max(map(len, sides)) <= room:
         return [np.arange(min(len(side), room)) for side in sides]
     if len(sides) == 1:

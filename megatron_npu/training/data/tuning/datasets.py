@@ -26,7 +26,7 @@ from megatron_npu.training.data.tuning.mock import MockRecords
 from megatron_npu.training.data.tuning.order import Epochs, WeightedEpochs, split_ranges
 from megatron_npu.training.data.tuning.reading import PackedFiles
 from megatron_npu.training.data.tuning.rows import NO_LABEL, Row
-from megatron_npu.training.data.tuning.sources import as_meant, packed_sources
+from megatron_npu.training.data.tuning.sources import packed_sources, without_glob_extras
 from megatron_npu.training.tokenizer.hugging_face import HuggingFaceTokenizer
 from megatron_npu.training.utils import get_blend_and_blend_per_split, print_rank_0
 
@@ -153,7 +153,7 @@ def _stored_parts(
     with fail_together():
         blend, per_split = get_blend_and_blend_per_split(args)
         BlendedMegatronDatasetConfig(args.seed, args.seq_length, blend, per_split, args.split)  # checks the flags
-        blends = [each and _as_meant(each) for each in per_split or [blend]]
+        blends = [each and _without_glob_extras(each) for each in per_split or [blend]]
     paths = [path for each in blends if each for path in each[0]]
     prefixes, raw = packed_sources(paths, args, tokenizer, pairs)
     special = set(tokenizer.tokenizer.added_tokens_decoder) if isinstance(tokenizer, HuggingFaceTokenizer) else None
@@ -180,9 +180,9 @@ def _stored_parts(
     return [parts(blends[0], parse_and_normalize_split(args.split), split) for split in range(len(SPLITS))]
 
 
-def _as_meant(blend: Blend) -> Blend:
-    """A list with weights was typed, and not expanded by a shell."""
-    return blend if blend[1] else (as_meant(blend[0]), None)
+def _without_glob_extras(blend: Blend) -> Blend:
+    """A list with weights cannot come from a shell pattern, so it stays as it is."""
+    return blend if blend[1] else (without_glob_extras(blend[0]), None)
 
 
 def _check_prepared(files: PackedFiles, args: argparse.Namespace) -> None:

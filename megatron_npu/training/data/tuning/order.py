@@ -10,7 +10,7 @@ from megatron_npu.core.datasets.utils import normalize
 
 
 def split_ranges(count: int, shares: Sequence[float]) -> list[range]:
-    """Each share is rounded, and the first that is not 0 takes up the difference."""
+    """Each split's size is rounded, and the first split with a share above 0 absorbs the difference."""
     sizes = [round(share * count) for share in shares]
     sizes[next(index for index, share in enumerate(shares) if share)] += count - sum(sizes)
     edges = (max(edge, 0) for edge in itertools.accumulate(sizes, initial=0))
@@ -18,9 +18,10 @@ def split_ranges(count: int, shares: Sequence[float]) -> list[range]:
 
 
 class Epochs:
-    """The numbers below `count`, epoch after epoch, without an end. A `seed` of None keeps them in order.
+    """The numbers below `count`, reshuffled for each epoch, without end. A `seed` of None keeps them in order.
 
-    One random stream shuffles each epoch in turn, so only the present one is kept, and going back starts again.
+    One random stream shuffles the epochs in sequence. Only the current epoch is stored, so reading an earlier epoch
+    replays the stream from the start.
     """
 
     def __init__(self, count: int, seed: int | None, multiple: int = 1) -> None:

@@ -13,7 +13,7 @@ _LINK = struct.Struct("<q")
 
 
 class Packer:
-    """The records wait in `file`, in one stack for each length: each begins with the place of the one below it."""
+    """Spools the records to `file`, in one stack per length. Each record starts with the offset of the previous."""
 
     def __init__(self, file: IO[bytes]) -> None:
         self._file = file
@@ -32,7 +32,7 @@ class Packer:
         return Example(ids, np.frombuffer(data, bool, length, _LINK.size + 4 * length))
 
     def rows(self, capacity: int) -> Iterator[list[Example]]:
-        """Of records of one length, the last comes first. None may be longer than `capacity`."""
+        """Yields the packed rows. Among records of equal length, the last one added comes first."""
         lengths = sorted(self._tops)
         if lengths and lengths[-1] > capacity:
             raise ValueError(f"a record of {lengths[-1]} tokens cannot fit a row of {capacity}")

@@ -36,7 +36,7 @@ _OWN_ENDING = re.compile(rf"_packed_({'|'.join(RECORD_KEYS + PAIR_KEYS)})_docume
 
 
 def _prepared_prefix(path: str, pairs: bool) -> str | None:
-    """None for raw records."""
+    """The prefix of the `_packed_` files that the path names, or None if it names raw records."""
     prefix = _OWN_ENDING.sub("", path)
     if prefix == path and os.path.isfile(path):
         return None
@@ -59,8 +59,12 @@ def _report_path(prefix: str) -> Path:
     return Path(prefix).with_name(f".{Path(prefix).name}_packed.report")
 
 
-def as_meant(paths: Sequence[str]) -> list[str]:
-    """A shell turns `data/*` into notes too, each file of a prefix, and the tokens that an earlier start has left."""
+def without_glob_extras(paths: Sequence[str]) -> list[str]:
+    """Drops the extra paths that a shell includes when it expands `data/*`.
+
+    These are READMEs and the like, all but one file of each prefix, and the tokens that an earlier start wrote beside
+    the raw files.
+    """
     paths = without_notes(paths)
     prefixes = {path: _OWN_ENDING.sub("", path) for path in paths if _OWN_ENDING.search(path)}
     has_raw = any(path not in prefixes and is_raw(path) for path in paths)
@@ -75,7 +79,11 @@ def _write(config: RecordsConfig, chat_format: ChatFormat, stop: threading.Event
 
 
 def _encoding(tokenizer: MegatronTokenizer, chat_format: ChatFormat) -> dict[str, Any]:
-    """Checkpoints carry the tokenizer with another template and end token, so these count only as they are used."""
+    """Everything about the tokenizer that affects the tokens.
+
+    A checkpoint's copy of the tokenizer has another template and end token. So the values in use are recorded, and
+    those in the tokenizer's files are ignored.
+    """
     templates, is_named = (chat_format.template, chat_format.for_tools), isinstance(chat_format.template, NamedTemplate)
     return {
         "tokenizer": fingerprint(tokenizer, without=("chat_template", "eos_token")),
@@ -114,7 +122,7 @@ def _tokenized(
 
 
 def _template_notices(args: argparse.Namespace, tokenizer: MegatronTokenizer | None) -> Iterator[str]:
-    """Prepared files do not say which template made them, so an export takes the word of --prompt-type."""
+    """Prepared files do not record their template, so an export has to trust --prompt-type."""
     given = {"--map-keys": args.map_keys, "--pack": args.pack, "--append-eod": args.append_eod}
     if idle := [flag for flag, value in given.items() if value]:
         yield f"no effect on prepared files: {' '.join(idle)}"

@@ -89,7 +89,7 @@ class _BatchEncoder:
         is_named = isinstance(template, NamedTemplate)
         cuts = template.layout.cuts if isinstance(template, NamedTemplate) else not config.pack
         self._cuts = not config.pairs and (cuts or config.neat_pack)
-        # MindSpeed-LLM's files, with which those of a named template must agree, leave one place free.
+        # MindSpeed-LLM's files, with which those of a named template must agree, stay one token below the length.
         self._room = config.seq_length and config.seq_length - (is_named or config.packs or config.pairs)
 
     def __call__(self, batch: Sequence[Placed]) -> tuple[list[Sides], Tally]:
@@ -141,7 +141,7 @@ def _columns(sides: Sides) -> list[np.ndarray]:
 def write_records(
     config: RecordsConfig, chat_format: ChatFormat, stop: threading.Event | None = None
 ) -> tuple[Corpus, Tally]:
-    """Returns the counts of rows and tokens under the --data-path. Another thread may set `stop` to abandon them."""
+    """Returns the prefix with its counts of rows and tokens, and the tally. Another thread may cancel with `stop`."""
     written, tally, files = Corpus(config.output_prefix), Tally(), config.files()
 
     def read(path: Path, on_progress: Callable[[int], None]) -> Iterable[tuple[Placed, int]]:

@@ -93,7 +93,7 @@ def open_adapters(path: str, model: nn.Module) -> tuple[Adapters, LoraRecord | N
 
 
 def peft_modules(site: Site, layout: StoredLayout) -> Iterator[tuple[str, tuple[int, slice] | None]]:
-    """What peft calls it. If the base's files have single experts, it is each of those, with its place in the stack."""
+    """peft's module names for a site. If the base stores experts separately, each comes with its place in the stack."""
     pieces, owner = layout.sources.get(site.name) if is_stack(site) else None, site.name.rpartition(".")[0]
     if isinstance(pieces, list) and all(
         len(piece.shape) == 2 and _as_now_named(piece.key).startswith(f"{owner}.") for piece in pieces

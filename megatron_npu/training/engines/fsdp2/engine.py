@@ -103,7 +103,7 @@ class Fsdp2Engine(Engine):
         )
 
     def reseed(self) -> None:
-        """Tensor-parallel ranks hold the same activations, and must drop the same ones."""
+        """Tensor-parallel ranks hold the same activations, so they need the same dropout seed."""
         place = self.parallel.data_rank, self.parallel.parallel_state.get_cp_rank()
         torch.manual_seed(derive_seed(self.settings.training.seed, self.progress.iteration, place))
 

@@ -10,7 +10,7 @@ from megatron_npu.core.runtime import phases
 
 
 def time_gathers(model: nn.Module) -> None:
-    """Put a hook of ours on each side of torch's. Call it right after sharding, when that is each unit's first."""
+    """Add timing hooks around FSDP's pre-forward hook. Call it right after sharding, while that hook is the first."""
     waiting = contextlib.ExitStack()
 
     def begin(*_: Any) -> None:

@@ -10,9 +10,10 @@ from megatron_npu.training.data.batches import Batch, positions_in_records
 
 
 class RecordInputs:
-    """transformers finds packed records in the positions only if it gets no mask, and its router's loss needs one.
+    """Builds the `position_ids` and the `attention_mask` of a batch.
 
-    So for a packed batch the model gets the mask, and a hook keeps it from the base model, which has the layers.
+    transformers detects packed records from the positions only if it gets no mask, but its router loss needs the mask
+    to skip padding. For a packed batch, the model therefore gets the mask, and a hook removes it before the base model.
     """
 
     def __init__(self, model: Any, is_packed: bool, has_router_loss: bool) -> None:

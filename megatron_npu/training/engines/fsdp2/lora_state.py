@@ -24,7 +24,7 @@ from megatron_npu.training.utils import print_rank_0
 
 
 def rank_to_load(pretrained: Pretrained, origin: Origin | None) -> int:
-    """The rank that the adapters which the run will load need. It checks the targets too. All ranks must call it."""
+    """The least LoRA rank that holds the adapters to be loaded. It also checks the targets. All ranks must call it."""
     if (config := pretrained.keys.lora_config()) is None:
         return 0
 
@@ -40,7 +40,7 @@ def rank_to_load(pretrained: Pretrained, origin: Origin | None) -> int:
 
 
 def with_recorded_adapters(pretrained: Pretrained, origin: Origin, lora_base: str | None) -> Pretrained:
-    """For a command that has no keys of LoRA: a model that can load the checkpoint, over its base if it needs that."""
+    """For a command without LoRA keys: a model that can load the checkpoint, on top of its base model if needed."""
     if (record := LoraRecord.of(origin.common)) is None:
         return pretrained
     config = record.config

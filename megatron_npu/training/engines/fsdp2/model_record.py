@@ -1,4 +1,4 @@
-"""What a checkpoint keeps of the folder that its run began from: enough to know that model again, and to export it."""
+"""What a checkpoint records about the run's original model folder: enough to recognise the model and export it."""
 
 import dataclasses
 import hashlib

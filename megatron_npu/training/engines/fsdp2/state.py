@@ -43,7 +43,7 @@ def distinct_tensors(model: torch.nn.Module) -> dict[str, Tensor]:
 
 
 def identity(checkpoint: Path) -> str:
-    """With the time of saving, since a run that goes back to an earlier step saves other weights under this name."""
+    """The checkpoint's name and time of saving. After a rollback, a run saves other weights under the same name."""
     return f"{checkpoint.name}, saved at {(checkpoint / directory.MARKER).stat().st_mtime_ns}\n"
 
 
