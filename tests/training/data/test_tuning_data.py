@@ -118,7 +118,8 @@ def test_qwen3_and_the_own_template_cut_where_the_others_drop(tmp_path, tokenize
     source = alpaca(tmp_path / "a.jsonl", "a" * 100, "b")
     for flags, lengths in {"--prompt-type qwen3": [63, 27], "": [64, 8], "--prompt-type deepseek3": [6]}.items():
         assert list(map(len, preprocess(tokenizer, source, f"{ALPACA} --seq-length 64 {flags}")[0])) == lengths
-    assert capsys.readouterr().out.count("2 records, 0 skipped, 1 cut") == 2
+    assert len(preprocess(tokenizer, source, f"{ALPACA} --seq-length 64 --prompt-type empty")[0][0]) == 64
+    assert capsys.readouterr().out.count("2 records, 0 skipped, 1 cut") == 3
 
 
 def test_packed_rows(tmp_path, tokenizer):
