@@ -168,6 +168,11 @@ class FeatureConfig:
                 object.__setattr__(self, name, whole_numbers(text))
 
 
+def features_of(config: Any) -> FeatureConfig:
+    """The defaults for a bare ModelParallelConfig, which has no features."""
+    return getattr(config, "features", None) or FeatureConfig()
+
+
 class _Derived(int):
     """A value that a rule filled in, and may fill in again when the config is copied and changed."""
 

@@ -1,4 +1,7 @@
-"""Schedules: the order in which a step's micro-batches go forward and backward."""
+"""Schedules: the order in which a step's micro-batches go forward and backward.
+
+docs/pipelines.md ("How it works") says what each module does.
+"""
 
 from megatron_npu.core.pipeline_parallel import p2p_communication
 from megatron_npu.core.pipeline_parallel.schedules import get_forward_backward_func

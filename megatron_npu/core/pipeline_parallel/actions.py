@@ -1,8 +1,8 @@
 """A schedule as a list of actions for each rank: passes, and the posts and waits of the transfers between them.
 
-All lists are cut from one order of the whole pipeline's events, in which a send and its receive are a single event. So
-they cannot deadlock even if every transfer blocks, as one does when it connects a device's communicator, brings a
-header, or meets a synchronisation of the whole device.
+Each rank's list follows one global order of the pipeline's events, in which a send and its receive are a single event.
+So the lists cannot deadlock even if every transfer blocks. A transfer does block when it connects a device's
+communicator, when it has a header, and when the whole device is synchronised.
 """
 
 import bisect
@@ -54,12 +54,12 @@ def _events(schedule: Schedule, rank: int) -> Iterator[tuple[_Moment, Action]]:
     spans, steps, rank_of = _timeline(schedule), schedule.steps(rank), schedule.placement.rank_of
     starts = [spans[step][0] for step in steps]
 
-    def elsewhere(own: Pass, offset: int) -> Pass | None:
+    def remote_neighbour(own: Pass, offset: int) -> Pass | None:
         """Two stages in a row on one rank need no transfer."""
         other = schedule.neighbour(own, offset)
         return other if other and rank_of(other.stage) != rank else None
 
-    sources = {own: source for step in steps for own in passes_of(step) if (source := elsewhere(own, -1))}
+    sources = {own: source for step in steps for own in passes_of(step) if (source := remote_neighbour(own, -1))}
     receives = {own: _transfer(schedule, source, is_send=False) for own, source in sources.items()}
     # A step is ordered by its end time, so that receives are posted before it for what is sent while it runs.
     # If a header is sent then, the step is ordered by its start, because posting that receive would block it.
@@ -77,7 +77,7 @@ def _events(schedule: Schedule, rank: int) -> Iterator[tuple[_Moment, Action]]:
             if receive := receives.get(own):
                 yield (spans[receive.source][1], rank_of(receive.source.stage), phase), Post((receive,))
                 yield (*moment, _RECEIVE), Wait((receive,))
-            if target := elsewhere(own, 1):
+            if target := remote_neighbour(own, 1):
                 send = _transfer(schedule, own, is_send=True)
                 yield (spans[own][1], rank, phase), Post((send,))
                 # Waiting for a send frees its tensors. It comes after the receiver has used them, so it never blocks.

@@ -44,8 +44,8 @@ class Boundaries:
                 "rank, or leave it out, so that shapes are learnt. Sizes that vary need --variable-seq-lengths"
             )
 
-    def _terms(self, source: Pass) -> dict[str, int]:
-        return self._schedule.terms() | {"the sending stage": source.stage}
+    def _settings(self, source: Pass) -> dict[str, int]:
+        return self._schedule.shared_settings() | {"the sending stage": source.stage}
 
     def _link(self, transfer: Transfer) -> Link:
         """A link runs one way round the ring of ranks, and may carry both outputs and gradients."""
@@ -59,7 +59,7 @@ class Boundaries:
             slots = self._sent[source.stage, source.microbatch] = shapes.slots_of(tensors)
             if transfer.has_header:
                 self._announced[source.stage] = slots
-                header = [*self._terms(source).values(), *shapes.encode(slots)]
+                header = [*self._settings(source).values(), *shapes.encode(slots)]
             elif problem := shapes.difference(self._announced[source.stage], slots):
                 raise ConfigError(
                     f"the output of {source} differs from that of micro-batch 0: {problem}. "
@@ -77,13 +77,13 @@ class Boundaries:
         return link.receive(self._announced[source.stage], str(target))
 
     def _read_header(self, link: Link, transfer: Transfer) -> Slots:
-        words, terms = link.receive_header(str(transfer.target)), self._terms(transfer.source)
-        for (name, ours), theirs in zip(terms.items(), words, strict=False):
+        words, settings = link.receive_header(str(transfer.target)), self._settings(transfer.source)
+        for (name, ours), theirs in zip(settings.items(), words, strict=False):
             if ours != theirs:
                 raise ConfigError(
                     f"{name} is {theirs} on rank {link.peer}, but {ours} on the next rank of its pipeline; "
                     "call the schedule alike on all of them"
                 )
-        slots = shapes.decode(words[len(terms) :])
+        slots = shapes.decode(words[len(settings) :])
         self._check_declaration(transfer.source, slots)
         return slots

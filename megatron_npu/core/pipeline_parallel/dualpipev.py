@@ -12,7 +12,7 @@ from megatron_npu.core.runtime.stage_placement import VShapedPlacement
 
 @dataclasses.dataclass(frozen=True)
 class DualPipeV(Schedule):
-    """It takes any number of micro-batches. With fewer than twice the ranks, the missing ones' passes are left out."""
+    """Takes any number of micro-batches. Fewer than 2 x ranks run the same pattern, without the missing passes."""
 
     chunks: int = 2
     splits_last_passes: bool = False  # less idle time at the end of a step, for the memory of the deferred tensors
@@ -24,8 +24,8 @@ class DualPipeV(Schedule):
     def _group_problems(self) -> Iterator[str]:
         yield from ()  # its micro-batches form no groups
 
-    def terms(self) -> dict[str, int]:
-        return super().terms() | {"the kind of schedule": 1 + self.splits_last_passes}
+    def shared_settings(self) -> dict[str, int]:
+        return super().shared_settings() | {"the kind of schedule": 1 + self.splits_last_passes}
 
     def warm_up(self, rank: int) -> int:
         return 2 * (self.microbatches if self.forward_only else min(self.microbatches, self.ranks))
@@ -34,7 +34,11 @@ class DualPipeV(Schedule):
         return _idle_time(dataclasses.replace(self, microbatches=min(self.microbatches, 2 * self.ranks)))
 
     def _pattern(self, rank: int) -> list[str]:
-        """F is forward, B backward, I its input's part and W the oldest weights' part; a digit is the chunk."""
+        """The rank's steps as words, in which a digit is the chunk and `&` joins a pair.
+
+        F is a forward pass and B a backward pass. I is a backward pass that computes only its input's gradient, and W
+        computes the weight gradients of the oldest such pass.
+        """
         later, count = self.ranks - 1 - rank, max(self.microbatches, 2 * self.ranks)
         filling = ["F0"] * 2 * later + ["F0", "F1"] * (rank + 1) + ["I1", "W", "F1"] * later
         steady = ["F0&B1", "F1&B0"] * (count - 2 * self.ranks + rank + 1) + ["B1", "F1&B0"] * later

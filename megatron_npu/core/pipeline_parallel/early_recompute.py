@@ -1,19 +1,21 @@
-"""Recompute that a schedule steers: while a rank waits for a gradient, and of whole passes to bound its memory."""
+"""What --recompute-in-advance and --recompute-in-bubble ask of a schedule."""
 
 import functools
 from typing import Any
 
+from megatron_npu.core.features import features_of
 from megatron_npu.core.pipeline_parallel.orders import Pass, Schedule
 
 
 def recomputes_ahead(config: Any) -> bool:
-    """`config` may be a bare ModelParallelConfig, which has no features."""
-    return hasattr(config, "features") and (config.features.recompute_in_advance or config.features.recompute_in_bubble)
+    """Whether a rank recomputes while it waits for a gradient."""
+    features = features_of(config)
+    return features.recompute_in_advance or features.recompute_in_bubble
 
 
 def dropped_passes(schedule: Schedule, rank: int, config: Any) -> frozenset[Pass]:
-    """Under `recompute_in_bubble`, the passes that keep only their chunk's input: both directions of each."""
-    is_wanted = hasattr(config, "features") and config.features.recompute_in_bubble
+    """The forward passes that save only their chunk's input under `recompute_in_bubble`, and their backward passes."""
+    is_wanted = features_of(config).recompute_in_bubble
     if not is_wanted or config.recompute_granularity == "full" or schedule.forward_only or schedule.ranks == 1:
         return frozenset()
     return _dropped(schedule, rank)

@@ -24,7 +24,7 @@ from megatron_npu.core.utils import get_model_config
 
 
 class Executor:
-    """One call of a schedule. Tensors are popped as they are handed on, so that nothing here outlives its use."""
+    """One call of a schedule. A tensor is removed from the dicts here when it is used, so that it can be freed."""
 
     def __init__(
         self,
@@ -191,7 +191,7 @@ class Executor:
         else:
             outputs = self.boundaries.checked_outputs(step, output)
             root = passes.OutputGraph(outputs) if trains else None
-            self._hand_on(step, outputs)
+            self._store_for_next_stage(step, outputs)
         if trains:
             self.kept[step._replace(direction="backward")] = inputs, root
         for block in self.blocks:
@@ -215,9 +215,9 @@ class Executor:
         elif root is not None:
             (self.scale_loss(root) if self.scale_loss else root).backward()
         if step.stage > 0:
-            self._hand_on(step, passes.take_gradients(inputs))
+            self._store_for_next_stage(step, passes.take_gradients(inputs))
 
-    def _hand_on(self, step: Pass, tensors: list[Tensor | None]) -> None:
+    def _store_for_next_stage(self, step: Pass, tensors: list[Tensor | None]) -> None:
         if self.schedule.placement.rank_of((target := step.shifted(1)).stage) == self.rank:
             self.inbox[target] = passes.as_if_sent(tensors)
         else:

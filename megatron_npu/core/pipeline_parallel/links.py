@@ -18,7 +18,7 @@ from megatron_npu.core.runtime import collectives, job, watchdog
 from megatron_npu.core.runtime.collectives import Group, Pending
 
 _HEADER_WORDS = 64  # the first is the count of the others; any that do not fit follow in a second message
-_FAREWELL_SECONDS = 2
+_NOTICE_SECONDS = 2  # how long a failing rank waits for its neighbours to read its error
 _STORE_SECONDS = 5  # after which the store counts as frozen
 
 
@@ -80,7 +80,7 @@ class Link:
         tensors = [None if slot is None else torch.empty(slot.shape, dtype=slot.dtype, device=place) for slot in slots]
         return Message(tensors, [self._receive(tensor, what, purpose) for what, tensor in _payloads(tensors)])
 
-    def note_key(self, rank: int) -> str:
+    def error_key(self, rank: int) -> str:
         """Where, in the job's store, one end says why it has closed the link."""
         assert self.group.handle is not None
         return f"megatron_npu/link/{self.group.handle.group_name}/{rank}"
@@ -89,7 +89,7 @@ class Link:
         assert self.group.handle is not None
         parallel_state.closed_links.add(self.group.handle)
         if not device.is_accelerator():
-            # gloo has no abort, but it hangs up when a wait times out, as one for a tag that nobody sends must.
+            # gloo has no abort, but it closes the connection when a wait times out. So wait for an unused tag.
             with contextlib.suppress(RuntimeError):
                 self.group.handle.recv([torch.empty(1)], 1 - self.group.rank, 1).wait(timedelta(milliseconds=1))
 
@@ -105,34 +105,34 @@ def _own_links() -> list[Link]:
     return [Link.of(direction, is_send) for direction in directions for is_send in (False, True)]
 
 
-def _neighbours_mistake(store: dist.Store, links: list[Link]) -> errors.UserError | None:
-    for key in (link.note_key(link.peer) for link in links):
+def _neighbour_error(store: dist.Store, links: list[Link]) -> errors.UserError | None:
+    for key in (link.error_key(link.peer) for link in links):
         kind, _, message = store.get(key).decode().partition(":") if store.check([key]) else ("", "", "")
         if kind != errors.CommunicationError.__name__ and hasattr(errors, kind):
             return getattr(errors, kind)(message)
     return None
 
 
-def _hang_up(error: Exception, links: list[Link]) -> Exception:
-    """Returns the error to raise: a neighbour's mistake is why this rank has lost it."""
+def _report_and_close(error: Exception, links: list[Link]) -> Exception:
+    """Returns the error to raise. If a link failed because a neighbour had a UserError, that is the neighbour's."""
     store = dist.distributed_c10d._get_default_store()
 
-    def leave_notes() -> None:
+    def publish_error() -> None:
         nonlocal error
         if isinstance(error, errors.CommunicationError):
-            error = _neighbours_mistake(store, links) or error
+            error = _neighbour_error(store, links) or error
         for link in links:
-            store.set(link.note_key(dist.get_rank()), f"{type(error).__name__}:{error}")
+            store.set(link.error_key(dist.get_rank()), f"{type(error).__name__}:{error}")
 
     with contextlib.suppress(RuntimeError):  # the store may have gone, or frozen, with its process
-        job.ask_store(leave_notes, _STORE_SECONDS)
+        job.ask_store(publish_error, _STORE_SECONDS)
     for link in links:
         link.close()
     if isinstance(error, errors.UserError) and not isinstance(error, errors.CommunicationError):
-        # This process may hold the store, so it stays until the ranks that it exchanges with have read the note.
-        pipeline, deadline = parallel_state.get_group("pp"), time.monotonic() + _FAREWELL_SECONDS
+        # This process may hold the store, so it stays until the ranks that it exchanges with have read the error.
+        pipeline, deadline = parallel_state.get_group("pp"), time.monotonic() + _NOTICE_SECONDS
         beside = pipeline.ranks[max(pipeline.rank - 1, 0) : pipeline.rank + 2]
-        replies = [link.note_key(link.peer) for link in links if link.peer in beside]
+        replies = [link.error_key(link.peer) for link in links if link.peer in beside]
         with contextlib.suppress(RuntimeError):
             while not job.ask_store(lambda: store.check(replies), _STORE_SECONDS) and time.monotonic() < deadline:
                 time.sleep(0.02)
@@ -141,7 +141,7 @@ def _hang_up(error: Exception, links: list[Link]) -> Exception:
 
 @contextlib.contextmanager
 def closing_links_on_error() -> Iterator[None]:
-    """An error leaves messages in flight, which a later step would take for its own, and neighbours waiting."""
+    """After an error, neighbours are waiting and messages are in flight, which a later step must not receive."""
     links = _own_links()
     if any(link.group.handle in parallel_state.closed_links for link in links):
         raise errors.ConfigError(
@@ -151,6 +151,6 @@ def closing_links_on_error() -> Iterator[None]:
     try:
         yield
     except Exception as error:
-        if (cause := _hang_up(error, links)) is not error:
+        if (cause := _report_and_close(error, links)) is not error:
             raise cause from None
         raise

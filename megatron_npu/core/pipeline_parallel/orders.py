@@ -50,7 +50,7 @@ Step = Pass | Pair | WeightPass
 
 
 class Durations(NamedTuple):
-    """Of one stage. A whole backward pass takes `inputs` and `weights`, and a pair `saved` less than its passes."""
+    """A stage's times. A backward pass takes `inputs` + `weights`. A pair takes `saved` less than its passes."""
 
     forward: float = 1
     inputs: float = 1
@@ -80,7 +80,7 @@ class Schedule:
     group_size: int | None = None  # default: ranks
     forward_only: bool = False
     variable_shapes: bool = False
-    paired: bool = False  # a wish: see `has_pairs`
+    paired: bool = False  # whether pairs are requested; `has_pairs` says whether the schedule has any
 
     def __post_init__(self) -> None:
         raise_config_problems(self._problems())
@@ -111,11 +111,11 @@ class Schedule:
 
     @property
     def has_pairs(self) -> bool:
-        """Plain 1F1B has none: its neighbours would take turns, unless they kept twice the activations."""
+        """Plain 1F1B has none: neighbouring ranks would wait for each other, unless they kept twice the activations."""
         return self.paired and not self.forward_only and (self.ranks == 1 or self.chunks > 1)
 
-    def terms(self) -> dict[str, int]:
-        """What all ranks must agree on, or one would wait for a message that never comes."""
+    def shared_settings(self) -> dict[str, int]:
+        """What all ranks must agree on, or a rank would wait for a message that never comes."""
         return {
             "num_microbatches": self.microbatches,
             "forward_only": int(self.forward_only),
@@ -127,11 +127,11 @@ class Schedule:
         }
 
     def busy_time(self) -> float:
-        """Of a rank in a training step, with the default `Durations`."""
+        """The time that a rank computes in a training step, with the default `Durations`."""
         return 3 * self.microbatches * self.chunks
 
     def idle_time(self) -> float:
-        """Likewise."""
+        """The pipeline bubble: the time that a rank waits in a training step, with the default `Durations`."""
         return 3 * (self.ranks - 1)
 
     def warm_up(self, rank: int) -> int:

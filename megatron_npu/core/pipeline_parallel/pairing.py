@@ -1,7 +1,7 @@
 """Runs one micro-batch's forward pass together with another's backward pass.
 
-They take turns at the transfers of their MoE layers, the first layer of one with the last of the other. Where either
-has no such layer left, the other goes on alone.
+Each pass runs until it would wait for a transfer of an MoE layer, and then switches to the other. So the forward
+pass's first MoE layer overlaps with the backward pass's last. When a pass has no MoE layer left, the other runs alone.
 """
 
 import contextlib
@@ -34,7 +34,7 @@ class ReadyPass:
             self.work()
 
 
-class _ShortQueue(WeightGradientQueue):
+class _BoundedQueue(WeightGradientQueue):
     """A run of dense layers has no transfer at which to empty the queue, and must not keep all its activations."""
 
     def add(self, work: Callable[[], object], weight: Tensor | None = None) -> None:
@@ -45,7 +45,7 @@ class _ShortQueue(WeightGradientQueue):
 
 def run_pair(forward: ReadyPass, backward: ReadyPass, weight_gradients: WeightGradientQueue) -> None:
     """Neither pass needs the other. What is left in the queue runs once the results of both are on their way."""
-    deferred, features = _ShortQueue(), get_model_config(backward.model).features
+    deferred, features = _BoundedQueue(), get_model_config(backward.model).features
     defers = features.moe_fb_overlap or features.delay_wgrad_compute
 
     @contextlib.contextmanager

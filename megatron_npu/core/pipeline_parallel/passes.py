@@ -68,6 +68,8 @@ def as_if_sent(tensors: Tensors) -> list[Tensor | None]:
 
 
 class _Join(torch.autograd.Function):
+    """A scalar root for several outputs. Its backward gives them the gradients that are in the list by then."""
+
     @staticmethod
     def forward(ctx: Any, gradients: list[Tensor | None], *outputs: Tensor) -> Tensor:
         ctx.gradients = gradients

@@ -9,6 +9,7 @@ from torch.nn.parallel import DistributedDataParallel as TorchDDP
 
 from megatron_npu.core import parallel_state
 from megatron_npu.core.compat.schedule_steps import *  # noqa: F403
+from megatron_npu.core.features import features_of
 from megatron_npu.core.pipeline_parallel.choice import schedule_for
 from megatron_npu.core.pipeline_parallel.executor import Executor
 from megatron_npu.core.pipeline_parallel.orders import Schedule, get_schedule_table  # noqa: F401
@@ -57,8 +58,7 @@ def _entry(name: str, is_pipelined: bool, is_interleaved: bool) -> Callable[...,
         schedule = schedule_for(placement, config, num_microbatches, forward_only)
         if isinstance(chunks[0], TorchDDP):  # it reduces in whichever backward pass follows the last forward pass
             schedule = dataclasses.replace(schedule, paired=False)
-        asks_for_v = getattr(getattr(config, "features", None), "schedules_method", None)
-        if asks_for_v and not isinstance(placement, VShapedPlacement):
+        if features_of(config).schedules_method and not isinstance(placement, VShapedPlacement):
             warnings.warn(_NOT_V_SHAPED, stacklevel=2)
         return Executor(schedule, forward_step_func, iterators, chunks, collect_non_loss_data).run()
 

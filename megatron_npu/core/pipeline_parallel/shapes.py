@@ -13,6 +13,8 @@ _ABSENT = -1
 
 
 class Slot(NamedTuple):
+    """The shape and dtype of one entry of the list."""
+
     shape: tuple[int, ...]
     dtype: torch.dtype
 

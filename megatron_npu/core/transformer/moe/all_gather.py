@@ -1,4 +1,4 @@
-"""Dispatch and combine when every rank gathers all tokens. It has the steps of an `AllToAllHandle`."""
+"""Dispatch and combine when every rank gathers all tokens. The handle has an `AllToAllHandle`'s methods."""
 
 import torch.nn.functional as F
 from torch import Tensor
@@ -22,9 +22,9 @@ class AllGatherHandle:
         counts, placement, routing, tokens = self._counts.wait(), self._counts.placement, self._routing, self._tokens
         group, experts, weights, local = placement.everyone, routing.experts, routing.weights, counts.sent.shape[1]
         # An all-gather takes equal parts; the padding is routed to no expert.
-        if any(filling := (0, counts.most_slots - experts.shape[1], 0, counts.most_tokens - len(tokens))):
-            experts, weights = F.pad(experts, filling, value=len(routing.counts)), F.pad(weights, filling)
-            tokens = F.pad(tokens, (0, 0, *filling[2:]))
+        if any(padding := (0, counts.most_slots - experts.shape[1], 0, counts.most_tokens - len(tokens))):
+            experts, weights = F.pad(experts, padding, value=len(routing.counts)), F.pad(weights, padding)
+            tokens = F.pad(tokens, (0, 0, *padding[2:]))
         tokens, weights = (gather_from_sequence_parallel_region(x, group=group) for x in (tokens, weights))
         experts = collectives.all_gather(experts, group, f"the routing of {self._name}").wait()
         experts = experts - placement.owners.rank * local

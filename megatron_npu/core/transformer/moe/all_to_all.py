@@ -6,7 +6,7 @@
 An empty `dependency` tensor chains the nodes. Autograd runs them in reverse, where each does the reverse transfer, so
 whatever the caller computes between two of them (a shared expert) hides a transfer in both passes.
 
-In a pair of passes the overlap hands over before each of its four waits, however many groups it has:
+With paired passes, the overlap switches to the other pass before each of its four waits, however many groups it has:
 
     in flight                         the other pass computes
     the gradients going to experts    attention and the router
@@ -46,7 +46,7 @@ class _Transfers:
         self.takes_turns = False
 
     def hand_over(self, direction: turns.Direction, is_long_wait: bool = False) -> None:
-        """Not on the plain path, where Megatron's methods keep a pass's state in the dispatcher."""
+        """Let the other pass of a pair run. The plain path never does: it may keep its state in the dispatcher."""
         if self.takes_turns:
             turns.hand_over(direction, is_long_wait)
 
@@ -142,7 +142,7 @@ class _OverlappedExperts(torch.autograd.Function):
         plan, grads, backward = transfers.plan, transfers.grads, ExpertBackward(kernel, ctx.needs_input_grad[3:])
         all_grad_probs = torch.empty_like(all_probs)
         for group, batch in enumerate(plan.batches):
-            backward.flush()  # the last group's weight gradients, while its rows' gradients travel
+            backward.flush()  # the previous group's weight gradients, while its input gradients are in flight
             (rows, hidden), probs = kept[2 * group : 2 * group + 2], all_probs[plan.arrived_rows[group]]
             rows = transfers.resent.finish_dispatch(group) if rows is None else rows
             hidden = kernel.expand(rows, probs, batch) if hidden is None else hidden
@@ -175,9 +175,10 @@ class _FinishCombine(torch.autograd.Function):
 
 
 class AllToAllHandle:
-    """Sorts the routing when it is built. Queue other work before `start_dispatch`, which may wait for `counts`.
+    """The dispatch and the combine of one forward pass. The constructor sorts the routing by expert.
 
-    `tokens` is [T, h]. `groups` None picks a count from the message size, for which a token has `topk` rows.
+    Queue other work before calling `start_dispatch`, which may wait for `counts`. `tokens` is [T, h]. If `groups` is
+    None, the number of groups follows from the message size, estimated at `topk` rows for each token.
     """
 
     def __init__(
@@ -196,7 +197,7 @@ class AllToAllHandle:
         self._name, self._permuter, self._routing, self._counts = name, permuter, routing, counts
         self._tokens, self._topk, self._groups = tokens.detach(), topk, groups
         self._order, self._probs = permuter.sort(routing)
-        # One group's order does not depend on the counts, so its rows are made while those travel.
+        # With one group the order of the rows does not depend on the counts, so permute while the counts are in flight.
         is_known = groups == 1 and not routing.has_empty_slots
         self._rows = [permuter.spread(self._tokens, self._order)] if is_known else None
         self._transfers = _Transfers(zero_memory, tokens, routing.weights)
@@ -227,7 +228,8 @@ class AllToAllHandle:
 
     def run_overlapped(self, kernel: ExpertKernel) -> None:
         """Finish the dispatch, run the experts and start the combine, group by group."""
-        # A step function's extra pass may run with adapters off or in eval mode, which a recompute must not meet.
+        # A step function may run an extra pass without grad, with adapters off or in eval mode. That pass is never
+        # interrupted, because the paired backward pass would recompute its layers under those settings.
         self._transfers.takes_turns = is_trained()
         self._transfers.hand_over("forward")
         self._dependency = _OverlappedExperts.apply(self._transfers, kernel, self._dependency, *kernel.parameters)

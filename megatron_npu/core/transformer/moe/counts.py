@@ -1,4 +1,4 @@
-"""Ranks tell each other how many rows they have for each expert. This is a layer's one wait for the device."""
+"""Ranks tell each other how many rows they have for each expert. This is a layer's only host sync."""
 
 import dataclasses
 import functools
@@ -16,6 +16,8 @@ from megatron_npu.errors import ConfigError
 
 @dataclasses.dataclass(frozen=True)
 class RowCounts:
+    """How many rows this rank sends to each expert, and receives for each of its own experts."""
+
     sent: np.ndarray  # [owner, expert]
     arriving: np.ndarray  # [shard, source, expert]
     most_tokens: int  # of any rank
@@ -37,11 +39,12 @@ def _on_device(numbers: tuple[int, ...], place: torch.device) -> Tensor:
 
 
 class CountExchange:
-    """Each layer has its own. With experts padded to their capacity, the counts follow from the number of tokens.
+    """One layer's exchange of counts. It avoids the host sync where experts are padded to their capacity.
 
-    So once all ranks have been seen with one number of tokens, a rank that has it again does not wait. It still sends
-    its counts. A rank with another number thus finds out before any row travels: with fewer it pads further, and with
-    more it stops. On a CPU the counts have arrived by the time they are needed, so there they are always read.
+    The counts then follow from the number of tokens. Once all ranks have had the same number, their counts are stored
+    in `agreed`, and a rank that has that number again uses them without waiting. It still sends its counts, so a rank
+    with another number notices before any row is sent: it pads further if it has fewer tokens, and raises an error if
+    it has more. On a CPU, reading the counts costs nothing, so they are always read.
     """
 
     def __init__(self, placement: ExpertPlacement, lengths_vary: bool = True, needs_equal_slots: bool = False) -> None:
@@ -54,11 +57,11 @@ class CountExchange:
 
 
 class PendingCounts:
-    """`fetch` starts the copy to the host. What is queued after it keeps the device busy during `wait`."""
+    """Counts in flight. `fetch` starts their copy to the host, and work queued after it runs during `wait`."""
 
     def __init__(self, exchange: CountExchange, routing: Routing, name: str) -> None:
         self._exchange, self._name, (self._tokens, self._slots) = exchange, name, routing.experts.shape
-        self._tokens += routing.left_out  # so that ranks stay alike, whatever their share of padding
+        self._tokens += routing.left_out  # with the padding, so that ranks agree however much of it each has
         self._capacity = routing.capacity if routing.is_padded else None
         self.placement = placement = exchange.placement
         agreed, place = exchange.agreed, routing.counts.device
@@ -69,9 +72,9 @@ class PendingCounts:
         counts = routing.counts
         if self._capacity is not None:
             counts = _on_device((self._capacity,) * len(counts), place)
-        facts = _on_device((self._tokens, self._slots, routing.is_padded, self._reads), place)
-        facts = facts.expand(owners, shards, -1)
-        self._message = torch.cat([counts.view(owners, 1, -1).expand(-1, shards, -1), facts], 2).flatten(0, 1)
+        metadata = _on_device((self._tokens, self._slots, routing.is_padded, self._reads), place)
+        metadata = metadata.expand(owners, shards, -1)
+        self._message = torch.cat([counts.view(owners, 1, -1).expand(-1, shards, -1), metadata], 2).flatten(0, 1)
         one_each, what = [1] * placement.everyone.size, f"the token counts of {name}"
         self._answer = collectives.all_to_all(self._message, one_each, one_each, placement.everyone, what)
 
@@ -87,12 +90,12 @@ class PendingCounts:
         return has_room and can_fill and self._tokens <= agreed.most_tokens
 
     def wait(self) -> RowCounts:
-        counts = self._settle()
+        counts = self._read_counts()
         if phases.is_recording():
             phases.count("expert rows", int(counts.arriving.sum()))
         return counts
 
-    def _settle(self) -> RowCounts:
+    def _read_counts(self) -> RowCounts:
         exchange, agreed, placement = self._exchange, self._exchange.agreed, self.placement
         if agreed is not None and not self._reads:
             return agreed

@@ -31,7 +31,7 @@ def _block_index(sizes: np.ndarray, axes: tuple[int, ...], place: torch.device) 
 class ExpertAllToAll:
     """The dispatch and the combine of one group of rows among the owners of the experts.
 
-    The gather and the sum over an expert's shards are not asynchronous, because those ranks are near each other.
+    The all-gather and the reduce-scatter over an expert's shards block, because the links between those ranks are fast.
     """
 
     placement: ExpertPlacement

@@ -33,7 +33,7 @@ class ExpertWeight:
 
 @dataclasses.dataclass(frozen=True)
 class Batch:
-    """Rows sorted by expert, for a run of the local experts."""
+    """A range of the local experts, and how many of the sorted rows each of them has."""
 
     experts: slice
     groups: RowGroups
@@ -62,8 +62,8 @@ class ExpertKernel:
     def backward_needs_rows(self) -> bool:
         return self.probs_on_input or self.fc1.parameter.requires_grad or self.fc1.adapter is not None
 
-    def narrow(self, weight: ExpertWeight, inputs: Tensor, batch: Batch) -> Tensor:
-        """What the adapter's B multiplies, [n, r]. It is cheap, so backward computes it again."""
+    def after_a(self, weight: ExpertWeight, inputs: Tensor, batch: Batch) -> Tensor:
+        """The scaled output of the adapter's A, [n, r]. It is cheap, so backward recomputes it."""
         assert weight.adapter is not None
         product = self.products.plain().forward(inputs, _matrices(weight.factors[0], batch), batch.groups)
         return product.mul_(weight.adapter.scale)
@@ -73,8 +73,8 @@ class ExpertKernel:
     ) -> Tensor:
         output = self.products.forward(inputs, _matrices(weight, batch), batch.groups)
         if weight.adapter is not None:
-            narrow, b = self.narrow(weight, inputs, batch), _matrices(weight.factors[1], batch)
-            self.products.plain().add_forward_(output, narrow, b, batch.groups)
+            after_a, b = self.after_a(weight, inputs, batch), _matrices(weight.factors[1], batch)
+            self.products.plain().add_forward_(output, after_a, b, batch.groups)
         if weight.bias is not None:
             weight.bias.add_to_(output, membership(batch.groups, output), bias_weights, batch.experts)
         return output
@@ -102,9 +102,9 @@ def _add_weight_grad(
 
 
 class ExpertBackward:
-    """One backward pass over any number of batches. Weight gradients wait until `flush`, to fill a gap.
+    """One backward pass over any number of batches. Weight gradients are deferred until `flush`, to hide a transfer.
 
-    If the schedule is collecting weight gradients, they wait in its queue instead, and outlive this pass.
+    If the pipeline schedule is deferring weight gradients, they go to the schedule's queue instead, and run later.
     """
 
     def __init__(self, kernel: ExpertKernel, wanted: Sequence[bool]) -> None:
@@ -118,8 +118,8 @@ class ExpertBackward:
     def _sink(self, parameter: Tensor) -> Tensor:
         if self.kernel.fused:
             return main_grad_of(parameter)
-        is_due_at_once = self._queues[id(parameter)] is None
-        return torch.zeros_like(parameter) if is_due_at_once else parameter.main_grad  # type: ignore[attr-defined]
+        goes_to_autograd = self._queues[id(parameter)] is None
+        return torch.zeros_like(parameter) if goes_to_autograd else parameter.main_grad  # type: ignore[attr-defined]
 
     def _input_grad(self, weight: ExpertWeight, grad: Tensor, batch: Batch) -> tuple[Tensor, Tensor | None]:
         """The gradient of a projection's input, and that of the output of its adapter's A."""
@@ -128,17 +128,17 @@ class ExpertBackward:
         if weight.adapter is None:
             return grad_inputs, None
         a, b = (_matrices(factor, batch) for factor in weight.factors)
-        grad_narrow = products.plain().input_grad(grad, b, batch.groups).mul_(weight.adapter.scale)
-        products.plain().add_forward_(grad_inputs, grad_narrow, a.mT, batch.groups)
-        return grad_inputs, grad_narrow
+        grad_after_a = products.plain().input_grad(grad, b, batch.groups).mul_(weight.adapter.scale)
+        products.plain().add_forward_(grad_inputs, grad_after_a, a.mT, batch.groups)
+        return grad_inputs, grad_after_a
 
     def _defer(
-        self, weight: ExpertWeight, inputs: Tensor, grad: Tensor, grad_narrow: Tensor | None, batch: Batch
+        self, weight: ExpertWeight, inputs: Tensor, grad: Tensor, grad_after_a: Tensor | None, batch: Batch
     ) -> None:
         work: list[tuple[ExpertWeight, Callable[[], Tensor], Tensor]] = [(weight, lambda: inputs, grad)]
-        if grad_narrow is not None:
-            (a, b), narrow = weight.factors, functools.partial(self.kernel.narrow, weight, inputs, batch)
-            work += [(a, lambda: inputs, grad_narrow), (b, narrow, grad)]
+        if grad_after_a is not None:
+            (a, b), after_a = weight.factors, functools.partial(self.kernel.after_a, weight, inputs, batch)
+            work += [(a, lambda: inputs, grad_after_a), (b, after_a, grad)]
         for each, its_inputs, its_grad in work:
             if (sink := self._sinks.get(id(each.parameter))) is None:
                 continue
@@ -170,20 +170,20 @@ class ExpertBackward:
     ) -> tuple[Tensor, Tensor | None]:
         """The gradients of the rows and of their probs. `rows` may be None unless `backward_needs_rows`."""
         kernel = self.kernel
-        grad_activated, grad_narrow2 = self._input_grad(kernel.fc2, grad, batch)
+        grad_activated, grad_after_a2 = self._input_grad(kernel.fc2, grad, batch)
         weights = None if kernel.probs_on_input else probs
         grad_hidden, grad_probs, activated = kernel.activation.backward(grad_activated, hidden, weights)
         assert activated is not None
         del grad_activated
         if kernel.fc1.bias or kernel.fc2.bias:
             self._through_biases(grad_hidden, grad, weights, grad_probs, batch)
-        grad_rows, grad_narrow1 = self._input_grad(kernel.fc1, grad_hidden, batch)
+        grad_rows, grad_after_a1 = self._input_grad(kernel.fc1, grad_hidden, batch)
         if rows is not None:
             if kernel.probs_on_input and probs is not None:
                 grad_probs = (grad_rows * rows).sum(-1, keepdim=True, dtype=probs.dtype)
                 grad_rows.mul_(probs.to(grad_rows.dtype))
-            self._defer(kernel.fc1, kernel.weighted_input(rows, probs), grad_hidden, grad_narrow1, batch)
-        self._defer(kernel.fc2, activated, grad, grad_narrow2, batch)
+            self._defer(kernel.fc1, kernel.weighted_input(rows, probs), grad_hidden, grad_after_a1, batch)
+        self._defer(kernel.fc2, activated, grad, grad_after_a2, batch)
         return grad_rows, grad_probs
 
     def flush(self) -> None:
@@ -201,7 +201,7 @@ class ExpertBackward:
 
 
 class _Experts(torch.autograd.Function):
-    """Keeps the rows and fc1's output; the activation is computed again."""
+    """Saves the rows and fc1's output. Backward recomputes the activation."""
 
     @staticmethod
     def forward(

@@ -22,12 +22,12 @@ def membership(groups: RowGroups, rows: Tensor) -> Tensor:
 
 @dataclasses.dataclass(frozen=True)
 class GroupedBias:
-    """`members` is a `membership` for the run `experts`, and `weights` [n, 1] multiply each row's bias."""
+    """In the methods, `members` is the `membership` of the range `experts`. `weights` [n, 1] scale each row's bias."""
 
     parameter: Tensor  # its memory is [experts, width]
     width: int
     products: DenseProducts
-    share: float = 1.0  # each rank adds this much of it, if the ranks' outputs are summed
+    share: float = 1.0  # the fraction of the bias that each rank adds, if the ranks' outputs are summed
 
     def _of(self, whole: Tensor, experts: slice) -> Tensor:
         return whole.detach().view(-1, self.width)[experts]

@@ -13,7 +13,7 @@ from megatron_npu.core.transformer.moe.routed_tokens import RoutedTokens
 
 
 class LossPart(NamedTuple):
-    """A loss to log: the sum of `terms`, times `factor`. That is computed later, for many passes at once."""
+    """A loss to log: the sum of `terms`, times `factor`. The sum is taken later, for many passes at once."""
 
     terms: Tensor
     factor: float = 1.0
@@ -38,34 +38,34 @@ class _WithBalanceLoss(torch.autograd.Function):
         return grad_output, (counts * slope).expand(ctx.shape), None, None
 
 
-def _summed(counts: Tensor, sharers: Group) -> Tensor:
-    if sharers.size == 1:
+def _summed(counts: Tensor, group: Group) -> Tensor:
+    if group.size == 1:
         return counts
-    return collectives.all_reduce(counts.clone(), sharers, what="the router's token counts").wait()
+    return collectives.all_reduce(counts.clone(), group, what="the router's token counts").wait()
 
 
 def with_balance_loss(
-    output: Tensor, scores: Tensor, counts: Tensor, topk: int, sharers: Group, weight: float, length: int
+    output: Tensor, scores: Tensor, counts: Tensor, topk: int, group: Group, weight: float, length: int
 ) -> tuple[Tensor, LossPart]:
     """Passes `output` on, and in backward acts as if `weight` times the balance loss had been added to the loss.
 
-    That is the mean over sequences of E * sum_e(share of choices * mean score). `scores` are [this rank's part of
-    `length`, sequences, E], and `counts` [sequences, E].
+    The balance loss is the mean over sequences of E * sum_e(share of choices * mean score). The ranks of `group` each
+    hold part of every sequence: `scores` are [this rank's part of `length`, sequences, E], and `counts` [sequences, E].
     """
-    (_, sequences, experts), counts = scores.shape, _summed(counts, sharers)
+    (_, sequences, experts), counts = scores.shape, _summed(counts, group)
     factor = experts / (topk * max(length, 1) ** 2 * max(sequences, 1))
     part = LossPart(scores.detach().sum(0) * counts, factor)
     return _WithBalanceLoss.apply(output, scores, counts, factor * weight), part
 
 
 def with_balance_loss_of_records(
-    output: Tensor, scores: Tensor, chosen: Tensor, tokens: RoutedTokens, sharers: Group, weight: float
+    output: Tensor, scores: Tensor, chosen: Tensor, tokens: RoutedTokens, group: Group, weight: float
 ) -> tuple[Tensor, LossPart]:
-    """The same for records of any lengths. `scores` are [tokens, E], and `chosen` [tokens, topk] is E where dropped."""
+    """`with_balance_loss` for packed records. `scores` are [tokens, E]; `chosen` [tokens, topk] is E if dropped."""
     (records, lengths), experts = tokens.records, scores.shape[1]
     cells = (chosen + records[:, None] * (experts + 1)).view(-1)
     counts = cells.new_zeros(len(lengths) * (experts + 1)).scatter_add_(0, cells.long(), torch.ones_like(cells))
-    counts = _summed(counts, sharers).view(-1, experts + 1)[:, :experts]
+    counts = _summed(counts, group).view(-1, experts + 1)[:, :experts]
     slopes = (counts.to(scores.dtype) / lengths.to(scores.dtype).square()[:, None]).index_select(0, records)
     factor = experts / (chosen.shape[1] * max(len(lengths), 1))
     part = LossPart((scores.detach() * slopes).sum(0), factor)

@@ -16,13 +16,13 @@ from megatron_npu.core.transformer.shortcut_options import router_width
 from megatron_npu.core.transformer.transformer_config import TransformerConfig
 
 LOSSES = ("load_balancing_loss", "z_loss")
-_BATCH = 64
+_PASSES_PER_SUM = 64
 # For Megatron's `track_moe_metrics`, which is given no model.
 tallies_in_use: "weakref.WeakSet[RouterTally]" = weakref.WeakSet()
 
 
 class RouterTally:
-    """Adding a pass launches nothing; passes are summed in batches."""
+    """A router's running totals of losses and counts. `add` launches kernels only once in `_PASSES_PER_SUM` calls."""
 
     def __init__(self) -> None:
         self.layer_number: int | None = None
@@ -38,7 +38,7 @@ class RouterTally:
         tallies_in_use.add(self)
         for name, (terms, factor) in {**losses, "chosen": (chosen, 1), "kept": (kept, 1)}.items():
             self._parts.setdefault((name, factor), []).append(terms.detach())
-        if self.passes % _BATCH == 0:
+        if self.passes % _PASSES_PER_SUM == 0:
             self._sum_parts()
 
     def _sum_parts(self) -> None:

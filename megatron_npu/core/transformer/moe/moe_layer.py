@@ -28,7 +28,7 @@ from megatron_npu.core.transformer.moe.token_dispatcher import (
     MoETokenDispatcher,
 )
 from megatron_npu.core.transformer.moe.zero_experts import (
-    combined,
+    combine_with_zero_experts,
     counts_of_real,
     split_dense_routing,
     split_routing,
@@ -55,7 +55,7 @@ class MoESubmodules:
 class MoELayer(MegatronModule):
     """Maps [s / tp, b, h] to the same shape, and None for the bias.
 
-    The padding that `packed_seq_params` marks is taken out before the router, so it meets only the shared expert.
+    The padding that `packed_seq_params` marks is taken out before the router, so only the shared expert sees it.
     """
 
     def __init__(
@@ -99,7 +99,7 @@ class MoELayer(MegatronModule):
         return "level1" if index * chunks + chunk < count else "level0"
 
     def _routed_tokens(self, hidden_states: Tensor, packing: PackedSeqParams | None) -> RoutedTokens | None:
-        """The first step of every pass. None if all positions are routed as they are."""
+        """Which positions are routed, or None for all. Every pass calls this first, so it also checks the layout."""
         if self.repeats_tokens and self.training and torch.is_grad_enabled():
             raise ConfigError("training an MoE layer with tensor parallelism needs --sequence-parallel; set it")
         return None if packing is None else RoutedTokens.of(packing, hidden_states, self.config)
@@ -134,7 +134,7 @@ class MoELayer(MegatronModule):
         keeps_counts_on_device = is_standard(self.experts, GroupedMLP, "forward")
         handle.start_combine(self.experts(rows, groups if keeps_counts_on_device else groups.as_tensor(), probs)[0])
 
-    def _in_turn(self, hidden_states: Tensor, routed: Tensor) -> tuple[Tensor, Tensor | None]:
+    def _without_overlap(self, hidden_states: Tensor, routed: Tensor) -> tuple[Tensor, Tensor | None]:
         """The experts' output for the `routed` tokens, and the shared expert's for all `hidden_states`."""
         dispatcher, shared = self.token_dispatcher, self.shared_experts
         if not is_standard(dispatcher, MoETokenDispatcher, "token_permutation", "token_unpermutation"):
@@ -144,12 +144,12 @@ class MoELayer(MegatronModule):
             output = output.flatten(0, -2) if factor is None else output.flatten(0, -2) + zero_output(routed, factor)
             return output, None if shared is None else shared(hidden_states)
         handle, factor = self._prepare(routed)
-        extra = None if shared is None else shared(hidden_states)  # the device works while the host waits
+        shared_output = None if shared is None else shared(hidden_states)  # runs during the host sync
         handle.start_dispatch()
         self._run_experts(handle)
-        return combined(handle, routed, factor), extra
+        return combine_with_zero_experts(handle, routed, factor), shared_output
 
-    def _overlapped(self, hidden_states: Tensor, routed: Tensor) -> tuple[Tensor, Tensor | None]:
+    def _with_overlap(self, hidden_states: Tensor, routed: Tensor) -> tuple[Tensor, Tensor | None]:
         dispatcher, shared = self.token_dispatcher, self.shared_experts
         assert isinstance(dispatcher, MoEAlltoAllTokenDispatcher)
         groups = self.config.features.moe_overlap_groups if self.is_pipelined else 1
@@ -168,19 +168,19 @@ class MoELayer(MegatronModule):
         else:
             self._run_experts(handle)
         if shared is None:
-            return combined(handle, routed, factor), None
+            return combine_with_zero_experts(handle, routed, factor), None
         if inner is None:  # torch's checkpoint, because ours does not work with autograd.grad
-            extra = torch.utils.checkpoint.checkpoint(shared, hidden_states, use_reentrant=False)
+            shared_output = torch.utils.checkpoint.checkpoint(shared, hidden_states, use_reentrant=False)
         else:
-            extra = shared.finish(inner, hidden_states)
-        return combined(handle, routed, factor), extra
+            shared_output = shared.finish(inner, hidden_states)
+        return combine_with_zero_experts(handle, routed, factor), shared_output
 
     def _run(self, tokens: RoutedTokens | None, hidden_states: Tensor) -> Tensor:
-        run = self._overlapped if self.overlaps else self._in_turn
+        run = self._with_overlap if self.overlaps else self._without_overlap
         with self._routing_of(tokens):
-            output, extra = run(hidden_states, hidden_states if tokens is None else tokens.take(hidden_states))
+            output, shared_output = run(hidden_states, hidden_states if tokens is None else tokens.take(hidden_states))
         output = (output if tokens is None else tokens.put_back(output)).view_as(hidden_states)
-        return output if extra is None else output + extra
+        return output if shared_output is None else output + shared_output
 
     def forward(self, hidden_states: Tensor, packed_seq_params: PackedSeqParams | None = None) -> tuple[Tensor, None]:
         run = functools.partial(self._run, self._routed_tokens(hidden_states, packed_seq_params))

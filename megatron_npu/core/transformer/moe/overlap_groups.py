@@ -5,9 +5,8 @@ A cut is a position among the local experts: 2.25 lies a quarter of the way thro
 
 import numpy as np
 
-# Below this a message is mostly latency; beyond that many groups, launches cost more than the overlap gains.
-LEAST_MESSAGE_BYTES = 2**19
-MOST_GROUPS = 6
+LEAST_MESSAGE_BYTES = 2**19  # the time of a smaller message is mostly latency
+MOST_GROUPS = 6  # with more, the extra launches cost more than the overlap gains
 
 
 def default_group_count(bytes_per_peer: int) -> int:

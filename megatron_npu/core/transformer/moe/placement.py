@@ -10,9 +10,9 @@ from megatron_npu.errors import raise_config_problems
 
 @dataclasses.dataclass(frozen=True)
 class ExpertPlacement:
-    owners: Group  # each has its own run of experts
-    shards: Group  # each has a share of the width of the same experts
-    everyone: Group  # both: the rank in it is owner * shards + shard
+    owners: Group  # the EP ranks: each holds a different range of experts
+    shards: Group  # the expert TP ranks: each holds part of the width of the same experts
+    everyone: Group  # all owners and shards, numbered owner * shards + shard
 
     @classmethod
     def of(cls, config: TransformerConfig) -> "ExpertPlacement":

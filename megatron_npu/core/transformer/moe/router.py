@@ -38,8 +38,8 @@ _DTYPES = {"fp32": torch.float32, "fp64": torch.float64}
 class Choice:
     """A routing, and what the router's losses are computed from."""
 
-    routing: Routing  # what is sent
-    chosen: Routing
+    routing: Routing  # what is dispatched: `kept`, with any padding to the capacity
+    chosen: Routing  # the top-k, before any slot is dropped
     kept: Routing  # without the slots that a capacity drops
     logits: Tensor
     scores: Tensor
@@ -49,9 +49,10 @@ class Choice:
 class TopKRouter(MegatronModule):
     """Maps [s, b, h] to Megatron's `probs` and `routing_map`, both [s * b, experts].
 
-    Zero experts come last, and count like any other here: in the losses, in the bias and in the load.
+    The MoE layer does not build those two dense tensors. It calls `choose`, starts to exchange the counts, and then
+    calls `with_losses`.
 
-    The MoE layer skips those two. It calls `choose`, starts to exchange the counts, and then calls `with_losses`.
+    Zero experts are numbered last. The router treats them like real experts in the losses, the bias and the load.
     """
 
     expert_bias: Tensor | None
@@ -93,7 +94,7 @@ class TopKRouter(MegatronModule):
 
     @contextlib.contextmanager
     def given(self, tokens: RoutedTokens | None) -> Iterator[None]:
-        """Inside this, the input is `tokens.take` of the hidden states. An override of `forward` need not know."""
+        """Tells the router that its input is `tokens.take(hidden_states)`, without a new argument to `forward`."""
         outer, self._tokens = self._tokens, tokens  # a paired backward pass may recompute this very layer meanwhile
         try:
             yield
@@ -135,7 +136,7 @@ class TopKRouter(MegatronModule):
         return min(math.ceil(tokens * self.topk / self.num_experts * factor), tokens)
 
     def _drop(self, routing: Routing, factor: float) -> tuple[Routing, Routing]:
-        """What the capacity keeps, and what is sent for it."""
+        """The slots within the capacity, and the routing to dispatch, which may be padded to the capacity."""
         group, whole, is_padded = self.capacity_sharers, routing, self.config.moe_pad_expert_input_to_capacity
         sizes = self._tokens.counts if self._tokens and group.size > 1 else [len(routing.experts)] * group.size
         if group.size > 1:
@@ -160,7 +161,7 @@ class TopKRouter(MegatronModule):
         return self._choose(self._logits(input))
 
     def _loss_weight(self, all_tokens: int) -> float:
-        """Gradients are later divided by the step's count, or else averaged over CP, where these parts must add up."""
+        """Undoes a later division of the gradients: by the step's tokens, or by CP, whose parts must be summed."""
         if not self.config.calculate_per_token_loss:
             return self.context_size
         return all_tokens if self._tokens is None or self._tokens.loss_count is None else self._tokens.loss_count
@@ -179,7 +180,7 @@ class TopKRouter(MegatronModule):
         return with_balance_loss(weights, scores, counts, self.topk, self.sharers, weight, all_tokens // max(runs, 1))
 
     def with_losses(self, choice: Choice) -> Routing:
-        """Count the routing, and tie the router's losses to its weights."""
+        """Record the routing in the metrics, and attach the gradients of the router's losses to its weights."""
         config, routing, losses = self.config, choice.routing, {}
         # Recompute runs its first pass without grad, so this counts each micro-batch once.
         if not (self.training and torch.is_grad_enabled()):

@@ -16,8 +16,10 @@ def _normalized(scores: Tensor) -> Tensor:
 
 def _within_best_groups(selection: Tensor, groups: int, chosen_groups: int, counted: int) -> Tensor:
     grouped = selection.unflatten(1, (groups, -1))
-    merit = grouped.topk(counted, dim=-1).values.sum(-1)
-    excluded = torch.ones_like(merit, dtype=torch.bool).scatter_(1, merit.topk(chosen_groups, dim=-1).indices, False)
+    group_scores = grouped.topk(counted, dim=-1).values.sum(-1)
+    excluded = torch.ones_like(group_scores, dtype=torch.bool).scatter_(
+        1, group_scores.topk(chosen_groups, dim=-1).indices, False
+    )
     return grouped.masked_fill(excluded.unsqueeze(-1), -torch.inf).flatten(1)
 
 

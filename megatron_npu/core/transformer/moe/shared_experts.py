@@ -11,7 +11,7 @@ from megatron_npu.core.transformer.transformer_config import TransformerConfig
 
 
 class SharedExpertMLP(MLP):
-    """`forward` is `finish(expand(x), x)`; a dispatcher runs the two halves apart, each while tokens travel."""
+    """`forward` is `finish(expand(x), x)`; the MoE layer runs each half during one of its transfers."""
 
     def __init__(self, config: TransformerConfig, submodules: MLPSubmodules, gate: bool = False) -> None:
         super().__init__(config, submodules, ffn_hidden_size=config.moe_shared_expert_intermediate_size)

@@ -9,7 +9,7 @@ from megatron_npu.core.transformer.module import is_ours, is_standard
 from megatron_npu.core.transformer.moe.experts import GroupedMLP
 from megatron_npu.core.transformer.moe.moe_layer import MoELayer
 from megatron_npu.core.transformer.moe.token_dispatcher import MoETokenDispatcher
-from megatron_npu.core.transformer.moe.zero_experts import combined
+from megatron_npu.core.transformer.moe.zero_experts import combine_with_zero_experts
 from megatron_npu.core.transformer.transformer_config import TransformerConfig
 
 
@@ -30,10 +30,10 @@ def can_resend(config: TransformerConfig) -> bool:
 
 
 class StepwisePass:
-    """Building it routes the tokens, and starts the exchange of counts.
+    """The constructor routes the tokens, and starts the exchange of counts.
 
-    A checkpoint cannot span steps that have other work between them. So where the policy recomputes `moe`, this keeps
-    nothing of the routed rows, as --moe-zero-memory level1 does, and the transfers stay hidden.
+    Activation checkpointing cannot span steps that have other work between them. So where the policy recomputes `moe`,
+    this pass saves none of the routed rows, as under --moe-zero-memory level1, and the transfers stay overlapped.
     """
 
     def __init__(self, layer: MoELayer, hidden_states: Tensor, packing: PackedSeqParams | None) -> None:
@@ -47,7 +47,7 @@ class StepwisePass:
 
     @staticmethod
     def can_run(layer: MoELayer) -> bool:
-        """Not if that would pass by a user's own code."""
+        """False if running in steps would bypass a user's own dispatcher or experts."""
         dispatcher = layer.token_dispatcher
         if not is_standard(dispatcher, MoETokenDispatcher, "token_permutation", "token_unpermutation"):
             return False
@@ -66,12 +66,12 @@ class StepwisePass:
             self._layer._run_experts(self._handle)
 
     def finish(self) -> Tensor:
-        output = combined(self._handle, self._routed, self._factor)
+        output = combine_with_zero_experts(self._handle, self._routed, self._factor)
         return (output if self._tokens is None else self._tokens.put_back(output)).view(self._shape)
 
 
 class WholePass:
-    """In place of a StepwisePass, for a layer that has had to run in one go."""
+    """In place of a StepwisePass, for a layer that could not run in steps and has already finished."""
 
     def __init__(self, output: Tensor) -> None:
         self._output = output

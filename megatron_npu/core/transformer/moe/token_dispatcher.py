@@ -17,7 +17,10 @@ from megatron_npu.errors import ConfigError
 
 
 class MoETokenDispatcher:
-    """The MoE layer calls `exchange_counts` and `prepare` with a `Routing`. Megatron's methods convert to one."""
+    """The MoE layer calls `exchange_counts` and `prepare` with a `Routing`.
+
+    Megatron's `token_permutation` takes dense tensors instead, and converts them to a `Routing`.
+    """
 
     gathers = False
 
@@ -97,7 +100,7 @@ class MoEAlltoAllSEQTokenDispatcher(MoEAlltoAllTokenDispatcher):
     """Megatron's older all-to-all, which splits the rows' width over TP before the dispatch and gathers it after.
 
     That changes no sum, so the rows are sent as in `alltoall`. The one difference in results is that the TP ranks
-    share a capacity, and the router sees to that.
+    share a capacity, which the router implements.
     """
 
 

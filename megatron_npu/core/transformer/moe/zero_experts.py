@@ -37,14 +37,14 @@ def split_routing(routing: Routing, real: int) -> tuple[Routing, Tensor | None]:
 
 
 def split_dense_routing(probs: Tensor, routing_map: Tensor, real: int) -> tuple[Tensor, Tensor, Tensor | None]:
-    """The same for Megatron's two tensors of [tokens, experts]."""
+    """`split_routing` for Megatron's two dense tensors of [tokens, experts]."""
     if routing_map.shape[1] == real:
         return probs, routing_map, None
     factor = (probs[:, real:] * routing_map[:, real:]).sum(1, keepdim=True)
     return probs[:, :real].contiguous(), routing_map[:, :real].contiguous(), factor
 
 
-def combined(handle: Any, tokens: Tensor, factor: Tensor | None) -> Tensor:
+def combine_with_zero_experts(handle: Any, tokens: Tensor, factor: Tensor | None) -> Tensor:
     """Finish a handle's combine, and add the zero experts' output, which is computed while the rows travel."""
     if factor is None:
         return handle.finish_combine()
