@@ -1,6 +1,6 @@
 """The limits on sizes in flags, config.json and YAML, far above real use. docs/limits.md states them.
 
-They are checked before any loop or allocation that a size decides, so that a slip is refused at once.
+They are checked before any loop or allocation that a size decides, so that a typo is refused at once.
 """
 
 import contextlib

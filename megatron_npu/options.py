@@ -55,8 +55,8 @@ def option(
     An `inert` option is accepted, cannot change a result and does nothing here; start-up lists those that are set.
     A `path` is read as a shell would read it. Sizes are bounded by their names too, in `limits.py`.
 
-    An option of a model's config `changes_model` unless it says otherwise, has a level or is inert: the same weights
-    then compute another function. Such an option is part of the model's `Architecture`.
+    `changes_model` means that with another value the same weights compute another function. Such an option is part of
+    the model's `Architecture`. It is the default, except for an option that has a level or is inert.
     """
     changes_model = changes_model and not (level or inert)
     metadata = {"option": Option(help, tuple(flags), parse, least, above, most, level, inert, path, changes_model)}
@@ -237,7 +237,7 @@ class FlagParser(argparse.ArgumentParser):
         return ()
 
     def typed_options(self, argv: Sequence[str] | None = None) -> set[str]:
-        """The names of the options that the command line sets, be it to their defaults."""
+        """The names of the options that the command line sets, even those that it sets to their defaults."""
         flags = (word.split("=")[0] for word in typed_words(argv))
         return {self._option_string_actions[flag].dest for flag in flags if flag in self._option_string_actions}
 
@@ -301,5 +301,5 @@ def _path(text: str) -> str:
 
 def _required_path(text: str) -> str:
     if not text:
-        raise argparse.ArgumentTypeError("the path is empty, as a variable that is not set is; give one")
+        raise argparse.ArgumentTypeError("the path is empty, perhaps from a variable that is not set; give one")
     return _path(text)

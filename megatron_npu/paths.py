@@ -31,10 +31,10 @@ def shell_path(text: str, has_variables: bool = False) -> str:
     if re.match(r"[a-z][a-z0-9+]+://", path, re.IGNORECASE):
         raise ValueError(f"{text!r} is a URL, and only files are read and written; use a mounted folder")
     if "\0" in path:
-        raise ValueError(f"{text!r} holds a NUL character, as no path can; remove it")
+        raise ValueError(f"{text!r} holds a NUL character, which no path can contain; remove it")
     return path
 
 
 def as_file_name(text: str) -> str:
-    """For a part of one file's name, which must not lead into another folder."""
+    """Escape text that becomes part of a file's name, so that it cannot lead into another folder."""
     return text.replace("/", "%2F").replace("\0", "%00")

@@ -38,7 +38,7 @@ def swapped_modules(options: Any) -> list[str]:
 
 
 def whole_numbers(text: str) -> tuple[int, ...]:
-    """Read `0,7`."""
+    """Parse a list such as `0,7`."""
     if not all(word.strip().isdecimal() for word in text.split(",")):
         raise ConfigError(f"{text!r} is not a list of whole numbers; write one such as 0,7")
     return tuple(map(int, text.split(",")))
@@ -46,7 +46,7 @@ def whole_numbers(text: str) -> tuple[int, ...]:
 
 @dataclasses.dataclass(frozen=True)
 class FeatureConfig:
-    """Stands at `TransformerConfig.features`, which checks the rules when it is built."""
+    """The value of `TransformerConfig.features`. The TransformerConfig checks `RULES` when it is built."""
 
     optimization_level: Literal[0, 1, 2] = run_option(
         2, "0: plain ops. 1: fused ops. 2: overlap and memory savers too. The result is the same."
@@ -68,52 +68,76 @@ class FeatureConfig:
     use_ascend_mc2: bool = option(False, "Fuse the dense TP linears' matmuls with their collectives.", level=2)
     moe_alltoall_overlap_comm: bool = option(False, "Hide the MoE all-to-all behind the experts' compute.", level=2)
     moe_overlap_groups: int | None = option(
-        None, "Pieces in which the overlap sends a layer's rows. Default: from the message size.", least=1, level=2
+        None,
+        "Groups into which --moe-alltoall-overlap-comm splits a layer's tokens. Default: from the message size.",
+        least=1,
+        level=2,
     )
     moe_zero_memory: Literal["disable", "level0", "level1"] = option(
-        "disable", "Per routed row keep only fc1's output (level0) or nothing (level1) for backward.", level=2
+        "disable",
+        "The experts save only fc1's output (level0) or nothing (level1), and backward recomputes the rest.",
+        level=2,
     )
     moe_zero_memory_num_layers: int | None = option(
-        None, "Layers per rank that use level1; the others use level0. Default: all.", least=0, level=2
+        None,
+        "With --moe-zero-memory level1: how many of a rank's layers use it, the rest level0. Default: all.",
+        least=0,
+        level=2,
     )
     recompute_activation_function: bool = option(False, "Compute the MLP's activation again in backward.", level=2)
     recompute_activation_function_num_layers: int | None = option(
-        None, "Only in this many layers, after those of --recompute-num-layers. Default: all.", least=0, level=2
+        None,
+        "Recompute the activation in only this many layers, after those of --recompute-num-layers. Default: all.",
+        least=0,
+        level=2,
     )
     recompute_norm: bool = option(False, "Compute the outputs of a layer's two norms again in backward.", level=2)
     recompute_norm_num_layers: int | None = option(
-        None, "Only in this many layers, after those of --recompute-num-layers. Default: all.", least=0, level=2
+        None,
+        "Recompute the norms in only this many layers, after those of --recompute-num-layers. Default: all.",
+        least=0,
+        level=2,
     )
     enable_recompute_layers_per_pp_rank: bool = run_option(
-        False, "--recompute-num-layers and its kin count a pipeline rank's layers, not each virtual stage's."
+        False, "The --recompute-*num-layers flags count a pipeline rank's layers, not each virtual stage's."
     )
     recompute_in_advance: bool = option(False, "A pipeline stage recomputes while it waits for a gradient.", level=2)
     recompute_in_bubble: bool = option(
-        False, "Recompute so many whole passes that a rank keeps at most PP x virtual stages.", level=2
+        False,
+        "Recompute enough forward passes that a rank holds the activations of at most PP x virtual stages.",
+        level=2,
     )
     swap_attention: bool = option(
         False, "Keep attention's activations on the host, and recompute the MLPs of --recompute-num-layers.", level=2
     )
     swap_modules: list[str] | None = option(
-        None, f"What --swap-attention moves, of {', '.join(SWAP_MODULES)}. Default: self_attention.", level=2
+        None, f"What --swap-attention offloads: any of {', '.join(SWAP_MODULES)}. Default: self_attention.", level=2
     )
     swap_layer_input: bool = option(False, "Under full recompute, keep the layers' inputs on the host.", level=2)
     mla_swap_core_attn_out: bool = option(False, "Keep the output of latent attention on the host.", level=2)
-    offload_min_bytes: int = run_option(512 * 1024, "Smaller activations always stay on the device.", least=0)
+    offload_min_bytes: int = run_option(512 * 1024, "Activations of fewer bytes are never offloaded.", least=0)
     moe_tp_extend_ep: bool = run_option(False, "Spread whole experts over TP x EP ranks, instead of splitting them.")
-    n_shared_experts: int | None = option(None, "Width of the shared expert, in routed experts.", least=0)
-    shared_expert_gate: bool = option(False, "Multiply the shared expert's output by a learned sigmoid gate.")
-    first_k_dense_replace: int | None = option(None, "The first layers that are dense, whatever --moe-layer-freq says.")
-    norm_topk_prob: bool = option(
-        False, "Divide a token's chosen weights by their sum. The flag counts under aux_loss and softmax_topk."
+    n_shared_experts: int | None = option(
+        None, "The shared expert's width, as a multiple of a routed expert's.", least=0
     )
-    seq_aux: bool = run_option(False, "With balancing type none, balance each sequence, on scores with the bias.")
+    shared_expert_gate: bool = option(False, "Multiply the shared expert's output by a learned sigmoid gate.")
+    first_k_dense_replace: int | None = option(
+        None, "Make this many first layers dense, whatever --moe-layer-freq says."
+    )
+    norm_topk_prob: bool = option(
+        False, "Divide a token's chosen weights by their sum. The flag applies under aux_loss and softmax_topk."
+    )
+    seq_aux: bool = run_option(
+        False, "With balancing type none: a balance loss per sequence, on scores that include the expert bias."
+    )
     fix_router: bool = run_option(False, "For benchmarks: a rank's token t goes to experts (t * topk + j) % experts.")
     moe_fb_overlap: bool = option(False, "Both --overlap-moe-expert-parallel-comm and --delay-wgrad-compute.", level=2)
     overlap_moe_expert_parallel_comm: bool = option(
         False, "Pair forward with backward passes, so that each hides the other's MoE all-to-alls.", level=2
     )
-    delay_wgrad_compute: bool = option(False, "In paired passes, weight gradients wait for an all-to-all.", level=2)
+    delay_wgrad_compute: bool = option(
+        False, "In paired passes, defer weight gradients to overlap them with an all-to-all.", level=2
+    )
     loss_compute_mode: Literal["default", "chunk"] = option(
         "default", "chunk: keep no logits, and compute them again in backward.", level=2
     )
@@ -143,13 +167,17 @@ class FeatureConfig:
         "fused_adamw", "The AdamW of --optimizer adam; the last also keeps a moving average of the weights."
     )
     ema_decay: float = run_option(0.9999, "The largest decay of the weights' moving average.", least=0, most=1)
-    reuse_fp32_param: bool = option(False, "Keep each bf16 weight inside its fp32 master weight.", level=2)
+    reuse_fp32_param: bool = option(
+        False, "Save memory by storing each fp32 master as its difference from the bf16 weight.", level=2
+    )
     swap_optimizer: bool = option(False, "Keep the optimizer's state on the host between steps.", level=2)
-    swap_optimizer_times: int = run_option(16, "Pieces that --swap-optimizer moves; 0 moves all at once.", least=0)
+    swap_optimizer_times: int = run_option(
+        16, "--swap-optimizer copies the state in this many pieces; 0 copies all at once.", least=0
+    )
     o2_gradient: bool = run_option(
         False, "Accumulate and reduce gradients in bf16.", flags=["--o2-gradient", "--grad-reduce-in-bf16"]
     )
-    o2_optimizer: bool = run_option(False, "Keep Adam's two moments in bf16 between steps.")
+    o2_optimizer: bool = run_option(False, "Keep Adam's moments and Muon's momentum in bf16 between steps.")
 
     moe_permutation_async_comm: bool = option(False, "The dispatchers' transfers are always asynchronous.", inert=True)
     moe_allgather_overlap_comm: bool = option(False, "Only the all-to-all dispatchers overlap.", inert=True)

@@ -27,7 +27,7 @@ class ModelParallelConfig:
     pipeline_model_parallel_size: int = run_option(1, "Stages over which the layers are divided.", least=1)
     virtual_pipeline_model_parallel_size: int | None = None
     sequence_parallel: bool = run_option(False, "Split norms, dropout and residuals along the sequence over TP.")
-    context_parallel_size: int = run_option(1, "Ranks that share each sequence along its length.", least=1)
+    context_parallel_size: int = run_option(1, "Ranks over which each sequence is split.", least=1)
     expert_model_parallel_size: int = run_option(1, "Ranks over which a layer's experts are divided.", least=1)
     expert_tensor_parallel_size: int | None = run_option(None, "Ranks that split one expert. Default: TP.", least=1)
 
@@ -50,7 +50,7 @@ class ModelParallelConfig:
     )
 
     num_microbatches_with_partial_activation_checkpoints: int | None = None
-    # Megatron's ways to the same result. Here transfers always overlap, and sent outputs are always freed.
+    # Accepted for Megatron's programs, without effect: transfers always overlap, and sent outputs are always freed.
     overlap_p2p_comm: bool = False
     batch_p2p_comm: bool = True
     batch_p2p_sync: bool = True

@@ -56,7 +56,7 @@ def _own_group(name: str, communicator: Communicator, timeout: timedelta) -> Gro
 
 
 def _forget_closed_links() -> None:
-    """All ranks create each group together, so one rank's closed link makes all of them forget theirs."""
+    """If any rank has closed a pipeline link, all ranks drop their links, since they must create groups together."""
     handles = communicators.opened()
     if not (links := [key for key in handles if is_link(key[0])]):
         return
@@ -92,8 +92,8 @@ def initialize_model_parallel(
 ) -> None:
     """Create the process groups of a layout. Nothing here needs gloo side groups, so none are made.
 
-    Groups of equal ranks are one process group, unless their transfers run side by side. Every method of context
-    parallelism works in the one group, so `hierarchical_context_parallel_sizes` counts only in the model's config.
+    Groups with the same ranks share a process group, unless their transfers run at the same time. All algorithms of
+    context parallelism use one group, so `hierarchical_context_parallel_sizes` counts only in the model's config.
     `v_shaped_pipeline` places each rank's two virtual stages for DualPipeV, which is then the schedule.
     """
     global _state

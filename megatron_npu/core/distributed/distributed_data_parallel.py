@@ -17,6 +17,7 @@ from megatron_npu.core.distributed.distributed_data_parallel_config import Distr
 from megatron_npu.core.distributed.flat_buffer import FlatBuffer
 from megatron_npu.core.distributed.param_gather import ParamGather
 from megatron_npu.core.distributed.torch_optimizers import GradientLoan
+from megatron_npu.core.features import features_of
 from megatron_npu.core.ops.weight_gradients import set_gradient_owner
 from megatron_npu.core.parameters.sharding import sharding_of
 from megatron_npu.core.runtime import collectives
@@ -68,19 +69,19 @@ class DistributedDataParallel(ModuleWrapper):
         self._before_step: list[tuple[Tensor, Tensor]] = []
 
     def _build_buffers(self, params: list[Parameter], bucket_size: int | None) -> list[FlatBuffer]:
-        features = getattr(self.config, "features", None)
-        in_fp32 = not (features is not None and features.o2_gradient) and (
+        features = features_of(self.config)
+        in_fp32 = not features.o2_gradient and (
             self.ddp_config.grad_reduce_in_fp32
             or self.config.gradient_accumulation_fusion
-            or (features is not None and features.gemm_gradient_accumulation_fusion)
+            or features.gemm_gradient_accumulation_fusion
         )
         is_sharded, tied = self.ddp_config.use_distributed_optimizer, self.weight_tied_across_stages()
         kinds = defaultdict(list)
         for param in params:
             record = sharding_of(param)
-            # What is summed with other ranks after the reduction is kept apart, so that they all own the same range.
+            # A gradient that is later summed over PP or TP gets its own buffer, so that those ranks own the same range.
             partners = param is tied, record.has_partial_grad and record.tensor_group.size > 1
-            # So are vectors, which get no weight decay, so that the optimizer sees long runs.
+            # Vectors get one too: they have no weight decay, and would break up the optimizer's long ranges.
             kinds[record.data_group, param.dtype, param.dim() < 2, partners].append(param)
         return [
             FlatBuffer(alike, torch.float32 if in_fp32 else dtype, group, bucket_size, is_sharded)
@@ -188,12 +189,12 @@ class DistributedDataParallel(ModuleWrapper):
             buffer.grads.mul_(scaling_factor)
 
     def remember_buffers(self, buffers: list[Tensor]) -> None:
-        """Keep the values of buffers of one shape that are about to move with this step, in case it is skipped."""
+        """Save buffers of one shape that this step is about to change, in case the step is skipped."""
         if buffers and not self._before_step:
             self._before_step = list(zip(buffers, torch.stack(buffers), strict=True))
 
     def end_step(self, is_applied: bool) -> None:
-        """If the weights have not moved, the remembered buffers go back to what they were."""
+        """Restore the saved buffers if the step was skipped."""
         for buffer, before in () if is_applied else self._before_step:
             buffer.copy_(before)
         self._before_step = []
@@ -213,7 +214,7 @@ class DistributedDataParallel(ModuleWrapper):
             collectives.broadcast(buffer.weights, buffer.group, "the initial weights").wait()
 
     def start_param_sync(self, *unused: Any, force_sync: bool = False, force_dispatch: bool = False) -> None:
-        """Gather the weights that other ranks own. With `overlap_param_gather`, what needs them waits for them."""
+        """All-gather the weights. With `overlap_param_gather` this returns at once, and the forward pass waits."""
         self._gather.start()
         if force_sync or not self._defers_gather:
             self._gather.finish()

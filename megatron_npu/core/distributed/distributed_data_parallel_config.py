@@ -1,3 +1,5 @@
+"""The options of DistributedDataParallel."""
+
 import dataclasses
 
 from megatron_npu.errors import raise_config_problems
@@ -9,12 +11,19 @@ class DistributedDataParallelConfig:
     grad_reduce_in_fp32: bool = False
     overlap_grad_reduce: bool = option(False, "Reduce gradient buckets while backward is still running.", level=2)
     bucket_size: int | None = option(
-        None, "Elements per bucket of either overlap.", flags=["--ddp-bucket-size"], least=1
+        None,
+        "Elements per bucket under --overlap-grad-reduce or --overlap-param-gather.",
+        flags=["--ddp-bucket-size"],
+        least=1,
     )
-    use_distributed_optimizer: bool = option(False, "Divide the optimizer's state and work among the replicas.")
-    overlap_param_gather: bool = option(False, "Gather its updated weights behind the next forward pass.", level=2)
-    # Megatron's programs pass these. The optimizer always refuses gradients that are not finite, and the others
-    # only choose between ways to the same result.
+    use_distributed_optimizer: bool = option(
+        False, "Shard the optimizer's state and work over the data-parallel ranks."
+    )
+    overlap_param_gather: bool = option(
+        False, "Overlap the all-gather of updated weights with the next forward pass.", level=2
+    )
+    # Accepted because Megatron's programs pass them, but without effect. The optimizer always skips a step whose
+    # gradients are not finite, and the other fields could not change the result.
     check_for_nan_in_grad: bool = False
     average_in_collective: bool = False
     align_param_gather: bool = False

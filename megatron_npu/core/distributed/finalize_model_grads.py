@@ -17,7 +17,7 @@ from megatron_npu.core.runtime.collectives import Group
 def finalize_model_grads(model: Sequence[Any], num_tokens: Tensor | None = None) -> None:
     """Complete the gradients of chunks wrapped in DistributedDataParallel, and step the routers' bias.
 
-    A MegatronOptimizer that then skips its step puts the bias back.
+    A MegatronOptimizer that then skips its step restores the bias.
     With `num_tokens`, this rank's count for the step, gradients are divided by the count over all ranks.
     """
     for chunk in model:
@@ -36,7 +36,7 @@ def finalize_model_grads(model: Sequence[Any], num_tokens: Tensor | None = None)
 
 
 def _sum_partial_grads(model: Sequence[Any]) -> None:
-    """Norms under sequence parallelism, the router and their like: each TP rank has seen only some of the tokens."""
+    """For weights such as norms and routers under sequence parallelism, where a TP rank sees only some tokens."""
     partial: dict[Group, list[Tensor]] = defaultdict(list)
     for chunk in model:
         for param in (param for param in chunk.parameters() if param.requires_grad):

@@ -18,14 +18,14 @@ def round_up(size: int, multiple: int = ALIGNMENT) -> int:
 
 
 def staggered_zeros(like: Tensor, dtype: torch.dtype, slot: int) -> Tensor:
-    """Large host blocks all start alike within a page, and a kernel that walks several then fights for cache sets."""
+    """Zeros at an offset that depends on `slot`. Equally aligned host buffers would conflict in the CPU's cache."""
     shift = 3 * ALIGNMENT * slot if like.is_cpu and len(like) >= 2**20 else 0
     return like.new_zeros(shift + len(like), dtype=dtype)[shift:]
 
 
 @dataclasses.dataclass(eq=False)
 class Bucket:
-    """A stretch of a buffer that one collective serves. If it is sharded, each rank of `group` owns an equal part."""
+    """A range of a buffer that one collective serves. If it is sharded, each rank of `group` owns an equal part."""
 
     starts: dict[Parameter, int]
     weights: Tensor

@@ -1,4 +1,4 @@
-"""Brings each rank the weights that the others have updated, at once or behind the next forward pass."""
+"""The distributed optimizer's all-gather of updated weights, blocking or overlapped with the next forward pass."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
@@ -13,7 +13,7 @@ from megatron_npu.core.transformer.transformer_layer import TransformerLayer
 class ParamGather:
     """Weights are often used without calling their module, so a wait covers a whole unit, never one module alone.
 
-    Each TransformerLayer is a unit, and all that lies outside the layers is another, which travels first.
+    Each TransformerLayer is a unit, and all that lies outside the layers is another, which is gathered first.
     """
 
     def __init__(self, model: Module, buckets: Sequence[Bucket], overlaps: bool) -> None:

@@ -18,7 +18,7 @@ _loans: "weakref.WeakSet[GradientLoan]" = weakref.WeakSet()
 
 
 class GradientLoan:
-    """During such a step each `grad` is the `main_grad`; the next forward pass then starts from zero.
+    """Sets each `grad` to the `main_grad` during a torch optimizer's step, and zeroes it before the next forward pass.
 
     A program that sets `grad` itself is left alone.
     """

@@ -1,4 +1,4 @@
-"""What the optimizer keeps for a part of a bucket that this rank owns, and where it keeps it."""
+"""The optimizer's state for this rank's part of a bucket: on the device, on the host, or with compressed masters."""
 
 import itertools
 from collections.abc import Callable, Collection, Container, Iterator, Sequence
@@ -17,8 +17,8 @@ _PIECE = 2**24  # elements; bounds the temporaries of a conversion
 class BucketState:
     """Flat tensors by name, on the weights' device. Weights that are fp32 are their own master.
 
-    They cover adjacent `params` of the bucket, which have one update rule, as far as this rank owns them.
-    Those named in `narrow` are kept in bf16. Updates and checkpoints see them in fp32, like the others.
+    The tensors cover this rank's part of `params`, which are adjacent in the bucket and have one update rule.
+    The tensors named in `narrow` are stored in bf16, but updates and checkpoints see all tensors in fp32.
     """
 
     def __init__(
@@ -62,11 +62,11 @@ class BucketState:
                 flat[span].copy_(tensors[name])
 
     def narrow_weights(self, span: slice) -> Tensor | None:
-        """Where the update must also write the new master weights, if anywhere."""
+        """The 16-bit weights that the update must write the new masters to, or None if it need not write any."""
         return None if self.flats[MASTER] is self.weights else self.weights[span]
 
     def tensors(self, span: slice) -> dict[str, Tensor]:
-        """For a checkpoint: on any device, and not always views."""
+        """The state in fp32, for a checkpoint. A tensor may be a view or a copy, on the device or on the host."""
         views = {name: flat[span] for name, flat in self.flats.items()}
         return {name: view if view.dtype == torch.float32 else _on_host(view).float() for name, view in views.items()}
 
@@ -77,12 +77,12 @@ class BucketState:
         self.flats[MASTER].copy_(self.weights)
 
     def held_bytes(self) -> tuple[int, int]:
-        """On the device and on the host, beyond the model's own weights."""
+        """The bytes on the device and those on the host, without the model's own weights."""
         return sum(flat.nbytes for flat in self.flats.values() if flat is not self.weights), 0
 
 
 class SwappedState(BucketState):
-    """Keeps its tensors on the host, and lends the device a copy of the span that is being updated."""
+    """Keeps its tensors on the host, and copies to the device only the span that is being updated."""
 
     def _new_flat(self, dtype: torch.dtype = torch.float32) -> Tensor:
         if self.weights.is_meta:

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 from torch.nn import Parameter
 
 from megatron_npu.core.distributed import DistributedDataParallel, DistributedDataParallelConfig
-from megatron_npu.core.features import FeatureConfig
+from megatron_npu.core.features import FeatureConfig, features_of
 from megatron_npu.core.optimizer.distrib_optimizer import DistributedOptimizer
 from megatron_npu.core.optimizer.optimizer import MegatronOptimizer
 from megatron_npu.core.optimizer.optimizer_config import OptimizerConfig
@@ -42,7 +42,7 @@ def get_megatron_optimizer(
     """By default biases and all one-dimensional parameters get no weight decay. No gloo side group is ever needed."""
     if not model_chunks or not all(isinstance(chunk, DistributedDataParallel) for chunk in model_chunks):
         raise ConfigError("the optimizer works on flat buffers; wrap each model chunk in DistributedDataParallel")
-    features = getattr(model_chunks[0].config, "features", None) or FeatureConfig()
+    features = features_of(model_chunks[0].config)
     raise_config_problems(
         problem for chunk in model_chunks for problem in optimizer_problems(config, chunk.ddp_config, features)
     )

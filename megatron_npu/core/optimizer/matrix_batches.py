@@ -1,4 +1,4 @@
-"""Stacks matrices of one shape, and deals them out whole to the tensor-parallel ranks that each have a share of all."""
+"""Stacks matrices of one shape for Muon, and gathers each matrix whole on one of its tensor-parallel ranks."""
 
 import dataclasses
 import math
@@ -35,7 +35,7 @@ class MatrixBatch:
 
     @property
     def _split_axis(self) -> int | None:
-        """Of a stack. None if each rank has the whole matrices."""
+        """The axis of a stack that is split over TP. None if each rank has the whole matrices."""
         local = self.shards[0].local_shape
         return None if local == self.shape else 1 if local[0] != self.shape[0] else 2
 
@@ -98,7 +98,7 @@ def _stacks(alike: Sequence[Shards], most: int) -> Iterator[list[Shards]]:
 
 
 def plan_rounds(all_shards: Sequence[Shards], group: Group, dtype: torch.dtype, most: int) -> list[list[MatrixBatch]]:
-    """The ranks work on a round's batches at the same time. It gives each about `most` elements, or one matrix."""
+    """The ranks work on a round's batches together. A round gives each rank about `most` elements, or one matrix."""
     kinds: dict[tuple[tuple[int, int], tuple[int, int]], list[Shards]] = {}
     for shards in all_shards:
         kinds.setdefault((shards.shape, shards.local_shape), []).append(shards)
@@ -106,7 +106,7 @@ def plan_rounds(all_shards: Sequence[Shards], group: Group, dtype: torch.dtype, 
     for (shape, _), alike in kinds.items():
         for stack in _stacks(alike, max(most // math.prod(shape), 1) * ranks):
             count = sum(map(len, stack))
-            # The ranks take turns at the matrices that do not divide.
+            # The remainder is assigned round-robin, continuing from the previous stack.
             counts = [count // ranks + ((rank - turn) % ranks < count % ranks) for rank in range(ranks)]
             if count * math.prod(shape) > room:
                 rounds.append([])

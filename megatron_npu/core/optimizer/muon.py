@@ -14,7 +14,7 @@ from megatron_npu.core.distributed import DistributedDataParallel
 from megatron_npu.core.ops.adamw import write_copies_
 from megatron_npu.core.ops.muon import advance_momenta_, descend_, iteration_flops, orthogonalized, polynomials_of
 from megatron_npu.core.optimizer.bucket_state import MASTER
-from megatron_npu.core.optimizer.dealing import Broadcasts, Delivery, Job, Span, deal
+from megatron_npu.core.optimizer.matrix_assignment import Broadcasts, Job, ShardExchange, Span, assign_workers
 from megatron_npu.core.optimizer.matrix_batches import MatrixBatch, plan_rounds, transform_round_
 from megatron_npu.core.optimizer.optimizer_config import MUON_OPTIONS, OptimizerConfig
 from megatron_npu.core.optimizer.rules import Runs, Step, UpdateRule
@@ -29,7 +29,7 @@ _WORKING_COPIES = 4  # of a batch, during an iteration: the old and the new X, a
 
 
 class MuonCost(NamedTuple):
-    """Of one step on this rank."""
+    """The cost of one step on this rank."""
 
     flops: int
     temporary_bytes: int
@@ -37,10 +37,10 @@ class MuonCost(NamedTuple):
 
 
 class _Team(NamedTuple):
-    """This rank's part in the work on the weights that the same ranks share."""
+    """This rank's transfers and batches for a set of weights that have the same process groups."""
 
     is_expert: bool
-    delivery: Delivery | Broadcasts
+    delivery: ShardExchange | Broadcasts
     rounds: list[list[MatrixBatch]]
 
 
@@ -70,7 +70,7 @@ class MuonRule(UpdateRule):
         return [dataclasses.replace(x, shape=x.local_shape) for x in found] if self._is_blockwise(weight) else found
 
     def _jobs(self, weight: MatrixWeight, shards: list[Shards]) -> Iterator[Job]:
-        """One for each expert."""
+        """One job for a dense weight, or one for each expert."""
         cost = sum(iteration_flops(*matrices.shape) for matrices in shards)
         for expert in range(weight.count):
             spans = []
@@ -83,7 +83,7 @@ class MuonRule(UpdateRule):
         first, all_shards = weights[0], [self._shards(weight) for weight in weights]
         bucket = self._buckets[first.params[0]]
         jobs = [job for pair in zip(weights, all_shards, strict=True) for job in self._jobs(*pair)]
-        workers = deal(jobs, (replicas := bucket.group).size)
+        workers = assign_workers(jobs, (replicas := bucket.group).size)
         is_own = (worker == replicas.rank for worker in workers)
         own: list[Shards] = []
         for weight, shards in zip(weights, all_shards, strict=True):
@@ -93,7 +93,7 @@ class MuonRule(UpdateRule):
         rounds = plan_rounds(own, group, self._dtype, _MOST_AT_ONCE)
         if not bucket.is_sharded:
             return _Team(first.record.is_expert, Broadcasts(jobs, workers, replicas), rounds)
-        return _Team(first.record.is_expert, Delivery(jobs, workers, replicas, self._dtype, _MOST_AT_ONCE), rounds)
+        return _Team(first.record.is_expert, ShardExchange(jobs, workers, replicas, self._dtype, _MOST_AT_ONCE), rounds)
 
     def prepare_(self, runs: Runs, step: Step) -> None:
         options = {"decay": self.config.muon_momentum, "grad_factor": step.grad_factor}
@@ -146,7 +146,7 @@ def stored_options(config: OptimizerConfig) -> dict[str, Any]:
 
 
 def changed_options(config: OptimizerConfig, stored: dict[str, Any]) -> list[str]:
-    """Refuses the state of another update rule. The momentum stays valid under any of Muon's own options."""
+    """Describes the Muon options that differ from the stored ones. Raises if the state is of another update rule."""
     if config.is_muon != ("muon" in stored):
         was = "--optimizer muon" if "muon" in stored else "--optimizer adam or sgd"
         raise CheckpointError(

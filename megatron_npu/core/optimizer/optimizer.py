@@ -116,8 +116,8 @@ class MegatronOptimizer:
     def step(self, norm_limit: float = math.inf) -> StepOutcome:
         """Unscale, clip and update. Returns success, the norm before clipping, and None.
 
-        If that norm is not finite, only the loss scale may change; under fp16 this is an overflow, and it is None.
-        Nor is a step applied whose norm is above `norm_limit`.
+        The step is skipped if the norm is not finite or is above `norm_limit`, and then only the loss scale may change.
+        Under fp16 a norm that is not finite is an overflow, and is returned as None.
         """
         return _step_together([self], norm_limit)
 
@@ -140,7 +140,7 @@ class MegatronOptimizer:
     def _pass(
         self, rule: UpdateRule, change_: Callable[[Runs, Step], None], names: Collection[str], grad_factor: float
     ) -> None:
-        """Over all elements of a rule, with the state of these names."""
+        """Call `change_` on every batch of a rule's parameters, with the state tensors in `names`."""
         for group, batches in zip(self.param_groups, self._batches[rule], strict=True):
             for batch in batches:
                 step = Step(self.steps, group["lr"], group["weight_decay"], grad_factor)
@@ -166,7 +166,7 @@ class MegatronOptimizer:
             chunk.finish_param_sync()
 
     def _share_weights(self, force_sync: bool = False) -> None:
-        """Each rank has written all of its weights itself."""
+        """Nothing to do here, since each rank updates all of its weights. DistributedOptimizer all-gathers them."""
 
     def reload_model_params(self) -> None:
         """Call this after changing the model's weights, as by loading them alone. The moving average starts anew."""
@@ -182,7 +182,7 @@ class MegatronOptimizer:
 
     @contextlib.contextmanager
     def ema_weights(self) -> Iterator[None]:
-        """The model holds the moving average for a while. All ranks must enter; the weights wait on the host."""
+        """Swap the moving average into the model, and keep the trained weights on the host. All ranks must enter."""
         if not self.has_ema:
             raise ConfigError("this optimizer keeps no moving average; use --optimizer-selection fused_ema_adamw")
         self._settle()
@@ -210,7 +210,7 @@ class MegatronOptimizer:
                     yield numbers[param], param, state, span
 
     def _counters(self) -> dict[str, Any]:
-        """Learning rate and weight decay are the scheduler's, so that old values can never return with these."""
+        """The state that is not tensors. The learning rate and the weight decay are left to the scheduler's state."""
         ema = {"ema_updates": self.ema_updates} if self.has_ema else {}
         scaler = {"grad_scaler": self.grad_scaler.state_dict()} if self.grad_scaler.is_dynamic else {}
         return {"step": self.steps, **ema, **scaler, **stored_options(self.config)}

@@ -1,3 +1,5 @@
+"""The options of the optimizers."""
+
 import dataclasses
 from typing import Any, Literal
 
@@ -19,18 +21,18 @@ class OptimizerConfig:
     adam_beta2: float = option(0.999, "Decay of Adam's second moment.", least=0, most=0.999999)
     adam_eps: float = option(1e-8, "The epsilon in Adam's denominator.", above=0)
     sgd_momentum: float = option(0.9, "The momentum of --optimizer sgd.", least=0, most=1)
-    clip_grad: float = option(1.0, "Scale gradients down to this L2 norm; 0 turns it off.", least=0)
+    clip_grad: float = option(1.0, "Clip the gradients to this L2 norm; 0 turns clipping off.", least=0)
     loss_scale: float | None = option(None, "A constant loss scale. Default: dynamic with --fp16, else 1.", above=0)
     initial_loss_scale: float = option(2.0**32, "Where the dynamic loss scale starts.", above=0)
-    min_loss_scale: float = option(1.0, "The least that it falls to.", above=0)
-    loss_scale_window: float = option(1000, "Steps in a row without overflow after which it doubles.", least=1)
-    hysteresis: int = option(2, "Overflows after which it starts to halve.", least=1)
+    min_loss_scale: float = option(1.0, "The lowest dynamic loss scale.", above=0)
+    loss_scale_window: float = option(1000, "The loss scale doubles after this many steps without overflow.", least=1)
+    hysteresis: int = option(2, "From this many overflows on, each overflow halves the loss scale.", least=1)
     use_distributed_optimizer: bool = False
     # Master weights follow each parameter's own dtype, so of these only fp16, which asks for a loss scale, counts.
     bf16: bool = False
     fp16: bool = False
     params_dtype: torch.dtype = torch.float32
-    # Megatron's programs pass these. The step is not timed here, and the others only choose between ways to it.
+    # Accepted because Megatron's programs pass them. They have no effect here, and could not change the result.
     timers: Any = None
     barrier_with_L1_time: bool = False
     overlap_param_gather_with_optimizer_step: bool = False
@@ -46,18 +48,27 @@ class OptimizerConfig:
         False, "Give Muon Nesterov's momentum.", flags=["--muon-nesterov", "--muon-use-nesterov"]
     )
     muon_num_ns_steps: int = option(5, "Newton-Schulz iterations on each matrix.", least=1, most=100)
-    muon_coefficient_type: Literal["quintic", "simple"] = option("quintic", "The coefficients of those iterations.")
+    muon_coefficient_type: Literal["quintic", "simple"] = option(
+        "quintic", "The coefficients of the Newton-Schulz iterations."
+    )
     muon_scale_mode: Literal["spectral", "unit_rms_norm", "shape_scaling"] = option(
         "spectral", "How Muon's update grows with the shape of its matrix."
     )
-    muon_extra_scale_factor: float = option(1.0, "Multiplies it. With 0.2, AdamW's rate and decay carry over.", above=0)
-    muon_tp_mode: Literal["duplicated", "distributed", "blockwise"] = option(
-        "duplicated", "`blockwise` takes each tensor-parallel share alone, so that the result depends on the layout."
+    muon_extra_scale_factor: float = option(
+        1.0, "Multiplies Muon's update. With 0.2, AdamW's learning rate and weight decay carry over.", above=0
     )
-    muon_split_qkv: bool = option(True, "Take queries, keys and values as one matrix.", flags=["--muon-no-split-qkv"])
-    muon_scalar_optimizer: Literal["adam"] = option("adam", "The rule for embeddings, the head, norms and biases.")
+    muon_tp_mode: Literal["duplicated", "distributed", "blockwise"] = option(
+        "duplicated",
+        "`blockwise` orthogonalises each TP shard alone, and so depends on TP; the others use whole matrices.",
+    )
+    muon_split_qkv: bool = option(
+        True, "Muon treats the fused queries, keys and values as one matrix.", flags=["--muon-no-split-qkv"]
+    )
+    muon_scalar_optimizer: Literal["adam"] = option(
+        "adam", "Under Muon, the update rule for embeddings, the output layer, norms and biases."
+    )
     muon_fp32_matmul_prec: Literal["medium", "high", "highest"] = option(
-        "medium", "`medium` iterates in bf16, and the others in fp32."
+        "medium", "`medium` runs the Newton-Schulz iterations in bf16, and the others in fp32."
     )
 
     decoupled_lr: float | None = unbuilt(None, "scale_lr_cond")

@@ -1,4 +1,4 @@
-"""An update rule says which state it keeps, and changes runs of the flat buffers. The optimizer does all the rest."""
+"""An update rule says which state it keeps, and updates ranges of the flat buffers. The optimizer does all the rest."""
 
 import abc
 import dataclasses
@@ -16,7 +16,7 @@ class Step(NamedTuple):
     number: int  # counts from 1
     lr: float
     weight_decay: float
-    grad_factor: float  # the gradients count this many times
+    grad_factor: float  # multiplies the gradients, to unscale and clip them
 
 
 class Runs(NamedTuple):
@@ -36,7 +36,7 @@ class UpdateRule(abc.ABC):
         """A first pass over all runs, for a rule that needs whole matrices."""
 
     def transform_matrices_(self) -> None:  # noqa: B027
-        """Between the passes: work on the whole matrices that the first has left in place of the gradients."""
+        """Between the passes: transform the whole matrices that `prepare_` has written over the gradients."""
 
     @abc.abstractmethod
     def update_(self, runs: Runs, step: Step) -> None: ...

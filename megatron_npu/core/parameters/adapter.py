@@ -27,7 +27,7 @@ class LowRank(NamedTuple):
 
     @property
     def shape(self) -> tuple[int, ...]:
-        """That of the weight."""
+        """The shape of the weight that this is added to."""
         return *self.b.shape[:-1], self.a.shape[-1]
 
     def add_to_(self, weight: Tensor, region: tuple[slice, ...] = ()) -> Tensor:
@@ -42,12 +42,12 @@ class LowRank(NamedTuple):
 
 
 class Adapter(torch.nn.Module):
-    """The parts of one fused matrix share an A. The first part's adapter holds it, and the others are given that."""
+    """Parts of a fused matrix share one A. The first part's adapter holds it, and is passed as the others' `a`."""
 
     def __init__(self, a: "Parameter | Adapter", b: Parameter, scale: float) -> None:
         super().__init__()
         self.a: Parameter | None = None if isinstance(a, Adapter) else a
-        self._holder: list[Adapter] = [a] if isinstance(a, Adapter) else []  # in a list, so that it is no child
+        self._holder: list[Adapter] = [a] if isinstance(a, Adapter) else []  # in a list, so that it is no submodule
         self.b, self.scale, self.is_on, self.is_asked_for = b, scale, True, False
 
     @property

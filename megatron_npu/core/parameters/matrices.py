@@ -52,7 +52,7 @@ class MatrixWeight:
 
     @property
     def count(self) -> int:
-        """The experts that this rank has of it, which follow each other in memory; otherwise 1."""
+        """The number of local experts in the weight, which follow each other in memory. 1 for a dense weight."""
         return self.record.boxes[0].shape[0] if self.record.is_stacked else 1
 
     def gradient_shards(self, splits_qkv: bool) -> list[Shards]:

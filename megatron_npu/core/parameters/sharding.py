@@ -1,4 +1,7 @@
-"""The sharding record of a parameter: which boxes of which logical tensor it holds, and who holds the same."""
+"""The sharding record of a parameter: which parts of its logical tensor it holds, and which ranks hold replicas.
+
+The logical tensor is the whole weight, as it is without parallelism. A box is a rectangular part of it.
+"""
 
 import dataclasses
 from collections.abc import Callable, Iterator
@@ -71,7 +74,7 @@ class Sharding:
     global_shape: tuple[int, ...]
     boxes: tuple[Box, ...]
     tensor_group: Group
-    data_group: Group  # holds replicas, and sees other data
+    data_group: Group  # its ranks hold replicas, and train on different data
     is_split: bool = False  # over tensor_group; otherwise that holds replicas too
     has_partial_grad: bool = False  # each replica in tensor_group sees only part of the gradient
     is_expert: bool = False

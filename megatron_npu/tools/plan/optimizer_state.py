@@ -3,7 +3,7 @@
 from collections import Counter, defaultdict
 
 from megatron_npu.core.optimizer import MegatronOptimizer
-from megatron_npu.core.optimizer.dealing import Span
+from megatron_npu.core.optimizer.matrix_assignment import Span
 from megatron_npu.core.runtime.collectives import Group
 
 

@@ -1,4 +1,7 @@
-"""Deals whole matrices out to the data-parallel replicas, and brings the results to the ranks that need them."""
+"""Assigns Muon's whole matrices to the data-parallel replicas, and sends the results to the ranks that need them.
+
+A matrix's worker is the replica that orthogonalises it. Its holders are the replicas that own its gradient's elements.
+"""
 
 import collections
 import heapq
@@ -48,8 +51,8 @@ class Job(NamedTuple):
         return max(pieces, key=lambda piece: piece[1].size)[0]
 
 
-def deal(jobs: Sequence[Job], ranks: int) -> list[int]:
-    """A worker for each job. A job stays at home while that rank has no more than its fair share of the work."""
+def assign_workers(jobs: Sequence[Job], ranks: int) -> list[int]:
+    """A worker for each job. It goes to its `home` rank unless that exceeds the rank's equal share of the work."""
     fair, loads, workers, left = sum(job.cost for job in jobs) / ranks, [0] * ranks, [job.home for job in jobs], []
     for index, job in enumerate(jobs):
         if loads[workers[index]] + job.cost <= fair:
@@ -64,7 +67,10 @@ def deal(jobs: Sequence[Job], ranks: int) -> list[int]:
 
 
 class _Round:
-    """One all-to-all. By peer, this rank's views that the peer works on, and those of its jobs that the peer holds."""
+    """One all-to-all, as views of the gradients for each peer.
+
+    `lent` is what this rank holds and the peer works on. `borrowed` is what the peer holds and this rank works on.
+    """
 
     def __init__(self, device: torch.device) -> None:
         self.device = device
@@ -73,7 +79,7 @@ class _Round:
         self.elements: collections.Counter[int] = collections.Counter()  # that each rank sends and receives
 
 
-class Delivery:
+class ShardExchange:
     """For sharded buckets, which cut matrices anywhere: moves each job to its worker, and back.
 
     A rank moves at most `most` elements at a time. They arrive in the part of the gradient buffer that the worker
@@ -148,7 +154,7 @@ class Broadcasts:
         return 0, size * (self.group.size - 1) // self.group.size
 
     def to_workers(self) -> None:
-        """They have it all."""
+        """Every replica already has the whole gradients."""
 
     def to_holders(self) -> None:
         views = ((span.bucket.grads[span.start : span.stop], worker) for span, worker in self._runs)
