@@ -123,4 +123,5 @@ def test_yaml_past_a_limit(tmp_path, text, problem):
 def test_the_docs_state_every_limit():
     page = (ROOT / "docs" / "limits.md").read_text().lower()
     every = {*limits.LIMITS, *(value for value in vars(limits).values() if isinstance(value, limits.Limit))}
-    assert [limit for limit in every if f"| {limit.what.lower()} | {limit.most:,} |" not in page] == []
+    rows = [f"| {limit.what.lower().removeprefix('for ')} | {limit.most:,} |" for limit in every]
+    assert [row for row in rows if row not in page] == []
