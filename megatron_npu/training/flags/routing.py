@@ -57,6 +57,8 @@ def derive_moe_flags(args: argparse.Namespace) -> Iterator[str]:
     derive_overlap(args)
     if args.fix_router:
         yield "--fix-router ignores the router's choice, so the loss is unreliable; use it only to measure speed"
+    if args.moe_zero_memory == "level0" and args.moe_zero_memory_num_layers:
+        yield "--moe-zero-memory-num-layers does nothing without --moe-zero-memory level1; all layers use level0"
     is_gathered = args.moe_token_dispatcher_type == "allgather" and args.expert_model_parallel_size > 1
     if is_gathered and (args.moe_shortcut or args.num_zero_experts):
         yield "the allgather dispatcher sends every token, and hides no transfer behind a shortcut; alltoall is faster"

@@ -76,3 +76,9 @@ def test_verify_passes_a_launch_with_paired_passes(capsys):
     layout = "--world-size 32 --tensor-model-parallel-size 1 --pipeline-model-parallel-size 1"
     status, output, _ = command(capsys, f"verify {DEEPSEEK_V3} {layout} {MEGATRONS} --moe-zero-memory level0")
     assert status == 0 and "EP=2" in output and "2 micro-batches" in output, output
+
+
+@pytest.mark.parametrize(("level", "notices"), [("level0", 1), ("level1", 0)])
+def test_a_count_of_zero_memory_layers_is_named_where_it_does_nothing(level, notices):
+    args = checked(f"{GROUPED} {EP} {PAIRED} --moe-zero-memory {level} --moe-zero-memory-num-layers 2", 2)
+    assert ["--moe-zero-memory-num-layers does nothing" in each for each in args.notices] == [True] * notices
