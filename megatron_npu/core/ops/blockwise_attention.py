@@ -12,10 +12,7 @@ from megatron_npu.core import device
 from megatron_npu.core.ops.attention_blocks import PLAIN_BLOCKS, BlockKernel, Merged, Problem
 from megatron_npu.core.ops.attention_pattern import Band, Block, Pattern, Runs
 from megatron_npu.core.ops.matmul import without_autocast
-
-
-def sum_dtype(x: Tensor) -> torch.dtype:
-    return torch.promote_types(x.dtype, torch.float32)
+from megatron_npu.core.ops.numerics import sum_dtype
 
 
 def in_one_dtype(*inputs: Tensor) -> tuple[Tensor, ...]:

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from megatron_npu.core.ops.matmul import DenseProducts
+from megatron_npu.core.ops.numerics import sum_dtype
 
 
 @dataclasses.dataclass(frozen=True)
@@ -50,7 +51,7 @@ class CrossEntropy:
         self, logits: Tensor, labels: Tensor, share: VocabularyShare, smoothing: float = 0.0
     ) -> tuple[Tensor, Tensor]:
         """`logits` are [n, width]."""
-        own, wide = share.own, torch.promote_types(logits.dtype, torch.float32)
+        own, wide = share.own, sum_dtype(logits)
         column, is_own = share.columns(labels)
 
         # Per row: the sum of exponentials, the label's logit, and the sum of all logits.

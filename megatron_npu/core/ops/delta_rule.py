@@ -13,7 +13,7 @@ from einops import rearrange
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from megatron_npu.core.ops.numerics import at_least_fp32
+from megatron_npu.core.ops.numerics import at_least_fp32, sum_dtype
 from megatron_npu.core.ops.recomputed import recomputed
 
 SPAN_ELEMENTS = 2**26  # bounds the working memory, in units of `chunk_elements`
@@ -140,8 +140,7 @@ def gated_delta_rule(
     """
     (length, rows, groups, heads, value_size), key_size = value.shape, key.shape[-1]
     if state is None:
-        wide = torch.promote_types(value.dtype, torch.float32)
-        state = value.new_zeros(rows, groups, heads, key_size, value_size, dtype=wide)
+        state = value.new_zeros(rows, groups, heads, key_size, value_size, dtype=sum_dtype(value))
     if restarts is not None:
         log_decay = log_decay.masked_fill(restarts[..., None, None, None], _FORGET)
     inputs = query.unsqueeze(3), key.unsqueeze(3), value, log_decay, beta

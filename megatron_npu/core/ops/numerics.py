@@ -6,8 +6,13 @@ import torch
 from torch import Tensor
 
 
+def sum_dtype(tensor: Tensor) -> torch.dtype:
+    """The dtype in which to accumulate this tensor's values: fp32, or float64 for float64."""
+    return torch.promote_types(tensor.dtype, torch.float32)
+
+
 def at_least_fp32(tensor: Tensor) -> Tensor:
-    return tensor.to(torch.promote_types(tensor.dtype, torch.float32))
+    return tensor.to(sum_dtype(tensor))
 
 
 def scale_(tensor: Tensor, factor: Tensor) -> Tensor:

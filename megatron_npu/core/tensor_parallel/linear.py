@@ -12,8 +12,9 @@ from megatron_npu.core.parameters.adapter import LowRank
 from megatron_npu.core.runtime import collectives
 from megatron_npu.core.runtime.collectives import ALONE, Group
 from megatron_npu.core.tensor_parallel import mappings
-from megatron_npu.core.tensor_parallel.low_rank import keep_weight, rows_of, weight_grad, with_low_rank
+from megatron_npu.core.tensor_parallel.low_rank import with_low_rank
 from megatron_npu.core.tensor_parallel.mc2 import all_gather_matmul, matmul_reduce_scatter
+from megatron_npu.core.tensor_parallel.weight_grad import rows_of, save_for_weight_grad, weight_grad
 
 
 def _shaped(rows: Tensor, length: int, like: Tensor) -> Tensor:
@@ -35,7 +36,7 @@ class _Linear(torch.autograd.Function):
     ) -> Tensor:
         # Only this rank's share of the sequence is kept; backward gathers it again.
         ctx.save_for_backward(x if ctx.needs_input_grad[1] else None, weight)
-        keep_weight(ctx, weight, products, fused)
+        save_for_weight_grad(ctx, weight, products, fused)
         ctx.group, ctx.sequence_parallel, ctx.mc2 = group, sequence_parallel, mc2
         if mc2:
             return _shaped(all_gather_matmul(rows_of(x), weight.t(), group)[0], group.size * len(x), x)
@@ -69,7 +70,7 @@ class _ScatteredLinear(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, products: DenseProducts, fused: bool, group: Group) -> Tensor:
         ctx.save_for_backward(x if ctx.needs_input_grad[1] else None, weight)
-        keep_weight(ctx, weight, products, fused)
+        save_for_weight_grad(ctx, weight, products, fused)
         ctx.group = group
         return _shaped(matmul_reduce_scatter(rows_of(x), weight.t(), group), len(x) // group.size, x)
 

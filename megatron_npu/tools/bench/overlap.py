@@ -3,7 +3,6 @@
 import dataclasses
 import functools
 import importlib.util
-import sys
 import warnings
 from collections.abc import Callable, Sequence
 from typing import Any, Literal
@@ -182,19 +181,14 @@ def _builder(flags: OverlapFlags) -> Callable[[], Any]:
 
 
 def main(argv: Sequence[str]) -> None:
-    flags, link = parse_options(OverlapFlags, "bench overlap", __doc__, argv), None
+    flags = parse_options(OverlapFlags, "bench overlap", __doc__, argv)
     if flags.timeline and (device.is_accelerator() or importlib.util.find_spec("matplotlib") is None):
         raise ConfigError(
             "--timeline reads a CPU trace and needs matplotlib; install it, and set MEGATRON_NPU_DEVICE=cpu"
         )
     if flags.paired and (flags.timeline or flags.zero_memory):
         raise ConfigError("--paired cannot be combined with --timeline or --zero-memory; run them one by one")
-    if slow_link.is_private():
-        link = slow_link.Link()
-    elif not device.is_accelerator() and not flags.zero_memory:
-        if (reason := slow_link.why_impossible()) is None:
-            sys.exit(slow_link.rerun_privately(["bench", "overlap", *argv]))
-        print(f"measuring the plain link only, because no slow one can be made: {reason}")
+    link = None if flags.zero_memory else slow_link.link_or_rerun(["bench", "overlap", *argv])
 
     with Team(flags.ranks, _builder(flags), threads=1) as team:
         bench = _Bench(team, link, flags)

@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-import sys
 from collections.abc import Sequence
 
 import torch
@@ -82,16 +81,11 @@ def _hidden_share(team: Team, link: slow_link.Link | None, rounds: int) -> list[
 
 
 def main(argv: Sequence[str]) -> None:
-    flags, link = parse_options(RingFlags, "bench ring", __doc__, argv), None
+    flags = parse_options(RingFlags, "bench ring", __doc__, argv)
     work = workload_named(flags.model)
     length = flags.seq_length or _SHARE * work.length * flags.ranks
     raise_config_problems(divisibility_problems("--seq-length", length, "twice --ranks,", 2 * flags.ranks))
-    if slow_link.is_private():
-        link = slow_link.Link()
-    elif not device.is_accelerator():
-        if (reason := slow_link.why_impossible()) is None:
-            sys.exit(slow_link.rerun_privately(["bench", "ring", *argv]))
-        print(f"measuring the plain link only, because no slow one can be made: {reason}")
+    link = slow_link.link_or_rerun(["bench", "ring", *argv])
 
     with Team(flags.ranks, functools.partial(_Attention, work, flags, length), threads=1) as team:
         print(f"{flags.heading(flags.ranks, team.threads)}; {length} tokens", flush=True)

@@ -6,6 +6,8 @@ import subprocess
 import sys
 from collections.abc import Sequence
 
+from megatron_npu.core import device
+
 _OUTER_NAMESPACE = "MEGATRON_NPU_OUTER_NETWORK"
 _BRING_UP = ("ip", "link", "set", "lo", "up", "mtu", "9000")
 _SHAPE = ("tc", "qdisc", "add", "dev", "lo", "root", "tbf", "rate", "1gbit", "burst", "256kb", "latency", "200ms")
@@ -58,3 +60,17 @@ class Link:
         if is_slow != self._is_slow:
             subprocess.run(_SHAPE if is_slow else _UNSHAPE, check=True)
             self._is_slow = is_slow
+
+
+def link_or_rerun(argv: Sequence[str]) -> Link | None:
+    """The link to shape, or None if there is none. On a CPU, this first reruns `megatron-npu ARGV` in a new namespace.
+
+    The calling process then exits with the status of that run.
+    """
+    if is_private():
+        return Link()
+    if not device.is_accelerator():
+        if (reason := why_impossible()) is None:
+            sys.exit(rerun_privately(argv))
+        print(f"measuring the plain link only, because no slow one can be made: {reason}")
+    return None
