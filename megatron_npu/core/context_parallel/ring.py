@@ -41,19 +41,19 @@ class _Plan:
     def transport(self) -> Ring | AllGather:
         return (AllGather if self.method.gathers else Ring)(self.group, self.method, self.name)
 
-    def _runs(self, place: int) -> Runs:
+    def _runs(self, ring_rank: int) -> Runs:
         chunk, chunks = self.length // 2, 2 * self.method.ring
-        indices = (row * chunks + index for row in range(self.rows) for index in (place, chunks - 1 - place))
+        indices = (row * chunks + index for row in range(self.rows) for index in (ring_rank, chunks - 1 - ring_rank))
         return tuple(range(index * chunk, (index + 1) * chunk) for index in indices)
 
-    def blocks(self, place: int) -> tuple[Block, ...]:
+    def blocks(self, ring_rank: int) -> tuple[Block, ...]:
         """Of this rank's queries with the keys of that place."""
-        return self.pattern.blocks(self._runs(self.group.rank // self.method.ulysses), self._runs(place))
+        return self.pattern.blocks(self._runs(self.group.rank // self.method.ulysses), self._runs(ring_rank))
 
-    def hidden(self, place: int) -> Tensor | None:
+    def mask(self, ring_rank: int) -> Tensor | None:
         if (mask := self.pattern.mask) is None:
             return None
-        return torch.cat([mask[..., run.start : run.stop] for run in self._runs(place)], -1)
+        return torch.cat([mask[..., run.start : run.stop] for run in self._runs(ring_rank)], -1)
 
 
 class _Gradients:
@@ -63,18 +63,20 @@ class _Gradients:
         self.plan, self.running, self.weights = plan, running, weights
         self.totals = {weight: zero_grads([weight])[0] for weight in self.weights if weight.requires_grad}
 
-    def add(self, blocks: Sequence[Block], place: int, parts: Sequence[Tensor], grads: list[Tensor]) -> list[Tensor]:
+    def add(
+        self, blocks: Sequence[Block], ring_rank: int, parts: Sequence[Tensor], grads: list[Tensor]
+    ) -> list[Tensor]:
         """Adds to `grads` the gradients of what has travelled, from these blocks."""
         if not blocks:
             return grads
-        hidden = self.plan.hidden(place)
+        mask = self.plan.mask(ring_rank)
         if self.plan.expand is None:
-            self.running.add(blocks, parts[0], parts[1], hidden, grads)
+            self.running.add(blocks, parts[0], parts[1], mask, grads)
             return grads
         parts = [part.detach().requires_grad_() for part in parts]
         with torch.enable_grad():
             key, value = self.plan.expand(*parts, *self.weights)
-        self.running.add(blocks, key, value, hidden, expanded := zero_grads((key, value)))
+        self.running.add(blocks, key, value, mask, expanded := zero_grads((key, value)))
         found = torch.autograd.grad((key, value), [*parts, *self.totals], [x.to(key.dtype) for x in expanded])
         _add_([*grads, *self.totals.values()], found)
         return grads
@@ -85,18 +87,18 @@ def _add_(totals: Iterable[Tensor], parts: Iterable[Tensor]) -> None:
         total.add_(part.to(total.dtype))
 
 
-class _AroundTheRing(torch.autograd.Function):
+class _RingAttention(torch.autograd.Function):
     @staticmethod
     @without_autocast
     def forward(
         ctx: Any, query: Tensor, key: Tensor, value: Tensor, sinks: Tensor | None, plan: _Plan, *weights: Tensor
     ) -> Tensor:
         running = None
-        for place, parts in plan.transport().visit((key, value)):
-            if blocks := plan.blocks(place):  # a rank's own keys come first, and always give some
+        for ring_rank, parts in plan.transport().steps((key, value)):
+            if blocks := plan.blocks(ring_rank):  # a rank's own keys come first, and always give some
                 keys, values = plan.expand(*parts, *weights) if plan.expand else parts
                 running = running or ForwardPass(plan.kernel, plan.pattern, query, values.shape[-1])
-                running.add(blocks, keys, values, plan.hidden(place))
+                running.add(blocks, keys, values, plan.mask(ring_rank))
         assert running is not None
         context, lse = running.results()
         ctx.plan = plan
@@ -112,14 +114,14 @@ class _AroundTheRing(torch.autograd.Function):
         weights = [x.detach().requires_grad_(need) for x, need in zip(weights, ctx.needs_input_grad[5:], strict=True)]
         running = BackwardPass(plan.kernel, plan.pattern, query, Merged(context, lse, grad))
         gradients, transport, grads = _Gradients(plan, running, weights), plan.transport(), zero_grads((key, value))
-        own = plan.blocks(transport.place)
-        for step, (place, parts) in enumerate(transport.visit((key, value))):
+        own = plan.blocks(transport.ring_rank)
+        for step, (ring_rank, parts) in enumerate(transport.steps((key, value))):
             if step == 0:
-                gradients.add(own[: len(own) // 2], place, parts, grads)
+                gradients.add(own[: len(own) // 2], ring_rank, parts, grads)
             else:
-                transport.hand_back(step, gradients.add(plan.blocks(place), place, parts, zero_grads(parts)))
-        gradients.add(own[len(own) // 2 :], transport.place, (key, value), grads)
-        _add_(grads, transport.collect())
+                transport.send_grads(step, gradients.add(plan.blocks(ring_rank), ring_rank, parts, zero_grads(parts)))
+        gradients.add(own[len(own) // 2 :], transport.ring_rank, (key, value), grads)
+        _add_(grads, transport.wait_for_grads())
         of_weights = (gradients.totals[x].to(x.dtype) if x.requires_grad else None for x in weights)
         return *(x.to(query.dtype) for x in (running.grad_query, *grads)), running.grad_sinks(sinks), None, *of_weights
 
@@ -147,5 +149,5 @@ def ring_attention(
         inputs, pattern = [as_one_sequence(x).unsqueeze(1) for x in inputs], dataclasses.replace(pattern, mask=None)
     expand, weights = (expansion.expand, expansion.weights) if expansion else (None, ())
     plan = _Plan(kernel, pattern, group, method, name, length, batch if is_packed else 1, expand)
-    context = _AroundTheRing.apply(*in_one_dtype(*inputs), pattern.sinks, plan, *in_one_dtype(inputs[0], *weights)[1:])
+    context = _RingAttention.apply(*in_one_dtype(*inputs), pattern.sinks, plan, *in_one_dtype(inputs[0], *weights)[1:])
     return as_batch(context.squeeze(1), batch) if is_packed else context

@@ -31,19 +31,18 @@ class Ring:
 
     def __init__(self, group: Group, method: Method, name: str) -> None:
         self.group, self.method, self.name = group, method, name
-        self.size, self.place, self.inner = method.ring, group.rank // method.ulysses, method.inner_ring or method.ring
-        self._returning: Arrival | None = None
+        self.size, self.inner = method.ring, method.inner_ring or method.ring
+        self.ring_rank = group.rank // method.ulysses
+        self._incoming_grads: Arrival | None = None
 
     def _shifted(self, start: int, end: int) -> int:
         """The place that has at step `end` what this one has at step `start`. The step after the last is the first."""
-        outer = self.place // self.inner + end // self.inner - start // self.inner
-        return outer * self.inner % self.size + (self.place + end - start) % self.inner
+        outer = self.ring_rank // self.inner + end // self.inner - start // self.inner
+        return outer * self.inner % self.size + (self.ring_rank + end - start) % self.inner
 
-    def _pass_on(self, tensors: Sequence[Tensor], start: int, end: int, what: str) -> Arrival:
+    def _start_hop(self, tensors: Sequence[Tensor], start: int, end: int, what: str) -> Arrival:
         group, degree, what = self.group, self.method.ulysses, f"{what} of {self.name}"
-        target, source = (
-            self._shifted(*steps) * degree + group.rank % degree for steps in ((start, end), (end, start))
-        )
+        target, source = (self._shifted(*pair) * degree + group.rank % degree for pair in ((start, end), (end, start)))
         # A send and a receive between the same two ranks would share a stream, and run one after the other.
         if not self.method.sends_hops or target == source:
             counts = [[int(rank == peer) for rank in range(group.size)] for peer in (target, source)]
@@ -57,52 +56,52 @@ class Ring:
         received = [receive(x.new_empty(1, *x.shape)) for x in tensors]
         return _arrival(received, sent or [send(x) for x in tensors])
 
-    def visit(self, own: Sequence[Tensor]) -> Iterator[tuple[int, Sequence[Tensor]]]:
+    def steps(self, own: Sequence[Tensor]) -> Iterator[tuple[int, Sequence[Tensor]]]:
         tensors, arrivals = own, dict[int, Arrival]()
         for step in range(self.size):
             tensors = arrivals.pop(step)() if step else own
             if (step + 1) % self.inner:
-                arrivals[step + 1] = self._pass_on(tensors, step, step + 1, "the keys and values")
+                arrivals[step + 1] = self._start_hop(tensors, step, step + 1, "the keys and values")
             if step % self.inner == 0 and (later := step + self.inner) < self.size:
-                arrivals[later] = self._pass_on(tensors, step, later, "the keys and values")
+                arrivals[later] = self._start_hop(tensors, step, later, "the keys and values")
             yield self._shifted(step, 0), tensors
 
-    def hand_back(self, step: int, grads: list[Tensor]) -> None:
+    def send_grads(self, step: int, grads: list[Tensor]) -> None:
         """They follow their keys and values one step behind, and gather each place's part on the way."""
-        if self._returning is not None:
-            for grad, earlier in zip(grads, self._returning(), strict=True):
+        if self._incoming_grads is not None:
+            for grad, earlier in zip(grads, self._incoming_grads(), strict=True):
                 grad.add_(earlier)
-        self._returning = self._pass_on(grads, step, step + 1, "the gradients of the keys and values")
+        self._incoming_grads = self._start_hop(grads, step, step + 1, "the gradients of the keys and values")
 
-    def collect(self) -> list[Tensor]:
-        assert self._returning is not None
-        return self._returning()
+    def wait_for_grads(self) -> list[Tensor]:
+        assert self._incoming_grads is not None
+        return self._incoming_grads()
 
 
 class AllGather:
     """One transfer each way, for which a rank briefly holds the keys and values of the whole sequence."""
 
     def __init__(self, group: Group, method: Method, name: str) -> None:
-        self.group, self.name, self.size, self.place = group, name, group.size, group.rank
+        self.group, self.name, self.size, self.ring_rank = group, name, group.size, group.rank
         self._grads: list[Tensor] = []
         self._sums: list[Pending] = []
 
-    def _place_at(self, step: int) -> int:
-        return (self.place - step) % self.size
+    def _ring_rank_at(self, step: int) -> int:
+        return (self.ring_rank - step) % self.size
 
-    def visit(self, own: Sequence[Tensor]) -> Iterator[tuple[int, Sequence[Tensor]]]:
+    def steps(self, own: Sequence[Tensor]) -> Iterator[tuple[int, Sequence[Tensor]]]:
         gathers = [collectives.all_gather(x[None], self.group, f"the keys and values of {self.name}") for x in own]
-        yield self.place, own
-        for place in map(self._place_at, range(1, self.size)):
-            yield place, [pending.wait()[place] for pending in gathers]
+        yield self.ring_rank, own
+        for ring_rank in map(self._ring_rank_at, range(1, self.size)):
+            yield ring_rank, [pending.wait()[ring_rank] for pending in gathers]
 
-    def hand_back(self, step: int, grads: list[Tensor]) -> None:
+    def send_grads(self, step: int, grads: list[Tensor]) -> None:
         self._grads = self._grads or [grad.new_zeros(self.size, *grad.shape) for grad in grads]
         for whole, grad in zip(self._grads, grads, strict=True):
-            whole[self._place_at(step)] = grad
+            whole[self._ring_rank_at(step)] = grad
         if step == self.size - 1:
             what = f"the gradients of the keys and values of {self.name}"
             self._sums = [collectives.reduce_scatter(x, self.group, what, any_dtype=True) for x in self._grads]
 
-    def collect(self) -> list[Tensor]:
+    def wait_for_grads(self) -> list[Tensor]:
         return _arrival(self._sums)()

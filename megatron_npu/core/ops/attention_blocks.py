@@ -28,24 +28,24 @@ class Problem:
     value: Tensor
     pattern: Pattern
     band: Band
-    hidden: Tensor | None = None  # [b or 1, heads or 1, queries or 1, keys]; hides beside the band
+    mask: Tensor | None = None  # [b or 1, heads or 1, queries or 1, keys]; hides beside the band
 
     def part(self, queries: slice, keys: slice, band: Band) -> "Problem":
-        hidden = self.hidden
-        if hidden is not None:
-            hidden = hidden[..., queries if hidden.shape[-2] > 1 else slice(None), keys]
-        return Problem(self.query[queries], self.key[keys], self.value[keys], self.pattern, band, hidden)
+        mask = self.mask
+        if mask is not None:
+            mask = mask[..., queries if mask.shape[-2] > 1 else slice(None), keys]
+        return Problem(self.query[queries], self.key[keys], self.value[keys], self.pattern, band, mask)
 
-    def all_hidden(self) -> Tensor | None:
+    def full_mask(self) -> Tensor | None:
         """The band and the mask as one tensor, which is why this is only for a strip."""
-        rows, columns, hidden = len(self.query), len(self.key), self.hidden
+        rows, columns, mask = len(self.query), len(self.key), self.mask
         if self.band.causal:
             future = self.query.new_ones(rows, columns, dtype=torch.bool).triu_(columns - rows + 1)
-            hidden = future if hidden is None else hidden | future
+            mask = future if mask is None else mask | future
         if self.band.before is not None:
             past = self.query.new_ones(rows, columns, dtype=torch.bool).tril_(columns - rows - self.band.before - 1)
-            hidden = past if hidden is None else hidden | past
-        return None if hidden is None else hidden[(None,) * (4 - hidden.dim())]
+            mask = past if mask is None else mask | past
+        return None if mask is None else mask[(None,) * (4 - mask.dim())]
 
 
 class Merged(NamedTuple):
@@ -66,9 +66,9 @@ class Merged(NamedTuple):
         return mean if self.grad_lse is None else mean - self.grad_lse
 
 
-def unseeing(hidden: Tensor) -> Tensor:
+def fully_masked_queries(mask: Tensor) -> Tensor:
     """The queries that see no key, to broadcast over [s, b, heads]."""
-    return hidden.all(-1).permute(2, 0, 1)
+    return mask.all(-1).permute(2, 0, 1)
 
 
 def _by_group(x: Tensor, groups: int) -> Tensor:
@@ -87,8 +87,8 @@ def _scores(strip: Problem, query: Tensor, key: Tensor) -> tuple[Tensor, Tensor 
     slope = scale * (1 - scores.tanh_().square()) if cap else scale
     if cap:
         scores.mul_(cap)
-    if (hidden := strip.all_hidden()) is not None:
-        scores.view(len(scores), -1, len(strip.query), len(strip.key)).masked_fill_(hidden, -torch.inf)
+    if (mask := strip.full_mask()) is not None:
+        scores.view(len(scores), -1, len(strip.query), len(strip.key)).masked_fill_(mask, -torch.inf)
     return scores, slope
 
 

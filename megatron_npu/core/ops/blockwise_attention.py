@@ -35,9 +35,9 @@ class ForwardPass:
         if pattern.sinks is not None:  # a first block, whose values are 0
             self.lse.copy_(pattern.sinks.to(self.lse.dtype).clamp(min=self.least).expand_as(self.lse))
 
-    def add(self, blocks: Iterable[Block], key: Tensor, value: Tensor, hidden: Tensor | None) -> None:
-        whole = Problem(self.query, key, value, self.pattern, Band(), hidden)
-        merger = self.kernel if hidden is None else PLAIN_BLOCKS  # a fused merge is not documented for -inf
+    def add(self, blocks: Iterable[Block], key: Tensor, value: Tensor, mask: Tensor | None) -> None:
+        whole = Problem(self.query, key, value, self.pattern, Band(), mask)
+        merger = self.kernel if mask is None else PLAIN_BLOCKS  # a fused merge is not documented for -inf
         for block in blocks:
             results = self.kernel.forward(whole.part(block.queries, block.keys, block.band))
             merger.merge_(self.context[block.queries], self.lse[block.queries], *results)
@@ -56,10 +56,10 @@ class BackwardPass:
         self.grad_query = torch.zeros_like(query, dtype=sum_dtype(query))
 
     def add(
-        self, blocks: Iterable[Block], key: Tensor, value: Tensor, hidden: Tensor | None, totals: list[Tensor]
+        self, blocks: Iterable[Block], key: Tensor, value: Tensor, mask: Tensor | None, totals: list[Tensor]
     ) -> None:
         """The gradients of the keys and values are added to `totals`."""
-        whole = Problem(self.query, key, value, self.pattern, Band(), hidden)
+        whole = Problem(self.query, key, value, self.pattern, Band(), mask)
         for block in blocks:
             problem = whole.part(block.queries, block.keys, block.band)
             places = self.grad_query[block.queries], *(total[block.keys] for total in totals)

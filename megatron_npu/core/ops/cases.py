@@ -171,7 +171,7 @@ def _attention_case(
     cached: bool = False,
     latent: bool = False,
     windowed: bool = False,
-    sunk: bool = False,
+    has_sinks: bool = False,
     cap: float | None = None,
     **choice: Any,
 ) -> OpCase:
@@ -192,7 +192,7 @@ def _attention_case(
             hidden = maker.fixed(1, 1, queries, keys) > 0
             hidden[..., 0, :] = True
         shapes = (queries, 1, _HEADS, width), (keys, 1, key_heads, width), (keys, 1, key_heads, maker.head)
-        return [*(maker.trained(*shape) for shape in shapes), hidden, *([maker.trained(_HEADS)] if sunk else [])]
+        return [*(maker.trained(*shape) for shape in shapes), hidden, *([maker.trained(_HEADS)] if has_sinks else [])]
 
     def fast(kernels: Kernels, query: Tensor, key: Tensor, value: Tensor, hidden: Tensor, sinks: Any = None) -> Tensor:
         hiding = {"mask": hidden if masked else None, "window": window(len(key)), "sinks": sinks, "cap": cap}
@@ -233,7 +233,7 @@ def _qkv_inputs(maker: Maker) -> list[Tensor]:
 
 def _qkv(kernels: Kernels, mixed: Tensor, query_weight: Tensor, key_weight: Tensor, *tables: Any) -> Tensor:
     norms = HeadNorms(kernels.rms_norm, query_weight, key_weight, 0.1)
-    return _joined(*kernels.rotary.split_norm_turn(mixed, norms, *tables))
+    return _joined(*kernels.rotary.split_norm_rotate(mixed, norms, *tables))
 
 
 def _routed(maker: Maker, has_empty_slots: bool = False) -> list[Tensor]:
@@ -304,10 +304,10 @@ CASES: tuple[OpCase, ...] = (
     _attention_case("attention, narrow values", latent=True),
     _attention_case("attention, padded values", latent=True, pads_values=True),
     _attention_case("attention, window", windowed=True),
-    _attention_case("attention, window, packed, sinks", windowed=True, packed=True, sunk=True),
+    _attention_case("attention, window, packed, sinks", windowed=True, packed=True, has_sinks=True),
     _attention_case("attention, window, cached keys", windowed=True, cached=True),
-    _attention_case("attention, sinks, masked", masked=True, sunk=True),
-    _attention_case("attention, sinks, narrow values", latent=True, sunk=True),
+    _attention_case("attention, sinks, masked", masked=True, has_sinks=True),
+    _attention_case("attention, sinks, narrow values", latent=True, has_sinks=True),
     _ring_case("attention, ring's blocks", windowed=False),
     _ring_case("attention, ring's blocks, window", windowed=True),
     _ring_case("attention, blocks merged in a kernel", windowed=False, fuses_merge=True),

@@ -48,7 +48,7 @@ def _takes(op: str, query: Tensor, key: Tensor, value: Tensor, causal: bool, dro
     return within_limits(op, limits)
 
 
-def _as_given(block: Problem, x: Tensor) -> Tensor:
+def _in_kernel_layout(block: Problem, x: Tensor) -> Tensor:
     """[b, s, heads, d], or [s, heads, d] with documents; as wide as the queries."""
     x = x if x.shape[-1] == block.query.shape[-1] else F.pad(x, (0, block.query.shape[-1] - x.shape[-1]))
     return (x[:, 0] if block.band.documents else x.transpose(0, 1)).contiguous()
@@ -70,14 +70,17 @@ def _arguments(block: Problem) -> tuple[tuple[Any, ...], dict[str, Any]]:
 
 
 def flash_block(block: Problem) -> tuple[Tensor, Tensor]:
-    inputs, (sizes, options) = (_as_given(block, x) for x in (block.query, block.key, block.value)), _arguments(block)
+    inputs, (sizes, options) = (
+        (_in_kernel_layout(block, x) for x in (block.query, block.key, block.value)),
+        _arguments(block),
+    )
     context, lse, *_ = torch.ops.aten._flash_attention_forward(*inputs, *sizes, False, **options)
     lse = lse[None] if block.band.documents else lse  # [b, heads, s]
     return _by_token(block, context)[..., : block.value.shape[-1]], lse.permute(2, 0, 1)
 
 
 def flash_block_grads(block: Problem, merged: Merged) -> Grads:
-    inputs = (_as_given(block, x) for x in (merged.grad, block.query, block.key, block.value, merged.context))
+    inputs = (_in_kernel_layout(block, x) for x in (merged.grad, block.query, block.key, block.value, merged.context))
     lse, (sizes, options) = merged.lse.permute(1, 2, 0).contiguous(), _arguments(block)
     random_state = torch.empty(2, dtype=torch.uint64, device=lse.device)  # read only under dropout
     grads = torch.ops.aten._flash_attention_backward(
@@ -90,7 +93,7 @@ def flash_block_grads(block: Problem, merged: Merged) -> Grads:
 class CudaBlocks(BlockKernel):
     def _is_fused(self, block: Problem) -> bool:
         op, pattern = "Attention in blocks", block.pattern
-        limits = {"no cap, dropout or mask": not (pattern.cap or pattern.dropout) and block.hidden is None}
+        limits = {"no cap, dropout or mask": not (pattern.cap or pattern.dropout) and block.mask is None}
         return _takes(op, block.query, block.key, block.value, False, 0.0) and within_limits(op, limits)
 
     def forward(self, block: Problem) -> tuple[Tensor, Tensor]:

@@ -35,29 +35,29 @@ def neighbours_apart(x: Tensor, width: int) -> Tensor:
     return torch.cat([*pairs.unflatten(-1, (-1, 2)).unbind(-1), rest], -1)
 
 
-def _turn(x: Tensor, cos: Tensor, sin: Tensor, direction: int) -> Tensor:
+def _rotate(x: Tensor, cos: Tensor, sin: Tensor, direction: int) -> Tensor:
     width = cos.shape[-1]
     low, high = slice(0, width // 2), slice(width // 2, width)
-    turned = x.new_empty(x.shape)
-    torch.mul(x[..., :width], cos, out=turned[..., :width])
-    turned[..., low].addcmul_(x[..., high], sin[..., low], value=-direction)
-    turned[..., high].addcmul_(x[..., low], sin[..., high], value=direction)
-    turned[..., width:] = x[..., width:]
-    return turned
+    rotated = x.new_empty(x.shape)
+    torch.mul(x[..., :width], cos, out=rotated[..., :width])
+    rotated[..., low].addcmul_(x[..., high], sin[..., low], value=-direction)
+    rotated[..., high].addcmul_(x[..., low], sin[..., high], value=direction)
+    rotated[..., width:] = x[..., width:]
+    return rotated
 
 
 class Rotation(torch.autograd.Function):
     """The gradient turns the other way, so only the tables are kept. `turn` takes a direction of 1 or -1."""
 
     @staticmethod
-    def forward(ctx: Any, turn: Callable[..., Tensor], x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-        ctx.turn = turn
+    def forward(ctx: Any, rotate: Callable[..., Tensor], x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+        ctx.rotate = rotate
         ctx.save_for_backward(cos, sin)
-        return turn(x, cos, sin, 1)
+        return rotate(x, cos, sin, 1)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        return None, ctx.turn(grad, *ctx.saved_tensors, -1), None, None
+        return None, ctx.rotate(grad, *ctx.saved_tensors, -1), None, None
 
 
 class Rotary:
@@ -67,9 +67,9 @@ class Rotary:
         """Turn x [s, b, heads, d] by tables [s, 1 or b, 1, r] whose two halves are equal, and scale what is turned."""
         if scale != 1:
             cos, sin = cos * scale, sin * scale
-        return Rotation.apply(_turn, x, cos.to(x.dtype), sin.to(x.dtype))
+        return Rotation.apply(_rotate, x, cos.to(x.dtype), sin.to(x.dtype))
 
-    def split_norm_turn(
+    def split_norm_rotate(
         self, mixed: Tensor, norms: HeadNorms | None, cos: Tensor, sin: Tensor, scale: float = 1.0
     ) -> tuple[Tensor, Tensor, Tensor]:
         """All between the QKV projection and attention, from `mixed` as `split_heads` takes it."""
@@ -85,6 +85,6 @@ class PlainRotary(Rotary):
 
     def __call__(self, x: Tensor, cos: Tensor, sin: Tensor, scale: float = 1.0) -> Tensor:
         cos, sin = (cos * scale).to(x.dtype), (sin * scale).to(x.dtype)
-        turned, rest = x.tensor_split([cos.shape[-1]], -1)
-        low, high = turned.tensor_split(2, -1)
-        return torch.cat([turned * cos + torch.cat([-high, low], -1) * sin, rest], -1)
+        rotated, rest = x.tensor_split([cos.shape[-1]], -1)
+        low, high = rotated.tensor_split(2, -1)
+        return torch.cat([rotated * cos + torch.cat([-high, low], -1) * sin, rest], -1)

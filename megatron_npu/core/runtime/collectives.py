@@ -82,14 +82,14 @@ class Pending:
                 ):
                     self.work.wait()
             except RuntimeError as error:
-                raise _lost(self.description, error) from error
+                raise _lost_peer_error(self.description, error) from error
             if self.watch is not None:
                 watchdog.follow_stream(self.watch)
             self.work = self.source = self.watch = None
         return self.tensor
 
 
-def _lost(description: str, error: RuntimeError) -> CommunicationError:
+def _lost_peer_error(description: str, error: RuntimeError) -> CommunicationError:
     return CommunicationError(
         f"{watchdog.this_rank()} gave up waiting for {description}. A peer has died, or took "
         f"longer than {named('--distributed-timeout-minutes')}: look for the first error in the other ranks' logs. "
@@ -105,7 +105,7 @@ def naming_lost_peers(description: str) -> Iterator[None]:
     except RuntimeError as error:
         if isinstance(error, UserError) or not (isinstance(error, dist.DistError) or _GLOO_FAILURE.search(str(error))):
             raise
-        raise _lost(description, error) from error
+        raise _lost_peer_error(description, error) from error
 
 
 def _check_reduction(what: str, tensor: Tensor, op: Any, any_dtype: bool) -> None:
@@ -120,7 +120,7 @@ def _check_reduction(what: str, tensor: Tensor, op: Any, any_dtype: bool) -> Non
         raise ConfigError(f"cannot start {what}: HCCL does not reduce {tensor.dtype}; use float32 or int32")
 
 
-def _for_the_wire(tensor: Tensor, group: Group, description: str) -> Tensor:
+def _as_sendable(tensor: Tensor, group: Group, description: str) -> Tensor:
     if not tensor.is_contiguous():
         raise ConfigError(f"cannot start {description}: HCCL and NCCL take only contiguous tensors; pass a copy")
     if tensor.is_cpu and device.is_accelerator() and "cpu" not in dist.get_backend_config(group.handle):
@@ -139,13 +139,13 @@ def _launch(
     operation: str = "",
     **options: Any,
 ) -> Pending:
-    tensors = [_for_the_wire(tensor, group, description) for tensor in (result, *rest)]
+    tensors = [_as_sendable(tensor, group, description) for tensor in (result, *rest)]
     try:
         # A device's communicator connects at its first use.
         with watchdog.blocked_on(description), phases.transfer(group.name, group.ranks[0], operation, is_start=True):
             work = call(*tensors, group=group.handle, **options)
     except RuntimeError as error:
-        raise _lost(description, error) from error
+        raise _lost_peer_error(description, error) from error
     pending = Pending(result, work, description, rest[0] if rest else None, group=group, operation=operation)
     if group.handle is not None and watchdog.needs_watching(result, group.handle):
         timeout = group.timeout_seconds or watchdog.backend_timeout_seconds(group.handle, result.device)

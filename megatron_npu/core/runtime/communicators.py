@@ -77,7 +77,7 @@ def own_group(communicator: Communicator, timeout: timedelta) -> dist.ProcessGro
     key = communicator if is_hccl else dataclasses.replace(communicator, megabytes=None), timeout
     if key not in (handles := opened()):
         own = None
-        with job.meeting(f"the other ranks to create the {communicator.name} groups", timeout):
+        with job.rendezvous_timeout(f"the other ranks to create the {communicator.name} groups", timeout):
             for ranks in communicator.members:
                 options = device.hccl_options(communicator.megabytes) if is_hccl else None  # each group writes to it
                 group = dist.new_group(ranks, timeout, pg_options=options, group_desc=communicator.name)

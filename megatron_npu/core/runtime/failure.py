@@ -23,7 +23,7 @@ from megatron_npu.errors import USER_ERROR_STATUS, CommunicationError, UserError
 from megatron_npu.limits import explaining_lack_of_memory
 
 _POLL_SECONDS = 0.5
-_PATIENCE_SECONDS = 15
+_STOP_SECONDS = 15
 _ROLL_CALL_SECONDS = 3  # shorter, since a lost rank never answers
 _STORE_SECONDS = 10  # after which the store counts as frozen
 _stopping = threading.Lock()
@@ -34,7 +34,7 @@ def _job_store() -> dist.Store | None:
         return None
     if is_under_torchrun():  # its store is there even before the process group
         address = os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])
-        store: dist.Store = dist.TCPStore(*address, is_master=False, timeout=timedelta(seconds=_PATIENCE_SECONDS))
+        store: dist.Store = dist.TCPStore(*address, is_master=False, timeout=timedelta(seconds=_STOP_SECONDS))
     elif dist.is_initialized():
         store = dist.distributed_c10d._get_default_store()
     else:
@@ -77,7 +77,7 @@ def _stop(store: dist.Store, message: str) -> NoReturn:
 
     try:
         ask_store(post, _STORE_SECONDS)
-        _wait_for_the_others(store, _PATIENCE_SECONDS)
+        _wait_for_the_others(store, _STOP_SECONDS)
     except RuntimeError:  # the store has gone, or frozen, with its process
         print_error(message)
     watchdog.end_process(status=USER_ERROR_STATUS)

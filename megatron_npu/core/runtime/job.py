@@ -87,7 +87,7 @@ def timeout_seconds() -> float:
 
 
 @contextlib.contextmanager
-def meeting(description: str, timeout: timedelta) -> Iterator[None]:
+def rendezvous_timeout(description: str, timeout: timedelta) -> Iterator[None]:
     """Around calls in which ranks find each other through the store. If that is frozen, this ends the process."""
     seconds = timeout.total_seconds() + _GRACE_SECONDS
     message = (
@@ -119,7 +119,7 @@ def join_job(timeout: timedelta, local_rank: int | None = None, buffer_megabytes
         hccl.raise_timeouts(timeout)
         options["pg_options"] = device.hccl_options(buffer_megabytes)
     device.set_device(int(os.environ.get("LOCAL_RANK", local_rank or 0)))
-    with meeting("the other ranks to start", timeout):
+    with rendezvous_timeout("the other ranks to start", timeout):
         if is_under_torchrun():
             _join_attempt(backend, **options)
         elif "WORLD_SIZE" in os.environ and "MASTER_ADDR" in os.environ:

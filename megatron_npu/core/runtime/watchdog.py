@@ -112,7 +112,7 @@ def backend_timeout_seconds(group: dist.ProcessGroup, place: torch.device) -> fl
 def watch(description: str, is_done: Callable[[], bool], timeout_seconds: float) -> Watch:
     global _thread
     if _thread is None or not _thread.is_alive():
-        _thread = threading.Thread(target=_patrol, args=[device.current_device()], name="watchdog", daemon=True)
+        _thread = threading.Thread(target=_poll_forever, args=[device.current_device()], name="watchdog", daemon=True)
         _thread.start()
         atexit.register(_watches.clear)  # before torch_npu's own handler, after which no event may be queried
     _watches[entry := Watch(description, is_done, timeout_seconds)] = None
@@ -144,14 +144,14 @@ def _unfinished() -> Iterator[Watch]:
         yield entry
 
 
-def _patrol(place: torch.device) -> None:
+def _poll_forever(place: torch.device) -> None:
     device.set_device(place.index or 0)  # a new thread starts on device 0
     while True:
         time.sleep(_POLL_SECONDS)
-        _inspect(list(_unfinished()))
+        _report_or_exit(list(_unfinished()))
 
 
-def _inspect(unfinished: list[Watch]) -> None:
+def _report_or_exit(unfinished: list[Watch]) -> None:
     for entry in unfinished:
         age, timeout = time.monotonic() - entry.started, entry.timeout_seconds
         if not entry.is_reported and age > timeout - min(timeout / 4, _MOST_LEAD_SECONDS):

@@ -96,7 +96,7 @@ class Offload:
     """What one layer moves in one forward pass. `earlier` is the same pass's, of the layer that backward runs next."""
 
     # The layer whose copies to the host began last. There is one for the device, whichever passes are in flight.
-    _leaving: ClassVar["Offload | None"] = None
+    _last_stored: ClassVar["Offload | None"] = None
 
     def __init__(self, module: torch.nn.Module, least_bytes: int, earlier: "Offload | None") -> None:
         # By storage, since a saved weight may be a detached view of a flat buffer that holds all of them.
@@ -140,19 +140,19 @@ class Offload:
     def finish(self) -> None:
         """At the end of the layer's forward pass."""
         self.store()
-        self._release_leaving()
-        Offload._leaving = self
+        self._release_last_stored()
+        Offload._last_stored = self
 
     @staticmethod
-    def _release_leaving() -> None:
-        leaving, Offload._leaving = Offload._leaving, None
-        for storage in leaving._storages() if leaving else ():
+    def _release_last_stored() -> None:
+        last, Offload._last_stored = Offload._last_stored, None
+        for storage in last._storages() if last else ():
             storage.release()
 
     def fetch(self) -> None:
         """Start the copies back, in the order in which backward needs them."""
-        if Offload._leaving is self:
-            Offload._leaving = None
+        if Offload._last_stored is self:
+            Offload._last_stored = None
         for storage in reversed(self._storages()):
             storage.fetch()
 
@@ -160,6 +160,6 @@ class Offload:
         if self._earlier is not None and any(each() is storage for each in self._moved):
             earlier, self._earlier = self._earlier, None
             self.fetch()
-            self._release_leaving()  # which makes room for the earlier layer
+            self._release_last_stored()  # which makes room for the earlier layer
             earlier.fetch()
         return storage.read().as_strided(*view)

@@ -79,11 +79,11 @@ class _OutputLoss(torch.autograd.Function):
             if rows.dtype == torch.float16:
                 rows, scale = scale_(rows, scale), torch.ones_like(scale)
             # The scale stays in fp32: many rows may share it, and its rounding would then not average out.
-            products, words = head.kernels.dense, slice(rows.shape[1])
+            products, columns = head.kernels.dense, slice(rows.shape[1])
             if wants_hidden:
-                grad_chunk.copy_(products.input_grad(rows, weight[words], out=grad_chunk) * scale)
+                grad_chunk.copy_(products.input_grad(rows, weight[columns], out=grad_chunk) * scale)
             if sink is not None:
-                products.add_weight_grad_(sink[words], (chunk * scale).to(chunk.dtype), rows)
+                products.add_weight_grad_(sink[columns], (chunk * scale).to(chunk.dtype), rows)
             del rows
         grad_weight = None
         if sink is not None:

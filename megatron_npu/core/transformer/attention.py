@@ -136,10 +136,10 @@ class SelfAttention(AttentionBase):
         q_norm, k_norm = self.q_layernorm, self.k_layernorm
         if angles is not None and not self.config.rotary_interleaved:
             if all(is_standard(norm, IdentityOp, "forward") for norm in (q_norm, k_norm)):
-                return self.rotary.split_norm_turn(mixed, None, *tables_of(angles), scale)
+                return self.rotary.split_norm_rotate(mixed, None, *tables_of(angles), scale)
             if is_standard_rms_norm(q_norm) and is_standard_rms_norm(k_norm) and q_norm.eps == k_norm.eps:
                 norms = HeadNorms(q_norm.kernel, q_norm.gain(), k_norm.gain(), q_norm.eps)
-                return self.rotary.split_norm_turn(mixed, norms, *tables_of(angles), scale)
+                return self.rotary.split_norm_rotate(mixed, norms, *tables_of(angles), scale)
         return self._turned(self._normed_heads(mixed), angles, scale)
 
     def _heads_and_gate(

@@ -51,11 +51,11 @@ class _Attention:
     def transfers(self) -> None:
         """Those of `step`, with nothing to hide behind."""
         ring, own = Ring(self.group, self.method, "the benchmark"), self.inputs[self.share][1:]
-        list(ring.visit(own))
-        for step, (_, parts) in enumerate(ring.visit(own)):
+        list(ring.steps(own))
+        for step, (_, parts) in enumerate(ring.steps(own)):
             if step:
-                ring.hand_back(step, zero_grads(parts))
-        ring.collect()
+                ring.send_grads(step, zero_grads(parts))
+        ring.wait_for_grads()
 
     def window(self, tokens: int, window: int) -> None:
         query, key, value = (x.detach().requires_grad_() for x in self.inputs[tokens])

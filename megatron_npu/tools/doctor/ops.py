@@ -30,9 +30,9 @@ CHOICE_TABLE = Table({"op": 16, "dtype": 8, "kernel chosen with all the flags": 
 
 
 def _loss_inputs(maker: Maker) -> list[Tensor]:
-    words = 4 * maker.width
-    weight = maker.fixed(words, maker.width, scale=maker.width**-0.5).requires_grad_()
-    labels = torch.arange(maker.tokens, device=maker.device) * 7 % words
+    vocabulary = 4 * maker.width
+    weight = maker.fixed(vocabulary, maker.width, scale=maker.width**-0.5).requires_grad_()
+    labels = torch.arange(maker.tokens, device=maker.device) * 7 % vocabulary
     return [maker.trained(maker.tokens, 1, maker.width), weight, labels[:, None]]
 
 

@@ -153,14 +153,14 @@ def _check_mc2(name: str, group: Group, gathers: bool) -> Finding:
             return mc2.all_gather_matmul(rows, weight.t(), group)[0]
         return mc2.matmul_reduce_scatter(rows, weight.t(), group)
 
-    def in_turn(left: Tensor = rows, right: Tensor = weight) -> Tensor:
+    def unfused(left: Tensor = rows, right: Tensor = weight) -> Tensor:
         if gathers:
             return matmul(collectives.all_gather(left, group).wait(), right.t())
         return collectives.reduce_scatter(matmul(left, right.t()), group).wait()
 
-    error = relative_error(fused(), in_turn(rows.float(), weight.float()))
+    error = relative_error(fused(), unfused(rows.float(), weight.float()))
     kernels, remark = kernels_of(fused)
-    cells = [name_of(dtype), f"{error:.1e}", f"{seconds(in_turn) / seconds(fused):.2f}x", kernels]
+    cells = [name_of(dtype), f"{error:.1e}", f"{seconds(unfused) / seconds(fused):.2f}x", kernels]
     return Finding(name, cells, excess(error, TOLERANCES[dtype]), remark)
 
 

@@ -11,7 +11,14 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from megatron_npu.core.ops.attention import Attention, as_batch, as_one_sequence
-from megatron_npu.core.ops.attention_blocks import PLAIN_BLOCKS, BlockKernel, Grads, Merged, Problem, unseeing
+from megatron_npu.core.ops.attention_blocks import (
+    PLAIN_BLOCKS,
+    BlockKernel,
+    Grads,
+    Merged,
+    Problem,
+    fully_masked_queries,
+)
 from megatron_npu.core.ops.fallback import within_limits
 from megatron_npu.core.ops.npu import on_npu, same_float
 
@@ -70,7 +77,7 @@ def _masked(query: Tensor, key: Tensor, value: Tensor, mask: Tensor, **options: 
     masking = _masking(query, key, mask)
     context = _in_batch(query, key, value, **masking, **options)
     # What a query that sees nothing gets is not documented. torch gives it zeros.
-    return context.masked_fill(unseeing(masking["atten_mask"]).unsqueeze(-1), 0)
+    return context.masked_fill(fully_masked_queries(masking["atten_mask"]).unsqueeze(-1), 0)
 
 
 def _packed(query: Tensor, key: Tensor, value: Tensor, lengths: list[int], **options: Any) -> Tensor:
@@ -105,8 +112,8 @@ def _block_options(block: Problem) -> dict[str, Any]:
     if band.documents:  # without `softmax_layout`, the statistics would be stored by head within each document
         totals = list(itertools.accumulate(band.documents))
         options |= {"actual_seq_qlen": totals, "actual_seq_kvlen": totals, "softmax_layout": "TND"}
-    if block.hidden is not None and (hidden := block.all_hidden()) is not None:
-        return options | _masking(query, block.key, hidden)
+    if block.mask is not None and (mask := block.full_mask()) is not None:
+        return options | _masking(query, block.key, mask)
     if band.before is None:
         return options | (_causal(query, block.key) if band.causal else {})
     reach = {"pre_tockens": band.before, "next_tockens": 0 if band.causal else len(query)}
@@ -139,7 +146,7 @@ class AscendBlocks(BlockKernel):
         lse.copy_(_lse(top, total))
 
     def _strip_rows(self, block: Problem) -> int:
-        return len(block.query) if block.hidden is None else _MASKED_ROWS
+        return len(block.query) if block.mask is None else _MASKED_ROWS
 
     def _strips(self, block: Problem) -> Iterator[tuple[slice, slice, Problem]]:
         if (documents := block.band.documents) is None:
@@ -151,33 +158,33 @@ class AscendBlocks(BlockKernel):
             tokens = slice(end, end := end + sum(call))
             yield tokens, tokens, block.part(tokens, tokens, dataclasses.replace(block.band, documents=call))
 
-    def _as_given(self, block: Problem, x: Tensor) -> Tensor:
+    def _in_kernel_layout(self, block: Problem, x: Tensor) -> Tensor:
         if self.pads_values and (missing := block.query.shape[-1] - x.shape[-1]):
             x = F.pad(x, (0, missing))
         return (x[:, 0] if block.band.documents else x.flatten(2)).contiguous()
 
     def _forward(self, strip: Problem) -> tuple[Tensor, Tensor]:
-        inputs = (self._as_given(strip, x) for x in (strip.query, strip.key, strip.value))
+        inputs = (self._in_kernel_layout(strip, x) for x in (strip.query, strip.key, strip.value))
         options = _block_options(strip)
         context, top, total, *_ = torch.ops.npu.npu_fusion_attention(*inputs, scale=strip.pattern.scale, **options)
         context = context.view(*strip.query.shape[:3], -1)[..., : strip.value.shape[-1]]
         lse = _lse(top, total, bool(strip.band.documents))
-        if strip.hidden is None:
+        if strip.mask is None:
             return context, lse
-        is_blind = unseeing(options["atten_mask"])
-        return context.masked_fill(is_blind.unsqueeze(-1), 0), lse.masked_fill(is_blind, -torch.inf)
+        sees_no_key = fully_masked_queries(options["atten_mask"])
+        return context.masked_fill(sees_no_key.unsqueeze(-1), 0), lse.masked_fill(sees_no_key, -torch.inf)
 
     def _backward(self, strip: Problem, merged: Merged) -> Grads:
         """The kernel's weights are exp(score - max) / sum, so it gets the log-sum-exp as the max, and 1 as the sum."""
         inputs, options, grad = (strip.query, strip.key, strip.value), _block_options(strip), merged.grad
-        if strip.hidden is not None:
-            grad = grad.masked_fill(unseeing(options["atten_mask"]).unsqueeze(-1), 0)
+        if strip.mask is not None:
+            grad = grad.masked_fill(fully_masked_queries(options["atten_mask"]).unsqueeze(-1), 0)
         top = _statistic(merged.lse, bool(strip.band.documents))
         grads = torch.ops.npu.npu_fusion_attention_grad(
-            *(self._as_given(strip, x) for x in (*inputs, grad)),
+            *(self._in_kernel_layout(strip, x) for x in (*inputs, grad)),
             softmax_max=top,
             softmax_sum=torch.ones_like(top),
-            attention_in=self._as_given(strip, merged.context),
+            attention_in=self._in_kernel_layout(strip, merged.context),
             scale_value=strip.pattern.scale,
             **options,
         )

@@ -23,16 +23,16 @@ def _takes(x: Tensor, cos: Tensor) -> bool:
     return within_limits("RoPE", limits)
 
 
-def _turn(scale: float, x: Tensor, cos: Tensor, sin: Tensor, direction: int) -> Tensor:
+def _rotate(scale: float, x: Tensor, cos: Tensor, sin: Tensor, direction: int) -> Tensor:
     width, sin = cos.shape[-1], sin if direction > 0 else -sin
     # Tables that differ between sequences make the batch one long sequence.
     cos, sin = cos.reshape(-1, 1, 1, width), sin.reshape(-1, 1, 1, width)
     part = x[..., :width].contiguous()
-    turned = torch.ops.npu.npu_rotary_mul(part.view(len(cos), -1, *part.shape[2:]), cos, sin, rotary_mode="half")
+    rotated = torch.ops.npu.npu_rotary_mul(part.view(len(cos), -1, *part.shape[2:]), cos, sin, rotary_mode="half")
     if scale != 1:  # the kernel is documented for tables in [-1, 1] only
-        turned.mul_(scale)
-    turned = turned.view(part.shape).detach()  # autograd would bar changing a view in place
-    return turned if width == x.shape[-1] else torch.cat([turned, x[..., width:]], -1)
+        rotated.mul_(scale)
+    rotated = rotated.view(part.shape).detach()  # autograd would bar changing a view in place
+    return rotated if width == x.shape[-1] else torch.cat([rotated, x[..., width:]], -1)
 
 
 class AscendRotary(Rotary):
@@ -41,4 +41,4 @@ class AscendRotary(Rotary):
     def __call__(self, x: Tensor, cos: Tensor, sin: Tensor, scale: float = 1.0) -> Tensor:
         if not _takes(x, cos):
             return super().__call__(x, cos, sin, scale)
-        return Rotation.apply(functools.partial(_turn, scale), x, cos.to(x.dtype), sin.to(x.dtype))
+        return Rotation.apply(functools.partial(_rotate, scale), x, cos.to(x.dtype), sin.to(x.dtype))

@@ -34,7 +34,7 @@ def _latent_limits(of: Attending) -> dict[str, bool]:
     return {**_same_half(of.query, of.key), f"--kv-lora-rank {_LATENT} and --qk-pos-emb-head-dim {_ROTARY}": fits}
 
 
-def _as_given(index: Index) -> Index:
+def _in_kernel_layout(index: Index) -> Index:
     return Index(index.query.contiguous(), index.key.unsqueeze(1).contiguous(), index.weights.contiguous())
 
 
@@ -58,7 +58,7 @@ class AscendKeyChooser(KeyChooser):
         if not (_has_work(query) and within_limits("The indexer", limits)):
             return super().__call__(query, key, weights, segments, count)
         choice, _ = torch.ops.npu.npu_lightning_indexer(
-            *_as_given(index),
+            *_in_kernel_layout(index),
             actual_seq_lengths_query=segments.ends[0],
             actual_seq_lengths_key=segments.ends[1],
             layout_query="TND",
@@ -126,7 +126,7 @@ class AscendIndexerLoss(IndexerLoss):
             return super().with_grads(statistics, index, of)
         query, key, choice, options = _parts(of)
         grad_query, grad_key, grad_weights, loss = torch.ops.npu.npu_sparse_lightning_indexer_grad_kl_loss(
-            *(query, key, *_as_given(index), choice, *statistics.contiguous().split(1)),
+            *(query, key, *_in_kernel_layout(index), choice, *statistics.contiguous().split(1)),
             actual_seq_qlen=list(itertools.accumulate(queries)),
             actual_seq_klen=list(itertools.accumulate(keys)),
             layout="TND",

@@ -48,7 +48,7 @@ def _store_heads(
 
 
 @triton.jit
-def _turn_pairs(
+def _rotate_pairs(
     low: tl.tensor,
     high: tl.tensor,
     cos: tl.tensor,
@@ -75,7 +75,7 @@ def _row_sums(low: tl.tensor, high: tl.tensor, rest: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def _norm_rope(
-    turned: tl.tensor,
+    rotated: tl.tensor,
     x: tl.tensor,
     weight: tl.tensor,
     cos: tl.tensor,
@@ -105,13 +105,13 @@ def _norm_rope(
         gain_low, gain_high, gain_rest = _load_heads(weight, True, D, HALF, PAIRS, REST)
         inverse = tl.rsqrt(_row_sums(low * low, high * high, rest * rest) / D + eps)
         low, high, rest = low * inverse * gain_low, high * inverse * gain_high, rest * inverse * gain_rest
-    low, high = _turn_pairs(low, high, cos, sin, position, inside, cos_scale, sin_scale, HALF, PAIRS)
-    _store_heads(turned + head.to(tl.int64) * D, low, high, rest, inside, D, HALF, PAIRS, REST)
+    low, high = _rotate_pairs(low, high, cos, sin, position, inside, cos_scale, sin_scale, HALF, PAIRS)
+    _store_heads(rotated + head.to(tl.int64) * D, low, high, rest, inside, D, HALF, PAIRS, REST)
 
 
 @triton.jit
 def _norm_rope_backward(
-    grad_turned: tl.tensor,
+    grad_rotated: tl.tensor,
     grad_x: tl.tensor,
     partial_sums: tl.tensor,
     x: tl.tensor,
@@ -139,8 +139,8 @@ def _norm_rope_backward(
     inside, position = head < count, (head // heads_per_position).to(tl.int64)
     at = (head // (GROUPS * HEADS)).to(tl.int64) * token_stride
     at += (head // HEADS % GROUPS).to(tl.int64) * group_stride + (head % HEADS).to(tl.int64) * head_stride
-    a, b, c = _load_heads(grad_turned + head.to(tl.int64) * D, inside, D, HALF, PAIRS, REST)
-    a, b = _turn_pairs(a, b, cos, sin, position, inside, cos_scale, -sin_scale, HALF, PAIRS)
+    a, b, c = _load_heads(grad_rotated + head.to(tl.int64) * D, inside, D, HALF, PAIRS, REST)
+    a, b = _rotate_pairs(a, b, cos, sin, position, inside, cos_scale, -sin_scale, HALF, PAIRS)
     if weight is not None:
         low, high, rest = _load_heads(x + at, inside, D, HALF, PAIRS, REST)
         inverse = tl.where(inside, tl.rsqrt(_row_sums(low * low, high * high, rest * rest) / D + eps), 0.0)
@@ -167,11 +167,11 @@ def _arguments(
     )
 
 
-def _turn(scale: float, x: Tensor, cos: Tensor, sin: Tensor, direction: int) -> Tensor:
-    heads, turned = (x if x.stride(-1) == 1 else x.contiguous()).flatten(0, 1).unsqueeze(1), x.new_empty(x.shape)
+def _rotate(scale: float, x: Tensor, cos: Tensor, sin: Tensor, direction: int) -> Tensor:
+    heads, rotated = (x if x.stride(-1) == 1 else x.contiguous()).flatten(0, 1).unsqueeze(1), x.new_empty(x.shape)
     programs, arguments = _arguments(heads, None, cos, sin, scale, 0, direction)
-    launch(_norm_rope, (programs,), turned, *arguments)
-    return turned
+    launch(_norm_rope, (programs,), rotated, *arguments)
+    return rotated
 
 
 def _queries_and_keys(mixed: Tensor) -> tuple[Tensor, Tensor]:
@@ -179,7 +179,7 @@ def _queries_and_keys(mixed: Tensor) -> tuple[Tensor, Tensor]:
     return tokens[:, :, :-2], tokens[:, :, -2:-1]
 
 
-class _SplitNormTurn(torch.autograd.Function):
+class _SplitNormRotate(torch.autograd.Function):
     """Keeps only `mixed`, of which the values are a view. Backward writes its gradient in one piece."""
 
     @staticmethod
@@ -226,13 +226,13 @@ class TritonRotary(Rotary):
     def __call__(self, x: Tensor, cos: Tensor, sin: Tensor, scale: float = 1.0) -> Tensor:
         if x.dim() != 4 or not _takes(x, cos, sin):
             return super().__call__(x, cos, sin, scale)
-        return Rotation.apply(functools.partial(_turn, scale), x, cos.contiguous(), sin.contiguous())
+        return Rotation.apply(functools.partial(_rotate, scale), x, cos.contiguous(), sin.contiguous())
 
-    def split_norm_turn(
+    def split_norm_rotate(
         self, mixed: Tensor, norms: HeadNorms | None, cos: Tensor, sin: Tensor, scale: float = 1.0
     ) -> tuple[Tensor, Tensor, Tensor]:
         weights = [] if norms is None else [norms.query_weight.contiguous(), norms.key_weight.contiguous()]
         if not _takes(mixed, cos, sin, *weights):
-            return super().split_norm_turn(mixed, norms, cos, sin, scale)
+            return super().split_norm_rotate(mixed, norms, cos, sin, scale)
         tensors = (tensor.contiguous() for tensor in (mixed, cos, sin))
-        return _SplitNormTurn.apply(*tensors, scale, 0 if norms is None else norms.eps, *(weights or (None, None)))
+        return _SplitNormRotate.apply(*tensors, scale, 0 if norms is None else norms.eps, *(weights or (None, None)))

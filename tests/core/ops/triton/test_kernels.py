@@ -139,7 +139,7 @@ def check_rotary(sizes, pairs, rest, per_sequence, scale, is_normed, strided, dt
 
     def in_one(kernels, mixed, cos, sin, *weights):
         norms = HeadNorms(kernels.rms_norm, *weights, 0.1) if weights else None
-        return joined(kernels.rotary.split_norm_turn(mixed, norms, cos, sin, scale))
+        return joined(kernels.rotary.split_norm_rotate(mixed, norms, cos, sin, scale))
 
     mixed, *weights = draw(
         (length, batch, groups, heads + 2, width), *[(width,)] * 2 * is_normed, dtype=dtype, strided=strided
