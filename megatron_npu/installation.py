@@ -20,7 +20,7 @@ CANN_OF_TORCH_NPU = {
     **dict.fromkeys(("2.7.1.post4", "2.9.0.post2", "2.10.0.post2"), "9.0.0"),
     **dict.fromkeys(("2.7.1.post8", "2.10.0.post4", "2.11.0", "2.12.0"), "9.1.0"),
 }
-# As in pyproject.toml, which has no say over a run from a checkout, or over an extra that was not asked for.
+# The same as in pyproject.toml, which pip does not enforce for a checkout or for an extra that was left out.
 LOWEST_VERSIONS = {"transformers": "5.1.0", "safetensors": "0.6.1"}
 _CANN_VARIABLES = ("ASCEND_HOME_PATH", "ASCEND_TOOLKIT_HOME")  # its set_env.sh sets both
 _CANN_VERSION_FILES = ("*-linux/ascend_toolkit_install.info", "compiler/version.info", "opp/version.info")
@@ -51,7 +51,7 @@ def cann_home() -> Path | None:
 
 
 def cann_version() -> str | None:
-    """Of the CANN whose set_env.sh this shell has sourced."""
+    """The version of the CANN whose set_env.sh this shell has sourced."""
     home = cann_home()
     for path in (path for pattern in _CANN_VERSION_FILES for path in home.glob(pattern)) if home else ():
         with contextlib.suppress(OSError):
@@ -61,7 +61,7 @@ def cann_version() -> str | None:
 
 
 def torch_mismatch() -> str | None:
-    """Says so if torch_npu was built for another torch."""
+    """A message if torch_npu was built for another version of torch, or else None."""
     torch, extension = version_of("torch"), version_of("torch_npu")
     if torch is None or extension is None or release_of(torch) == release_of(extension):
         return None
@@ -70,7 +70,7 @@ def torch_mismatch() -> str | None:
 
 
 def explain_npu_failure(error: BaseException) -> str:
-    """Why torch_npu did not load, and how to make it."""
+    """A message that says why torch_npu did not load, and how to fix that."""
     messages, cause = [], error
     while cause is not None:
         messages.append(str(cause).strip().partition("\n")[0])
@@ -86,7 +86,7 @@ def explain_npu_failure(error: BaseException) -> str:
 
 @contextlib.contextmanager
 def explaining_torch_import() -> Iterator[None]:
-    """torch loads torch_npu by itself, and fails with it. Turn that into a ConfigError."""
+    """`import torch` imports torch_npu, and fails if that import fails. Turn the failure into a ConfigError."""
     try:
         yield
     except RuntimeError as error:
@@ -99,7 +99,10 @@ def explaining_torch_import() -> Iterator[None]:
 
 
 def check_torch_npu_for_transformers() -> None:
-    """Its models import torch_npu wherever that is installed, whatever TORCH_DEVICE_BACKEND_AUTOLOAD says."""
+    """Raise a ConfigError if torch_npu is installed but broken.
+
+    The models of transformers import torch_npu wherever it is installed, whatever TORCH_DEVICE_BACKEND_AUTOLOAD says.
+    """
     try:
         if importlib.util.find_spec("torch_npu") is not None:
             importlib.import_module("torch_npu")
@@ -111,7 +114,7 @@ def check_torch_npu_for_transformers() -> None:
 
 
 def exit_unless_torch_imports() -> None:
-    """For the top of a script, before anything imports torch."""
+    """Exit with a clear message if `import torch` fails. Call it before anything else imports torch."""
     try:
         with explaining_torch_import():
             importlib.import_module("torch")

@@ -35,7 +35,7 @@ _PEAK_TFLOPS = {
     r"\bH20\b": 148.0,
     r"\bB200\b": 2250.0,
 }
-# What torch_npu 2.7 names in the pickle of a tensor that was on an NPU: its builder, and the enum of its layout there.
+# The names in torch_npu 2.7's pickle of an NPU tensor: the function that rebuilds it, and its memory format's enum.
 PICKLED_NPU_TENSOR = "torch_npu.utils.storage._rebuild_npu_tensor"
 PICKLED_NPU_FORMAT = "torch_npu.npu._format.Format"
 _NPU_PROFILE_LEVELS = {"level_none": "Level_none", "level0": "Level0", "level1": "Level1", "level2": "Level2"}
@@ -73,7 +73,7 @@ def device_type() -> str:
 
 
 def unused_npu_notice() -> str | None:
-    """Says why, where torch_npu is installed and yet another device was chosen, though nobody asked for that."""
+    """Why the NPU is unused, if torch_npu is installed and the user did not ask for another device."""
     if os.environ.get(DEVICE_VARIABLE) or device_type() == "npu" or importlib.util.find_spec("torch_npu") is None:
         return None
     return f"running on {device_type()}: {_why_no_npu()}"
@@ -88,12 +88,12 @@ def _runtime() -> Any:
 
 
 def distributed_backend() -> str:
-    """The device's own, whatever a script asks for: `nccl` means HCCL on an NPU."""
+    """The backend of the present device, whatever a script asks for: `nccl` means HCCL on an NPU."""
     return _BACKENDS[device_type()]
 
 
 def hccl_options(megabytes: int | None) -> Any:
-    """The `pg_options` of one group with a buffer of that size, or None for HCCL's own."""
+    """The `pg_options` of a group with an HCCL buffer of that size, or None for HCCL's default."""
     if megabytes is None:
         return None
     options = importlib.import_module("torch_npu")._C._distributed_c10d.ProcessGroupHCCL.Options()
@@ -118,7 +118,7 @@ def set_device(local_rank: int) -> None:
 
 
 def as_on_this_thread() -> contextlib.AbstractContextManager[None]:
-    """A context that gives another thread the device and the stream that are current here."""
+    """A context manager that makes this thread's device and stream current on the thread that enters it."""
     index, stream = current_device().index or 0, _runtime().current_stream()
 
     @contextlib.contextmanager
@@ -135,14 +135,14 @@ def synchronize() -> None:
 
 
 def record_event() -> Any:
-    """Its `query()` turns true once an accelerator has done all that the current stream now holds."""
+    """An event whose `query()` turns true once the device has finished the work now queued on the current stream."""
     event = _runtime().Event()
     event.record()
     return event
 
 
 class _EventClock:
-    """Events in the stream that trains. A mark's time is when the device gets there, however early the host was."""
+    """Times with events on the training stream, so a mark has the time at which the device reaches it."""
 
     def __init__(self) -> None:
         self._stream, self._spare = _runtime().current_stream(), list[Any]()
@@ -156,7 +156,10 @@ class _EventClock:
         return mark.query()
 
     def take_span(self, start: Any, end: Any) -> tuple[float, float]:
-        """The seconds between two marks that have passed, and those of them without a core. It uses up `start`."""
+        """The seconds between two marks that have passed, and the seconds spent waiting for a core (0 here).
+
+        The event `start` is reused afterwards.
+        """
         self._spare.append(start)
         return start.elapsed_time(end) / 1000, 0.0
 
@@ -165,7 +168,7 @@ class _EventClock:
 
 
 class _HostClock:
-    """The same for a CPU. Linux also says how long this thread was ready to run while all cores were taken."""
+    """Times on the host. On Linux it also measures how long this thread was runnable but waited for a core."""
 
     def __init__(self) -> None:
         self._statistics: int | None = None
@@ -190,7 +193,7 @@ class _HostClock:
 
 
 def new_clock() -> _EventClock | _HostClock:
-    """For timing the work of this thread and its current stream. None of its methods waits for the device."""
+    """A clock for the work of this thread and its current stream. None of its methods waits for the device."""
     return _EventClock() if is_accelerator() else _HostClock()
 
 
@@ -203,7 +206,7 @@ def to_device(tensor: torch.Tensor, target: torch.device | None = None) -> torch
 
 
 class HostCopy:
-    """A device tensor on its way to the host. `wait` waits only for the work that was queued before this copy."""
+    """An asynchronous copy of a tensor to the host. `wait` waits only for the work queued before the copy."""
 
     def __init__(self, tensor: torch.Tensor) -> None:
         self._copy, self._event = tensor, None
@@ -214,7 +217,7 @@ class HostCopy:
 
     def poll(self) -> Any:
         """The values if they have arrived, or else None."""
-        with torch._C.DisableTorchFunction():  # so that nobody counts it as a wait
+        with torch._C.DisableTorchFunction():  # polling is not a host sync, so hide it from `counted`
             return self._copy.tolist() if self._event is None or self._event.query() else None
 
     def wait(self) -> Any:
@@ -225,21 +228,21 @@ class HostCopy:
 
 
 def host_buffer(like: torch.Tensor) -> torch.Tensor:
-    """Room on the host for a tensor. It is pinned if that one is on an accelerator."""
+    """An empty host tensor shaped as `like`. It is pinned if `like` is on an accelerator."""
     return torch.empty(like.shape, dtype=like.dtype, device="cpu", pin_memory=not like.is_cpu)
 
 
 @functools.cache
 def _side_stream(place: torch.device, is_to_host: bool) -> Any:
-    """The link carries both directions at once, and a pair of passes needs both."""
+    """One stream for each direction, because paired passes copy both ways at once."""
     return _runtime().Stream()
 
 
 class SideCopy:
-    """A copy to or from a `host_buffer` on a side stream, behind the work that the current stream now holds.
+    """A copy to or from a `host_buffer` on a side stream. It starts after the work now on the current stream.
 
-    It holds both tensors, and waits before it lets go of them. So the allocator, which knows only of the current
-    stream, cannot hand out their memory too early. On a CPU the copy is done at once.
+    The allocator tracks only the current stream. To stop it from reusing the memory too early, this object holds both
+    tensors, and makes the current stream wait before it releases them. On a CPU the copy is synchronous.
     """
 
     _event = None
@@ -256,7 +259,7 @@ class SideCopy:
         self._event = side.record_event()
 
     def wait(self) -> None:
-        """Makes that stream wait for the copy. The host does not wait."""
+        """Makes the stream that started the copy wait for it. The host does not wait."""
         if self._event is not None:
             self._stream.wait_event(self._event)
             self._event = None
@@ -304,7 +307,7 @@ def has_grouped_matmul(dtype: torch.dtype, kind: str) -> bool:
 
 
 def has_grouped_kernel(dtype: torch.dtype) -> bool:
-    """Whether torch's grouped matmul is one kernel here. On other cards it reads the offsets back, and loops."""
+    """Whether torch's grouped matmul is one kernel on this card. Others copy the offsets to the host, and loop."""
     is_there = device_type() == "cuda" and has_grouped_matmul(dtype, "cuda")
     return is_there and torch.cuda.get_device_capability()[0] in (9, 10)
 
@@ -324,7 +327,7 @@ def default_generator(kind: str | None = None) -> torch.Generator:
 
 @contextlib.contextmanager
 def generator_at(state: torch.Tensor, kind: str | None = None) -> Iterator[torch.Generator]:
-    """Draw from `state` for a while, then put the default generator back as it was."""
+    """Set the default generator to `state` inside the block, and restore its previous state afterwards."""
     generator = default_generator(kind)
     outer = generator.get_state()
     generator.set_state(state)
@@ -349,7 +352,7 @@ def use_deterministic_kernels() -> None:
 
 
 def keep_freed_memory() -> None:
-    """On a CPU, have glibc reuse large blocks as an accelerator's allocator does, not fault them in afresh."""
+    """On a CPU, make glibc reuse freed blocks as an accelerator's allocator does, which avoids page faults."""
     if not is_accelerator() and platform.libc_ver()[0] == "glibc":
         trim_threshold, most_mapped_blocks, libc = -1, -4, ctypes.CDLL(None)
         libc.mallopt(trim_threshold, 2**30)
@@ -373,7 +376,7 @@ def reset_peak_memory() -> None:
 
 
 def memory_bytes() -> int:
-    """An accelerator's whole memory."""
+    """The total memory of the present accelerator."""
     return _runtime().mem_get_info()[1]
 
 
@@ -383,7 +386,7 @@ def peak_reserved_bytes() -> int | None:
 
 
 def memory_in_use() -> dict[str, int]:
-    """Bytes, under Megatron's names. A CPU has only its peak."""
+    """Memory figures in bytes, under Megatron's names. A CPU reports only its peak."""
     figures = {"mem-max-allocated-bytes": peak_memory_bytes()}
     if is_accelerator():
         figures["mem-allocated-bytes"] = _runtime().memory_allocated()
@@ -392,7 +395,7 @@ def memory_in_use() -> dict[str, int]:
 
 
 def describe() -> str:
-    """The kind, the name, the memory and the backend."""
+    """The device's type, name and memory, and its distributed backend."""
     memory = f" with {memory_bytes() / 2**30:.0f} GiB" if is_accelerator() else ""
     return f"{device_type()}, {device_name()}{memory}, {distributed_backend()}"
 
@@ -408,9 +411,9 @@ def profiler(
     data_simplification: bool,
     **detail: bool,
 ) -> Any:
-    """Records from `start()`, and writes into `folder` at the last of `steps` calls of `step()`, or at `stop()`.
+    """A profiler that records from `start()`, and writes into `folder` after `steps` calls of `step()`, or at `stop()`.
 
-    `detail` is what both profilers take alike.
+    `detail` holds the options that torch's and torch_npu's profilers have in common.
     """
     tools: Any = torch.profiler
     extra = {}
@@ -425,7 +428,7 @@ def profiler(
         )
     # Shapes, stacks and allocations belong to the host's ops.
     kinds = {device_type(), "cpu"} if with_host or any(detail.values()) else {device_type()}
-    # Stopped while it still records, torch_npu's warns that the trace may be incomplete.
+    # torch_npu's profiler warns of an incomplete trace if it is stopped while recording, so end with NONE.
     action = tools.ProfilerAction
     actions = [*[action.RECORD] * (steps - 1), action.RECORD_AND_SAVE, action.NONE]
     return tools.profile(

@@ -1,4 +1,4 @@
-"""The one way in: attention over a sequence that several ranks share, by any `Method`."""
+"""The entry point of context parallelism: attention over a sequence that is split across ranks, by any `Method`."""
 
 import dataclasses
 import warnings
@@ -26,9 +26,10 @@ def shared_attention(
     contiguous: bool = False,
     expansion: Expansion | None = None,
 ) -> Tensor:
-    """Inputs and result are this rank's positions, [s / ranks, b, heads, d]. The pattern is that of whole sequences.
+    """The inputs and the result hold this rank's positions, [s / ranks, b, heads, d].
 
-    Only Ulysses takes `contiguous` runs. Each rank gets a part of the sinks' gradient, as it does of any weight's.
+    The pattern describes whole sequences. `contiguous` is supported only by Ulysses. As with any weight, each rank gets
+    a partial gradient of the sinks.
     """
     if group.size == 1:
         return kernel(query, key, value, **pattern.keywords())
@@ -37,9 +38,9 @@ def shared_attention(
     if method.ring > 1 and (pattern.dropout or pattern.has_square_mask):
         warnings.warn(f"{method} takes no dropout and no square mask, so attention runs as Ulysses", stacklevel=2)
         method = Method(ulysses=group.size)
-    if expansion is not None and method.ulysses > 1:  # which deals out heads, and a latent has none
+    if expansion is not None and method.ulysses > 1:  # Ulysses splits by heads, and a latent has none
         (key, value), expansion = expansion.expand(key, value, *expansion.weights), None
-    if missing := -heads % method.ulysses:  # heads of zeros, so that Ulysses can stand in for any ring
+    if missing := -heads % method.ulysses:  # pad with zero heads, so that Ulysses can replace any ring
         query, key, value = (F.pad(with_heads(x, heads), (0, 0, 0, missing)) for x in (query, key, value))
     if pattern.sinks is not None:
         sinks = F.pad(pattern.sinks, (0, missing)).chunk(method.ulysses)[group.rank % method.ulysses]

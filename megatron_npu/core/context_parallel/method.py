@@ -1,4 +1,4 @@
-"""How the ranks that share a sequence attend to all of it, and how a config chooses that."""
+"""The methods of context parallelism, and how a config selects one."""
 
 import dataclasses
 from typing import Any
@@ -17,13 +17,13 @@ _SPARSE = "sparse attention gathers the latents of all context-parallel ranks, w
 
 @dataclasses.dataclass(frozen=True)
 class Method:
-    """Runs of `ulysses` adjacent ranks exchange heads, and keys and values travel between `ring` such runs."""
+    """Groups of `ulysses` adjacent ranks exchange heads, and keys and values are sent between `ring` such groups."""
 
     ulysses: int = 1
     ring: int = 1
-    gathers: bool = False  # the keys and values travel all at once
-    inner_ring: int | None = None  # the ring is an outer one of rings of this size
-    point_to_point: bool = False  # asks for `sends_hops` in a small group too
+    gathers: bool = False  # one all-gather replaces the ring's hops
+    inner_ring: int | None = None  # if set, the ring is split into inner rings of this size
+    point_to_point: bool = False  # use sends and receives in a small group too
     notices: tuple[str, ...] = dataclasses.field(default=(), compare=False)  # how this differs from what was asked
 
     @property
@@ -33,7 +33,7 @@ class Method:
 
     @property
     def peers(self) -> int:
-        """The most ranks with which one has a point-to-point communicator."""
+        """The largest number of peers with which a rank opens a point-to-point communicator."""
         return min(6 if self.inner_ring else 2, self.ring - 1) if self.sends_hops and self.ring > 2 else 0
 
     def __str__(self) -> str:
@@ -49,7 +49,7 @@ def _ulysses(size: int, *notices: str) -> Method:
 
 
 def _comm_type(config: Any, layer: int) -> Any:
-    """One for all layers, or one for each. MTP's layers are like the last."""
+    """The layer's `cp_comm_type`, which is given once or for each layer. MTP's layers take the last value."""
     kinds = config.cp_comm_type
     return kinds[min(layer, len(kinds) - 1)] if isinstance(kinds, list | tuple) and kinds else kinds or None
 
@@ -64,7 +64,10 @@ def _degree(config: Any, size: int) -> int | None:
 
 
 def asked_method(config: Any, size: int, layer: int = 0, comm_type: str | None = None) -> Method:
-    """For `size` ranks and a layer's index, from 0. Settings that name no method give Ulysses, and a notice."""
+    """The method that the config asks for, for `size` ranks and a layer's index from 0.
+
+    Settings that select no valid method give Ulysses, with a notice.
+    """
     features, notices = config.features, []
     algo, comm_type = features.context_parallel_algo, comm_type or _comm_type(config, layer)
     if size == 1:
@@ -92,7 +95,7 @@ def asked_method(config: Any, size: int, layer: int = 0, comm_type: str | None =
 
 
 def method_in_training(config: Any, size: int, layer: int = 0, comm_type: str | None = None) -> Method:
-    """The fused kernels cannot draw a block's dropout again, so that needs whole sequences."""
+    """The method that runs. Attention dropout forces Ulysses, as fused kernels cannot replay a block's dropout."""
     method = asked_method(config, size, layer, comm_type)
     if method.ring > 1 and config.attention_dropout:
         return _ulysses(size, f"--attention-dropout is {config.attention_dropout} and {method} has none, {_AS_ULYSSES}")
@@ -100,7 +103,7 @@ def method_in_training(config: Any, size: int, layer: int = 0, comm_type: str | 
 
 
 def layers_with_own_method(config: Any) -> range:
-    """The indices of enough layers to meet every method of a model."""
+    """The indices of the first layers, as many as are needed to cover every method of the model."""
     kinds = config.cp_comm_type
     return range(max(len(kinds), 1) if isinstance(kinds, list | tuple) else 1)
 

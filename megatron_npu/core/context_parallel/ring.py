@@ -1,4 +1,8 @@
-"""Attention of a rank's queries to keys and values that come by, one rank's at a time. It keeps only its own."""
+"""Ring attention: a rank's queries attend to the keys and values of one rank after another.
+
+A rank saves only its own keys and values for backward. Its `ring_rank` is its position in the ring; in the hybrid, the
+ranks of one Ulysses group have the same one.
+"""
 
 import dataclasses
 from collections.abc import Callable, Iterable, Sequence
@@ -21,7 +25,7 @@ from megatron_npu.errors import ConfigError
 
 @dataclasses.dataclass(frozen=True)
 class Expansion:
-    """Two narrow tensors travel in place of keys and values, which `expand(*both, *weights)` makes on arrival."""
+    """Two compressed tensors are sent in place of keys and values, which `expand(*both, *weights)` then computes."""
 
     expand: Callable[..., tuple[Tensor, Tensor]]
     weights: tuple[Tensor, ...]
@@ -34,8 +38,8 @@ class _Plan:
     group: Group
     method: Method
     name: str
-    length: int  # of one place's part of a sequence
-    rows: int  # sequences that are laid end to end
+    length: int  # of one ring rank's part of a sequence
+    rows: int  # the number of sequences that are concatenated
     expand: Callable[..., tuple[Tensor, Tensor]] | None
 
     def transport(self) -> Ring | AllGather:
@@ -47,7 +51,7 @@ class _Plan:
         return tuple(range(index * chunk, (index + 1) * chunk) for index in indices)
 
     def blocks(self, ring_rank: int) -> tuple[Block, ...]:
-        """Of this rank's queries with the keys of that place."""
+        """The blocks of this rank's queries with the keys of `ring_rank`."""
         return self.pattern.blocks(self._runs(self.group.rank // self.method.ulysses), self._runs(ring_rank))
 
     def mask(self, ring_rank: int) -> Tensor | None:
@@ -57,7 +61,7 @@ class _Plan:
 
 
 class _Gradients:
-    """One backward pass. `totals` are those of the weights of an expansion."""
+    """The gradients of one backward pass. `totals` holds the gradients of an `Expansion`'s weights."""
 
     def __init__(self, plan: _Plan, running: BackwardPass, weights: Sequence[Tensor]) -> None:
         self.plan, self.running, self.weights = plan, running, weights
@@ -66,7 +70,7 @@ class _Gradients:
     def add(
         self, blocks: Sequence[Block], ring_rank: int, parts: Sequence[Tensor], grads: list[Tensor]
     ) -> list[Tensor]:
-        """Adds to `grads` the gradients of what has travelled, from these blocks."""
+        """Adds to `grads` what these blocks contribute to the gradients of the received tensors, `parts`."""
         if not blocks:
             return grads
         mask = self.plan.mask(ring_rank)
@@ -109,7 +113,7 @@ class _RingAttention(torch.autograd.Function):
     @once_differentiable
     @without_autocast
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        """Some of the rank's own blocks hide the first transfer, and the others the last one."""
+        """Half of the rank's own blocks overlap the first transfer, and the other half overlap the last one."""
         (query, key, value, sinks, context, lse, *weights), plan = ctx.saved_tensors, ctx.plan
         weights = [x.detach().requires_grad_(need) for x, need in zip(weights, ctx.needs_input_grad[5:], strict=True)]
         running = BackwardPass(plan.kernel, plan.pattern, query, Merged(context, lse, grad))
@@ -135,15 +139,15 @@ def ring_attention(
     name: str,
     expansion: Expansion | None = None,
 ) -> Tensor:
-    """For the queries, keys and values [s / ring, b, heads, d] of this rank's place: a chunk from each end.
+    """`inputs` are this rank's queries, keys and values, [s / ring, b, heads, d]: a chunk from each end.
 
-    The pattern is that of whole sequences. It may have no dropout, and no mask but one of keys.
+    The pattern describes whole sequences. It must have no dropout, and its mask, if any, must be a key padding mask.
     """
     length, batch = inputs[0].shape[:2]
     if length % 2 or len(inputs[1]) != length:
         raise ConfigError(
-            f"{length} queries and {len(inputs[1])} keys on a rank cannot go round a ring; use no KV cache, and a "
-            f"sequence that is a multiple of {2 * group.size}"
+            f"ring attention cannot take {length} queries and {len(inputs[1])} keys on a rank; use no KV cache, and a "
+            f"sequence length that is a multiple of {2 * group.size}"
         )
     if is_packed := pattern.documents is not None:
         inputs, pattern = [as_one_sequence(x).unsqueeze(1) for x in inputs], dataclasses.replace(pattern, mask=None)

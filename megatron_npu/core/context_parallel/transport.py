@@ -1,7 +1,8 @@
-"""Two ways for every rank to meet all keys and values, and for their gradients to come home.
+"""The two ways to send keys and values to all ranks and to return their gradients: a ring, and an all-gather.
 
-A transport yields each place's tensors in turn, this rank's first, while the next ones travel. In a backward pass it
-is handed the gradients of each of the others, and `collect` gives the sum of those that belong to this rank.
+`steps` yields the tensors of each ring rank, starting with this rank's own, while the next ones are in flight. In a
+backward pass, `send_grads` takes the gradients of each other rank's tensors, and `wait_for_grads` returns the sum of
+the gradients that the other ranks have computed for this rank's tensors.
 """
 
 import functools
@@ -13,7 +14,7 @@ from megatron_npu.core.context_parallel.method import Method
 from megatron_npu.core.runtime import collectives, watchdog
 from megatron_npu.core.runtime.collectives import Group, Pending
 
-Arrival = Callable[[], list[Tensor]]  # waits for tensors that are travelling
+Arrival = Callable[[], list[Tensor]]  # waits for a transfer, and returns its tensors
 
 
 def _arrival(received: list[Pending], sent: Sequence[Pending] = ()) -> Arrival:
@@ -26,8 +27,11 @@ def _arrival(received: list[Pending], sent: Sequence[Pending] = ()) -> Arrival:
 
 
 class Ring:
-    """Each place passes on what it has received. With inner rings, the first tensors of each round also go to the
-    next inner ring, and have the whole round to get there."""
+    """Each rank forwards the tensors that it has received.
+
+    With inner rings, the first tensors of each round are also sent to the next inner ring, and have the whole round in
+    which to arrive.
+    """
 
     def __init__(self, group: Group, method: Method, name: str) -> None:
         self.group, self.method, self.name = group, method, name
@@ -36,7 +40,7 @@ class Ring:
         self._incoming_grads: Arrival | None = None
 
     def _shifted(self, start: int, end: int) -> int:
-        """The place that has at step `end` what this one has at step `start`. The step after the last is the first."""
+        """The ring rank that holds at step `end` what this rank holds at step `start`. Steps wrap around."""
         outer = self.ring_rank // self.inner + end // self.inner - start // self.inner
         return outer * self.inner % self.size + (self.ring_rank + end - start) % self.inner
 
@@ -67,7 +71,7 @@ class Ring:
             yield self._shifted(step, 0), tensors
 
     def send_grads(self, step: int, grads: list[Tensor]) -> None:
-        """They follow their keys and values one step behind, and gather each place's part on the way."""
+        """The gradients follow their keys and values one step behind, and each rank adds its part to them."""
         if self._incoming_grads is not None:
             for grad, earlier in zip(grads, self._incoming_grads(), strict=True):
                 grad.add_(earlier)
@@ -79,7 +83,7 @@ class Ring:
 
 
 class AllGather:
-    """One transfer each way, for which a rank briefly holds the keys and values of the whole sequence."""
+    """One all-gather, and one reduce-scatter in backward. A rank briefly holds the keys and values of all ranks."""
 
     def __init__(self, group: Group, method: Method, name: str) -> None:
         self.group, self.name, self.size, self.ring_rank = group, name, group.size, group.rank

@@ -1,6 +1,6 @@
-"""Ulysses context parallelism: ranks share a sequence along its length, except in attention, where they share heads.
+"""Ulysses context parallelism: the ranks split the sequence, except inside attention, where they split the heads.
 
-As in Megatron, the sequence is 2 * CP chunks, of which rank r holds r and 2 * CP - 1 - r.
+As in Megatron, the sequence is 2 * CP chunks, of which rank r holds chunks r and 2 * CP - 1 - r.
 """
 
 import math
@@ -17,7 +17,7 @@ from megatron_npu.errors import ConfigError
 
 
 def _chunks(whole: Tensor, axis: int, ranks: int) -> list[Tensor]:
-    """In the order in which the ranks hold them."""
+    """The 2 * ranks chunks of a sequence, ordered by the rank that holds them."""
     if whole.shape[axis] % (2 * ranks):
         raise ConfigError(
             f"a sequence of {whole.shape[axis]} cannot be split over {ranks} context-parallel ranks; "
@@ -34,13 +34,13 @@ def own_positions(whole: Tensor, axis: int, group: Group) -> Tensor:
 
 
 def in_order(by_rank: Tensor, ranks: int) -> Tensor:
-    """The ranks' positions, joined on the first axis, as one sequence."""
+    """Restores the order of a sequence whose first axis is the ranks' parts, concatenated."""
     chunks = by_rank.chunk(2 * ranks)
     return torch.cat([*chunks[::2], *chunks[::-2]])
 
 
 class AllToAll(torch.autograd.Function):
-    """Within each run of as many adjacent ranks as there are blocks, block r goes to rank r.
+    """Within each group of `len(blocks)` adjacent ranks, block r goes to the group's rank r.
 
     This all-to-all is its own inverse, so backward runs it again.
     """
@@ -66,10 +66,10 @@ def ulysses_attention(
     contiguous: bool = False,
     degree: int | None = None,
 ) -> Tensor:
-    """`attend` on the whole sequence, for inputs and a result of [s / ranks, b, heads, d].
+    """Runs `attend` on the whole sequence. The inputs and the result are [s / ranks, b, heads, d].
 
-    With `contiguous`, rank r holds the r-th of equal runs of the sequence. With a `degree`, only that many
-    adjacent ranks exchange heads, and `attend` gets the positions that those hold, in order.
+    With `contiguous`, rank r holds the r-th contiguous part of the sequence. With a `degree`, only that many adjacent
+    ranks exchange heads, and `attend` gets the positions that those ranks hold, in order.
     """
     ranks = degree or group.size
     if ranks == 1:
@@ -82,7 +82,7 @@ def ulysses_attention(
     if (copies := ranks // math.gcd(key.shape[2], ranks)) > 1:  # too few groups for each rank to get whole ones
         key, value = (repeat(x, "s b groups d -> s b (groups copies) d", copies=copies) for x in (key, value))
 
-    # One message carries all three.
+    # One all-to-all carries the queries, the keys and the values.
     parts = [rearrange(x, "s b (rank heads) d -> rank s b (heads d)", rank=ranks) for x in (query, key, value)]
     whole = AllToAll.apply(torch.cat(parts, -1), group, f"the queries, keys and values of {name}").flatten(0, 1)
     whole = (whole if contiguous else in_order(whole, ranks)).split([part.shape[-1] for part in parts], -1)

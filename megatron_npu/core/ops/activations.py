@@ -1,4 +1,4 @@
-"""The activations other than plain SwiGLU. Like it, they keep only their inputs and have a backward of their own."""
+"""The activations other than plain SwiGLU. Like SwiGLU, they save only their inputs and have a custom backward."""
 
 import dataclasses
 from collections.abc import Callable
@@ -25,7 +25,7 @@ def squared_relu(x: Tensor) -> Tensor:
     return F.relu(x).square()
 
 
-# From the gradient of a function's result and its input, the gradient of that input.
+# For each function, the gradient of its input, from the gradient of its output and the input.
 DERIVATIVES: dict[Function, Callable[[Tensor, Tensor], Tensor]] = {
     F.silu: lambda grad, x: torch.ops.aten.silu_backward(grad, x),
     F.gelu: lambda grad, x: torch.ops.aten.gelu_backward(grad, x),
@@ -46,12 +46,12 @@ class Formula:
 
     @property
     def gate_shape(self) -> GateShape | None:
-        """None unless it is a kind of SwiGLU."""
+        """The settings of the SwiGLU variant that this formula is, or None if it is not one."""
         slope = 1.0 if self.function is F.silu else QUICK_GELU_SLOPE if self.function is quick_gelu else None
         return GateShape(slope, self.limit, self.offset) if self.gated and slope else None
 
     def operands(self, hidden: Tensor) -> tuple[Tensor, Tensor | None]:
-        """What the function takes, and what its result is multiplied by."""
+        """The function's input, and the factor by which its output is multiplied."""
         if not self.gated:
             return hidden, None
         gate, up = hidden.chunk(2, dim=-1)
@@ -67,7 +67,7 @@ class Formula:
 
 
 def kernel_for(formula: Formula, swiglu: SwiGLU) -> SwiGLU:
-    """For a function in `DERIVATIVES`. The kinds of SwiGLU use `swiglu`'s fused kernels, if it has some."""
+    """The op for a formula whose function is in `DERIVATIVES`. SwiGLU variants use `swiglu`'s fused kernels."""
     if (shape := formula.gate_shape) is None:
         return LeanActivation(formula)
     return swiglu if shape == GateShape() else swiglu.shaped(shape, LeanActivation(formula))

@@ -14,7 +14,7 @@ class AdamWStep:
     betas: tuple[float, float]
     eps: float
     weight_decay: float
-    grad_factor: float = 1.0  # the gradients count this many times, and may be multiplied by it in place
+    grad_factor: float = 1.0  # scales the gradients, possibly in place
     maximize: bool = False
 
 
@@ -26,7 +26,7 @@ class AdamWState:
     grads: list[Tensor]
     exp_avgs: list[Tensor]
     exp_avg_sqs: list[Tensor]
-    max_exp_avg_sqs: list[Tensor] = dataclasses.field(default_factory=list)  # with these the step is AMSGrad's
+    max_exp_avg_sqs: list[Tensor] = dataclasses.field(default_factory=list)  # if given, the step is AMSGrad
     copies: Sequence[Tensor | None] = ()  # the 16-bit weights, which get the new `params`
 
 
@@ -52,7 +52,7 @@ class AdamW:
         write_copies_(state.copies, state.params)
 
     def update_(self, state: AdamWState, step: AdamWStep) -> None:
-        """With gradients in the dtype of the parameters, and without the copies."""
+        """The update alone: the gradients already have the parameters' dtype, and the copies are not written."""
         place, divisor = state.params[0].device, None
         if step.grad_factor != 1:
             divisor = torch.full((), 1 / step.grad_factor, dtype=torch.float32, device=place)

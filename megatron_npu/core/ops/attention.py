@@ -20,7 +20,7 @@ def with_heads(x: Tensor, heads: int) -> Tensor:
 
 
 def with_future(mask: Tensor | None, query: Tensor, key: Tensor) -> Tensor | None:
-    """Also hide the keys after each query; the last query stands at the last key."""
+    """`mask` combined with the causal mask. The last query is aligned with the last key."""
     if len(query) <= 1:
         return mask
     future = query.new_ones(len(query), len(key), dtype=torch.bool).triu_(len(key) - len(query) + 1)
@@ -28,7 +28,7 @@ def with_future(mask: Tensor | None, query: Tensor, key: Tensor) -> Tensor | Non
 
 
 def _attend(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, causal: bool, scale: float, dropout: float) -> Tensor:
-    # Of torch's fused CUDA kernels, the one that takes grouped heads takes none of these. Older CPU ones take none.
+    # On CUDA, torch's fused kernel for grouped heads takes none of these. On a CPU, torch before 2.10 has none.
     is_unusual = mask is not None or q.dtype == torch.float32 or q.shape[-1] != v.shape[-1]
     if (q.is_cuda and is_unusual) or (q.is_cpu and torch.__version__ < "2.10"):
         k, v = (with_heads(x, q.shape[2]) for x in (k, v))
@@ -55,9 +55,10 @@ def _needs_blocks(pattern: Pattern, keys: int) -> bool:
 
 
 class Attention:
-    """On [s, b, heads, d]; key and value may have fewer heads. The keywords are the fields of a `Pattern`.
+    """Attention on [s, b, heads, d]. Key and value may have fewer heads. The keywords are the fields of a `Pattern`.
 
-    Windows, sinks, a cap and the log-sum-exp go through `blocks`. A subclass replaces that, `within` or `over_all`.
+    Windows, sinks, a cap and the log-sum-exp go through `blocks`. A subclass overrides `blocks`, `within` or
+    `over_all`.
     """
 
     name = "torch's SDPA"
@@ -94,7 +95,7 @@ class Attention:
     def within(
         self, lengths: list[int], query: Tensor, key: Tensor, value: Tensor, causal: bool, scale: float, dropout: float
     ) -> Tensor:
-        """Packed documents, none of them empty."""
+        """Attention within packed documents, none of which is empty."""
         runs = (as_one_sequence(x).unsqueeze(1).split(lengths) for x in (query, key, value))
         parts = [self.over_all(q, k, v, None, causal, scale, dropout) for q, k, v in zip(*runs, strict=True)]
         return as_batch(torch.cat(parts).squeeze(1), query.shape[1])
@@ -102,10 +103,10 @@ class Attention:
     def over_all(
         self, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, causal: bool, scale: float, dropout: float
     ) -> Tensor:
-        """Whole sequences: masked, causal or neither."""
+        """Attention over whole sequences, which is masked, causal or neither."""
         if causal and len(query) < len(key):
             causal, mask = False, with_future(None, query, key)
-        # torch keeps a float copy of a mask, and the scores when it has no fused kernel. Attend again rather than that.
+        # torch would save a float copy of a mask, or the scores where it has no fused kernel. Recompute instead.
         keeps_a_square = mask is not None or (query.is_cpu and (dropout > 0 or query.shape[-1] != value.shape[-1]))
         if keeps_a_square and any(tensor.requires_grad for tensor in (query, key, value)):
             return checkpoint(_attend, query, key, value, mask, causal, scale, dropout, use_reentrant=False)

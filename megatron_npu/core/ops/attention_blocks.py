@@ -1,6 +1,7 @@
-"""Attention within one block, without autograd. Forward gives the log-sum-exp, and backward takes the merged one.
+"""Attention within one block, without autograd. Forward returns the log-sum-exp, and backward takes the merged one.
 
-Tensors are [s, b, heads, d]. A log-sum-exp is [s, b, heads], in fp32 at least, and -inf for a query that sees no key.
+Tensors are [s, b, heads, d]. A log-sum-exp is [s, b, heads], in at least fp32, and is -inf for a query that sees no
+key. A strip is a range of a block's queries, with the keys that they can see.
 """
 
 import dataclasses
@@ -16,19 +17,19 @@ from megatron_npu.core.ops.attention_pattern import Band, Pattern
 from megatron_npu.core.ops.numerics import at_least_fp32
 
 Grads = tuple[Tensor, Tensor, Tensor]  # of the queries, the keys and the values
-_MOST_SCORES = 2**26  # that are written out at a time
+_MOST_SCORES = 2**26  # the most scores that are materialised at a time
 
 
 @dataclasses.dataclass(frozen=True)
 class Problem:
-    """A block's inputs. Of the `pattern`, only the scale, the cap and the dropout count."""
+    """A block's inputs. Only the scale, the cap and the dropout of `pattern` are used."""
 
     query: Tensor
     key: Tensor
     value: Tensor
     pattern: Pattern
     band: Band
-    mask: Tensor | None = None  # [b or 1, heads or 1, queries or 1, keys]; hides beside the band
+    mask: Tensor | None = None  # [b or 1, heads or 1, queries or 1, keys]; True hides a key within the band
 
     def part(self, queries: slice, keys: slice, band: Band) -> "Problem":
         mask = self.mask
@@ -37,7 +38,7 @@ class Problem:
         return Problem(self.query[queries], self.key[keys], self.value[keys], self.pattern, band, mask)
 
     def full_mask(self) -> Tensor | None:
-        """The band and the mask as one tensor, which is why this is only for a strip."""
+        """The band and the mask as one [queries, keys] mask. It is too large for a whole block, so use it on strips."""
         rows, columns, mask = len(self.query), len(self.key), self.mask
         if self.band.causal:
             future = self.query.new_ones(rows, columns, dtype=torch.bool).triu_(columns - rows + 1)
@@ -49,7 +50,7 @@ class Problem:
 
 
 class Merged(NamedTuple):
-    """What all blocks together gave some queries, and the gradients of that. Here `lse` is 0 where no key was seen."""
+    """The merged result of all blocks for some queries, and its gradients. Here `lse` is 0 where no key was seen."""
 
     context: Tensor
     lse: Tensor
@@ -61,7 +62,7 @@ class Merged(NamedTuple):
         return Merged(self.context[queries], self.lse[queries], self.grad[queries], grad_lse)
 
     def mean_grad(self) -> Tensor:
-        """What the gradient of each weight is measured against, in the softmax's backward pass."""
+        """The term that the softmax's backward pass subtracts from each weight's gradient: sum(grad * context)."""
         mean = (at_least_fp32(self.grad) * at_least_fp32(self.context)).sum(-1)
         return mean if self.grad_lse is None else mean - self.grad_lse
 
@@ -72,7 +73,7 @@ def fully_masked_queries(mask: Tensor) -> Tensor:
 
 
 def _by_group(x: Tensor, groups: int) -> Tensor:
-    """The heads that share keys are more rows of one product."""
+    """Folds the heads that share a key head into the rows of one matmul."""
     return rearrange(at_least_fp32(x), "s b (groups heads) d -> b groups (heads s) d", groups=groups)
 
 
@@ -81,7 +82,7 @@ def _by_token(x: Tensor, length: int) -> Tensor:
 
 
 def _scores(strip: Problem, query: Tensor, key: Tensor) -> tuple[Tensor, Tensor | float]:
-    """With -inf where hidden; and their derivative by the products."""
+    """The scores, with -inf where masked, and their derivative with respect to query . key."""
     scale, cap = strip.pattern.scale, strip.pattern.cap
     scores = (query @ key.mT).mul_(scale / (cap or 1))
     slope = scale * (1 - scores.tanh_().square()) if cap else scale
@@ -97,9 +98,9 @@ def _dropout_factors(weights: Tensor, dropout: float) -> Tensor:
 
 
 class BlockKernel:
-    """In plain torch, on strips of queries that each meet only the keys of their band.
+    """The plain-torch version, which works through a block one strip at a time.
 
-    A subclass replaces the passes over a block, or only those over a strip.
+    A subclass overrides `forward` and `backward` for whole blocks, or `_forward` and `_backward` for strips.
     """
 
     def forward(self, block: Problem) -> tuple[Tensor, Tensor]:
@@ -108,7 +109,7 @@ class BlockKernel:
         return (contexts[0], lses[0]) if len(lses) == 1 else (torch.cat(contexts), torch.cat(lses))
 
     def backward(self, block: Problem, merged: Merged) -> Grads:
-        """This block's part of the gradients. Dropout draws what it drew in `forward`, from the same random state."""
+        """This block's part of the gradients. With dropout, the caller must restore the random state of `forward`."""
         if len(strips := list(self._strips(block))) == 1 and len(strips[0][2].key) == len(block.key):
             return self._backward(strips[0][2], merged)
         inputs = block.query, block.key, block.value

@@ -9,19 +9,19 @@ from typing import Any
 
 from torch import Tensor
 
-Runs = tuple[range, ...]  # the positions in the whole sequence of a tensor's tokens, in their order
+Runs = tuple[range, ...]  # the positions of a tensor's tokens in the whole sequence, as ranges
 
 
 @dataclasses.dataclass(frozen=True)
 class Pattern:
-    """All that attention takes beside its queries, keys and values.
+    """The arguments of attention other than its queries, keys and values.
 
-    Causal queries that are fewer than the keys stand at their end. With a `window`, query i sees key j only if
-    0 <= i - j < window.
+    If there are fewer causal queries than keys, the queries are aligned with the last keys. With a `window`, query i
+    sees key j only if 0 <= i - j < window.
 
-    A `mask` [b, 1, s, s] hides where it is True, and replaces the causal one; [b, 1, 1, s] hides keys beside it.
-    `documents` replace the mask. They are the lengths of runs that attend only to themselves, over the batch's
-    sequences laid end to end.
+    A `mask` hides where it is True. A mask of [b, 1, s, s] replaces the causal mask, and a mask of [b, 1, 1, s] hides
+    keys in addition to it. `documents` replaces the mask. It holds the lengths of the documents in the batch's
+    concatenated sequences, and each document attends only to itself.
 
     `sinks` [heads] are logits that join each softmax and have no value. A `cap` c turns a score s into c tanh(s / c).
     """
@@ -46,30 +46,30 @@ class Pattern:
         return self.documents is None and self.mask is not None and self.mask.shape[-2] > 1
 
     def keywords(self) -> dict[str, Any]:
-        """For a call of the op. A window, sinks and a cap are named only if set, as a user's op may not know them."""
+        """The op's keywords. Unset windows, sinks and caps are left out, as a user's op may not accept them."""
         optional = "window", "sinks", "cap"
         return {name: value for name, value in vars(self).items() if value is not None or name not in optional}
 
     def check(self, tokens: int, heads: int) -> None:
-        """`tokens` counts those of the batch's whole sequences."""
+        """`tokens` is the number of tokens in the batch's whole sequences."""
         if self.documents is not None and sum(self.documents) != tokens:
             raise ValueError(f"the documents have {sum(self.documents)} tokens; give lengths that sum to {tokens}")
         if self.sinks is not None and self.sinks.shape != (heads,):
             raise ValueError(f"the sinks have the shape {list(self.sinks.shape)}; give one for each of {heads} heads")
 
     def blocks(self, queries: Runs, keys: Runs) -> "tuple[Block, ...]":
-        """Each visible pair of a query and a key lies in one of them. What is wholly hidden lies in none."""
+        """Blocks that cover each visible pair of a query and a key once. Fully masked regions get no block."""
         causal = self.window is not None or (self.causal and not self.has_square_mask)
         return _blocks(queries, keys, tuple(self.documents or ()), causal, self.window)
 
 
 @dataclasses.dataclass(frozen=True)
 class Band:
-    """What is visible inside a block. The last query stands at the last key, and every query sees some key."""
+    """What is visible inside a block. The last query is aligned with the last key, and every query sees some key."""
 
-    causal: bool = False  # no key after its own place
-    before: int | None = None  # at most this many keys before its own place
-    documents: tuple[int, ...] | None = None  # the block is square, and the band holds within each of these
+    causal: bool = False  # a query sees no key after its own position
+    before: int | None = None  # a query sees at most this many keys before its own position
+    documents: tuple[int, ...] | None = None  # if set, the block is square, and the band applies within each document
 
 
 @dataclasses.dataclass(frozen=True)
@@ -117,7 +117,7 @@ def _visible(
 
 
 def _joined(first: Block, second: Block) -> Block | None:
-    """Two neighbours that hide nothing take one call."""
+    """One block in place of two adjacent unmasked ones, which saves a kernel call. None if they cannot be joined."""
     if first.band == second.band == Band():
         if first.keys == second.keys and first.queries.stop == second.queries.start:
             return Block(slice(first.queries.start, second.queries.stop), first.keys, Band())
@@ -127,7 +127,7 @@ def _joined(first: Block, second: Block) -> Block | None:
 
 
 def _with_shifts(runs: Runs) -> list[tuple[range, int]]:
-    """Each run, and what turns its positions into indices of the tensor."""
+    """Each range, with the offset from its positions to the tensor's indices."""
     firsts = itertools.accumulate(map(len, runs), initial=0)
     return [(run, first - run.start) for run, first in zip(runs, firsts, strict=False) if run]
 

@@ -16,7 +16,7 @@ from megatron_npu.core.ops.numerics import sum_dtype
 
 
 def in_one_dtype(*inputs: Tensor) -> tuple[Tensor, ...]:
-    """Under autocast, as torch's own attention takes them."""
+    """Casts the inputs to autocast's dtype, as torch's own attention does."""
     kind = inputs[0].device.type
     if torch.amp.is_autocast_available(kind) and torch.is_autocast_enabled(kind):
         return tuple(x if x.dtype == torch.float64 else x.to(torch.get_autocast_dtype(kind)) for x in inputs)
@@ -78,7 +78,7 @@ def zero_grads(inputs: Iterable[Tensor]) -> list[Tensor]:
 
 
 class _InBlocks(torch.autograd.Function):
-    """Keeps its inputs and its results, and no scores."""
+    """Saves its inputs and its results for backward, but no scores."""
 
     @staticmethod
     @without_autocast
@@ -124,6 +124,6 @@ def attend_in_blocks(
 ) -> tuple[Tensor, Tensor]:
     """The context and the log-sum-exp. With documents, the batch must be one sequence.
 
-    `runs` are the positions of both the queries and the keys, if those are not one run from 0.
+    `runs` gives the positions of both the queries and the keys, if they are not one range from 0.
     """
     return _InBlocks.apply(*in_one_dtype(query, key, value), pattern.sinks, kernel, pattern, runs)

@@ -1,4 +1,4 @@
-"""Each op as this device runs it, beside its formula in plain torch. `doctor` and the tests compare the two."""
+"""Test cases that pair each op on this device with its formula in plain torch, for `doctor` and the tests."""
 
 import dataclasses
 import functools
@@ -29,7 +29,7 @@ _INSIDE = slice(1, -1)  # in training, weights and their gradients lie among oth
 
 @dataclasses.dataclass
 class Maker:
-    """Seeded inputs: small ones, or large enough to time an accelerator."""
+    """Makes seeded inputs, which are either small or large enough to time an accelerator."""
 
     device: torch.device
     dtype: torch.dtype
@@ -55,9 +55,9 @@ def outputs_and_grads(function: Callable[..., Tensor], inputs: Sequence[Tensor])
     return [output.detach(), *torch.autograd.grad(output, wanted, grad)]
 
 
-@functools.lru_cache(maxsize=2)  # so that drawing it is no part of a timing
+@functools.lru_cache(maxsize=2)  # keeps the random draw out of timings
 def _output_grad(shape: torch.Size, dtype: torch.dtype, device: torch.device) -> Tensor:
-    """Eighths, which every dtype holds exactly."""
+    """Multiples of 1/8, which every dtype holds exactly."""
     return (torch.randint(-8, 9, shape, generator=torch.Generator().manual_seed(1)) / 8).to(device, dtype)
 
 
@@ -84,7 +84,7 @@ class OpCase:
         return self.make(Maker(torch.device(device), dtype, large))
 
     def error(self, device: torch.device | str, dtype: torch.dtype, large: bool = False) -> float:
-        """The worst of the output and the gradients, against the plain version in fp32."""
+        """The largest relative error of the output and the gradients, against the plain version in fp32."""
         inputs = self.inputs(device, dtype, large)
         wide = [x.detach().float().requires_grad_(x.requires_grad) if x.is_floating_point() else x for x in inputs]
         actual, expected = outputs_and_grads(self.fast(dtype), inputs), outputs_and_grads(self.plain, wide)
@@ -92,7 +92,7 @@ class OpCase:
 
 
 def _counts(rows: Tensor) -> list[int]:
-    """Uneven, and one expert has none."""
+    """The rows of each expert. They are uneven, and one expert has none."""
     counts = [len(rows) * share // 16 - bool(share) for share in (3, 0, 1, 4, 2, 1, 3)]
     return [*counts, len(rows) - sum(counts)]
 
@@ -264,7 +264,7 @@ def _permutation_case(name: str, gaps: bool, **choice: Any) -> OpCase:
 
 
 def _embedding_inputs(maker: Maker) -> list[Tensor]:
-    """Low ids come many times, as in text."""
+    """Low ids are frequent, as in real text."""
     ids = maker.fixed(maker.tokens, scale=maker.tokens**0.25, dtype=torch.float32).square().long() % maker.tokens
     return [*maker.fixed(2, maker.tokens, maker.width, dtype=torch.float32), ids]
 

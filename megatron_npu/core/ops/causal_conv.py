@@ -1,6 +1,6 @@
-"""A short causal convolution of each channel by itself, followed by SiLU.
+"""A short depthwise causal convolution, followed by SiLU.
 
-It is a sum of shifted copies. That needs no transposes, and a mask on each copy keeps documents apart.
+It is computed as a sum of shifted copies. That needs no transposes, and a mask on each copy separates documents.
 """
 
 from collections.abc import Iterator
@@ -15,7 +15,7 @@ from megatron_npu.core.ops.numerics import at_least_fp32
 
 
 def _earlier_taps(width: int, x: Tensor, restarts: Tensor | None) -> Iterator[tuple[int, Tensor | None]]:
-    """Each distance back, and for each token from there on whether that reaches into another document."""
+    """Yields each shift from 1, and a mask of the tokens for which that shift reaches into another document."""
     crosses = None if restarts is None else restarts[1:].reshape(len(x) - 1, x.shape[1], *[1] * (x.dim() - 2))
     for back in range(1, min(width, len(x))):
         if crosses is not None and back > 1:
@@ -28,7 +28,7 @@ def _masked(x: Tensor, mask: Tensor | None) -> Tensor:
 
 
 def _widened(x: Tensor, weight: Tensor) -> tuple[Tensor, Tensor]:
-    """The second has the taps on its first axis."""
+    """Both in at least fp32, with the weight's taps moved to its first axis."""
     wide = at_least_fp32(x)
     return wide, weight.movedim(-1, 0).to(wide.dtype).contiguous()
 

@@ -1,4 +1,4 @@
-"""Counts a stretch of work's launches and host syncs. Unlike times, these are the same on every machine."""
+"""Counts the kernel launches and host syncs in a block of code. Unlike times, these are the same on every machine."""
 
 import contextlib
 import dataclasses
@@ -24,7 +24,7 @@ _WITHOUT_KERNEL = {
 
 @dataclasses.dataclass
 class Counts:
-    """The names of the ops, in their order. One op of torch's or Ascend's is one launch, whatever it runs inside."""
+    """The names of the ops, in order. One op of torch or Ascend counts as one launch, whatever it runs inside."""
 
     launches: list[str] = dataclasses.field(default_factory=list)
     syncs: list[str] = dataclasses.field(default_factory=list)
@@ -67,7 +67,7 @@ class _Ops(TorchDispatchMode):
 
 @contextlib.contextmanager
 def counted() -> Iterator[Counts]:
-    """On a CPU every tensor counts as the device's, so reading any is a sync."""
+    """On a CPU every tensor counts as a device tensor, so reading any tensor counts as a sync."""
     counts = Counts()
     triton.observers.append(observe := lambda name: counts.launches.append(f"triton {name}"))
     try:

@@ -1,4 +1,4 @@
-"""Cross entropy on one rank's share of the vocabulary. The logits turn into their own gradient."""
+"""Cross entropy on one rank's shard of the vocabulary. The logits are overwritten with their gradient."""
 
 import dataclasses
 import math
@@ -13,13 +13,13 @@ from megatron_npu.core.ops.numerics import sum_dtype
 
 @dataclasses.dataclass(frozen=True)
 class VocabularyShare:
-    """Each of `ranks` has `width` columns. Those from word `size` on are padding, and stay out of the softmax."""
+    """Each of `ranks` has `width` columns. Token ids from `size` on are padding, and stay out of the softmax."""
 
     size: int
     width: int
     rank: int = 0
     ranks: int = 1
-    largest: Callable[[Tensor], Tensor] = Tensor.contiguous  # over the ranks, in place
+    largest: Callable[[Tensor], Tensor] = Tensor.contiguous  # an in-place all-reduce, as is `summed`
     summed: Callable[[Tensor], Tensor] = Tensor.contiguous
 
     @property
@@ -31,18 +31,21 @@ class VocabularyShare:
         return min(max(self.size - self.first, 0), self.width)
 
     def columns(self, labels: Tensor) -> tuple[Tensor, Tensor]:
-        """For each label a valid column, [n, 1], and whether that is the label's own."""
+        """For each label, a valid column [n, 1], and whether the label lies in this rank's shard."""
         wanted = labels.reshape(-1, 1) - self.first
         column = wanted.clamp(0, max(self.own - 1, 0))
         return column, (column == wanted) & (self.own > 0)
 
     def headroom(self, dtype: torch.dtype) -> float:
-        """What to subtract from the logits beyond their largest, so that the exponentials' sum fits in fp16."""
+        """An extra amount to subtract from the logits, so that the sum of exponentials fits in fp16."""
         return max(math.log(2 * self.size / torch.finfo(dtype).max), 0)
 
 
 class CrossEntropy:
-    """Both methods give each row's loss and a divisor, [n, 1] in at least fp32. The gradient is the logits over it."""
+    """Both methods return each row's loss and a divisor, [n, 1] in at least fp32.
+
+    Afterwards, the gradient of the logits is the overwritten logits divided by that divisor.
+    """
 
     name = "torch"
     block_elements = 2**26  # widened to fp32 at a time: enough to keep an accelerator busy
@@ -85,6 +88,6 @@ class CrossEntropy:
     def of_hidden(
         self, hidden: Tensor, weight: Tensor, labels: Tensor, share: VocabularyShare, products: DenseProducts
     ) -> tuple[Tensor, Tensor, Tensor]:
-        """With the output layer. Third come the logits, which may lack the columns of the padding."""
+        """Includes the output layer. The third result is the logits, which may lack the padding columns."""
         logits = products.forward(hidden, weight)
         return *self.of_logits_(logits, labels, share), logits

@@ -59,7 +59,7 @@ def _by_token(block: Problem, x: Tensor) -> Tensor:
 
 
 def _arguments(block: Problem) -> tuple[tuple[Any, ...], dict[str, Any]]:
-    """Those that both passes take. The kernel too puts the last query at the last key."""
+    """The arguments that forward and backward share. Like a `Band`, the kernel aligns the last query and key."""
     band, options = block.band, dict[str, Any](scale=block.pattern.scale)
     if band.before is not None:
         options |= {"window_size_left": band.before, "window_size_right": 0 if band.causal else len(block.query) - 1}

@@ -1,8 +1,8 @@
-"""The gated delta rule, by chunks. docs/blocks/deltanet.md has the formulas.
+"""The gated delta rule, in chunks. docs/blocks/deltanet.md has the formulas.
 
-Ascend has no kernel that trains it, so it is made of batched products and elementwise ops, in fp32. All chunks of a
-span are computed together, and only the state passes through them in a loop, at one launch for each. Backward
-computes a span again from its inputs and its first state, which are all that is kept.
+Ascend has no training kernel for it, so it is built from batched matmuls and elementwise ops in fp32. A span is a range
+of chunks that are computed together. Only the state passes through them in a loop, with one launch for each chunk.
+Backward recomputes a span from its inputs and its first state, which are all that is saved.
 """
 
 import functools
@@ -23,7 +23,7 @@ _FORGET = -1e4  # the logarithm of a decay that is exactly 0
 
 
 def chunk_elements(chunk: int, key_size: int, value_size: int) -> int:
-    """One of each shape of matrix that a head needs for a chunk."""
+    """The elements in one matrix of each shape that a head needs for a chunk."""
     return chunk * chunk + (chunk + key_size) * (key_size + value_size)
 
 
@@ -60,7 +60,7 @@ class _UnitLowerInverse(torch.autograd.Function):
 
 
 class _States(torch.autograd.Function):
-    """The first state and all later ones, where each is its chunk's factor @ the state before + its chunk's term."""
+    """Returns the first state and all later ones: state[i + 1] = factors[i] @ state[i] + terms[i]."""
 
     @staticmethod
     def forward(ctx: Any, factors: Tensor, terms: Tensor, first: Tensor) -> Tensor:
@@ -113,7 +113,7 @@ def _span(chunk: int, *inputs: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def _one_token(*inputs: Tensor) -> tuple[Tensor, Tensor]:
-    """For generating. A chunk of one would multiply the state by a square matrix."""
+    """One step of generation. The chunked version would multiply the state by a square matrix."""
     _, _, value, _, _, first = inputs
     q, k, v, g, beta = (_by_chunk(x, 1)[0] for x in inputs[:-1])
     q, k = _unit(q, q.shape[-1] ** -0.5), _unit(k)

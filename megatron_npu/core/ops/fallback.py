@@ -12,7 +12,7 @@ class FallbackWarning(UserWarning):
 
 
 def within_limits(op: str, limits: Mapping[str, bool]) -> bool:
-    """Whether each of a kernel's limits holds. If one does not, that counts as a fallback, and is told once."""
+    """Whether all of a kernel's limits hold. If one does not, this counts a fallback, and warns the first time."""
     broken = next((limit for limit, holds in limits.items() if not holds), None)
     if broken is None:
         return True
@@ -24,5 +24,5 @@ def within_limits(op: str, limits: Mapping[str, bool]) -> bool:
 
 
 def fallbacks() -> collections.Counter[tuple[str, str]]:
-    """How often this process has passed a kernel by, for each op and limit."""
+    """How often this process has fallen back to a portable version, for each op and limit."""
     return _fallbacks.copy()

@@ -1,4 +1,4 @@
-"""Products of runs of rows with one matrix per run, without autograd."""
+"""Grouped matmuls, in which each expert's consecutive rows are multiplied by its own matrix. There is no autograd."""
 
 import functools
 import itertools
@@ -13,7 +13,7 @@ from megatron_npu.core.ops.matmul import add_matmul_, matmul
 
 
 class RowGroups:
-    """How many consecutive rows each expert has. It starts on the host or on the device, and is copied if asked for."""
+    """The number of consecutive rows of each expert. It is copied between host and device only when needed."""
 
     def __init__(self, counts: Sequence[int] | Tensor, device: torch.device, padded_to: int | None = None) -> None:
         """A tensor of `counts` is int32, on `device`. The last expert also takes the padding up to row `padded_to`."""
@@ -27,7 +27,7 @@ class RowGroups:
 
     @classmethod
     def of(cls, tokens_per_expert: "Tensor | Sequence[int] | RowGroups", rows: Tensor) -> "RowGroups":
-        """From what a caller of Megatron's interface gives."""
+        """From the `tokens_per_expert` of Megatron's interface."""
         if isinstance(tokens_per_expert, RowGroups):
             return tokens_per_expert
         if isinstance(tokens_per_expert, Tensor):
@@ -38,14 +38,14 @@ class RowGroups:
         return cls(counts, rows.device)
 
     def as_tensor(self) -> Tensor:
-        """Megatron's `tokens_per_expert`. It remembers its values, so that `of` need not read them back."""
+        """Megatron's `tokens_per_expert`. The tensor carries its values as a list, so that `of` needs no host sync."""
         tensor = torch.tensor(self.counts, device="cpu")
         tensor.host_counts = self.counts  # type: ignore[attr-defined]
         return tensor
 
     @functools.cached_property
     def counts(self) -> list[int]:
-        """On the host, which may have to wait for the device."""
+        """The counts on the host. Reading them may be a host sync."""
         return [end - start for start, end in itertools.pairwise([0, *self.ends.tolist()])]
 
     @functools.cached_property
@@ -64,7 +64,7 @@ class RowGroups:
         return (self.ends == F.pad(self.ends[:-1], (1, 0))).view(-1, 1, 1)
 
     def zero_the_empty_(self, per_expert: Tensor) -> Tensor:
-        """Kernels may leave the [K, N] of an expert without rows unwritten."""
+        """Zeroes the [K, N] result of each expert without rows, which a kernel may leave unwritten."""
         if "counts" in vars(self) and all(self.counts):
             return per_expert
         return per_expert.masked_fill_(self._is_empty, 0)
@@ -99,11 +99,11 @@ class GroupedProducts:
     name = "torch"
 
     def plain(self) -> "GroupedProducts":
-        """The same without quantisation."""
+        """These products without quantisation."""
         return self
 
     def for_stacks(self, *stacks: Tensor) -> "GroupedProducts":
-        """The same, for weights that are runs of the experts of these contiguous [experts, in, out]."""
+        """These products, for weights that are slices of the given contiguous [experts, in, out] tensors."""
         return self
 
     def forward(self, rows: Tensor, weights: Tensor, groups: RowGroups) -> Tensor:

@@ -35,7 +35,7 @@ from megatron_npu.core.ops.rotary import PlainRotary, Rotary
 from megatron_npu.core.ops.sparse_attention import IndexerLoss, KeyChooser, SparseAttention
 from megatron_npu.core.ops.swiglu import PlainSwiGLU, SwiGLU
 
-# The ops whose fused kernels wait for a flag, and the name of that option.
+# The ops whose fused kernels need a flag, and the name of that option.
 FLAGS = {
     "attention": "use_flash_attn",
     "key_choice": "use_fused_lightning_indexer",
@@ -70,7 +70,7 @@ class Kernels:
         return {field.name: getattr(self, field.name).name for field in dataclasses.fields(self)}
 
     def in_mxfp8(self, formats: Formats) -> "Kernels":
-        """The same, with quantised products."""
+        """These kernels, with the dense and grouped products in MXFP8."""
         dense, grouped = MXDenseProducts, MXGroupedProducts
         if npu.is_present() and ascend_mxfp8.has_kernels():
             dense, grouped = ascend_mxfp8.AscendMXDenseProducts, ascend_mxfp8.AscendMXGroupedProducts
@@ -127,12 +127,12 @@ def choose_kernels(
     pads_values: bool = False,
     fuses_merge: bool = False,
 ) -> Kernels:
-    """For this process's device. `flagged` are the ops in `FLAGS` whose flag is set."""
+    """The kernels for this process's device. `flagged` holds the ops in `FLAGS` whose flag is set."""
     kind = "npu" if npu.is_present() else device.device_type()
     chosen = _for_the_device(kind)
     if level == 0:
         return Kernels(**chosen, rms_norm=PlainRMSNorm(), rotary=PlainRotary(), swiglu=PlainSwiGLU())
-    if kind == "npu":  # without its flag too, since SDPA there runs the same kernel
+    if kind == "npu":  # even without the flag, since SDPA on an NPU runs the same kernel
         chosen["attention"] = Attention(AscendBlocks(pads_values, fuses_merge=False))
     fused = _ascend(dtype, pads_values, fuses_merge) if kind == "npu" else _triton(dtype)
     fused |= {"attention": CudaAttention()} if kind == "cuda" else {}

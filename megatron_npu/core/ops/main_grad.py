@@ -17,7 +17,7 @@ def main_grad_of(weight: Tensor) -> Tensor:
 
 
 def grad_after_fusion(weight: Tensor) -> Tensor | None:
-    """What to hand autograd once the gradient is in `main_grad`. Its hooks fire on None too.
+    """What backward returns once the gradient is in `main_grad`. Autograd runs its hooks for None too.
 
     Megatron's wrapper marks weights with `grad_added_to_main_grad`, and expects a placeholder in `grad`.
     """

@@ -13,7 +13,7 @@ Step = TypeVar("Step", bound=Callable[..., Any])
 
 
 def without_autocast(step: Step) -> Step:
-    """For the passes of a Function that computes a product twice, and must get the same both times."""
+    """Turns autocast off in a Function's pass, so that a matmul gives the same result when it is recomputed."""
 
     @functools.wraps(step)
     def run(ctx: Any, first: Tensor, *rest: Any) -> Any:
@@ -57,7 +57,7 @@ class DenseProducts:
     name = "torch"
 
     def plain(self) -> "DenseProducts":
-        """The same without quantisation."""
+        """These products without quantisation."""
         return self
 
     def forward(self, rows: Tensor, weight: Tensor, out: Tensor | None = None) -> Tensor:

@@ -23,7 +23,10 @@ _LEAST_NORM = 1e-7
 
 
 def polynomials_of(kind: str, steps: int) -> list[Polynomial]:
-    """A sequence that stopped halfway would undo the one before it, so steps beyond whole ones repeat the last."""
+    """The coefficients of each of `steps` iterations.
+
+    A partial repeat of the sequence would undo the whole one before it, so leftover steps repeat the last polynomial.
+    """
     sequence = _POLYNOMIALS[kind]
     whole, rest = divmod(steps, len(sequence))
     return sequence * whole + sequence[-1:] * rest if whole else sequence[:rest]
@@ -55,7 +58,7 @@ def iteration_flops(rows: int, columns: int) -> int:
 def advance_momenta_(
     momenta: list[Tensor], grads: list[Tensor], *, decay: float, nesterov: bool, grad_factor: float
 ) -> None:
-    """The gradients count `grad_factor` times. They are overwritten with the direction to orthogonalise."""
+    """Scales the gradients by `grad_factor`, and overwrites them with the direction to orthogonalise."""
     wide, weight = [grad.float() for grad in grads], (1 - decay) * grad_factor
     torch._foreach_mul_(momenta, decay)
     torch._foreach_add_(momenta, wide, alpha=weight)

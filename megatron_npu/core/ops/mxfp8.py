@@ -1,4 +1,4 @@
-"""MXFP8: blocks of 32 values along the contracted axis share a power of two, and each value has 8 bits."""
+"""MXFP8: each value has 8 bits, and blocks of 32 values along the contracted axis share a power-of-two scale."""
 
 import dataclasses
 from collections.abc import Callable, Iterator
@@ -37,7 +37,7 @@ FORMATS = {"E4M3": Formats(E4M3, E4M3), "E5M2": Formats(E5M2, E5M2), "HYBRID": F
 
 
 def cut_block_problems(what: str, width: int, ranks: int) -> Iterator[str]:
-    """A rank's share of a summed axis must be whole blocks, or its scales would differ from a single rank's."""
+    """A rank's shard of a summed axis must be whole blocks, or its scales would differ from those on one rank."""
     if ranks > 1 and width % ranks == 0 and (share := width // ranks) % BLOCK:
         yield (
             f"tensor parallelism of {ranks} leaves each rank {share} features of {what}, which would cut MXFP8's "
@@ -167,7 +167,7 @@ class MXGroupedProducts(_Quantizing, GroupedProducts):
         return dataclasses.replace(self, stacks=stacks)
 
     def _experts_factor(self, weights: Tensor, quantize: Quantizer) -> Factor:
-        """A run of experts takes its part of the whole stack's copy, since runs may differ between micro-batches."""
+        """Slices the quantised copy of all experts, because the range of experts may differ between micro-batches."""
         for stack in self.stacks if self.reuses_weights and is_reusing() else ():
             first = (weights.data_ptr() - stack.data_ptr()) // (stack.nbytes // len(stack))
             if 0 <= first < len(stack):
@@ -200,7 +200,7 @@ class MXGroupedProducts(_Quantizing, GroupedProducts):
 
 
 def how_computed(products: DenseProducts) -> str:
-    """For the line at start-up."""
+    """A phrase for the start-up log that says whether MXFP8 is emulated."""
     if type(products) is MXDenseProducts:
         return "emulated, which is exact but slower than no quantisation"
     return "on Ascend's FP8 kernels"

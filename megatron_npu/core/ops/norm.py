@@ -37,12 +37,12 @@ class _Norm(torch.autograd.Function):
 
 
 def split_rms_norm(x: Tensor, weight: Tensor, eps: float, averaged: Callable[[Tensor], Tensor]) -> Tensor:
-    """Each of some ranks has an equal part of the last axis. `averaged` gives a tensor's mean over those ranks."""
+    """RMSNorm with the last axis sharded equally over ranks. `averaged` gives a tensor's mean over those ranks."""
     return _Norm.apply(x, weight, eps, averaged)
 
 
 def torch_fuses(x: Tensor, weight: Tensor) -> bool:
-    """Older versions of torch compose the norm from plain ops, and so does any for unequal dtypes."""
+    """Whether torch has a fused RMSNorm for these. Older versions have none, and none takes unequal dtypes."""
     return x.is_cuda and x.dtype == weight.dtype and hasattr(torch.ops.aten, "_fused_rms_norm_backward")
 
 

@@ -16,7 +16,7 @@ def at_least_fp32(tensor: Tensor) -> Tensor:
 
 
 def scale_(tensor: Tensor, factor: Tensor) -> Tensor:
-    """tensor *= factor. On an NPU a product in place of two dtypes is three kernels, so the factor is cast."""
+    """tensor *= factor. The factor is cast first, as an NPU takes three kernels to multiply mixed dtypes in place."""
     if tensor.dtype == torch.float16 != factor.dtype:  # the factor may lie outside fp16's range, and its root does not
         root = factor.abs().sqrt_()
         return tensor.mul_((root * factor.sign()).half()).mul_(root.half())
@@ -32,6 +32,6 @@ def sorting_order(keys: Tensor, bound: int) -> Tensor:
 
 @functools.lru_cache(maxsize=32)
 def constant(shape: tuple[int, ...], value: int, dtype: torch.dtype, place: torch.device) -> Tensor:
-    """An argument that is the same in every call, and that no kernel writes to."""
+    """A cached constant tensor, for a kernel argument that never changes. Do not write to it."""
     with torch.inference_mode(False):
         return torch.full(shape, value, dtype=dtype, device=place)

@@ -23,22 +23,22 @@ class Routing:
 
     experts: Tensor  # [tokens, slots]
     weights: Tensor  # [tokens, slots]
-    counts: Tensor  # [experts]: the slots that name each
+    counts: Tensor  # [experts]: the number of slots of each expert
     has_empty_slots: bool = False
     capacity: int | None = None  # no expert has more slots
     is_padded: bool = False  # rows of zeros fill each expert up to the capacity
-    left_out: int = 0  # positions of padding that are not among the tokens, though the capacity has room for them
+    left_out: int = 0  # padding positions that were removed from the tokens, but count towards the capacity
     is_mostly_full: bool = False  # so few slots are empty that a kernel may as well move a row for each
 
     @classmethod
     def from_dense(cls, probs: Tensor, routing_map: Tensor) -> "Routing":
-        """From Megatron's two of [tokens, experts]: each token gets a slot for every expert."""
+        """From Megatron's two [tokens, experts] tensors. Each token gets a slot for every expert."""
         routing_map, count = routing_map.bool(), routing_map.shape[1]
         experts = torch.where(routing_map, torch.arange(count, dtype=torch.int32, device=probs.device), count)
         return cls(experts, probs, routing_map.sum(0, dtype=torch.int32), has_empty_slots=True)
 
     def dense(self) -> tuple[Tensor, Tensor]:
-        """Megatron's `probs` and `routing_map`. There an expert's padding is the earliest of the other tokens."""
+        """Megatron's `probs` and `routing_map`, which pad an expert with the first tokens that did not choose it."""
         index, count = self.experts.long(), len(self.counts)
         blank = self.weights.new_zeros(len(index), count + self.has_empty_slots)
         probs = blank.scatter(1, index, self.weights)[:, :count]
@@ -50,7 +50,7 @@ class Routing:
 
     @property
     def most_rows(self) -> int:
-        """The rows that it needs at most. Without empty slots, or with padding, it has just that many."""
+        """An upper bound on the number of rows. It is exact without empty slots, or with padding to the capacity."""
         room = self.experts.numel() if self.capacity is None else self.capacity * len(self.counts)
         return room if self.is_padded else min(room, self.experts.numel())
 
@@ -69,31 +69,31 @@ class Permutation:
         return self.places.view(-1) % (self.rows + 1) if self.has_empty_slots else self.places.view(-1)
 
     def rows_of(self, per_slot: Tensor, padding: float) -> Tensor:
-        """One number for each slot, as one for each row."""
+        """Reorders one value for each slot into one value for each row."""
         per_row = per_slot.new_full((self.rows + 1,), padding)
         return per_row.scatter_(0, self._places_or_end.long(), per_slot.reshape(-1))[:-1]
 
     def slots_of(self, per_row: Tensor) -> Tensor:
-        """The reverse, with 0 for an empty slot."""
+        """The inverse of `rows_of`, with 0 for an empty slot."""
         per_row = F.pad(per_row, (0, 1)) if self.has_empty_slots else per_row
         return per_row.index_select(0, self._places_or_end).view(self.places.shape)
 
     @functools.cached_property
     def token_of_row(self) -> Tensor:
-        """Padding has the number of tokens."""
+        """The token of each row. A padding row gets the number of tokens."""
         tokens = torch.arange(len(self.places), dtype=torch.int32, device=self.places.device)
         return self.rows_of(tokens[:, None].expand_as(self.places), len(tokens))
 
     @functools.cached_property
     def bags(self) -> tuple[Tensor, Tensor]:
-        """The rows in the order of their tokens, and where each token's begin. Further bags share the padding."""
+        """For `embedding_bag`: the rows sorted by token, and each token's offset. Extra bags hold the padding."""
         starts = F.pad((self.places >= 0).sum(1, dtype=torch.int32).cumsum(0, dtype=torch.int32), (1, 0))
         cuts = torch.arange(0, self.rows, _PADDING_BAG, dtype=torch.int32, device=starts.device)
         starts = torch.cat([starts, cuts.maximum(starts[-1:])]) if self.has_padding else starts
         return sorting_order(self.token_of_row, len(self.places)).int(), starts
 
     def cut_to(self, rows: int) -> "Permutation":
-        """Once the host knows how many rows the slots fill, the padding after them can go."""
+        """Drops the padding after the first `rows` rows, once the host knows how many rows are filled."""
         return self if rows == self.rows else dataclasses.replace(self, rows=rows, has_padding=False)
 
     def with_rows_moved(self, new_row: Tensor) -> "Permutation":
@@ -103,18 +103,21 @@ class Permutation:
 
 
 class Permuter:
-    """None of these has autograd; `permute`, `unpermute` and `with_gradient_to` add it."""
+    """`spread` copies tokens to their experts' rows, and `collect` sums the rows back into tokens.
+
+    No method has autograd. The functions `permute`, `unpermute` and `with_gradient_to` add it.
+    """
 
     name = "torch"
 
     def count(self, experts: Tensor, num_experts: int, sequences: int = 1) -> Tensor:
-        """The slots that name each expert, [sequences, experts]. Token t lies in sequence t % sequences."""
+        """The number of slots of each expert, [sequences, experts]. Token t lies in sequence t % sequences."""
         marks = experts.new_zeros(len(experts), num_experts, dtype=torch.int32)
         marks.scatter_add_(1, experts.long(), constant(experts.shape, 1, torch.int32, experts.device))
         return marks.view(len(marks) // max(sequences, 1), sequences, num_experts).sum(0, dtype=torch.int32)
 
     def sort(self, routing: Routing) -> tuple[Permutation, Tensor]:
-        """Rows in the order of expert and then token, `routing.most_rows` of them, and the weight of each."""
+        """Orders `routing.most_rows` rows by expert and then by token. Also returns the routing weight of each row."""
         experts, count = routing.experts.reshape(-1), len(routing.counts)
         order = sorting_order(experts, count)
         places = torch.arange(len(order), dtype=torch.int32, device=order.device)
@@ -187,5 +190,5 @@ def unpermute(rows: Tensor, permuter: Permuter, permutation: Permutation) -> Ten
 
 
 def with_gradient_to(weights: Tensor, row_weights: Tensor, permutation: Permutation) -> Tensor:
-    """The rows' weights that `sort` gave, as a function of the slots' `weights`."""
+    """Returns the `row_weights` from `sort`, with their gradient flowing to the slots' `weights`."""
     return _SortedWeights.apply(weights, row_weights, permutation)

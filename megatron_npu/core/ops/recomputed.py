@@ -1,4 +1,4 @@
-"""Makes an op of a function of tensors that keeps only its inputs, and runs again in backward."""
+"""Wraps a function of tensors so that it saves only its inputs, and is recomputed in backward."""
 
 from collections.abc import Callable
 from typing import Any
@@ -33,5 +33,5 @@ class _Recomputed(torch.autograd.Function):
 
 
 def recomputed(function: Function, *inputs: Tensor) -> tuple[Tensor, ...]:
-    """`function` draws no random numbers, and gets its weights among `inputs`. Autocast does not reach into it."""
+    """`function` must draw no random numbers, and must get its weights through `inputs`. It runs without autocast."""
     return _Recomputed.apply(function, *inputs)

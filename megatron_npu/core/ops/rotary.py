@@ -1,4 +1,4 @@
-"""Rotary position embedding: channel i turns with channel i + r/2, among the first r."""
+"""Rotary position embedding. Among the first r channels, channel i is rotated together with channel i + r/2."""
 
 import dataclasses
 from collections.abc import Callable
@@ -21,15 +21,15 @@ class HeadNorms:
 
 
 def split_heads(mixed: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """[s, b, groups, a group's queries then its key then its value, d] as three of [s, b, heads, d]."""
+    """Splits [s, b, groups, a group's queries + key + value, d] into three tensors of [s, b, heads, d]."""
     query, key, value = mixed.split([mixed.shape[3] - 2, 1, 1], dim=3)
     return query.flatten(2, 3), key.squeeze(3), value.squeeze(3)
 
 
 def neighbours_apart(x: Tensor, width: int) -> Tensor:
-    """Of the first `width` channels the even ones, then the odd ones, so that RoPE turns neighbours together.
+    """De-interleaves the first `width` channels (even ones first), so that RoPE rotates adjacent channels together.
 
-    Queries and keys get the same order, which leaves their products as they were.
+    Queries and keys get the same order, so their dot products do not change.
     """
     pairs, rest = x.split([width, x.shape[-1] - width], -1)
     return torch.cat([*pairs.unflatten(-1, (-1, 2)).unbind(-1), rest], -1)
@@ -47,7 +47,7 @@ def _rotate(x: Tensor, cos: Tensor, sin: Tensor, direction: int) -> Tensor:
 
 
 class Rotation(torch.autograd.Function):
-    """The gradient turns the other way, so only the tables are kept. `turn` takes a direction of 1 or -1."""
+    """The gradient is the inverse rotation, so only the tables are saved. `rotate` takes a direction of 1 or -1."""
 
     @staticmethod
     def forward(ctx: Any, rotate: Callable[..., Tensor], x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
@@ -64,7 +64,7 @@ class Rotary:
     name = "torch"
 
     def __call__(self, x: Tensor, cos: Tensor, sin: Tensor, scale: float = 1.0) -> Tensor:
-        """Turn x [s, b, heads, d] by tables [s, 1 or b, 1, r] whose two halves are equal, and scale what is turned."""
+        """Rotates x [s, b, heads, d] by tables [s, 1 or b, 1, r] with equal halves, and scales the rotated channels."""
         if scale != 1:
             cos, sin = cos * scale, sin * scale
         return Rotation.apply(_rotate, x, cos.to(x.dtype), sin.to(x.dtype))
@@ -72,7 +72,7 @@ class Rotary:
     def split_norm_rotate(
         self, mixed: Tensor, norms: HeadNorms | None, cos: Tensor, sin: Tensor, scale: float = 1.0
     ) -> tuple[Tensor, Tensor, Tensor]:
-        """All between the QKV projection and attention, from `mixed` as `split_heads` takes it."""
+        """The steps between the QKV projection and attention. `mixed` has the layout that `split_heads` takes."""
         query, key, value = split_heads(mixed)
         if norms is not None:
             query = norms.kernel(query, norms.query_weight, norms.eps)

@@ -1,4 +1,4 @@
-"""Taking some rows out of a tensor, and putting them back among zeros. The host knows which, so nothing waits."""
+"""Selects rows of a tensor, and scatters them back among zeros. The mask is on the host, so there is no host sync."""
 
 from typing import Any
 
@@ -41,7 +41,7 @@ class Selection:
 
 
 class _Move(torch.autograd.Function):
-    """The two moves are each other's gradient. Both are gathers, where autograd's own would add with atomics."""
+    """`take` and `put_back` are each other's gradient. Both are gathers, which avoids autograd's atomic adds."""
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, selection: Selection, is_taking: bool) -> Tensor:

@@ -14,7 +14,7 @@ def sgd_step_(
     weight_decay: float,
     grad_factor: float = 1.0,
 ) -> None:
-    """The velocities start at zero, and the gradients count `grad_factor` times."""
+    """The velocities start at zero, and the gradients are scaled by `grad_factor`."""
     torch._foreach_mul_(velocities, momentum)
     torch._foreach_add_(velocities, grads, alpha=grad_factor)
     if weight_decay:

@@ -1,7 +1,7 @@
-"""The three ops of sparse attention: choosing keys, attending to the chosen ones, and the loss of the choice.
+"""The three ops of sparse attention: choosing keys, attending to the chosen keys, and the indexer's loss.
 
-Tokens lie along the first axis, in `Segments`. All heads share one key, whose first channels are the value too.
-The queries are worked through in strips, so no tensor has a sequence's length on two axes.
+Tokens lie along the first axis, in `Segments`. All heads share one key, whose first channels are also the value. The
+queries are processed a strip at a time, so no tensor is sequence x sequence.
 """
 
 import dataclasses
@@ -19,16 +19,16 @@ from megatron_npu.core import device
 from megatron_npu.core.ops.matmul import without_autocast
 from megatron_npu.core.ops.numerics import at_least_fp32
 
-NO_KEY = -1  # ends the choice of a query that sees fewer keys than it may choose
+NO_KEY = -1  # pads the choice of a query that sees fewer keys than it may choose
 # The most queries in a strip, and the most elements in one of its tensors. An accelerator needs fewer launches.
 _CPU_STRIP, _ACCELERATOR_STRIP = (64, 2**23), (512, 2**27)
 
 
 @dataclasses.dataclass(frozen=True)
 class Segments:
-    """The lengths of runs of queries, and of the run of keys that each sees. Its last query stands at its last key.
+    """The number of queries and of keys in each segment. A segment's last query is aligned with its last key.
 
-    A choice is int32 [queries, count], and counts the keys from the first of the segment.
+    A choice is int32 [queries, count], and holds key indices relative to the start of the segment.
     """
 
     queries: tuple[int, ...]
@@ -63,7 +63,7 @@ class Index(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Attending:
-    """What attention is computed from."""
+    """The inputs of sparse attention."""
 
     query: Tensor  # [queries, heads, d]
     key: Tensor  # [keys, d]
@@ -89,7 +89,7 @@ def _strips(queries: range, elements_per_query: int, like: Tensor) -> Iterator[s
 
 
 def _best(scores: Tensor, count: int) -> Tensor:
-    """The best keys of the last queries of a segment. The earlier of equal keys wins, which topk does not promise."""
+    """The top keys of the last queries of a segment. Ties go to the earlier key, which topk does not guarantee."""
     queries, keys = scores.shape
     positions = torch.arange(keys, dtype=torch.float32, device=scores.device)
     is_future = positions > positions[keys - queries :, None]

@@ -12,7 +12,7 @@ Gradients = tuple[Tensor, Tensor | None, Tensor | None]
 
 
 class GateShape(NamedTuple):
-    """gate sigmoid(slope gate) (up + offset), after the gate is kept below `limit`, and up within plus and minus it."""
+    """gate * sigmoid(slope * gate) * (up + offset), with gate clamped to at most `limit`, and up to +-`limit`."""
 
     slope: float = 1.0
     limit: float | None = None
@@ -38,11 +38,11 @@ class SwiGLU:
     name = "torch"
 
     def __call__(self, hidden: Tensor, weights: Tensor | None = None, stored: torch.dtype | None = None) -> Tensor:
-        """With autograd. Keeps only its inputs for backward, `hidden` in the dtype `stored`."""
+        """With autograd. Saves only its inputs for backward, and casts `hidden` to the dtype `stored` for that."""
         return _KeepingInputs.apply(self, hidden, weights, stored or hidden.dtype)
 
     def shaped(self, shape: GateShape, portable: "SwiGLU") -> "SwiGLU":
-        """This kernel's version for another shape, or else `portable`, which computes that in plain torch."""
+        """This kernel's version of a SwiGLU variant. If it has none, `portable`, the variant in plain torch."""
         return portable
 
     def forward(self, hidden: Tensor, weights: Tensor | None) -> Tensor:

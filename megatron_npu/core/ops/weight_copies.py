@@ -1,7 +1,7 @@
-"""Keeps the quantised copies of weights while the weights cannot change, and no longer.
+"""Caches the quantised copies of weights during the forward and backward passes of one step.
 
-Optimizers, gathers and loads write through flat buffers and fused kernels, which no tensor's version shows. So nobody
-has to report a change: the copies go when a step's passes end.
+Optimizers, gathers and loads write through flat buffers and fused kernels, which do not update a tensor's version
+counter. So the cache does not rely on seeing those writes: it is dropped when the step's passes end.
 """
 
 import contextlib
@@ -34,7 +34,7 @@ def is_reusing() -> bool:
 
 
 def kept_copy(weight: Tensor, form: Hashable, make: Callable[[Tensor], Copy]) -> Copy:
-    """`make(weight)`, once for each `form` and view. A weight that is freed takes its copies with it."""
+    """`make(weight)`, cached for each `form` and view. Freeing a weight also frees its copies."""
     copies = _scopes[-1].setdefault(weight.untyped_storage(), {})
     key = form, weight.storage_offset(), weight.shape, weight.stride()
     version = 0 if weight.is_inference() else weight._version

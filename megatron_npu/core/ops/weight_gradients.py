@@ -1,7 +1,8 @@
-"""The queue in which weight gradients wait, so that a backward pass can hand on its input's gradient sooner.
+"""The queue of deferred weight gradients, which lets a backward pass return its input's gradient sooner.
 
-Only a weight with an owner, such as DistributedDataParallel, is deferred. The owner keeps its `main_grad`, and is told
-when that is complete. Any other wrapper would take autograd's word for it, and reduce too early.
+Only a weight with a registered owner, such as DistributedDataParallel, is deferred. The owner holds the weight's
+`main_grad`, and is told when that is complete. Any other wrapper would reduce the gradient too early, as soon as
+autograd's hooks fire.
 """
 
 import collections
@@ -20,11 +21,11 @@ class GradientOwner(Protocol):
         """A part of the weight's gradient has entered a queue."""
 
     def note_added(self, weight: Tensor) -> None:
-        """Such a part is now in `main_grad`."""
+        """A deferred part of the weight's gradient has been added into `main_grad`."""
 
 
 class WeightGradientQueue:
-    """Pieces of work, each one product for one weight. None communicates, so they may run at any time."""
+    """Deferred matmuls, each for one weight. None of them communicates, so they may run at any time."""
 
     def __init__(self) -> None:
         self._pieces: collections.deque[tuple[Callable[[], object], Tensor | None]] = collections.deque()
@@ -33,7 +34,7 @@ class WeightGradientQueue:
         return len(self._pieces)
 
     def add(self, work: Callable[[], object], weight: Tensor | None = None) -> None:
-        """Name the weight if the work may outlive the autograd node that adds it."""
+        """Pass `weight` if the work may run after the autograd node that queues it has returned."""
         self._pieces.append((work, weight))
         if weight is not None and (owner := _owner_of(weight)) is not None:
             owner.note_deferred(weight)
@@ -55,7 +56,7 @@ class WeightGradientQueue:
 
     @contextlib.contextmanager
     def collecting(self) -> Iterator[None]:
-        """Backward passes leave their weight gradients here. It holds for all threads, as autograd has its own."""
+        """Inside this, backward passes queue their weight gradients here. It applies to autograd's threads too."""
         global _collecting
         outer, _collecting = _collecting, self
         try:
@@ -78,7 +79,7 @@ def _owner_of(weight: Tensor) -> GradientOwner | None:
 
 
 def queue_for(weight: Tensor | None) -> WeightGradientQueue | None:
-    """Where work that adds into the weight's `main_grad` waits. None if the gradient is due at once."""
+    """The queue for work that adds into the weight's `main_grad`, or None if the gradient must be computed now."""
     if _collecting is None or weight is None or _owner_of(weight) is None:
         return None
     # A user's hook is there to see or change the gradient.

@@ -1,1 +1,1 @@
-"""What the ranks of a job share: their layout, their collectives, and their failures."""
+"""The distributed runtime: joining a job, the layout of ranks, collectives, and handling failures."""

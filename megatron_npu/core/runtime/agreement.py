@@ -11,9 +11,10 @@ from megatron_npu.errors import CommunicationError, UserError
 
 @contextlib.contextmanager
 def fail_together(action: str = "finish a step of their own") -> Iterator[None]:
-    """A barrier over all ranks that raises, everywhere, the UserError of the lowest rank that had one.
+    """A barrier after the block. If any rank raised a UserError, all ranks raise that of the lowest such rank.
 
-    The body must not hold a collective that a failing rank would skip. `action` is for the message about a lost peer.
+    The block must not contain a collective that a failing rank would skip. `action` appears in the message about a lost
+    peer.
     """
     if not dist.is_initialized() or dist.get_world_size() == 1:
         yield

@@ -1,6 +1,6 @@
 """Collectives without autograd. In a group of one rank they cost nothing and need no process group.
 
-They keep to what HCCL has on every device, so that a run on a CPU finds what would fail on an NPU.
+On every device they accept only what HCCL supports, so that a run on a CPU finds what would fail on an NPU.
 """
 
 import contextlib
@@ -28,7 +28,7 @@ _GLOO_FAILURE = re.compile(r"gloo/transport/|Connection (closed|reset) by peer|A
 
 @dataclasses.dataclass(frozen=True)
 class Group:
-    """A process group, its members' global ranks and this rank's place among them."""
+    """A process group, its members' global ranks, and this rank's index among them."""
 
     name: str
     ranks: tuple[int, ...] = (0,)
@@ -59,10 +59,10 @@ def world() -> Group:
 
 @dataclasses.dataclass
 class Pending:
-    """A tensor that a transfer is still filling. Keep this, and write to neither of its tensors, until `wait`.
+    """A transfer in flight. Until `wait`, keep this object alive and write to neither of its tensors.
 
-    On an accelerator the transfer runs on the backend's stream, and `wait` makes the current stream wait for it. From
-    then on the allocator may reuse both tensors, as whatever it puts there is queued behind that wait.
+    On an accelerator the transfer runs on the backend's stream, and `wait` makes the current stream wait for it. The
+    allocator may then reuse both tensors, because any later work is queued behind that wait.
     """
 
     tensor: Tensor
@@ -99,7 +99,7 @@ def _lost_peer_error(description: str, error: RuntimeError) -> CommunicationErro
 
 @contextlib.contextmanager
 def naming_lost_peers(description: str) -> Iterator[None]:
-    """Around transfers that torch starts itself: a dead peer or a timeout becomes a CommunicationError."""
+    """Wraps transfers that torch starts itself, and turns a dead peer or a timeout into a CommunicationError."""
     try:
         yield
     except RuntimeError as error:
@@ -159,7 +159,7 @@ def _start(what: str, group: Group, call: Callable[..., Any], result: Tensor, *r
 
 
 def send(tensor: Tensor, peer: int, group: Group, description: str) -> Pending:
-    """`peer` is a global rank. Messages meet receives in order, and nothing checks that their sizes agree."""
+    """`peer` is a global rank. Sends are matched with receives in order, and nothing checks that their sizes agree."""
     return _launch(description, group, dist.isend, tensor.detach().contiguous(), operation="send", dst=peer)
 
 
@@ -182,12 +182,12 @@ def all_reduce(
 
 
 def carrying_device() -> torch.device:
-    """Where a small tensor must be for the job's group to carry it."""
+    """The device on which a small tensor must be for the default process group to send it."""
     return torch.device("cpu") if "cpu" in dist.get_backend_config() else device.current_device()
 
 
 def reduce_number(number: int, op: Any = dist.ReduceOp.SUM, what: str = "an all-reduce") -> int:
-    """Over all ranks of the job. The host waits for it, so this is also a barrier that says what it waits for."""
+    """Reduces over all ranks of the job. The host waits for the result, so this is also a barrier."""
     if not dist.is_initialized() or dist.get_world_size() == 1:
         return number
     own = torch.tensor([number], dtype=torch.int32, device=carrying_device())

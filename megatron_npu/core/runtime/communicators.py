@@ -1,7 +1,8 @@
-"""Which groups share a communicator, and how large its buffer is. Each one that is used costs device memory.
+"""Which groups share a communicator, and how large its buffer is. Each communicator in use costs device memory.
 
-The transfers of one communicator run one after another, and all members must start them in the same order. So groups
-of equal ranks share one only within a *lane*: traffic that is in flight while another lane's starts has its own.
+The transfers of one communicator run one after another, and all members must start them in the same order. Each kind of
+traffic therefore belongs to a *lane*, and transfers in different lanes may be in flight together. Groups with the same
+ranks share a communicator only within a lane.
 """
 
 import dataclasses
@@ -21,7 +22,7 @@ Members = tuple[tuple[int, ...], ...]  # the ranks of each group of one kind
 class Traffic(NamedTuple):
     """What a kind of group carries."""
 
-    lanes: tuple[str, ...]  # it joins the first of these that has its ranks, or else opens the first
+    lanes: tuple[str, ...]  # it takes the first lane that has a group of its ranks, or else the first
     is_small: bool = False  # only counts, losses and the like
 
 
@@ -34,7 +35,7 @@ class Communicator:
 
 
 Handles = dict[tuple[Communicator, timedelta], dist.ProcessGroup | None]  # by timeout too
-# By job. They outlive a layout: models built under it keep working, and initialising again opens no new sockets.
+# Keyed by job. They outlive a layout, so that its models keep working and a new layout opens no duplicate sockets.
 _handles: weakref.WeakKeyDictionary[dist.ProcessGroup, Handles] = weakref.WeakKeyDictionary()
 
 
@@ -65,13 +66,13 @@ def uses_hccl() -> bool:
 
 
 def opened() -> Handles:
-    """This rank's process groups. Every rank must remove the same ones."""
+    """The process groups that this rank has opened. If one is removed, every rank must remove it."""
     assert dist.group.WORLD is not None
     return _handles.setdefault(dist.group.WORLD, {})
 
 
 def own_group(communicator: Communicator, timeout: timedelta) -> dist.ProcessGroup | None:
-    """All ranks must call it, as torch has each of them create every group. None on a rank that is in none."""
+    """This rank's process group, or None if it is in none. All ranks must call this, as `new_group` requires."""
     if is_hccl := uses_hccl():
         hccl.raise_timeouts(timeout)
     key = communicator if is_hccl else dataclasses.replace(communicator, megabytes=None), timeout

@@ -1,8 +1,8 @@
-"""Stops every rank of a job when any one meets a user's mistake, with one message per console and no traceback.
+"""Stops all ranks of a job when one raises a UserError, with one message on each console and no traceback.
 
-The rank posts its message in the job's key-value store. The others may be inside a collective that will never end,
-so a thread of theirs watches that key. A rank that loses a peer posts too, and then each says what it waits for.
-The store's node may be the one that has frozen, so no rank's message or exit depends on an answer from it.
+The failing rank posts its message in the job's key-value store. The other ranks may be stuck in a collective, so a
+thread on each of them polls the store. A rank that loses a peer posts that too, and each rank then prints what it was
+waiting for. The store's own node may be the frozen one, so no message or exit depends on an answer from the store.
 """
 
 import contextlib
@@ -24,7 +24,7 @@ from megatron_npu.limits import explaining_lack_of_memory
 
 _POLL_SECONDS = 0.5
 _STOP_SECONDS = 15
-_ROLL_CALL_SECONDS = 3  # shorter, since a lost rank never answers
+_ROLL_CALL_SECONDS = 3  # the wait for the other ranks after a lost peer, which will never answer
 _STORE_SECONDS = 10  # after which the store counts as frozen
 _stopping = threading.Lock()
 
@@ -43,7 +43,7 @@ def _job_store() -> dist.Store | None:
 
 
 def _wait_for_the_others(store: dist.Store, seconds: float) -> None:
-    """torchrun kills the rest when one rank exits, so wait until each has had its turn."""
+    """torchrun kills the other ranks when one exits, so wait until each has printed its message."""
 
     def count_in() -> None:
         stopped = store.add("stopped", 1)

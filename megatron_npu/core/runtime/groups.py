@@ -1,4 +1,4 @@
-"""The kinds of process group in a layout of Megatron's, and what each carries. Nothing here needs a process."""
+"""The kinds of process group in a Megatron layout, and the traffic of each. Nothing here starts a process group."""
 
 import dataclasses
 
@@ -7,20 +7,21 @@ from megatron_npu.core.runtime.communicators import Communicator, Traffic, share
 from megatron_npu.core.runtime.stage_placement import StagePlacement
 from megatron_npu.core.runtime.topology import Topology
 
-# Tensor-parallel transfers (of the shared experts) run beside the experts' exchange, and gradients beside both.
-_WITHIN_PASSES = ("tensor", "experts")  # waited for at once, though gradients or weights may be in flight
-_BETWEEN_PASSES = ("tensor", "experts", "gradients")  # waited for at once, with nothing else in flight
+# The lanes that a group may share. The shared experts' TP transfers overlap the token exchange, and gradient transfers
+# overlap both.
+_WITHIN_PASSES = ("tensor", "experts")  # for blocking transfers while gradients or weights may be in flight
+_BETWEEN_PASSES = ("tensor", "experts", "gradients")  # for blocking transfers while nothing else is in flight
 _LINK = "link-"
 
 
 @dataclasses.dataclass(frozen=True)
 class GroupOptions:
-    """What a program knows about its traffic. The defaults are safe for any."""
+    """Which transfers a program overlaps, and its buffer sizes. The defaults are safe for any program."""
 
-    hccl_group_buffer: str | None = None  # as the flag
+    hccl_group_buffer: str | None = None  # the value of --hccl-group-buffer
     overlaps_data_parallel: bool = True  # gradients or weights travel during the passes
-    expert_tp_ep_carries_tokens: bool = True  # the group of expert-TP x EP; or else it carries only their counts
-    pairs_passes: bool = False  # attention runs while the other pass's rows travel, and should not queue behind them
+    expert_tp_ep_carries_tokens: bool = True  # False if the expert-TP x EP group carries only token counts
+    pairs_passes: bool = False  # attention's transfers must not queue behind the other pass's all-to-all
 
     def traffic(self) -> dict[str, Traffic]:
         replicas = Traffic(("gradients",) if self.overlaps_data_parallel else _WITHIN_PASSES)
@@ -37,7 +38,7 @@ class GroupOptions:
             "dp": replicas._replace(is_small=True),
             "embedding": Traffic(_BETWEEN_PASSES),
             **dict.fromkeys(("tp-pp", "tp-dp", "tp-dp-cp", "etp-ep-pp"), Traffic(_BETWEEN_PASSES, is_small=True)),
-            # A schedule of the user's may leave sends waiting in it.
+            # It has its own lane, because a user's schedule may leave sends pending in this group.
             "pp": Traffic(("pipeline",), is_small=True),
         }
 
@@ -53,7 +54,7 @@ def is_link(communicator: Communicator) -> bool:
 def communicators_of(
     topology: Topology, options: GroupOptions, placement: StagePlacement | None = None
 ) -> dict[str, Communicator]:
-    """By kind of group, such as "tp" or "dp-cp", and by the name of each link of the pipeline."""
+    """The communicator of each kind of group, such as "tp" or "dp-cp", and of each link between pipeline ranks."""
     traffic, ends = options.traffic(), (placement or StagePlacement(topology.pp)).end_ranks
     members = {kind: topology.groups(kind) for kind in traffic if kind != "embedding"}
     members["embedding"] = [sorted({pipeline[end] for end in ends}) for pipeline in members["pp"]]

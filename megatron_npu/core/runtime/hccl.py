@@ -46,12 +46,12 @@ def small_buffer() -> int:
 
 
 def link_buffer() -> int:
-    """Of the communicator that torch_npu opens for the sends between two ranks. With 0 it uses their group's."""
+    """The buffer of the communicator that torch_npu opens for sends between two ranks. 0 selects the group's own."""
     return _megabytes("P2P_HCCL_BUFFSIZE", 20) or default_buffer()
 
 
 def set_link_buffer(megabytes: int) -> None:
-    """A group's options do not reach that communicator."""
+    """Sets that buffer through the environment, because a group's `pg_options` do not apply to it."""
     os.environ["P2P_HCCL_BUFFSIZE"] = str(megabytes)
 
 
@@ -70,18 +70,18 @@ def _entries(text: str | None) -> Iterator[tuple[str, int]]:
 
 
 def buffer_sizes(text: str | None) -> dict[str, int]:
-    """By kind of group, the sizes in a value of `--hccl-group-buffer`. Of two names for one kind the larger wins."""
+    """Parses `--hccl-group-buffer` into a size for each kind of group. If two names set one kind, the larger wins."""
     by_size = sorted(dict(_entries(text)).items(), key=lambda entry: entry[1])
     return {kind: size for name, size in by_size for kind in _KINDS[name]}
 
 
 def absent_groups(text: str | None) -> list[str]:
-    """The names in such a value that stand for no group here."""
+    """The names in a value of `--hccl-group-buffer` that match no group of ours."""
     return [name for name in dict(_entries(text)) if not _KINDS[name]]
 
 
 def raise_timeouts(ours: timedelta) -> None:
-    """Let our timeout pass first, whose message says what a rank waits for. A value of the user's stays."""
+    """Raises HCCL's timeouts above ours, whose message names the awaited transfer. The user's values are kept."""
     for variable, (default, most) in _TIMEOUTS.items():
         if (present := os.environ.get(variable)) and present != _set_by_us.get(variable):
             continue

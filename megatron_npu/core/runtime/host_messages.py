@@ -1,7 +1,7 @@
-"""Python values from one rank to another, which never touch a device.
+"""Sends Python values between ranks without using device memory.
 
-torch's own object collectives put their pickles on the device, and on HCCL a gather puts every rank's on every one.
-So where the job's group carries no host tensors, the values go through the job's store.
+torch's object collectives put their pickles on the device, and on HCCL a gather puts all ranks' pickles on every rank.
+So if the default group cannot send host tensors, the values go through the job's store.
 """
 
 import pickle

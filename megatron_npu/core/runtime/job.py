@@ -1,7 +1,8 @@
 """Joining the job's other ranks, also after torchrun has restarted them.
 
-torchrun's store outlives a restart, and new ranks would find the dead ones' addresses in it. Its count of restarts
-does not tell attempts apart, since each node keeps its own. So the ranks agree on a number first.
+torchrun's store outlives a restart, and the new ranks would find the dead ranks' addresses in it. torchrun's restart
+count cannot identify an attempt, because each node keeps its own count. So the ranks first agree on an attempt number,
+and prefix their keys with it.
 """
 
 import contextlib
@@ -23,7 +24,7 @@ from megatron_npu.errors import CommunicationError
 T = TypeVar("T")
 
 _POLL_SECONDS = 0.01
-_GRACE_SECONDS = 20  # in which torch's own timeout gets to speak first
+_GRACE_SECONDS = 20  # lets torch's own timeout raise first
 _agreed: str | None = None
 
 
@@ -32,7 +33,7 @@ def is_under_torchrun() -> bool:
 
 
 def attempt_name() -> str:
-    """The same on all ranks once they have agreed, and this node's count until then."""
+    """The attempt that the ranks have agreed on, or this node's restart count until they have."""
     return _agreed or f"restart {os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}"
 
 
@@ -58,7 +59,7 @@ def agree_on_attempt(store: dist.Store, rank: int, world_size: int, timeout: tim
 
 
 def ask_store(question: Callable[[], T], seconds: float) -> T:
-    """Run calls to a store. torch's own wait for ever, whatever their timeout, if the store's process is frozen."""
+    """Runs calls to a store with a timeout. torch ignores its own timeout if the store's process is frozen."""
     answer: Future[T] = Future()
 
     def ask() -> None:
@@ -88,7 +89,7 @@ def timeout_seconds() -> float:
 
 @contextlib.contextmanager
 def rendezvous_timeout(description: str, timeout: timedelta) -> Iterator[None]:
-    """Around calls in which ranks find each other through the store. If that is frozen, this ends the process."""
+    """Wraps calls in which ranks find each other through the store. If the store is frozen, this ends the process."""
     seconds = timeout.total_seconds() + _GRACE_SECONDS
     message = (
         f"{watchdog.this_rank()} gave up waiting for {description} after {seconds:.0f} s. Check that {_the_store()} "
@@ -108,7 +109,7 @@ def _join_attempt(backend: str, **options: Any) -> None:
 
 
 def join_job(timeout: timedelta, local_rank: int | None = None, buffer_megabytes: int | None = None) -> None:
-    """Join the job that the environment describes, or be one of one rank. Keeps a process group that already exists.
+    """Joins the job that the environment describes, or starts a job of one rank. An existing process group is kept.
 
     `buffer_megabytes` is HCCL's buffer for the group of all ranks.
     """

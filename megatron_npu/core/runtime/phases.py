@@ -1,7 +1,7 @@
-"""Times the phases of a run on the device's clock, without ever waiting for the device.
+"""Times the phases of a run on the device's clock, without waiting for the device.
 
-Phases nest, and each moment belongs to the innermost one alone. So a layer that is computed again counts as the
-backward pass, and a wait for another rank never counts as compute. Unless `recording` is open, nothing is recorded.
+Phases nest, and time is charged only to the innermost phase. So a recomputed layer counts as the backward pass, and a
+wait for another rank never counts as compute. Nothing is recorded outside a `recording` block.
 """
 
 import collections
@@ -18,13 +18,13 @@ from megatron_npu.core.runtime import turns
 
 Path = tuple[Hashable, ...]  # the phases that are open, the outermost first
 
-_READ_EVERY = 256  # marks; those that the device has passed by then are read, and their events are used again
-_MOST_MARKS = 8192  # a host that is further ahead of the device than this opens no more inner phases
+_READ_EVERY = 256  # marks; the completed ones are then read, and their events are reused
+_MOST_MARKS = 8192  # with this many unread marks, no more inner phases are opened
 _NOT_TIMED = contextlib.nullcontext()
 
 
 class Transfer(NamedTuple):
-    """The phase in which a rank starts a transfer, or is held up by one."""
+    """The phase in which a rank starts a transfer, or waits for one."""
 
     group: str
     operation: str = ""  # "send", "receive" or "gather", where it is one of those
@@ -50,7 +50,7 @@ class Recorder:
         self._clock, self._owner, self._lock = device.new_clock(), threading.get_ident(), threading.Lock()
         self._path: Path = ()
         self._step: Step | None = None
-        self._marks: collections.deque[tuple[Any, Path, Step | None]] = collections.deque()  # with what starts there
+        self._marks: collections.deque[tuple[Any, Path, Step | None]] = collections.deque()  # and the phase it starts
 
     def _enter(self, path: Path) -> None:
         with self._lock:
@@ -70,7 +70,7 @@ class Recorder:
                 step.starved += starved
 
     def accepts_phase(self) -> bool:
-        """The threads of a backward pass work in the owner's place while it waits. Any other runs beside it."""
+        """Whether the calling thread is timed. Backward's threads are, because the training thread waits for them."""
         is_ours = threading.get_ident() == self._owner
         is_ours = is_ours or torch._C._current_graph_task_id() != -1 or turns.is_paired("backward")
         if is_ours and len(self._marks) >= _MOST_MARKS:
@@ -119,7 +119,7 @@ _recorder: Recorder | None = None
 
 @contextlib.contextmanager
 def recording(kept_steps: int) -> Iterator[Recorder]:
-    """Open it on the thread that trains."""
+    """Records phases inside the block. Enter it on the training thread."""
     global _recorder
     outer = _recorder
     with contextlib.closing(Recorder(kept_steps)) as _recorder:

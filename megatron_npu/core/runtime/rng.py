@@ -1,4 +1,4 @@
-"""Named random streams, so that ranks can agree or differ on purpose."""
+"""Named random number streams, each of which is deliberately equal or different between ranks."""
 
 import contextlib
 import hashlib
@@ -71,7 +71,7 @@ _tracker = CudaRNGStatesTracker()
 def get_cuda_rng_tracker(
     use_te_rng_tracker: bool = False, inference_rng_tracker: bool = False, use_cudagraphable_rng: bool = False
 ) -> CudaRNGStatesTracker:
-    """Megatron's switches choose between its trackers, here and below. We have one, which serves them all."""
+    """Megatron's arguments choose among its trackers. There is one tracker here, so they are ignored."""
     return _tracker
 
 
@@ -96,7 +96,7 @@ def model_parallel_cuda_manual_seed(
 
 
 def activation_noise(is_split: bool, when: bool = True) -> contextlib.AbstractContextManager[None]:
-    """The stream for dropout and jitter: tensor-parallel ranks share it, unless each has its own part of the tensor."""
+    """The stream for dropout and jitter. TP ranks share it, unless `is_split` says that the tensor is sharded."""
     if not (when and _tracker.is_initialized()):
         return contextlib.nullcontext()
     return _tracker.fork(_OWN_NOISE_STREAM if is_split else _SHARED_NOISE_STREAM)

@@ -14,7 +14,7 @@ _ENDS = "--decoder-first-pipeline-num-layers and --decoder-last-pipeline-num-lay
 class StagePlacement:
     """Each of `ranks` pipeline ranks holds `chunks` stages. The first stage has the embedding, the last the loss.
 
-    The stages go round the ranks, as in Megatron. A subclass places them otherwise by overriding `stage` and `goes_up`.
+    Stages are assigned round-robin, as in Megatron. For another placement, override `stage` and `goes_up`.
     """
 
     ranks: int
@@ -24,7 +24,7 @@ class StagePlacement:
         return chunk * self.ranks + rank
 
     def goes_up(self, stage: int) -> bool:
-        """Whether the following stage is reached through the next rank on the ring, and not through the previous."""
+        """Whether the next stage is reached through the next pipeline rank, rather than the previous one."""
         return True
 
     def stages_of(self, rank: int) -> list[int]:
@@ -67,7 +67,7 @@ class StagePlacement:
 
 
 class VShapedPlacement(StagePlacement):
-    """The stages go out along the ranks and come back, as DualPipeV needs. The first rank has both ends."""
+    """DualPipeV's placement: stages go up the ranks and back down, so the first rank has the first and last stage."""
 
     def stage(self, rank: int, chunk: int) -> int:
         return super().stage(self.ranks - 1 - rank if chunk % 2 else rank, chunk)
@@ -78,7 +78,7 @@ class VShapedPlacement(StagePlacement):
     def split_layers(
         self, layers: int, first: int | None = None, last: int | None = None, listed: Sequence[int] | None = None
     ) -> list[range]:
-        """`listed` has a count for each stage, or for each rank one that its stages share equally."""
+        """`listed` has a layer count for each stage, or a count for each rank that its stages share equally."""
         if listed is None:
             return super().split_layers(layers, first, last)
         if len(listed) == self.ranks and not any(count % self.chunks for count in listed):

@@ -13,7 +13,7 @@ _EXPERT_AXES = {"tp": "etp", "ep": "ep", "dp": "edp", "pp": "pp"}
 
 
 def divisibility_problems(name: str, value: int, divisor_name: str, divisor: int) -> Iterator[str]:
-    """Nothing if `divisor` divides `value`; otherwise a sentence with both ways out."""
+    """Yields nothing if `divisor` divides `value`, or else a message that says how to change either."""
     if divisor > 0 and value % divisor:
         fitting = [str(d) for d in range(1, min(value, 4 * divisor) + 1) if value % d == 0][-8:]
         yield (

@@ -1,8 +1,9 @@
-"""Runs a forward pass and a backward pass in strict turns, so that each computes while the other's rows travel.
+"""Runs a forward pass and a backward pass as coroutines, so that each computes during the other's all-to-all.
 
-Both are ordinary code with one autograd graph each. The forward pass stays on the calling thread, and the backward pass
-gets a second thread only to have a stack of its own: the two never run at the same time. They change places in
-`hand_over` and nowhere else, so every rank starts its kernels and collectives in one order, whatever the timing.
+Both are ordinary code with their own autograd graphs. The forward pass stays on the calling thread. The backward pass
+gets a second thread only to have its own stack, and the two never run at the same time. Control switches only in
+`hand_over`, and a *turn* is the time between two switches. Every rank therefore starts its kernels and collectives in
+the same order, whatever the timing.
 """
 
 import concurrent.futures
@@ -27,8 +28,8 @@ Direction = Literal["forward", "backward"]
 class Side:
     """One pass of a pair.
 
-    `context` sets what the whole process shares and the two passes need differently, such as the virtual rank. It is
-    entered anew, on the calling thread, for each of the pass's turns. `spare_work` is what the pass has put off.
+    `context` sets the process-wide state that differs between the two passes, such as the virtual pipeline rank. It is
+    entered on the calling thread for each of the pass's turns. `spare_work` runs the work that the pass has deferred.
     """
 
     run: Callable[[], None]
@@ -101,7 +102,7 @@ class _Pair:
             raise self._error
 
     def _stop_backward(self) -> None:
-        """It unwinds at its next `hand_over`, even if a second Ctrl-C ends the wait here."""
+        """Makes the backward pass unwind at its next `hand_over`, even if a second Ctrl-C interrupts the wait here."""
         with self._changed:
             self._is_abandoned = True
             self._changed.notify_all()
@@ -156,11 +157,12 @@ def is_paired(direction: Direction) -> bool:
 
 
 def hand_over(direction: Direction, is_long_wait: bool = False) -> None:
-    """Let the other pass of a pair run until its own next `hand_over`. In a lone pass this does nothing.
+    """Lets the other pass of a pair run until its own next `hand_over`. Outside a pair this does nothing.
 
-    Call it after starting a transfer and before waiting for it, equally often on all ranks. `direction` is that of the
-    calling code. Forward code that a backward pass recomputes keeps the turn, so its random streams stay its own.
-    If the other pass's turn may be too short to hide the transfer, `is_long_wait` runs this one's spare work first.
+    Call it between starting a transfer and waiting for it, equally often on all ranks. `direction` is that of the
+    calling code. Forward code that is being recomputed in a backward pass does not switch, so that its random state is
+    not disturbed. Pass `is_long_wait` if the other pass's turn may be too short to hide the transfer: this pass's
+    deferred work then runs first.
     """
     if _pair is not None and is_paired(direction):
         _pair.hand_over(direction, is_long_wait)

@@ -1,7 +1,8 @@
-"""Knows what this rank waits for, and says so when the wait does not end.
+"""Tracks the transfer that this rank is waiting for, and reports it when the wait times out.
 
-A wait on gloo blocks the host and raises. One on nccl or hccl only holds back the device's stream, so the host hangs
-somewhere else, and the backend ends the job without naming anything. A thread therefore watches the device's work.
+A wait on gloo blocks the host and raises an error. A wait on nccl or hccl blocks only the device's stream, so the host
+hangs somewhere else, and the backend ends the job without naming the transfer. A thread therefore polls the device's
+work.
 """
 
 import atexit
@@ -57,7 +58,7 @@ def end_process(message: str | None = None, status: int = 1) -> NoReturn:
 
 @contextlib.contextmanager
 def ending_after(seconds: float, message: str) -> Iterator[None]:
-    """Around a call that may block for ever and cannot be interrupted."""
+    """Ends the process with `message` if the block, which may be uninterruptible, takes longer than `seconds`."""
     (timer := threading.Timer(min(seconds, threading.TIMEOUT_MAX), end_process, [message])).daemon = True
     timer.start()
     try:
@@ -92,17 +93,17 @@ def blocked_on(description: str) -> Iterator[None]:
 
 
 def waiting_for() -> str | None:
-    """What holds up the device, or else the host. Any thread may ask."""
+    """The transfer that the device is waiting for, or else the host. Any thread may call this."""
     return next((watch.description for watch in _unfinished()), _blocked_on)
 
 
 def needs_watching(tensor: torch.Tensor, group: dist.ProcessGroup) -> bool:
-    """Never for gloo, whose work must not be polled: a receive stays incomplete until it is waited for."""
+    """False for gloo, whose work must not be polled: a receive stays incomplete until it is waited for."""
     return not (tensor.is_cpu or tensor.is_meta) and dist.get_backend(group) not in ("gloo", "fake")
 
 
 def backend_timeout_seconds(group: dist.ProcessGroup, place: torch.device) -> float:
-    """For a group that someone else made. torch has no public way to ask."""
+    """The timeout of a process group that was created elsewhere. torch has no public way to read it."""
     try:
         return group._get_backend(place).options._timeout.total_seconds()
     except (AttributeError, RuntimeError):
@@ -121,7 +122,7 @@ def watch(description: str, is_done: Callable[[], bool], timeout_seconds: float)
 
 @contextlib.contextmanager
 def reading_data(timeout_seconds: float) -> Iterator[None]:
-    """A disk that stops may hold up all ranks alike, and then no transfer times out."""
+    """Watches the reading of a batch. A stalled disk may block all ranks alike, and then no transfer times out."""
     entry = watch("its next samples", lambda: False, timeout_seconds)
     entry.advice = "check the disk that holds the data and its caches"
     try:
@@ -131,7 +132,7 @@ def reading_data(timeout_seconds: float) -> Iterator[None]:
 
 
 def follow_stream(entry: Watch) -> None:
-    """Once the stream waits for the work, watch an event behind it: the work itself would keep its tensors alive."""
+    """Polls an event after the work instead of the work itself, which would keep its tensors alive."""
     entry.is_done = device.record_event().query
 
 

@@ -63,9 +63,10 @@ def vocab_parallel_cross_entropy(
     overwrite_logits: bool = False,
     kernel: CrossEntropy | None = None,
 ) -> Tensor:
-    """The fp32 loss of each token, from logits [..., vocabulary / tp]. A negative label has none.
+    """The fp32 loss of each token, from logits [..., vocabulary / tp]. A negative label has a loss of 0.
 
-    Columns from `vocab_size` on are padding, and stay out of the softmax. `overwrite_logits` saves a copy of them.
+    Columns from `vocab_size` on are padding, and stay out of the softmax. `overwrite_logits` reuses the logits' memory
+    instead of copying them.
     """
     group = group or parallel_state.get_group("tp")
     vocab_size = vocab_size or vocab_parallel_logits.shape[-1] * group.size

@@ -15,7 +15,7 @@ from megatron_npu.errors import raise_config_problems
 
 
 def linear_kernels(config: Any, is_expert: bool = False) -> Kernels:
-    """`config.kernels()` is never quantised, and serves the router and the output layer."""
+    """The kernels of a linear layer or expert. The router and output layer use the plain `config.kernels()`."""
     plain, fp8 = config.kernels(), getattr(config, "fp8", None)  # a bare ModelParallelConfig has no such field
     if not fp8 or (is_expert and not config.use_gmm_fp8):
         return plain
@@ -35,12 +35,12 @@ def require_whole_blocks(products: object, what: str, width: int, group: Group) 
 
 
 def quantized_layers(module: Module) -> Iterator[Any]:
-    """The linear layers and grouped experts in it whose products are in MXFP8."""
+    """The linear layers and grouped experts in `module` whose matmuls are in MXFP8."""
     return (layer for layer in module.modules() if is_quantized(getattr(layer, "products", None)))
 
 
 def keep_unquantized(module: Module) -> None:
-    """All linear layers and experts in it compute in the type of their weights from now on."""
+    """Turns MXFP8 off for all linear layers and experts in `module`."""
     for layer in quantized_layers(module):
         layer.products = layer.products.plain()
 

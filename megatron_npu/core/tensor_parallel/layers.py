@@ -44,20 +44,20 @@ def _split_parameter(
 
 
 def _vocabulary_parameter(config: ModelParallelConfig, size: int, width: int, initializer: Initializer) -> Parameter:
-    """Padded with rows that are in no box, so that any vocabulary divides."""
+    """The rows are padded so that the vocabulary divides by TP. The sharding record leaves the padding out."""
     shape = (-(-size // config.group("tp").size), width)
     return _split_parameter(config, shape, 0, unpadded_size=size, is_vocabulary=True, initializer=initializer)
 
 
 def _uses_mc2(config: ModelParallelConfig, group: Group, is_expert: bool, products: DenseProducts) -> bool:
-    """Its kernels take no 8-bit factors."""
+    """Whether a linear layer uses MC2. The MC2 kernels take no 8-bit operands."""
     features = getattr(config, "features", None)  # a bare ModelParallelConfig has none
     is_wanted = features is not None and features.use_ascend_mc2 and not is_quantized(products)
     return is_wanted and config.sequence_parallel and group.size > 1 and not is_expert
 
 
 def keep_out_of_mc2(module: torch.nn.Module) -> None:
-    """For a shared expert, whose linears are dense ones but run while the dispatcher's transfers are under way."""
+    """Turns MC2 off in `module`. A shared expert needs this, because it runs during the dispatcher's transfers."""
     for layer in module.modules():
         if isinstance(layer, ColumnParallelLinear | RowParallelLinear):
             layer.uses_mc2 = False

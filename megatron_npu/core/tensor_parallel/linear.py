@@ -1,4 +1,4 @@
-"""x @ weight.T, with the collectives of a split layer hidden behind its matmuls."""
+"""x @ weight.T for a tensor-parallel layer, with its collectives overlapped with its matmuls."""
 
 import functools
 from typing import Any
@@ -48,7 +48,7 @@ class _Linear(torch.autograd.Function):
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        """The gather travels during the input's gradient, and that one's sum during the weight's."""
+        """The all-gather of x overlaps the input's gradient, whose reduction then overlaps the weight's gradient."""
         x, weight = ctx.saved_tensors
         rows, group = rows_of(grad), ctx.group
         if ctx.mc2 and x is None:  # a frozen weight leaves no second matmul to hide behind
@@ -99,10 +99,10 @@ def linear(
     mc2: bool = False,
     adapter: LowRank | None = None,
 ) -> Tensor:
-    """`group` splits the weight's rows, so it sums the input's gradient; `sequence_parallel` splits x over it too.
+    """The weight's rows are sharded over `group`, so the input's gradient is summed over it.
 
-    `fused` adds the weight's gradient straight into its `main_grad`. `mc2` fuses the gather of x with the matmul.
-    Of an `adapter`, B is split as the weight is.
+    With `sequence_parallel`, x is sharded over `group` too. `fused` adds the weight's gradient directly into its
+    `main_grad`. `mc2` fuses the all-gather of x with the matmul. An `adapter`'s B is sharded as the weight is.
     """
     mc2 = mc2 and sequence_parallel and group.size > 1
 
@@ -125,7 +125,7 @@ def scattered_linear(
     fused: bool = False,
     adapter: LowRank | None = None,
 ) -> Tensor:
-    """`group` splits the weight's columns; each rank gets its share of the summed sequence. Fused as by MC2."""
+    """The row-parallel matmul under MC2: the weight's columns are sharded, and the result is reduce-scattered."""
     mappings.check_divides(x, 0, group)
 
     def product(x: Tensor) -> Tensor:

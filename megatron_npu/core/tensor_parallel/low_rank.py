@@ -1,4 +1,4 @@
-"""LoRA's two narrow products around a linear layer's own. They add in place, so neither pass makes a wide tensor."""
+"""LoRA's two low-rank matmuls around a linear layer. They add in place, so they allocate no full-width tensor."""
 
 from collections.abc import Callable
 from typing import Any
@@ -13,7 +13,7 @@ from megatron_npu.core.tensor_parallel.weight_grad import rows_of, save_for_weig
 
 
 class _DownProjection(torch.autograd.Function):
-    """Also passes x on to the layer's own product, so that backward can add to that one's gradient."""
+    """Also returns x for the base layer's matmul, so that backward can add in place to the gradient from there."""
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, a: Tensor, scale: float, products: DenseProducts, fused: bool) -> Any:

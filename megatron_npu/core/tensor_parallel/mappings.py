@@ -1,4 +1,4 @@
-"""Differentiable moves between a whole tensor and the ranks' shares of it. Each is a pair: forward, and backward."""
+"""Megatron's tensor-parallel mappings. Each pairs one operation for forward with another for backward."""
 
 import functools
 from collections.abc import Callable, Sequence
@@ -72,7 +72,7 @@ def reduce_scatter_rows(x: Tensor, group: Group, sizes: Sequence[int], what: str
 
 
 def _sequence_moves(sizes: Sequence[int] | None) -> Sequence[Move]:
-    """Gather, sum and split, and split: of equal shares, or of each rank's number of rows."""
+    """All-gather, reduce-scatter and split along the first axis, for equal shards or for the given `sizes`."""
     if sizes is None:
         return _gather_first, _sum_and_split_first, _split_first
     rows = [int(size) for size in sizes]

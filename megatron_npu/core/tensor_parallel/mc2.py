@@ -1,4 +1,4 @@
-"""A matmul fused with the collective beside it, without autograd: one kernel on an NPU, and pieces elsewhere."""
+"""A matmul fused with its collective, without autograd. An NPU runs one kernel, and other devices overlap pieces."""
 
 import itertools
 

@@ -1,8 +1,8 @@
-"""Moves what a layer saves for backward to pinned host memory, and fetches it ahead of its use.
+"""Offloads what a layer saves for backward to pinned host memory, and prefetches it before it is needed.
 
-What moves is a whole storage, once, however many views of it are saved. It leaves the device at the end of the next
-layer, so its copy has a layer's time to finish. It starts back when backward first reads a moved tensor of the layer
-after it.
+A whole storage is copied once, however many views of it are saved. Its device memory is freed at the end of the next
+layer, so the copy has a layer's time to finish. Its prefetch starts when backward first reads an offloaded tensor of
+the following layer.
 """
 
 import functools
@@ -20,7 +20,7 @@ Restore = Callable[[], Tensor]
 
 
 def unchanged(tensor: Tensor, version: int) -> Tensor:
-    """Autograd checks this for what it saves itself, but not for what a hook saves."""
+    """Raises an error if the tensor was changed in place. Autograd skips this check for tensors that a hook saves."""
     if tensor._version != version:
         raise RuntimeError(
             "a tensor that the backward pass needs was changed in place after a layer had saved it; change a copy"
@@ -29,7 +29,7 @@ def unchanged(tensor: Tensor, version: int) -> Tensor:
 
 
 class _Storage:
-    """A storage that autograd has saved views of. Those alone keep this object, and both its copies, alive."""
+    """A storage of which autograd has saved views. Only those views keep this object and its two copies alive."""
 
     def __init__(self, tensor: Tensor) -> None:
         storage = tensor.untyped_storage()
@@ -42,7 +42,7 @@ class _Storage:
         self._copy: device.SideCopy | None = None
 
     def _is_whole(self, storage: UntypedStorage) -> bool:
-        """`CheckpointWithoutOutput` empties a storage, and fills it again in backward. Such a one is left alone."""
+        """False for a storage that `CheckpointWithoutOutput` has emptied until backward. It is not offloaded."""
         return storage.nbytes() == self._bytes
 
     def _wait(self) -> None:
@@ -65,7 +65,7 @@ class _Storage:
         if self._on_device is None:
             assert self._on_host is not None
             like = functools.partial(torch.empty, dtype=self._on_host.dtype, device=self._place)
-            # What somebody else still holds, such as RoPE's tables, has never left.
+            # A storage that is still referenced elsewhere, such as RoPE's tables, is still on the device.
             if (original := self._original()) is not None and self._is_whole(original):
                 self._on_device = like(0).set_(original, 0, self._on_host.shape, (1,))
             else:
@@ -93,9 +93,9 @@ def _storage_of(tensor: Tensor) -> _Storage:
 
 
 class Offload:
-    """What one layer moves in one forward pass. `earlier` is the same pass's, of the layer that backward runs next."""
+    """The tensors that one layer offloads in one forward pass. `earlier` is the previous layer's, in the same pass."""
 
-    # The layer whose copies to the host began last. There is one for the device, whichever passes are in flight.
+    # The layer whose copies to the host began last. It is shared by all passes that are in flight.
     _last_stored: ClassVar["Offload | None"] = None
 
     def __init__(self, module: torch.nn.Module, least_bytes: int, earlier: "Offload | None") -> None:
@@ -117,11 +117,11 @@ class Offload:
         return storage.nbytes() >= self._least_bytes and id(storage) not in self._weights
 
     def choose(self, tensor: Tensor) -> None:
-        """Move this tensor if the layer goes on to save it."""
+        """Offload this tensor if the layer later saves it."""
         self._chosen.add(tensor.untyped_storage())
 
     def save(self, tensor: Tensor, moves: bool) -> Restore | None:
-        """None for what never moves. A tensor that does not move now is recorded too: a later part may move it."""
+        """None if the tensor cannot be offloaded. Others are recorded even without `moves`, for later parts."""
         if not self._can_move(tensor):
             return None
         storage = _storage_of(tensor)
@@ -138,7 +138,7 @@ class Offload:
             storage.store()
 
     def finish(self) -> None:
-        """At the end of the layer's forward pass."""
+        """Ends the layer's forward pass, and frees the device memory of the layer that ended before it."""
         self.store()
         self._release_last_stored()
         Offload._last_stored = self

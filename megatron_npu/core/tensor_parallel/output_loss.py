@@ -36,7 +36,7 @@ class _Head:
         return whole.reshape(-1, whole.shape[-1]).split(self.chunk_size)
 
     def evaluate(self, chunk: Tensor, weight: Tensor, labels: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """The losses, and their gradient by the logits as a divisor per row and a numerator."""
+        """The losses, then a divisor for each row and a numerator, whose quotient is the gradient of the logits."""
         kernel = self.kernels.cross_entropy
         if not self.cap:
             return kernel.of_hidden(chunk, weight, labels, self.share, self.kernels.dense)
@@ -110,8 +110,8 @@ def output_loss(
 ) -> Tensor:
     """The fp32 loss of each token, from hidden [s, b, h], weight [vocabulary / tp, h] and labels [s, b].
 
-    A negative label has none. One number per token and word is kept for backward, in the model's dtype. With
-    `recompute_size` none is: the logits are computed again, for that many tokens at a time, at the cost of a fourth
+    A negative label has a loss of 0. One tensor of the logits' size is saved for backward, in the model's dtype. With
+    `recompute_size` it is not: backward recomputes the logits for that many tokens at a time, at the cost of a fourth
     matmul. `fused` adds the weight's gradient into its `main_grad`. A `cap` c turns each logit z into c tanh(z / c).
     """
     require_within_vocabulary(labels, vocab_size, "label", may_be_negative=True)

@@ -86,7 +86,7 @@ def checkpoint(function: Callable[..., Any], distribute_saved_activations: bool,
 
 
 def recompute_ahead(root: Tensor) -> None:
-    """Runs now the second pass that a backward pass from `root` would need first. It needs no gradient."""
+    """Runs the recomputation that a backward pass from `root` would need first, before any gradient has arrived."""
     queue: list[tuple[int, int, Any]] = [(0, 0, root.grad_fn)] if root.grad_fn else []
     seen = set()
     while queue:  # the newest node first, as autograd goes

@@ -1,7 +1,7 @@
-"""What autograd holds in place of a tensor that it saves: the tensor, a way to compute it again, or a host copy.
+"""Saved-tensor hooks that make autograd save a tensor as it is, as a way to recompute it, or as a host copy.
 
-Only the innermost of torch's saved-tensor hooks applies, so these ways share one pair of hooks. Like those hooks, the
-settings last for a `with` block of one thread, and only forward code reads them.
+torch applies only the innermost saved-tensor hooks, so all three cases share one pair of hooks. Like those hooks, the
+settings last for a `with` block on one thread, and only forward code reads them.
 """
 
 import contextlib
@@ -78,12 +78,12 @@ def _saving_as(saving: _Saving, is_hooked: bool = True) -> Iterator[None]:
 
 
 def first_pass() -> contextlib.AbstractContextManager[None]:
-    """The pass without grad of code that will be recomputed."""
+    """Marks the first pass, without grad, of code that will be recomputed."""
     return _saving_as(dataclasses.replace(_saving.get(), is_first_pass=True), is_hooked=False)
 
 
 def second_pass() -> contextlib.AbstractContextManager[None]:
-    """Recompute's pass, whose tensors are needed at once. It may run in the midst of another pass's forward code."""
+    """Marks a recomputation, whose saved tensors are needed at once. It may run inside another pass's forward code."""
     outer = _saving.get()
     return _saving_as(_Saving(is_second_pass=True), is_hooked=bool(outer.offload or outer.rebuilt))
 
@@ -94,7 +94,7 @@ def is_trained() -> bool:
 
 
 def saves_for_later() -> bool:
-    """Whether what is saved now has to wait for a backward pass."""
+    """Whether tensors that are saved now are kept until a later backward pass. In a recomputation they are not."""
     return torch.is_grad_enabled() and not _saving.get().is_second_pass
 
 
@@ -108,7 +108,7 @@ def offloading(offload: Offload, parts: Collection[str]) -> Iterator[None]:
 
 @contextlib.contextmanager
 def saved_by(part: str) -> Iterator[None]:
-    """Names all that is saved inside the block."""
+    """Assigns all tensors that are saved inside the block to `part`."""
     saving = _saving.get()
     if saving.offload is None or saving.moves or part not in saving.offloaded_parts:
         yield
@@ -119,14 +119,14 @@ def saved_by(part: str) -> Iterator[None]:
 
 
 def saved_as(part: str, tensor: Tensor) -> Tensor:
-    """Names one tensor that is about to be saved, where a single op saves those of several parts."""
+    """Assigns one tensor to `part` before it is saved. Use it where one op saves tensors of several parts."""
     if (saving := _saving.get()).offload is not None and part in saving.offloaded_parts:
         saving.offload.choose(tensor)
     return tensor
 
 
 def fetched_before(output: Tensor) -> Tensor:
-    """Marks the layer's output. When its gradient arrives, the layer's tensors start back if they have not yet."""
+    """Marks the layer's output. The layer's offloaded tensors are fetched at the latest when its gradient arrives."""
     if (offload := _saving.get().offload) is not None and output.requires_grad:
         output.register_hook(lambda _: offload.fetch())
     return output
@@ -135,7 +135,7 @@ def fetched_before(output: Tensor) -> Tensor:
 def recomputed_when_needed(
     tensor: Tensor, function: Callable[..., Tensor], *inputs: Tensor | None
 ) -> contextlib.AbstractContextManager[None]:
-    """Inside this, an op that would keep `tensor` or a view of it keeps `function(*inputs)` instead."""
+    """Inside this, `tensor` and its views are not saved. Backward recomputes them as `function(*inputs)`."""
     is_an_input = any(x is not None and x.untyped_storage() is tensor.untyped_storage() for x in inputs)
     if not torch.is_grad_enabled() or is_an_input or tensor.storage_offset() or not tensor.is_contiguous():
         return contextlib.nullcontext()

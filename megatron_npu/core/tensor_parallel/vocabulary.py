@@ -1,7 +1,7 @@
-"""The check that ids and labels lie within the vocabulary. Under TP one outside it would silently count as nothing.
+"""Checks that token ids and labels lie within the vocabulary. Under TP, one outside it would be silently ignored.
 
-The host judges a copy of their extremes once it has arrived, so that training never waits for the check. An NPU has
-no kernel that asserts.
+An NPU has no assert kernel. So the minimum and maximum are copied to the host, and checked once they have arrived.
+Training never waits for the check.
 """
 
 import collections

@@ -43,9 +43,9 @@ def kind_of(name: str) -> str:
 
 
 def break_down(spans: Sequence[Span], step_seconds: float) -> Breakdown:
-    """Each moment counts once: for the first kind that is running, and within that for the span that began first.
+    """Charges each moment to the first kind in `KINDS` that is running, and within it to the span that began first.
 
-    The step ends with the last span; what the trace holds from before its start does not count.
+    The step ends with the last span. Anything in the trace from before the step's start is ignored.
     """
     kinds = {name: kind_of(name) for name in {span.name for span in spans}}
     spans = sorted(spans, key=lambda span: (span.start, -span.seconds))
@@ -75,7 +75,7 @@ def _is_work(event: dict[str, Any], device_type: str) -> bool:
 
 
 def read_spans(folder: Path, device_type: str) -> Iterator[Span]:
-    """From the files that `device.profiler` has written there."""
+    """The spans in the files that `device.profiler` has written into `folder`."""
     for path in folder.rglob("kernel_details.csv"):
         with path.open(newline="") as file:
             for row in csv.DictReader(file):

@@ -38,7 +38,7 @@ class EverythingFlags(WorkloadFlags):
 
 
 def _run(command: str, flags: EverythingFlags) -> list[Figure] | None:
-    """In a process of its own, since `bench overlap` changes its network namespace. None if it fails."""
+    """Runs a benchmark in its own process, since some change their network namespace. None if it fails."""
     print(f"\n== megatron-npu bench {command}", flush=True)
     shared = [f"--rounds={flags.rounds}", *["--bf16"] * flags.bf16, *[f"--model={flags.model}"] * bool(flags.model)]
     with tempfile.NamedTemporaryFile() as file:

@@ -29,7 +29,7 @@ _TRANSFORMERS = f"transformers>={LOWEST_VERSIONS['transformers']}"
 
 @dataclasses.dataclass(frozen=True)
 class Setting:
-    """With `keeps_weights`, gathered weights last until backward; with `reduces_once`, a step reduces only once."""
+    """`keeps_weights` keeps gathered weights until backward. `reduces_once` reduces gradients once in each step."""
 
     experts: str = "grouped_mm"
     keeps_weights: bool = False
@@ -46,7 +46,7 @@ PEER_SETTINGS = {
 
 @dataclasses.dataclass
 class FSDP2Flags(WorkloadFlags):
-    ranks: Literal[2, 4] = option(2, "Ranks that share the step. Both sides shard over all; ours with EP too.")
+    ranks: Literal[2, 4] = option(2, "The number of ranks. Both sides shard over all of them, and we also use EP.")
     peer_settings: list[str] = option(list(PEER_SETTINGS), "The settings of fully_shard to choose the fastest from.")
 
 
@@ -123,7 +123,7 @@ def _fastest(flags: FSDP2Flags, work: Workload, names: Sequence[str]) -> str:
 
 
 def _compare(flags: FSDP2Flags, work: Workload, name: str) -> Figure:
-    setting = PEER_SETTINGS[name]  # ours then keeps weights and gradients as long as the peer does
+    setting = PEER_SETTINGS[name]  # our side keeps weights and gradients as long as the peer does
     with (
         Team(flags.ranks, functools.partial(EngineTrainer, work, flags.dtype, setting)) as ours,
         Team(flags.ranks, functools.partial(FullyShardTrainer, work, flags.dtype, setting)) as peer,

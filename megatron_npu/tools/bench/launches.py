@@ -16,7 +16,7 @@ class Launches(NamedTuple):
 
 
 class _Passes:
-    """Adds up what is counted between the two ends of a module, in both directions."""
+    """Adds up the launches and syncs inside a module's forward and backward passes."""
 
     def __init__(self, module: nn.Module, counts: Counts, hooks: contextlib.ExitStack) -> None:
         self.counts, self.passes, self.launches, self.syncs = counts, 0, 0, 0

@@ -39,7 +39,7 @@ class _Pass:
 
 
 class DeltaNetPass(_Pass):
-    """It has a value head for each of the workload's heads, and two of those share a key head, as in Qwen3-Next."""
+    """DeltaNet with a value head for each of the workload's heads, and two for each key head as in Qwen3-Next."""
 
     def __init__(self, work: Workload, dtype: torch.dtype) -> None:
         super().__init__(

@@ -1,4 +1,4 @@
-"""Taking turns at being timed, and printing the outcome."""
+"""Timing the sides of a benchmark in alternating rounds, and printing the results."""
 
 import dataclasses
 import json
@@ -33,7 +33,7 @@ class Figure:
 
     @property
     def is_met(self) -> bool:
-        """To the two decimals that are printed."""
+        """Compared after rounding to the two decimals that are printed."""
         return round(self.value, 2) <= self.target if self.least is None else round(self.value, 2) >= self.target
 
 
@@ -84,7 +84,10 @@ class Timing:
 
 
 def alternate(sides: Mapping[Side, Callable[[], float]], rounds: int) -> dict[Side, Timing]:
-    """Each side returns its seconds. One untimed round warms up; taking turns spreads the machine's noise evenly."""
+    """Times the sides alternately, which spreads the machine's noise evenly. The first round is a warm-up.
+
+    Each side is a function that returns its seconds.
+    """
     table = [{name: side() for name, side in sides.items()} for _ in range(rounds + 1)][1:]
     return {name: Timing([row[name] for row in table]) for name in sides}
 

@@ -31,10 +31,10 @@ class OverlapFlags(BenchFlags):
     model: Literal["qwen3-30b-a3b", "tiny"] | None = option(None, "Default: qwen3-30b-a3b, or a small layer on a CPU.")
     ranks: int = option(2, "Expert-parallel ranks.", least=2)
     moe_overlap_groups: int | None = option(None, "As for `pretrain`.", least=1)
-    zero_memory: bool = option(False, "Compare the levels of --moe-zero-memory with recomputing the layer instead.")
-    paired: bool = option(False, "Time whole layers with narrow experts, with --moe-fb-overlap too, instead.")
+    zero_memory: bool = option(False, "Instead, time each level of --moe-zero-memory against full recompute.")
+    paired: bool = option(False, "Instead, time --moe-fb-overlap on whole layers with narrow experts.")
     timeline: str | None = option(
-        None, "Only trace one pass each way on a CPU, and draw both into this image file.", path=True
+        None, "Instead, trace a pass with and without the overlap on a CPU, and draw both into this image.", path=True
     )
 
 

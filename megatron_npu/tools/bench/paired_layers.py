@@ -1,4 +1,4 @@
-"""One rank of `bench overlap --paired`: whole layers with narrow experts, stepped by the schedule that trains."""
+"""One rank of `bench overlap --paired`: whole layers with narrow experts, run by the training schedule."""
 
 import dataclasses
 from typing import Any, Literal
@@ -23,7 +23,7 @@ MICRO_BATCHES = 10  # the first forward pass and the last backward pass have no 
 
 
 class PairedLayers:
-    """The layers for each way, all on the same weights and tokens."""
+    """The layers for each setting in `WAYS`, all with the same weights and tokens."""
 
     def __init__(self, work: Workload, dtype: torch.dtype, ranks: int, groups: int | None) -> None:
         parallel_state.initialize_model_parallel(expert_model_parallel_size=ranks)

@@ -50,9 +50,9 @@ class _OwnWeights:
 
 
 class _MasterWeights:
-    """As ours: the model computes in bf16, while gradients add up, and the optimizer updates, in fp32.
+    """As on our side, the model computes in bf16, while gradients are accumulated and weights are updated in fp32.
 
-    This costs a peer less than `fully_shard`'s mixed precision would, which copies through buffers of its own.
+    This is cheaper for a peer than `fully_shard`'s mixed precision, which copies through its own buffers.
     """
 
     def __init__(self, model: nn.Module) -> None:

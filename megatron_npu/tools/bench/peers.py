@@ -1,4 +1,4 @@
-"""A peer is measured in the fastest of its settings."""
+"""Trying each setting of a peer (a library that we compare with), so that it is measured in its fastest."""
 
 import dataclasses
 from collections.abc import Callable, Mapping, Sequence
@@ -21,7 +21,7 @@ def check_settings(settings: Mapping[str, object], names: Sequence[str]) -> None
 
 
 def fit_together(*peak_bytes: int) -> bool:
-    """With room for the allocators' gaps, since a side that runs short is slowed down before it fails."""
+    """Whether the sides fit on one device with room for fragmentation. A side that is short of memory slows down."""
     return not device.is_accelerator() or 1.25 * sum(peak_bytes) < device.memory_bytes()
 
 

@@ -1,4 +1,4 @@
-"""Time a GPT's step under 1F1B and DualPipeV beside its prediction, and four tensors a boundary beside one."""
+"""Time a GPT's step under 1F1B and DualPipeV against a prediction, and sending four tensors against sending one."""
 
 import dataclasses
 import functools

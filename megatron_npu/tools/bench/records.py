@@ -27,7 +27,7 @@ def draw_record(work: Workload, random: np.random.RandomState) -> Example:
 
 
 def packed_rows(work: Workload, records: Sequence[Example]) -> list[Row]:
-    """As --neat-pack makes them."""
+    """The records packed into rows, as --neat-pack does it."""
     packer = Packer(io.BytesIO())
     for record in records:
         packer.add(record)
@@ -35,7 +35,7 @@ def packed_rows(work: Workload, records: Sequence[Example]) -> list[Row]:
 
 
 def step_records(work: Workload) -> list[Example]:
-    """As many as pack into one step's rows. Every step has the same, or the fastest round would be the lightest."""
+    """The records that fill one step. All steps use the same ones, or the fastest round would just be the lightest."""
     random, records = np.random.RandomState(0), list[Example]()
     while len(packed_rows(work, records)) <= work.micro_batches * work.micro_batch:
         records.append(draw_record(work, random))

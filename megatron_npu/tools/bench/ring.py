@@ -1,4 +1,4 @@
-"""Time attention round a ring, forward and backward, beside its transfers alone; and a window at two lengths."""
+"""Time ring attention, forward and backward, against its transfers alone. Also time a sliding window at two lengths."""
 
 import dataclasses
 import functools
@@ -27,7 +27,9 @@ _SHARE = 5  # a rank's default part of the sequence, in the model's usual length
 @dataclasses.dataclass
 class RingFlags(WorkloadFlags):
     ranks: int = option(2, "Context-parallel ranks.", least=2)
-    seq_length: int | None = option(None, f"Tokens in all. Default: {_SHARE} of the model's lengths a rank.", least=4)
+    seq_length: int | None = option(
+        None, f"Tokens over all ranks. Default: {_SHARE} times the model's sequence length for each rank.", least=4
+    )
     use_cp_send_recv_overlap: bool = option(False, "As for `pretrain`.")
 
 
@@ -49,7 +51,7 @@ class _Attention:
         shared_attention(self.kernel, query, key, value, self.pattern, self.group, self.method).backward(query.detach())
 
     def transfers(self) -> None:
-        """Those of `step`, with nothing to hide behind."""
+        """The transfers of `step`, without attention."""
         ring, own = Ring(self.group, self.method, "the benchmark"), self.inputs[self.share][1:]
         list(ring.steps(own))
         for step, (_, parts) in enumerate(ring.steps(own)):

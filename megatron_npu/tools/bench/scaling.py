@@ -46,7 +46,7 @@ def main(argv: Sequence[str]) -> None:
 
 
 def _compare(side: type, cases: dict[str, Workload], flags: WorkloadFlags, is_linear: bool = False) -> list[Figure]:
-    """Prints each case beside the first. What `is_linear` is held to ten times the tokens, whatever its FLOPs."""
+    """Prints each case relative to the first. With `is_linear`, the target follows the tokens instead of the FLOPs."""
     base = next(iter(cases))
     with contextlib.ExitStack() as stack:
         teams = {

@@ -28,7 +28,7 @@ class StepFlags(BenchFlags):
     model: Literal["reference", "share", "whole", "qwen3-30b-a3b", "tiny"] | None = option(
         None, "Default: reference on a CPU, and else share and whole. qwen3-30b-a3b is the same as whole."
     )
-    ranks: Literal[1, 2, 4] = option(1, "Ranks that share the step: ours by EP, the peers by data parallelism.")
+    ranks: Literal[1, 2, 4] = option(1, "The number of ranks. We use them for EP, and the peers for DP.")
     peer_settings: list[str] | None = option(
         None, f"The peers to choose the fastest from: {', '.join(PEER_MODELS)}. Default: those that suit the device."
     )

@@ -103,7 +103,7 @@ class Team(contextlib.AbstractContextManager["Team"]):
             raise RuntimeError(f"a process of the benchmark ended with status {process.exitcode}") from None
 
     def warm_up(self) -> None:
-        """One step, after which the peak no longer holds what building, compiling and autotuning took."""
+        """Runs one step and resets the peak memory, to exclude building, compiling and autotuning."""
         self.time()
         self.time(_reset_peak_memory)
 

@@ -49,7 +49,7 @@ def _default_settings() -> list[str]:
 
 
 def _try_peers(flags: TuneFlags, work: Workload, lora: bool) -> dict[TuningPeer, Outcome]:
-    """The first setting that runs chooses the batch size for the others, and runs on packed rows too."""
+    """Times each setting. The first that runs chooses the batch size for the others, and also runs on packed rows."""
     outcomes, targets = dict[TuningPeer, Outcome](), count_targets(step_records(work))
     rounds = flags.rounds if device.is_accelerator() else min(flags.rounds, 2)  # a CPU's step takes seconds
     for name in flags.peer_settings or _default_settings():

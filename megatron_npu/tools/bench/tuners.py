@@ -23,7 +23,7 @@ _LORA_FLAGS = f"--lora-target-modules linear_qkv linear_proj linear_fc1 linear_f
 
 
 class _SameRows(Task):
-    """Its own dataset: the rows of one step, more often than any benchmark reads them."""
+    """A task that is also its own dataset, and repeats the rows of one step."""
 
     def __init__(self, work: Workload) -> None:
         self.rows = packed_rows(work, step_records(work))
@@ -65,7 +65,7 @@ class TuningPeer:
 
 
 class _TargetLoss(nn.Module):
-    """The batch's summed loss, over `targets`."""
+    """The batch's summed loss, divided by `targets`."""
 
     def __init__(self, model: nn.Module, targets: float) -> None:
         super().__init__()

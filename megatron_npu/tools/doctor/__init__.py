@@ -15,7 +15,7 @@ _DTYPES = {"bf16": "bfloat16", "fp16": "float16", "fp32": "float32"}
 
 @dataclasses.dataclass
 class DoctorFlags:
-    dtypes: list[str] = option(["bf16", "fp32"], "In which to check the ops, among bf16, fp16 and fp32.")
+    dtypes: list[str] = option(["bf16", "fp32"], "The dtypes in which to check the ops: bf16, fp16 or fp32.")
     distributed_timeout_minutes: float = option(2, "How long a rank waits for the others.", above=0)
 
     def __post_init__(self) -> None:

@@ -45,7 +45,7 @@ def _device() -> Finding:
 
 
 def check_device(dtypes: Sequence[str], timeout_minutes: float, cases: Sequence[OpCase] = ()) -> list[Finding]:
-    """Goes on with the table of versions, and prints the others."""
+    """Adds the device's row to the table of versions, and prints the other tables."""
     joins = not dist.is_initialized() and int(os.environ.get("WORLD_SIZE", 1)) > 1
     if joins:
         initialize_distributed(timeout_minutes)

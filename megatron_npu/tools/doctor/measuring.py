@@ -34,7 +34,7 @@ def seconds(work: Callable[[], object]) -> float:
 
 
 def kernels_of(work: Callable[[], object]) -> tuple[str, str | None]:
-    """The fused kernels that `work` calls, and why it has passed one by, if it has."""
+    """The fused kernels that `work` calls, and the reason for any fallback to a portable version."""
     before = fallbacks()
     with counted() as counts:
         work()

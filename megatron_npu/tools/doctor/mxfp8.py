@@ -1,6 +1,6 @@
-"""MXFP8's six products, against ordinary ones of factors that the host has rounded with torch's own float8 type.
+"""MXFP8's six matmuls, compared with ordinary matmuls of operands that the host has rounded with torch's float8.
 
-So the speed-up is that of FP8, with the quantisation of both factors, over no quantisation.
+The speed-up is therefore that of FP8, including the quantisation of both operands, over no quantisation.
 """
 
 import itertools

@@ -48,7 +48,7 @@ LOSS = OpCase("output layer and loss", _loss_inputs, _loss, _plain_loss)
 
 
 def cases_here() -> tuple[OpCase, ...]:
-    """All that a training on the present device may run."""
+    """The cases that `doctor` checks on the present device."""
     portable = PORTABLE_CASES if device.is_accelerator() else ()
     return (*CASES, *SPARSE_CASES, *TORCH_CASES, LOSS, *MXFP8_CASES, *portable)
 

@@ -41,7 +41,7 @@ class _Trials:
         return ((places + 17 * rank) % (2 if self.dtype == torch.bool else 31)).to(self.dtype)
 
     def _terms(self, combine: Callable[[Tensor, Tensor], Tensor]) -> tuple[Tensor, Tensor]:
-        """This rank's term, and the result. In 16 bits only eight ranks add anything, which keeps the sum exact."""
+        """This rank's input, and the expected result. In 16 bits only eight ranks contribute, to keep the sum exact."""
         size, count = self.group.size, self.group.size * self.share
         ranks = range(size)[-8:] if self.dtype.itemsize == 2 else range(size)
         own = self._values(self.group.rank, count) * (self.group.rank in ranks)
@@ -67,7 +67,7 @@ class _Trials:
         return lambda: collectives.broadcast(own, self.group).wait(), expected
 
     def all_to_all(self, idle_ranks: int = 0) -> Trial:
-        """Uneven. The first `idle_ranks` neither send nor receive, as when their experts get no token."""
+        """An uneven all-to-all. The first `idle_ranks` neither send nor receive, as when their experts get no token."""
         me, ranks = self.group.rank, range(self.group.size)
 
         def message(source: int, target: int) -> Tensor:
@@ -121,7 +121,7 @@ def _check_transfer(name: str, build: Callable[[_Trials], Trial], dtype: torch.d
 
 
 def _check_objects() -> Finding:
-    """As checkpoints and shared errors travel."""
+    """Checks torch's collectives of Python objects, which carry errors and checkpoint metadata between ranks."""
     world = collectives.world()
     expected = ["x" * rank for rank in range(world.size)]
     own, everywhere, at_first = [expected[world.rank]], [None] * world.size, [None] * world.size
@@ -165,7 +165,7 @@ def _check_mc2(name: str, group: Group, gathers: bool) -> Finding:
 
 
 def check_mc2() -> Iterator[Finding]:
-    """In the largest groups that lie within a node."""
+    """Checks MC2 in the largest groups that lie within one node."""
     ranks = collectives.world().size
     per_node = int(os.environ.get("LOCAL_WORLD_SIZE", ranks))
     sizes = torch.tensor([per_node % n == ranks % n == 0 for n in (8, 4, 2)], dtype=torch.int32)

@@ -1,6 +1,6 @@
-"""Causal attention for short sequences on a CPU, in blocks of queries that meet only the keys up to their end.
+"""Causal attention for short sequences on a CPU. Each block of queries attends only to the keys up to its end.
 
-torch's kernel skips hidden keys only in tiles of 512, so on these it does far more than the causal half.
+torch's kernel skips masked keys only in tiles of 512, so on short sequences it computes far more than the causal half.
 """
 
 from collections.abc import Iterator

@@ -1,4 +1,4 @@
-"""Blocks in torch's flash attention for a CPU. It knows no band, so a window goes in strips, each with a small mask."""
+"""Blocks in torch's flash attention for CPUs. It has no sliding window, so a window runs in strips with small masks."""
 
 from typing import Any
 
@@ -27,7 +27,7 @@ def _needs_no_mask(block: Problem) -> bool:
 
 
 def _in_kernel_layout(strip: Problem, x: Tensor) -> Tensor:
-    """[b, heads, s, d], all of one width."""
+    """[b, heads, s, d], with queries, keys and values padded to the same width."""
     missing = max(strip.query.shape[-1], strip.value.shape[-1]) - x.shape[-1]
     x = x if _TAKES_GROUPS else with_heads(x, strip.query.shape[2])
     return widen_if_slow(F.pad(x, (0, missing)) if missing else x).contiguous().permute(1, 2, 0, 3)

@@ -1,4 +1,4 @@
-"""Two experts of similar load per call: CPU threads share one small product badly, and two of them well."""
+"""Multiplies two experts of similar load in one call, because CPU threads share a single small matmul badly."""
 
 import torch
 from torch import Tensor

@@ -1,4 +1,4 @@
-"""The two ops at the ends of a language model."""
+"""The embedding and the cross entropy on a CPU."""
 
 from torch import Tensor
 
@@ -10,7 +10,7 @@ class CpuEmbedding(Embedding):
     name = "torch"
 
     def add_grad_(self, total: Tensor, ids: Tensor, grad: Tensor) -> None:
-        total.index_add_(0, ids, grad)  # a CPU adds in order
+        total.index_add_(0, ids, grad)  # deterministic on a CPU
 
 
 class CpuCrossEntropy(CrossEntropy):

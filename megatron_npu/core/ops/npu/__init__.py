@@ -31,7 +31,7 @@ def on_npu(tensor: Tensor) -> bool:
 
 
 def is_950() -> bool:
-    """The generation with FP8."""
+    """Whether this is an Ascend 950, the generation that has FP8."""
     return bool(re.search("Ascend(950|910_95)", device.device_name()))
 
 

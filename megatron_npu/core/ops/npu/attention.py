@@ -48,7 +48,7 @@ def _takes(query: Tensor, key: Tensor, value: Tensor, dropout: float, is_packed:
 
 @functools.cache
 def _causal_pattern(device: torch.device) -> Tensor:
-    """The causal modes take this one mask, whatever the length."""
+    """The causal modes take this fixed mask, whatever the sequence length."""
     with torch.inference_mode(False):  # it outlives the call, and a later one may keep it for backward
         return torch.ones(2048, 2048, dtype=torch.bool, device=device).triu_(1)
 
@@ -95,7 +95,7 @@ def _packed(query: Tensor, key: Tensor, value: Tensor, lengths: list[int], **opt
 
 
 def _statistic(x: Tensor, is_packed: bool = False) -> Tensor:
-    """[s, b, heads] as the kernels take it."""
+    """Converts [s, b, heads] to the kernels' layout for softmax statistics."""
     x = x[:, 0] if is_packed else x.permute(1, 2, 0)
     return x.unsqueeze(-1).expand(*x.shape, _COPIES).contiguous()
 
@@ -106,7 +106,7 @@ def _lse(top: Tensor, total: Tensor, is_packed: bool = False) -> Tensor:
 
 
 def _block_options(block: Problem) -> dict[str, Any]:
-    """Those that both passes take."""
+    """The options that the forward and the backward kernel share."""
     query, band = block.query, block.band
     options: dict[str, Any] = {"head_num": query.shape[2], "input_layout": "TND" if band.documents else "SBH"}
     if band.documents:  # without `softmax_layout`, the statistics would be stored by head within each document
@@ -194,7 +194,7 @@ class AscendBlocks(BlockKernel):
 
 
 class AscendAttention(Attention):
-    """As here, True means hidden to the kernel. `pads_values` is for a CANN that takes no narrow values."""
+    """The kernel's masks hide where True, as ours do. `pads_values` is for a CANN that takes no narrow values."""
 
     name = "npu_fusion_attention"
 

@@ -27,7 +27,7 @@ def has_kernels() -> bool:
 
 
 def _takes(hidden: Tensor, weight: Tensor, share: VocabularyShare) -> bool:
-    """The same answer on every rank, as the two versions differ in their collectives."""
+    """Whether the kernels apply. All ranks must agree, because the two versions use different collectives."""
     if not on_npu(hidden) or hidden.numel() == 0:
         return False
     limits = {
@@ -46,7 +46,7 @@ class AscendCrossEntropy(CrossEntropy):
     ) -> tuple[Tensor, Tensor, Tensor]:
         if not _takes(hidden, weight, share):
             return super().of_hidden(hidden, weight, labels, share, products)
-        # Every label is moved into the range, so it does not matter whether the kernel counts the range's end in.
+        # Labels are clamped into the range, so it does not matter whether the kernel includes the range's end.
         column, is_own = share.columns(labels)
         most, total, at_label, _, _, logits = _op(_LOGITS)(
             hidden.contiguous(), weight[: share.own], column.view(-1).int(), 0, share.own, True

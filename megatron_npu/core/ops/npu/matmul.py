@@ -79,7 +79,7 @@ class AscendDenseProducts(DenseProducts):
     name = "torch, npu_grouped_matmul_add_"
 
     def add_weight_grad_(self, total: Tensor, rows: Tensor, grad_output: Tensor) -> None:
-        """As one group. An output layer has too many rows for one call."""
+        """Runs the grouped kernel with one group. An output layer is too large for one call, so it is split."""
         limits = {**same_float(rows, grad_output), "a width below 65536": total.shape[1] < _WIDTH_BOUND}
         is_wanted = on_npu(rows) and _accumulates(total, rows) and rows.numel() > 0 and grad_output.numel() > 0
         if not (is_wanted and within_limits("The dense weight gradient", limits)):

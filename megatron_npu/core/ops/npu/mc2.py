@@ -1,4 +1,4 @@
-"""Ascend's MC2 kernels: a matmul and its collective in one. Neither has a derivative; each is the other's."""
+"""Ascend's MC2 kernels, which fuse a matmul with a collective. They have no autograd: each is the other's backward."""
 
 from typing import Any
 
@@ -12,7 +12,7 @@ from megatron_npu.core.runtime.collectives import Group
 
 
 def takes(rows: Tensor, matrix: Tensor, group: Group) -> bool:
-    """The same answer on every rank of the group, as their shapes are equal."""
+    """Whether the kernels apply. All ranks of the group agree, because their shapes are equal."""
     is_a3 = group.size in (16, 32) and "910_93" in device.device_name()
     limits = {
         "fp16 or bf16": rows.dtype in npu.HALVES and matrix.dtype == rows.dtype,
@@ -24,7 +24,7 @@ def takes(rows: Tensor, matrix: Tensor, group: Group) -> bool:
 
 
 def _communicator(rows: Tensor, group: Group) -> str:
-    """Creates it at the first call."""
+    """The name of the group's HCCL communicator. The first call creates the communicator."""
     assert group.handle is not None
     backend: Any = group.handle._get_backend(rows.device)
     return backend.get_hccl_comm_name(group.ranks[group.rank])

@@ -1,4 +1,4 @@
-"""`npu_rms_norm`, which brings its own backward pass, and `npu_add_rms_norm`, which borrows that."""
+"""`npu_rms_norm`, which has autograd, and `npu_add_rms_norm`, for which we call the same backward kernel."""
 
 from typing import Any
 

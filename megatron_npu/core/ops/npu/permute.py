@@ -40,7 +40,7 @@ class AscendPermuter(FusedPermuter):
     name = "npu_moe_token_permute, npu_moe_token_unpermute"
 
     def sort(self, routing: Routing) -> tuple[Permutation, Tensor]:
-        """Permuting the weights, as rows of one number, also gives the row of each slot."""
+        """Permutes the routing weights as rows of width 1, which also gives the row of each slot."""
         if not _takes(routing.weights, routing.experts, routing):
             return super().sort(routing)
         columns = (x.detach().contiguous().view(-1, 1) for x in (routing.weights, routing.experts))
@@ -52,7 +52,7 @@ class AscendPermuter(FusedPermuter):
         return Permutation(places, rows, True, True, True), row_weights.view(-1)[:rows]
 
     def spread(self, tokens: Tensor, permutation: Permutation) -> Tensor:
-        """The kernel sorts the copies by their expert. Given their rows instead, it yields any order."""
+        """The kernel sorts by expert index. Passing the target rows as the indices makes it produce any order."""
         if not _takes(tokens, permutation.places, permutation):
             return super().spread(tokens, permutation)
         rows = torch.ops.npu.npu_moe_token_permute(tokens.detach().contiguous(), _with_spare_rows(permutation))[0]

@@ -1,4 +1,4 @@
-"""`npu_rotary_mul`, for both passes: its own backward op would keep the input, only to differentiate the tables."""
+"""`npu_rotary_mul`, for both passes. Its own backward op would save the input just to differentiate the tables."""
 
 import functools
 

@@ -1,4 +1,4 @@
-"""`npu_swiglu` and its backward op. They know no weights per row, so those are multiplied in around them."""
+"""`npu_swiglu` and its backward op. They take no weight for each row, so the weights are multiplied in separately."""
 
 import functools
 import math
@@ -57,13 +57,13 @@ def _scaled_(tensor: Tensor, factor: float) -> Tensor:
 
 
 class _ShapedSwiGLU(SwiGLU):
-    """With a slope a, plain SwiGLU of a [gate | up + offset] is a squared times the result."""
+    """A SwiGLU variant on the plain kernel. With slope a, the result is SwiGLU(a * [gate | up + offset]) / a^2."""
 
     def __init__(self, shape: GateShape, plain: SwiGLU) -> None:
         self.shape, self.plain, self.factor = shape, plain, shape.slope**-2
 
     def _operands(self, hidden: Tensor) -> tuple[Tensor, Tensor]:
-        """`hidden` within the limits, and what plain SwiGLU takes."""
+        """`hidden` after clamping, and the input for plain SwiGLU."""
         (slope, limit, offset), like = self.shape, (hidden.shape[-1], hidden.dtype, hidden.device)
         if limit is not None:
             hidden = hidden.clamp(_by_column(-math.inf, -limit, *like), _by_column(limit, limit, *like))

@@ -20,7 +20,7 @@ from megatron_npu.core import device
 from megatron_npu.core.ops.fallback import within_limits
 
 _OLDEST = Version("3.3")  # what torch 2.7 brings
-observers: list[Callable[[str], None]] = []  # each is told the name of every kernel that is launched
+observers: list[Callable[[str], None]] = []  # callbacks that get the name of each launched kernel
 
 
 def is_interpreted() -> bool:
@@ -44,7 +44,7 @@ def _why_not_compiled() -> str | None:
 
 
 def why_unusable() -> str | None:
-    """None if the kernels can run on this process's device."""
+    """Why the kernels cannot run on this process's device, or None if they can."""
     if not (device.device_type() == "cuda" or (device.device_type() == "cpu" and is_interpreted())):
         return "Triton's kernels need a GPU"
     if importlib.util.find_spec("triton") is None:
@@ -55,13 +55,13 @@ def why_unusable() -> str | None:
 
 
 def unused_notice() -> str | None:
-    """Says why, where a GPU has to do without."""
+    """A start-up notice if this is a GPU on which the kernels cannot run."""
     why = why_unusable() if device.device_type() == "cuda" else None
     return why and f"{why}, so torch's slower ops run in place of the fused kernels"
 
 
 def is_here(tensor: Tensor) -> bool:
-    """Triton launches on the current card, and reads memory directly, of which a tensor subclass may have none."""
+    """Whether the tensor is on the current card, and is not of a subclass, which may have no memory to read."""
     if type(tensor) not in (Tensor, torch.nn.Parameter):
         return False
     return tensor.device.index == torch.cuda.current_device() if tensor.is_cuda else tensor.is_cpu and is_interpreted()
@@ -76,7 +76,7 @@ def takes(op: str, *floats: Tensor, **limits: bool) -> bool:
 
 
 def power_of_two(size: int, most: int = 2**20, least: int = 1) -> int:
-    """The next one, as a block size."""
+    """The smallest power of two that is at least `size`, clamped to [least, most]."""
     return min(max(1 << max(size - 1, 0).bit_length(), least), most)
 
 

@@ -44,7 +44,7 @@ def _adamw(
 
 
 class TritonAdamW(AdamW):
-    """One launch for each tensor, so it is for the long runs of flat buffers."""
+    """Takes one launch for each tensor, so it suits large flat buffers."""
 
     name = "Triton, with clipping and the cast"
 

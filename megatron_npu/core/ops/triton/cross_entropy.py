@@ -1,4 +1,4 @@
-"""Cross entropy in place: one kernel reads the logits, and after the ranks have agreed, another rewrites them."""
+"""Cross entropy in place. One kernel computes the softmax's statistics, and a second one writes the gradient."""
 
 import torch
 import triton

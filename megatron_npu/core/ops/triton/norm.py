@@ -112,7 +112,7 @@ def _takes(x: Tensor, weight: Tensor, *residual: Tensor) -> bool:
 
 
 class TritonRMSNorm(RMSNorm):
-    """Without a residual, torch's own fused kernel comes first."""
+    """Without a residual, torch's own fused kernel is preferred."""
 
     name = "Triton"
 

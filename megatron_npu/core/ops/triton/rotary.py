@@ -1,7 +1,7 @@
-"""The QKV split, the norm of each head and RoPE in one pass over memory each way.
+"""The QKV split, the norm of each head and RoPE, in one pass over memory in forward and one in backward.
 
-The kernels see heads as [tokens, groups, heads of a group, d] with any strides but the last, and a head as three
-parts: the two halves that turn together, and the rest.
+The kernels see heads as [tokens, groups, heads of a group, d], where only the last axis must be contiguous. A head has
+three parts: the two halves that are rotated together, and the rest.
 """
 
 import functools

@@ -60,7 +60,7 @@ def _swiglu_backward(
     LIMIT: tl.constexpr,
     OFFSET: tl.constexpr,
 ) -> None:
-    """A program goes along its whole rows, whose sums are the gradients of their weights."""
+    """Each program covers whole rows, because the gradient of a row's weight is a sum over the row."""
     row = (tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS))[:, None]
     weight = tl.full((ROWS, 1), 1.0, tl.float32)
     if weights is not None:
