@@ -3,6 +3,7 @@
 Each runs in processes of its own, as the rest of the suite stays on the CPU. `-m slow` tries these tests on the CPU.
 """
 
+import functools
 import sys
 
 import pytest
@@ -23,6 +24,9 @@ MODEL = f"""pretrain {MOE} --hidden-size 512 --moe-ffn-hidden-size 128 --seq-len
     --train-iters 3 --use-cpu-initialization --num-workers 0"""
 KERNELS = f"""{FAST} --use-flash-attn --use-fused-rmsnorm --use-fused-swiglu --use-fused-rotary-pos-emb
     --moe-permute-fusion --distributed-backend nccl"""
+PP = "--pipeline-model-parallel-size 2"
+DELTA_NET = """--full-attention-interval 2 --linear-num-key-heads 2 --linear-num-value-heads 4 --linear-key-head-dim 32
+    --linear-value-head-dim 32 --mamba-chunk-size 16"""
 
 
 def run(kind, ranks, command):
@@ -35,9 +39,9 @@ def run(kind, ranks, command):
     return output
 
 
-@pytest.fixture(scope="module")
-def on_the_cpu():
-    return figures(run("cpu", 1, f"{MODEL} --optimization-level 0"))
+@functools.cache
+def on_the_cpu(model):
+    return figures(run("cpu", 1, f"{MODEL} {model} --optimization-level 0"))
 
 
 @on_device
@@ -48,16 +52,23 @@ def test_ops_and_collectives(kind, ranks):
 
 @on_device
 @pytest.mark.parametrize(
-    "ranks, flags",
+    "ranks, model, flags",  # `model` changes the result, so the CPU's run gets it too
     [
-        pytest.param(1, "--swap-optimizer --use-distributed-optimizer --recompute-activations", id="fp32"),
-        pytest.param(1, "--bf16", id="bf16"),
-        pytest.param(1, "--swap-attention --recompute-num-layers 1 --offload-min-bytes 0", id="offload"),
-        pytest.param(2, f"--bf16 {EP} {OVERLAP} --use-distributed-optimizer --overlap-grad-reduce", id="overlap"),
-        pytest.param(2, f"--bf16 {TP} --use-ascend-mc2", id="mc2"),
-        pytest.param(2, "--pipeline-model-parallel-size 2", id="pipeline"),
+        pytest.param(1, "", "--swap-optimizer --use-distributed-optimizer --recompute-activations", id="fp32"),
+        pytest.param(1, "", "--bf16", id="bf16"),
+        pytest.param(1, "", "--swap-attention --recompute-num-layers 1 --offload-min-bytes 0", id="offload"),
+        pytest.param(2, "", f"--bf16 {EP} {OVERLAP} --use-distributed-optimizer --overlap-grad-reduce", id="overlap"),
+        pytest.param(2, "", f"--bf16 {EP} --moe-fb-overlap", id="paired"),
+        pytest.param(2, "", f"--bf16 {TP} --use-ascend-mc2", id="mc2"),
+        pytest.param(2, "", "--bf16 --context-parallel-size 2 --context-parallel-algo megatron_cp_algo", id="ring"),
+        pytest.param(2, "", PP, id="pipeline"),
+        pytest.param(2, "--num-layers 4", f"{PP} --schedules-method dualpipev --dualpipev-dw-detach", id="dualpipev"),
+        pytest.param(1, "--optimizer muon --muon-fp32-matmul-prec highest", "", id="muon"),
+        pytest.param(1, "--interleave-sliding-window 16 --softmax-type learnable", "--bf16", id="window"),
+        pytest.param(1, DELTA_NET, "", id="deltanet"),
     ],
 )
-def test_training_equals_the_cpus(kind, ranks, flags, on_the_cpu):
+def test_training_equals_the_cpus(kind, ranks, model, flags):
     tolerance = 3e-2 if "--bf16" in flags else 2e-3
-    assert figures(run(kind, ranks, f"{MODEL} {KERNELS} {flags}")) == pytest.approx(on_the_cpu, rel=tolerance)
+    found = figures(run(kind, ranks, f"{MODEL} {model} {KERNELS} {flags}"))
+    assert found == pytest.approx(on_the_cpu(model), rel=tolerance)
