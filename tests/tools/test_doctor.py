@@ -63,7 +63,8 @@ def test_it_names_ascends_kernel_or_why_that_did_not_run():
     with stand_in_npu():
         status, rows = run_doctor(cases=[NORM, flat, *PORTABLE_CASES])
     assert status == 0 and rows["RMSNorm"][-2:] == ["npu_rms_norm", "ok"]
-    assert not any("npu_" in rows[case.name][-2] for case in PORTABLE_CASES) and len(PORTABLE_CASES) == 7
+    fused = [case.name for case in PORTABLE_CASES if "npu_" in rows[case.name][-2]]
+    assert fused == ["attention, ring's blocks, window, no flag"] and len(PORTABLE_CASES) == 7  # blocks need no flag
     assert rows["flat"][-2] == "portable" and "RMSNorm: the fused kernel needs" in rows["flat"][-1]
 
 
