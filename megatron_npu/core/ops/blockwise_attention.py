@@ -12,14 +12,11 @@ from megatron_npu.core import device
 from megatron_npu.core.ops.attention_blocks import PLAIN_BLOCKS, BlockKernel, Merged, Problem
 from megatron_npu.core.ops.attention_pattern import Band, Block, Pattern, Runs
 from megatron_npu.core.ops.matmul import without_autocast
-
-
-def sum_dtype(x: Tensor) -> torch.dtype:
-    return torch.promote_types(x.dtype, torch.float32)
+from megatron_npu.core.ops.numerics import sum_dtype
 
 
 def in_one_dtype(*inputs: Tensor) -> tuple[Tensor, ...]:
-    """Under autocast, as torch's own attention takes them."""
+    """Casts the inputs to autocast's dtype, as torch's own attention does."""
     kind = inputs[0].device.type
     if torch.amp.is_autocast_available(kind) and torch.is_autocast_enabled(kind):
         return tuple(x if x.dtype == torch.float64 else x.to(torch.get_autocast_dtype(kind)) for x in inputs)
@@ -38,9 +35,9 @@ class ForwardPass:
         if pattern.sinks is not None:  # a first block, whose values are 0
             self.lse.copy_(pattern.sinks.to(self.lse.dtype).clamp(min=self.least).expand_as(self.lse))
 
-    def add(self, blocks: Iterable[Block], key: Tensor, value: Tensor, hidden: Tensor | None) -> None:
-        whole = Problem(self.query, key, value, self.pattern, Band(), hidden)
-        merger = self.kernel if hidden is None else PLAIN_BLOCKS  # a fused merge is not documented for -inf
+    def add(self, blocks: Iterable[Block], key: Tensor, value: Tensor, mask: Tensor | None) -> None:
+        whole = Problem(self.query, key, value, self.pattern, Band(), mask)
+        merger = self.kernel if mask is None else PLAIN_BLOCKS  # a fused merge is not documented for -inf
         for block in blocks:
             results = self.kernel.forward(whole.part(block.queries, block.keys, block.band))
             merger.merge_(self.context[block.queries], self.lse[block.queries], *results)
@@ -59,10 +56,10 @@ class BackwardPass:
         self.grad_query = torch.zeros_like(query, dtype=sum_dtype(query))
 
     def add(
-        self, blocks: Iterable[Block], key: Tensor, value: Tensor, hidden: Tensor | None, totals: list[Tensor]
+        self, blocks: Iterable[Block], key: Tensor, value: Tensor, mask: Tensor | None, totals: list[Tensor]
     ) -> None:
         """The gradients of the keys and values are added to `totals`."""
-        whole = Problem(self.query, key, value, self.pattern, Band(), hidden)
+        whole = Problem(self.query, key, value, self.pattern, Band(), mask)
         for block in blocks:
             problem = whole.part(block.queries, block.keys, block.band)
             places = self.grad_query[block.queries], *(total[block.keys] for total in totals)
@@ -81,7 +78,7 @@ def zero_grads(inputs: Iterable[Tensor]) -> list[Tensor]:
 
 
 class _InBlocks(torch.autograd.Function):
-    """Keeps its inputs and its results, and no scores."""
+    """Saves its inputs and its results for backward, but no scores."""
 
     @staticmethod
     @without_autocast
@@ -127,6 +124,6 @@ def attend_in_blocks(
 ) -> tuple[Tensor, Tensor]:
     """The context and the log-sum-exp. With documents, the batch must be one sequence.
 
-    `runs` are the positions of both the queries and the keys, if those are not one run from 0.
+    `runs` gives the positions of both the queries and the keys, if they are not one range from 0.
     """
     return _InBlocks.apply(*in_one_dtype(query, key, value), pattern.sinks, kernel, pattern, runs)

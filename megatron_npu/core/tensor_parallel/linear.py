@@ -1,4 +1,4 @@
-"""x @ weight.T, with the collectives of a split layer hidden behind its matmuls."""
+"""x @ weight.T for a tensor-parallel layer, with its collectives overlapped with its matmuls."""
 
 import functools
 from typing import Any
@@ -12,8 +12,9 @@ from megatron_npu.core.parameters.adapter import LowRank
 from megatron_npu.core.runtime import collectives
 from megatron_npu.core.runtime.collectives import ALONE, Group
 from megatron_npu.core.tensor_parallel import mappings
-from megatron_npu.core.tensor_parallel.low_rank import keep_weight, rows_of, weight_grad, with_low_rank
+from megatron_npu.core.tensor_parallel.low_rank import with_low_rank
 from megatron_npu.core.tensor_parallel.mc2 import all_gather_matmul, matmul_reduce_scatter
+from megatron_npu.core.tensor_parallel.weight_grad import rows_of, save_for_weight_grad, weight_grad
 
 
 def _shaped(rows: Tensor, length: int, like: Tensor) -> Tensor:
@@ -35,7 +36,7 @@ class _Linear(torch.autograd.Function):
     ) -> Tensor:
         # Only this rank's share of the sequence is kept; backward gathers it again.
         ctx.save_for_backward(x if ctx.needs_input_grad[1] else None, weight)
-        keep_weight(ctx, weight, products, fused)
+        save_for_weight_grad(ctx, weight, products, fused)
         ctx.group, ctx.sequence_parallel, ctx.mc2 = group, sequence_parallel, mc2
         if mc2:
             return _shaped(all_gather_matmul(rows_of(x), weight.t(), group)[0], group.size * len(x), x)
@@ -47,7 +48,7 @@ class _Linear(torch.autograd.Function):
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        """The gather travels during the input's gradient, and that one's sum during the weight's."""
+        """The all-gather of x overlaps the input's gradient, whose reduction then overlaps the weight's gradient."""
         x, weight = ctx.saved_tensors
         rows, group = rows_of(grad), ctx.group
         if ctx.mc2 and x is None:  # a frozen weight leaves no second matmul to hide behind
@@ -69,7 +70,7 @@ class _ScatteredLinear(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, products: DenseProducts, fused: bool, group: Group) -> Tensor:
         ctx.save_for_backward(x if ctx.needs_input_grad[1] else None, weight)
-        keep_weight(ctx, weight, products, fused)
+        save_for_weight_grad(ctx, weight, products, fused)
         ctx.group = group
         return _shaped(matmul_reduce_scatter(rows_of(x), weight.t(), group), len(x) // group.size, x)
 
@@ -98,10 +99,10 @@ def linear(
     mc2: bool = False,
     adapter: LowRank | None = None,
 ) -> Tensor:
-    """`group` splits the weight's rows, so it sums the input's gradient; `sequence_parallel` splits x over it too.
+    """The weight's rows are sharded over `group`, so the input's gradient is summed over it.
 
-    `fused` adds the weight's gradient straight into its `main_grad`. `mc2` fuses the gather of x with the matmul.
-    Of an `adapter`, B is split as the weight is.
+    With `sequence_parallel`, x is sharded over `group` too. `fused` adds the weight's gradient directly into its
+    `main_grad`. `mc2` fuses the all-gather of x with the matmul. An `adapter`'s B is sharded as the weight is.
     """
     mc2 = mc2 and sequence_parallel and group.size > 1
 
@@ -124,7 +125,7 @@ def scattered_linear(
     fused: bool = False,
     adapter: LowRank | None = None,
 ) -> Tensor:
-    """`group` splits the weight's columns; each rank gets its share of the summed sequence. Fused as by MC2."""
+    """The row-parallel matmul under MC2: the weight's columns are sharded, and the result is reduce-scattered."""
     mappings.check_divides(x, 0, group)
 
     def product(x: Tensor) -> Tensor:

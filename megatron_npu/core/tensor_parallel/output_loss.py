@@ -36,7 +36,7 @@ class _Head:
         return whole.reshape(-1, whole.shape[-1]).split(self.chunk_size)
 
     def evaluate(self, chunk: Tensor, weight: Tensor, labels: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """The losses, and their gradient by the logits as a divisor per row and a numerator."""
+        """The losses, then a divisor for each row and a numerator, whose quotient is the gradient of the logits."""
         kernel = self.kernels.cross_entropy
         if not self.cap:
             return kernel.of_hidden(chunk, weight, labels, self.share, self.kernels.dense)
@@ -79,11 +79,11 @@ class _OutputLoss(torch.autograd.Function):
             if rows.dtype == torch.float16:
                 rows, scale = scale_(rows, scale), torch.ones_like(scale)
             # The scale stays in fp32: many rows may share it, and its rounding would then not average out.
-            products, words = head.kernels.dense, slice(rows.shape[1])
+            products, columns = head.kernels.dense, slice(rows.shape[1])
             if wants_hidden:
-                grad_chunk.copy_(products.input_grad(rows, weight[words], out=grad_chunk) * scale)
+                grad_chunk.copy_(products.input_grad(rows, weight[columns], out=grad_chunk) * scale)
             if sink is not None:
-                products.add_weight_grad_(sink[words], (chunk * scale).to(chunk.dtype), rows)
+                products.add_weight_grad_(sink[columns], (chunk * scale).to(chunk.dtype), rows)
             del rows
         grad_weight = None
         if sink is not None:
@@ -110,8 +110,8 @@ def output_loss(
 ) -> Tensor:
     """The fp32 loss of each token, from hidden [s, b, h], weight [vocabulary / tp, h] and labels [s, b].
 
-    A negative label has none. One number per token and word is kept for backward, in the model's dtype. With
-    `recompute_size` none is: the logits are computed again, for that many tokens at a time, at the cost of a fourth
+    A negative label has a loss of 0. One tensor of the logits' size is saved for backward, in the model's dtype. With
+    `recompute_size` it is not: backward recomputes the logits for that many tokens at a time, at the cost of a fourth
     matmul. `fused` adds the weight's gradient into its `main_grad`. A `cap` c turns each logit z into c tanh(z / c).
     """
     require_within_vocabulary(labels, vocab_size, "label", may_be_negative=True)

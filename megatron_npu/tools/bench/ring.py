@@ -1,8 +1,7 @@
-"""Time attention round a ring, forward and backward, beside its transfers alone; and a window at two lengths."""
+"""Time ring attention, forward and backward, against its transfers alone. Also time a sliding window at two lengths."""
 
 import dataclasses
 import functools
-import sys
 from collections.abc import Sequence
 
 import torch
@@ -28,7 +27,9 @@ _SHARE = 5  # a rank's default part of the sequence, in the model's usual length
 @dataclasses.dataclass
 class RingFlags(WorkloadFlags):
     ranks: int = option(2, "Context-parallel ranks.", least=2)
-    seq_length: int | None = option(None, f"Tokens in all. Default: {_SHARE} of the model's lengths a rank.", least=4)
+    seq_length: int | None = option(
+        None, f"Tokens over all ranks. Default: {_SHARE} times the model's sequence length for each rank.", least=4
+    )
     use_cp_send_recv_overlap: bool = option(False, "As for `pretrain`.")
 
 
@@ -50,13 +51,13 @@ class _Attention:
         shared_attention(self.kernel, query, key, value, self.pattern, self.group, self.method).backward(query.detach())
 
     def transfers(self) -> None:
-        """Those of `step`, with nothing to hide behind."""
+        """The transfers of `step`, without attention."""
         ring, own = Ring(self.group, self.method, "the benchmark"), self.inputs[self.share][1:]
-        list(ring.visit(own))
-        for step, (_, parts) in enumerate(ring.visit(own)):
+        list(ring.steps(own))
+        for step, (_, parts) in enumerate(ring.steps(own)):
             if step:
-                ring.hand_back(step, zero_grads(parts))
-        ring.collect()
+                ring.send_grads(step, zero_grads(parts))
+        ring.wait_for_grads()
 
     def window(self, tokens: int, window: int) -> None:
         query, key, value = (x.detach().requires_grad_() for x in self.inputs[tokens])
@@ -82,16 +83,11 @@ def _hidden_share(team: Team, link: slow_link.Link | None, rounds: int) -> list[
 
 
 def main(argv: Sequence[str]) -> None:
-    flags, link = parse_options(RingFlags, "bench ring", __doc__, argv), None
+    flags = parse_options(RingFlags, "bench ring", __doc__, argv)
     work = workload_named(flags.model)
     length = flags.seq_length or _SHARE * work.length * flags.ranks
     raise_config_problems(divisibility_problems("--seq-length", length, "twice --ranks,", 2 * flags.ranks))
-    if slow_link.is_private():
-        link = slow_link.Link()
-    elif not device.is_accelerator():
-        if (reason := slow_link.why_impossible()) is None:
-            sys.exit(slow_link.rerun_privately(["bench", "ring", *argv]))
-        print(f"measuring the plain link only, because no slow one can be made: {reason}")
+    link = slow_link.link_or_rerun(["bench", "ring", *argv])
 
     with Team(flags.ranks, functools.partial(_Attention, work, flags, length), threads=1) as team:
         print(f"{flags.heading(flags.ranks, team.threads)}; {length} tokens", flush=True)

@@ -30,9 +30,9 @@ CHOICE_TABLE = Table({"op": 16, "dtype": 8, "kernel chosen with all the flags": 
 
 
 def _loss_inputs(maker: Maker) -> list[Tensor]:
-    words = 4 * maker.width
-    weight = maker.fixed(words, maker.width, scale=maker.width**-0.5).requires_grad_()
-    labels = torch.arange(maker.tokens, device=maker.device) * 7 % words
+    vocabulary = 4 * maker.width
+    weight = maker.fixed(vocabulary, maker.width, scale=maker.width**-0.5).requires_grad_()
+    labels = torch.arange(maker.tokens, device=maker.device) * 7 % vocabulary
     return [maker.trained(maker.tokens, 1, maker.width), weight, labels[:, None]]
 
 
@@ -48,7 +48,7 @@ LOSS = OpCase("output layer and loss", _loss_inputs, _loss, _plain_loss)
 
 
 def cases_here() -> tuple[OpCase, ...]:
-    """All that a training on the present device may run."""
+    """The cases that `doctor` checks on the present device."""
     portable = PORTABLE_CASES if device.is_accelerator() else ()
     return (*CASES, *SPARSE_CASES, *TORCH_CASES, LOSS, *MXFP8_CASES, *portable)
 
