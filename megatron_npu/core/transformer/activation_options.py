@@ -53,6 +53,8 @@ def settle_activation(config: Any) -> Iterator[str]:
         flags.insert(0, "--swiglu" if config.activation_func is F.silu else "activation_func")
     if len(flags) > 1:
         yield f"{' and '.join(flags)} each choose the MLP's activation; give one of them"
+    elif chosen and config.gated_linear_unit and not SWITCHES[chosen[0]][1]:
+        yield f"{chosen[0]} has no gate, and gated_linear_unit asks for one; drop either, or use activation_func"
     elif chosen:
         config.activation_func, config.gated_linear_unit = SWITCHES[chosen[0]]
     for name in ("glu_linear_offset", "activation_func_clamp_value"):

@@ -101,6 +101,7 @@ def test_the_kinds_of_swiglu_run_in_tritons_kernels():
         (SWIGLU | {"geglu": True}, "--swiglu and --geglu each choose"),
         ({"gelu_tanh": True, "squared_relu": True}, "--gelu-tanh and --squared-relu each choose"),
         ({"squared_relu": True, "activation_func_clamp_value": 7.0}, "clamp-value needs a gated activation"),
+        ({"squared_relu": True, "gated_linear_unit": True}, "squared_relu has no gate"),
         ({"glu_linear_offset": 1.0}, "--glu-linear-offset needs a gated activation"),
         (SWIGLU | {"activation_func_clamp_value": -1.0}, "use more than 0"),
     ],
