@@ -69,7 +69,8 @@ def asked_method(config: Any, size: int, layer: int = 0, comm_type: str | None =
     algo, comm_type = features.context_parallel_algo, comm_type or _comm_type(config, layer)
     if size == 1:
         return Method()
-    if getattr(config, "enable_dsa_indexer", False):  # a query may choose any key, and the latents are narrow
+    ours = config.our_view() if hasattr(config, "our_view") else config  # `plan` passes flags
+    if getattr(ours, "enable_dsa_indexer", False):  # a query may choose any key, and the latents are narrow
         return Method(ring=size, gathers=True, notices=(_SPARSE,))
     if comm_type is not None and algo == "ulysses_cp_algo":
         if comm_type not in _ALGOS:

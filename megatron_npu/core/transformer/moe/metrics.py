@@ -122,7 +122,7 @@ def collect_moe_metrics(model: Iterable[torch.nn.Module], config: TransformerCon
     layers = np.flatnonzero(chosen.sum(1))
     if len(layers) == 0:
         return None
-    zero_experts = config.num_zero_experts or 0
+    zero_experts = config.our_view().num_zero_experts or 0
     found = {name: pair[:, layers] for name, pair in zip(LOSSES, totals, strict=True) if pair[1].any()}
     return MoEMetrics(
         losses={name: float(total.sum() / passes.sum()) for name, (total, passes) in found.items()},

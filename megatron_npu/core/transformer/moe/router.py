@@ -143,8 +143,8 @@ class TopKRouter(MegatronModule):
             whole = Routing(experts, weights, self._count(experts)[0])
         capacity = self._capacity(sum(sizes), factor)
         is_kept = within_capacity(whole, capacity, self.config.moe_token_drop_policy)
-        if self.config.num_zero_experts:  # they have room for any number of tokens
-            is_kept |= whole.experts >= self.num_experts - self.config.num_zero_experts
+        if zero_experts := self.config.our_view().num_zero_experts:  # they have room for any number of tokens
+            is_kept |= whole.experts >= self.num_experts - zero_experts
         own = slice(sum(sizes[: group.rank]), sum(sizes[: group.rank + 1]))
         kept = self._keep(routing, is_kept[own], capacity, is_padded and group.size == 1)
         if kept.is_padded and self._tokens and (padding := self._tokens.padding):

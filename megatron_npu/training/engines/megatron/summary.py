@@ -99,7 +99,7 @@ def describe_run(engine: MegatronEngine) -> str:
     if args.num_moe_experts:
         active = total - in_experts + in_experts * args.moe_router_topk // router_width(engine.config)
         model += f" ({active:,} active); top-{args.moe_router_topk} of {args.num_moe_experts} experts"
-        model += f" and {zeros} zero experts" if (zeros := engine.config.num_zero_experts) else ""
+        model += f" and {zeros} zero experts" if (zeros := engine.config.our_view().num_zero_experts) else ""
         sizes += f" EP={layout.ep} expert-TP={layout.etp} expert-DP={layout.edp}"
         sizes += f"; {args.moe_token_dispatcher_type} dispatcher"
     per_sample = engine.task.rows_per_sample if engine.task else 1
