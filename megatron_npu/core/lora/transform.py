@@ -19,6 +19,7 @@ from megatron_npu.core.parameters.adapter import A_SUFFIX, Adapter, is_factor
 from megatron_npu.core.parameters.initialization import initialize_by_name
 from megatron_npu.core.parameters.sharding import Box, global_name, set_sharding, sharding_of
 from megatron_npu.core.tensor_parallel.layers import ColumnParallelLinear, RowParallelLinear
+from megatron_npu.core.transformer.indexer import indexers_of
 from megatron_npu.core.transformer.module import is_ours
 from megatron_npu.core.transformer.moe.experts import GroupedMLP
 from megatron_npu.core.transformer.multi_latent_attention import DownProjection
@@ -125,6 +126,9 @@ def add_adapters(chunk: Module, config: LoraConfig) -> None:
         holders.setdefault(matrix, adapter)
         if not is_ours(site.layer.forward):
             site.layer.register_forward_hook(functools.partial(_require_applied, site.attribute))
+    for indexer in indexers_of([chunk]):
+        if not indexer.is_trained:  # no loss reaches its adapters, so weight decay would only shrink them
+            indexer.requires_grad_(False)
     vars(chunk)["lora_config"] = config
 
 

@@ -51,7 +51,8 @@ def is_delta_net_layer(options: Any, number: int) -> bool:
 def delta_net_pattern(config: Any, slots: int | None = None) -> list[int]:
     """A 1 for each layer that has DeltaNet, and a 0 for each other: of the whole model, or among its first `slots`."""
     count = sum(not config.is_noop(slot) for slot in range(config.num_layers)[:slots])
-    return [int(is_delta_net_layer(config, number)) for number in range(count)]
+    ours = config.our_view()
+    return [int(is_delta_net_layer(ours, number)) for number in range(count)]
 
 
 def require_softmax_layer(config: Any, layer_number: int) -> None:

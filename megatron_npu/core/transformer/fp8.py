@@ -94,7 +94,7 @@ def describe_fp8(config: Any) -> str:
     layers = ", ".join(map(str, unquantized_layers(config)))
     plain = {
         "the output layer": True,
-        "the indexer": getattr(config, "enable_dsa_indexer", False),
+        "the indexer": getattr(config.our_view(), "enable_dsa_indexer", False),
         "the router": config.num_moe_experts,
         "the routed experts": config.num_moe_experts and not config.use_gmm_fp8,
         "weight gradients": not config.fp8_wgrad,

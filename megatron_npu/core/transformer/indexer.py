@@ -38,7 +38,7 @@ class Indexer(MegatronModule):
 
     config: MLATransformerConfig
 
-    def __init__(self, config: MLATransformerConfig) -> None:
+    def __init__(self, config: MLATransformerConfig, is_trained: bool = True) -> None:
         super().__init__(config)
         assert config.q_lora_rank is not None
         heads, width = config.index_n_heads, config.index_head_dim
@@ -47,6 +47,8 @@ class Indexer(MegatronModule):
         self.k_norm = _KeyNorm(config)
         self.weights_proj = build_input_projection(DownProjection, config, config.hidden_size, heads)
         keep_unquantized(self)  # 8 bits would change which keys are chosen
+        self.is_trained = is_trained
+        self.requires_grad_(is_trained)  # without a loss, only weight decay would change the weights
         self.clear_losses()
 
     def forward(self, hidden_states: Tensor, query_latent: Tensor, turn: Callable[[Tensor], Tensor]) -> Index:
@@ -80,7 +82,7 @@ def collect_indexer_loss(model: Iterable[torch.nn.Module], config: TransformerCo
 
     Every rank must call this. It is empty if no indexer has been trained.
     """
-    if not getattr(config, "enable_dsa_indexer", False):
+    if not getattr(config.our_view(), "enable_dsa_indexer", False):
         return {}
     sums = torch.zeros(2, device=device.current_device())
     for indexer in indexers_of(model):

@@ -100,7 +100,7 @@ class MLASelfAttention(AttentionBase):
     ) -> None:
         if not isinstance(config, MLATransformerConfig):
             raise ConfigError("a spec with latent attention needs an MLATransformerConfig (--multi-latent-attention)")
-        if config.enable_dsa_indexer != self.is_sparse:
+        if config.our_view().enable_dsa_indexer != self.is_sparse:
             raise ConfigError(
                 "--enable-dsa-indexer and a spec with SparseSelfAttention need each other; make the spec with "
                 "get_gpt_decoder_block_spec"

@@ -1,6 +1,7 @@
-"""Keeps the fields of a program's own config apart from options of the same name that we added after it was written.
+"""Fields that a program's subclass of TransformerConfig declares under the name of one of our later options.
 
-Such a program computes what its field asks for, so our layers would otherwise apply a window or a cap a second time.
+Such a program implements its field itself. If the standard layers read the field too, they would apply a window or a
+cap a second time, or build another kind of block. They therefore read these options from `config.our_view()`.
 """
 
 import dataclasses
@@ -9,21 +10,27 @@ import warnings
 from typing import Any
 
 from megatron_npu.core.transformer.activation_options import ActivationOptions
+from megatron_npu.core.transformer.delta_net_options import DeltaNetOptions
 from megatron_npu.core.transformer.layer_options import LayerOptions
+from megatron_npu.core.transformer.shortcut_options import ShortcutOptions
+from megatron_npu.core.transformer.sparse_options import SparseOptions
 from megatron_npu.options import fields_by_name
 
 # The config has always had these, so a subclass that declares one gives it a new default.
-_MEGATRONS = ("rotary_interleaved", "layernorm_zero_centered_gamma", "window_size")
+_ALWAYS_OURS = ("rotary_interleaved", "layernorm_zero_centered_gamma", "window_size")
+# The options that turn DeltaNet and sparse attention on. The sizes of those blocks are not read while they are off.
+_SWITCHES = ("full_attention_interval", "linear_attention_freq", "linear_attention_type", "enable_dsa_indexer")
 
 
 @functools.cache
 def own_fields(config_class: Any) -> dict[str, Any]:
     """The later options that a subclass of TransformerConfig declares again, each with our default."""
-    later = fields_by_name(ActivationOptions, LayerOptions)
+    later, blocks = fields_by_name(ActivationOptions, LayerOptions, ShortcutOptions), (DeltaNetOptions, SparseOptions)
+    later |= {name: field for name, field in fields_by_name(*blocks).items() if name in _SWITCHES}
     return {
         field.name: later[field.name].default
         for field in dataclasses.fields(config_class)
-        if later.get(field.name, field) is not field and field.name not in _MEGATRONS
+        if later.get(field.name, field) is not field and field.name not in _ALWAYS_OURS
     }
 
 

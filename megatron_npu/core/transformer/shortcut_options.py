@@ -23,9 +23,14 @@ class ShortcutOptions:
     )
 
 
+def zero_expert_count(options: Any) -> int:
+    """`options` is a config, the flags or a kind of block."""
+    return (options.our_view() if hasattr(options, "our_view") else options).num_zero_experts or 0
+
+
 def router_width(options: Any) -> int:
-    """The experts that a router chooses among. `options` is a config, the flags or a kind of block."""
-    return (options.num_moe_experts or 0) + (options.num_zero_experts or 0)
+    """The number of experts that a router chooses among, real and zero ones together."""
+    return (options.num_moe_experts or 0) + zero_expert_count(options)
 
 
 def rows_per_token(options: Any) -> float:

@@ -49,9 +49,8 @@ class SparseSelfAttention(MLASelfAttention):
         # The TP ranks that each attend for a share of the sequence, with all heads.
         self.sequence_group = self.tensor_group if config.sequence_parallel else collectives.ALONE
         # A stored model has an indexer in each MTP layer, also in one that does not use it.
-        self.indexer = Indexer(config) if self.chooses or own >= config.num_layers else None
-        if self.indexer is not None and not (self.chooses and config.indexer_loss_coeff):
-            self.indexer.requires_grad_(False)  # or weight decay would wear it away
+        is_trained = self.chooses and bool(config.indexer_loss_coeff)
+        self.indexer = Indexer(config, is_trained) if self.chooses or own >= config.num_layers else None
 
     def _build_core(self, spec: Any, **options: Any) -> None:
         return None

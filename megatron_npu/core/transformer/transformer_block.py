@@ -51,7 +51,7 @@ class TransformerBlock(MegatronModule):
         else:
             if config.num_moe_experts and (config.features.first_k_dense_replace or 0) > 0:
                 raise ConfigError("first_k_dense_replace needs a spec for each layer; use get_gpt_decoder_block_spec")
-            if config.moe_shortcut and not isinstance(spec.submodules, ShortcutLayerSubmodules):
+            if config.our_view().moe_shortcut and not isinstance(spec.submodules, ShortcutLayerSubmodules):
                 raise ConfigError("moe_shortcut needs the spec of a ShortcutLayer; use get_gpt_decoder_block_spec")
             parts = TransformerBlockSubmodules([spec] * len(indices), Norm)
         self.layers = torch.nn.ModuleList(

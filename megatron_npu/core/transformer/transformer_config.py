@@ -23,7 +23,12 @@ from megatron_npu.core.transformer.layer_options import LayerOptions, layer_prob
 from megatron_npu.core.transformer.layer_pattern import layer_pattern as layer_pattern
 from megatron_npu.core.transformer.own_fields import own_fields, warn_of_own_fields
 from megatron_npu.core.transformer.rotary_embedding import RopeScaling
-from megatron_npu.core.transformer.shortcut_options import ShortcutOptions, router_width, shortcut_problems
+from megatron_npu.core.transformer.shortcut_options import (
+    ShortcutOptions,
+    router_width,
+    shortcut_problems,
+    zero_expert_count,
+)
 from megatron_npu.core.transformer.sparse_options import SparseOptions, sparse_problems
 from megatron_npu.core.transformer.upstream_fields import KernelHints, UnbuiltFields
 from megatron_npu.core.utils import init_method_normal, scaled_init_method_normal
@@ -169,10 +174,10 @@ class TransformerConfig(
         problems = [*self._derive_sizes(), *apply_rules(self), *self._size_problems(), *self._moe_problems()]
         problems += settle_activation(self)
         ours = self.our_view()
-        problems += delta_net_problems(self)
+        problems += delta_net_problems(ours)
         problems += layer_problems(ours)
         problems += shortcut_problems(ours)
-        raise_config_problems([*problems, *self._latent_problems(), *self._unbuilt_problems(), *fp8_problems(ours)])
+        raise_config_problems([*problems, *ours._latent_problems(), *self._unbuilt_problems(), *fp8_problems(ours)])
         warn_of_own_fields(self)
         self._apply_optimization_level()
         self.init_method = self.init_method or init_method_normal(self.init_method_std)
@@ -180,7 +185,7 @@ class TransformerConfig(
             self.output_layer_init_method = scaled_init_method_normal(self.init_method_std, self.num_layers)
 
     def our_view(self) -> "TransformerConfig":
-        """For reading the options of layers and activations. A subclass's `own_fields` have our defaults in it."""
+        """The config as the standard layers read it: a subclass's `own_fields` are reset to our defaults."""
         kind: type = type(self)
         if not (defaults := own_fields(kind)):
             return self
@@ -229,7 +234,7 @@ class TransformerConfig(
     @property
     def has_dense_mlps(self) -> bool:
         is_sparse = all(self.is_moe_layer(index) or self.is_noop(index) for index in range(self.num_layers))
-        return self.moe_shortcut or not is_sparse
+        return self.our_view().moe_shortcut or not is_sparse
 
     def _derive_sizes(self) -> Iterator[str]:
         if self.kv_channels is None:
@@ -320,7 +325,7 @@ class TransformerConfig(
         if (factor := self.moe_expert_capacity_factor) is not None and not factor > 0:
             yield f"--moe-expert-capacity-factor {factor} would drop every token; use more than 0, or leave it out"
         if topk > router_width(self):
-            zeros = f" and --num-zero-experts {self.num_zero_experts} together" if self.num_zero_experts else ""
+            zeros = f" and --num-zero-experts {count} together" if (count := zero_expert_count(self)) else ""
             yield f"--moe-router-topk {topk} is more than --num-experts {self.num_moe_experts}{zeros}; lower it"
         groups, chosen = self.moe_router_num_groups, self.moe_router_group_topk
         if groups and chosen:
@@ -382,7 +387,7 @@ class MLATransformerConfig(TransformerConfig, LatentOptions):
         return (module == "mla_up_proj" and self.recompute_mla_up_proj) or super().recomputes(module)
 
     def inputs_of_one_pass(self) -> dict[str, Any]:
-        return {"key_choices": {}} if self.enable_dsa_indexer else {}
+        return {"key_choices": {}} if self.our_view().enable_dsa_indexer else {}
 
     def _latent_problems(self) -> Iterator[str]:
         yield from sparse_problems(self)

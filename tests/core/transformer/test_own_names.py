@@ -10,22 +10,23 @@ from megatron_npu.core.models.gpt.gpt_layer_specs import get_gpt_layer_local_spe
 from megatron_npu.core.transformer.activation_options import ActivationOptions
 from megatron_npu.core.transformer.layer_options import LayerOptions
 from megatron_npu.core.transformer.moe.router import TopKRouter
-from megatron_npu.core.transformer.transformer_config import TransformerConfig
+from megatron_npu.core.transformer.transformer_block import TransformerBlock
+from megatron_npu.core.transformer.transformer_config import MLATransformerConfig, TransformerConfig
 from megatron_npu.core.transformer.transformer_layer import TransformerLayer
 from megatron_npu.errors import ConfigError
 from megatron_npu.options import fields_by_name
 from megatron_npu.training.arguments import core_transformer_config_from_args
 from tests.launcher import run_on_ranks
-from tests.models import DENSE, MOE, randomize, tiny_config, tiny_gpt, use_layout
+from tests.models import DENSE, MLA, MOE, randomize, tiny_config, tiny_gpt, use_layout
 from tests.training import commands
 from tests.training.flags.test_flag_tables import checked
 
 ALWAYS_OURS = {"window_size", "rotary_interleaved", "layernorm_zero_centered_gamma"}
 
 
-def config_class(**defaults):
+def config_class(base=TransformerConfig, **defaults):
     fields = [(name, object, value) for name, value in defaults.items()]
-    return dataclasses.make_dataclass("Mine", fields, bases=(TransformerConfig,))
+    return dataclasses.make_dataclass("Mine", fields, bases=(base,))
 
 
 def check_own_fields():
@@ -42,6 +43,25 @@ def check_own_fields():
 
 def test_our_layers_read_no_field_that_a_subclass_declares():
     run_on_ranks(1, check_own_fields)
+
+
+def check_own_blocks():
+    own = {"full_attention_interval": 2, "linear_attention_freq": 3, "linear_attention_type": "mine"}
+    own |= {"moe_shortcut": True, "num_zero_experts": 2, "enable_dsa_indexer": True}
+    settings, tokens = DENSE | MOE | MLA | {"moe_expert_capacity_factor": 0.5}, torch.arange(16).view(2, 8)
+    use_layout(plain := MLATransformerConfig(**settings))
+    for name, value in own.items():
+        with pytest.warns(UserWarning, match=f"declares {name}"):
+            mine = config_class(MLATransformerConfig, **{name: value})(**settings)
+        assert getattr(mine, name) == value and Architecture.of(mine) == Architecture.of(plain)
+        models = tiny_gpt(mine), tiny_gpt(plain)
+        randomize(models[:1]), randomize(models[1:])
+        assert torch.equal(*(model(tokens, None, None) for model in models)), name
+        TransformerBlock(mine, get_gpt_layer_local_spec(4, multi_latent_attention=True))  # one spec for all layers
+
+
+def test_a_subclasss_field_turns_on_none_of_our_blocks():
+    run_on_ranks(1, check_own_blocks)
 
 
 def test_a_subclass_gives_megatrons_own_fields_new_defaults():

@@ -7,6 +7,7 @@ import pytest
 import torch
 
 from megatron_npu.core.inference_params import InferenceParams
+from megatron_npu.core.lora import LoraConfig, apply_lora
 from megatron_npu.core.models.gpt import GPTModel
 from megatron_npu.core.models.gpt.gpt_layer_specs import get_gpt_layer_local_spec
 from megatron_npu.core.ops.cases import TOLERANCES
@@ -89,6 +90,16 @@ def test_at_ten_times_the_length_memory_grows_at_most_twelvefold_and_the_host_ne
 def test_refusals(settings, message):
     with pytest.raises(ConfigError, match=message):
         tiny_config(**SPARSE | settings)
+
+
+@pytest.mark.parametrize("coefficient", [0.0, 0.7])
+def test_an_indexers_adapters_are_trained_only_if_its_loss_is(coefficient):
+    model, tokens = model_of(indexer_loss_coeff=coefficient), tokens_of(1, 16)
+    apply_lora(model, LoraConfig(["wk", "linear_proj"]))
+    model(tokens, None, None, labels=tokens).sum().backward()
+    trained = {name: param for name, param in model.named_parameters() if param.requires_grad}
+    assert all(param.grad is not None for param in trained.values())
+    assert any("indexer" in name for name in trained) == bool(coefficient)
 
 
 def test_a_dense_spec_is_refused():
