@@ -72,7 +72,7 @@ class PackedSeqParams:
 
     @functools.cached_property
     def real_lengths(self) -> list[int]:
-        """The `document_lengths` without their padding. Totals that do not fit into the padded ones mark none."""
+        """The `document_lengths` without their padding. If the two totals do not match, nothing is padding."""
         if self.cu_seqlens_q is None or self.cu_seqlens_q_padded is None:
             return self.document_lengths
         lengths = _lengths(self.cu_seqlens_q.tolist())
@@ -87,7 +87,7 @@ class PackedSeqParams:
 
     @functools.cached_property
     def derived(self) -> dict[Any, Any]:
-        """Where a layer leaves what it has worked out from the lengths, for the layers after it."""
+        """A cache of what a layer has computed from the lengths, for the layers after it."""
         return {}
 
     def require_size(self, tokens: int) -> None:

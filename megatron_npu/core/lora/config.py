@@ -28,10 +28,10 @@ def _own_and_fused(module: str) -> tuple[str, str]:
 @dataclasses.dataclass(frozen=True)
 class LoraConfig:
     lora_target_modules: list[str] | None = option(
-        None, "Train adapters on the linear layers whose names end so, and freeze all else."
+        None, "Train adapters on the linear layers whose names end in one of these, and freeze all else."
     )
     lora_r: int = option(16, "The rank of each adapter.", least=1, most=MOST_RANK)
-    lora_alpha: float = option(32.0, "An adapter's output is multiplied by this over its rank.", above=0)
+    lora_alpha: float = option(32.0, "An adapter's output is multiplied by this / --lora-r.", above=0)
     # Room for loaded adapters that need a higher rank than `lora_r`. It does not change the scale.
     least_rank: int = 0
 
@@ -62,11 +62,11 @@ class LoraConfig:
         return any(ends_with(module, target) for target in self.targets)
 
     def adapted_as(self, module: str) -> str | None:
-        """None if no target names the module. Modules with the same result share an A."""
+        """The name under which a target selects the module, or None. Modules with the same result share an A."""
         return next(filter(self.names, _own_and_fused(module)), None)
 
     def check_targets(self, modules: Mapping[str, str | None], spellings: Spellings = _own_and_fused) -> None:
-        """`modules` is `weighted_modules` of the whole model. No target may pass over a layer in silence."""
+        """`modules` is `weighted_modules` of the whole model. Each target must name linear layers, and no others."""
         raise_config_problems(self._target_problems(modules, spellings))
 
     def _target_problems(self, modules: Mapping[str, str | None], spellings: Spellings) -> Iterator[str]:

@@ -10,7 +10,7 @@ from megatron_npu.errors import ConfigError, named
 
 
 def summed(terms: Sequence[LowRank]) -> LowRank:
-    """Of terms of one shape. Those with an equal A, or an equal B, take no further rank."""
+    """The sum of terms of one shape. Terms with an equal A, or an equal B, do not add to the rank."""
     scale, pairs = terms[0].scale, list[list[torch.Tensor]]()
     for term in terms:
         a, b = term.a.float(), term.b.float() * (term.scale / scale)
@@ -24,7 +24,7 @@ def summed(terms: Sequence[LowRank]) -> LowRank:
 
 
 def stacked(experts: Sequence[Sequence[LowRank]]) -> LowRank:
-    """Of each expert's terms, which may be none. Zeros fill the lower ranks."""
+    """Sums each expert's terms, which may be none, and stacks the sums. Lower ranks are padded with zeros."""
     sums = {index: summed(terms) for index, terms in enumerate(experts) if terms}
     widest = max(sums.values(), key=lambda each: each.rank)
     a, b = torch.zeros(len(experts), *widest.a.shape), torch.zeros(len(experts), *widest.b.shape)
@@ -34,7 +34,10 @@ def stacked(experts: Sequence[Sequence[LowRank]]) -> LowRank:
 
 
 def widened(module: str, stored: LowRank, like: LowRank) -> LowRank:
-    """At the rank and the scale of `like`. B is zero for each row of A that is, so such a row may take any values."""
+    """`stored` at the rank and the scale of `like`.
+
+    Where a row of A is zero, its column of B is made zero too, so that the row may later take any values.
+    """
     if (more := like.rank - stored.rank) < 0:
         raise ConfigError(
             f"the adapter of {module} needs rank {stored.rank}; set {named('--lora-r')} to that, or least_rank in a "
@@ -45,7 +48,7 @@ def widened(module: str, stored: LowRank, like: LowRank) -> LowRank:
 
 
 def with_one_a(parts: Sequence[LowRank]) -> list[LowRank]:
-    """The parts of a fused matrix. Unless their As are equal, those are stacked, and each B reads only its own."""
+    """Gives the parts of a fused matrix one A. Different As are stacked, and each B then reads only its own rows."""
     if all(torch.equal(part.a, parts[0].a) for part in parts[1:]):
         return list(parts)
     a, ranks = torch.cat([part.a for part in parts], -2), [part.rank for part in parts]

@@ -1,4 +1,4 @@
-"""Lays stored adapters over a model on any layout: into its adapters, or merged into its weights."""
+"""Loads stored adapters into a model's adapters, or merges them into its weights, on any layout."""
 
 import collections
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -37,7 +37,7 @@ def _read(adapters: Adapters, modules: list[str]) -> dict[str, LowRank]:
 
 
 def needed_rank(adapters: Adapters, config: LoraConfig) -> int:
-    """The `least_rank` with which `load_adapters` can hold them."""
+    """The `least_rank` that the model's adapters need for `load_adapters` to load these."""
     return max((_read(adapters, group)[group[0]].rank for group in _matrices(adapters, config).values()), default=0)
 
 
@@ -102,7 +102,7 @@ def _weights(model: Model) -> Iterator[tuple[str, Tensor]]:
 
 @torch.no_grad()
 def merge_adapters(model: Model, adapters: Adapters) -> None:
-    """Add them to the model's weights, in fp32. All ranks must call it."""
+    """Add the adapters to the model's weights, in fp32. All ranks must call it."""
     weights = collections.defaultdict(list)
     for module, weight in _weights(model):
         weights[module].append(weight)

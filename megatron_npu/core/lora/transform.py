@@ -43,7 +43,7 @@ class Site(NamedTuple):
 
 
 def chunks_of(model: Model) -> list[Module]:
-    """Without their wrappers."""
+    """The model's chunks, without their wrappers."""
     if isinstance(model, ModuleWrapper):
         return chunks_of(model.module)
     if isinstance(model, Module) and not isinstance(model, torch.nn.ModuleList):
@@ -66,7 +66,7 @@ def sites_of(model: Model) -> Iterator[Site]:
 
 
 def _factor(site: Site, axis: int, rank: int) -> Parameter:
-    """Zeros that are cut as the weight is along `axis`, with `rank` in place of its other axis."""
+    """A factor of zeros that is sharded like the weight along `axis`, with `rank` in place of the other axis."""
     record, layer = sharding_of(site.weight), site.layer
 
     def with_rank(length: int, other: int = rank) -> tuple[int, int]:

@@ -16,24 +16,18 @@ from megatron_npu.core.transformer.layer_options import WINDOW_OPTIONS
 from megatron_npu.core.transformer.transformer_config import TransformerConfig
 from megatron_npu.options import options_of
 
-_BLOCKS = (
-    Attention,
-    DeltaNet,
-    LatentAttention,
-    SparseLatentAttention,
-    DenseMLP,
-    MoE,
-    ShortcutMoE,
-)
+_BLOCKS = (Attention, DeltaNet, LatentAttention, SparseLatentAttention, DenseMLP, MoE, ShortcutMoE)
 # Options without a field: they only decide the number and the kinds of the layers, or other options' values.
-_FOLDED = {"num_layers", "noop_layers", "moe_layer_freq", "first_k_dense_replace", "n_shared_experts", "norm_topk_prob"}
-_FOLDED |= {"full_attention_interval", "linear_attention_freq"}
-_FOLDED |= {*WINDOW_OPTIONS}
-_FOLDED |= {"index_topk_freq", "index_skip_topk_offset"}
+_FOLDED = {
+    *("num_layers", "noop_layers", "moe_layer_freq", "first_k_dense_replace", "n_shared_experts", "norm_topk_prob"),
+    *("full_attention_interval", "linear_attention_freq", "index_topk_freq", "index_skip_topk_offset", *WINDOW_OPTIONS),
+}
 
 
 @dataclasses.dataclass(frozen=True)
 class LayerKind:
+    """What one layer computes. Its `mixer` is attention or DeltaNet."""
+
     mixer: BlockKind
     mlp: BlockKind
     normalization: str

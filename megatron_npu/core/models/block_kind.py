@@ -34,7 +34,7 @@ class BlockKind(abc.ABC):
         return plain
 
     def in_mtp(self) -> "BlockKind":
-        """What an MTP layer has, if the last layer has this block."""
+        """The block of an MTP layer, if the decoder's last layer has this one."""
         return self
 
     @abc.abstractmethod

@@ -1,4 +1,4 @@
-"""The cost of a stretch of the model for one micro-batch on one rank, and the costs of single ops."""
+"""The cost of a part of the model for one micro-batch on one rank, and the costs of single ops."""
 
 import dataclasses
 import math
@@ -66,7 +66,7 @@ def others_share(ranks: int) -> float:
 
 
 class OpCosts:
-    """The ops that each kind of block adds up to its cost. Sizes are in bytes. Tests hold them to real runs."""
+    """The ops that each kind of block adds up to its cost. Sizes are in bytes. Tests compare them with real runs."""
 
     is_frozen = False  # whether the weights have no gradients, as under LoRA
 
@@ -183,7 +183,7 @@ class OpCosts:
         latent: float = 0,
         share: float = 1,
     ) -> Cost:
-        """A ring, a hybrid or an all-gather. With the width of a `latent`, that travels and is expanded on arrival."""
+        """A ring, a hybrid or an all-gather. If `latent` gives a width, the latent is sent in place of the keys."""
         config, method, hops = self.config, self.method, self.method.ring - 1
         heads, groups = config.num_attention_heads / self.tp, config.num_query_groups // self.tp
         copies = method.ulysses // math.gcd(max(groups, 1), method.ulysses)  # so that each rank gets whole groups

@@ -44,7 +44,7 @@ class DeltaNet(BlockKind):
         return ModuleSpec(GatedDeltaNet, submodules=parts)
 
     def products(self, seq_length: int) -> float:
-        """The recurrence reads, writes and reads its state. What the chunks add to that is not the model's work."""
+        """The recurrence has three products with its state. The extra work of running it by chunks is not counted."""
         with_weights = self.hidden_size * (self.projected_width + self.value_width)
         recurrence = 3 * self.linear_key_head_dim * self.value_width * (seq_length > 0)
         return with_weights + self.linear_conv_kernel_dim * self.convolved_width + recurrence

@@ -1,4 +1,4 @@
-"""The kinds of block that mix a sequence's tokens."""
+"""Attention as kinds of block. A mixer is the block of a layer that mixes a sequence's tokens."""
 
 import dataclasses
 from types import SimpleNamespace
@@ -165,7 +165,7 @@ class LatentAttention(_Heads):
             cost += through_latent(self.q_lora_rank, query)
         else:
             cost += ops.column_parallel(ops.hidden, query, keeps_input=False)
-        if ops.method.ulysses == 1 < ops.method.ring and not (ops.is_frozen or ops.config.fp8):  # the latent travels
+        if ops.method.ulysses == 1 < ops.method.ring and not (ops.is_frozen or ops.config.fp8):  # a ring of latents
             cost += through_latent(self.kv_lora_rank, 0)
             kept = ops.column * (query + self.compressed_width)
             core = ops.ring_attention(query, query, value, value, kept, self.compressed_width)

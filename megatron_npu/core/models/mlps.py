@@ -1,4 +1,4 @@
-"""The kinds of block that act on each token alone."""
+"""The dense MLP and the mixture of experts as kinds of block."""
 
 import dataclasses
 from types import SimpleNamespace
@@ -9,12 +9,13 @@ from megatron_npu.core.models.block_kind import BlockKind, from_options
 from megatron_npu.core.models.cost import FP32, INDEX, Cost, OpCosts, others_share
 from megatron_npu.core.tensor_parallel.layers import ColumnParallelLinear, RowParallelLinear
 from megatron_npu.core.transformer.activation_options import has_gate
+from megatron_npu.core.transformer.layer_pattern import is_in_moe_pattern
 from megatron_npu.core.transformer.mlp import MLP, MLPSubmodules
 from megatron_npu.core.transformer.moe.moe_layer import MoELayer, MoESubmodules
 from megatron_npu.core.transformer.moe.overlap_groups import default_group_count, group_cuts
 from megatron_npu.core.transformer.shortcut_options import router_width, rows_per_token
 from megatron_npu.core.transformer.spec_utils import ModuleSpec
-from megatron_npu.core.transformer.transformer_config import TransformerConfig, is_in_moe_pattern
+from megatron_npu.core.transformer.transformer_config import TransformerConfig
 
 
 def mlp_spec(has_experts: bool, is_grouped: bool = False) -> ModuleSpec:

@@ -1,4 +1,4 @@
-"""The kind of LongCat's MoE, which brings a dense MLP beside it and a dense layer after it."""
+"""LongCat's shortcut MoE as a kind of block: an MoE, a dense MLP beside it, and a dense layer after that."""
 
 import dataclasses
 from types import SimpleNamespace
@@ -18,7 +18,6 @@ class ShortcutMoE(MoE):
 
     moe_shortcut: bool
     ffn_hidden_size: int
-    add_bias_linear: bool
 
     @property
     def dense(self) -> DenseMLP:

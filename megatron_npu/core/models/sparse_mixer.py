@@ -1,4 +1,4 @@
-"""The kind of block that is latent attention over the keys that an indexer chooses."""
+"""Sparse attention as a kind of block: latent attention over the keys that an indexer chooses."""
 
 import dataclasses
 from types import SimpleNamespace
@@ -44,21 +44,21 @@ class SparseLatentAttention(LatentAttention):
         count = min(self.index_topk, seq_length)
         return count - count**2 / max(2 * seq_length, 1)
 
-    def _attending(self, seq_length: int) -> float:
+    def _attention_products(self, seq_length: int) -> float:
         return self.num_attention_heads * (self.compressed_width + self.kv_lora_rank) * self._mean_keys(seq_length)
 
-    def _choosing(self, seq_length: int) -> float:
+    def _scoring_products(self, seq_length: int) -> float:
         return self.index_width * seq_length / 2
 
-    def _learning(self, seq_length: int) -> float:
+    def _loss_products(self, seq_length: int) -> float:
         """The loss with its gradients: attention's scores again, and three products of the indexer's."""
         return (self.num_attention_heads * self.compressed_width + 3 * self.index_width) * self._mean_keys(seq_length)
 
     def products(self, seq_length: int) -> float:
         indexer = (self.q_lora_rank or 0) * self.index_width
         indexer += self.hidden_size * (self.index_head_dim + self.index_n_heads)
-        once = (self._choosing(seq_length) + self._learning(seq_length)) / 3  # these have no backward pass
-        return super().products(0) + self._attending(seq_length) + (indexer + once) * self.has_indexer
+        once = (self._scoring_products(seq_length) + self._loss_products(seq_length)) / 3  # these have no backward pass
+        return super().products(0) + self._attention_products(seq_length) + (indexer + once) * self.has_indexer
 
     def _gathered(self, ops: OpCosts, width: int) -> Cost:
         sent = ops.column * width
@@ -68,11 +68,11 @@ class SparseLatentAttention(LatentAttention):
         own, width = ops.own_tokens, self.index_head_dim
         cost = ops.matmul(own, self.q_lora_rank or 0, self.index_width, 0)
         cost += ops.matmul(own, ops.hidden, width + self.index_n_heads, own * (width * ops.item + 2 * FP32) * learns)
-        flops = 2 * own * self._choosing(ops.seq_length)
+        flops = 2 * own * self._scoring_products(ops.seq_length)
         return cost + self._gathered(ops, width) + Cost.of(flops=flops).plus_backward(flops=-2 * flops)
 
     def _core_cost(self, ops: OpCosts, learns: bool) -> tuple[Cost, float]:
-        """And the bytes of its inputs, but for the queries."""
+        """The cost of attending, and the bytes of its inputs other than the queries."""
         own, keys, heads = ops.own_tokens, ops.seq_length * ops.micro_batch_size, self.num_attention_heads / ops.tp
         inputs = keys * self.compressed_width * ops.item + own * self.index_topk * _INT32 * self.has_indexer
         inputs += (own * (self.index_width + self.index_n_heads) + keys * self.index_head_dim) * ops.item * learns
@@ -83,9 +83,11 @@ class SparseLatentAttention(LatentAttention):
             working += 3 * FP32 * strip_elements(own, chosen)
         kept, loss = (
             inputs + queries + context + 2 * ops.tokens * heads * FP32,
-            2 * own * self._learning(ops.seq_length),
+            2 * own * self._loss_products(ops.seq_length),
         )
-        core = Cost.of(kept, working, 2 * ops.tokens * self._attending(ops.seq_length) / ops.tp + loss * learns)
+        core = Cost.of(
+            kept, working, 2 * ops.tokens * self._attention_products(ops.seq_length) / ops.tp + loss * learns
+        )
         return ops.part("core_attn", core.plus_backward(flops=-2 * loss * learns), inputs + queries), inputs
 
     def cost(self, ops: OpCosts, zero_memory: str) -> Cost:

@@ -13,7 +13,7 @@ from megatron_npu.core.transformer.transformer_config import TransformerConfig
 
 @dataclasses.dataclass(frozen=True)
 class Activation:
-    """A `Formula`; then times a weight per row, [..., 1], if there is one."""
+    """Applies a `Formula`, and then multiplies each row by its weight, [..., 1], if weights are given."""
 
     function: Function
     gated: bool

@@ -29,7 +29,7 @@ class ActivationOptions:
     geglu: bool = option(False, "A gated GELU in each MLP.")
     quick_geglu: bool = option(False, "A gated x sigmoid(1.702 x) in each MLP.")
     squared_relu: bool = option(False, "The square of ReLU in each MLP, without a gate.")
-    glu_linear_offset: float = option(0.0, "Add this to the half that an MLP's gate multiplies.")
+    glu_linear_offset: float = option(0.0, "In a gated activation, add this to the half that the gate multiplies.")
     activation_func_clamp_value: float | None = option(
         None,
         "Before a gated activation, keep the gate below this limit, and the other half within plus and minus it.",
@@ -40,7 +40,7 @@ class ActivationOptions:
 
 
 def has_gate(options: Any) -> bool:
-    """Of flags, or of a kind of MLP."""
+    """Whether the activation is gated. `options` is the flags, or a kind of MLP."""
     return options.swiglu or any(getattr(options, name) for name, (_, is_gated) in SWITCHES.items() if is_gated)
 
 

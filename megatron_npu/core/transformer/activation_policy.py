@@ -30,7 +30,7 @@ _NORMS = {"attn_norm", "mlp_norm"}
 
 
 def layer_place(config: TransformerConfig, index: int, chunk: int, chunks: int) -> int:
-    """Where layer `index` of a chunk stands among those that --recompute-num-layers and its kin count."""
+    """The position of a chunk's layer `index` in the order in which flags such as --recompute-num-layers count."""
     return index * chunks + chunk if config.features.enable_recompute_layers_per_pp_rank else index
 
 
@@ -65,7 +65,7 @@ class PartChoices:
 
     @classmethod
     def of(cls, config: TransformerConfig, place: int | None) -> "PartChoices":
-        """A `place` of None is outside every count, as MTP's layers are."""
+        """`place` is the layer's `layer_place`. With None, as for MTP layers, no count of layers includes the layer."""
         features, method, granularity = config.features, config.recompute_method, config.recompute_granularity
         recomputed, offloaded = _recomputed_by_name(config), _offloaded_by_name(config)
         counts_mlps = features.swap_attention and granularity is None and config.recompute_num_layers is not None
@@ -103,20 +103,21 @@ class ActivationPolicy:
         self._earlier: Sequence[ActivationPolicy] = ()
         self._latest: Offload | None = None  # only for the next layer's forward pass to link to
 
-    def govern(self, layer: torch.nn.Module) -> None:
+    def install_in(self, layer: torch.nn.Module) -> None:
+        """Makes this the policy of every module in the layer."""
         for module in layer.modules():
             if isinstance(getattr(module, "activations", None), ActivationPolicy):
                 vars(module)["activations"] = self
 
-    def follow(self, earlier: Sequence["ActivationPolicy"]) -> None:
-        """The policies of the chunk's layers before this one, whose tensors its backward pass fetches ahead."""
+    def set_earlier(self, earlier: Sequence["ActivationPolicy"]) -> None:
+        """The policies of the chunk's earlier layers, whose offloaded tensors this layer's backward pass prefetches."""
         self._earlier = earlier
 
     def recomputes(self, part: str) -> bool:
         return part in self.choices.recomputed
 
     def layer_pass(self, layer: torch.nn.Module) -> contextlib.AbstractContextManager[None]:
-        """Only inside this are parts offloaded. Give the layer's output to `fetched_before`."""
+        """Parts are offloaded only inside this context. Give the layer's output to `fetched_before`."""
         if not (self.choices.offloaded and saves_for_later()):
             return contextlib.nullcontext()
         earlier = next((policy._latest for policy in reversed(self._earlier) if policy._latest), None)
@@ -137,7 +138,7 @@ class ActivationPolicy:
             yield output
 
     def recompute_layers(self, first: torch.nn.Module, function: Callable[..., Tensor], *inputs: Tensor) -> Tensor:
-        """Runs whole layers, from this policy's own, and keeps only their `inputs`."""
+        """Runs whole layers, of which `first` has this policy, and keeps only their `inputs`."""
         if "layer" not in self.choices.offloaded:
             return checkpoint(function, False, *inputs)
         with self.layer_pass(first), saved_by("layer"):

@@ -45,7 +45,7 @@ class AttentionBase(MegatronModule):
         super().__init__(config)
         require_softmax_layer(config, layer_number)
         self.layer_number, self.attn_mask_type = layer_number, attn_mask_type
-        self.cache_number = layer_number  # a layer with two attentions gives the second another
+        self.cache_number = layer_number  # its key in the KV cache; a shortcut layer changes that of its second
         self.activations, self.rotary = ActivationPolicy(config), config.kernels().rotary
 
     def _build_core(self, spec: Any, **options: Any) -> Any:
@@ -64,7 +64,7 @@ class AttentionBase(MegatronModule):
 
 
 class SelfAttention(AttentionBase):
-    """The rows of `linear_qkv` go by group: its queries, its key, its value. A query's gate follows that query."""
+    """The rows of `linear_qkv` are ordered by query group: queries, key, value. Each query is followed by any gate."""
 
     def __init__(
         self,
@@ -123,7 +123,7 @@ class SelfAttention(AttentionBase):
         """Each [s, b, local heads, d]."""
         return self._normed_heads(self._project(hidden_states)[0])
 
-    def _turned(self, heads: Heads, angles: Tensor | None, scale: float) -> Heads:
+    def _rotated(self, heads: Heads, angles: Tensor | None, scale: float) -> Heads:
         if angles is None:
             return heads
         (query, key, value), (cos, sin) = heads, tables_of(angles)
@@ -131,7 +131,7 @@ class SelfAttention(AttentionBase):
             query, key = (neighbours_apart(x, cos.shape[-1]) for x in (query, key))
         return self.rotary(query, cos, sin, scale), self.rotary(key, cos, sin, scale), value
 
-    def _turned_heads(self, mixed: Tensor, angles: Tensor | None, scale: float) -> Heads:
+    def _rotated_heads(self, mixed: Tensor, angles: Tensor | None, scale: float) -> Heads:
         """Queries, keys and values after their norms and RoPE: in one op, if each step is the usual one."""
         q_norm, k_norm = self.q_layernorm, self.k_layernorm
         if angles is not None and not self.config.rotary_interleaved:
@@ -140,17 +140,17 @@ class SelfAttention(AttentionBase):
             if is_standard_rms_norm(q_norm) and is_standard_rms_norm(k_norm) and q_norm.eps == k_norm.eps:
                 norms = HeadNorms(q_norm.kernel, q_norm.gain(), k_norm.gain(), q_norm.eps)
                 return self.rotary.split_norm_turn(mixed, norms, *tables_of(angles), scale)
-        return self._turned(self._normed_heads(mixed), angles, scale)
+        return self._rotated(self._normed_heads(mixed), angles, scale)
 
     def _heads_and_gate(
         self, hidden_states: Tensor, angles: Tensor | None, scale: float
     ) -> tuple[Heads, Tensor | None]:
         if is_ours(self.get_query_key_value_tensors):
             mixed, gate = self._project(hidden_states)
-            return self._turned_heads(mixed, angles, scale), gate
+            return self._rotated_heads(mixed, angles, scale), gate
         # A user's method returns no gates, so those take a projection of their own.
         gate = self._project(hidden_states)[1] if self.config.our_view().attention_output_gate else None
-        return self._turned(self.get_query_key_value_tensors(hidden_states), angles, scale), gate
+        return self._rotated(self.get_query_key_value_tensors(hidden_states), angles, scale), gate
 
     def forward(
         self,

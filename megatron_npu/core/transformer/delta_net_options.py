@@ -6,7 +6,7 @@ from typing import Any, Literal
 
 from megatron_npu.core.ops.mxfp8 import cut_block_problems
 from megatron_npu.core.runtime.topology import divisibility_problems
-from megatron_npu.core.transformer.layer_pattern import layer_pattern
+from megatron_npu.core.transformer.layer_pattern import layer_pattern, real_layers
 from megatron_npu.errors import ConfigError
 from megatron_npu.options import flag_of_name, option, run_option
 
@@ -15,10 +15,10 @@ _SIZES = ("linear_num_key_heads", "linear_num_value_heads", "linear_key_head_dim
 
 @dataclasses.dataclass(kw_only=True)
 class DeltaNetOptions:
-    """Fields of TransformerConfig. No-op layers do not count in the two that choose the layers."""
+    """Fields of TransformerConfig. The two that choose the layers do not count no-op layers."""
 
     full_attention_interval: int = option(
-        0, "Every n-th layer keeps softmax attention, and the others have gated DeltaNet. 0: all keep it.", least=0
+        0, "Every n-th layer has softmax attention, and the others gated DeltaNet. 0 means no DeltaNet.", least=0
     )
     linear_attention_freq: int | list[int] | None = option(
         None, "Megatron's --full-attention-interval, or a list with a 1 for each DeltaNet layer.", parse=layer_pattern
@@ -49,17 +49,16 @@ def is_delta_net_layer(options: Any, number: int) -> bool:
 
 
 def delta_net_pattern(config: Any, slots: int | None = None) -> list[int]:
-    """A 1 for each layer that has DeltaNet, and a 0 for each other: of the whole model, or among its first `slots`."""
-    count = sum(not config.is_noop(slot) for slot in range(config.num_layers)[:slots])
+    """A 1 for each DeltaNet layer and a 0 for each attention layer. `slots` stops it before that global index."""
+    count = sum(slots is None or index < slots for index in real_layers(config))
     ours = config.our_view()
     return [int(is_delta_net_layer(ours, number)) for number in range(count)]
 
 
 def require_softmax_layer(config: Any, layer_number: int) -> None:
-    """One spec for all layers would otherwise train another model than the options describe."""
-    if (config.linear_attention_freq or config.full_attention_interval) and any(
-        delta_net_pattern(config, layer_number)[-1:]
-    ):
+    """Refuses a spec that builds attention where the options ask for DeltaNet. `layer_number` counts from 1."""
+    has_delta_net = config.linear_attention_freq or config.full_attention_interval
+    if has_delta_net and delta_net_pattern(config, layer_number)[-1:] == [1]:
         raise ConfigError(
             f"the options give layer {layer_number} DeltaNet, and its spec gives it attention; build the model from "
             "get_gpt_decoder_block_spec, without a --spec of your own"

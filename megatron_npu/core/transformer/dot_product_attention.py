@@ -59,7 +59,7 @@ class DotProductAttention(MegatronModule):
         self.expansion: Callable[[], Expansion] | None = None
 
     def _method(self) -> Method:
-        """A ring calls only the op's blocks, and so would pass by what a user has put in place of the rest."""
+        """A ring calls only the kernel's block functions, so it would bypass a method that a user has replaced."""
         calls = (getattr(self.kernel, name, None) for name in ("__call__", "attend", "within", "over_all"))
         if self.method.ring == 1 or all(map(is_ours, calls)):
             return self.method

@@ -6,6 +6,7 @@ from typing import Any
 
 from megatron_npu.core.ops.kernels import choose_kernels
 from megatron_npu.core.ops.mxfp8 import BLOCK, FORMATS, cut_block_problems, how_computed
+from megatron_npu.core.transformer.layer_pattern import real_layers
 from megatron_npu.options import run_option
 
 RECIPE = "mxfp8"
@@ -19,21 +20,21 @@ class Fp8Options:
     fp8: str | None = run_option(
         None, "Multiply in 8 bits: e4m3, or hybrid, whose gradients are in e5m2.", flags=["--fp8-format"]
     )
-    fp8_recipe: str | None = run_option("delayed", "How FP8 is scaled. Only mxfp8 is built, so give that.")
+    fp8_recipe: str | None = run_option("delayed", "How FP8 is scaled. Only mxfp8 is supported, and it must be given.")
     fp8_wgrad: bool = run_option(True, "Compute the weight gradients from unquantised factors.")
     use_gmm_fp8: bool = run_option(True, "Leave the routed experts unquantised.")
     fp8_reuse_quantized_weight: bool = run_option(False, "Quantise each weight once a step, as is the default.")
     fp8_requantize_weights: bool = run_option(False, "Keep no quantised copies: quantise a weight for each product.")
     first_last_layers_bf16: bool = run_option(False, "Leave the first and the last layers unquantised.")
-    num_layers_at_start_in_bf16: int = run_option(1, "The first layers of --first-last-layers-bf16.", least=0)
-    num_layers_at_end_in_bf16: int = run_option(1, "The last layers of --first-last-layers-bf16.", least=0)
+    num_layers_at_start_in_bf16: int = run_option(1, "How many first layers --first-last-layers-bf16 covers.", least=0)
+    num_layers_at_end_in_bf16: int = run_option(1, "How many last layers --first-last-layers-bf16 covers.", least=0)
 
 
 def unquantized_layers(config: Any) -> list[int]:
     """The global indices of the first and last layers. No-op layers do not count, as they only pad a layout."""
     if not (config.fp8 and config.first_last_layers_bf16):
         return []
-    real = [index for index in range(config.num_layers) if not config.is_noop(index)]
+    real = real_layers(config)
     return sorted({*real[: config.num_layers_at_start_in_bf16], *real[::-1][: config.num_layers_at_end_in_bf16]})
 
 
@@ -43,7 +44,7 @@ def recipe_problem(recipe: str | None) -> str:
 
 
 def _split_widths(config: Any) -> Iterator[tuple[str, int]]:
-    """The axes of the standard layers that TP splits. Some product sums over each."""
+    """The widths that TP splits in the standard layers. Each is the inner axis of a forward or backward matmul."""
     heads = config.num_attention_heads
     if config.multi_latent_attention and hasattr(config, "v_head_dim"):
         yield "the queries", heads * (config.qk_head_dim + config.qk_pos_emb_head_dim)

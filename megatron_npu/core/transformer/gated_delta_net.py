@@ -1,7 +1,7 @@
-"""Gated DeltaNet, which stands in a layer where attention would, and carries a state instead of reading all keys.
+"""Gated DeltaNet, which replaces attention in a layer, and carries a recurrent state instead of reading all keys.
 
 All its weights are ordered by key head, each with the value heads that share it. Such groups are independent, so
-tensor parallelism and Ulysses both deal out whole groups.
+tensor parallelism and Ulysses both split by whole groups.
 """
 
 import dataclasses
@@ -44,13 +44,13 @@ def _split_parameter(config: TransformerConfig, shape: tuple[int, ...], initiali
 
 
 def _padded_heads(x: Tensor, axis: int, ranks: int) -> Tensor:
-    """With heads of zeros, so that the ranks get equal shares."""
+    """Pads `axis` with heads of zeros, so that the ranks get equal shares."""
     missing = -x.shape[axis] % ranks
     return F.pad(x, (0, 0) * (x.dim() - 1 - axis) + (0, missing)) if missing else x
 
 
 def _own_heads(config: TransformerConfig, weight: Tensor) -> Tensor:
-    """[key heads, ...] of the heads that Ulysses gives this rank. The others' gradients come from the other ranks."""
+    """The weights [key heads, ...] of the heads that Ulysses gives this rank. DDP sums the gradients over CP."""
     group = config.group("cp")
     by_head = weight.unflatten(0, (config.linear_num_key_heads // config.group("tp").size, -1))
     return by_head if group.size == 1 else _padded_heads(by_head, 0, group.size).chunk(group.size)[group.rank]
@@ -139,7 +139,7 @@ class GatedDeltaNet(MegatronModule):
 
     @torch.no_grad()
     def _continue(self, cache: InferenceParams, restarts: Tensor | None, mixed: Tensor, b: Tensor, a: Tensor) -> Tensor:
-        """The cache holds the state, and the last inputs of the convolution with their restarts."""
+        """Runs with a cache, which holds the state and the last inputs of the convolution with their restarts."""
         if self.config.features.fix_sub_seq_length > 0:
             raise ConfigError("--fix-sub-seq-length is for timing a training; drop it to use a KV cache")
         (length, rows), state = mixed.shape[:2], None
@@ -164,7 +164,7 @@ class GatedDeltaNet(MegatronModule):
         packed_seq_params: PackedSeqParams | None = None,
         **rotary_inputs: Any,
     ) -> tuple[Tensor, Tensor | None]:
-        """It has no use for RoPE, since the recurrence knows the order of the tokens."""
+        """`rotary_inputs` are ignored, since the recurrence knows the order of the tokens."""
         if attention_bias is not None:
             raise ConfigError("attention_bias is not supported; pass an attention_mask")
         with saved_by("qkv_linear"):

@@ -34,7 +34,7 @@ class _KeyNorm(MegatronModule):
 
 
 class Indexer(MegatronModule):
-    """Whole on every TP rank, which runs it on its own share of the sequence."""
+    """Replicated over TP. Each rank runs it on its own share of the sequence."""
 
     config: MLATransformerConfig
 
@@ -51,16 +51,16 @@ class Indexer(MegatronModule):
         self.requires_grad_(is_trained)  # without a loss, only weight decay would change the weights
         self.clear_losses()
 
-    def forward(self, hidden_states: Tensor, query_latent: Tensor, turn: Callable[[Tensor], Tensor]) -> Index:
-        """With [s, b] as the first axes. No gradient goes on to the inputs. `turn` is RoPE on all of a head."""
+    def forward(self, hidden_states: Tensor, query_latent: Tensor, rotate: Callable[[Tensor], Tensor]) -> Index:
+        """All tensors start with [s, b]. No gradient reaches the inputs. `rotate` applies RoPE to all that it gets."""
         config, x = self.config, hidden_states.detach()
 
-        def turned(heads: Tensor) -> Tensor:
+        def rotated(heads: Tensor) -> Tensor:
             first, rest = heads.tensor_split([config.qk_pos_emb_head_dim], -1)
-            return torch.cat([turn(first), rest], -1)
+            return torch.cat([rotate(first), rest], -1)
 
-        query = turned(self.wq_b(query_latent.detach())[0].unflatten(-1, (config.index_n_heads, -1)))
-        key = turned(self.k_norm(self.wk(x)[0]).unsqueeze(2)).squeeze(2)
+        query = rotated(self.wq_b(query_latent.detach())[0].unflatten(-1, (config.index_n_heads, -1)))
+        key = rotated(self.k_norm(self.wk(x)[0]).unsqueeze(2)).squeeze(2)
         return Index(query, key, self.weights_proj(x)[0] * (config.index_n_heads * config.index_head_dim) ** -0.5)
 
     def clear_losses(self) -> None:
@@ -68,7 +68,7 @@ class Indexer(MegatronModule):
         self.loss_passes = 0.0
 
     def note_loss(self, part: Tensor, ranks: int) -> None:
-        """This rank's `part` of a micro-batch's loss, which `ranks` share."""
+        """Records this rank's `part` of a micro-batch's loss, which is the sum of the parts of `ranks` ranks."""
         self.loss_total = self.loss_total + part.detach().float()
         self.loss_passes += 1 / ranks
 

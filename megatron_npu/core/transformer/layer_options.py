@@ -4,7 +4,7 @@ import dataclasses
 from collections.abc import Iterator
 from typing import Any, Literal
 
-from megatron_npu.core.transformer.layer_pattern import layer_pattern
+from megatron_npu.core.transformer.layer_pattern import layer_pattern, real_layers
 from megatron_npu.options import fields_by_name, flags_of, option, run_option
 
 # Each way to ask for a window. `window_of` reads them all.
@@ -31,7 +31,9 @@ class LayerOptions:
     """Fields of TransformerConfig."""
 
     sliding_window: int | None = option(None, "A query sees only this many keys, its own included.", least=1)
-    interleave_sliding_window: int | None = option(None, "Such a window in layers 0, 2, 4 and so on only.", least=0)
+    interleave_sliding_window: int | None = option(
+        None, "A sliding window of this many keys, only in layers 0, 2, 4 and so on.", least=0
+    )
     window_size: tuple[int, int] | None = option(
         None, "Megatron's form of a window of w keys, written w-1,0.", parse=keys_before_and_after
     )
@@ -43,22 +45,30 @@ class LayerOptions:
     )
     attention_output_gate: bool = option(False, "Multiply attention's output by the sigmoid of a projection.")
     query_pre_attn_scalar: int | None = option(
-        None, "Divide attention's scores by the root of this. Default: --kv-channels.", least=1
+        None, "Divide attention's scores by the square root of this. Default: --kv-channels.", least=1
     )
-    attn_logit_softcapping: float | None = option(None, "Turn each score s into c tanh(s / c).", parse=cap, least=0)
-    output_logit_softcapping: float | None = option(None, "Turn each logit z into c tanh(z / c).", parse=cap, least=0)
+    attn_logit_softcapping: float | None = option(
+        None, "Soft-cap attention: with a cap c, each score s becomes c tanh(s / c).", parse=cap, least=0
+    )
+    output_logit_softcapping: float | None = option(
+        None, "Soft-cap the logits: with a cap c, each logit z becomes c tanh(z / c).", parse=cap, least=0
+    )
     rotary_interleaved: bool = option(
-        False, "RoPE turns each channel with its neighbour.", flags=["--rotary-interleaved", "--use-glm-rope"]
+        False, "RoPE pairs each channel with its neighbour.", flags=["--rotary-interleaved", "--use-glm-rope"]
     )
     layernorm_zero_centered_gamma: bool = option(
         False,
         "The gain of every norm is 1 + its weight, which starts at 0.",
         flags=["--apply-layernorm-1p", "--add-rmsnorm-offset"],
     )
-    rmsnorm_weight_in_fp32: bool = run_option(False, "RMSNorm always forms and applies its gain in fp32.")
-    norm_after_sublayers: bool = option(False, "Also norm the outputs of attention and the MLP, before each is added.")
-    qk_norm_over_all_heads: bool = option(False, "--qk-layernorm takes all query heads as one, and all key heads.")
-    input_embeds_norm: bool = option(False, "Multiply the embeddings by the root of --hidden-size.")
+    rmsnorm_weight_in_fp32: bool = run_option(False, "Changes nothing: RMSNorm always applies its gain in fp32.")
+    norm_after_sublayers: bool = option(
+        False, "Also normalise the outputs of attention and the MLP, before the residual is added."
+    )
+    qk_norm_over_all_heads: bool = option(
+        False, "With --qk-layernorm, one norm spans all query heads and another all key heads."
+    )
+    input_embeds_norm: bool = option(False, "Multiply the embeddings by the square root of --hidden-size.")
 
 
 def window_of(options: Any, number: int) -> int | None:
@@ -75,9 +85,9 @@ def window_of(options: Any, number: int) -> int | None:
 
 
 def window_at(config: Any, index: int) -> int | None:
-    """For a global layer index, which counts no-op layers too. MTP's layers count on, and are like the last layer."""
-    real = sum(not config.is_noop(earlier) for earlier in range(min(index + 1, config.num_layers)))
-    return window_of(config, max(real - 1, 0))
+    """`window_of` for a global layer index, which counts no-op layers too. MTP layers are like the last layer."""
+    count = sum(real <= index for real in real_layers(config))
+    return window_of(config, max(count - 1, 0))
 
 
 def _window_problems(config: Any) -> Iterator[str]:
@@ -91,8 +101,8 @@ def _window_problems(config: Any) -> Iterator[str]:
     if (pattern := config.window_attn_skip_freq) is None:
         return
     if not (config.sliding_window or config.window_size):
-        yield "--window-attn-skip-freq needs --sliding-window or --window-size; give one, or drop the first"
-    layers = sum(not config.is_noop(index) for index in range(config.num_layers))
+        yield "--window-attn-skip-freq needs --sliding-window or --window-size; give one of them too"
+    layers = len(real_layers(config))
     if (len(pattern) != layers or set(pattern) - {0, 1}) if isinstance(pattern, list) else pattern < 1:
         yield (
             f"--window-attn-skip-freq is {pattern}; give a number above 0, or {layers} zeros and ones, one for each "

@@ -1,6 +1,18 @@
-"""The flags that choose some of a model's layers."""
+"""Patterns that choose some of a model's layers, such as those with experts or with a window."""
 
 import ast
+from typing import Any
+
+
+def real_layers(config: Any) -> list[int]:
+    """The global indices of the layers that are not no-op layers."""
+    return [index for index in range(config.num_layers) if not config.is_noop(index)]
+
+
+def is_in_moe_pattern(index: int, pattern: int | list[int], dense_layers: int | None) -> bool:
+    """Also takes a pattern that is 0 or too short, which the config's own check reports."""
+    is_listed = any(pattern[index : index + 1]) if isinstance(pattern, list) else index % (pattern or 1) == 0
+    return is_listed and index >= (dense_layers or 0)
 
 
 def layer_pattern(text: str) -> int | list[int]:

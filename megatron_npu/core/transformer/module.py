@@ -1,4 +1,4 @@
-"""The base class of our layers, and the wrapper that runs a model in 16 bits."""
+"""The base class of our layers, checks for a user's changes to them, and the wrapper that runs a model in 16 bits."""
 
 from typing import Any
 

@@ -60,7 +60,7 @@ class MLASelfAttentionSubmodules:
 
 
 class DownProjection(MegatronModule):
-    """Whole on every TP rank, which projects its own share of the sequence: only the narrow latent has to travel."""
+    """Replicated over TP. Each rank projects its own share of the sequence, so only the narrow latent is gathered."""
 
     def __init__(
         self, input_size: int, output_size: int, *, config: TransformerConfig, init_method: Initializer, **unused: Any
@@ -78,7 +78,7 @@ class DownProjection(MegatronModule):
 def latent_rotary_embedding(
     config: MLATransformerConfig, scaling: RopeScaling | None = None, interpolation: float | None = None
 ) -> RotaryEmbedding:
-    """The config's RoPE. A `scaling` replaces its YaRN."""
+    """The RoPE that the config describes. If a `scaling` is given, it replaces the config's YaRN."""
     if scaling is None and config.rope_type == "yarn":
         reach = config.rotary_scaling_factor, config.max_position_embeddings, config.rotary_base
         scaling = YarnScaling(*reach, config.beta_fast, config.beta_slow, config.mscale, config.mscale_all_dim)
@@ -174,7 +174,7 @@ class MLASelfAttention(AttentionBase):
 
     @property
     def _projects_queries_first(self) -> bool:
-        """Their adapter may share its A with the keys', whose gradient must not come from two backward passes."""
+        """The query adapter may share its A with the key adapter, and A's gradient must come from one backward pass."""
         return self.config.q_lora_rank is None and getattr(self.linear_q_proj, "lora", None) is not None
 
     def _latents(self, hidden_states: Tensor) -> tuple[Tensor, Tensor, Tensor]:
@@ -193,8 +193,8 @@ class MLASelfAttention(AttentionBase):
             latent = latent * math.sqrt(config.hidden_size / config.kv_lora_rank)
         return for_query, latent, self._for_local_heads(rotary_key).unsqueeze(2)
 
-    def _turn(self, cos: Tensor, sin: Tensor, scale: float, x: Tensor, is_interleaved: bool | None = None) -> Tensor:
-        """Scores do not depend on the channels' order, so interleaved ones stay reordered."""
+    def _rotate(self, cos: Tensor, sin: Tensor, scale: float, x: Tensor, is_interleaved: bool | None = None) -> Tensor:
+        """Applies RoPE. Interleaved channels are not put back in order, since the scores do not depend on it."""
         if self.config.mla_rope_interleave if is_interleaved is None else is_interleaved:
             x = rearrange(x, "... (pair two) -> ... (two pair)", two=2)
         return self.rotary(x, cos, sin, scale)
@@ -225,23 +225,25 @@ class MLASelfAttention(AttentionBase):
         return torch.cat([key, rotary_key.expand(-1, -1, heads, -1)], -1), value
 
     def _for_local_heads(self, x: Tensor) -> Tensor:
-        """For all this CP rank's tokens. Each TP rank's heads give a part of its gradient; either move sums those."""
+        """`x` for all tokens of this CP rank. Backward sums its gradient over TP, as each rank has only some heads."""
         if self.config.sequence_parallel:
             return mappings.gather_from_sequence_parallel_region(x, group=self.tensor_group)
         return mappings.copy_to_tensor_model_parallel_region(x, self.tensor_group)
 
-    def _expand(self, for_query: Tensor, latent: Tensor, rotary_key: Tensor, turn: Callable[[Tensor], Tensor]) -> Heads:
+    def _expand(
+        self, for_query: Tensor, latent: Tensor, rotary_key: Tensor, rotate: Callable[[Tensor], Tensor]
+    ) -> Heads:
         """Queries, keys and values, each [s, b, local heads, its width]; or for a ring, queries and latents."""
         for_queries = "linear_q_proj" if self.config.q_lora_rank is None else "linear_q_up_proj"
         if self._projects_queries_first:
             query, rotary_query = for_query.unflatten(-1, (-1, self.q_head_dim)).split(self.query_widths, -1)
         else:
             query, rotary_query = self._project_up(for_queries, for_query, self.query_widths)
-        query = torch.cat([query, turn(rotary_query)], -1)
+        query = torch.cat([query, rotate(rotary_query)], -1)
         if self._sends_latent():
-            return query, self._for_local_heads(latent), turn(rotary_key)
+            return query, self._for_local_heads(latent), rotate(rotary_key)
         key, value = self._project_up("linear_kv_up_proj", latent, self.key_value_widths)
-        rotary_key = turn(rotary_key).expand(-1, -1, key.shape[2], -1)
+        rotary_key = rotate(rotary_key).expand(-1, -1, key.shape[2], -1)
         # A copy, or attention would keep the keys' half of an unsplit product alive until backward.
         return query, torch.cat([key, rotary_key], -1), value.contiguous()
 
@@ -268,10 +270,12 @@ class MLASelfAttention(AttentionBase):
     ) -> tuple[Tensor, Tensor | None]:
         """A model makes the angles once for all layers. Without them, they are made here from the config."""
         latents = self.activations.run("qkv_linear", self._latents, hidden_states)
-        turn = functools.partial(self._turn, *self._tables(rotary_pos_emb, rotary_scale, latents[2], inference_context))
+        rotate = functools.partial(
+            self._rotate, *self._tables(rotary_pos_emb, rotary_scale, latents[2], inference_context)
+        )
 
         def expand_and_attend(for_query: Tensor, latent: Tensor, rotary_key: Tensor) -> Tensor:
-            heads = self.activations.run("qkv_linear", self._expand, for_query, latent, rotary_key, turn)
+            heads = self.activations.run("qkv_linear", self._expand, for_query, latent, rotary_key, rotate)
             return self._attend(heads, attention_mask, attention_bias, packed_seq_params, inference_context)
 
         context = self.activations.run("mla_up_proj", expand_and_attend, *latents)

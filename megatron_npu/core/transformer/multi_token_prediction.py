@@ -122,7 +122,7 @@ def get_mtp_num_layers_to_build(config: TransformerConfig) -> int:
 
 
 class MultiTokenPredictionLayer(MegatronModule):
-    """`layer_number` is the depth, from 1. The transformer layer inside goes on counting from the decoder's last."""
+    """`layer_number` is the depth, from 1. The transformer layer inside is numbered after the decoder's last."""
 
     def __init__(
         self, config: TransformerConfig, submodules: MultiTokenPredictionLayerSubmodules, layer_number: int = 1
@@ -186,8 +186,8 @@ class MultiTokenPredictionBlock(MegatronModule):
     ) -> Tensor:
         """Gives `hidden_states` back, with each depth's loss tied to them for backward.
 
-        `token_losses` is the model's head. Megatron's callers give its parts instead, in the four arguments after it.
-        With `is_target`, as `GPTModel` takes it, the head gets each depth's own as a third argument.
+        `token_losses` runs the output layer and the loss. Megatron's callers pass the four arguments after it instead.
+        `is_target` is as in `GPTModel.forward`. It is shifted for each depth, and passed to `token_losses` too.
         """
 
         def losses_from_parts(hidden: Tensor, targets: Tensor) -> Tensor:

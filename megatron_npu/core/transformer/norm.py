@@ -66,5 +66,5 @@ class AllHeadsNorm(Norm):
 
 
 def is_standard_rms_norm(norm: torch.nn.Module) -> bool:
-    """Whether a kernel that includes the norm may take its gain, and leave the module uncalled."""
+    """Whether a kernel that includes the norm may take its gain, without calling the module."""
     return is_standard(norm, Norm, "forward") and norm.bias is None and not isinstance(norm, AllHeadsNorm)

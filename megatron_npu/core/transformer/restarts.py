@@ -1,4 +1,7 @@
-"""Where a recurrent layer has to forget, so that it reads the tokens that attention would."""
+"""Where a recurrent layer resets its state, so that each token depends on the tokens that attention would show it.
+
+Each function returns a bool tensor [length, rows] that is True at the first token of each document.
+"""
 
 import numpy as np
 import torch
@@ -10,7 +13,7 @@ from megatron_npu.errors import ConfigError
 
 
 def restarts_every(tokens: int, length: int, rows: int, place: torch.device) -> Tensor:
-    """[length, rows], True at the first token of each document, as all functions here give it."""
+    """For documents of `tokens` tokens each."""
     return (torch.arange(length, dtype=torch.int32, device=place) % tokens == 0)[:, None].expand(length, rows)
 
 
@@ -31,7 +34,7 @@ def restarts_of_documents(packing: PackedSeqParams, length: int, rows: int, plac
 def restarts_of_mask(mask: Tensor, length: int, rows: int) -> Tensor:
     """A token restarts if the one before is hidden from it. The `length` tokens are the last of the mask's keys.
 
-    That covers padding at either end and documents in a square mask. Refusing any other mask makes the host wait.
+    That covers padding at either end and documents in a square mask. Checking for any other mask costs a host sync.
     """
     hidden, keys = mask[:, 0], mask.shape[-1]
     columns = torch.arange(keys, dtype=torch.int32, device=mask.device)
@@ -48,7 +51,7 @@ def restarts_of_mask(mask: Tensor, length: int, rows: int) -> Tensor:
         is_wrong &= is_real
     if is_wrong.any():
         raise ConfigError(
-            "DeltaNet reads all of a document up to each token, and this attention_mask hides some of that or shows "
-            "more; hide only other documents and padding, and pad prompts on the left"
+            "DeltaNet reads all earlier tokens of a document and nothing else, so it cannot follow this "
+            "attention_mask; hide only other documents and padding, and pad prompts on the left"
         )
     return restarts.t().expand(length, rows)

@@ -28,14 +28,14 @@ class Llama3Scaling:
 
 
 def yarn_gain(factor: float, mscale: float) -> float:
-    """YaRN's temperature: longer sequences spread attention thinner, and this sharpens it again."""
+    """YaRN's temperature, which makes up for the flatter softmax over a longer sequence."""
     return 1 + 0.1 * mscale * math.log(factor) if factor > 1 else 1.0
 
 
 @dataclasses.dataclass(frozen=True)
 class YarnScaling:
-    """Keeps the pairs that turn `beta_fast` times or more within the original length, divides the frequency of those
-    that turn `beta_slow` times or fewer by `factor`, and blends those between by their index."""
+    """Keeps the pairs that rotate `beta_fast` times or more within the original length, divides the frequency of those
+    that rotate `beta_slow` times or fewer by `factor`, and blends those between by their index."""
 
     factor: float
     original_max_position_embeddings: float
@@ -74,7 +74,7 @@ RopeScaling = Llama3Scaling | YarnScaling | LongRopeScaling
 
 
 def with_tables(angles: Tensor) -> Tensor:
-    """The angles now carry their cos and sin, so that the layers of a pass need not each compute those."""
+    """Attaches cos and sin to the angles, so that each layer of a pass need not compute them again."""
     if not angles.requires_grad:
         angles.tables = angles.cos(), angles.sin()  # type: ignore[attr-defined]
     return angles
@@ -119,7 +119,7 @@ class RotaryEmbedding(_Angles):
 
 
 class YarnRotaryEmbedding(_Angles):
-    """Megatron's form of a RotaryEmbedding with a YarnScaling. `use_cpu_initialization` has nothing to place."""
+    """Megatron's form of a RotaryEmbedding with a YarnScaling. `use_cpu_initialization` has no effect."""
 
     def __init__(
         self,

@@ -1,5 +1,7 @@
 """LongCat's layer, whose mixture of experts takes a shortcut past a dense MLP and a whole dense layer.
 
+With attentions A0 and A1, dense MLPs D0 and D1, and norms N:
+
     h1 = x + A0(N x);  u = N h1;  h2 = h1 + D0(u);  h3 = h2 + A1(N h2);  y = h3 + D1(N h3) + MoE(u)
 
 Nothing on the dense side needs the experts' output, so it fills the time that the MoE's transfers take. Autograd runs
@@ -29,7 +31,7 @@ from megatron_npu.core.transformer.spec_utils import build_module
 from megatron_npu.core.transformer.transformer_config import TransformerConfig
 from megatron_npu.core.transformer.transformer_layer import TransformerLayer, TransformerLayerSubmodules
 
-Output = tuple[Tensor, Tensor | None]  # and its bias
+Output = tuple[Tensor, Tensor | None]  # a sublayer's output and its bias
 
 
 @dataclasses.dataclass
@@ -53,10 +55,10 @@ class ShortcutLayer(TransformerLayer):
         self.dense_mlp = build_module(submodules.dense_mlp, config=config)
         dense_parts = dataclasses.replace(submodules, mlp=submodules.dense_mlp)
         self.second = TransformerLayer(config, dense_parts, layer_number, hidden_dropout)
-        self.second.self_attention.cache_number = -self.layer_number  # which no other layer has
+        self.second.self_attention.cache_number = -self.layer_number  # negative, so that it is unique
         if self.layer_number - 1 in unquantized_layers(config):
             keep_unquantized(self.dense_mlp)
-        self.activations.govern(self)
+        self.activations.install_in(self)
 
     def _attend(self, half: TransformerLayer, hidden_states: Tensor, inputs: dict[str, Any]) -> Output:
         with self.activations.output_of("attn_norm", half.input_layernorm, hidden_states) as normed:

@@ -7,7 +7,7 @@ from typing import Any
 from megatron_npu.core.transformer.delta_net_options import delta_net_pattern
 from megatron_npu.options import flag_of_name, option
 
-# The layer applies no further norms, and its two mixers share a layer's number, by which a choice of keys is kept.
+# The layer has no norms after its sublayers. Its attentions share a layer number, so key choices would clash.
 _NOT_IN_SHORTCUTS = ("norm_after_sublayers", "enable_dsa_indexer")
 
 
@@ -16,10 +16,10 @@ class ShortcutOptions:
     """Fields of TransformerConfig."""
 
     moe_shortcut: bool = option(
-        False, "LongCat's layer: two attentions and two dense MLPs, with an MoE that runs beside the last three."
+        False, "LongCat's layer: two attentions and two dense MLPs, and an MoE that runs beside the last three."
     )
     num_zero_experts: int | None = option(
-        None, "Further experts that a token may choose, which return their input and cost nothing.", least=0
+        None, "Extra experts that a token may choose, which return their input and cost nothing.", least=0
     )
 
 
@@ -40,7 +40,7 @@ def rows_per_token(options: Any) -> float:
 
 def shortcut_problems(config: Any) -> Iterator[str]:
     if config.num_zero_experts and not config.num_moe_experts:
-        yield "--num-zero-experts needs --num-experts; set that, or drop the first"
+        yield "--num-zero-experts needs --num-experts; set that too"
     if config.num_zero_experts and config.moe_router_group_topk:
         yield "--num-zero-experts cannot be combined with --moe-router-group-topk, as they are in no group; drop one"
     if not config.moe_shortcut:

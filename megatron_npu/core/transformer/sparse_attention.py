@@ -56,7 +56,7 @@ class SparseSelfAttention(MLASelfAttention):
         return None
 
     def _whole_sequence(self, x: Tensor) -> Tensor:
-        """From this CP rank's positions."""
+        """Gathers the positions of all CP ranks, in order."""
         if (group := self.context_group).size == 1:
             return x
         return in_order(mappings.gather_from_sequence_parallel_region(x, group=group), group.size)
@@ -66,8 +66,8 @@ class SparseSelfAttention(MLASelfAttention):
         assert self.indexer is not None
         group = self.sequence_group
         cos, sin = (table.chunk(group.size)[group.rank] for table in (cos, sin))
-        turn = functools.partial(self._turn, cos, sin, scale, is_interleaved=self.config.apply_rope_no_in_complex)
-        query, key, weights = self.indexer(hidden_states, for_query, turn)
+        rotate = functools.partial(self._rotate, cos, sin, scale, is_interleaved=self.config.apply_rope_no_in_complex)
+        query, key, weights = self.indexer(hidden_states, for_query, rotate)
         key = mappings.gather_from_sequence_parallel_region(key, group=group)
         return Index(query, self._whole_sequence(key), weights)
 
@@ -86,9 +86,9 @@ class SparseSelfAttention(MLASelfAttention):
         return choice
 
     def _up_projections(self, like: Tensor) -> Sequence[Tensor]:
-        """Those of the keys and of the values, each [latent, local heads, its width].
+        """The up-projection matrices of the keys and of the values, each [latent, local heads, its width].
 
-        They are what the layer makes of an identity matrix, so they include its adapter and its quantisation.
+        They come from applying the layer to an identity matrix, so they include its adapter and its quantisation.
         """
         width, group = self.config.kv_lora_rank, self.sequence_group
         share = -(-width // group.size)
@@ -116,9 +116,9 @@ class SparseSelfAttention(MLASelfAttention):
     def _attend_to_choice(
         self, visible: VisibleKeys, loss_count: float | None, query: Tensor, key: Tensor, choice: Tensor, *index: Tensor
     ) -> Tensor:
-        """With an `index`, that is trained on what attention does here."""
-        of = Attending(query, key, choice, visible.segments, self.config.kv_lora_rank, self.softmax_scale)
-        context, statistics = self.kernels.sparse_attention(of)
+        """Attends to the chosen keys. If the indexer's outputs are given as `index`, it also adds their loss."""
+        attending = Attending(query, key, choice, visible.segments, self.config.kv_lora_rank, self.softmax_scale)
+        context, statistics = self.kernels.sparse_attention(attending)
         if not (index and torch.is_grad_enabled()):  # recompute's first pass has no grad, so each is counted once
             return context
         if (group := self.tensor_group).size > self.sequence_group.size:  # the loss needs the other ranks' heads
@@ -128,12 +128,12 @@ class SparseSelfAttention(MLASelfAttention):
                 .movedim(0, axis)
                 for x, axis in ((query, 1), (statistics, 2))
             )
-        loss = self.kernels.indexer_loss(Index(*index), dataclasses.replace(of, query=query), statistics)
+        loss = self.kernels.indexer_loss(Index(*index), dataclasses.replace(attending, query=query), statistics)
         return self._with_loss(context, loss, visible.all_queries, loss_count)
 
     def _absorb_and_attend(
         self,
-        turn: Callable[[Tensor], Tensor],
+        rotate: Callable[[Tensor], Tensor],
         visible: VisibleKeys,
         loss_count: float | None,
         for_query: Tensor,
@@ -142,7 +142,7 @@ class SparseSelfAttention(MLASelfAttention):
         def absorbed_queries() -> tuple[Tensor, Tensor]:
             query, rotary_query = self._project_up("linear_q_up_proj", for_query, self.query_widths)
             for_keys, for_values = self._up_projections(for_query)
-            query = torch.cat([torch.einsum("sbhd,chd->sbhc", query, for_keys), turn(rotary_query)], -1)
+            query = torch.cat([torch.einsum("sbhd,chd->sbhc", query, for_keys), rotate(rotary_query)], -1)
             query = self._exchanged(
                 query, "(rank s) b h c -> rank s b h c", "rank s b h c -> s b (rank h) c", "queries"
             )
@@ -166,19 +166,19 @@ class SparseSelfAttention(MLASelfAttention):
         packed_seq_params: PackedSeqParams | None = None,
         key_choices: dict[int, Tensor] | None = None,
     ) -> tuple[Tensor, Tensor | None]:
-        """`key_choices` is one dict for all layers of a pass, in which those that share a choice leave and find it."""
+        """`key_choices` is one dict for all layers of a forward pass. It holds the choices that layers share."""
         if attention_bias is not None:
             raise ConfigError("attention_bias is not supported; pass an attention_mask")
         run, index = self.activations.run, None
         for_query, latent, rotary_key = run("qkv_linear", self._latents, hidden_states)
         tables = self._tables(rotary_pos_emb, rotary_scale, rotary_key, inference_context)
-        turn = functools.partial(self._turn, *tables)
-        key = self._whole_sequence(torch.cat([self._for_local_heads(latent), turn(rotary_key).squeeze(2)], -1))
+        rotate = functools.partial(self._rotate, *tables)
+        key = self._whole_sequence(torch.cat([self._for_local_heads(latent), rotate(rotary_key).squeeze(2)], -1))
         if self.chooses:
             index = run("qkv_linear", self._index, hidden_states, for_query, *tables)
         queries, index_key = len(key), index.key if index else key[..., :0]
         if inference_context is not None:
-            key, index_key = inference_context.extend(self.layer_number, key, index_key)
+            key, index_key = inference_context.extend(self.cache_number, key, index_key)
         hiding = packed_seq_params, attention_mask, self.config.features.fix_sub_seq_length
         visible = visible_keys(key, queries, self.sequence_group, self.context_group, *hiding)
         if index is not None:
@@ -186,6 +186,6 @@ class SparseSelfAttention(MLASelfAttention):
         choice = self._choice(index, visible, key_choices)
         learns = self.training and self.config.indexer_loss_coeff and any(x.requires_grad for x in index or ())
         loss_count = packed_seq_params.loss_count if packed_seq_params else None
-        attend = functools.partial(self._absorb_and_attend, turn, visible, loss_count)
+        attend = functools.partial(self._absorb_and_attend, rotate, visible, loss_count)
         context = run("mla_up_proj", attend, for_query, visible.keys(key), choice, *(index if index and learns else ()))
         return run("attn_proj", self.linear_proj, context)

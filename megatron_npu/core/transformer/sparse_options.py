@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from megatron_npu.core.transformer.delta_net_options import delta_net_pattern
+from megatron_npu.core.transformer.layer_pattern import real_layers
 from megatron_npu.errors import ConfigError
 from megatron_npu.options import option, run_option
 
@@ -20,9 +21,13 @@ class SparseOptions:
     index_topk: int = option(2048, "Keys that the indexer chooses for a query.", least=1, most=2**20)
     index_n_heads: int = option(64, "Heads of the indexer.", least=1, most=2**12)
     index_head_dim: int = option(128, "Channels of one of the indexer's heads.", least=2, most=2**12)
-    apply_rope_no_in_complex: bool = option(False, "The indexer's RoPE pairs neighbours, and not j with j + r/2.")
+    apply_rope_no_in_complex: bool = option(
+        False, "The indexer's RoPE pairs neighbouring channels, instead of j with j + r/2."
+    )
     index_topk_freq: int = option(1, "Only every n-th layer has an indexer; those after it reuse its choice.", least=1)
-    index_skip_topk_offset: int = option(2, "Each of this many first layers has an indexer in any case.", least=0)
+    index_skip_topk_offset: int = option(
+        2, "The first this many layers have an indexer, whatever --index-topk-freq is.", least=0
+    )
     index_topk_pattern: str | None = option(
         None, "Replaces --index-topk-freq: for each layer F if it has an indexer, and S if it reuses the last choice."
     )
@@ -40,9 +45,9 @@ def has_indexer(options: Any, number: int) -> bool:
 
 
 def choosers(config: Any) -> dict[int, int]:
-    """For the global index of each layer, that of the layer whose choice it uses. MTP's count on from the decoder's."""
+    """Maps each layer to the layer whose indexer chooses its keys, by global index. MTP layers come last."""
     found, latest = {}, -1
-    for number, index in enumerate(index for index in range(config.num_layers) if not config.is_noop(index)):
+    for number, index in enumerate(real_layers(config)):
         found[index] = latest = index if has_indexer(config, number) else latest
     for index in range(config.num_layers, config.num_layers + (config.mtp_num_layers or 0)):
         found[index] = config.num_layers if config.index_share_for_mtp_iteration else index
@@ -83,11 +88,11 @@ def sparse_problems(config: Any) -> Iterator[str]:
     if not config.enable_dsa_indexer:
         return
     if not config.multi_latent_attention or config.q_lora_rank is None:
-        yield "--enable-dsa-indexer needs --multi-latent-attention and --q-lora-rank; set those, or drop the first"
+        yield "--enable-dsa-indexer needs --multi-latent-attention and --q-lora-rank; set those too"
     if config.index_head_dim < config.qk_pos_emb_head_dim:
         yield (
             f"--index-head-dim {config.index_head_dim} is less than the --qk-pos-emb-head-dim "
-            f"{config.qk_pos_emb_head_dim} channels that RoPE turns; raise it"
+            f"{config.qk_pos_emb_head_dim} channels that RoPE rotates; raise it"
         )
     if config.attention_dropout:
         yield "sparse attention (--enable-dsa-indexer) has no dropout; set --attention-dropout 0"

@@ -63,7 +63,7 @@ class TransformerBlock(MegatronModule):
         vars(self.layers)["global_names"] = {str(n): str(indices.start + n) for n in range(len(self.layers))}
         self.policies: list[ActivationPolicy] = []
         self._link_new_layers()
-        self.recomputes_all = False  # a schedule sets it for single passes, to bound the chunks that are alive
+        self.recomputes_all = False  # a schedule sets it for single passes, to bound the memory of activations
         self.final_layernorm = None
         if parts.layer_norm is not None and post_process and post_layer_norm:
             size, eps = config.hidden_size, config.layernorm_epsilon
@@ -77,11 +77,11 @@ class TransformerBlock(MegatronModule):
         for index in range(len(self.policies), len(self.layers)):
             own = getattr(self.layers[index], "activations", None)
             policy = own if isinstance(own, ActivationPolicy) else ActivationPolicy(self.config, index)
-            policy.follow(self.policies.copy())
+            policy.set_earlier(self.policies.copy())
             self.policies.append(policy)
 
     def _runs(self) -> Iterator[tuple[slice, bool]]:
-        """Consecutive layers, and whether they are recomputed as one. A program may change both after the build."""
+        """Groups of consecutive layers, and whether each is recomputed. A program may change both after the build."""
         config = self.config
         self._link_new_layers()
         if config.recompute_granularity != "full" or not self.training:

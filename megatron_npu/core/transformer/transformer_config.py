@@ -20,6 +20,7 @@ from megatron_npu.core.transformer.activation_options import ActivationOptions, 
 from megatron_npu.core.transformer.delta_net_options import DeltaNetOptions, delta_net_problems
 from megatron_npu.core.transformer.fp8 import Fp8Options, fp8_problems
 from megatron_npu.core.transformer.layer_options import LayerOptions, layer_problems
+from megatron_npu.core.transformer.layer_pattern import is_in_moe_pattern, real_layers
 from megatron_npu.core.transformer.layer_pattern import layer_pattern as layer_pattern
 from megatron_npu.core.transformer.own_fields import own_fields, warn_of_own_fields
 from megatron_npu.core.transformer.rotary_embedding import RopeScaling
@@ -38,12 +39,6 @@ from megatron_npu.options import above_level, describe_switched_off, off_value, 
 
 _RECOMPUTE_MODULES = ("core_attn", "mlp", "moe", "moe_act", "mla_up_proj", "layernorm")
 _OFFLOAD_MODULES = ("attn_norm", "qkv_linear", "core_attn", "attn_proj", "mlp_norm", "expert_fc1", "moe_act")
-
-
-def is_in_moe_pattern(index: int, pattern: int | list[int], dense_layers: int | None) -> bool:
-    """Also takes a pattern that is 0 or too short, which the config's own check reports."""
-    is_listed = any(pattern[index : index + 1]) if isinstance(pattern, list) else index % (pattern or 1) == 0
-    return is_listed and index >= (dense_layers or 0)
 
 
 @dataclasses.dataclass
@@ -90,10 +85,12 @@ class TransformerConfig(
         None, "Run whole layers, or the --recompute-modules, again in backward."
     )
     recompute_method: Literal["uniform", "block"] | None = run_option(
-        None, "Recompute all layers in runs of N (uniform), or only the first N of a stage (block)."
+        None, "Recompute all layers in groups of N (uniform), or only the first N of a stage (block)."
     )
     recompute_num_layers: int | None = run_option(None, "The N of --recompute-method.", least=0)
-    recompute_modules: list[str] | None = run_option(None, f"Of {', '.join(_RECOMPUTE_MODULES)}. Default: core_attn.")
+    recompute_modules: list[str] | None = run_option(
+        None, f"What selective recompute covers, out of {', '.join(_RECOMPUTE_MODULES)}. Default: core_attn."
+    )
     moe_layer_recompute: bool = run_option(False, "Run each MoE layer again in backward.")
 
     num_moe_experts: int | None = option(None, "Routed experts in each MoE layer.", flags=["--num-experts"], least=1)
@@ -110,26 +107,33 @@ class TransformerConfig(
     moe_token_dispatcher_type: Literal["allgather", "alltoall", "alltoall_seq"] = run_option(
         "allgather", "How tokens reach their experts."
     )
-    moe_shared_expert_intermediate_size: int | None = option(None, "Inner width of an MLP for every token.", least=1)
-    moe_shared_expert_overlap: bool = option(False, "Run the shared expert while tokens travel.", level=2)
+    moe_shared_expert_intermediate_size: int | None = option(
+        None, "Inner width of the shared expert, which every token passes.", least=1
+    )
+    moe_shared_expert_overlap: bool = option(False, "Run the shared expert while the all-to-all is in flight.", level=2)
     moe_router_topk: int = option(2, "Experts per token.", least=1)
     moe_router_score_function: Literal["softmax", "sigmoid"] = option("softmax", "How logits become scores.")
     moe_router_pre_softmax: bool = option(False, "Take the softmax over all experts, before the top-k.")
     moe_router_topk_scaling_factor: float | None = option(None, "Multiplies the routing weights.", above=0)
-    moe_router_num_groups: int | None = option(None, "Runs of adjacent experts, for group-limited routing.", least=1)
+    moe_router_num_groups: int | None = option(None, "Groups of adjacent experts, for group-limited routing.", least=1)
     moe_router_group_topk: int | None = option(None, "Groups that a token may choose from.", least=1)
     moe_router_dtype: Literal["fp32", "fp64"] | None = run_option(None, "The router's precision. Default: the model's.")
     moe_router_enable_expert_bias: bool = option(False, "Balance the load by a bias on the choice of experts.")
     moe_router_bias_update_rate: float = run_option(1e-3, "The step by which the expert bias is updated.", least=0)
     moe_router_load_balancing_type: BalancingType = run_option(
         "aux_loss",
-        "Balance each micro-batch, each sequence, or nothing. The last two also choose from a softmax over all.",
+        "What the balance loss covers: each micro-batch (aux_loss), each sequence (seq_aux_loss) or nothing (none). "
+        "MindSpeed-LLM's pai_megatron_aux_loss and softmax_topk also take the softmax over all experts.",
     )
     moe_aux_loss_coeff: float = run_option(0.0, "Weight of the balance loss.", least=0)
     moe_z_loss_coeff: float | None = run_option(None, "Weight of the loss that keeps router logits small.", least=0)
     moe_input_jitter_eps: float | None = run_option(None, "Multiply the router's input by U(1-eps, 1+eps).", least=0)
-    moe_expert_capacity_factor: float | None = run_option(None, "Drop an expert's tokens beyond this times the mean.")
-    moe_token_drop_policy: Literal["probs", "position"] = run_option("probs", "Keep the top weights, or the first.")
+    moe_expert_capacity_factor: float | None = run_option(
+        None, "Drop an expert's tokens beyond this multiple of the mean load."
+    )
+    moe_token_drop_policy: Literal["probs", "position"] = run_option(
+        "probs", "An expert over capacity keeps the tokens of the highest weights, or the earliest."
+    )
     moe_pad_expert_input_to_capacity: bool = run_option(False, "Pad each expert to its capacity with rows of weight 0.")
     moe_apply_probs_on_input: bool = option(False, "Weight an expert's input instead of its activation.")
 
@@ -150,12 +154,16 @@ class TransformerConfig(
 
     _: dataclasses.KW_ONLY
     config_logger_dir: str = ""
-    fine_grained_activation_offloading: bool = option(False, "Keep what --offload-modules save on the host.", level=2)
-    offload_modules: list[str] | None = option(None, f"Of {', '.join(_OFFLOAD_MODULES)}.", level=2)
+    fine_grained_activation_offloading: bool = option(
+        False, "Offload the activations of --offload-modules to the host.", level=2
+    )
+    offload_modules: list[str] | None = option(
+        None, f"The parts to offload, out of {', '.join(_OFFLOAD_MODULES)}.", level=2
+    )
     # Megatron's name for the method of context parallelism, or each layer's.
     cp_comm_type: str | list[str] | None = None
     hierarchical_context_parallel_sizes: list[int] | None = None  # under a2a+p2p: the Ulysses degree, then the ring
-    # What GPTModel uses unless it is given its own, since scripts written for Megatron pass neither on from the flags.
+    # GPTModel's defaults for its arguments of this meaning, which scripts written for Megatron do not pass to it.
     rope_scaling: RopeScaling | None = None
     rotary_seq_len_interpolation_factor: float | None = None
     moe_router_group_score_topk: int | None = option(
@@ -171,7 +179,8 @@ class TransformerConfig(
         raise_config_problems([*value_problems(self), *value_problems(self.features)])
         experts = {"--num-layers": self.num_layers, "--num-experts": router_width(self)}
         raise_config_problems(product_problems(EXPERTS_IN_ALL_LAYERS, experts))
-        problems = [*self._derive_sizes(), *apply_rules(self), *self._size_problems(), *self._moe_problems()]
+        problems = [*self._derive_sizes(), *apply_rules(self), *self._size_problems()]
+        problems += [*self._recompute_problems(), *self._moe_problems()]
         problems += settle_activation(self)
         ours = self.our_view()
         problems += delta_net_problems(ours)
@@ -218,23 +227,22 @@ class TransformerConfig(
         return self.recompute_granularity == "selective" and module in (self.recompute_modules or ["core_attn"])
 
     def inputs_of_one_pass(self) -> dict[str, Any]:
-        """Further arguments of every layer, made anew for each forward pass of a block. Its recompute gets the same."""
+        """Extra arguments for every layer, made anew for each forward pass of a block and reused by its recompute."""
         return {}
 
     def is_noop(self, index: int) -> bool:
         return index in (self.features.noop_layers or ())
 
     def is_moe_layer(self, index: int) -> bool:
-        """For a global layer index, from 0. MTP's layers count on from `num_layers`, and are like the last layer."""
+        """For a global layer index, from 0. MTP layers have indices from `num_layers`, and are like the last."""
         if index >= self.num_layers:
-            index = max((real for real in range(self.num_layers) if not self.is_noop(real)), default=0)
+            index = max(real_layers(self), default=0)
         has_experts = self.num_moe_experts is not None and not self.is_noop(index)
         return has_experts and is_in_moe_pattern(index, self.moe_layer_freq, self.features.first_k_dense_replace)
 
     @property
     def has_dense_mlps(self) -> bool:
-        is_sparse = all(self.is_moe_layer(index) or self.is_noop(index) for index in range(self.num_layers))
-        return self.our_view().moe_shortcut or not is_sparse
+        return self.our_view().moe_shortcut or not all(map(self.is_moe_layer, real_layers(self)))
 
     def _derive_sizes(self) -> Iterator[str]:
         if self.kv_channels is None:
@@ -251,9 +259,9 @@ class TransformerConfig(
 
     def _latent_problems(self) -> Iterator[str]:
         if self.multi_latent_attention:
-            yield "multi_latent_attention needs the fields of an MLATransformerConfig; build one of those"
+            yield "multi_latent_attention needs the fields of an MLATransformerConfig; use that class"
         elif "mla_up_proj" in (self.recompute_modules or ()):
-            yield "--recompute-modules mla_up_proj needs --multi-latent-attention; set that, or drop the first"
+            yield "--recompute-modules mla_up_proj needs --multi-latent-attention; set that, or drop mla_up_proj"
 
     @property
     def pairs_passes(self) -> bool:
@@ -285,7 +293,7 @@ class TransformerConfig(
         groups = ("--num-query-groups", self.num_query_groups)
         yield from divisibility_problems(*heads, *groups)
         yield from divisibility_problems(*heads, *tp)
-        if (degree := ranks_dividing_heads(self, self.context_parallel_size)) > 1:  # Ulysses deals out whole heads
+        if (degree := ranks_dividing_heads(self, self.context_parallel_size)) > 1:  # Ulysses splits by head
             name = "--context-parallel-size" if degree == self.context_parallel_size else "--ulysses-degree-in-cp"
             for problem in divisibility_problems(*heads, f"{tp[0]} x {name}", tp[1] * degree):
                 yield f"{problem}; --context-parallel-algo megatron_cp_algo takes any number of heads"
@@ -303,6 +311,8 @@ class TransformerConfig(
             yield from divisibility_problems("with --mtp-num-layers, --hidden-size", self.hidden_size, *tp)
         if shared := self.moe_shared_expert_intermediate_size:
             yield from divisibility_problems("--moe-shared-expert-intermediate-size", shared, *tp)
+
+    def _recompute_problems(self) -> Iterator[str]:
         if unknown := set(self.recompute_modules or ()).difference(_RECOMPUTE_MODULES):
             yield f"--recompute-modules has {', '.join(sorted(unknown))}; choose among {', '.join(_RECOMPUTE_MODULES)}"
         if unknown := set(self.offload_modules or ()).difference(_OFFLOAD_MODULES):
@@ -349,7 +359,9 @@ class LatentOptions(SparseOptions):
         None, "The epsilon of the latents' norms. Default: --norm-epsilon.", above=0
     )
     enable_mla_scale_q_lora: bool = option(False, "Multiply the query latent by sqrt(hidden size / its width).")
-    enable_mla_scale_kv_lora: bool = option(False, "Multiply the key and value latent likewise.")
+    enable_mla_scale_kv_lora: bool = option(
+        False, "Multiply the key and value latent by sqrt(hidden size / its width)."
+    )
     mla_mm_split: bool = run_option(False, "Hold each up-projection as two matrices. Checkpoints are the same.")
     recompute_mla_up_proj: bool = option(False, "Keep only the latents; expand and attend again in backward.", level=2)
 
@@ -365,16 +377,16 @@ class MLATransformerConfig(TransformerConfig, LatentOptions):
     normalization: Literal["LayerNorm", "RMSNorm"] = option("RMSNorm", "The kind of every norm.")
     q_lora_rank: int | None = option(512, "Width of the query latent; None projects queries directly.", least=1)
     kv_lora_rank: int = option(512, "Width of the key and value latent.", least=1)
-    qk_head_dim: int = option(128, "Channels of a query or key head that RoPE leaves alone.", least=0)
-    qk_pos_emb_head_dim: int = option(64, "Channels of a query or key head that RoPE turns.", least=2)
+    qk_head_dim: int = option(128, "Channels of a query or key head that RoPE does not rotate.", least=0)
+    qk_pos_emb_head_dim: int = option(64, "Channels of a query or key head that RoPE rotates.", least=2)
     v_head_dim: int = option(128, "Channels of a value head.", least=1)
     rope_type: Literal["rope", "yarn"] = option("yarn", "Plain RoPE, or YaRN.")
     rotary_base: float = option(10000, "RoPE frequency j is base^(-2j/r).", above=1)
     rotary_percent: float = 1.0
     rotary_scaling_factor: float = option(40, "Divides YaRN's slow frequencies.", above=0)
     max_position_embeddings: int = option(4096, "The longest sequence before that scaling.", least=1)
-    beta_fast: float = option(32, "Pairs that turn this often within that length are kept.", above=0)
-    beta_slow: float = option(1, "Pairs that turn this seldom are scaled in full.", above=0)
+    beta_fast: float = option(32, "YaRN keeps frequencies of at least this many cycles in that length.", above=0)
+    beta_slow: float = option(1, "YaRN fully scales frequencies of at most this many cycles.", above=0)
     mscale: float = option(0.707, "Cos and sin are multiplied by 1 + 0.1 x this x ln(factor).")
     mscale_all_dim: float = option(0.707, "Cos and sin are divided by 1 + 0.1 x this x ln(factor).", least=0)
 
@@ -394,7 +406,7 @@ class MLATransformerConfig(TransformerConfig, LatentOptions):
         if not self.multi_latent_attention:
             return
         if self.qk_pos_emb_head_dim % 2:
-            yield f"--qk-pos-emb-head-dim is {self.qk_pos_emb_head_dim}; RoPE turns pairs, so make it even"
+            yield f"--qk-pos-emb-head-dim is {self.qk_pos_emb_head_dim}; RoPE rotates pairs, so make it even"
         if self.rotary_percent != 1:
             yield "--rotary-percent is not for --multi-latent-attention; set --qk-pos-emb-head-dim instead"
         if self.num_query_groups != self.num_attention_heads:
@@ -402,4 +414,4 @@ class MLATransformerConfig(TransformerConfig, LatentOptions):
         if self.add_qkv_bias:
             yield "--multi-latent-attention has no bias in its queries, keys and values; drop --add-qkv-bias"
         if self.enable_mla_scale_q_lora and self.q_lora_rank is None:
-            yield "--enable-mla-scale-q-lora needs --q-lora-rank; set that, or drop the first"
+            yield "--enable-mla-scale-q-lora needs --q-lora-rank; set that too"

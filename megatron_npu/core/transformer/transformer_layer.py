@@ -67,7 +67,7 @@ class TransformerLayer(MegatronModule):
         if hasattr(self.mlp, "set_layer_number"):
             self.mlp.set_layer_number(self.layer_number)
         self.activations = ActivationPolicy(config, layer_number - 1)
-        self.activations.govern(self)
+        self.activations.install_in(self)
 
     def _normed_output(self, part: str, norm: Norm, result: tuple[Tensor, Tensor | None]) -> tuple[Tensor, None]:
         """A sublayer's output and bias, after the norm that follows it."""

@@ -37,7 +37,7 @@ class UnbuiltFields:
 
 @dataclasses.dataclass(kw_only=True)
 class KernelHints:
-    """These choose between ways to the same result, of which there is one here."""
+    """In Megatron these choose between implementations with the same result. Here they have no effect."""
 
     bias_activation_fusion: bool = False
     persist_layer_norm: bool = False

@@ -1,4 +1,4 @@
-"""Which keys a rank's queries may choose from. The host works that out once for all layers."""
+"""Which keys a rank's queries may choose from in sparse attention. The host works that out once for all layers."""
 
 import dataclasses
 import functools
@@ -48,7 +48,7 @@ class VisibleKeys:
         return self._real.take(as_one_sequence(x)) if self._real else as_one_sequence(x)
 
     def put_back(self, x: Tensor) -> Tensor:
-        """The reverse, with zeros for the padding."""
+        """The reverse of `queries`, with zeros for the padding."""
         return as_batch(self._real.put_back(x) if self._real else x, self.rows)
 
     def keys(self, x: Tensor) -> Tensor:
@@ -62,7 +62,7 @@ def _own_queries(queries: int, tensor: Group, context: Group) -> np.ndarray:
 
 
 def _firsts_in_mask(mask: Tensor, rows: int, queries: int, length: int) -> np.ndarray:
-    """A query that hides itself is padding."""
+    """The first key that each query sees, [rows, queries]. A query that cannot see its own key is padding."""
     mask = mask[(None,) * (4 - mask.dim())].cpu()
     positions = torch.arange(length, device="cpu")
     if mask.shape[-2] == 1:
@@ -114,7 +114,7 @@ def visible_keys(
         is_real, spans = packing.tokens_left(rows, length) >= 0, np.array(packing.document_lengths)
         firsts = np.repeat(spans.cumsum() - spans, spans).reshape(rows, length) - length * np.arange(rows)[:, None]
         if (firsts < 0).any():
-            raise ConfigError("a packed document runs on into the next sequence; end it with its own")
+            raise ConfigError("a packed document runs on into the next sequence; end a document with each sequence")
         own = _own_queries(queries, tensor, context)
         packing.derived[key] = VisibleKeys(np.where(is_real, firsts, _PADDING), own, length, place)
     return packing.derived[key]

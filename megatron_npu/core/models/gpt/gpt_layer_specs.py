@@ -1,4 +1,4 @@
-"""The specs of the standard layer: dense or MoE, with plain or latent attention."""
+"""Megatron's functions that make the specs of GPT layers."""
 
 from typing import cast
 
@@ -28,7 +28,7 @@ def get_mlp_module_spec(
 ) -> ModuleSpec:
     """`use_te` and `moe_use_legacy_grouped_gemm` have no effect: either way, our own layers are built.
 
-    Nor has `fp8`: as in Megatron, the config's field of that name decides.
+    `fp8` has no effect either. As in Megatron, the config's field of that name decides.
     """
     return mlp_spec(num_experts is not None, bool(moe_grouped_gemm))
 
@@ -80,7 +80,7 @@ def get_gpt_decoder_block_spec(
     normalization: str | None = None,
     qk_l2_norm: bool | None = False,
 ) -> TransformerBlockSubmodules:
-    """This stage's layers, each dense or MoE as `moe_layer_freq` and `first_k_dense_replace` say."""
+    """This stage's layers, each with the blocks that the config's `Architecture` gives it."""
     model = Architecture.of(config)
     # A no-op layer's spec is never built, but MTP copies the stage's last spec.
     kinds = (model.layer_at(index) or model.mtp_layer for index in stage_layers(config))

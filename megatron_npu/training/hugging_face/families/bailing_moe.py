@@ -25,7 +25,7 @@ BAILING_MOE = GLM4_MOE.variant(
     "bailing_moe",
     _CLASS,
     other_names=("bailing_mini", "bailing", "ling_v2"),
-    # Versions of the model's own code differ on the default of the second.
+    # Versions of the model's code differ on the default of partial_rotary_factor, so it must be given.
     without=("attention_bias", "partial_rotary_factor", "n_routed_experts", "num_local_experts"),
     settings={"use_qkv_bias": "add_qkv_bias", "partial_rotary_factor": "rotary_percent"}
     | {"num_experts": "num_moe_experts"},

@@ -33,7 +33,7 @@ def describe_common_keys(settings: Config) -> Config:
 
 
 def describe_experts(settings: Config) -> Config:
-    """A model without experts gets some that no layer uses."""
+    """The config keys of the experts. A dense model gets placeholder values, which no layer uses."""
     width = settings.get("moe_ffn_hidden_size") or settings["ffn_hidden_size"] or 1
     pattern = settings.get("moe_layer_freq")
     return {

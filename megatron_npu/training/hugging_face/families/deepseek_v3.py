@@ -9,7 +9,7 @@ from megatron_npu.training.hugging_face.families.deepseek import (
 from megatron_npu.training.hugging_face.families.family import Config
 from megatron_npu.training.hugging_face.families.rules import MTP_AFTER_LAYERS
 
-# Other readers than transformers need the last two.
+# transformers does not read the last two, but other programs need them.
 _ROUTING = {"norm_topk_prob": True, "scoring_func": "sigmoid", "topk_method": "noaux_tc"}
 
 

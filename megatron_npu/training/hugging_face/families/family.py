@@ -26,9 +26,9 @@ class Family:
     moe_mlp: tuple[Rule, ...] = ()
     is_moe_layer: Callable[[Config, int], bool] = lambda config, layer: True
     windows: Windows | None = None
-    # For keys that are not the plain value of an option. The first adds their options, and yields what is not
-    # supported. The second gives their values from the settings and the `layers` of an Architecture, which may be
-    # of any family.
+    # For keys that are not the plain value of an option. `read_more` adds their options, and yields what is not
+    # supported. `describe_more` gives their values from the settings and the `layers` of an Architecture, which may
+    # be of any family.
     read_more: Callable[[Config, dict[str, Any]], Iterable[str]] = lambda config, options: ()
     describe_more: Callable[[dict[str, Any]], Config] = lambda settings: {}
     other_names: tuple[str, ...] = ()  # MindSpeed-LLM's, for --model-type-hf; a variant does not inherit them
@@ -39,7 +39,7 @@ class Family:
     renames: dict[str, str] = dataclasses.field(default_factory=dict)  # pieces of their names, between dots
     parts: Callable[[LayerKind], Iterable[Part]] = standard_parts
     mtp: MtpNames | None = None
-    dropped: tuple[str, ...] = ()  # the beginnings of their names that are no part of our model
+    dropped: tuple[str, ...] = ()  # prefixes of the tensors in their files that our model leaves out
     # Other ways in which files name the tensors, each as the fields that it replaces. Exports use none of them.
     other_spellings: tuple[dict[str, Any], ...] = ()
     # The same for exported adapters, where peft does not translate the names of files into those in memory.
@@ -60,7 +60,7 @@ class Family:
         return dataclasses.replace(self, model_type=model_type, class_name=class_name, **changes | merged)
 
     def is_named(self, name: str | None) -> bool:
-        """Whatever its case and punctuation."""
+        """Whether `name` is one of this family's names, whatever its case and punctuation."""
         given, *own = (re.sub(r"[-_.]", "", x.lower()) for x in (name or "", self.model_type, *self.other_names))
         return given in own
 

@@ -56,7 +56,7 @@ GPT_OSS = DECODER.variant(
     windows=dataclasses.replace(IN_EVEN_LAYERS, default_width=128),
     moe_mlp=(
         *linear("mlp.router", {"mlp.router": "num_moe_experts"}, _HIDDEN, "add_bias_linear"),
-        *_stacked("linear_fc1", "gate_up_proj", Fused((_WIDTH, _WIDTH), _WIDTH), _HIDDEN),  # gate and up take turns
+        *_stacked("linear_fc1", "gate_up_proj", Fused((_WIDTH, _WIDTH), _WIDTH), _HIDDEN),  # gate and up alternate
         *_stacked("linear_fc2", "down_proj", _HIDDEN, _WIDTH),
     ),
     describe_more=_describe,

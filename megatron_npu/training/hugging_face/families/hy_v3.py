@@ -14,7 +14,7 @@ from megatron_npu.training.hugging_face.families.family import Config
 from megatron_npu.training.hugging_face.families.glm4_moe import GLM4_MOE
 from megatron_npu.training.hugging_face.families.rules import MTP_AFTER_LAYERS, STACKED_MOE_MLP
 
-# Other readers than transformers need these.
+# transformers does not read these, but other programs need them.
 _ALWAYS_ON = dict.fromkeys(("qk_norm", "route_norm", "moe_router_use_sigmoid", "moe_router_enable_expert_bias"), True)
 _MTP_NORM = {"shared_head.norm": "final_layernorm"}
 

@@ -1,4 +1,7 @@
-"""Which tensors of a Hugging Face model make up each of ours."""
+"""Which tensors of a Hugging Face model make up each of ours.
+
+In the families' files, "ours" is a tensor or a name in this package's model, and "theirs" one in Hugging Face's files.
+"""
 
 import dataclasses
 from collections.abc import Callable, Mapping
@@ -18,7 +21,7 @@ class Fused(NamedTuple):
     """The rows of a tensor of theirs that holds several sections, such as queries, keys and values."""
 
     sections: tuple[Size, ...]
-    groups: Size = 1  # each section's first group comes first, then each one's second
+    groups: Size = 1  # the sections are interleaved: the first group of each, then the second, ...
 
 
 @dataclasses.dataclass(frozen=True)
@@ -31,7 +34,7 @@ class Rule:
     ours: str
     theirs: Mapping[str, Size | Fused]  # each name, and its rows; if empty, there is no such tensor
     other_axes: tuple[Size, ...] = ()
-    groups: Size | None = None  # ours has each section's first group, then each one's second
+    groups: Size | None = None  # ours interleaves the sections: the first group of each, then the second, ...
     when: Size | None = None  # the rule holds only if this is true
     unless: Size | None = None
     order: tuple[int, ...] | None = None  # our order of the sections, which are counted through all their tensors
@@ -53,14 +56,14 @@ def standard_parts(layer: LayerKind) -> tuple[Part, ...]:
 
 @dataclasses.dataclass(frozen=True)
 class MtpNames:
-    """Where a family keeps its MTP layers. In a prefix, {depth} counts from 0, and {number} on from the last layer."""
+    """Where a family keeps its MTP layers. In a prefix, {depth} counts from 0, and {number} from the layer count."""
 
     key: str | None  # the config's count of them
     prefix: str  # of `rules` and `copies`
     layer_prefix: str  # of the transformer layer inside
     rules: tuple[Rule, ...]  # for the tensors around that layer
     copies: Mapping[str, str]  # the tensors that are repeated here, each with the name of its original
-    most: int | None = None  # the layers that these names can tell apart
+    most: int | None = None  # the most MTP layers that these names can express
     moe_mlp: tuple[Rule, ...] = ()  # if the experts are named otherwise than the decoder's
 
 

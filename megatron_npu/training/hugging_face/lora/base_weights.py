@@ -17,7 +17,7 @@ _VOCABULARIES = ("embedding.word_embeddings.weight", "output_layer.weight")
 
 
 class BaseWeights:
-    """Read a tensor at a time by one process, under the keys of the run with these `args`."""
+    """Lets one process read the base a tensor at a time, under the keys of the run with these `args`."""
 
     def __init__(self, folder: Path, args: argparse.Namespace) -> None:
         from megatron_npu.core.dist_checkpointing.loading import WholeTensors  # slow to import

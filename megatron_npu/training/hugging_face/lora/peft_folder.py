@@ -129,16 +129,14 @@ class PeftFolder:
 
 
 def _targets(adapted: Sequence[str], linears: Sequence[str]) -> Iterator[str]:
-    """The end of a name stands for all its modules, and a whole name for one."""
+    """peft's `target_modules`: the last part of a name if all such modules are adapted, and else whole names."""
     partly = {name.rpartition(".")[2] for name in set(linears).difference(adapted)}
     if any(name.endswith(f".experts.{_STACKED[0]}") for name in linears):
         partly |= {"gate_proj", "up_proj"}  # peft takes these ends for that stack too, and doubles its rank
     for name in adapted:
         if (end := name.rpartition(".")[2]) in partly:
-            yield from (
-                name,
-                re.sub(r"(?<=\.experts)\.\d+", "", name),
-            )  # transformers 4 numbers experts, and 5 does not
+            yield name
+            yield re.sub(r"(?<=\.experts)\.\d+", "", name)  # transformers 4 numbers experts, and 5 does not
         else:
             yield end
 

@@ -1,4 +1,4 @@
-"""Between our adapters, which have one A for a fused matrix, and peft's, which have one for each of its parts."""
+"""Converts between our adapters, which have one A for a fused matrix, and peft's, which have one for each part."""
 
 import dataclasses
 import functools
@@ -31,7 +31,7 @@ def _matrices(link: Link) -> Iterator[Link]:
 
 
 def taken_apart(factors: LowRank, link: Link) -> Iterator[tuple[str, LowRank]]:
-    """Each of their modules gets a copy of A, and its rows of B."""
+    """Splits our adapter into peft's. Each Hugging Face module gets a copy of A, and its own rows of B."""
     if link.is_stacked:
         stacks = dataclasses.replace(link, is_transposed=False).take_apart(factors.b)
         yield from ((name, factors._replace(b=rows)) for name, rows in zip(link.parts, stacks, strict=True))
@@ -71,7 +71,7 @@ def _put_together(peft: PeftFolder, present: set[str], link: Link) -> LowRank:
 
 
 def adapters_of_peft(peft: PeftFolder, architecture: Architecture, families: Sequence[Family]) -> Adapters:
-    """Its modules may be named in any way of one of `families`, of which the first that has them all is taken."""
+    """The folder's adapters under our names, by the first of `families` that has a name for each of its modules."""
     present = unplaced = set(peft.modules)
     for family in families:
         found, left = {}, set(present)

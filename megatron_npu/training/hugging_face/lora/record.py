@@ -73,7 +73,7 @@ class Base:
         return cls(str(folder.resolve()), _files_digest(files) if files else _checkpoint_digest(folder))
 
     def found(self, place: str | None, checkpoint: Path) -> "Base":
-        """The same weights at `place`, or without that where they were. `checkpoint` is the one that needs them."""
+        """Finds and checks the base at `place`, or else at its recorded path. `checkpoint` is named in errors."""
         if (folder := weights_in(place or self.path)) is None:
             raise CheckpointError(
                 f"{checkpoint} holds only adapters, and their base is not at {place or self.path}; name its folder "
@@ -89,7 +89,7 @@ class Base:
 
 
 def changes(was: LoraConfig | None, now: LoraConfig | None) -> Iterator[str]:
-    """Those that a resumed run may not make."""
+    """Describes each change of the LoRA settings that a resumed run may not make."""
     targets = [" ".join(config.targets) if config else "not given" for config in (now, was)]
     pairs: dict[str, Sequence[Any]] = {"--lora-target-modules": targets}
     if was and now:

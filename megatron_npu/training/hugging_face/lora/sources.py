@@ -36,13 +36,13 @@ def layer_numbers(keys: Iterable[str]) -> list[int]:
 
 
 def renumbered(by_key: Mapping[str, Value], theirs: Sequence[int], ours: Sequence[int]) -> dict[str, Value]:
-    """From one numbering of the layers to another, where no-op layers stand elsewhere."""
+    """Renumbers the layers in the keys, for a model whose no-op layers are in other places."""
     numbers = dict(zip(map(str, theirs), map(str, ours), strict=True)) if len(theirs) == len(ours) else {}
     return {_LAYER.sub(lambda match: numbers.get(match[0], match[0]), key): value for key, value in by_key.items()}
 
 
 def adapters_under(keys: Collection[str], read: Callable[[str], Tensor], scale: float) -> Adapters:
-    """From the tensors of a checkpoint of ours, which stores a shared A once."""
+    """The adapters among the tensors of a checkpoint of ours, which stores a shared A once."""
     modules = [key.removesuffix(B_SUFFIX) for key in keys if key.endswith(B_SUFFIX) and is_weight(key)]
     holders = {fused_name(module): module for module in modules if module + A_SUFFIX in keys}
 
@@ -54,7 +54,7 @@ def adapters_under(keys: Collection[str], read: Callable[[str], Tensor], scale: 
 
 
 def _of_pieces(pieces: Mapping[tuple[int, ...], "Piece"], alpha: float) -> LowRank:
-    """Each rank's factors, with zeros outside its shard."""
+    """Joins the ranks' factors into one adapter, by padding each with zeros outside its shard."""
     *experts, rows, columns = next(iter(pieces.values())).shape
     terms: list[list[LowRank]] = [[] for _ in range(experts[0] if experts else 1)]
     for (*expert, row, column), (_, own_a, own_b) in pieces.items():
@@ -65,7 +65,7 @@ def _of_pieces(pieces: Mapping[tuple[int, ...], "Piece"], alpha: float) -> LowRa
 
 
 def adapters_in_checkpoint(folder: Path, common: dict[str, Any], args: argparse.Namespace) -> Adapters:
-    """Under the names that they have in the model of `args`. Empty if the checkpoint has none."""
+    """The checkpoint's adapters, if it has any, under the names that they have in the model of `args`."""
     from megatron_npu.core.dist_checkpointing.loading import WholeTensors  # slow to import
     from megatron_npu.core.dist_checkpointing.rank_files import RankFiles
 

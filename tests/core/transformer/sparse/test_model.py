@@ -76,7 +76,7 @@ def test_at_ten_times_the_length_memory_grows_at_most_twelvefold_and_the_host_ne
     ("settings", "message"),
     [
         ({"q_lora_rank": None}, "needs --multi-latent-attention and --q-lora-rank"),
-        ({"index_head_dim": 6}, "channels that RoPE turns"),
+        ({"index_head_dim": 6}, "channels that RoPE rotates"),
         ({"attention_dropout": 0.1}, "set --attention-dropout 0"),
         ({"index_topk_pattern": "FSF"}, "one F or S for each of the 2 layers"),
         ({"index_topk_freq": 2, "index_skip_topk_offset": 0}, "the first layer has no earlier one"),

@@ -1,4 +1,4 @@
-"""Megatron's place for RotaryEmbedding. Latent attention needs it too, so the code is a level below."""
+"""Megatron's path to RotaryEmbedding. The code is in `transformer`, since latent attention needs it too."""
 
 from megatron_npu.core.transformer.rotary_embedding import Llama3Scaling, RotaryEmbedding
 

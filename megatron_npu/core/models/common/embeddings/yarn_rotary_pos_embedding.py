@@ -1,4 +1,4 @@
-"""Megatron's place for YarnRotaryEmbedding."""
+"""Megatron's path to YarnRotaryEmbedding."""
 
 from megatron_npu.core.transformer.rotary_embedding import YarnRotaryEmbedding
 
