@@ -4,7 +4,7 @@ import copy
 import dataclasses
 import warnings
 from collections.abc import Callable, Iterator
-from typing import Any, Literal
+from typing import Any, Literal, TypeVar
 
 import torch.nn.functional as F
 from torch import Tensor
@@ -37,6 +37,7 @@ from megatron_npu.errors import ConfigError, raise_config_problems
 from megatron_npu.limits import EXPERTS_IN_ALL_LAYERS, product_problems
 from megatron_npu.options import above_level, describe_switched_off, off_value, option, run_option, value_problems
 
+_Config = TypeVar("_Config", bound="TransformerConfig")
 _RECOMPUTE_MODULES = ("core_attn", "mlp", "moe", "moe_act", "mla_up_proj", "layernorm")
 _OFFLOAD_MODULES = ("attn_norm", "qkv_linear", "core_attn", "attn_proj", "mlp_norm", "expert_fc1", "moe_act")
 
@@ -193,7 +194,7 @@ class TransformerConfig(
         if self.output_layer_init_method is None:
             self.output_layer_init_method = scaled_init_method_normal(self.init_method_std, self.num_layers)
 
-    def our_view(self) -> "TransformerConfig":
+    def our_view(self: _Config) -> _Config:
         """The config as the standard layers read it: a subclass's `own_fields` are reset to our defaults."""
         kind: type = type(self)
         if not (defaults := own_fields(kind)):
