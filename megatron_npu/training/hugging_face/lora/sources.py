@@ -42,7 +42,7 @@ def renumbered(by_key: Mapping[str, Value], theirs: Sequence[int], ours: Sequenc
 
 
 def adapters_under(keys: Collection[str], read: Callable[[str], Tensor], scale: float) -> Adapters:
-    """The adapters among the tensors of a checkpoint of ours, which stores a shared A once."""
+    """From the tensors of a checkpoint of ours, which stores a shared A once."""
     modules = [key.removesuffix(B_SUFFIX) for key in keys if key.endswith(B_SUFFIX) and is_weight(key)]
     holders = {fused_name(module): module for module in modules if module + A_SUFFIX in keys}
 
