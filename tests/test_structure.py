@@ -11,7 +11,7 @@ from tests.training.commands import launch
 PACKAGE = Path(megatron_npu.__file__).parent
 # A module may import from its own entry and from later ones. A longer entry takes its module out of its package.
 ORDER = """
-    __main__ tools
+    __main__ tools library
     training.__init__ training.training training.run training.engines training.loop
     training.metrics.logger training.evaluation training.health.rollback training.checkpointing.checkpointer
     training.engines.engine training.health
@@ -88,7 +88,7 @@ def test_only_the_device_layer_names_a_device_runtime():
 
 
 def test_importing_changes_nothing():
-    names = (name.removesuffix(".__init__") for name in MODULES if name.startswith(("core", "train")))
+    names = (name.removesuffix(".__init__") for name in MODULES if name.startswith(("core", "train", "library")))
     modules = [
         f"megatron_npu.{name}" for name in names if not name.startswith("core.ops.triton.")
     ]  # Triton is optional

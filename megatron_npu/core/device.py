@@ -356,6 +356,12 @@ def keep_freed_memory() -> None:
         libc.mallopt(most_mapped_blocks, 0)
 
 
+def release_cached_memory() -> None:
+    """Hand an accelerator's freed memory back to the driver, so that another allocator or process can have it."""
+    if is_accelerator():
+        _runtime().empty_cache()
+
+
 def peak_memory_bytes() -> int:
     """The most that tensors have held on an accelerator; on a CPU, the peak resident size of the process."""
     if is_accelerator():

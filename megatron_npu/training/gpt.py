@@ -41,10 +41,14 @@ def model_provider(pre_process: bool = True, post_process: bool = True, layer_sp
 
 
 def build_gpt(
-    args: argparse.Namespace, pre_process: bool = True, post_process: bool = True, layer_spec: Any = None
+    args: argparse.Namespace,
+    pre_process: bool = True,
+    post_process: bool = True,
+    layer_spec: Any = None,
+    model_class: type[GPTModel] = GPTModel,
 ) -> GPTModel:
     config = core_transformer_config_from_args(args)
-    return GPTModel(
+    return model_class(
         config,
         layer_spec or custom_layer_spec(args) or get_gpt_decoder_block_spec(config),
         vocab_size=args.padded_vocab_size,
@@ -123,25 +127,30 @@ def task_collate(task: Task, args: argparse.Namespace) -> Callable[[Sequence[Sam
     return functools.partial(task.collate, padding=task_padding(args))
 
 
-def label_losses(batch: Batch, model: Any, loss_count: float | None = None) -> Tensor:
+def label_losses(batch: Batch, model: Any, loss_count: float | None = None, **options: Any) -> Tensor:
     """Runs one stage on a task's micro-batch, which is on the host. `log_probs_of` takes what the last one gives."""
     packing = PackedSeqParams.from_segments(batch["segment_ids"], loss_count)
     is_plain = loss_count is None and not packing.has_padding and len(packing.document_lengths) == len(batch["tokens"])
     own = get_batch_on_this_cp_rank({name: batch[name] for name in ("tokens", "position_ids", "labels")})
     tokens, positions, labels = map(device.to_device, own.values())
-    options = {"packed_seq_params": None if is_plain else packing, "is_target": batch["loss_mask"] != 0}
+    options |= {"packed_seq_params": None if is_plain else packing, "is_target": batch["loss_mask"] != 0}
     if "mtp_mask" in batch and get_model_config(model).mtp_num_layers:
         options["loss_mask"] = device.to_device(get_batch_on_this_cp_rank({"mask": batch["mtp_mask"]})["mask"])
     return model(tokens, positions, None, labels=labels, **options)
 
 
-def log_probs_of(losses: Tensor) -> Tensor:
-    """The targets' log-probabilities, and 0 elsewhere, for whole sequences [rows, s] on every rank."""
+def whole_sequences(values: Tensor) -> Tensor:
+    """[rows, s, ...] on every context-parallel rank, from each rank's own positions."""
     group = parallel_state.get_group("cp")
     if group.size == 1:
-        return -losses
-    by_rank = gather_from_sequence_parallel_region(-losses.t().contiguous(), False, group)
-    return in_order(by_rank, group.size).t().contiguous()
+        return values
+    by_rank = gather_from_sequence_parallel_region(values.transpose(0, 1).contiguous(), False, group)
+    return in_order(by_rank, group.size).transpose(0, 1).contiguous()
+
+
+def log_probs_of(losses: Tensor) -> Tensor:
+    """The targets' log-probabilities, and 0 elsewhere, for whole sequences [rows, s] on every rank."""
+    return whole_sequences(-losses)
 
 
 def task_step(task: Task, data_iterator: Iterator[Batch], model: Any) -> tuple[Tensor, Callable[..., Any]]:

@@ -50,7 +50,7 @@ def _exported_names(package):
 
 def _shown_names():
     """Those that the docs, the examples and the entry script import or spell out."""
-    pages = "\n".join(path.read_text() for path in (ROOT / "README.md", *(ROOT / "docs").glob("*.md")))
+    pages = "\n".join(path.read_text() for path in (ROOT / "README.md", *(ROOT / "docs").rglob("*.md")))
     programs = [path.read_text() for path in (*ROOT.glob("p*train_gpt.py"), *(ROOT / "examples").rglob("*.py"))]
     programs += re.findall(r"^ *(from megatron_npu[\w.]* import (?:\([^)]*\)|.*))", pages, re.MULTILINE)
     names = re.findall(r"megatron_npu(?:\.\w+)+", pages)

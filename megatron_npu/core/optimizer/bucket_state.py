@@ -76,9 +76,9 @@ class BucketState:
     def reload_master(self) -> None:
         self.flats[MASTER].copy_(self.weights)
 
-    def held_bytes(self) -> tuple[int, int]:
-        """On the device and on the host, beyond the model's own weights."""
-        return sum(flat.nbytes for flat in self.flats.values() if flat is not self.weights), 0
+    def held(self) -> tuple[list[Tensor], list[Tensor]]:
+        """The tensors on the device and those on the host, beyond the model's own weights."""
+        return [flat for flat in self.flats.values() if flat is not self.weights], []
 
 
 class SwappedState(BucketState):
@@ -101,8 +101,8 @@ class SwappedState(BucketState):
             if name in tensors and flat is not self.weights:
                 flat[span].copy_(tensors[name].to(flat.dtype), non_blocking=True)
 
-    def held_bytes(self) -> tuple[int, int]:
-        return 0, sum(super().held_bytes())
+    def held(self) -> tuple[list[Tensor], list[Tensor]]:
+        return [], super().held()[0]
 
 
 class ResidualState(BucketState):
@@ -154,8 +154,8 @@ class ResidualState(BucketState):
         self.residuals.zero_()
         self.wrapped.zero_()
 
-    def held_bytes(self) -> tuple[int, int]:
-        return sum(super().held_bytes()) + self.residuals.nbytes + self.wrapped.nbytes, 0
+    def held(self) -> tuple[list[Tensor], list[Tensor]]:
+        return [*super().held()[0], self.residuals, self.wrapped], []
 
 
 def _on_host(tensor: Tensor) -> Tensor:

@@ -61,6 +61,8 @@ class MegatronOptimizer:
         self._batches = {rule: self._plan_batches(rule) for rule in rules}
         self._counted_grads = [grads for state in self._states for grads in _counted_grads(state)]
         self.reload_model_params()
+        for chunk in chunks:
+            chunk.optimizers.add(self)
 
     def rule_of(self, param: Parameter) -> UpdateRule:
         return self.muon if self.muon is not None and param in self.muon.params else self._other_rule
@@ -100,8 +102,12 @@ class MegatronOptimizer:
 
     def held_bytes(self) -> tuple[int, int]:
         """This rank's state between steps: on the device, and on the host."""
-        sizes = [state.held_bytes() for state in self._states]
-        return sum(size for size, _ in sizes), sum(size for _, size in sizes)
+        on_host = (tensor for state in self._states for tensor in state.held()[1])
+        return sum(tensor.nbytes for tensor in self.state_on_device()), sum(tensor.nbytes for tensor in on_host)
+
+    def state_on_device(self) -> list[Tensor]:
+        """The tensors that hold this rank's state on the device, without the model's own weights."""
+        return [tensor for state in self._states for tensor in state.held()[0]]
 
     def get_loss_scale(self) -> Tensor:
         return torch.full((1,), self.grad_scaler.scale, dtype=torch.float32, device=self._device)
@@ -162,6 +168,7 @@ class MegatronOptimizer:
         """Make sure that the weights are the trained ones, and that no transfer is writing to them."""
         if self._is_showing_ema:
             raise ConfigError("the model holds the moving average now; leave ema_weights() to step, save or load")
+        _require_memory([*(state.weights for state in self._states), *self.state_on_device()], "weights or state")
         for chunk in self.chunks:
             chunk.finish_param_sync()
 
@@ -285,6 +292,12 @@ class MegatronOptimizer:
         self._share_weights(force_sync=True)
 
 
+def _require_memory(tensors: Sequence[Tensor], what: str) -> None:
+    """Offloading frees the memory behind tensors, and an op on such a tensor would crash the process."""
+    if not all(tensor.untyped_storage().nbytes() for tensor in tensors):
+        raise ConfigError(f"the optimizer's {what} are offloaded to the host; call library.restore first")
+
+
 def _place(tensor: Tensor) -> tuple:
     """Equal for views of the same elements, also on `meta`, where there are no addresses."""
     if tensor.is_meta:
@@ -309,6 +322,7 @@ def _counted_grads(state: BucketState) -> Iterator[Tensor]:
 def _step_together(optimizers: Sequence[MegatronOptimizer], norm_limit: float) -> StepOutcome:
     """An overflow on any rank shows in the norm, so one collective and one host sync serve both."""
     first = optimizers[0]
+    _require_memory([state.grads for each in optimizers for state in each._states], "gradients")
     scale = first.grad_scaler.scale
     norm = global_norm((grads for each in optimizers for grads in each._counted_grads), first._device) / scale
     finish_checks()

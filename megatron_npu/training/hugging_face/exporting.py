@@ -3,14 +3,16 @@
 import contextlib
 import dataclasses
 import warnings
+from collections.abc import Sequence
 from pathlib import Path
 
 from megatron_npu.core.dist_checkpointing import ranks
+from megatron_npu.core.models.architecture import Architecture
 from megatron_npu.errors import CheckpointError, UserError
 from megatron_npu.training.flags.model import architecture_of
 from megatron_npu.training.hugging_face import assets
 from megatron_npu.training.hugging_face.config import ModelConfig, config_for
-from megatron_npu.training.hugging_face.families.family import Config
+from megatron_npu.training.hugging_face.families.family import Config, Family
 from megatron_npu.training.hugging_face.lora.peft_folder import write_peft_folder
 from megatron_npu.training.hugging_face.lora.peft_names import linear_modules, taken_apart
 from megatron_npu.training.hugging_face.stored import StoredModel
@@ -26,21 +28,18 @@ def export(
         stored = StoredModel(Path(checkpoint_folder), ema, lora_base)
         architecture, (model, config) = architecture_of(stored.args), _config_of(stored)
         assets.warn_of_tokenizer(stored.args, stored.files)
-        weights, depths = stored.weights, _exported_depths(model, architecture.mtp_num_layers)
+        weights, depths = stored.weights, exported_depths(model, architecture.mtp_num_layers)
         if later := tuple(f"mtp.layers.{depth}." for depth in range(depths, architecture.mtp_num_layers)):
             has = f"{depths} MTP layer, so the others" if depths else "no MTP layers, so they"
             warnings.warn(f"{model.family.model_type} has {has} are left out", stacklevel=2)
             weights = {key: tensor for key, tensor in weights.items() if not key.startswith(later)}
-        links = links_of(model.architecture, model.family, architecture.slots, depths)
+        written = exported_links(model.architecture, model.family, architecture.slots, depths)
         check_shapes(
             {key: tensor.shape for key, tensor in weights.items()},
-            {key: link.shape for key, link in links.items()},
+            {key: link.shape for key, link in written},
             f"{checkpoint_folder} cannot be exported as {model.family.model_type}",
             "Only the standard GPT model can be exported.",
         )
-        written, keys = list(links.items()), {name: key for key, link in links.items() for name in link.parts}
-        for copy, original in mtp_copies(model.architecture, model.family, depths).items():
-            written.append((keys[original], Link.whole(copy, links[keys[original]].shape)))
         contents = {
             name: (shape, weights[key].dtype) for key, link in written for name, shape in link.their_shapes.items()
         }
@@ -74,7 +73,17 @@ def export_adapters(
         write_peft_folder(Path(out_folder).resolve(), dict(parts), linears, name, stored.files)
 
 
-def _exported_depths(model: ModelConfig, depths: int) -> int:
+def exported_links(
+    architecture: Architecture, family: Family, slots: Sequence[int], depths: int
+) -> list[tuple[str, Link]]:
+    """Each key of ours with its link, in the order of writing. A key comes again if their MTP layers repeat it."""
+    links = links_of(architecture, family, slots, depths)
+    keys = {name: key for key, link in links.items() for name in link.parts}
+    copies = mtp_copies(architecture, family, depths).items()
+    return [*links.items(), *((keys[name], Link.whole(copy, links[keys[name]].shape)) for copy, name in copies)]
+
+
+def exported_depths(model: ModelConfig, depths: int) -> int:
     return min(depths, mtp.most or depths) if (mtp := model.family.mtp) else 0
 
 
@@ -90,7 +99,7 @@ def _config_of(stored: StoredModel) -> tuple[ModelConfig, Config]:
     if stored.is_from_run:
         config = assets.with_dtype(config, stored.dtype)
     # Only a plain conversion keeps a config that came declaring MTP layers without their weights.
-    depths = _exported_depths(model, architecture_of(stored.args).mtp_num_layers)
+    depths = exported_depths(model, architecture_of(stored.args).mtp_num_layers)
     key = model.family.mtp.key if model.family.mtp else None
     if key and (depths or not carried or (stored.is_from_run and config.get(key))):
         config = config | {key: depths}

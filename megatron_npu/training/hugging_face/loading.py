@@ -3,7 +3,7 @@
 import argparse
 import functools
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -21,6 +21,7 @@ from megatron_npu.training.hugging_face.assets import read_assets
 from megatron_npu.training.hugging_face.config import ModelConfig
 from megatron_npu.training.hugging_face.families.rules import EMBEDDING, OUTPUT
 from megatron_npu.training.hugging_face.tensors import (
+    Shape,
     check_shapes,
     links_of,
     mtp_copies,
@@ -29,7 +30,7 @@ from megatron_npu.training.hugging_face.tensors import (
     spelling_of,
 )
 
-_RECOMPUTED = ".rotary_emb.inv_freq"  # older versions of transformers saved it
+RECOMPUTED = ".rotary_emb.inv_freq"  # older versions of transformers saved it
 _OTHER_TENSORS = (
     "If the download is incomplete, repeat it. If transformers loads the folder, save the model again with its "
     "save_pretrained, or train it with `megatron-npu fsdp2`."
@@ -58,7 +59,7 @@ class FolderWeights:
         self._has_tied_copy = self._output in files.shapes and self._output not in expected
         if self._has_tied_copy:
             expected[self._output] = expected[self._embedding]
-        found = {name: shape for name, shape in files.shapes.items() if not name.endswith(_RECOMPUTED)}
+        found = {name: shape for name, shape in files.shapes.items() if not name.endswith(RECOMPUTED)}
         # For a model without shared experts, transformers saves some with no elements.
         found = {name: shape for name, shape in found.items() if all(shape) or name in expected}
         if dropped := {name for name in found if name.startswith(family.dropped) and name not in expected}:
@@ -112,9 +113,25 @@ def shards_of(tree: Any) -> Iterator[ShardedTensor]:
             yield leaf
 
 
+def check_built(shards: Iterable[ShardedTensor], expected: Mapping[str, Shape], folder: str | Path) -> None:
+    """The ranks together must hold just the `expected` tensors. All ranks must call it."""
+    own = {shard.key: tuple(shard.global_shape) for shard in shards}
+    check_shapes(
+        {key: shape for shapes in ranks.gather_on_all(own) for key, shape in shapes.items()},
+        expected,
+        f"The model that was built is not the one in {folder}",
+        "Build the standard GPT model, or name the weights that differ in the `ignore` of library.load_weights.",
+    )
+
+
 @torch.no_grad()
-def load_weights(model_chunks: Sequence[Any], folder: str | Path, args: argparse.Namespace) -> None:
-    """Fill this rank's chunks in place. All ranks must call it, and a failure on one is the same error on all."""
+def load_weights(
+    model_chunks: Sequence[Any], folder: str | Path, args: argparse.Namespace, ignore: tuple[str, ...] = ()
+) -> None:
+    """Fill this rank's chunks in place. All ranks must call it, and a failure on one is the same error on all.
+
+    Weights whose global names begin with one of `ignore` stay as they are, and the model need not have them.
+    """
     action = f"load the Hugging Face model {folder}"
     with ranks.together(action):
         source = FolderWeights(Path(folder), args)
@@ -129,17 +146,12 @@ def load_weights(model_chunks: Sequence[Any], folder: str | Path, args: argparse
             warnings.warn(
                 f"{folder} has {source.mtp_layers} MTP layers of {depths}; the rest start fresh", stacklevel=2
             )
-            fresh = tuple(f"mtp.layers.{depth}." for depth in range(source.mtp_layers, depths))
-            states = [{name: leaf for name, leaf in state.items() if not name.startswith(fresh)} for state in states]
-        own = {shard.key: tuple(shard.global_shape) for shard in shards_of(states)}
-    check_shapes(
-        {key: shape for shapes in ranks.gather_on_all(own) for key, shape in shapes.items()},
-        source.shapes,
-        f"The model that was built is not the one in {folder}",
-        "Build the standard GPT model.",
-    )
+            ignore += tuple(f"mtp.layers.{depth}." for depth in range(source.mtp_layers, depths))
+        entries = [leaf for leaf in nesting.leaves(states) if not getattr(leaf, "key", "").startswith(ignore)]
+        shards = list(shards_of(entries))
+    check_built(shards, {key: shape for key, shape in source.shapes.items() if not key.startswith(ignore)}, folder)
     with ranks.together(action):
-        nesting.map_leaves(source.fill, states)
+        nesting.map_leaves(source.fill, entries)
 
 
 def write_checkpoint(folder: Path, args: argparse.Namespace, checkpoint_folder: Path) -> None:

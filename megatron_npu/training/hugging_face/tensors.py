@@ -60,6 +60,20 @@ class Link:
         experts = range(self.experts or 1)
         return {name.format(expert=e): self._as_theirs(shape) for e in experts for name, shape in self.parts.items()}
 
+    @property
+    def is_plain(self) -> bool:
+        """Whether ours is one tensor of theirs, as it stands."""
+        return len(self.runs) == len(self.their_shapes) == 1 and not self.is_transposed
+
+    def by_expert(self) -> Iterator[tuple[range | None, "Link"]]:
+        """The smallest ranges of experts that make up whole tensors of theirs, each with its link."""
+        if self.experts is None or self.is_stacked:
+            yield None if self.experts is None else range(self.experts), self
+            return
+        for expert in range(self.experts):
+            parts = {name.format(expert=expert): shape for name, shape in self.parts.items()}
+            yield range(expert, expert + 1), dataclasses.replace(self, parts=parts, experts=1)
+
     def overlaps(self, box: Tensor, offset: Sequence[int]) -> Iterator[Overlap]:
         """The pieces of the box at `offset` in our tensor."""
         if self.experts is None:

@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, Literal
 
 import torch
@@ -40,6 +40,7 @@ from megatron_npu.core.transformer.transformer_config import MLATransformerConfi
 from megatron_npu.errors import ConfigError
 
 PositionEmbeddingType = Literal["learned_absolute", "rope", "none"]
+Head = Callable[[Tensor, Tensor], Tensor]  # as `GPTModel.token_losses`; its result may have further axes
 
 
 class GPTModel(MegatronModule):
@@ -173,13 +174,15 @@ class GPTModel(MegatronModule):
         inference_params: InferenceParams | None = None,
         loss_mask: Tensor | None = None,
         is_target: Tensor | None = None,
+        head: Head | None = None,
     ) -> Tensor:
         """The loss per token [b, s] if there are labels, else logits [b, s, vocabulary]; before the last stage, the
         hidden states. An `attention_mask` of None is the causal one. `loss_mask` is for the caller to apply to
         those losses; here it masks MTP's, which join in backward.
 
         `is_target` is a bool mask on the host, of whole sequences also under context parallelism. With it, the output
-        layer runs only on those tokens, for MTP too, and the losses of the others are 0."""
+        layer runs only on those tokens, for MTP too, and the losses of the others are 0. A `head` replaces the main
+        loss, and not MTP's."""
         if decoder_input is None and self.pre_process:
             decoder_input = self.embedding(input_ids, position_ids)
         cache = inference_context or inference_params
@@ -209,7 +212,7 @@ class GPTModel(MegatronModule):
                     extra_block_kwargs=layer_inputs,
                     is_target=is_target,
                 )
-            return self._losses(hidden_states, labels, is_target)
+            return self._losses(hidden_states, labels, is_target, head)
         gather = not self.parallel_output if runtime_gather_output is None else runtime_gather_output
         logits = self.output_logits(hidden_states, gather)
         return (logits if gather else self._without_padding(logits)).transpose(0, 1).contiguous()
@@ -223,25 +226,32 @@ class GPTModel(MegatronModule):
         return self.shared_embedding_or_output_weight() if self.share_embeddings_and_output_weights else None
 
     def _losses(
-        self, hidden_states: Tensor, labels: Tensor, is_target: Tensor | None = None, **options: bool
+        self,
+        hidden_states: Tensor,
+        labels: Tensor,
+        is_target: Tensor | None = None,
+        head: Head | None = None,
+        **options: bool,
     ) -> Tensor:
         """`token_losses` of the targets alone, which it gets as one sequence."""
+        has_own_loss = head is None and self._overrides_loss()
+        head = head or functools.partial(self.token_losses, **options)
         own = None if is_target is None else own_positions(is_target, 1, self.context_group).numpy().T
         if own is None or own.all():
-            return self.token_losses(hidden_states, labels, **options)
+            return head(hidden_states, labels)
         if own.shape[::-1] != labels.shape:
             raise ConfigError(f"is_target gives this rank {list(own.T.shape)} tokens; make that {list(labels.shape)}")
-        if self._overrides_loss():  # a user's loss may depend on where a token stands
+        if has_own_loss:  # a user's loss may depend on where a token stands
             is_other = device.to_device(torch.from_numpy(~own.T), labels.device)
-            return self.token_losses(hidden_states, labels, **options).masked_fill(is_other, 0)
+            return head(hidden_states, labels).masked_fill(is_other, 0)
         group = self.config.group("tp") if self.config.sequence_parallel else collectives.ALONE
         # Each rank gets an equal share of at least one row, so that without targets every gradient still arrives.
         size = group.size * max(math.ceil(own.sum() / group.size), 1)
         targets = Selection(own.ravel(), labels.device, size)
         whole = mappings.gather_from_sequence_parallel_region(hidden_states, False, group)
         rows = mappings.scatter_to_sequence_parallel_region(targets.take(whole.flatten(0, 1)), group)
-        losses = self.token_losses(rows.unsqueeze(1), targets.take(labels.t().flatten()).unsqueeze(0), **options)
-        return targets.put_back(losses.flatten()).view(own.shape).t().contiguous()
+        losses = head(rows.unsqueeze(1), targets.take(labels.t().flatten()).unsqueeze(0))
+        return targets.put_back(losses.flatten(0, 1)).unflatten(0, own.shape).transpose(0, 1).contiguous()
 
     def token_losses(self, hidden_states: Tensor, labels: Tensor, recompute: bool = False) -> Tensor:
         """Hidden states [s, b, h] and labels [b, s] give the loss of each token, [b, s]: the main one, or MTP's.

@@ -3,6 +3,7 @@
 import argparse
 import dataclasses
 from collections.abc import Callable, Iterator
+from typing import Any
 
 import torch
 
@@ -96,8 +97,17 @@ def lora_config_from_args(args: argparse.Namespace) -> LoraConfig | None:
 
 
 def build_model(model_provider: ModelProvider, args: argparse.Namespace) -> list[DistributedDataParallel]:
-    """One chunk for each virtual stage, on the device, with any adapters, and wrapped."""
-    lora, is_real = lora_config_from_args(args), torch.get_default_device().type != "meta"  # `plan` uses no memory
+    return build_chunks(model_provider, lora_config_from_args(args), ddp_config_from_args(args), args.bf16 or args.fp16)
+
+
+def build_chunks(
+    model_provider: ModelProvider,
+    lora: LoraConfig | None,
+    ddp_config: DistributedDataParallelConfig | None,
+    is_16_bit: bool,
+) -> list[Any]:
+    """One chunk for each virtual stage, on the device and with any adapters. With a `ddp_config` they are wrapped."""
+    is_real = torch.get_default_device().type != "meta"  # `plan` uses no memory
     chunks, count = [], parallel_state.get_virtual_pipeline_model_parallel_world_size()
     for index in range(count) if count else [None]:
         parallel_state.set_virtual_pipeline_model_parallel_rank(index)
@@ -108,17 +118,21 @@ def build_model(model_provider: ModelProvider, args: argparse.Namespace) -> list
         if lora:
             add_adapters(module, lora)
         config = get_model_config(module)
-        if args.bf16 or args.fp16:
+        if is_16_bit:
             module = Float16Module(config, module)
-        chunks.append(DistributedDataParallel(config, ddp_config_from_args(args), module))
+        chunks.append(DistributedDataParallel(config, ddp_config, module) if ddp_config else module)
     if lora and is_real:  # `plan` has no other ranks to ask, and checks the stages together
         check_targets(chunks, lora)
     return chunks
 
 
 def build_optimizer(model: list[DistributedDataParallel], args: argparse.Namespace) -> MegatronOptimizer:
+    return optimizer_for(model, optimizer_config_from_args(args))
+
+
+def optimizer_for(model: list[DistributedDataParallel], optimizer_config: OptimizerConfig) -> MegatronOptimizer:
     """Also tells the schedule, through the chunks' configs, how to scale the loss and finish the gradients."""
-    optimizer = get_megatron_optimizer(optimizer_config_from_args(args), model)
+    optimizer = get_megatron_optimizer(optimizer_config, model)
     for config in map(get_model_config, model):
         config.finalize_model_grads_func, config.grad_scale_func = finalize_model_grads, optimizer.scale_loss
     return optimizer

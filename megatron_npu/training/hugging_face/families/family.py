@@ -44,6 +44,8 @@ class Family:
     other_spellings: tuple[dict[str, Any], ...] = ()
     # The same for exported adapters, where peft does not translate the names of files into those in memory.
     peft_spelling: dict[str, Any] = dataclasses.field(default_factory=dict)
+    # How transformers' `state_dict()` differs further. Its experts are always stacked.
+    memory_spelling: dict[str, Any] = dataclasses.field(default_factory=dict)
 
     def variant(self, model_type: str, class_name: str, without: Iterable[str] = (), **changes: Any) -> "Family":
         """Another family like this one. Dictionaries add to this one's, and other values replace its own.
@@ -66,9 +68,14 @@ class Family:
 
     def spellings(self) -> list["Family"]:
         """This family under each set of names that its files may have, the usual one first."""
-        others = filter(None, (*self.other_spellings, self.peft_spelling))
+        others = filter(None, (*self.other_spellings, self.peft_spelling, self.memory_spelling))
         named = [self, *(dataclasses.replace(self, **changes) for changes in others)]
         return named + [each.with_stacked_experts() for each in named if each.moe_mlp]
+
+    def in_memory(self) -> "Family":
+        """This family under the names that transformers' models have in their `state_dict()`."""
+        family = dataclasses.replace(self, **self.peft_spelling | self.memory_spelling)
+        return family.with_stacked_experts() if family.moe_mlp else family
 
     def with_stacked_experts(self) -> "Family":
         is_stacked = any(rule.is_stacked for rule in self.moe_mlp)

@@ -36,5 +36,5 @@ MINIMAX_M2 = MIXTRAL.variant(
     read_more=_read,
     describe_more=_describe,
     rules={MoE: (Rule("mlp.router.expert_bias", {"block_sparse_moe.e_score_correction_bias": "num_moe_experts"}),)},
-    other_spellings=({"renames": {"block_sparse_moe": "mlp"}},),
+    memory_spelling={"renames": {"block_sparse_moe": "mlp"}},
 )

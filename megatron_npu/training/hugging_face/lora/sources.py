@@ -41,16 +41,21 @@ def renumbered(by_key: Mapping[str, Value], theirs: Sequence[int], ours: Sequenc
     return {_LAYER.sub(lambda match: numbers.get(match[0], match[0]), key): value for key, value in by_key.items()}
 
 
-def adapters_under(keys: Collection[str], read: Callable[[str], Tensor], scale: float) -> Adapters:
-    """From the tensors of a checkpoint of ours, which stores a shared A once."""
+def factor_keys(keys: Collection[str]) -> dict[str, tuple[str, str]]:
+    """For each adapted module, the keys of its A and its B. A shared A is stored once."""
     modules = [key.removesuffix(B_SUFFIX) for key in keys if key.endswith(B_SUFFIX) and is_weight(key)]
     holders = {fused_name(module): module for module in modules if module + A_SUFFIX in keys}
+    owners = {module: module if module + A_SUFFIX in keys else holders[fused_name(module)] for module in modules}
+    return {module: (owner + A_SUFFIX, module + B_SUFFIX) for module, owner in owners.items()}
 
-    def factors(module: str) -> LowRank:
-        holder = module if module + A_SUFFIX in keys else holders[fused_name(module)]
-        return LowRank(read(holder + A_SUFFIX), read(module + B_SUFFIX), scale)
 
-    return {module: functools.partial(factors, module) for module in modules}
+def adapters_under(keys: Collection[str], read: Callable[[str], Tensor], scale: float) -> Adapters:
+    """From the tensors of a checkpoint of ours."""
+
+    def factors(a: str, b: str) -> LowRank:
+        return LowRank(read(a), read(b), scale)
+
+    return {module: functools.partial(factors, *pair) for module, pair in factor_keys(keys).items()}
 
 
 def _of_pieces(pieces: Mapping[tuple[int, ...], "Piece"], alpha: float) -> LowRank:
