@@ -27,8 +27,9 @@ from megatron_npu.library.description import Folder, describe, options_of_folder
 from megatron_npu.library.loading import load_weights
 from megatron_npu.options import fields_by_name, misspelt
 from megatron_npu.training.engines.megatron.model_setup import build_chunks, optimizer_for
+from megatron_npu.training.flags.context_parallel import context_parallel_notices
 from megatron_npu.training.flags.model import core_transformer_config_from_args
-from megatron_npu.training.flags.routing import derive_moe_flags
+from megatron_npu.training.flags.pairing import derive_overlap
 from megatron_npu.training.gpt import build_gpt
 from megatron_npu.training.hugging_face.config import ModelConfig
 
@@ -90,9 +91,9 @@ def _model_options(folder: Folder, dtype: torch.dtype | None, given: Mapping[str
     vars(options).update(defaults | (_MOE_DEFAULTS if options.num_moe_experts else {}) | dict(given))
     vars(options).update(params_dtype=dtype, bf16=dtype == torch.bfloat16, fp16=dtype == torch.float16)
     options.pad_to_seq_lengths = False  # micro-batches may differ in length
-    for notice in derive_moe_flags(options):
+    derive_overlap(options)
+    for notice in context_parallel_notices(core_transformer_config_from_args(options)):
         warnings.warn(notice, stacklevel=3)
-    core_transformer_config_from_args(options)  # checks the rules between the options
     return options
 
 

@@ -28,12 +28,13 @@ class _Offloaded(Tensor):
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name = func.__self__.__name__ if func.__name__ in ("__get__", "__set__") else func.__name__
-        if name == "__repr__":
-            return f"an offloaded tensor of shape {list(args[0].shape)}"
         if name not in _METADATA:
             raise ConfigError(f"{name} needs a tensor that is offloaded to the host; call library.restore first")
         with torch._C.DisableTorchFunctionSubclass():
             return func(*args, **kwargs or {})
+
+    def __repr__(self, **_: Any) -> str:  # type: ignore[override]
+        return f"an offloaded tensor of shape {list(self.shape)}"
 
 
 class _OffloadedParameter(_Offloaded, Parameter):  # type: ignore[misc]

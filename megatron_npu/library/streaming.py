@@ -20,12 +20,14 @@ from megatron_npu.library.loading import prefixes
 from megatron_npu.library.offloading import require_on_device
 from megatron_npu.training.hugging_face import assets
 from megatron_npu.training.hugging_face.exporting import exported_depths, exported_links
+from megatron_npu.training.hugging_face.families.rules import OUTPUT
 from megatron_npu.training.hugging_face.loading import shards_of
 from megatron_npu.training.hugging_face.lora.sources import factor_keys
 from megatron_npu.training.hugging_face.tensors import Link, check_shapes
 from megatron_npu.training.hugging_face.writing import Contents, write_folder
 
 _LEAST_BUFFER, _MOST_BUFFER = 2**10, 2**28  # bytes
+_EMBEDDING = "embedding.word_embeddings.weight"
 
 
 class _Unit(NamedTuple):
@@ -41,14 +43,12 @@ class _Stream:
         require_on_device("streaming the weights", chunks)
         self.description = describe(chunks, config_folder)
         self.config, ours = self.description.config, self.description.architecture
-        self.depths, family = exported_depths(self.config, ours.mtp_num_layers), self.config.family
-        ignore += tuple(f"mtp.layers.{depth}." for depth in range(0 if in_memory else self.depths, ours.mtp_num_layers))
-        links = exported_links(
-            self.config.architecture,
-            family.in_memory() if in_memory else family,
-            ours.slots,
-            self.depths * (not in_memory),
-        )
+        self.depths = 0 if in_memory else exported_depths(self.config, ours.mtp_num_layers)
+        ignore += tuple(f"mtp.layers.{depth}." for depth in range(self.depths, ours.mtp_num_layers))
+        family = self.config.family.in_memory() if in_memory else self.config.family
+        links = exported_links(self.config.architecture, family, ours.slots, self.depths)
+        if in_memory and not ours.untie_embeddings_and_output_weights:  # a state dict has it under both names
+            links.append((_EMBEDDING, Link.whole(OUTPUT, dict(links)[_EMBEDDING].shape)))
         links = [(key, link) for key, link in links if not key.startswith(ignore)]
 
         states = [chunk.sharded_state_dict() for chunk in chunks]

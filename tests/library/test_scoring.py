@@ -110,7 +110,7 @@ def test_scores_and_gradients_are_those_of_transformers(moe, ranks, layout, opti
 def test_each_family(case, tmp_path):
     expected = expected_of(saved_model(case, tmp_path / "model"), tmp_path / "gradients")
     refused = FAMILY_CASES[case].refused if case in FAMILY_CASES else {}
-    layout = {name: 2 for name in [name for name in ("tp", "pp", "cp") if name not in refused][:2]}
+    layout = dict.fromkeys([name for name in ("tp", "pp", "cp") if name not in refused][:2], 2)
     build = functools.partial(library.build_model, tmp_path / "model")
     run_on_ranks(4, check_scores_and_gradients, layout, build, expected, 3e-4)
 

@@ -58,8 +58,8 @@ def trained(request, base, tmp_path_factory):
         flags, options["dtype"] = f"{flags} --bf16", torch.bfloat16
     pretrain_on(1, f"{RUN} --load {base} {flags} --train-iters 1 --global-batch-size 1 --lr 0.1 --save {root}/run")
     converted = tensors_in(convert(root / "run", root / "hf", "hf"))
-    name = "model.layers.1.mlp.experts.2.up_proj.weight"
-    assert (converted[name].float() - tensors_in(base)[name]).abs().max() > 0.01
+    moved = [name for name, first in tensors_in(base).items() if (converted[name] - first).abs().max() > 0.01]
+    assert any(".experts." in name for name in moved) and any("k_proj" in name for name in moved)
     return find_checkpoint(root / "run"), options, converted
 
 
