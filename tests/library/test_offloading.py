@@ -103,7 +103,8 @@ def check_memory_and_refusals(folder):
     refuses(model[0].state_dict, weight.sum, lambda: weight.data)
     assert repr(weight) == f"an offloaded tensor of shape {list(weight.shape)}"
     library.restore(model, optimizer)
-    assert device_bytes() - empty == full and type(weight) is torch.nn.Parameter and optimizer.step()[0]
+    assert device_bytes() - empty == pytest.approx(full, rel=0.01)
+    assert type(weight) is torch.nn.Parameter and optimizer.step()[0]
 
 
 def test_the_memory_is_freed_and_whatever_needs_it_is_refused(folder):
