@@ -9,7 +9,7 @@ from megatron_npu.training.engines.engine import Engine
 
 @dataclasses.dataclass(frozen=True)
 class Scores:
-    """At least on the last rank."""
+    """The mean losses of an evaluation. Only the last rank is sure to have them."""
 
     losses: dict[str, float]
     by_corpus: dict[str, dict[str, float]] = dataclasses.field(default_factory=dict)
@@ -27,12 +27,18 @@ def evaluate(engine: Engine, split: str) -> Scores:
     return score_corpora(engine, engine.datasets[split], args.eval_iters * args.global_batch_size)
 
 
+def samples_per_corpus(samples: Samples, most: int) -> list[int]:
+    """Each corpus gets an equal share of `most` samples, or all of its own samples if it has fewer."""
+    share = math.ceil(most / len(samples.corpora))
+    return [min(len(corpus.dataset), share) for corpus in samples.corpora]
+
+
 def score_corpora(engine: Engine, samples: Samples, most: int) -> Scores:
-    """Each corpus gets an equal part of `most` samples. The losses of all are their mean by the blend's weights."""
-    share, by_corpus, losses = math.ceil(most / len(samples.corpora)), {}, dict[str, float]()
+    """The losses on the first samples of each corpus, and their mean weighted as in the blend."""
+    by_corpus, losses = {}, dict[str, float]()
     total = sum(corpus.weight for corpus in samples.corpora)
-    for name, dataset, weight in samples.corpora:
-        by_corpus[name] = engine.score(Samples(dataset), min(len(dataset), share))
+    for (name, dataset, weight), count in zip(samples.corpora, samples_per_corpus(samples, most), strict=True):
+        by_corpus[name] = engine.score(Samples(dataset), count)
         for key, value in by_corpus[name].items():
             losses[key] = losses.get(key, 0) + value * weight / total
     return Scores(losses, by_corpus)

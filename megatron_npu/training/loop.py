@@ -11,7 +11,7 @@ from megatron_npu.training.checkpointing.early_exit import ON_SIGNAL, ExitWatch
 from megatron_npu.training.engines.engine import Engine
 from megatron_npu.training.evaluation import evaluate
 from megatron_npu.training.health import rollback
-from megatron_npu.training.health.weights import ReplicaError, require_equal_replicas
+from megatron_npu.training.health.replicas import ReplicaError, require_equal_replicas
 from megatron_npu.training.metrics.logger import Logger
 from megatron_npu.training.metrics.record import Event
 from megatron_npu.training.utils import print_rank_0

@@ -27,7 +27,7 @@ def is_alone(group: dist.ProcessGroup | None = None) -> bool:
 
 
 def device_types(group: dist.ProcessGroup | None = None) -> list[str]:
-    """Where a tensor must live for this group to carry it."""
+    """The device types whose tensors this group can send."""
     return [pair.partition(":")[0] for pair in dist.get_backend_config(group).split(",")]
 
 
@@ -36,7 +36,7 @@ def decide_on_first(
 ) -> R:
     """The first rank of each group gets its members' values, and `decide` gives an answer for each of them.
 
-    All ranks of the job must call it, and a failure of `decide` is every rank's. No value is put on a device.
+    All ranks of the job must call it. If `decide` fails, every rank raises. No value is put on a device.
     """
     if is_alone():
         with reporting(action):
@@ -56,13 +56,18 @@ def decide_on_first(
 
 
 def run_on_first(action: str, value: T, use: Callable[[list[T]], None]) -> None:
-    """Call `use` on rank 0, with every rank's value. Its failure is every rank's."""
+    """Call `use` on rank 0, with every rank's value. If it fails, every rank raises."""
 
     def decide(values: list[T]) -> list[None]:
         use(values)
         return [None] * len(values)
 
     decide_on_first(action, value, decide)
+
+
+def compute_on_first(action: str, compute: Callable[[], R]) -> R:
+    """Call `compute` on rank 0, and return its result on every rank. If it fails, every rank raises."""
+    return decide_on_first(action, None, lambda members: [compute()] * len(members))
 
 
 def gather_on_all(value: T, group: dist.ProcessGroup | None = None) -> list[T]:
@@ -93,6 +98,6 @@ def reporting(action: str) -> Iterator[None]:
 
 @contextmanager
 def together(action: str) -> Iterator[None]:
-    """A step that fails on every rank if it fails on one. It must hold no collective, as a rank may leave it early."""
+    """If the body fails on one rank, every rank raises. The body must call no collective, as a rank may leave early."""
     with fail_together(action), reporting(action):
         yield

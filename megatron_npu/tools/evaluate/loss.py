@@ -19,7 +19,7 @@ from megatron_npu.tools.evaluate.sources import Source
 from megatron_npu.training import gpt
 from megatron_npu.training.data.batches import Batch, Padding, Sample
 from megatron_npu.training.data.preprocessing.start_up import is_raw
-from megatron_npu.training.evaluation import perplexity, score_corpora
+from megatron_npu.training.evaluation import perplexity, samples_per_corpus, score_corpora
 from megatron_npu.training.tasks.records import RecordTask
 from megatron_npu.training.tasks.task import Task
 
@@ -99,10 +99,10 @@ def score_data(source: Source) -> tuple[str, dict[str, Any]]:
     if not math.isfinite(loss := scores.losses["lm loss"]):
         raise DataError(f"the loss of {source.folder} is {loss}; use an earlier checkpoint, or try --fp32")
 
-    share, total = math.ceil(most / len(samples.corpora)), sum(corpus.weight for corpus in samples.corpora)
+    counts, total = samples_per_corpus(samples, most), sum(corpus.weight for corpus in samples.corpora)
     corpora = {
-        name: {**_figures(scores.by_corpus[name]), "samples": min(len(data), share), "weight": float(weight / total)}
-        for name, data, weight in samples.corpora
+        name: {**_figures(scores.by_corpus[name]), "samples": count, "weight": float(weight / total)}
+        for (name, _, weight), count in zip(samples.corpora, counts, strict=True)
     }
     whole = {**_figures(scores.losses), "samples": sum(figures["samples"] for figures in corpora.values())}
     lines = [*(_line(name, figures) for name, figures in corpora.items()), _line("all data", whole)]

@@ -1,6 +1,5 @@
 """A model in Megatron's engine, on any of its layouts."""
 
-import functools
 import re
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -64,8 +63,7 @@ class MegatronModel(Model):
         initialize_groups(args)
         sizes, data = parallel_state.get_topology(), parallel_state.get_group("dp")
         self._start(source, tokenizer, f"TP={sizes.tp} PP={sizes.pp} CP={sizes.cp} EP={sizes.ep} DP={sizes.dp}")
-        self.engine = MegatronEngine(args, task.datasets, _frozen_model, functools.partial(gpt.task_step, task))
-        self.engine.collate = gpt.task_collate(task, args)
+        self.engine = MegatronEngine.for_task(args, task, _frozen_model)
         self._load(MegatronState(self.engine, from_flags(CheckpointFlags, args)), source)
         self.data_rank, self.data_size = data.rank, data.size
         self.reports = parallel_state.is_pipeline_last_stage() and parallel_state.get_group("tp").rank == 0

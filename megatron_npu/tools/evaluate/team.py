@@ -141,4 +141,4 @@ class Team:
 
 
 def _from_first(value: Any) -> Any:
-    return ranks.decide_on_first("share the requests", value, lambda values: values[:1] * len(values))
+    return ranks.compute_on_first("share the requests", lambda: value)

@@ -5,7 +5,6 @@ import contextlib
 import dataclasses
 import functools
 import hashlib
-import math
 import time
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
@@ -27,6 +26,7 @@ from megatron_npu.training.checkpointing.origin import Origin
 from megatron_npu.training.data.batches import Sample
 from megatron_npu.training.data.samples import Samples
 from megatron_npu.training.engines.engine import Engine
+from megatron_npu.training.evaluation import samples_per_corpus
 from megatron_npu.training.hugging_face.lora.peft_folder import is_peft_folder
 from megatron_npu.training.hugging_face.lora.record import Base
 from megatron_npu.training.tasks.dpo import PreferenceTask
@@ -35,6 +35,7 @@ from megatron_npu.training.utils import print_rank_0
 
 KEY = "dpo_reference"  # in a checkpoint's common state
 _SECONDS_BETWEEN_LINES = 30
+_FIND = "find DPO's reference"
 
 Read = tuple[Samples, int]
 # From a function that reads the pairs of one global batch by their place, their log-probabilities [pairs, 2].
@@ -126,12 +127,9 @@ class Reference(TaskState):
         with self.scorer(None) as scorer:
             self._score(scorer, keys, reads)
 
-    def _on_first_rank(self, work: Callable[[], Any]) -> Any:
-        return ranks.decide_on_first("find DPO's reference", None, lambda everyone: [work()] * len(everyone))
-
     def _begin(self, origin: Origin | None) -> None:
         if path := self.task.flags.ref_model:
-            if (weights := self._on_first_rank(lambda: self.identify(path))) is None:
+            if (weights := ranks.compute_on_first(_FIND, lambda: self.identify(path))) is None:
                 raise CheckpointError(f"{named('--ref-model')} {path} holds no model's weights; fix the path")
             self.source = Source(weights)
             return
@@ -144,7 +142,7 @@ class Reference(TaskState):
         modules = (module for chunk in self.model for module in chunk.modules())
         are_zero = [not local(module.b.detach()).any() for module in modules if isinstance(module, Adapter)]
         has_lora, is_unchanged = (any(ranks.gather_on_all(bool(are_zero))), all(ranks.gather_on_all(all(are_zero))))
-        source = self._on_first_rank(lambda: self.first_model(origin))
+        source = ranks.compute_on_first(_FIND, lambda: self.first_model(origin))
         self.source = dataclasses.replace(source, has_adapters=not is_unchanged, is_base=has_lora and is_unchanged)
 
     def stored_source(self, stored: dict[str, Any]) -> Source:
@@ -156,7 +154,7 @@ class Reference(TaskState):
         self.source, scores = self.stored_source(stored), PairScores(stored["scores"])
         self.task.reference.add(scores.keys, scores.log_probs)
         path, weights = self.task.flags.ref_model, self.source.weights
-        given = path and self._on_first_rank(lambda: self.identify(path))
+        given = path and ranks.compute_on_first(_FIND, lambda: self.identify(path))
         if given and not (weights and given.digest == weights.digest):
             raise CheckpointError(
                 f"{named('--ref-model')} {path} is another model than this run's reference, which is {self.source}. "
@@ -190,7 +188,7 @@ class Reference(TaskState):
                         return found
             return None
 
-        return self._on_first_rank(search)
+        return ranks.compute_on_first(_FIND, search)
 
     @contextlib.contextmanager
     def _base_scorer(self) -> Iterator[Scorer]:
@@ -209,8 +207,8 @@ class Reference(TaskState):
             if split == "train":
                 spans = [] if args.skip_train else [(samples, range(engine.progress.consumed_train_samples, end))]
             elif args.eval_fixed_samples:
-                share = math.ceil(args.eval_iters * args.global_batch_size / len(samples.corpora))
-                spans = [(Samples(each.dataset), range(min(len(each.dataset), share))) for each in samples.corpora]
+                counts = samples_per_corpus(samples, args.eval_iters * args.global_batch_size)
+                spans = [(Samples(each.dataset), range(n)) for each, n in zip(samples.corpora, counts, strict=True)]
             else:
                 spans = [(samples, self.held_out(split, owes_validation))]
             yield from ((data, number) for data, numbers in spans for number in data.first_reads(numbers))

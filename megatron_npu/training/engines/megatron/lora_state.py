@@ -4,7 +4,7 @@ import argparse
 import dataclasses
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 from megatron_npu.core import dist_checkpointing
 from megatron_npu.core.dist_checkpointing import ShardedTensor, ranks
@@ -27,11 +27,6 @@ from megatron_npu.training.hugging_face.lora.sources import adapters_in_checkpoi
 from megatron_npu.training.utils import print_rank_0
 
 Models = dict[str, dict[str, Any]]  # each chunk's sharded state dict
-Result = TypeVar("Result")
-
-
-def _on_first_rank(action: str, work: Callable[[], Result]) -> Result:
-    return ranks.decide_on_first(action, None, lambda everyone: [work()] * len(everyone))
 
 
 def _each(select: Callable[[dict[str, Any]], dict[str, Any]], models: Models) -> Models:
@@ -49,7 +44,7 @@ def _none_of_the_factors(folder: Path, is_ours: bool) -> list[ShardedTensor]:
 
 def load_base(chunks: Sequence[Any], folder: Path, args: argparse.Namespace) -> None:
     """Fill all but the adapters, from a Hugging Face folder or any checkpoint. All ranks must call it."""
-    if _on_first_rank(f"read {folder}", lambda: hugging_face.is_hugging_face_folder(folder)):
+    if ranks.compute_on_first(f"read {folder}", lambda: hugging_face.is_hugging_face_folder(folder)):
         hugging_face.load_weights(chunks, folder, args)
         return
     request = {f"model{index}": base_entries(chunk.sharded_state_dict()) for index, chunk in enumerate(chunks)}
@@ -79,7 +74,7 @@ class LoraState:
     def start_from(self, base: Path | None) -> None:
         """For a run without a checkpoint, once its weights are loaded from that Hugging Face folder."""
         if base and (self.config or self.args.lora_load):
-            self.base = _on_first_rank(f"read {base}", lambda: Base.of(base))
+            self.base = ranks.compute_on_first(f"read {base}", lambda: Base.of(base))
         if self.args.lora_load:
             self._open_lora_load()
         self.finish_loading()
@@ -93,7 +88,7 @@ class LoraState:
             found = changes(record.config if record else None, self.config)
             raise_config_problems(f"{change} for the checkpoint {folder}; {advice}" for change in found)
         if (record or self.config) and not self._has_weights:
-            self.base = _on_first_rank("read the adapters' base", lambda: self._find_base(origin, record))
+            self.base = ranks.compute_on_first("read the adapters' base", lambda: self._find_base(origin, record))
         if record and not record.holds_base:
             if self.base and not self._has_weights:
                 load_base(self.chunks, Path(self.base.path), self.args)
