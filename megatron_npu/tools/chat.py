@@ -1,4 +1,4 @@
-"""A conversation in a model's own chat template, as `generate --chat` holds it."""
+"""A conversation in a model's own chat template, for `generate --chat`."""
 
 import dataclasses
 import sys
@@ -46,7 +46,7 @@ def render(tokenizer: MegatronTokenizer, messages: Sequence[Message], asks_for_r
 
 
 def plain_text(tokenizer: MegatronTokenizer, tokens: list[int]) -> str:
-    """Without special tokens."""
+    """The text of the tokens, without special tokens."""
     if isinstance(tokenizer, HuggingFaceTokenizer):
         return tokenizer.tokenizer.decode(tokens, skip_special_tokens=True)
     return tokenizer.detokenize(tokens)

@@ -33,12 +33,12 @@ def train(state: EngineState, checkpoints: Checkpointer, started: float | None =
     with (
         ExitWatch(checkpoints.flags, started) as watch,
         contextlib.closing(loop.logger.profiler),
-        _manual_collection(args.manual_gc),
+        _manual_garbage_collection(args.manual_gc),
         loop.logger.timing.recording(engine.stage),
     ):
         try:
             reason = None if args.skip_train else loop.run(watch)
-        except DivergenceError as error:  # on all ranks alike, so a save from before it can still be finished
+        except DivergenceError as error:  # raised on every rank, so an earlier save can still be finished
             checkpoints.close()
             loop.logger.close(Event("replicas" if isinstance(error, ReplicaError) else "stop", str(error)))
             raise
@@ -73,7 +73,7 @@ class _Loop:
             if args.manual_gc and _is_due(iteration, args.manual_gc_interval):
                 gc.collect()
             reason = watch.reason(iteration)
-            # Amid spikes a save waits, or it could take the place of the checkpoint that the run is about to need.
+            # During spikes a save is delayed, because it could delete the checkpoint that a rollback needs.
             self._is_save_due |= _is_due(iteration, args.save_interval)
             is_periodic = self._is_save_due and not engine.spikes.in_a_row
             saves = bool(args.save and (reason or iteration == args.train_iters or is_periodic))
@@ -81,7 +81,7 @@ class _Loop:
             if interval and (saves or _is_due(iteration, interval)):
                 require_equal_replicas(engine.held_weights(), iteration)
             validates = _is_due(iteration, args.eval_interval)
-            if validates and reason != ON_SIGNAL:  # SIGKILL follows soon
+            if validates and reason != ON_SIGNAL:  # no time to validate: SIGKILL follows soon
                 self.evaluate("valid")
             if saves:
                 self._save(owes_validation=validates and reason == ON_SIGNAL)
@@ -114,7 +114,7 @@ def _is_due(iteration: int, interval: int | None) -> bool:
 
 
 @contextlib.contextmanager
-def _manual_collection(is_wanted: bool) -> Iterator[None]:
+def _manual_garbage_collection(is_wanted: bool) -> Iterator[None]:
     if not (is_wanted and gc.isenabled()):
         yield
         return

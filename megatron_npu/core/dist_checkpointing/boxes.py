@@ -1,4 +1,4 @@
-"""The geometry of shards."""
+"""The geometry of shards. A box is a rectangular block of a global tensor, given by an offset and a shape."""
 
 import itertools
 import math
@@ -50,7 +50,7 @@ def find_miscovered(whole: Extent, parts: Sequence[Extent]) -> tuple[Index, int]
     origin, shape = whole
     if 0 in shape:
         return None
-    # The far end of an axis adds nothing inside the whole; leaving it out spares the corners of uncut axes.
+    # A corner at the far end of an axis lies outside the whole. Leaving it out saves the corners of unsplit axes.
     ends = [start + size for start, size in zip(origin, shape, strict=True)]
     corners = Counter({origin: -1})
     for offset, sizes in parts:

@@ -108,7 +108,7 @@ def is_ours(path: Path) -> bool:
 
 
 def is_unfinished(path: Path) -> bool:
-    """Whether the folder is empty, or holds a save of ours that has not been published."""
+    """Whether the folder is empty, or holds a save of this project that has not finished."""
     if not path.is_dir() or (path / MARKER).exists():
         return False
     return (path / _UNFINISHED_MARKER).exists() or not any(path.iterdir())
@@ -126,7 +126,7 @@ def check_is_free(path: Path) -> None:
 
 
 def begin(path: Path) -> None:
-    """Claim the folder, and clear away what an interrupted save left in it."""
+    """Mark the folder as an unfinished save, and delete the payloads that an interrupted save left in it."""
     path.mkdir(parents=True, exist_ok=True)
     (path / _UNFINISHED_MARKER).touch()
     for stale in path.glob("__*.distcp"):

@@ -1,4 +1,4 @@
-"""Finds latent attention's matrices in rank files, where Megatron and MindSpeed-LLM cut and name them differently."""
+"""Finds latent attention's matrices in rank files, which Megatron and MindSpeed-LLM split and name differently."""
 
 import argparse
 import re
@@ -19,7 +19,7 @@ class Part(NamedTuple):
 
 
 class _Run(NamedTuple):
-    """Consecutive rows of a stored matrix, which belong in our `module`, of `total` rows, from row `first`."""
+    """Consecutive rows of a stored matrix. They start at row `first` of our `module`, which has `total` rows."""
 
     module: str
     total: int
@@ -53,7 +53,7 @@ def _runs(module: str, args: argparse.Namespace) -> list[_Run]:
 
 
 def parts(name: str, tensor: Tensor, tensor_rank: int, args: argparse.Namespace) -> list[Part]:
-    """Where a rank's tensor lies in ours; nowhere, if the usual rules hold for it. Its rows tell if TP has cut it."""
+    """Where a rank's tensor lies in our tensors. Empty if it needs no special rule. Its rows show if TP split it."""
     if not (match := _WEIGHT.fullmatch(name)):
         return []
     if match[2] == "k_layernorm":

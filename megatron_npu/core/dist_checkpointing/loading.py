@@ -1,4 +1,4 @@
-"""A load: match the request with what is stored, copy the overlaps, and rebuild the request's structure."""
+"""Loading: match the request with what is stored, copy the overlaps, and rebuild the request's structure."""
 
 import warnings
 from collections.abc import Iterator

@@ -39,7 +39,7 @@ def common_part(tree: Any) -> Any:
 
 
 def fill(request: Any, common: Any, load_leaf: Callable[[Any], Any]) -> Any:
-    """The common state, with `load_leaf` of each of the request's leaves laid over it unless that is ABSENT."""
+    """The common state, overwritten with `load_leaf(leaf)` for each requested leaf, except where that is ABSENT."""
     if not isinstance(request, dict | list):
         return common if (loaded := load_leaf(request)) is ABSENT else loaded
     kinds = {isinstance(leaf, _NOT_COMMON) for leaf in leaves(request)}

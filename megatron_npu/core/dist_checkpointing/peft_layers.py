@@ -15,7 +15,7 @@ _GROUPED = re.compile(r"(?P<module>.*\.experts\.weight[12])_lora_(?P<factor>[ab]
 
 
 class Piece(NamedTuple):
-    """The factors of one box of a weight."""
+    """The LoRA factors of one shard of a weight."""
 
     shape: tuple[int, ...]  # of the whole weight
     a: Tensor

@@ -47,7 +47,7 @@ class Placeholder:
 
 
 def _rebuild_on_host(*fields: Any) -> torch.Tensor:
-    """The storage is a plain one. The last field, the layout that it had on the NPU, says nothing about it."""
+    """Rebuilds an NPU tensor. Its last field, the format that it had on the NPU, does not affect the stored bytes."""
     return torch._utils._rebuild_tensor_v2(*fields[:6])
 
 
@@ -56,9 +56,9 @@ _NPU_TENSORS: list[Any] = [(_rebuild_on_host, device.PICKLED_NPU_TENSOR), (int, 
 
 
 def loads(data: bytes | Path, also_allowed: Iterable[Any] = (), *, mapped: bool = True) -> Any:
-    """A file is mapped, not read, unless `mapped` is False."""
+    """A file is memory-mapped unless `mapped` is False."""
     allowed, mapped = (*_PLAIN_DATA, *_NPU_TENSORS, *also_allowed), mapped and isinstance(data, Path)
-    # The context manager takes away what it was given, even if the program had allowed it before.
+    # On exit, `safe_globals` removes all that it was given, even classes that the program had allowed before.
     with _allow_list_lock:
         already = torch.serialization.get_safe_globals()
         with torch.serialization.safe_globals([item for item in allowed if item not in already]):
@@ -87,7 +87,7 @@ def dumps(value: Any, what: str) -> bytes:
 
 
 def explain(error: Exception) -> str:
-    """torch's own message advises turning the safe loader off."""
+    """The cause of a failed load, without torch's advice to turn the safe loader off."""
     if named := re.search(r"GLOBAL (\S+)", str(error)):
         return f"it names {named[1]}, which is not plain data"
     return str(error).rpartition("WeightsUnpickler error:")[2].strip().partition("\n")[0] or type(error).__name__

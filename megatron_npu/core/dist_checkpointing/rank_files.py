@@ -32,13 +32,15 @@ _ENGINE_GROUPED = re.compile(r"(?P<owner>.*\.experts)\.(?P<name>linear_fc[12]\.(
 
 
 class _Place(NamedTuple):
+    """The tensor-parallel, pipeline and expert-parallel ranks that wrote a file."""
+
     tensor: int
     stage: int
     expert: int
 
 
 class RankFiles:
-    """Serves a load as both its `Directory` and its `Reader`. Files are mapped, so a rank reads only what it copies."""
+    """Acts as both a `Directory` and a `Reader`. Files are memory-mapped, so a rank reads only what it copies."""
 
     is_upstream = True
 
@@ -56,7 +58,7 @@ class RankFiles:
 
     @property
     def has_adapters(self) -> bool:
-        """As far as the first file tells."""
+        """Only the first file is looked at."""
         models = (model for key, model in self._first.items() if _MODEL.fullmatch(key) and isinstance(model, dict))
         return any(peft_layers.is_factor(name) for model in models for name in model)
 
@@ -64,7 +66,7 @@ class RankFiles:
         return {key: value for key, value in self._first.items() if not _MODEL.fullmatch(key) and key != "optimizer"}
 
     def check_own_share(self) -> None:
-        """Test the checksums of every file, each on one rank."""
+        """Verify the checksums of this rank's share of the files, so that each file is verified by one rank."""
         for file in self._files[ranks.rank() :: ranks.count()]:
             if not pickles.zip_is_intact(file):
                 raise damaged(file, "it fails its checksum")
@@ -143,7 +145,7 @@ class RankFiles:
         }
 
     def _add_adapters(self, factors: dict[str, Tensor], place: _Place, file: Path) -> None:
-        """A rank's factors belong to its shard of the weight, since those that should be replicas may differ."""
+        """Factors are kept for each shard of a weight, because those that should be replicas may differ."""
         for name, a, b in peft_layers.pairs(factors, lambda: self._own_experts(place)[1], self._args, file):
             shard = torch.empty(len(b), a.shape[1], device="meta")
             for key, shape, offset, part in self._parts(name, shard, place):
@@ -154,7 +156,7 @@ class RankFiles:
                 self.tensors[module + B_SUFFIX] = StoredTensor((0,), b.dtype, [])
 
     def _parts(self, name: str, tensor: Tensor, place: _Place) -> Iterator[Part]:
-        """Where a rank's tensor lies in ours."""
+        """Where a rank's tensor lies in our global tensors."""
         is_latent = self._flag("multi_latent_attention")
         if is_latent and (parts := latent_attention.parts(name, tensor, place.tensor, self._args)):
             yield from parts
@@ -171,7 +173,7 @@ class RankFiles:
             yield from self._share(name, tensor, place.tensor, self._tp)
 
     def _own_experts(self, place: _Place) -> tuple[int, int]:
-        """The first one's number, and their count."""
+        """The number of the first expert that this rank holds, and how many it holds."""
         rank, size = place.expert, self._flag("expert_model_parallel_size", 1)
         if self._flag("moe_tp_extend_ep"):
             rank, size = rank * self._tp + place.tensor, size * self._tp
@@ -185,7 +187,7 @@ class RankFiles:
         return self._share(name, tensor, place.tensor % size, size, (number,), (self._flag("num_experts"),))
 
     def _share(self, name: str, tensor: Tensor, rank: int, size: int, at: Index = (), of: Index = ()) -> Iterator[Part]:
-        """Rank `rank` of `size`'s part of a tensor, which is item `at` of a stack of shape `of`."""
+        """The shard held by TP rank `rank` of `size`. For an expert, `at` is its index in a stack of shape `of`."""
         axis = 0 if _SPLIT_ON_OUT.fullmatch(name) else 1 if _SPLIT_ON_IN.fullmatch(name) else None
         shape, pieces = list(tensor.shape), [((0,) * tensor.dim(), tensor)]
         if axis is not None and size > 1:

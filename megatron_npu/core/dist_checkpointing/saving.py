@@ -1,4 +1,4 @@
-"""A save in three steps: plan together, write alone, publish together."""
+"""Saving in three steps: all ranks plan, each rank writes its payload, and all ranks publish the checkpoint."""
 
 import contextlib
 import functools
@@ -96,7 +96,7 @@ class Save:
         return boxes
 
     def write(self) -> None:
-        """Write this rank's payload. A failure is kept for `publish`, where every rank hears of it."""
+        """Write this rank's payload. A failure is raised later, by `publish`, on every rank."""
         try:
             spans = {}
             if self._entries:
@@ -131,7 +131,7 @@ class Save:
                         "was not saved; check the free space and the permissions there, and save again."
                     ) from self._failure
         except (CheckpointError, DivergenceError):
-            # On a full disk, what was written would also starve the next save.
+            # On a full disk, what was written would leave no room for the next save.
             with ranks.together(self._action), contextlib.suppress(OSError):
                 self._payload.unlink()
             raise
@@ -146,7 +146,7 @@ class Save:
 def _is_finite(tensor: torch.Tensor) -> bool:
     if not tensor.is_floating_point() or tensor.element_size() < 2:
         return True
-    # The sum is the fastest pass there is, but may overflow by itself.
+    # The sum is the fastest test, but it can overflow although every element is finite.
     return bool(tensor.sum().isfinite() or tensor.isfinite().all())
 
 

@@ -69,7 +69,7 @@ def load(
     validate_access_integrity: bool = True,
     strict: str | StrictHandling = StrictHandling.ASSUME_OK_UNEXPECTED,
 ) -> Any:
-    """Fill the request's tensors in place, and return its structure with plain values, laid over the common state.
+    """Fill the request's tensors in place, and return its structure with plain values, merged with the common state.
 
     All ranks must call it. They may ask for any parts of any tensors, and each checks that its own parts are stored
     exactly once, whatever `validate_access_integrity` says. By default a key that is not stored is an error; see
@@ -97,7 +97,7 @@ def load_common_state_dict(checkpoint_dir: PathLike) -> StateDict:
 def load_tensors_metadata(
     checkpoint_dir: PathLike, sharded_strategy: TorchDistLoadShardedStrategy | None = None
 ) -> dict[str, ShardedTensor]:
-    """By stored key, a record without data of each whole tensor, which `load` takes as a request. Not collective."""
+    """A ShardedTensor without data for each stored tensor. `load` takes the result as a request. Not collective."""
     from megatron_npu.core.dist_checkpointing.loading import open_directory, open_reader
 
     with ranks.reporting(f"read the checkpoint {checkpoint_dir}"):

@@ -1,4 +1,4 @@
-"""Host copies for asynchronous saves. Fresh pages cost more than the copy, so each save reuses the last one's."""
+"""Host copies for asynchronous saves. Allocating costs more than copying, so saves reuse their buffers."""
 
 import threading
 from collections.abc import Hashable, Mapping
@@ -13,7 +13,7 @@ _lock = threading.Lock()
 
 
 def copy_to_host(tensors: Mapping[Name, torch.Tensor]) -> dict[Name, torch.Tensor]:
-    """Copies that are the caller's alone until it gives them back."""
+    """The caller owns the copies until it passes them to `give_back`."""
     with _lock:
         spare = {name: _idle[name] for name in tensors if name in _idle}
         _idle.clear()

@@ -1,6 +1,6 @@
 """The files of torch.distributed.checkpoint: payloads of `torch.save` entries, and the `.metadata` that indexes them.
 
-We do without its reader and writer, which run code from pickles, test no checksum and check plans in quadratic time.
+torch's reader and writer are not used: they run code from pickles, verify no checksum, and plan in quadratic time.
 """
 
 import io
@@ -71,7 +71,7 @@ class _ChecksummingStream:
         self.error: OSError | None = None
 
     def write(self, data: bytes) -> int:
-        # Raised through torch.save, the cause would be lost behind a complaint about the zip's position.
+        # The error is raised later, because torch.save would replace it with a message about the zip's position.
         if self.error is None:
             try:
                 self.file.write(data)
@@ -134,14 +134,14 @@ class _IndexUnpickler(pickle.Unpickler):
 
 
 def _check_opcodes(data: bytes) -> None:
-    """The unpickler would fill as much memory as a damaged length or memo number asks for."""
+    """Refuse a damaged length or memo number, for which the unpickler would allocate unbounded memory."""
     for opcode, number, _ in pickletools.genops(data):
         if opcode.name.endswith("PUT") and number is not None and number > len(data):
             raise ValueError(f"it numbers an object {number}")
 
 
 def _check_extent(key: str, shape: Index, chunks: list[Extent]) -> None:
-    """A damaged shape would be unstacked without end, or cut rows off an embedding."""
+    """Refuse a damaged shape, which could unstack into countless layers, or cut rows off an embedding."""
     ends = [max((offset[axis] + sizes[axis] for offset, sizes in chunks), default=0) for axis in range(len(shape))]
     may_be_padded = len(shape) == 1 and ends[0] < shape[0]  # as a flat buffer of the optimizer is
     if 0 not in shape and ends != list(shape) and not may_be_padded:
@@ -161,11 +161,11 @@ class Reader:
         try:
             if directory.is_upstream:  # its index has no checksum
                 _check_opcodes(data)
-            self._take_in(_IndexUnpickler(io.BytesIO(data)).load())
+            self._read_index(_IndexUnpickler(io.BytesIO(data)).load())
         except Exception as error:
             raise damaged(directory.path / INDEX, str(error)) from error
 
-    def _take_in(self, index: dcp.Metadata) -> None:
+    def _read_index(self, index: dcp.Metadata) -> None:
         for key, item in index.state_dict_metadata.items():
             if isinstance(item, dcp.TensorStorageMetadata):
                 chunks = [(tuple(chunk.offsets), tuple(chunk.sizes)) for chunk in item.chunks]

@@ -17,7 +17,7 @@ _STACKED = re.compile(r"((?:.*\.)?layers\.)(\D.*)")
 
 
 class Source(NamedTuple):
-    """A stored tensor, or with `layer` of length 1, one slice along its first axis."""
+    """A stored tensor. If `layer` holds an index, only that slice of its first axis."""
 
     key: str
     layer: Index = ()

@@ -15,10 +15,10 @@ from megatron_npu.core.runtime.agreement import fail_together
 from megatron_npu.errors import ConfigError, DataError, UserError
 from megatron_npu.options import misspelt
 from megatron_npu.tools import chat
+from megatron_npu.tools.evaluate.coordinator import Coordinator
 from megatron_npu.tools.evaluate.flags import EvaluateFlags
 from megatron_npu.tools.evaluate.loading import load_model
 from megatron_npu.tools.evaluate.sources import Source
-from megatron_npu.tools.evaluate.team import Team
 from megatron_npu.training.tasks.task import Task
 
 _ROWS = 8  # in a micro-batch, by default
@@ -32,12 +32,12 @@ class _NoData(Task):
 
 
 @contextlib.contextmanager
-def _explaining(action: str, is_ours: Callable[[], bool] = bool) -> Iterator[None]:
-    """Task files and their data make the harness raise errors of every kind."""
+def _explaining(action: str, is_our_error: Callable[[], bool] = lambda: False) -> Iterator[None]:
+    """Turn the harness's errors into a DataError: bad task files and data can make it raise anything."""
     try:
         yield
     except Exception as error:
-        if isinstance(error, UserError) or is_ours():
+        if isinstance(error, UserError) or is_our_error():
             raise
         cause = f"{type(error).__name__}: {' '.join(str(error).split())[:600]}"
         raise DataError(f"lm-evaluation-harness cannot {action} ({cause}); check the task's file and data") from error
@@ -92,16 +92,18 @@ def load_tasks(flags: EvaluateFlags) -> dict[str, Any]:
     return loaded
 
 
-def _run(team: Team, source: Source, tokenizer: MegatronTokenizer, tasks: dict[str, Any]) -> tuple[str, dict[str, Any]]:
+def _run(
+    coordinator: Coordinator, source: Source, tokenizer: MegatronTokenizer, tasks: dict[str, Any]
+) -> tuple[str, dict[str, Any]]:
     from lm_eval import evaluator, utils
 
     from megatron_npu.tools.evaluate.harness import HarnessModel
 
     flags = source.request.flags
     random.seed(_SEED)
-    with _explaining("run the tasks", lambda: team.is_computing):
+    with _explaining("run the tasks", lambda: coordinator.is_computing):
         results = evaluator.evaluate(
-            lm=HarnessModel(team, source, tokenizer),
+            lm=HarnessModel(coordinator, source, tokenizer),
             task_dict=tasks,
             limit=flags.limit,
             log_samples=False,
@@ -127,5 +129,5 @@ def run_benchmarks(source: Source) -> tuple[str, dict[str, Any]]:
         if ranks.rank() == 0:
             tasks = load_tasks(flags)
     model = load_model(source, tokenizer, _NoData())
-    team = Team(model, tokenizer.vocab_size, functools.partial(chat.plain_text, tokenizer))
-    return team.lead(functools.partial(_run, team, source, tokenizer, tasks)) or ("", {})
+    coordinator = Coordinator(model, tokenizer.vocab_size, functools.partial(chat.plain_text, tokenizer))
+    return coordinator.lead(functools.partial(_run, coordinator, source, tokenizer, tasks)) or ("", {})

@@ -1,4 +1,4 @@
-"""The flags of `evaluate`: its own, and those of `pretrain`, of which it sets aside the ones that concern training."""
+"""The flags of `evaluate`: its own, and those of `pretrain`. It ignores the flags that concern only training."""
 
 import argparse
 import dataclasses
@@ -30,10 +30,10 @@ from megatron_npu.training.tokenizer import TokenizerConfig
 class EvaluateFlags:
     json: bool = option(False, "End the output with the results as one line of JSON.")
     limit: float | None = option(
-        None, "At most this many samples. With --tasks, documents of each task, or below 1 their share.", above=0
+        None, "Score this many samples. With --tasks, documents per task, or a fraction if below 1.", above=0
     )
     fp32: bool = option(False, "Compute in float32, as a CPU does by default.")
-    fsdp_size: int = option(1, "In the FSDP2 engine, the ranks that share one copy of the weights.", least=1)
+    fsdp_size: int = option(1, "In the FSDP2 engine, the number of ranks that the weights are sharded over.", least=1)
 
     tasks: list[str] | None = option(None, "Tasks of lm-evaluation-harness, by name, pattern or YAML file.")
     include_path: list[str] | None = option(None, "Folders with task files of your own.", path=True)
@@ -81,10 +81,19 @@ _TRAINING_GROUPS = (
     *(OptimizerConfig, DistributedDataParallelConfig, run.ScheduleFlags, run.LogFlags, run.InertFlags),
     *(MetricsFlags, HealthFlags, ProfileFlags),
 )
-_IDLE = {*fields_by_name(*_MIXED_GROUPS, *_TRAINING_GROUPS), "train_data_path", "test_data_path", "num_workers"}
+_TRAINING_OPTIONS = {
+    *fields_by_name(*_MIXED_GROUPS, *_TRAINING_GROUPS),
+    "train_data_path",
+    "test_data_path",
+    "num_workers",
+}
 _ONLY_FOR_DATA = {*fields_by_name(run.DataFlags, run.RawDataFlags), "eval_iters", "global_batch_size"}
 # Options of any other group reach Megatron's engine as they do in `pretrain`, and the FSDP2 engine refuses them.
-SORTED_OPTIONS = {*_IDLE, *_ONLY_FOR_DATA, *fields_by_name(TokenizerConfig, run.SpellingFlags, EvaluateFlags)}
+CLASSIFIED_OPTIONS = {
+    *_TRAINING_OPTIONS,
+    *_ONLY_FOR_DATA,
+    *fields_by_name(TokenizerConfig, run.SpellingFlags, EvaluateFlags),
+}
 _ONLY_FOR_TASKS = (
     "include_path",
     "num_fewshot",
@@ -96,19 +105,19 @@ _ONLY_FOR_TASKS = (
 
 @dataclasses.dataclass
 class Request:
-    """`args` has every option of `pretrain`, and is completed from the model. `given` are those that the user typed."""
+    """`args` has every option of `pretrain`, completed from the model. `given` names the options that were typed."""
 
     flags: EvaluateFlags
     args: argparse.Namespace
     given: set[str]
     notes: list[str]  # for start-up to print
 
-    def set_aside(self, names: Iterable[str], reason: str) -> None:
-        """Those of these options that are given get their defaults, and start-up says so."""
-        if idle := sorted(self.given.intersection(names)):
-            self.notes.append(f"without effect {reason}: {spelled(idle)}")
-            vars(self.args).update({name: default_of(FIELDS[name]) for name in idle})
-            self.given -= set(idle)
+    def ignore(self, names: Iterable[str], reason: str) -> None:
+        """Reset any of these options that the user gave to its default, with a note at start-up."""
+        if ignored := sorted(self.given.intersection(names)):
+            self.notes.append(f"without effect {reason}: {spelled(ignored)}")
+            vars(self.args).update({name: default_of(FIELDS[name]) for name in ignored})
+            self.given -= set(ignored)
 
 
 def spelled(names: Iterable[str]) -> str:
@@ -129,14 +138,14 @@ def read_flags(argv: Sequence[str] | None) -> Request:
     raise_config_problems([*FOREIGN_FLAGS.refusals(args), *_problems(request)])
     if ignored := FOREIGN_FLAGS.ignored(args):
         request.notes.append(f"without effect: {', '.join(ignored)}")
-    request.set_aside(_IDLE - _HONOURED, "in an evaluation")
+    request.ignore(_TRAINING_OPTIONS - _HONOURED, "in an evaluation")
     if request.flags.tasks:
-        request.set_aside(_ONLY_FOR_DATA, "on benchmarks")
-        request.set_aside(("context_parallel_size", "sequence_parallel"), "on benchmarks, whose requests are not split")
+        request.ignore(_ONLY_FOR_DATA, "on benchmarks")
+        request.ignore(("context_parallel_size", "sequence_parallel"), "on benchmarks, whose requests are not split")
     else:
-        request.set_aside(["seed"], "on samples that are fixed")
+        request.ignore(["seed"], "on samples that are fixed")
         if "eval_iters" not in request.given:
-            request.set_aside(["global_batch_size"], "unless --eval-iters is given")
+            request.ignore(["global_batch_size"], "unless --eval-iters is given")
     return request
 
 

@@ -1,4 +1,4 @@
-"""The flags in a checkpoint of Megatron or MindSpeed-LLM, which no user types again and so no parser can refuse."""
+"""Checks the flags in a checkpoint of Megatron or MindSpeed-LLM. They are not typed, so the parser misses them."""
 
 import argparse
 from pathlib import Path
@@ -7,12 +7,12 @@ from megatron_npu.errors import raise_config_problems
 from megatron_npu.options import flag_of_name
 from megatron_npu.training.flags.routing import routing_in_effect
 
-# Old spellings of routing options. A training script gives the new ones itself, and here nobody does.
+# Old names of routing options. In training the user gives the new flags, but an evaluation has only the stored ones.
 _OLD_ROUTING = ("routed_scaling_factor", "topk_group")
 
 
 def flags_in_effect(run: argparse.Namespace, folder: Path) -> argparse.Namespace:
-    """As a run of ours would have stored them. Refuses a model that would compute something else here."""
+    """The flags as our run would store them. Refuses a model that would compute something else here."""
     values = vars(run)
     raise_config_problems(
         f"{folder} was trained with {flag_of_name(name)}, which is not supported, so its scores would be wrong; "

@@ -1,4 +1,4 @@
-"""A team of ranks as a model of lm-evaluation-harness. This module needs the `eval` extra."""
+"""Presents the sharded model to lm-evaluation-harness. This module needs the `eval` extra."""
 
 import collections
 import contextlib
@@ -17,8 +17,8 @@ from megatron_npu.core.datasets.megatron_tokenizer import MegatronTokenizer
 from megatron_npu.errors import ConfigError, DataError, raise_config_problems
 from megatron_npu.options import value_problems
 from megatron_npu.tools import chat
+from megatron_npu.tools.evaluate.coordinator import Coordinator, Sampling, ScoredRow
 from megatron_npu.tools.evaluate.sources import Source
-from megatron_npu.tools.evaluate.team import Question, Sampling, Team
 from megatron_npu.tools.generate import GenerateFlags, follow_generation_config
 from megatron_npu.training.hugging_face import read_assets
 from megatron_npu.training.tokenizer.hugging_face import HuggingFaceTokenizer
@@ -32,9 +32,9 @@ def _in_rounds(items: Sequence[Any], size: int, what: str) -> Iterator[Sequence[
 
 
 class HarnessModel(TemplateLM):
-    def __init__(self, team: Team, source: Source, tokenizer: MegatronTokenizer) -> None:
+    def __init__(self, coordinator: Coordinator, source: Source, tokenizer: MegatronTokenizer) -> None:
         super().__init__()
-        self.team, self.source, self.args, self.ours = team, source, source.request.args, tokenizer
+        self.coordinator, self.source, self.args, self.ours = coordinator, source, source.request.args, tokenizer
         self.tokenizer = tokenizer.tokenizer if isinstance(tokenizer, HuggingFaceTokenizer) else None
         self.max_length = self.args.seq_length
 
@@ -44,7 +44,7 @@ class HarnessModel(TemplateLM):
 
     @functools.cached_property
     def prefix_token_id(self) -> int:
-        """What stands before a text that has no context."""
+        """The token that precedes a text that has no context."""
         with contextlib.suppress(DataError, NotImplementedError):  # a tokenizer raises for a token that it lacks
             first = getattr(self.ours, "bos", None) if self.tokenizer is None else self.tokenizer.bos_token_id
             if first is not None and first >= 0:
@@ -87,13 +87,15 @@ class HarnessModel(TemplateLM):
             by_input[tuple(whole[-self.max_length - 1 : -1])].append(number)
 
         results: dict[int, tuple[float, bool]] = {}
-        for inputs in _in_rounds(sorted(by_input, key=len, reverse=True), self.team.questions_at_once, "scoring"):
-            questions = [Question(tokens, [], []) for tokens in inputs]
-            for tokens, positions, targets in questions:
+        for inputs in _in_rounds(
+            sorted(by_input, key=len, reverse=True), self.coordinator.scored_rows_at_once, "scoring"
+        ):
+            rows = [ScoredRow(tokens, [], []) for tokens in inputs]
+            for tokens, positions, targets in rows:
                 for answer in (requests[number][2] for number in by_input[tuple(tokens)]):
                     positions += range(len(tokens) - len(answer), len(tokens))
                     targets += answer
-            if not (scores := self.team.score(questions).double()).isfinite().all():
+            if not (scores := self.coordinator.score(rows).double()).isfinite().all():
                 raise DataError("the model's logits are not finite; use an earlier checkpoint, or try --fp32")
             numbers = [number for tokens in inputs for number in by_input[tokens]]
             for number, own in zip(numbers, scores.split([len(requests[n][2]) for n in numbers]), strict=True):
@@ -123,9 +125,11 @@ class HarnessModel(TemplateLM):
             room = self.max_length - sampling.flags.max_new_tokens
             prompts = [(n, self.tok_encode(requests[n].args[0])[-room:] or [self.prefix_token_id]) for n in numbers]
             prompts.sort(key=lambda prompt: -len(prompt[1]))
-            for some in _in_rounds(prompts, self.team.prompts_at_once, "generating"):
-                for (number, _), tokens in zip(some, self.team.generate(some, sampling), strict=True):
-                    texts[number] = postprocess_generated_text(self.team.decode(tokens), list(sampling.until), None)
+            for some in _in_rounds(prompts, self.coordinator.prompts_at_once, "generating"):
+                for (number, _), tokens in zip(some, self.coordinator.generate(some, sampling), strict=True):
+                    texts[number] = postprocess_generated_text(
+                        self.coordinator.decode(tokens), list(sampling.until), None
+                    )
         return [texts[number] for number in range(len(requests))]
 
     def _sampling(self, generation_kwargs: dict[str, Any]) -> Sampling:

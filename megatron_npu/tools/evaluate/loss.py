@@ -24,7 +24,7 @@ from megatron_npu.training.tasks.records import RecordTask
 from megatron_npu.training.tasks.task import Task
 
 _TOKENS_IN_MICRO_BATCH, _MOST_ROWS = 4096, 16  # by default
-_MOCK_SAMPLES = 128  # by default, since they never end
+_MOCK_SAMPLES = 128  # by default, since mock data never ends
 
 
 class PlainText(Task):
@@ -50,7 +50,7 @@ def task_of(args: argparse.Namespace, tokenizer: MegatronTokenizer) -> Task:
 
 
 def _tokenizer(source: Source) -> MegatronTokenizer:
-    """Indexed data can be scored without one."""
+    """The model's tokenizer, or a NullTokenizer if it has none and the data is indexed."""
     args = source.request.args
     try:
         return source.tokenizer()

@@ -24,7 +24,7 @@ from megatron_npu.training.initialize import initialize_groups, set_vocab_size
 from megatron_npu.training.tasks.task import Task
 
 
-def _settle(request: Request, tokenizer: MegatronTokenizer) -> None:
+def _complete_args(request: Request, tokenizer: MegatronTokenizer) -> None:
     """Fill in what `pretrain` would have the user give, and check the layout against the model."""
     args, has_tasks = request.args, bool(request.flags.tasks)
     args.world_size, args.rank = collectives.world().size, collectives.world().rank
@@ -39,7 +39,7 @@ def _settle(request: Request, tokenizer: MegatronTokenizer) -> None:
     args.tokenizer_type = args.tokenizer_type or "NullTokenizer"  # only its presence is checked; the tokenizer is built
     length = args.seq_length
     args.max_position_embeddings = args.max_position_embeddings or length
-    if has_tasks and args.sequence_parallel:  # only training needs that for experts, and it would stop generation
+    if has_tasks and args.sequence_parallel:  # only for validate_args: turned off below, as it prevents generation
         args.seq_length = max(length - length % layout.tp, layout.tp)
     validate_args(args, args.world_size)
     if has_tasks:
@@ -59,7 +59,7 @@ class MegatronModel(Model):
 
     def __init__(self, source: Source, tokenizer: MegatronTokenizer, task: Task) -> None:
         args = source.request.args
-        _settle(source.request, tokenizer)
+        _complete_args(source.request, tokenizer)
         initialize_groups(args)
         sizes, data = parallel_state.get_topology(), parallel_state.get_group("dp")
         self._start(source, tokenizer, f"TP={sizes.tp} PP={sizes.pp} CP={sizes.cp} EP={sizes.ep} DP={sizes.dp}")
@@ -70,7 +70,7 @@ class MegatronModel(Model):
         self._gpt = unwrap_model(self.engine.model[0].eval())
 
     def _hidden_states(self, batches: Sequence[Rows], cache: InferenceParams | None) -> list[Tensor]:
-        """On the last stage, those of each batch's wanted positions."""
+        """On the last stage, the hidden states of each batch's wanted positions."""
 
         def step(queue: Iterator[Rows], chunk: Any) -> tuple[Tensor, Callable[..., Tensor]]:
             tokens, wanted = map(device.to_device, next(queue))

@@ -33,11 +33,11 @@ class Model(abc.ABC):
     engine: Engine
     data_rank: int
     data_size: int
-    reports: bool  # true on one rank for each data-parallel rank, which has logits
+    reports: bool  # true on exactly one rank of each data-parallel replica, a rank that has logits
 
     @abc.abstractmethod
     def logits(self, batches: Sequence[Rows]) -> Iterator[Tensor]:
-        """Those of the wanted positions in order, in pieces [n, vocabulary]. None come before the last stage."""
+        """The logits of the wanted positions in order, in pieces [n, vocabulary]. Earlier stages yield nothing."""
 
     @abc.abstractmethod
     def decoder(self, rows: int, length: int) -> Callable[[Tensor], Tensor | None]:
@@ -56,7 +56,7 @@ class Model(abc.ABC):
             print_rank_0(f"note: {note}")
 
     def _load(self, state: EngineState, source: Source) -> None:
-        """Loading also says how training will go on. Only its warnings hold here."""
+        """Prints only the warnings of loading, because its other messages are about training."""
         with contextlib.redirect_stdout(io.StringIO()) as said:
             load_weights(state, source.origin)
         for line in said.getvalue().splitlines():

@@ -13,7 +13,7 @@ from megatron_npu.core.datasets.megatron_tokenizer import MegatronTokenizer
 from megatron_npu.core.dist_checkpointing import ranks
 from megatron_npu.errors import CheckpointError, ConfigError
 from megatron_npu.options import fields_by_name
-from megatron_npu.tools.evaluate.flags import DOCUMENT_RULES, KERNELS, SORTED_OPTIONS, Request, spelled
+from megatron_npu.tools.evaluate.flags import CLASSIFIED_OPTIONS, DOCUMENT_RULES, KERNELS, Request, spelled
 from megatron_npu.tools.evaluate.foreign_run import flags_in_effect
 from megatron_npu.tools.generate import stored_tokenizer
 from megatron_npu.training.checkpointing import folders
@@ -47,7 +47,7 @@ class Source:
     pretrained: "Pretrained | None" = None  # if the FSDP2 engine scores it
 
     def tokenizer(self) -> MegatronTokenizer:
-        """From files that stay while the command runs, since the tokens of raw data are cached under their digest."""
+        """Its files must exist while the command runs, because tokenized raw data is cached under their digest."""
         args, values = self.request.args, {name: self.stored.get(name) for name in fields_by_name(TokenizerConfig)}
         if values["tokenizer_type"] is None and (self.assets / assets.CONFIG).exists():
             values["tokenizer_type"] = "HuggingFaceTokenizer"
@@ -82,7 +82,7 @@ def open_source(request: Request, stack: contextlib.ExitStack) -> Source:
         else:
             _from_megatron(source, origin.common)
         if source.pretrained is None:
-            request.set_aside(["fsdp_size"], "in Megatron's engine, which scores this model")
+            request.ignore(["fsdp_size"], "in Megatron's engine, which scores this model")
         _choose_length(source)
     return source
 
@@ -112,7 +112,7 @@ def _typed_or_implied(request: Request) -> set[str]:
 
 def _from_folder(source: Source) -> None:
     request, args = source.request, source.request.args
-    request.set_aside(["hf_cfg_dir"], "for a folder, which has its own config")
+    request.ignore(["hf_cfg_dir"], "for a folder, which has its own config")
     _choose_precision(request, "bf16")
     try:
         ModelConfig.of_folder(source.folder)
@@ -127,7 +127,7 @@ def _from_folder(source: Source) -> None:
 def _from_megatron(source: Source, common: dict[str, Any]) -> None:
     """A checkpoint of `pretrain`, of `convert`, or of Megatron itself."""
     request, args, is_ours = source.request, source.request.args, "hugging_face_files" in common
-    request.set_aside(["hf_cfg_dir"], "for this checkpoint")
+    request.ignore(["hf_cfg_dir"], "for this checkpoint")
     run = common["args"] if isinstance(common.get("args"), argparse.Namespace) else argparse.Namespace()
     run = plain_args(run if is_ours else flags_in_effect(run, source.folder))
     source.stored = vars(run)
@@ -164,7 +164,7 @@ def _from_fsdp2(source: Source, common: dict[str, Any]) -> None:
     request, precision = source.request, "bf16"
     require_own_checkpoint(source.origin, None)
     if "model_record" in common:
-        request.set_aside(["hf_cfg_dir"], "for this checkpoint, which has its own config")
+        request.ignore(["hf_cfg_dir"], "for this checkpoint, which has its own config")
         record = ModelRecord.from_state(common["model_record"])
         precision = "bf16" if record.dtype.itemsize == 2 else "fp32"
         assets.write_assets(record.files, source.assets)
@@ -193,7 +193,7 @@ def _use_fsdp2(source: Source, reason: str) -> None:
     if problems := list(_fsdp2_problems(request)):
         raise ConfigError(f"{'; '.join(problems)}. That engine scores this model, since {reason}")
     request.notes.append(f"the FSDP2 engine scores this model, since {reason}")
-    request.set_aside(MODEL_OPTIONS.keys() - _FOR_FSDP2, "in the FSDP2 engine")
+    request.ignore(MODEL_OPTIONS.keys() - _FOR_FSDP2, "in the FSDP2 engine")
     config = source.pretrained.config.get_text_config()
     args.padded_vocab_size = config.vocab_size
     args.max_position_embeddings = getattr(config, "max_position_embeddings", None)
@@ -214,7 +214,11 @@ def _fsdp2_problems(request: Request) -> Iterator[str]:
 def _is_for_megatron(name: str) -> bool:
     """Whether an option changes the score, in a way that only Megatron's engine knows."""
     changes_model = name in MODEL_OPTIONS and MODEL_OPTIONS[name].metadata["option"].changes_model
-    return changes_model or name in ("spec", "moe_expert_capacity_factor") or name not in (*SORTED_OPTIONS, "lora_base")
+    return (
+        changes_model
+        or name in ("spec", "moe_expert_capacity_factor")
+        or name not in (*CLASSIFIED_OPTIONS, "lora_base")
+    )
 
 
 def _choose_precision(request: Request, stored: str) -> None:
@@ -224,7 +228,7 @@ def _choose_precision(request: Request, stored: str) -> None:
 
 
 def _choose_length(source: Source) -> None:
-    """For benchmarks it is the model's whole context, unless that would make longrope use other factors."""
+    """Sets --seq-length. Benchmarks get the whole context, unless that would make longrope use other factors."""
     args, of_run = source.request.args, source.stored.get("seq_length")
     positions = args.max_position_embeddings
     if args.seq_length is not None:

@@ -17,7 +17,7 @@ from megatron_npu.tools.report.summary import printable, summary_lines
 class ReportFlags:
     output: str = option("report.html", "The page to write.", path=True)
     tolerance: float = option(
-        0.001, "Two runs part where their losses differ by more than this share of the first run's.", least=0
+        0.001, "The largest relative difference between two runs' losses that counts as agreement.", least=0
     )
     labels: list[str] | None = option(None, "A name for each run. Default: the part of its path that tells it apart.")
 
@@ -44,7 +44,7 @@ def main(argv: Sequence[str] | None = None) -> None:
         "runs",
         nargs="+",
         metavar="RUN",
-        help="A metrics file, a folder that holds one, or a log of ours, Megatron's or MindSpeed-LLM's.",
+        help="A metrics file, a folder that holds one, or a log of megatron-npu, Megatron or MindSpeed-LLM.",
     )
     parser.add_options(ReportFlags, "report")
     args = parser.parse_flags(argv)

@@ -1,4 +1,4 @@
-"""How far a run's loss is from the first run's, and where the two part."""
+"""How far a run's loss is from the first run's, and the first step at which that exceeds a tolerance."""
 
 import dataclasses
 

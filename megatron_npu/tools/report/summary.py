@@ -22,7 +22,7 @@ def _finite(run: Run, name: str) -> np.ndarray:
 
 
 def key_figures(run: Run) -> dict[str, str]:
-    """Those that the run has."""
+    """The figures for the table of runs, as far as this run has them."""
     figures = {"steps": f"{run.steps[0]} to {run.steps[-1]}"} if len(run.steps) else {}
     for title, name in (("last loss", LOSS), ("last validation loss", VALIDATION_LOSS)):
         if name in run.series:
@@ -39,7 +39,7 @@ def _percent(share: float) -> str:
 
 
 def difference_sentences(comparison: Comparison) -> list[str]:
-    """What holds whatever the tolerance is."""
+    """The sentences about the difference that do not depend on the tolerance."""
     steps, shares = comparison.difference
     is_finite = np.isfinite(shares)
     if not is_finite.any():

@@ -1,4 +1,4 @@
-"""The policy for saving and resuming, which both engines share: where a run starts, and how much of that it takes."""
+"""The policy for saving and resuming, which both engines share: which checkpoint a run loads, and how much of it."""
 
 import abc
 import contextlib
@@ -32,7 +32,7 @@ class TaskState(abc.ABC):
 
     @abc.abstractmethod
     def gather(self) -> dict[str, Any]:
-        """Plain values to save, alike on all ranks."""
+        """Plain values to save, equal on all ranks."""
 
     def before_loading(self, origin: Origin | None) -> None:  # noqa: B027
         """Called once, while the engine has the weights that it was built with."""
@@ -43,7 +43,7 @@ class TaskState(abc.ABC):
 
 
 class EngineState(abc.ABC):
-    """An engine's own part of a checkpoint: its weights, its optimizer, and what says which model they are."""
+    """An engine's own part of a checkpoint: its weights, its optimizer, and the description of its model."""
 
     engine: Engine
     layout: Any  # random streams are restored only from a checkpoint of the same layout
@@ -81,12 +81,12 @@ class Checkpointer:
     def __init__(self, flags: CheckpointFlags, writer: CheckpointWriter | None) -> None:
         self.flags, self._writer, self.origin = flags, writer, find_origin(flags)
         self.latest = self.origin.folder if self.origin else None  # the checkpoint that was last loaded or saved
-        self.loop_state: dict[str, Any] = {}  # what the loop gave to the save that the run goes on from
+        self.loop_state: dict[str, Any] = {}  # the loop's part of the checkpoint that was loaded
         self.first_sample = 0  # the data can be read from this sample on
-        self._is_same_run = False  # as the checkpoint that was last loaded
+        self._is_same_run = False  # whether this run continues the run of the checkpoint that was last loaded
 
     def load(self, state: EngineState) -> None:
-        """Resume from a checkpoint in `--save`, or else start from `--load`, which is saved if no step is due."""
+        """Resume from `--save`, or else start from `--load`. With no steps to train, save what `--load` gave."""
         self._state, engine, origin = state, state.engine, self.origin
         if state.task_state:
             state.task_state.before_loading(origin)
@@ -100,10 +100,10 @@ class Checkpointer:
             if is_from_load and not has_steps:
                 self._save(position, self.loop_state)
             elif has_steps and engine.args.on_spike == "rollback" and not (origin and origin.is_resumed):
-                self.save(self.loop_state)  # so that there is always one to go back to
+                self.save(self.loop_state)  # so that a rollback always has a checkpoint
 
     def _resume_data(self, origin: Origin | None, position: Position) -> bool:
-        """Returns whether any step is due."""
+        """Returns whether any step is left to train."""
         engine = self._state.engine
         self.first_sample, end = engine.progress.consumed_train_samples, engine.start_from_progress()
         has_steps = engine.progress.iteration < engine.args.train_iters and not self.flags.skip_train
@@ -114,17 +114,17 @@ class Checkpointer:
             task_state.after_loading(origin, self._is_same_run, end)
         return has_steps
 
-    def go_back(self, before: int) -> None:
+    def roll_back(self, before: int) -> None:
         """Load the newest checkpoint from before this iteration, or else the oldest, and set the later ones aside."""
         assert self._writer is not None and self.latest is not None
         self._writer.wait()
-        before = min(before, (folders.iteration_of(self.latest) or 0) + 1)  # later ones are of another history
+        before = min(before, (folders.iteration_of(self.latest) or 0) + 1)  # later ones are from an abandoned run
         with ranks.together(f"read {self._writer.root}"):
             saved = folders.own_checkpoints(self._writer.root)
             folder = saved[max((iteration for iteration in saved if iteration < before), default=min(saved))]
             origin = Origin(folder, dist_checkpointing.load_common_state_dict(folder), True, True)
         self._resume_data(origin, self._resume(origin))
-        self._writer.go_back_to(self._state.engine.progress.iteration)
+        self._writer.roll_back_to(self._state.engine.progress.iteration)
         self.latest = folder
 
     def _resume(self, origin: Origin) -> Position:
@@ -195,14 +195,14 @@ class Checkpointer:
 def open_checkpoints(
     flags: CheckpointFlags, replicas: dist.ProcessGroup | None = None, export: Export | None = None
 ) -> Iterator[Checkpointer]:
-    """No other job writes to `--save` while this is open. `replicas` and `export` are the writer's."""
+    """No other job writes to `--save` while this is open. CheckpointWriter explains `replicas` and `export`."""
     writes = bool(flags.save) and not flags.skip_train
     with claiming(flags.save if writes else None) as claim:
         yield Checkpointer(flags, CheckpointWriter(flags, replicas, export, claim) if writes else None)
 
 
 def load_weights(state: EngineState, origin: Origin | None) -> None:
-    """Only the weights: of a checkpoint, or without one those of `--load`. All ranks must call it."""
+    """Load only the weights: from the checkpoint, or without one from `--load`. All ranks must call it."""
     if origin is None:
         state.start()
         return
@@ -218,7 +218,7 @@ def read_strictly(request: dict[str, Any], folder: Path) -> dict[str, Any]:
                 f"{folder} lacks '{min(lacking)}', so it was saved with another optimizer; use that one, or give "
                 "the checkpoint as --load with --no-load-optim and a new --save"
             )
-        # A weight that is left over means another model, as surely as one that is lacking.
+        # A stored weight that nobody asked for also means that the checkpoint is of another model.
         StrictHandling.RAISE_ALL.report(folder, {key for key in unused if not key.startswith(_NOT_WEIGHTS)}, lacking)
     return loaded
 

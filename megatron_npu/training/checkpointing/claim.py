@@ -1,7 +1,8 @@
-"""One writer for a folder of checkpoints.
+"""Ensures that only one job writes to a folder of checkpoints.
 
-A job keeps a file of its own there, and rewrites it every few seconds. File locks would not do: many shared file
-systems keep them to one node, and some keep a dead node's for ever. No two machines' clocks are compared.
+A job keeps a claim file in the folder, and rewrites it every few seconds as a heartbeat. File locks would not do: on
+many shared file systems they are local to a node, and on some a dead node's lock is never released. No two machines'
+clocks are compared.
 """
 
 import contextlib
@@ -20,7 +21,7 @@ from megatron_npu.core.dist_checkpointing import ranks
 from megatron_npu.errors import CheckpointError, named
 from megatron_npu.training.utils import print_rank_0
 
-_BEAT_SECONDS = 2.0
+_HEARTBEAT_SECONDS = 2.0
 _SILENCE_SECONDS = 30.0  # after which a job that cannot be looked up counts as dead
 _LONGEST_PAUSE_SECONDS = 0.3
 _LIVE, _LOST = ".claim", ".claim-lost"
@@ -35,36 +36,36 @@ class Claim:
         self._owner = {"host": socket.gethostname(), "pid": os.getpid(), "started": _start_time(os.getpid())}
         self._first_seen: dict[Path, tuple[bytes, float]] = {}  # other jobs' records, and when
         self._released = threading.Event()
-        self._heart = threading.Thread(target=self._beat, name="claim", daemon=True)
+        self._heartbeat = threading.Thread(target=self._send_heartbeats, name="claim", daemon=True)
 
     def try_to_take(self) -> bool:
         """False, after a short pause, while it is not yet known whether another job is alive."""
         self.folder.mkdir(parents=True, exist_ok=True)
         self._owner["place"] = _place(self.folder)
-        if is_taken := self._try_to_enter():
-            self._heart.start()
+        if is_taken := self._try_to_acquire():
+            self._heartbeat.start()
         return is_taken
 
     def check(self) -> None:
-        """Before each change to the folder. A job that was frozen, and is not dead, may have been replaced."""
+        """Call it before each change to the folder. Another job may have taken over while this one was frozen."""
         if self._file.with_suffix(_LOST).exists():
             raise CheckpointError(
                 f"another job took over {self._flag} {self.folder} while this one was silent for "
                 f"{_SILENCE_SECONDS:.0f} s, so this one stops without saving. The checkpoints there are that job's now"
             )
-        while not self._file.exists():  # someone has tidied up
+        while not self._file.exists():  # someone has deleted the file or the folder
             self.folder.mkdir(parents=True, exist_ok=True)
-            self._try_to_enter()
+            self._try_to_acquire()
 
     def release(self) -> None:
         self._released.set()
-        if self._heart.is_alive():
-            self._heart.join(_BEAT_SECONDS)
+        if self._heartbeat.is_alive():
+            self._heartbeat.join(_HEARTBEAT_SECONDS)
         for file in (self._file, self._file.with_suffix(_LOST)):
             with contextlib.suppress(OSError):
                 file.unlink()
 
-    def _try_to_enter(self) -> bool:
+    def _try_to_acquire(self) -> bool:
         """Write and then look, so that of two jobs that start together at least one sees the other and steps back."""
         for other in self._others():
             self._remove_if_dead(other)
@@ -82,9 +83,9 @@ class Claim:
     def _record(self, beat: int) -> bytes:
         return json.dumps(self._owner | {"beat": beat}).encode()
 
-    def _beat(self) -> None:
+    def _send_heartbeats(self) -> None:
         beats = itertools.count(1)
-        while not self._released.wait(_BEAT_SECONDS):
+        while not self._released.wait(_HEARTBEAT_SECONDS):
             # In place, which needs no free space and does not bring back a file that has been taken away.
             with contextlib.suppress(OSError), self._file.open("r+b") as file:
                 file.write(self._record(next(beats)))
@@ -124,7 +125,7 @@ def claiming(folder: str | Path | None, flag: str = "--save") -> Iterator[Claim 
     claim = Claim(Path(folder), flag) if ranks.rank() == 0 else None
     try:
         is_taken = False
-        while not is_taken:  # the ranks meet after each try, or a short timeout would end every restart
+        while not is_taken:  # the ranks sync after each try, so that the wait cannot exceed a short timeout
             with ranks.together(f"write to {flag} {folder}"):
                 is_taken = claim is None or claim.try_to_take()
             is_taken = ranks.holds_on_all(is_taken, f"{folder} is free")
@@ -151,7 +152,7 @@ def _place(folder: Path) -> str | None:
 
 
 def _start_time(pid: object) -> str | None:
-    """It tells a process from a later one with the same number. None if there is none, or it has ended."""
+    """The start time tells a process from a later one with the same pid. None if the process has ended."""
     if not isinstance(pid, int):
         return None
     try:

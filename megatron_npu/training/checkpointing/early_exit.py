@@ -1,4 +1,4 @@
-"""When a run stops before its end. The ranks agree on it, since a signal or a clock reaches each at another time."""
+"""Decides when a run exits early. The ranks must agree, as each sees a signal or a deadline at a different time."""
 
 import signal
 import threading
@@ -12,16 +12,16 @@ ON_SIGNAL = "as SIGTERM asks"
 
 
 class ExitWatch:
-    """While it is open, SIGTERM waits for the end of the step, if there is anything to save."""
+    """While it is open, and if the run saves or asks for it, SIGTERM is deferred to the end of the step."""
 
     def __init__(self, flags: CheckpointFlags, started: float | None = None) -> None:
         self.flags, self._started = flags, time.monotonic() if started is None else started
-        self._heeds_signal = bool(flags.save or flags.exit_signal_handler)
+        self._handles_signal = bool(flags.save or flags.exit_signal_handler)
         self._is_signalled = False
         self._previous_handler: Any = None
 
     def __enter__(self) -> "ExitWatch":
-        if self._heeds_signal and threading.current_thread() is threading.main_thread():
+        if self._handles_signal and threading.current_thread() is threading.main_thread():
             self._previous_handler = signal.signal(signal.SIGTERM, self._note_signal) or signal.SIG_DFL
         return self
 
@@ -34,7 +34,7 @@ class ExitWatch:
 
     def reason(self, iteration: int) -> str | None:
         """Why the run should exit now, or None. All ranks must call it after each step."""
-        if self._heeds_signal and not ranks.holds_on_all(not self._is_signalled, "they had a SIGTERM"):
+        if self._handles_signal and not ranks.holds_on_all(not self._is_signalled, "they had a SIGTERM"):
             return ON_SIGNAL
         if self.flags.exit_interval and iteration % self.flags.exit_interval == 0:
             return "as --exit-interval asks"

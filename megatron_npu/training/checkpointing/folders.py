@@ -13,7 +13,7 @@ from megatron_npu.training.checkpointing import remnants
 TRACKER = "latest_checkpointed_iteration.txt"
 RELEASE = "release"
 SET_ASIDE = "set_aside"
-_DOOMED = ".deleting"
+_DELETING = ".deleting"
 
 PathLike = str | os.PathLike[str]
 
@@ -41,9 +41,9 @@ def own_checkpoints(root: PathLike) -> dict[int, Path]:
 
 
 def latest_checkpoint(root: PathLike | None) -> Path | None:
-    """The one that the tracker names. Without a tracker, our newest one, or `root` if that is itself a checkpoint.
+    """The checkpoint that the tracker names. Without a tracker, our newest, or `root` if that is itself a checkpoint.
 
-    None means that there is none. One that is there in part is an error.
+    Returns None if there is no checkpoint. An incomplete checkpoint is an error.
     """
     if root is None:
         return None
@@ -68,7 +68,7 @@ def _latest_untracked(root: Path) -> Path | None:
     saves = [folder for folder in (root / RELEASE, *_numbered(root).values()) if folder.is_dir() or folder.is_symlink()]
     if (newest := next((folder for folder in saves[::-1] if not directory.is_unfinished(folder)), None)) is None:
         return None
-    if not directory.is_ours(newest):  # Megatron's show only by the tracker that they are complete
+    if not directory.is_ours(newest):  # only the tracker shows that one of Megatron's is complete
         raise CheckpointError(
             f"{root} holds {newest.name}, which may be damaged or incomplete, and no {TRACKER}. Restore that file, or "
             f"write the iteration to load into it ({describe_choice(root)}); to start afresh, use another folder"
@@ -92,15 +92,15 @@ def write_tracker(root: PathLike, iteration_or_release: int | str) -> None:
 
 def set_aside(folder: Path) -> Path:
     """Move a folder to where nothing loads, replaces or deletes it."""
-    (shelf := folder.parent / SET_ASIDE).mkdir(exist_ok=True)
+    (target := folder.parent / SET_ASIDE).mkdir(exist_ok=True)
     names = itertools.chain([folder.name], (f"{folder.name}.{copy}" for copy in itertools.count(2)))
-    return folder.rename(next(shelf / name for name in names if not (shelf / name).exists()))
+    return folder.rename(next(target / name for name in names if not (target / name).exists()))
 
 
 def make_room(root: PathLike, base: int | None, iteration: int) -> list[Path]:
-    """Before a run that has come from `base` saves `iteration`, set aside what another history left after `base`.
+    """Before saving `iteration`, set aside the checkpoints newer than `base`, and all that the save would replace.
 
-    `base` is None if the run has no checkpoint of its own in `root` yet. Returns the new places.
+    `base` is the iteration that the run last loaded or saved in `root`, if any. Returns the new paths.
     """
     later = [number for number in own_checkpoints(root) if base is not None and number > base]
     if later and base is not None:
@@ -120,11 +120,11 @@ def prune(root: PathLike, newest: int, keep: int | None) -> list[Path]:
     """
     ours = [folder for iteration, folder in own_checkpoints(root).items() if iteration <= newest]
     old = ours[:-keep] if keep else []
-    for leftover in Path(root).glob(f".iter_*{_DOOMED}"):
+    for leftover in Path(root).glob(f".iter_*{_DELETING}"):
         shutil.rmtree(leftover)
     for folder in (*old, *filter(directory.is_unfinished, _numbered(root).values())):
         if folder.is_symlink():
             folder.unlink()
-        else:  # renamed first, so that half a checkpoint never bears the name of one
-            shutil.rmtree(folder.rename(folder.with_name(f".{folder.name}{_DOOMED}")))
+        else:  # renamed first, so that a half-deleted folder is never taken for a checkpoint
+            shutil.rmtree(folder.rename(folder.with_name(f".{folder.name}{_DELETING}")))
     return old

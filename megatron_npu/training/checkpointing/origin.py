@@ -1,4 +1,4 @@
-"""Which checkpoint a run starts from, and how much of it counts."""
+"""Finds the checkpoint that a run starts from."""
 
 import dataclasses
 from pathlib import Path
@@ -16,7 +16,7 @@ from megatron_npu.training.utils import print_rank_0
 class Origin:
     folder: Path
     common: dict[str, Any]
-    is_resumed: bool  # it is this run's own, from --save, so --finetune and --no-load-* no longer apply
+    is_resumed: bool  # it is this run's own checkpoint in --save, so --finetune and --no-load-* no longer apply
     is_in_save: bool = False
 
 
@@ -39,8 +39,8 @@ def _from_save(flags: CheckpointFlags) -> Origin | None:
     if flags.ckpt_step is not None and folders.iteration_of(folder) != flags.ckpt_step:
         if _stored_ckpt_step(folder) == flags.ckpt_step:
             print_rank_0(
-                f"{folder} was trained on from {named('--ckpt-step')} {flags.ckpt_step}, so the run does not go back "
-                f"again; to make it, write {flags.ckpt_step} into {Path(flags.save) / folders.TRACKER}"
+                f"{folder} already continues from {named('--ckpt-step')} {flags.ckpt_step}, so the run does not go "
+                f"back again; to go back anyway, write {flags.ckpt_step} into {Path(flags.save) / folders.TRACKER}"
             )
         else:
             folder = _chosen(flags.save, flags.ckpt_step)

@@ -1,6 +1,6 @@
-"""Tells a folder that is empty from one whose weights cannot be loaded, which must never mean random weights.
+"""Refuses a folder that shows traces of weights but cannot be loaded, so that it never means random weights.
 
-Only what belongs to a checkpoint or a model counts. Logs, metrics, a claim and our own unfinished saves do not.
+Only files of a checkpoint or a model count. Logs, metrics, a claim and our own unfinished saves do not.
 """
 
 import fnmatch
@@ -46,7 +46,7 @@ def _has_marker(folder: Path) -> bool:
 
 
 def require_no_part_of_checkpoint(folder: Path) -> None:
-    """For a folder that is no complete checkpoint."""
+    """Given a folder that is not a complete checkpoint, refuse it if it holds part of one."""
     if not (parts := _matching(folder, _CHECKPOINT_PARTS) + [directory.MARKER] * _has_marker(folder)):
         return
     if directory.is_unfinished(folder):
@@ -62,7 +62,7 @@ def require_no_part_of_checkpoint(folder: Path) -> None:
 
 
 def require_no_weights(load: Path, is_also_save: bool) -> None:
-    """For a `--load` that has given nothing to load. A run's own folder may hold other runs and a tokenizer."""
+    """Refuse a `--load` that gave no weights but seems to have some. `--save` may hold other runs and a tokenizer."""
     given = f"{named('--load')} {load}"
     if load.is_symlink() and not load.exists():
         raise CheckpointError(f"{given} is a link to {load.readlink()}, which is not there; fix the link")
@@ -84,19 +84,26 @@ def require_no_weights(load: Path, is_also_save: bool) -> None:
         )
     if load.is_dir() and (inner := _weights_below(load)):
         raise CheckpointError(f"{given} holds no checkpoint itself, but {inner} has weights; name that folder")
-    if not load.exists() and (twin := _twin_with_weights(load)):
+    if not load.exists() and (similar := _similar_folder_with_weights(load)):
         raise CheckpointError(
-            f"{named('--load')} {str(load)!r} is not there, but {str(twin)!r} has weights; fix the path"
+            f"{named('--load')} {str(load)!r} is not there, but {str(similar)!r} has weights; fix the path"
         )
 
 
-def _twin_with_weights(path: Path) -> Path | None:
+def _similar_folder_with_weights(path: Path) -> Path | None:
     """A neighbour whose name differs only in letter case, spaces, hyphens or underscores."""
-    twins = (other for other in sorted(path.parent.glob("*")) if _plain(other.name) == _plain(path.name))
-    return next((twin for twin in twins if _matching(twin, _CHECKPOINT_PARTS + _WEIGHTS) or _weights_below(twin)), None)
+    siblings = (other for other in sorted(path.parent.glob("*")) if _normalised(other.name) == _normalised(path.name))
+    return next(
+        (
+            similar
+            for similar in siblings
+            if _matching(similar, _CHECKPOINT_PARTS + _WEIGHTS) or _weights_below(similar)
+        ),
+        None,
+    )
 
 
-def _plain(name: str) -> str:
+def _normalised(name: str) -> str:
     return re.sub(r"[\s_-]", "", name.casefold())
 
 

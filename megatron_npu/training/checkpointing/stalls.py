@@ -21,7 +21,7 @@ def ending_if_stalled(folder: Path) -> Iterator[None]:
     def watch() -> None:
         before = None
         while not done.wait(seconds):
-            with watchdog.ending_after(seconds, message):  # looking may hang too
+            with watchdog.ending_after(seconds, message):  # reading the folder may hang too
                 size = _size(folder)
             if size == before and not done.is_set():
                 watchdog.end_process(message)

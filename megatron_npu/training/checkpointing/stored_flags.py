@@ -1,4 +1,4 @@
-"""The flags that a checkpoint stores, and those among them that a run which loads it must repeat."""
+"""The flags that a checkpoint stores, and the check that a run which loads it describes the same model."""
 
 import argparse
 import math
@@ -22,8 +22,8 @@ from megatron_npu.training.hugging_face.assets import restore_tokenizer
 from megatron_npu.training.hugging_face.config import restore_model_flags
 from megatron_npu.training.hugging_face.stored import read_common
 
-# What Megatron or MindSpeed can compute, and our model cannot. No shape shows it. Each has its harmless value.
-_LACKING = {
+# Features of Megatron or MindSpeed that our model lacks and that no shape reveals, each with its neutral value.
+_UNSUPPORTED = {
     **dict.fromkeys(("apply_residual_connection_post_layernorm", "qk_l2_norm", "no_rope_freq")),
     **dict.fromkeys(("openai_gelu", "scale_depth", "dim_model_base")),
     **dict.fromkeys(("embedding_multiplier_scale", "output_multiplier_scale", "scale_emb", "cla_share_factor"), 1),
@@ -44,13 +44,14 @@ _DEFAULT_IF_ABSENT = (
     *fields_by_name(ShortcutOptions),
 )
 # In a foreign checkpoint these may mean something else, so the tensors' shapes check them instead.
-_LEFT_TO_SHAPES: tuple[str, ...] = (
+_LEFT_TO_SHAPES = (
     "moe_layer_freq",
     "first_k_dense_replace",
     "moe_shared_expert_intermediate_size",
     "n_shared_experts",
+    "norm_after_sublayers",
+    "qk_norm_over_all_heads",
 )
-_LEFT_TO_SHAPES += ("norm_after_sublayers", "qk_norm_over_all_heads")
 
 
 def _is_plain(value: Any) -> bool:
@@ -62,7 +63,7 @@ def _is_plain(value: Any) -> bool:
 
 
 def plain_args(args: argparse.Namespace) -> argparse.Namespace:
-    """Without what could be loaded only by running code."""
+    """The flags without the values that could be unpickled only by running code."""
     values = {
         name: sorted(value) if isinstance(value, set | frozenset) else value for name, value in vars(args).items()
     }
@@ -109,11 +110,11 @@ def check_architecture(
     """Refuse flags that describe another model than the stored one. Returns notes on what --finetune may change."""
     if not isinstance(stored_args, argparse.Namespace):
         return []
-    # What a user's program has as a flag of its own is that program's to compute, and to compare.
+    # A flag that a user's program defines itself is not compared: that program gives it its meaning.
     own = {*getattr(args, "replaced_options", ()), *(name for name in _OTHER_NAMES if getattr(args, name, None))}
     told = argparse.Namespace(**{name: value for name, value in vars(stored_args).items() if name not in own})
     stored, given = stored_options(told, is_ours or is_same_run), options_in_effect(plain_args(args))
-    # What the checkpoint does not tell is not compared. It is only filled in to make a whole model.
+    # Options that the checkpoint lacks are filled in to make a whole model, but are not compared.
     completed = given | {name: MODEL_DEFAULTS[name] for name in _LEFT_TO_SHAPES} | stored
     was, now = (architecture_of(argparse.Namespace(**values)).settings() for values in (completed, given))
     has_noops = bool(stored["noop_layers"] or given.get("noop_layers"))
@@ -127,7 +128,7 @@ def check_architecture(
     problems += [
         f"{source} was trained with {flag_of_name(name)}, which is not supported, so its weights would compute "
         "something else here; load a model without it"
-        for name, harmless in _LACKING.items()
+        for name, harmless in _UNSUPPORTED.items()
         if (getattr(stored_args, name, None) or harmless) != harmless
         and not getattr(args, name, None)  # a user's program may add it
     ]

@@ -40,7 +40,7 @@ class CheckpointWriter:
         self._strategy = FullyParallelSaveStrategyWrapper(get_default_save_sharded_strategy(), replicas)
         self._queue = AsyncCallsQueue()
         self._claim = claim
-        self._base: int | None = None
+        self._base: int | None = None  # the iteration that the run last loaded or saved in this folder
         self._unpublished: Path | None = None  # what is being saved in the background
         self._check_folder()
         self._announce()
@@ -84,17 +84,17 @@ class CheckpointWriter:
             print_rank_0("warning: with --no-save-rng, dropout draws from new random streams after an interruption")
 
     def continue_from(self, origin: Origin | None) -> None:
-        """Say which checkpoint has been loaded. Later ones in the folder belong to a history that the run has left."""
+        """Note which checkpoint was loaded. Newer checkpoints in the folder are from steps that the run abandons."""
         if origin is None or not origin.is_resumed or (base := folders.iteration_of(origin.folder)) is None:
             return
         self._base = base
         if ranks.rank() == 0 and (later := [str(n) for n in folders.own_checkpoints(self.root) if n > base]):
-            shelf = self.root / folders.SET_ASIDE
-            print_rank_0(f"the next save moves the later checkpoints, of iterations {', '.join(later)}, to {shelf}")
+            target = self.root / folders.SET_ASIDE
+            print_rank_0(f"the next save moves the later checkpoints, of iterations {', '.join(later)}, to {target}")
         if self._export is not None and not ranks.gather_on_all(folders.export_folder(self.root, base).exists())[0]:
             self._start_export(origin.folder, base)
 
-    def go_back_to(self, iteration: int) -> None:
+    def roll_back_to(self, iteration: int) -> None:
         """Set the later checkpoints aside now, so that a run that is interrupted resumes from this one."""
         self._base = iteration
         self._make_room(iteration + 1)
@@ -149,7 +149,7 @@ class CheckpointWriter:
             assert self._export is not None
             try:
                 self._export(folder, out)
-            except Exception as error:  # the checkpoint is safe, and the run is worth more than a copy of it
+            except Exception as error:  # the checkpoint is safe, so a failed export must not end the run
                 outcome = (
                     f"warning: iteration {iteration} was not exported: {error}\n"
                     f"To try again: megatron-npu convert --load-dir {folder} --save-dir {out} --to hf"
@@ -176,7 +176,7 @@ class CheckpointWriter:
                 while self._unpublished is not None and self._queue.get_num_unfinalized_calls():
                     self._poll_and_pause()
         since = time.monotonic()
-        while self._queue.get_num_unfinalized_calls():  # an export may be long and silent, and is not worth the run
+        while self._queue.get_num_unfinalized_calls():  # an export may be long and silent, so it has no timeout
             self._poll_and_pause()
             if (seconds := time.monotonic() - since) > job.timeout_seconds():
                 print_rank_0(f"warning: training has waited another {seconds:.0f} s for an export under {self.root}")

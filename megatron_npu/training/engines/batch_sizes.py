@@ -49,7 +49,7 @@ class BatchSizes:
         return self.sizes()[consumed * (len(self.sizes()) - 1) // self.ramp_samples]
 
     def _stretches(self, consumed: int, end: int) -> Iterator[tuple[int, int]]:
-        """The steps that end by sample `end`: each size, and how many have it."""
+        """(batch size, number of steps) for the steps that end by sample `end`."""
         while steps := max(end - consumed, 0) // (size := self.at(consumed)):
             if size < self.full:
                 grows_at = -(-(self.sizes().index(size) + 1) * self.ramp_samples // (len(self.sizes()) - 1))

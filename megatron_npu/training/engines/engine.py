@@ -39,12 +39,12 @@ class StepResult:
     losses: LossTotals
     grad_norm: float | None  # None when fp16 overflowed, or the step was not run
     learning_rate: float
-    is_skipped: bool
+    is_skipped: bool  # no update was applied
     tokens: float
     batch_size: int
     zeros_in_grad: int | None = None
     event: Event | None = None
-    is_passed_over: bool = False
+    is_passed_over: bool = False  # the step was not even run, because of --iterations-to-skip or a rollback
 
 
 class Engine(abc.ABC):
@@ -61,16 +61,16 @@ class Engine(abc.ABC):
         """Run forward and backward on the next global batch. Returns its losses, and its tokens."""
 
     def tokens_of_all_ranks(self, tokens: float) -> float:
-        """For a log line, from the sum of its steps' tokens, of which a rank may know only its own."""
+        """The tokens of all ranks, given the sum of what `compute_gradients` returned on this rank."""
         return tokens
 
     @abc.abstractmethod
     def update(self, norm_limit: float = math.inf) -> tuple[bool, float | None]:
-        """Step the optimizer if the gradients' norm is finite and within the limit. Returns whether, and that norm."""
+        """Step the optimizer if the gradient norm is finite and within the limit. Returns (was applied, norm)."""
 
     @abc.abstractmethod
     def evaluate(self, split: str) -> dict[str, float]:
-        """The mean losses, at least on the last rank."""
+        """The mean losses on the next batches of that split, at least on the last rank."""
 
     @abc.abstractmethod
     def score(self, samples: Samples, count: int) -> dict[str, float]:
@@ -85,7 +85,7 @@ class Engine(abc.ABC):
 
     @abc.abstractmethod
     def reseed(self) -> None:
-        """Start new random streams, which the seed and the iteration decide."""
+        """Start new random streams, derived from the seed and the iteration."""
 
     def loss_scale(self) -> float:
         return 1.0
@@ -150,7 +150,7 @@ class Engine(abc.ABC):
         return self.args.check_for_nan_in_loss_and_grad and not self.spikes.skips
 
     def _checked_loss(self, losses: LossTotals) -> float | None:
-        """The step's first loss, alike on all ranks. None if the flags spare the host this wait."""
+        """The step's main loss, equal on all ranks. None if the flags avoid this host sync."""
         if not (self.args.check_for_nan_in_loss_and_grad or self.spikes.skips):
             return None
         total, count, everything = self.sum_over_ranks(losses)
@@ -161,7 +161,7 @@ class Engine(abc.ABC):
         return total / count if count else None
 
     def sum_over_ranks(self, losses: LossTotals) -> list[float]:
-        """The total and the count of the first loss, and the total of all losses."""
+        """The total and the count of the main loss, and the total of all losses."""
         sums = torch.zeros(3, device=device.current_device())
         if losses:
             main = losses.get("lm loss", next(iter(losses.values())))

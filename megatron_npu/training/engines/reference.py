@@ -1,4 +1,4 @@
-"""DPO's reference. Start-up scores the pairs that the run will read, and checkpoints carry those scores."""
+"""DPO's reference model. Start-up scores the pairs that the run will read, and checkpoints store those scores."""
 
 import abc
 import contextlib
@@ -37,13 +37,13 @@ KEY = "dpo_reference"  # in a checkpoint's common state
 _SECONDS_BETWEEN_LINES = 30
 _FIND = "find DPO's reference"
 
-Read = tuple[Samples, int]
-# From a function that reads the pairs of one global batch by their place, their log-probabilities [pairs, 2].
+Read = tuple[Samples, int]  # a dataset, and the number of a pair in it
+# Takes a function that reads a global batch's pairs by index, and returns their log-probabilities [pairs, 2].
 Scorer = Callable[[Callable[[int], Sample]], Tensor]
 
 
 def identify_adapters(path: str) -> Base | None:
-    """What --lora-load names, in either engine."""
+    """The path and digest of the adapters that --lora-load names, in either engine."""
     if not is_peft_folder(path):
         folder = folders.latest_checkpoint(path) or folders.latest_checkpoint(Path(path, "checkpoints"))
         return Base.of(folder) if folder else None
@@ -58,9 +58,9 @@ class Source:
     """Which model the reference is."""
 
     weights: Base | None  # None for random ones
-    seeding: str = ""  # what decides random weights
-    adapters: Base | None = None  # that were laid over the weights
-    has_adapters: bool = False  # of LoRA, which change the result: those, or ones that came with the weights
+    seeding: str = ""  # the flags that determine random weights
+    adapters: Base | None = None  # loaded on top of the weights
+    has_adapters: bool = False  # it has non-zero adapters, from `adapters` or stored with the weights
     is_base: bool = False  # it is the run's own model with its adapters off
 
     @classmethod
@@ -95,14 +95,14 @@ class Reference(TaskState):
 
     @abc.abstractmethod
     def scorer(self, source: Source | None) -> contextlib.AbstractContextManager[Scorer]:
-        """For that model, or without one for the engine's own. Afterwards the engine is as it was."""
+        """Scores with that model, or with the engine's own if it is None. Afterwards the engine is as it was."""
 
     @abc.abstractmethod
     def held_out(self, split: str, owes_validation: bool) -> range:
         """The numbers of the samples that the rest of the run evaluates, unless those are fixed."""
 
     def other_places(self) -> list[str | None]:
-        """Where the flags say that the run's first model is now."""
+        """Paths in the flags where the run's initial model may be now."""
         return []
 
     def gather(self) -> dict[str, Any]:
@@ -173,7 +173,7 @@ class Reference(TaskState):
         return self.scorer(self.source)
 
     def adapters_of(self, source: Source, lora_load: str | None) -> str | None:
-        """Where the adapters are now that were laid over its weights, if any were."""
+        """The current path of the adapters that were loaded on top of the source's weights, if there were any."""
         if source.adapters is None:
             return None
         if not (found := self._find(source.adapters, [lora_load], identify_adapters)):
@@ -197,8 +197,8 @@ class Reference(TaskState):
 
     def lost(self, cause: str) -> CheckpointError:
         return CheckpointError(
-            f"the run is to read pairs that its reference has not scored. That is {self.source}, but {cause}. Or keep "
-            "the data and the length that the run had"
+            f"the run is to read pairs that its reference has not scored. The reference is {self.source}, but {cause}. "
+            "Or keep the data and the length that the run had"
         )
 
     def _reads(self, end: int, owes_validation: bool) -> Iterator[Read]:
@@ -214,7 +214,7 @@ class Reference(TaskState):
             yield from ((data, number) for data, numbers in spans for number in data.first_reads(numbers))
 
     def _missing(self, all_reads: Iterator[Read]) -> tuple[np.ndarray, list[Read]]:
-        """In the order of training, so that the first steps round as their reference did. The ranks share the work."""
+        """The keys and reads of the unscored pairs. In training order, the first steps round as the reference did."""
         reads, count = list(all_reads), ranks.count()
         with fail_together():
             own = np.array([key_of(data[number]) for data, number in reads[ranks.rank() :: count]], np.uint64)
@@ -241,6 +241,6 @@ class Reference(TaskState):
 
 
 def _pair_at(reads: list[Read], place: int) -> Sample:
-    """A last batch is filled by starting it again."""
+    """An incomplete last batch is padded by repeating its pairs."""
     data, number = reads[place % len(reads)]
     return data[number]

@@ -12,7 +12,7 @@ _IN_SAMPLES = ("num_steps", "lr_warmup_steps", "lr_decay_steps", "wd_incr_steps"
 
 
 def _lengths(args: argparse.Namespace) -> dict[str, int]:
-    """In samples, and 0 where none is given. They must all be in the unit of the run's own length."""
+    """The schedule's lengths in samples, or 0 if not given. The flags must use the unit of the run's length."""
     unit, other, scale = ("samples", "iters", 1) if args.train_samples else ("iters", "samples", args.global_batch_size)
     names = ("lr_decay", "lr_warmup", "lr_wsd_decay")
     raise_config_problems(

@@ -1,1 +1,1 @@
-"""What shows that a long run has gone wrong: spikes in its loss, and replicas that differ."""
+"""Detects trouble in a long run: loss spikes, replicas that differ, and slow ranks. See docs/operating.md."""

@@ -1,4 +1,4 @@
-"""What each recorded phase counts as: in the table of times, under Megatron's names, and in the judging of ranks."""
+"""Maps each recorded phase to its rows in the timing table, and to its name in the detection of slow ranks."""
 
 from collections.abc import Iterator
 
@@ -24,7 +24,7 @@ _BY_GROUP = {
 _IN_PASSES = ("tensor-parallel-comm", "context-parallel-comm", "expert-parallel-comm")
 _BETWEEN_STEPS = {"save": "save-checkpoint", "evaluate": "evaluate"}
 
-# These are given in all, and the others for a step.
+# These rows show a total, and the others a time per step.
 TOTALS = tuple(_BETWEEN_STEPS.values())
 _LEVEL_1 = (
     *("forward-backward", "batch-generator", "forward-compute", "backward-compute", *_IN_PASSES, "pipeline-comm"),
@@ -65,7 +65,7 @@ def table_names(path: Path) -> Iterator[str]:
 
 
 def judged_name(path: Path) -> str | None:
-    """A loss function is not judged, because in many scripts it waits for other ranks in a collective of torch's."""
+    """The entry of `stragglers.TIMES`, if any. The loss has none, as many scripts call a torch collective there."""
     if not isinstance(last := path[-1], Transfer):
         return str(last) if last in ("data", *COMPUTE) else None
     if last.is_start:

@@ -1,4 +1,4 @@
-"""What a run does about spikes that last: it goes back to a checkpoint and passes over their samples, or it stops."""
+"""When spikes continue, a run either rolls back to a checkpoint and skips their samples, or stops."""
 
 import json
 from pathlib import Path
@@ -10,12 +10,12 @@ from megatron_npu.training.engines.engine import Engine
 from megatron_npu.training.health.spikes import Rollback
 from megatron_npu.training.metrics.record import Event
 
-# Beside the checkpoints, since the one that a run goes back to is older than the decision.
+# A file beside the checkpoints, because the checkpoint that a rollback loads is older than the decision.
 _DECISIONS = "rollbacks.json"
 
 
 def earlier_rollbacks(checkpoints: Checkpointer) -> list[Rollback]:
-    """Those of the run that is being resumed. All ranks must call it."""
+    """The rollbacks of the run that is being resumed. All ranks must call it."""
     found = checkpoints.loop_state.get("rollbacks", [])
     if checkpoints.flags.save and not checkpoints.flags.skip_train:
         path = Path(checkpoints.flags.save) / _DECISIONS
@@ -38,9 +38,9 @@ def _read(path: Path) -> list[tuple[int, int]]:
 
 
 def roll_back(engine: Engine, checkpoints: Checkpointer) -> Event:
-    """Load the last checkpoint from before the last applied step. All ranks must call it."""
+    """Load the newest checkpoint from before the last applied step. All ranks must call it."""
     guard, progress = engine.spikes, engine.progress
-    iteration, first = guard.suspect or (progress.iteration - guard.in_a_row + 1, checkpoints.first_sample)
+    iteration, first = guard.last_applied or (progress.iteration - guard.in_a_row + 1, checkpoints.first_sample)
     cause = f"the {guard.in_a_row} steps up to iteration {progress.iteration} were all spikes, and none was applied"
     if guard.flags.on_spike != "rollback":
         raise DivergenceError(
@@ -60,7 +60,7 @@ def roll_back(engine: Engine, checkpoints: Checkpointer) -> Event:
         if ranks.rank() == 0:
             (draft := path.with_suffix(".tmp")).write_text(json.dumps([each._asdict() for each in guard.rollbacks]))
             draft.replace(path)
-    checkpoints.go_back(before=iteration)
+    checkpoints.roll_back(before=iteration)
     message = (
         f"{cause}, so the run is back at iteration {engine.progress.iteration} (rollback {len(guard.rollbacks)} of at "
         f"most {guard.flags.max_rollbacks}). It will pass over samples {first} to {decision.end - 1}{sources}"

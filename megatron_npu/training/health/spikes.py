@@ -9,14 +9,14 @@ from typing import Any, NamedTuple
 
 from megatron_npu.training.flags.monitoring import HealthFlags
 
-_LEAST_STEPS = 10  # that a level is taken from
+_LEAST_STEPS = 10  # the level is the median of this many steps
 _NOISE_STEPS, _NEWEST_STEPS = 100, 20
 _DEVIATIONS = 6
-_DEVIATION_PER_MEDIAN_STEP = 1.048  # of normal noise, from the median distance between neighbours
+_DEVIATION_PER_MEDIAN_STEP = 1.048  # for normal noise: its standard deviation over the median change per step
 
 
-class RecentRun:
-    """The last values of a figure. Medians make its level and its noise blind to earlier spikes."""
+class RecentValues:
+    """The last values of the loss or the norm. The level and the noise are medians, which spikes do not move."""
 
     def __init__(self, factor: float, values: Iterable[float] = ()) -> None:
         self.factor, self.values = factor, collections.deque(values, _NOISE_STEPS)
@@ -29,7 +29,7 @@ class RecentRun:
         return statistics.median(list(self.values)[-_LEAST_STEPS:])
 
     def limit(self) -> float:
-        """Above this, a value is a spike. The noise is taken from neighbours, so that a falling curve adds none."""
+        """Above this, a value is a spike. Noise is measured from step to step, so a falling curve adds none."""
         logs = [math.log(value) for value in self.values if value > 0]
         if len(logs) < _LEAST_STEPS or (level := self.level()) <= 0:
             return math.inf
@@ -40,7 +40,7 @@ class RecentRun:
 
 
 class Rollback(NamedTuple):
-    """The samples `first` to `end` are passed over."""
+    """A rollback's decision to skip the samples in range(first, end)."""
 
     first: int
     end: int
@@ -54,14 +54,14 @@ class SpikeGuard:
 
     def state(self) -> dict[str, Any]:
         recent = {"loss": list(self._loss.values), "norm": list(self._norm.values)}
-        return {**recent, "in_a_row": self.in_a_row, "suspect": self.suspect}
+        return {**recent, "in_a_row": self.in_a_row, "suspect": self.last_applied}
 
     def load_state(self, state: dict[str, Any]) -> None:
-        self._loss = RecentRun(self.flags.spike_loss_factor, state.get("loss", ()))
-        self._norm = RecentRun(self.flags.spike_norm_factor, state.get("norm", ()))
+        self._loss = RecentValues(self.flags.spike_loss_factor, state.get("loss", ()))
+        self._norm = RecentValues(self.flags.spike_norm_factor, state.get("norm", ()))
         self.in_a_row: int = state.get("in_a_row", 0) * self.skips  # spikes skipped since a step was applied
-        # The iteration and the first sample of that step. If spikes last, it has harmed the weights.
-        self.suspect: tuple[int, int] | None = state.get("suspect")
+        # The iteration and first sample of the last applied step. If spikes continue, it harmed the weights.
+        self.last_applied: tuple[int, int] | None = state.get("suspect")
 
     @property
     def is_lasting(self) -> bool:
@@ -78,7 +78,7 @@ class SpikeGuard:
         return self._norm.limit() if is_usual else -math.inf
 
     def judge(self, loss: float | None, norm: float | None, iteration: int, first_sample: int) -> str | None:
-        """Note a step. If it is a spike, returns what makes it one. An overflow in fp16 has only its loss judged."""
+        """Record a step, and return why it is a spike, if it is. After an fp16 overflow, only the loss is checked."""
         if not self.is_on:
             return None
         causes = []
@@ -92,5 +92,5 @@ class SpikeGuard:
         elif norm is not None:
             self._loss.add(loss)
             self._norm.add(norm)
-            self.in_a_row, self.suspect = 0, (iteration, first_sample)
+            self.in_a_row, self.last_applied = 0, (iteration, first_sample)
         return ", and ".join(causes) or None

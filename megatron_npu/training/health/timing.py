@@ -1,4 +1,4 @@
-"""Where the time goes. Each rank records its own phases, and they are brought together at the log lines alone."""
+"""Times the phases of a step. Each rank records its own times, which are gathered only at log lines."""
 
 import argparse
 import contextlib
@@ -19,14 +19,14 @@ from megatron_npu.training.health.stragglers import BULK_GROUPS, TIMES, WORK, St
 from megatron_npu.training.metrics.record import Event
 from megatron_npu.training.utils import is_last_rank, print_rank_last
 
-# The steps since the last line are judged, but no more than the most, and with earlier ones up to the usual number.
+# The steps since the last line are judged, up to _MOST_STEPS. Earlier steps are added to make up _USUAL_STEPS.
 _MOST_STEPS, _USUAL_STEPS = 32, 6
 _LEAST_STEPS, _LEAST_AT_THE_END = 3, 2
 _FIGURES = (*TIMES, *WORK)
 
 
 def _from_all_ranks(own: list[float]) -> np.ndarray:
-    """[ranks, figures]"""
+    """All-gather this rank's figures into [ranks, figures]."""
     row = device.to_device(torch.tensor([own], dtype=torch.float32, device="cpu"))
     return collectives.all_gather(row, collectives.world(), "the ranks' times").wait().cpu().numpy().astype(float)
 
@@ -57,7 +57,7 @@ class Timing:
             yield
 
     def after_step(self, has_run: bool) -> None:
-        """A step that was passed over says nothing, and neither does the first, in which everything warms up."""
+        """Drop the times of a step that was not run, and of the first step, which is warm-up."""
         self._steps_run += has_run
         if self._recorder is not None and not (has_run and self._steps_run > 1):
             self._recorder.steps.pop()
@@ -67,7 +67,7 @@ class Timing:
             self._recorder.take_totals()
 
     def _table(self, steps: int) -> dict[str, dict[int, float]]:
-        """By name, the seconds of the ranks that have spent any. Without steps, only what lies between steps."""
+        """Seconds by row and rank, without the zeros. If `steps` is 0, only saving and evaluating are listed."""
         flags = self._flags
         totals = {} if self._recorder is None else self._recorder.take_totals()
         if self._recorder is None or not (flags.timing_log_level or flags.log_timers_to_tensorboard):
@@ -80,7 +80,7 @@ class Timing:
         return {name: {rank: time for rank, time in enumerate(row) if time} for name, row in rows if any(row)}
 
     def report(self, steps: int) -> dict[str, float]:
-        """Print the phases of so many steps since the last call. Returns the figures for the sinks."""
+        """Print the table for the `steps` steps since the last call. Returns the figures for the sinks."""
         table, flags = self._table(steps), self._flags
         if flags.timing_log_level and (text := times_table(table, flags.timing_log_option)):
             print_rank_last(text)

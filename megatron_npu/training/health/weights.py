@@ -23,9 +23,10 @@ class HeldWeight:
 
 
 def place_of(region: Hashable, param: Tensor, tp_rank: int) -> Hashable:
-    """Give a `tp_rank` of 0 if the gradient is summed over the tensor-parallel ranks.
+    """The `place` of a HeldWeight. Give a `tp_rank` of 0 if the gradient is summed over the tensor-parallel ranks.
 
-    Otherwise each computes its own. An accelerator's kernels may add in any order, so healthy copies drift apart there.
+    Otherwise each of those ranks computes its own gradient. An accelerator's kernels may add in any order, so healthy
+    copies drift apart there, and do not count as replicas.
     """
     return region, tp_rank if param.requires_grad and device.is_accelerator() else 0
 
@@ -36,7 +37,7 @@ def weight_norm(weights: Sequence[HeldWeight]) -> float:
 
 
 def zeros_in_gradient(weights: Sequence[HeldWeight]) -> int:
-    """From the elements that are not zero, so that padding does not count."""
+    """Computed from the count of non-zero elements, so that padding does not count."""
     zeros = torch.zeros(1, dtype=torch.int64, device=device.current_device())
     for weight in weights:
         if weight.grad is not None:

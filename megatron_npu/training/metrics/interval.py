@@ -28,7 +28,7 @@ class Interval:
         return {name: total / count for name, (total, count) in self.losses.items()}
 
     def whole(self, last: MoEMetrics) -> MoEMetrics:
-        """The experts' metrics over the interval, of which `last` was the last part."""
+        """The experts' metrics over the whole interval. `last` covers only the steps that were fetched last."""
         rank_load = load_by_rank(self.load, last.rank_load.shape[1], last.zero_experts)
         dropped = 1 - float(self.load.sum()) / self.chosen if self.chosen else 1.0
         return dataclasses.replace(last, load=self.load, rank_load=rank_load, dropped_share=max(dropped, 0))

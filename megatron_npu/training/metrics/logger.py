@@ -23,7 +23,7 @@ from megatron_npu.training.metrics.interval import Interval
 from megatron_npu.training.metrics.plots import Plots
 from megatron_npu.training.metrics.profiling import ProfileFlags, Profiler
 from megatron_npu.training.metrics.record import Event, Record, Sink
-from megatron_npu.training.metrics.tensorboard import Board
+from megatron_npu.training.metrics.tensorboard import TensorBoardSink
 from megatron_npu.training.utils import is_last_rank, print_rank_last
 
 Field = tuple[str, float, str]  # name, value, format
@@ -71,14 +71,14 @@ def _open_sinks(args: argparse.Namespace) -> list[Sink]:
         path = None
     history = metrics_file.MetricsFile(Path(path)) if path else None
     sinks: list[Sink] = [history] if history else []
-    sinks += [Board(args.tensorboard_dir)] if args.tensorboard_dir else []
+    sinks += [TensorBoardSink(args.tensorboard_dir)] if args.tensorboard_dir else []
     sinks += [Plots(args.plot_dir)] if args.plot_dir else []
     sinks += [weights_and_biases.WeightsAndBiases(args, history)] if weights_and_biases.is_wanted(args) else []
     return sinks
 
 
 class Logger:
-    """Every rank must make the same calls. The last one prints, and has the sinks."""
+    """Every rank must make the same calls. The last rank prints, and writes to the sinks."""
 
     def __init__(self, engine: Engine) -> None:
         self.engine, args = engine, engine.args
@@ -93,14 +93,14 @@ class Logger:
         self._interval, self._seconds = Interval(), 0.0
 
     def state(self) -> dict[str, Any]:
-        """For a checkpoint: what the next line needs of the steps so far."""
+        """For a checkpoint: the sums since the last log line."""
         if self.engine.progress.iteration % self.engine.args.log_interval == 0:
             return {}
         self._fetch()
         return ranks.gather_on_all(self._interval.state() if is_last_rank() else {})[-1]
 
     def start_from(self, state: dict[str, Any]) -> None:
-        """Forget all that came after the step at which the engine now is."""
+        """Restore `state`, and drop all records of steps after the engine's current step."""
         self._fetch()
         self._start_interval(Interval(**state))
         self.timing.forget_totals()

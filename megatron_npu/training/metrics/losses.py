@@ -29,7 +29,7 @@ def sum_reports(reports: Iterable[dict[str, Any]]) -> LossTotals:
 
 
 def mean_losses(steps: Sequence[LossTotals], by_count: bool = False, group: Group | None = None) -> dict[str, float]:
-    """Over the data-parallel ranks, and then over the steps: equally, or `by_count`. Empty before the last stage."""
+    """The last stage's means over data-parallel ranks and steps. Steps are weighted equally, or `by_count`."""
     names = list(dict.fromkeys(name for step in steps for name in step))
     if not names:
         return {}

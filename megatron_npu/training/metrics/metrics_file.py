@@ -29,7 +29,7 @@ def _lines(path: Path) -> Iterator[bytes]:
 
 
 def may_be_ours(path: Path) -> bool:
-    """Whether it is absent, empty, or begins as ours do."""
+    """Whether the file is absent, is empty, or begins like one of our metrics files."""
     first = next(_lines(path), b"")
     return _START.startswith(first[: len(_START)]) or _parsed(first) is not None
 

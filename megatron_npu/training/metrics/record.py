@@ -28,10 +28,10 @@ class Record:
 
 
 class Sink(Protocol):
-    """Somewhere else than the console for records to go."""
+    """A destination for records, other than the console."""
 
     def start_after(self, iteration: int) -> None:
-        """The run goes on from this step. What the sink holds of later ones is about to be replaced."""
+        """The run continues from this step, so the sink should drop its records of later steps."""
 
     def write(self, record: Record) -> None: ...
 

@@ -1,4 +1,4 @@
-"""Metrics, plots and traces: a failure to write them stops a run only at its start."""
+"""Errors in writing metrics, plots and traces. They stop a run at its start, and are only warnings later."""
 
 import contextlib
 import os
@@ -34,9 +34,9 @@ class SideOutput:
             self.is_failing = False
 
 
-def move_tail(path: Path, offset: int, shelf: Path) -> None:
-    """Cut a file short, and append what is cut off to `shelf`, so that no record is ever lost."""
-    with path.open("rb") as source, shelf.open("ab") as target:
+def move_tail(path: Path, offset: int, archive: Path) -> None:
+    """Cut a file short, and append what is cut off to `archive`, so that no record is ever lost."""
+    with path.open("rb") as source, archive.open("ab") as target:
         source.seek(offset)
         shutil.copyfileobj(source, target)
     os.truncate(path, offset)

@@ -3,7 +3,7 @@
 from megatron_npu.training.metrics.record import Record
 
 BY_SAMPLES = " vs samples"
-_MEGATRONS = {
+_MEGATRON_TAGS = {
     "learning rate": "learning-rate",
     "global batch size": "batch-size",
     "loss scale": "loss-scale",
@@ -18,7 +18,7 @@ _SECTIONS = ("moe/", " validation/", " test/")
 def by_step(record: Record) -> dict[str, float]:
     figures = record.figures
     tags = {_plain(name): value for name, value in figures.items()}
-    tags |= {tag: figures[name] for name, tag in _MEGATRONS.items() if name in figures}
+    tags |= {tag: figures[name] for name, tag in _MEGATRON_TAGS.items() if name in figures}
     if (milliseconds := figures.get("elapsed time per iteration (ms)")) is not None:
         tags["iteration-time"] = milliseconds / 1000
     if "TFLOP/s per device" in figures:
@@ -28,10 +28,10 @@ def by_step(record: Record) -> dict[str, float]:
 
 def by_samples(record: Record) -> dict[str, float]:
     """Megatron draws these a second time, over the samples consumed."""
-    wanted = (name for name in record.figures if name in _MEGATRONS or ("loss" in name and "/" not in name))
-    return {_MEGATRONS.get(name, name) + BY_SAMPLES: record.figures[name] for name in wanted}
+    wanted = (name for name in record.figures if name in _MEGATRON_TAGS or ("loss" in name and "/" not in name))
+    return {_MEGATRON_TAGS.get(name, name) + BY_SAMPLES: record.figures[name] for name in wanted}
 
 
 def _plain(name: str) -> str:
-    """A slash starts a section."""
+    """In a tag, a slash starts a section, so other slashes are spelled out."""
     return name if any(section in name for section in _SECTIONS) else name.replace("/", " per ")

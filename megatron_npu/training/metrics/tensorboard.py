@@ -29,7 +29,7 @@ def load_heat_map(load: np.ndarray) -> np.ndarray:
     return np.stack(channels, -1).astype(np.uint8).repeat(cell, 0).repeat(cell, 1)
 
 
-class Board:
+class TensorBoardSink:
     """Writes the events itself: SummaryWriter does so in a thread, which a full disk ends with a traceback."""
 
     def __init__(self, folder: str) -> None:
@@ -67,13 +67,13 @@ class Board:
         self._add(step=step, summary={"value": values})
 
     def start_after(self, iteration: int) -> None:
-        """Cuts our own files short. TensorBoard's mark for a restart would also hide the curves over samples."""
+        """Truncates our event files. TensorBoard's mark for a restart would also hide the curves over samples."""
         with self._output.attempt():
             has_written, self._written = self._written[0] >= 0, (-1, set())
             for path in sorted(Path(self.folder).glob(f"events.out.tfevents.*{_SUFFIX}")):
                 if (offset := self._first_offset_after(path, iteration)) is not None:
                     move_tail(path, offset, path.with_name(path.name.replace("events.out.tfevents", "discarded")))
-            if has_written:  # a TensorBoard that is running has read on in the old file
+            if has_written:  # a running TensorBoard has already read past the cut, so start a new file
                 self._records.close()
                 self._open()
 

@@ -49,19 +49,19 @@ class _Client:
         print(line, file=self.process.stdin, flush=True)
 
     def finish(self) -> None:
-        """By an empty line: loader processes inherit the pipe, so closing it would not be seen."""
+        """Sends an empty line. Data-loader processes inherit the pipe, so the client would not see it close."""
         self._feeder.submit(self._write, "")
         self._feeder.submit(self.process.stdin.close)  # type: ignore[union-attr]
         self._feeder.shutdown(wait=False)
 
 
 class WeightsAndBiases:
-    """A run there cannot forget steps. So where steps are done again, a new run starts with a copy of the `history`."""
+    """The service cannot delete steps. So when steps are repeated, a new run starts with a copy of the `history`."""
 
     def __init__(self, args: argparse.Namespace, history: MetricsFile | None) -> None:
         self._history, self._folder = history, Path(args.wandb_save_dir or args.save or ".")
         self._output = SideOutput("Weights & Biases", f"under {self._folder}")
-        self._mark = Path(args.save) / "wandb_run.txt" if args.save else None  # the run's id, and its last step
+        self._run_file = Path(args.save) / "wandb_run.txt" if args.save else None  # the run's id, and its last step
         self._arguments = {
             "project": args.wandb_project or None,
             "name": args.wandb_exp_name or None,
@@ -75,8 +75,8 @@ class WeightsAndBiases:
 
     def _continued_id(self, iteration: int) -> str | None:
         with contextlib.suppress(OSError, ValueError):
-            if self._mark is not None and iteration:
-                run_id, last = self._mark.read_text().split()
+            if self._run_file is not None and iteration:
+                run_id, last = self._run_file.read_text().split()
                 return run_id if int(last) <= iteration else None
         return None
 
@@ -91,14 +91,14 @@ class WeightsAndBiases:
             if self._history is not None and not continued:
                 for record in self._history.records():
                     self._send(record)
-                self._note(iteration)
+                self._write_run_file(iteration)
 
     def _send(self, record: Record) -> None:
         self._clients[-1].send([record.iteration, tags.by_step(record) | {"samples vs steps": record.samples}])
 
-    def _note(self, iteration: int) -> None:
-        if self._mark is not None:
-            self._mark.write_text(f"{self._id} {iteration}")
+    def _write_run_file(self, iteration: int) -> None:
+        if self._run_file is not None:
+            self._run_file.write_text(f"{self._id} {iteration}")
 
     def write(self, record: Record) -> None:
         if record.figures and self._clients:
@@ -106,7 +106,7 @@ class WeightsAndBiases:
                 if (status := self._clients[-1].process.poll()) is not None:
                     raise ChildProcessError(f"its client has ended with status {status}")
                 self._send(record)
-                self._note(record.iteration)
+                self._write_run_file(record.iteration)
 
     def close(self) -> None:
         deadline = time.monotonic() + _UPLOAD_SECONDS

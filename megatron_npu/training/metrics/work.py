@@ -7,17 +7,18 @@ import torch
 
 from megatron_npu.core.runtime import phases
 
-# A pass costs some mixture of these three. The last two overstate attention and the loss, to bound any real model.
+# The cost of a pass is some mixture of these measures. The last two overstate the cost of attention and of the loss,
+# so that they are upper bounds for any real model.
 BATCH_WORK = ("positions", "positions and attention", "positions and targets")
 _PAIRS_PER_POSITION, _POSITIONS_PER_TARGET = 1024, 4
 
 
 def _on_host(batch: Any, name: str) -> np.ndarray | None:
-    """The [rows, s] tensor of that name, if the batch has one. One of floats becomes a mask."""
+    """The [rows, s] tensor of that name, if the batch has one. A float tensor becomes a boolean mask."""
     part = batch.get(name) if isinstance(batch, dict) else None
     if not (isinstance(part, torch.Tensor) and part.is_cpu and part.ndim == 2):
         return None
-    with torch._C.DisableTorchFunction():  # it was never on a device, so nobody should count this as a wait
+    with torch._C.DisableTorchFunction():  # a host tensor, so this must not be counted as a host sync
         return (part != 0 if part.is_floating_point() else part).numpy()
 
 

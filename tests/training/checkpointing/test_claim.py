@@ -68,7 +68,7 @@ def test_fsdp2_and_convert_keep_out_too(tmp_path):
 def _on_other_machines():
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(claims, "_place", lambda _: None)
-        patch.setattr(claims, "_BEAT_SECONDS", 0.02)
+        patch.setattr(claims, "_HEARTBEAT_SECONDS", 0.02)
         yield patch
 
 
@@ -78,7 +78,7 @@ def test_a_job_on_another_machine_is_live_while_its_claim_changes(tmp_path):
             _take(Claim(tmp_path))
         first.check()
         first._released.set()  # it falls silent
-        first._heart.join()
+        first._heartbeat.join()
         patch.setattr(claims, "_SILENCE_SECONDS", 0.2)
         with claiming(tmp_path), pytest.raises(CheckpointError, match="another job took over"):
             first.check()

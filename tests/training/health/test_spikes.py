@@ -19,7 +19,7 @@ from megatron_npu.training import gpt
 from megatron_npu.training.engines.fsdp2.engine import Fsdp2Engine
 from megatron_npu.training.flags.monitoring import HealthFlags
 from megatron_npu.training.global_vars import get_args
-from megatron_npu.training.health.spikes import RecentRun, SpikeGuard
+from megatron_npu.training.health.spikes import RecentValues, SpikeGuard
 from tests.core.datasets.corpora import write_corpus
 from tests.launcher import run_on_ranks
 from tests.training.checkpointing.runs import build_run, metrics, saved, train_with
@@ -32,7 +32,7 @@ BIASED = f"{MOE} {EP} --moe-router-score-function sigmoid --moe-router-enable-ex
 
 @given(st.integers(0, 1000), st.floats(0.001, 0.3), st.floats(0, 0.05))
 def test_noise_on_a_falling_curve_is_no_spike_and_a_leap_is(seed, noise, fall):
-    recent, random = RecentRun(1.3), np.random.RandomState(seed)
+    recent, random = RecentValues(1.3), np.random.RandomState(seed)
     for step in range(200):
         level = 2 + 8 * math.exp(-fall * step)
         assert step < 30 or level * math.exp(3 * noise) < recent.limit() < level * 2 * math.exp(12 * noise)
@@ -41,7 +41,7 @@ def test_noise_on_a_falling_curve_is_no_spike_and_a_leap_is(seed, noise, fall):
 
 def test_noise_that_grows_from_nothing_as_in_dpo_is_no_spike():
     for seed in range(4):
-        recent, random = RecentRun(1.3), np.random.RandomState(seed)
+        recent, random = RecentValues(1.3), np.random.RandomState(seed)
         for step in range(200):
             margins = min(step / 150, 1) ** 2 * (1 + 1.3 * random.randn(4)) + 0.01 * random.randn(4)
             loss = np.logaddexp(0, -margins).mean()
@@ -190,7 +190,7 @@ def test_in_fp16_a_bad_loss_is_a_spike_and_an_overflow_alone_is_none():
     assert guard.judge(2.0, None, 11, 80) is None and guard.state() == before
     assert guard.judge(2000.0, None, 12, 88) == "the loss is 2000 after about 2"
     assert guard.judge(math.nan, None, 13, 96) == "the loss is nan"
-    assert guard.is_lasting and guard.suspect == (10, 72)
+    assert guard.is_lasting and guard.last_applied == (10, 72)
 
 
 def test_a_save_that_falls_on_a_spike_follows_the_next_step(tmp_path):

@@ -1,4 +1,4 @@
-"""Runs the writing of a checkpoint in a background thread, and its collective ending in the caller's."""
+"""Writes a checkpoint in a background thread, and finalises it collectively in the caller's thread."""
 
 from collections import deque
 from collections.abc import Callable

@@ -37,7 +37,7 @@ class FullyParallelSaveStrategyWrapper(TorchDistSaveShardedStrategy):
         held, chosen = {box.identity: box for box in boxes}, self.base_strategy.choose_writes(boxes)
         offer = list(held), [(box.identity, box.data.nbytes) for box in chosen]
         own = ranks.decide_on_first(
-            "share the writing of a checkpoint", offer, _deal_writes, self.parallelization_group
+            "share the writing of a checkpoint", offer, _assign_writes, self.parallelization_group
         )
         return [held[identity] for identity in own]
 
@@ -66,7 +66,7 @@ class FullyParallelLoadStrategyWrapper(TorchDistLoadShardedStrategy):
         carried, me = ranks.device_types(group), ranks.rank(group)
         held = {box.identity: box for box in boxes if box.data.device.type in carried}
         sizes = {identity: box.data.nbytes for identity, box in held.items()}
-        readers = ranks.decide_on_first("share the reading of a checkpoint", sizes, _deal_reads, group)
+        readers = ranks.decide_on_first("share the reading of a checkpoint", sizes, _assign_reads, group)
         received = {id(held[identity]) for identity, reader in readers if reader != me}
 
         def share() -> None:
@@ -84,8 +84,8 @@ class FullyParallelLoadStrategyWrapper(TorchDistLoadShardedStrategy):
         return [box for box in boxes if id(box) not in received], share
 
 
-def _deal_writes(offers: list[tuple[list[Identity], list[tuple[Identity, int]]]]) -> list[list[Identity]]:
-    """Each member offers the boxes that it holds, and those that it would write alone. It gets those to write."""
+def _assign_writes(offers: list[tuple[list[Identity], list[tuple[Identity, int]]]]) -> list[list[Identity]]:
+    """The boxes that each member writes, given those that it holds and those that it would write without help."""
     holders: dict[Identity, list[int]] = {}
     for member, (identities, _) in enumerate(offers):
         for identity in identities:
@@ -97,7 +97,7 @@ def _deal_writes(offers: list[tuple[list[Identity], list[tuple[Identity, int]]]]
     return shares
 
 
-def _deal_reads(offers: list[dict[tuple, int]]) -> list[list[tuple[tuple, int]]]:
+def _assign_reads(offers: list[dict[tuple, int]]) -> list[list[tuple[tuple, int]]]:
     """From the sizes of each member's boxes, the reader of each box that all of them hold."""
     shared = sorted(set.intersection(*map(set, offers))) if len(offers) > 1 else []
     jobs = [(identity, offers[0][identity]) for identity in shared]
@@ -105,7 +105,7 @@ def _deal_reads(offers: list[dict[tuple, int]]) -> list[list[tuple[tuple, int]]]
 
 
 def _divide(jobs: list[tuple[Identity, int]], holders: Mapping[Identity, Sequence[int]]) -> list[tuple[Identity, int]]:
-    """Give each job, of so many bytes, to its least busy holder: those with little choice first, then the largest."""
+    """Give each (box, bytes) to its least busy holder. Boxes with few holders go first, and then the largest."""
     busy: Counter[int] = Counter()
     assigned = []
     for identity, size in sorted(jobs, key=lambda job: (len(holders[job[0]]), -job[1])):

@@ -27,7 +27,7 @@ class TorchDistSaveShardedStrategy:
         check_backend((backend, version), "torch_dist")
 
     def choose_writes(self, boxes: list[ShardView]) -> list[ShardView]:
-        """Those of this rank's boxes that it writes. Every rank calls this."""
+        """The boxes that this rank writes. Every rank calls this."""
         return [box for box in boxes if is_main_replica(box.shard.replica_id)]
 
 

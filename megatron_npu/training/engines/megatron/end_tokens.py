@@ -1,4 +1,4 @@
-"""Warns of a token that ends answers and that a frozen output layer cannot tell from other tokens."""
+"""Warns if LoRA's frozen output layer cannot tell the token that ends an answer from other tokens."""
 
 import argparse
 import contextlib
@@ -24,7 +24,7 @@ _ROWS_AT_ONCE = 4096
 
 @torch.no_grad()
 def _count_lookalikes(model: Any, token: int) -> int:
-    """The other rows of the output layer that are nearly the token's. 0 on a stage without that layer."""
+    """How many other rows of the output layer nearly equal the token's row. 0 on a stage without that layer."""
     if not getattr(model, "post_process", False) or not hasattr(model, "output_layer"):
         return 0
     layer = model.output_layer

@@ -50,7 +50,7 @@ class MegatronEngine(Engine):
     """Takes a job as Megatron's three functions, as users' scripts give it."""
 
     task: Task | None = None
-    collate: Collate | None = None  # a task's, which pads
+    collate: Collate | None = None  # the task's function that pads samples into a batch
 
     def __init__(
         self,
@@ -157,7 +157,7 @@ class MegatronEngine(Engine):
         return losses
 
     def score(self, samples: Samples, count: int) -> dict[str, float]:
-        in_process = argparse.Namespace(**vars(self.args) | {"num_workers": 0})  # they would take longer to start
+        in_process = argparse.Namespace(**vars(self.args) | {"num_workers": 0})  # workers would start too slowly
         iterators = [micro_batches(samples.only_first(count), 0, in_process, self.collate) for _ in self.model]
         return self._mean_losses_of(iterators, math.ceil(count / self.args.global_batch_size))
 

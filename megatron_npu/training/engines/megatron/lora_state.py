@@ -33,7 +33,7 @@ def _each(select: Callable[[dict[str, Any]], dict[str, Any]], models: Models) ->
     return {name: select(state) for name, state in models.items()}
 
 
-def _none_of_the_factors(folder: Path, is_ours: bool) -> list[ShardedTensor]:
+def _empty_factor_requests(folder: Path, is_ours: bool) -> list[ShardedTensor]:
     """Empty requests, which tell a strict load that the adapters have not been overlooked."""
     stored = dist_checkpointing.load_tensors_metadata(folder)
     if all(map(is_factor, stored)) and not is_ours:
@@ -55,15 +55,15 @@ def load_base(chunks: Sequence[Any], folder: Path, args: argparse.Namespace) -> 
 
 
 class LoraState:
-    """It serves runs without LoRA too, which merge the adapters that they load. Every rank makes the same calls."""
+    """Runs without LoRA use it too, to merge any adapters that they load. Every rank makes the same calls."""
 
     def __init__(self, chunks: Sequence[Any], args: argparse.Namespace) -> None:
         self.chunks, self.args, self.config = chunks, args, lora_config_of(chunks)
         self.base: Base | None = None
         self.is_filtered = bool(self.config and args.lora_ckpt_filter)
         self.loads_all = True  # whether the request to a checkpoint has every entry of the model
-        self._has_weights = False  # a later load, which goes back to an earlier step, need not read the base again
-        self._waiting: tuple[Adapters, str] | None = None  # to be laid over the weights, and where they are from
+        self._has_weights = False  # if so, a rollback need not read the base again
+        self._pending: tuple[Adapters, str] | None = None  # adapters to load after the weights, and their path
 
     def to_save(self, models: Models) -> dict[str, Any]:
         if self.config is None:
@@ -80,10 +80,10 @@ class LoraState:
         self.finish_loading()
 
     def request(self, origin: Origin, models: Models, is_same_run: bool) -> tuple[dict[str, Any], bool]:
-        """What to load from a checkpoint, and whether its optimizer state fits. A base that it lacks is loaded now."""
+        """What to load from a checkpoint, and whether its optimizer state fits. Loads the base if it is separate."""
         folder, record = origin.folder, LoraRecord.of(origin.common)
-        goes_on = origin.is_resumed or bool(is_same_run and record and self.config and not self.args.lora_load)
-        if goes_on:
+        continues = origin.is_resumed or bool(is_same_run and record and self.config and not self.args.lora_load)
+        if continues:
             advice = "give the same flags, or start a new --save from it with --load and --finetune"
             found = changes(record.config if record else None, self.config)
             raise_config_problems(f"{change} for the checkpoint {folder}; {advice}" for change in found)
@@ -94,17 +94,17 @@ class LoraState:
                 load_base(self.chunks, Path(self.base.path), self.args)
                 print_rank_0(f"loaded the base of the adapters from {self.base.path}")
             models, self.loads_all = _each(adapter_entries, models), False
-        if goes_on:
+        if continues:
             return models, True
         with ranks.together(f"read {folder}"):
             adapters = adapters_in_checkpoint(folder, origin.common, self.args)
-            acknowledged = {"adapters": _none_of_the_factors(folder, record is not None)} if adapters else {}
-        self._waiting = (adapters, str(folder)) if adapters else None
+            acknowledged = {"adapters": _empty_factor_requests(folder, record is not None)} if adapters else {}
+        self._pending = (adapters, str(folder)) if adapters else None
         if self.args.lora_load:
             if adapters:
                 print_rank_0(f"warning: the adapters of --lora-load take the place of those in {folder}")
             self._open_lora_load()
-        if not (self._waiting or self.config):
+        if not (self._pending or self.config):
             return models, True
         self.loads_all = False
         return _each(base_entries, models) | acknowledged, False
@@ -126,7 +126,7 @@ class LoraState:
         return None if origin.is_in_save else Base.of(origin.folder)  # a run's own checkpoints may be deleted
 
     def _named_base(self, origin: Origin, base: Base) -> str | None:
-        """--lora-base, or else the --load of a resumed run, unless that is where it took its first adapters from."""
+        """--lora-base, or else the --load of a resumed run, unless the run's first adapters came from there."""
         load = self.args.load
         if self.args.lora_base or not (load and origin.is_in_save):
             return self.args.lora_base
@@ -144,17 +144,17 @@ class LoraState:
                 f"warning: the adapters of --lora-load were trained on {record.base.path}, and --load holds other "
                 "weights, or the same in another format"
             )
-        self._waiting = adapters, path
+        self._pending = adapters, path
 
     def finish_loading(self) -> None:
         """Once the weights are in the model, and before the optimizer takes them."""
-        if self._waiting and self.config:
-            load_adapters(self.chunks, self._waiting[0])
-            print_rank_0(f"loaded the adapters of {self._waiting[1]}")
-        elif self._waiting:
-            merge_adapters(self.chunks, self._waiting[0])
-            print_rank_0(f"merged the adapters of {self._waiting[1]} into the weights, all of which are now trained")
-        self._waiting, self._has_weights = None, True
+        if self._pending and self.config:
+            load_adapters(self.chunks, self._pending[0])
+            print_rank_0(f"loaded the adapters of {self._pending[1]}")
+        elif self._pending:
+            merge_adapters(self.chunks, self._pending[0])
+            print_rank_0(f"merged the adapters of {self._pending[1]} into the weights, all of which are now trained")
+        self._pending, self._has_weights = None, True
         if self.is_filtered and self.base is None:
             self.is_filtered = False
             print_rank_0(

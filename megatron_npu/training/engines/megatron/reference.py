@@ -48,7 +48,7 @@ class MegatronReference(Reference):
         return [self.engine.args.load]
 
     def before_loading(self, origin: Origin | None) -> None:
-        """Random weights are in no file, but the engine has just drawn them again."""
+        """If the reference had random weights, copy them now: no file has them, but the engine just rebuilt them."""
         if origin and KEY in origin.common:
             source = self.stored_source(origin.common[KEY])
             if source.seeding == self._seeding and not source.is_base:
@@ -93,7 +93,7 @@ class MegatronReference(Reference):
             if isinstance(module, Adapter):
                 module.b.zero_()
         args = argparse.Namespace(**vars(self.engine.args) | {"lora_load": adapters, "lora_ckpt_filter": False})
-        with contextlib.redirect_stdout(io.StringIO()):  # what loading says would be taken for news of the run's model
+        with contextlib.redirect_stdout(io.StringIO()):  # these messages would seem to be about the run's model
             load_model(self.model, our_view(args), Path(source.weights.path))
 
     @contextlib.contextmanager

@@ -1,4 +1,4 @@
-"""Puts Megatron's engine into a checkpoint, and takes it out of ours, Megatron's or a Hugging Face folder."""
+"""Saves the Megatron engine, and loads it from our checkpoints, Megatron's, or a Hugging Face folder."""
 
 import contextlib
 import dataclasses
@@ -73,7 +73,7 @@ class MegatronState(EngineState):
         return False
 
     def starts_new_run(self, origin: Origin) -> bool:
-        """The step, the optimizer and the place in the data of one stage mean nothing to another."""
+        """True if the --stage differs: the step, the optimizer and the data position do not carry over."""
         args, stored = self.engine.args, origin.common.get("args")
         was, now = stage_of(stored), stage_of(args)
         is_known = now is not None or (has_our_stage(stored) and has_our_stage(args))
@@ -91,12 +91,12 @@ class MegatronState(EngineState):
 
     def _require_same_start(self, origin: Origin) -> None:
         """Refuse to resume --save if --load names another Hugging Face model than that run began from."""
-        load, named = self.flags.load, self._first_weights
+        load, digest = self.flags.load, self._first_weights
         with ranks.together(f"read --load {load}"):
             if self._first_weights and load and hugging_face.is_hugging_face_folder(load):
                 with contextlib.suppress(CheckpointError):  # a resumed run does not need the weights to be there
-                    named = WeightFiles(Path(load)).digest()
-            if named != self._first_weights:
+                    digest = WeightFiles(Path(load)).digest()
+            if digest != self._first_weights:
                 kind = "random weights, and not from" if self._first_weights == _RANDOM else "other weights than"
                 raise CheckpointError(
                     f"{origin.folder} began from {kind} those of --load {load}. To resume it, drop --load. "

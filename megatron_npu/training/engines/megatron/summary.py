@@ -1,4 +1,4 @@
-"""What a run says about itself before its first step."""
+"""The summary that a run prints before its first step."""
 
 import math
 
@@ -30,7 +30,7 @@ _SWITCHES = (
 
 
 def _count_parameters(engine: MegatronEngine) -> tuple[int, int, int]:
-    """In the whole model without its adapters, in its routed experts, and in the adapters."""
+    """The counts of the whole model without its adapters, of its routed experts, and of the adapters."""
     counts, has_adapters = [0, 0, 0], lora_config_of(engine.model) is not None
     for param in (param for chunk in engine.model for param in chunk.parameters()):
         if not any((sharding := sharding_of(param)).replica_id):
