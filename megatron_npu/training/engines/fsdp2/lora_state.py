@@ -36,7 +36,7 @@ def rank_to_load(pretrained: Pretrained, origin: Origin | None) -> int:
         require_targeted(adapters, {site.name: site for site in sites})
         return max((read().rank for read in adapters.values()), default=0)
 
-    return ranks.decide_on_first("read the adapters", None, lambda everyone: [find()] * len(everyone))
+    return ranks.compute_on_first("read the adapters", find)
 
 
 def with_recorded_adapters(pretrained: Pretrained, origin: Origin, lora_base: str | None) -> Pretrained:
