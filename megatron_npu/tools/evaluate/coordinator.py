@@ -112,7 +112,7 @@ class Coordinator:
         return self._merge_ranks(answers)
 
     def _generate(self, prompts: Sequence[tuple[int, list[int]]], sampling: Sampling) -> list[list[int]]:
-        """All rows advance batch from the shortest prompt's end, so a longer prompt is first read token by token."""
+        """All rows advance together from the shortest prompt's end, so a longer prompt is first read token by token."""
         flags, (own, rows) = sampling.flags, self._share(0, len(prompts))
         texts, lengths = [list(prompt) for _, prompt in prompts], [len(prompt) for _, prompt in prompts]
         draws = {index: torch.Generator().manual_seed(derive_seed(flags.seed, prompts[index][0])) for index in own}

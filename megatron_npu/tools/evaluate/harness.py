@@ -87,9 +87,8 @@ class HarnessModel(TemplateLM):
             by_input[tuple(whole[-self.max_length - 1 : -1])].append(number)
 
         results: dict[int, tuple[float, bool]] = {}
-        for inputs in _in_rounds(
-            sorted(by_input, key=len, reverse=True), self.coordinator.scored_rows_at_once, "scoring"
-        ):
+        longest_first = sorted(by_input, key=len, reverse=True)
+        for inputs in _in_rounds(longest_first, self.coordinator.scored_rows_at_once, "scoring"):
             rows = [ScoredRow(tokens, [], []) for tokens in inputs]
             for tokens, positions, targets in rows:
                 for answer in (requests[number][2] for number in by_input[tuple(tokens)]):
@@ -127,9 +126,8 @@ class HarnessModel(TemplateLM):
             prompts.sort(key=lambda prompt: -len(prompt[1]))
             for some in _in_rounds(prompts, self.coordinator.prompts_at_once, "generating"):
                 for (number, _), tokens in zip(some, self.coordinator.generate(some, sampling), strict=True):
-                    texts[number] = postprocess_generated_text(
-                        self.coordinator.decode(tokens), list(sampling.until), None
-                    )
+                    text = self.coordinator.decode(tokens)
+                    texts[number] = postprocess_generated_text(text, list(sampling.until), None)
         return [texts[number] for number in range(len(requests))]
 
     def _sampling(self, generation_kwargs: dict[str, Any]) -> Sampling:

@@ -176,7 +176,7 @@ class _Analysis:
 
     def slow_groups(self) -> Iterator[_Finding]:
         """Groups that are slower than others of their kind. If they share exactly one rank, that rank is the cause."""
-        found = [(name, *each) for name in BULK_GROUPS for t in self.peers for each in self._slow_groups_of(name, t)]
+        found = [(name, *each) for name in BULK_GROUPS for p in self.peers for each in self._slow_groups_of(name, p)]
         shared = set.intersection(*(set(ranks.tolist()) for _, ranks, _, _ in found)) if found else set()
         for name, ranks, own, usual in found:
             evidence = f"transfers take {_ms(own)} a step, and {_ms(usual)} in the other {name} groups"
