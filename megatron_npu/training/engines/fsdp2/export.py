@@ -61,7 +61,7 @@ class _Weights:
             sizes[dtype] += math.prod(shape) * len(self._layout.keys(name))
         self._is_from_fp32 = max(sizes, key=sizes.__getitem__, default=None) in (None, torch.float32)
 
-    def _dtype(self, name: str) -> torch.dtype:
+    def dtype(self, name: str) -> torch.dtype:
         """A parameter stays in fp32 if transformers keeps it so, or if a folder in a narrower type did."""
         keys = self._layout.keys(name) if name in self._layout.sources and not self._is_from_fp32 else []
         is_wide = any(self._record.stored[key][1] == torch.float32 for key in keys)
@@ -72,7 +72,7 @@ class _Weights:
 
         def read(name: str) -> Tensor:
             tensor = read_trained(self._parameters.get(name, [name])[0])
-            return tensor.to(self._dtype(name)) if name in self._parameters and tensor.is_floating_point() else tensor
+            return tensor.to(self.dtype(name)) if name in self._parameters and tensor.is_floating_point() else tensor
 
         saved, sources = distinct_tensors(self._model), self._layout.sources
         for name, source in sources.items():
@@ -87,6 +87,12 @@ class _Weights:
         new = [min(names, key=followers.__contains__) for names in aliases if sources.keys().isdisjoint(names)]
         for _, names in itertools.groupby(new, lambda name: re.sub(r"(\.\d+)\..*", r"\1", name)):
             yield from revert_weight_conversion(self._model, {name: read(name) for name in names}).items()
+
+
+def exported_dtypes(model: Any, record: ModelRecord) -> dict[str, torch.dtype]:
+    """By name, the dtype that each parameter has in an export."""
+    weights = _Weights(model, record)
+    return {name: weights.dtype(name) for names in parameter_names(model).values() for name in names}
 
 
 def _without_mtp(config: Config) -> Config:
