@@ -8,13 +8,17 @@ from torch import Tensor
 
 from megatron_npu.core import device
 from megatron_npu.core.datasets.megatron_tokenizer import MegatronTokenizer
+from megatron_npu.core.fsdp2.lora import stored_name
 from megatron_npu.core.fsdp2.parallel_state import mesh_sizes
 from megatron_npu.core.fsdp2.tensors import local
+from megatron_npu.core.parameters.adapter import is_factor
 from megatron_npu.core.runtime import collectives
 from megatron_npu.tools.evaluate.model import LOGITS_AT_ONCE, Model, Rows
 from megatron_npu.tools.evaluate.sources import Source
 from megatron_npu.training.engines.fsdp2.engine import Fsdp2Engine
+from megatron_npu.training.engines.fsdp2.export import exported_dtypes
 from megatron_npu.training.engines.fsdp2.model import engine_config
+from megatron_npu.training.engines.fsdp2.model_record import ModelRecord
 from megatron_npu.training.engines.fsdp2.state import Fsdp2State
 from megatron_npu.training.flags import fsdp2 as keys
 from megatron_npu.training.initialize import set_vocab_size
@@ -56,15 +60,17 @@ class Fsdp2Model(Model):
         self.reports = parallel.parallel_state.get_tp_rank() == 0
         if source.origin is not None:
             parallel.requires_grad_(False)  # so that no state of the optimizer is asked for
-            self._load(state := Fsdp2State(self.engine, None), source)
+            self._load(Fsdp2State(self.engine, None), source)
             if stored := source.origin.common.get("model_record"):
-                self._round_weights(state.record.from_state(stored).dtype)
+                record = ModelRecord.from_state(stored)
+                self._round_weights(exported_dtypes(pretrained.on_meta(), record), record.dtype)
 
     @torch.no_grad()
-    def _round_weights(self, dtype: torch.dtype) -> None:
-        """The checkpoint has master weights. The run computed with these rounded ones, and its export has them."""
-        for weight in map(local, self._parallel.parameters()):
-            weight.copy_(weight.to(dtype))
+    def _round_weights(self, dtypes: dict[str, torch.dtype], of_adapters: torch.dtype) -> None:
+        """A checkpoint has fp32 master weights. Rounding them as an export does gives both the same score."""
+        for name, parameter in self._parallel.model.named_parameters():
+            weight, key = local(parameter), stored_name(name)
+            weight.copy_(weight.to(of_adapters if is_factor(key) else dtypes[key]))
 
     def logits(self, batches: Sequence[Rows]) -> Iterator[Tensor]:
         for batch in batches:

@@ -130,7 +130,7 @@ def test_examples_a_limit_and_the_chat_template(moe, tasks):
         ("gpt2", "--fsdp-size 2"),
         *(
             pytest.param(*x, marks=pytest.mark.slow)
-            for x in [("glm4_moe", TP), ("gpt_oss", EP), ("lfm2", ""), ("llama", PP)]
+            for x in [("dots1", TP), ("dots1", EP), ("gpt_oss", EP), ("lfm2", ""), ("llama", PP)]
         ),
     ],
 )

@@ -148,7 +148,7 @@ def test_a_folder_and_a_run_that_began_from_it(case, data, tmp_path):
 
 @pytest.mark.parametrize("layout", ["--fsdp-size 2", *(pytest.param(x, marks=pytest.mark.slow) for x in (TP, EP, CP))])
 def test_the_fsdp2_engine_scores_its_checkpoints_and_other_architectures(layout, data, tmp_path):
-    folder = write_model(tmp_path / "model", "glm4_moe")
+    folder = write_model(tmp_path / "model", "dots1")  # not of our families; an export keeps its routers in fp32
     write_records(tmp_path / "records.jsonl")
     fsdp2_on(
         2, folder, tmp_path / "records.jsonl", tmp_path / "out", "--training.max_steps 1 --parallel.param_dtype bf16"
