@@ -1,11 +1,10 @@
-"""DPO's reference. Start-up scores the pairs that the run will read, and checkpoints carry those scores."""
+"""DPO's reference model. Start-up scores the pairs that the run will read, and checkpoints store those scores."""
 
 import abc
 import contextlib
 import dataclasses
 import functools
 import hashlib
-import math
 import time
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
@@ -27,6 +26,7 @@ from megatron_npu.training.checkpointing.origin import Origin
 from megatron_npu.training.data.batches import Sample
 from megatron_npu.training.data.samples import Samples
 from megatron_npu.training.engines.engine import Engine
+from megatron_npu.training.evaluation import samples_per_corpus
 from megatron_npu.training.hugging_face.lora.peft_folder import is_peft_folder
 from megatron_npu.training.hugging_face.lora.record import Base
 from megatron_npu.training.tasks.dpo import PreferenceTask
@@ -35,14 +35,15 @@ from megatron_npu.training.utils import print_rank_0
 
 KEY = "dpo_reference"  # in a checkpoint's common state
 _SECONDS_BETWEEN_LINES = 30
+_FIND = "find DPO's reference"
 
-Read = tuple[Samples, int]
-# From a function that reads the pairs of one global batch by their place, their log-probabilities [pairs, 2].
+Read = tuple[Samples, int]  # a dataset, and the number of a pair in it
+# Takes a function that reads a global batch's pairs by index, and returns their log-probabilities [pairs, 2].
 Scorer = Callable[[Callable[[int], Sample]], Tensor]
 
 
 def identify_adapters(path: str) -> Base | None:
-    """What --lora-load names, in either engine."""
+    """The path and digest of the adapters that --lora-load names, in either engine."""
     if not is_peft_folder(path):
         folder = folders.latest_checkpoint(path) or folders.latest_checkpoint(Path(path, "checkpoints"))
         return Base.of(folder) if folder else None
@@ -57,9 +58,9 @@ class Source:
     """Which model the reference is."""
 
     weights: Base | None  # None for random ones
-    seeding: str = ""  # what decides random weights
-    adapters: Base | None = None  # that were laid over the weights
-    has_adapters: bool = False  # of LoRA, which change the result: those, or ones that came with the weights
+    seeding: str = ""  # the flags that determine random weights
+    adapters: Base | None = None  # loaded on top of the weights
+    has_adapters: bool = False  # it has non-zero adapters, from `adapters` or stored with the weights
     is_base: bool = False  # it is the run's own model with its adapters off
 
     @classmethod
@@ -94,14 +95,14 @@ class Reference(TaskState):
 
     @abc.abstractmethod
     def scorer(self, source: Source | None) -> contextlib.AbstractContextManager[Scorer]:
-        """For that model, or without one for the engine's own. Afterwards the engine is as it was."""
+        """Scores with that model, or with the engine's own if it is None. Afterwards the engine is as it was."""
 
     @abc.abstractmethod
     def held_out(self, split: str, owes_validation: bool) -> range:
         """The numbers of the samples that the rest of the run evaluates, unless those are fixed."""
 
     def other_places(self) -> list[str | None]:
-        """Where the flags say that the run's first model is now."""
+        """Paths in the flags where the run's initial model may be now."""
         return []
 
     def gather(self) -> dict[str, Any]:
@@ -126,12 +127,9 @@ class Reference(TaskState):
         with self.scorer(None) as scorer:
             self._score(scorer, keys, reads)
 
-    def _on_first_rank(self, work: Callable[[], Any]) -> Any:
-        return ranks.decide_on_first("find DPO's reference", None, lambda everyone: [work()] * len(everyone))
-
     def _begin(self, origin: Origin | None) -> None:
         if path := self.task.flags.ref_model:
-            if (weights := self._on_first_rank(lambda: self.identify(path))) is None:
+            if (weights := ranks.compute_on_first(_FIND, lambda: self.identify(path))) is None:
                 raise CheckpointError(f"{named('--ref-model')} {path} holds no model's weights; fix the path")
             self.source = Source(weights)
             return
@@ -144,7 +142,7 @@ class Reference(TaskState):
         modules = (module for chunk in self.model for module in chunk.modules())
         are_zero = [not local(module.b.detach()).any() for module in modules if isinstance(module, Adapter)]
         has_lora, is_unchanged = (any(ranks.gather_on_all(bool(are_zero))), all(ranks.gather_on_all(all(are_zero))))
-        source = self._on_first_rank(lambda: self.first_model(origin))
+        source = ranks.compute_on_first(_FIND, lambda: self.first_model(origin))
         self.source = dataclasses.replace(source, has_adapters=not is_unchanged, is_base=has_lora and is_unchanged)
 
     def stored_source(self, stored: dict[str, Any]) -> Source:
@@ -156,7 +154,7 @@ class Reference(TaskState):
         self.source, scores = self.stored_source(stored), PairScores(stored["scores"])
         self.task.reference.add(scores.keys, scores.log_probs)
         path, weights = self.task.flags.ref_model, self.source.weights
-        given = path and self._on_first_rank(lambda: self.identify(path))
+        given = path and ranks.compute_on_first(_FIND, lambda: self.identify(path))
         if given and not (weights and given.digest == weights.digest):
             raise CheckpointError(
                 f"{named('--ref-model')} {path} is another model than this run's reference, which is {self.source}. "
@@ -175,7 +173,7 @@ class Reference(TaskState):
         return self.scorer(self.source)
 
     def adapters_of(self, source: Source, lora_load: str | None) -> str | None:
-        """Where the adapters are now that were laid over its weights, if any were."""
+        """The current path of the adapters that were loaded on top of the source's weights, if there were any."""
         if source.adapters is None:
             return None
         if not (found := self._find(source.adapters, [lora_load], identify_adapters)):
@@ -190,7 +188,7 @@ class Reference(TaskState):
                         return found
             return None
 
-        return self._on_first_rank(search)
+        return ranks.compute_on_first(_FIND, search)
 
     @contextlib.contextmanager
     def _base_scorer(self) -> Iterator[Scorer]:
@@ -199,8 +197,8 @@ class Reference(TaskState):
 
     def lost(self, cause: str) -> CheckpointError:
         return CheckpointError(
-            f"the run is to read pairs that its reference has not scored. That is {self.source}, but {cause}. Or keep "
-            "the data and the length that the run had"
+            f"the run is to read pairs that its reference has not scored. The reference is {self.source}, but {cause}. "
+            "Or keep the data and the length that the run had"
         )
 
     def _reads(self, end: int, owes_validation: bool) -> Iterator[Read]:
@@ -209,14 +207,14 @@ class Reference(TaskState):
             if split == "train":
                 spans = [] if args.skip_train else [(samples, range(engine.progress.consumed_train_samples, end))]
             elif args.eval_fixed_samples:
-                share = math.ceil(args.eval_iters * args.global_batch_size / len(samples.corpora))
-                spans = [(Samples(each.dataset), range(min(len(each.dataset), share))) for each in samples.corpora]
+                counts = samples_per_corpus(samples, args.eval_iters * args.global_batch_size)
+                spans = [(Samples(each.dataset), range(n)) for each, n in zip(samples.corpora, counts, strict=True)]
             else:
                 spans = [(samples, self.held_out(split, owes_validation))]
             yield from ((data, number) for data, numbers in spans for number in data.first_reads(numbers))
 
     def _missing(self, all_reads: Iterator[Read]) -> tuple[np.ndarray, list[Read]]:
-        """In the order of training, so that the first steps round as their reference did. The ranks share the work."""
+        """The keys and reads of the unscored pairs. In training order, the first steps round as the reference did."""
         reads, count = list(all_reads), ranks.count()
         with fail_together():
             own = np.array([key_of(data[number]) for data, number in reads[ranks.rank() :: count]], np.uint64)
@@ -243,6 +241,6 @@ class Reference(TaskState):
 
 
 def _pair_at(reads: list[Read], place: int) -> Sample:
-    """A last batch is filled by starting it again."""
+    """An incomplete last batch is padded by repeating its pairs."""
     data, number = reads[place % len(reads)]
     return data[number]
