@@ -12,14 +12,14 @@ PACKAGE = Path(megatron_npu.__file__).parent
 # A module may import from its own entry and from later ones. A longer entry takes its module out of its package.
 ORDER = """
     __main__ tools
-    training.__init__ training.training training.run training.engines training.loop
+    training.__init__ training.training training.job training.run training.engines training.loop
     training.metrics.logger training.evaluation training.health.rollback training.checkpointing.checkpointer
     training.engines.engine training.health
     training.gpt training.initialize training.arguments training.engines.megatron.model_setup
     training.engines.batch_sizes
     training.engines.schedule training.flags.routing training.checkpointing.stored_flags
     training.hugging_face training.tasks training.data training.checkpointing training.flags training.metrics
-    training.tokenizer training.global_vars training.utils
+    training.tokenizer training.global_vars training.handover training.utils
     core.__init__ core.fsdp2 core.lora core.optimizer core.distributed core.pipeline_parallel core.models
     core.transformer
     core.extensions core.fusions core.inference core.tokenizers core.config_logger core.rerun_state_machine core.timers

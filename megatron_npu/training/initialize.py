@@ -20,6 +20,7 @@ from megatron_npu.core.runtime.rng import model_parallel_cuda_manual_seed
 from megatron_npu.training.arguments import ExtraArgsProvider, parse_args, validate_args
 from megatron_npu.training.flags.pairing import asks_for_pairs
 from megatron_npu.training.global_vars import set_global_variables
+from megatron_npu.training.handover import refuse_own_start_up
 from megatron_npu.training.tokenizer import build_tokenizer
 
 
@@ -39,6 +40,7 @@ def initialize_megatron(
     args_defaults: dict[str, Any] | None = None,
     argv: Sequence[str] | None = None,
 ) -> argparse.Namespace:
+    refuse_own_start_up()
     args = parse_args(extra_args_provider, args_defaults, argv)
     validate_args(args, _world_size())
     if args.deterministic_mode:

@@ -11,7 +11,6 @@ from megatron_npu.core import parallel_state
 from megatron_npu.core.enums import ModelType
 from megatron_npu.core.runtime import collectives
 from megatron_npu.core.runtime.failure import stopping_all_ranks, watching_other_ranks
-from megatron_npu.errors import ConfigError
 from megatron_npu.options import from_flags
 from megatron_npu.training import gpt, hugging_face, loop
 from megatron_npu.training.arguments import ExtraArgsProvider
@@ -21,9 +20,8 @@ from megatron_npu.training.engines.megatron.model_setup import ModelProvider
 from megatron_npu.training.engines.megatron.state import MegatronState
 from megatron_npu.training.engines.megatron.summary import describe_run
 from megatron_npu.training.flags.checkpoints import CheckpointFlags
-from megatron_npu.training.flags.own_flags import our_view
-from megatron_npu.training.flags.stage import stage_of
-from megatron_npu.training.initialize import initialize_megatron
+from megatron_npu.training.handover import hand_over
+from megatron_npu.training.job import Job
 from megatron_npu.training.tasks.task import Task
 from megatron_npu.training.utils import print_rank_0
 
@@ -44,17 +42,17 @@ def pretrain(
 
     With `--stage`, the data and the loss come from `task_provider`. A program that gives none refuses that flag.
     """
-
-    def build(args: argparse.Namespace) -> MegatronEngine:
-        if process_non_loss_data_func is not None:
-            raise ConfigError("process_non_loss_data_func is not supported; report figures from the loss function")
-        if (stage := stage_of(args)) is None:
-            return MegatronEngine(args, train_valid_test_dataset_provider, model_provider, forward_step_func)
-        if task_provider is None:
-            raise ConfigError(f"--stage {stage} needs a task, and this program pre-trains; use posttrain_gpt.py")
-        return MegatronEngine.for_task(args, task_provider(), model_provider)
-
-    _launch(build, extra_args_provider, args_defaults, argv)
+    job = Job(
+        model_provider=model_provider,
+        datasets_provider=train_valid_test_dataset_provider,
+        forward_step=forward_step_func,
+        task_provider=task_provider,
+        process_non_loss_data_func=process_non_loss_data_func,
+        extra_args_provider=extra_args_provider,
+        args_defaults=args_defaults,
+        argv=argv,
+    )
+    _launch(job)
 
 
 def posttrain(
@@ -66,31 +64,29 @@ def posttrain(
     argv: Sequence[str] | None = None,
 ) -> None:
     """As `pretrain`, on a task's data and loss. The providers can call `get_args` and `get_tokenizer`."""
-
-    def build(args: argparse.Namespace) -> MegatronEngine:
-        return MegatronEngine.for_task(args, task_provider(), model_provider)
-
-    _launch(build, extra_args_provider, args_defaults, argv)
+    job = Job(
+        model_provider=model_provider,
+        forward_step=None,
+        task_provider=task_provider,
+        extra_args_provider=extra_args_provider,
+        args_defaults=args_defaults,
+        argv=argv,
+    )
+    _launch(job)
 
 
 def standard_engine(args: argparse.Namespace) -> MegatronEngine:
     """The engine of `megatron-npu pretrain`, with or without `--stage`."""
-    if stage_of(args):
-        return MegatronEngine.for_task(args, gpt.task_provider())
-    return MegatronEngine(args, gpt.datasets_provider, gpt.model_provider, gpt.forward_step)
+    return Job().build_engine(args)
 
 
-def _launch(
-    build: Callable[[argparse.Namespace], MegatronEngine],
-    extra_args_provider: ExtraArgsProvider | None,
-    args_defaults: dict[str, Any] | None,
-    argv: Sequence[str] | None,
-) -> None:
+def _launch(job: Job) -> None:
+    hand_over(job)  # under `plan` and `verify`, the script ends here
     owns_process_group, started = not dist.is_initialized(), time.monotonic()
     with stopping_all_ranks():
-        args = initialize_megatron(extra_args_provider, args_defaults, argv)
+        args = job.initialize()
         with watching_other_ranks(), collectives.naming_lost_peers("a transfer between the ranks"):
-            train(build(our_view(args)), started)
+            train(job.build_engine(args), started)
             collectives.barrier("the other ranks to finish")
     if owns_process_group:
         dist.destroy_process_group()

@@ -5,18 +5,19 @@ import dataclasses
 import json
 import os
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from megatron_npu.core.device import DEVICE_VARIABLE
 from megatron_npu.errors import ConfigError, raise_config_problems
-from megatron_npu.options import FlagParser, option, value_problems
+from megatron_npu.options import option, value_problems
 from megatron_npu.tools.plan.advice import advice_text, describe_ranking
+from megatron_npu.tools.plan.command_line import read_command_line
 from megatron_npu.tools.plan.headroom import Headroom
 from megatron_npu.tools.plan.launch import Launch
 from megatron_npu.tools.plan.planning import make_plan
 from megatron_npu.tools.plan.report import GIB, as_text, describe_plan
-from megatron_npu.tools.plan.suggest import plan_of_any_layout, suggest
+from megatron_npu.tools.plan.suggest import defaults_in_the_way, plan_of_any_layout, suggest
 
 _SUGGESTIONS = 8
 
@@ -27,10 +28,10 @@ class PlanFlags:
     json: bool = option(False, "Print one JSON object, and nothing else.")
     device_memory_gb: float | None = option(None, "GiB for a device's tensors and HCCL buffers.", above=0, most=2**20)
     suggest: bool = option(False, "Rank the layouts that fit --device-memory-gb.")
-    devices_per_node: int = option(8, "Devices joined by fast links, for that ranking.", least=1)
+    devices_per_node: int = option(8, "Devices that are joined by fast links, for --suggest.", least=1)
     headroom_percent: float = option(
         10.0,
-        "Of a device, what a suggestion leaves for transfers in flight, workspaces and fragments.",
+        "The share of a device that a suggestion leaves free for transfers, workspaces and fragmentation.",
         least=0,
         most=90,
     )
@@ -55,6 +56,8 @@ def _report(flags: PlanFlags, launch: Launch) -> dict[str, Any]:
             raise
         plan, is_own_plan = other, False
         plan.assumptions.insert(0, f"another layout, as the given one fails: {error}")
+    if flags.suggest and (defaults := defaults_in_the_way(launch)):
+        plan.warnings.append(f"to use a suggested layout, remove the script's defaults for {', '.join(defaults)}")
     report = describe_plan(plan)
     if flags.device_memory_gb is not None:
         memory = round(flags.device_memory_gb * GIB)
@@ -66,14 +69,27 @@ def _report(flags: PlanFlags, launch: Launch) -> dict[str, Any]:
     return report
 
 
+@contextlib.contextmanager
+def _printing_to_stderr() -> Iterator[None]:
+    """What a user's code prints, or a program that it starts, must not get into the report."""
+    sys.stdout.flush()
+    stdout = os.dup(1)
+    os.dup2(2, 1)
+    try:
+        with contextlib.redirect_stdout(sys.stderr):
+            yield
+    finally:
+        sys.stdout.flush()
+        os.dup2(stdout, 1)
+        os.close(stdout)
+
+
 def main(argv: Sequence[str] | None = None) -> None:
-    parser = FlagParser("megatron-npu plan", "Check and size a launch. All other flags are those of `pretrain`.")
-    parser.add_options(PlanFlags, "plan")
-    own, words = parser.parse_known_args(argv)
-    flags = PlanFlags(**vars(own))
     os.environ[DEVICE_VARIABLE] = "cpu"  # a device that is present may be busy
-    with contextlib.redirect_stdout(sys.stderr):  # a --spec of the user's may print
-        report = _report(flags, Launch(tuple(words), flags.world_size))
+    line = read_command_line("plan", "Check a launch, and estimate its memory and traffic.", PlanFlags, argv)
+    flags = PlanFlags(**vars(line.own))
+    with _printing_to_stderr():
+        report = line.study(lambda launch: _report(flags, launch))
     if flags.json:
         print(json.dumps(report, indent=2))
     else:

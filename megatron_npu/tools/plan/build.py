@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 import importlib
 import math
 from collections.abc import Iterator
@@ -20,9 +21,8 @@ from megatron_npu.core.parameters.sharding import global_name, sharding_of
 from megatron_npu.core.tensor_parallel.fp8 import bytes_of_copies
 from megatron_npu.tools.plan.launch import Launch
 from megatron_npu.tools.plan.optimizer_state import fullest_state_bytes
-from megatron_npu.training import gpt
-from megatron_npu.training.engines.megatron.model_setup import build_model, build_optimizer
-from megatron_npu.training.initialize import initialize_megatron
+from megatron_npu.tools.plan.script import explaining_failure
+from megatron_npu.training.engines.megatron.model_setup import ModelProvider, build_model, build_optimizer
 
 
 class Weight(NamedTuple):
@@ -49,6 +49,17 @@ class Holdings:
     muon: MuonCost = dataclasses.field(default_factory=lambda: MuonCost(0, 0, {}), kw_only=True)
 
 
+def _all_on_meta(model_provider: ModelProvider, **stage: bool) -> torch.nn.Module:
+    """A user's layer may name a device for its parameters. `Module.to` would drop their attributes."""
+    model = model_provider(**stage)
+    for param in model.parameters():
+        if not param.is_meta:
+            empty = torch.nn.Parameter(torch.empty_like(param, device="meta"), param.requires_grad)
+            vars(empty).update(vars(param))
+            torch.utils.swap_tensors(param, empty)
+    return model
+
+
 @contextlib.contextmanager
 def built_on_meta(launch: Launch, rank: int) -> Iterator[tuple[list[DistributedDataParallel], MegatronOptimizer]]:
     """The chunks and the optimizer of one rank of a detached launch. This process must be in no process group."""
@@ -56,10 +67,12 @@ def built_on_meta(launch: Launch, rank: int) -> Iterator[tuple[list[DistributedD
     assert launch.world_size is not None
     dist.init_process_group("fake", store=dist.HashStore(), rank=rank, world_size=launch.world_size)
     try:
-        args = initialize_megatron(argv=launch.words)
+        args, fix = launch.job.initialize(), "it must be possible to build it on meta tensors, which have no values"
+        is_users = launch.has_users_layers(args)
         torch.set_default_device("meta")  # on torch 2.7, get_default_device does not see `with torch.device(...)`
         try:
-            model = build_model(gpt.model_provider, args)
+            with explaining_failure("your model", fix) if is_users else contextlib.nullcontext():
+                model = build_model(functools.partial(_all_on_meta, launch.job.model_provider), args)
             optimizer = build_optimizer(model, args)
         finally:
             # On torch 2.7, get_default_device fails from then on if this is set to None.

@@ -14,16 +14,22 @@ from megatron_npu.core.datasets.blended_megatron_dataset_config import BlendedMe
 from megatron_npu.core.datasets.utils import get_blend_from_list
 from megatron_npu.core.runtime.topology import Topology
 from megatron_npu.errors import ConfigError, raise_config_problems
-from megatron_npu.options import fields_by_name, flags_of, problems_of
+from megatron_npu.options import default_of, fields_by_name, flags_of, problems_of
+from megatron_npu.tools.plan.script import Script
 from megatron_npu.training.arguments import OPTION_GROUPS, parse_args, validate_args
 from megatron_npu.training.flags.checkpoints import CheckpointFlags
+from megatron_npu.training.flags.layer_spec import names_custom_spec
 from megatron_npu.training.flags.lora import LoraFlags
+from megatron_npu.training.flags.model import UPSTREAM_NAMES
+from megatron_npu.training.flags.own_flags import our_view
+from megatron_npu.training.job import Job
 from megatron_npu.training.tokenizer import TokenizerConfig
 
 _DATA_PATHS = ("data_path", "train_data_path", "valid_data_path", "test_data_path", "data_cache_path", "split")
 # A run needs these, but they have no bearing on its size or on how its gradients are computed.
 _STAND_INS = {"train_iters": 1_000_000, "lr": 1.0, "tokenizer_type": "NullTokenizer"}
 _FIELDS = fields_by_name(*OPTION_GROUPS)
+_FLAG = re.compile(r"--|-[A-Za-z]")  # a script may have short flags
 
 
 def flag_of(name: str) -> str:
@@ -54,37 +60,72 @@ def _words(name: str, value: Any) -> list[str]:
 class Launch:
     words: tuple[str, ...] = ()
     world_size: int | None = None  # None: the fewest ranks that hold the layout
+    script: Script | None = None  # None: the model, data and loss of `megatron-npu pretrain`
+    edited: frozenset[str] = frozenset()  # options for which the script's defaults no longer hold
 
     def __str__(self) -> str:
         return shlex.join(self.words)
 
+    @property
+    def job(self) -> Job:
+        """The job that these words start."""
+        if self.script is None:
+            return Job(argv=self.words)
+        job = self.script.job
+        defaults = {UPSTREAM_NAMES.get(name, name): value for name, value in (job.args_defaults or {}).items()}
+        defaults |= {name: default_of(_FIELDS[name]) for name in self.edited}
+
+        def add_flags(parser: argparse.ArgumentParser) -> argparse.ArgumentParser:
+            if job.extra_args_provider:
+                job.extra_args_provider(parser)
+            for action in parser._actions:  # a script may require a flag of ours, such as --save
+                action.required &= action.dest not in self.edited
+            return parser
+
+        return dataclasses.replace(job, argv=self.words, args_defaults=defaults, extra_args_provider=add_flags)
+
+    def has_users_layers(self, args: argparse.Namespace) -> bool:
+        return self.script is not None or names_custom_spec(args)
+
     def _clauses(self) -> Iterator[tuple[str, tuple[str, ...]]]:
         """Each flag, and its words."""
-        starts = [index for index, word in enumerate(self.words) if word.startswith("--") or index == 0]
+        starts = [index for index, word in enumerate(self.words) if _FLAG.match(word) or index == 0]
         for start, end in itertools.pairwise([*starts, len(self.words)]):
             yield self.words[start].split("=")[0], self.words[start:end]
 
     def _without_flags(self, flags: set[str]) -> "Launch":
         kept = (word for flag, words in self._clauses() if flag not in flags for word in words)
-        return Launch(tuple(kept), self.world_size)
+        return dataclasses.replace(self, words=tuple(kept))
 
     def changed(self, **values: Any) -> "Launch":
-        """None, and the default of a switch, take an option out."""
-        rest = self._without_flags({flag for name in values for flag in flags_of(_FIELDS[name])})
+        """None, and the default of a switch, take an option out. An option that the script has replaced stays."""
+        flags: set[str] = set()
+        if script := self.script:
+            values = {name: value for name, value in values.items() if name not in script.replaced_options}
+            flags.update(flag for own in script.own_flags if own.dest in values for flag in own.option_strings)
+        rest = self._without_flags(flags | {flag for name in values for flag in flags_of(_FIELDS[name])})
         added = (word for name, value in values.items() for word in _words(name, value))
-        return Launch((*rest.words, *added), self.world_size)
+        edited = self.edited.union(values if script else ())
+        return dataclasses.replace(self, words=(*rest.words, *added), edited=edited)
 
     def without(self, *names: str) -> "Launch":
         return self.changed(**dict.fromkeys(names))
 
     def on(self, world_size: int) -> "Launch":
-        return Launch(self.words, world_size)
+        return dataclasses.replace(self, world_size=world_size)
+
+    def with_providers(self, **providers: Any) -> "Launch":
+        """With some of the script's functions replaced, by the names that `Job` has for them."""
+        assert self.script is not None
+        job = dataclasses.replace(self.script.job, **providers)
+        return dataclasses.replace(self, script=dataclasses.replace(self.script, job=job))
 
     def parsed(self) -> argparse.Namespace:
-        return parse_args(argv=self.words)
+        job = self.job
+        return our_view(parse_args(job.extra_args_provider, job.args_defaults, job.argv))
 
     def completed(self) -> tuple["Launch", list[str]]:
-        """With stand-ins for what training needs and a study of the launch does not; and the flags that it lacks."""
+        """Fills in the flags that training needs and `plan` and `verify` do not. Also returns those flags."""
         try:
             args = self.parsed()
         except ConfigError as error:
@@ -102,7 +143,7 @@ class Launch:
         """The settings that a run would have. Raises one error with all that is wrong."""
         args = self.parsed()
         validate = functools.partial(validate_args, world_size=self.world_size or _fewest_ranks(args))
-        raise_config_problems(problems_of(args, validate, _check_blend))
+        raise_config_problems(problems_of(args, validate, _check_blend, self.job.check))
         return args
 
     def _with_broken_rules(self, error: ConfigError) -> ConfigError:

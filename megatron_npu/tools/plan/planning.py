@@ -13,7 +13,7 @@ from megatron_npu.tools.plan.build import Weight, weigh_stages
 from megatron_npu.tools.plan.launch import Launch
 from megatron_npu.tools.plan.stages import Stage, plan_stages
 from megatron_npu.training.arguments import core_transformer_config_from_args, inert_flags, topology_from_args
-from megatron_npu.training.flags.layer_spec import names_custom_spec
+from megatron_npu.training.flags.own_flags import our_view
 from megatron_npu.training.global_vars import get_args
 from megatron_npu.training.tokenizer import build_tokenizer
 
@@ -51,8 +51,12 @@ def make_plan(given: Launch) -> Plan:
     vocab_size, assumptions = _vocabulary(checked if "--tokenizer-type" not in missing else given.parsed())
     if given.world_size is None:
         assumptions.append(f"a world size of {checked.world_size}, the least for this layout; give --world-size")
-    if names_custom_spec(checked):
-        assumptions.append("the activations and the traffic of a standard layer, for that of --spec")
+    if launch.has_users_layers(checked):
+        source = f"the layers and the loss of {launch.script.path}" if launch.script else "the layer of --spec"
+        assumptions.append(
+            f"the activations, FLOPs and traffic of the standard model, since those of {source} are not known; "
+            "parameters, gradients and optimizer state are your model's own"
+        )
     if checked.lora_target_modules and checked.lora_load:
         assumptions.append("adapters of rank --lora-r; those of --lora-load may need up to three times that")
     if checked.fp8 and not checked.fp8_requantize_weights:
@@ -67,7 +71,7 @@ def make_plan(given: Launch) -> Plan:
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # those of the rules are among the notices
         holdings, weights = weigh_stages(launch.detached(max(vocab_size, 2)).on(layout.world_size), layout.pp)
-        args = get_args()
+        args = our_view(get_args())
         config = core_transformer_config_from_args(args)
     schedule = schedule_for(config.stage_placement(), config, args.num_microbatches)
     stages = plan_stages(config, args, layout, schedule, holdings)

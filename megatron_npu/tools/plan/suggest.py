@@ -1,4 +1,4 @@
-"""Ranks the layouts that fit a device. One real build gives the model's tensors, and arithmetic deals them out."""
+"""Ranks the layouts that fit a device. The model is built once, and each layout's share of it is computed."""
 
 import argparse
 import copy
@@ -15,10 +15,11 @@ from megatron_npu.core.runtime.topology import Topology
 from megatron_npu.errors import ConfigError
 from megatron_npu.tools.plan.build import Holdings
 from megatron_npu.tools.plan.headroom import Headroom
-from megatron_npu.tools.plan.launch import Launch, layout_options
+from megatron_npu.tools.plan.launch import Launch, flag_of, layout_options
 from megatron_npu.tools.plan.planning import Plan, make_plan
 from megatron_npu.tools.plan.stages import chunk_layers, gradient_size, plan_stages
 from megatron_npu.tools.plan.step_time import seconds_per_sample
+from megatron_npu.training.flags.own_flags import our_view
 
 _LONG_SEQUENCE = 4096  # context parallelism is tried while it leaves each rank this many positions
 _MOST_STAGES, _MOST_CHUNKS, _MOST_CHECKS = 32, 4, 150
@@ -97,7 +98,7 @@ def _divisors(number: int, most: int) -> list[int]:
 def _layouts(args: argparse.Namespace, world_size: int, node_size: int) -> Iterator[Topology]:
     groups = (args.num_query_groups or 1) if args.group_query_attention else args.num_attention_heads
     most_cp = max(args.seq_length // _LONG_SEQUENCE, args.context_parallel_size)
-    settings = argparse.Namespace(**vars(args) | {"features": args})
+    settings = our_view(argparse.Namespace(**vars(args) | {"features": args}))
     for pp in _divisors(world_size, min(args.num_layers, _MOST_STAGES)):
         width = world_size // pp
         for tp in _divisors(math.gcd(width, groups), node_size):
@@ -140,6 +141,13 @@ def plan_of_any_layout(launch: Launch, node_size: int) -> Plan | None:
     return None
 
 
+def defaults_in_the_way(launch: Launch) -> list[str]:
+    """Flags that a suggestion assumes to be unset, and that the script sets by default. No flag can unset them."""
+    names = (*_REPLACED, "num_virtual_stages_per_pipeline_rank")
+    args = dataclasses.replace(launch.without(*names), edited=launch.edited).parsed()
+    return [flag_of(name) for name in names if getattr(args, name)]
+
+
 def _is_valid(launch: Launch) -> bool:
     try:
         launch.checked()
@@ -151,13 +159,15 @@ def _is_valid(launch: Launch) -> bool:
 class _Estimator:
     def __init__(self, plan: Plan, node_size: int, headroom: Headroom) -> None:
         self.plan, self.node_size, self.headroom = plan, node_size, headroom
-        self.args = argparse.Namespace(**{**vars(plan.args), "use_distributed_optimizer": True})
+        self.args = our_view(argparse.Namespace(**{**vars(plan.args), "use_distributed_optimizer": True}))
         # By layer number or end of the pipeline: elements that are [replicated, split over TP, experts'].
         self.parts: dict[int | str, list[int]] = {}
         for name, weight in plan.weights.items():
             path = name.split(".")
             part = int(path[2]) if path[:2] == ["decoder", "layers"] else "first" if path[0] == "embedding" else "last"
             self.parts.setdefault(part, [0, 0, 0])[2 if weight.is_expert else weight.is_split] += weight.elements
+        if not any(isinstance(part, int) for part in self.parts):
+            raise ConfigError("--suggest needs a model whose layers are in decoder.layers, as GPTModel's are; drop it")
         held, layout = max((stage.holdings for stage in plan.stages), key=lambda held: held.weights), plan.layout
         owned: float = held.dense_parameters + held.expert_parameters
         if plan.args.use_distributed_optimizer:

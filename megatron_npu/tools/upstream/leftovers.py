@@ -25,7 +25,7 @@ def _lacks(ours: Package, name: str) -> bool:
     return ours.find(".".join(parts)) is None
 
 
-def _imported_names(tree: ast.AST) -> Iterator[tuple[int, str]]:
+def imported_names(tree: ast.AST) -> Iterator[tuple[int, str]]:
     """Each import in full, with its line."""
     for node in ast.walk(tree):
         if isinstance(node, ast.Import):
@@ -34,7 +34,7 @@ def _imported_names(tree: ast.AST) -> Iterator[tuple[int, str]]:
             yield from ((alias.lineno, f"{node.module}.{alias.name}".removesuffix(".*")) for alias in node.names)
 
 
-def _unambiguous_imports(tree: ast.AST) -> dict[str, str]:
+def unambiguous_imports(tree: ast.AST) -> dict[str, str]:
     """The names that mean one import wherever the file uses them."""
     meanings: dict[str, set[str]] = {}
     for node in ast.walk(tree):
@@ -49,10 +49,10 @@ def _unambiguous_imports(tree: ast.AST) -> dict[str, str]:
 def lacking_names(tree: ast.AST, ours: Package) -> Iterator[tuple[int, str]]:
     """Imports, attributes of our modules, and keywords of calls; each with its line, in upstream's spelling."""
     named = [(node.lineno, text) for node, text in module_strings(tree) if isinstance(node, ast.Constant)]
-    named = [(line, name) for line, name in [*_imported_names(tree), *named] if _DOTTED_NAME.fullmatch(name)]
+    named = [(line, name) for line, name in [*imported_names(tree), *named] if _DOTTED_NAME.fullmatch(name)]
     found = [(line, name) for line, name in named if is_under(name, NEW) and _lacks(ours, name)]
     reported = [name for _, name in found]
-    imports = {name: target for name, target in _unambiguous_imports(tree).items() if is_under(target, NEW)}
+    imports = {name: target for name, target in unambiguous_imports(tree).items() if is_under(target, NEW)}
     inner = {node.value for node in ast.walk(tree) if isinstance(node, ast.Attribute)}
     for node in ast.walk(tree):
         if not isinstance(node, ast.Attribute | ast.Call) or (node in inner and isinstance(node, ast.Attribute)):
@@ -71,7 +71,7 @@ def lacking_names(tree: ast.AST, ours: Package) -> Iterator[tuple[int, str]]:
 def things_to_review(tree: ast.AST) -> Iterator[tuple[int, str]]:
     found = {
         (line, f"imports {name}; MindSpeed's features are flags and `FeatureConfig` fields here")
-        for line, name in _imported_names(tree)
+        for line, name in imported_names(tree)
         if is_under(name, "mindspeed", "mindspeed_llm")
     }
     cuda_lines = []

@@ -3,17 +3,22 @@
 import contextlib
 import dataclasses
 import difflib
+import itertools
 import os
 import shutil
 import tempfile
+import textwrap
 from collections.abc import Iterator
 from pathlib import Path
 
 from megatron_npu.errors import ConfigError, DataError
+from megatron_npu.tools.upstream.internals import internals_used, may_use_internals
 from megatron_npu.tools.upstream.leftovers import lacking_names, things_to_review
 from megatron_npu.tools.upstream.package import own_package
 from megatron_npu.tools.upstream.rewriting import OLD, ported
 from megatron_npu.tools.upstream.sources import Source, python_files, read_source
+
+_WIDTH = 116
 
 
 @dataclasses.dataclass
@@ -24,6 +29,7 @@ class Port:
     lacking: list[str] = dataclasses.field(default_factory=list)
     to_review: list[str] = dataclasses.field(default_factory=list)
     left: list[str] = dataclasses.field(default_factory=list)
+    internals: dict[str, list[str]] = dataclasses.field(default_factory=dict)  # the places, by their advice
 
 
 def plan_port(target: Path) -> Port:
@@ -35,7 +41,7 @@ def plan_port(target: Path) -> Port:
         raise ConfigError(f"{target} holds no Python files; give the project's folder")
     port = Port()
     copies = [path.parents[1] for path in map(Path.resolve, paths) if _is_megatron_itself(path)]
-    port.left += [f"{copy}: it is Megatron itself; `upstream report` compares it with us" for copy in copies]
+    port.left += [f"{copy}: it is Megatron itself; `upstream report` compares it with megatron_npu" for copy in copies]
     for path in (path for path in paths if not any(map(path.resolve().is_relative_to, copies))):
         try:
             if path.is_symlink() and path != target:
@@ -56,7 +62,7 @@ def _is_megatron_itself(path: Path) -> bool:
 
 def _plan_file(port: Port, path: Path, name: str) -> None:
     before = read_source(path)
-    if OLD not in before.text and "mindspeed" not in before.text:
+    if OLD not in before.text and "mindspeed" not in before.text and not may_use_internals(before.text):
         return
     after = ported(before)
     if after.text != before.text:
@@ -66,6 +72,8 @@ def _plan_file(port: Port, path: Path, name: str) -> None:
         port.diffs.append("".join(_diff(before, after, name)))
     port.lacking += [f"{path}:{line}: {lacking}" for line, lacking in lacking_names(after.tree, own_package())]
     port.to_review += [f"{path}:{line}: {text}" for line, text in things_to_review(after.tree)]
+    for (line, advice), uses in itertools.groupby(internals_used(after.tree), lambda use: (use.line, use.advice)):
+        port.internals.setdefault(advice, []).append(f"{path}:{line}: {', '.join(use.name for use in uses)}")
 
 
 def _diff(before: Source, after: Source, name: str) -> Iterator[str]:
@@ -96,11 +104,18 @@ def write_port(port: Port) -> None:
             temporary.unlink(missing_ok=True)
 
 
+def _advice_rows(port: Port) -> Iterator[str]:
+    for advice, places in port.internals.items():
+        yield from textwrap.wrap(advice, _WIDTH, break_on_hyphens=False)
+        yield from (f"    {place}" for place in places)
+
+
 def format_port(port: Port, written: bool) -> str:
     sections = {
         "Names that megatron_npu lacks, by their lines once ported": port.lacking,
+        "Megatron's buffer and optimizer internals, and what to use instead": list(_advice_rows(port)),
         "To review": port.to_review,
-        "Left as it is": port.left,
+        "Not ported": port.left,
     }
     lists = [f"\n{title}:\n" + "".join(f"  {row}\n" for row in rows) for title, rows in sections.items() if rows]
     outcome = "were rewritten" if written else "would change" + "; --write changes them" * bool(port.changed)

@@ -1,4 +1,4 @@
-"""Holds every rank's record against the serial one, in the order in which a fault would spread."""
+"""Compares every rank's record with the serial one, in the order in which a fault would spread."""
 
 import dataclasses
 import math
@@ -87,6 +87,17 @@ def _compare_figures(step: int, by_rank: Sequence[dict[str, float]], expected: d
         value = values[np.abs(values - serial).argmax()]
         size = max(abs(serial), name.startswith("rewards/")) or 1  # a reward is a difference, and may be near zero
         yield Finding("figure", step, name, abs(value - serial) / size, f"{value:.7g}, not {serial:.7g}")
+
+
+def other_initial_weights(records: Sequence[Record], serial: Record) -> dict[str, np.ndarray]:
+    """The serial values of the tensors that start otherwise on this layout, though their replicas agree."""
+    by_rank, origin = [record.initial_weights for record in records], assemble(serial.initial_weights)
+    findings = _compare_tensors("initial weight", 0, by_rank, origin)
+    names = {finding.name for finding in findings if finding.differs and math.isfinite(finding.error)}
+    by_rank = [[piece for piece in pieces if piece.name in names] for pieces in by_rank]
+    own = assemble([piece for pieces in by_rank for piece in pieces])
+    among_replicas = _compare_tensors("initial weight", 0, by_rank, own) if names else ()
+    return {finding.name: origin[finding.name] for finding in among_replicas if not finding.differs}
 
 
 def compare(records: Sequence[Record], serial: Record) -> Iterator[Finding]:

@@ -19,6 +19,7 @@ import torch.distributed as dist
 
 from megatron_npu.core import device
 from megatron_npu.errors import CommunicationError, UserError
+from megatron_npu.tools.plan.script import rank_variables
 
 Result = TypeVar("Result")
 _LAST_WORDS_SECONDS = 2
@@ -39,6 +40,7 @@ def _serve(work: Callable[[], Any], rank: int, ranks: int, store: str, seconds: 
     gc.freeze()  # or a collection would walk, and so copy, all that the parent has imported
     torch.set_num_threads(1)  # also, a forked child must not use its parent's pool of threads
     _yield_on_waking()
+    os.environ.update(rank_variables(rank, ranks))
     try:
         device.set_device(rank)
         dist.init_process_group(

@@ -15,8 +15,6 @@ from megatron_npu.tools.plan.build import named_tensors
 from megatron_npu.tools.plan.launch import Launch
 from megatron_npu.training.engines.megatron.engine import MegatronEngine
 from megatron_npu.training.engines.megatron.reference import reference_of
-from megatron_npu.training.initialize import initialize_megatron
-from megatron_npu.training.training import standard_engine
 
 NORM = "grad norm"
 _MOVE = 0.05
@@ -69,7 +67,7 @@ def _gradients(engine: MegatronEngine) -> Iterator[Piece]:
 
 
 def start_engine(launch: Launch) -> MegatronEngine:
-    return standard_engine(initialize_megatron(argv=launch.words))
+    return launch.job.build_engine(launch.job.initialize())
 
 
 @torch.no_grad()
@@ -85,6 +83,17 @@ def start_amid_training(launch: Launch) -> MegatronEngine:
             for box in record.boxes:
                 box.view(param).add_(move[box.region].to(param))
         engine.optimizer.reload_model_params()
+    return engine
+
+
+@torch.no_grad()
+def start_from_weights(weights: dict[str, np.ndarray], launch: Launch) -> MegatronEngine:
+    """As `start_amid_training`, but the tensors that `weights` names take their parts of these whole values."""
+    engine = start_amid_training(launch)
+    for name, tensor in (pair for chunk in engine.model for pair in named_tensors(chunk) if pair[0] in weights):
+        for box in sharding_of(tensor).boxes:
+            box.view(tensor).copy_(torch.as_tensor(weights[name][box.region]))
+    engine.optimizer.reload_model_params()
     return engine
 
 

@@ -68,6 +68,10 @@ class Shrunk:
     shallow: Launch  # the serial one with few layers and samples
     switched_off: dict[str, str]  # flag and reason
 
+    def with_providers(self, **providers: Any) -> "Shrunk":
+        serial, shallow, *layouts = (x.with_providers(**providers) for x in (self.serial, self.shallow, *self.layouts))
+        return Shrunk(layouts, serial, shallow, self.switched_off)
+
 
 def _small_layouts(real: Topology, most_cp: int = 2) -> list[Topology]:
     """Two ranks for each kind that is in use. Without the pipeline they always fit, and so do all but the replicas."""
@@ -83,7 +87,7 @@ def _small_layouts(real: Topology, most_cp: int = 2) -> list[Topology]:
 
 
 def _staging(args: argparse.Namespace, ranks: int) -> tuple[int, dict[str, Any]]:
-    """The number of layers, and how they are dealt out. With two in a chunk, one can be recomputed and one not."""
+    """The number of layers, and their stages' options. With two in a chunk, one can be recomputed and one not."""
     if ranks == 1:
         return 4 if args.noop_layers else 3, {}
     if args.schedules_method:

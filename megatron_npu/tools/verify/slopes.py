@@ -1,11 +1,11 @@
-"""Holds the serial gradient against the slope of the logged losses.
+"""Compares the serial gradient with the slope of the loss, measured by finite differences.
 
 A factor that is wrong on every layout alike, such as an auxiliary loss's, passes any comparison between layouts.
 """
 
 import itertools
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -23,7 +23,6 @@ from megatron_npu.training.data.batches import Batch
 from megatron_npu.training.data.loader import micro_batches
 from megatron_npu.training.engines.megatron.engine import MegatronEngine
 from megatron_npu.training.global_vars import get_args, get_tokenizer
-from megatron_npu.training.metrics.losses import mean_losses, sum_reports
 
 _RISE, _LONGEST_STEP = 2e-3, 0.004  # the change of the loss to aim at, and the most that an element moves on average
 _LONGEST_RANDOM_STEP = 0.001  # of every element
@@ -73,25 +72,29 @@ class _Objective:
         self.engine, self.choices = engine, _SameChoices()
         batches = micro_batches(engine.datasets["train"], 0, engine.args, engine.collate)
         self.batches = list(itertools.islice(batches, engine.args.num_microbatches))
-        self.weights = [1 / len(self.batches)] * len(self.batches)
-        self.router_weights = self.weights
+        self.weights = self.router_weights = [1 / len(self.batches)] * len(self.batches)
         # An indexer's loss depends on the other weights too, but trains only its own.
         self.moves_indexers = False
-        if engine.config.calculate_per_token_loss:
-            counts = [
-                float(engine.task.count(each) if engine.task else each["loss_mask"].sum()) for each in self.batches
-            ]
-            self.weights = [count / sum(counts) for count in counts]
-            # Pre-training weights a router loss by all tokens, as Megatron does, whether or not they take loss.
-            tokens = [each["tokens"].numel() / sum(counts) for each in self.batches]
-            self.router_weights = self.weights if engine.task else tokens
+        self._returned: list[tuple[float, float]] = []  # each micro-batch's loss, and the count that divides it
 
-    def _run(self, batches: list[Batch], forward_only: bool) -> tuple[float, float, list[float]]:
-        """The main loss, the routers' losses times their coefficients, and each depth's, from the log's figures."""
+    def _forward_step(self, *args: Any) -> tuple[Any, Callable[..., Any]]:
+        """Records what the loss function returns, since a user's loss may be more than the `lm loss` that it logs."""
+        output, loss_func = self.engine.forward_step_func(*args)
+
+        def recording(output: Any) -> Any:
+            loss, *count, report = loss_func(output)
+            self._returned.append((float(loss.detach()), float(count[0]) if count else 1))
+            return loss, *count, report
+
+        return output, recording
+
+    def _run(self, batches: list[Batch], forward_only: bool) -> tuple[float, list[float]]:
+        """The routers' losses times their coefficients, and the loss of each MTP depth, from the log's figures."""
         engine, config, routers = self.engine, self.engine.config, 0.0
+        self._returned.clear()
         with self.choices:
-            reports = engine.forward_backward(
-                forward_step_func=engine.forward_step_func,
+            engine.forward_backward(
+                forward_step_func=self._forward_step,
                 data_iterator=[iter(batches)],
                 model=engine.model,
                 num_microbatches=len(batches),
@@ -103,16 +106,24 @@ class _Objective:
         trained = sum(bool(indexer.loss_passes) for indexer in indexers_of(engine.model))
         if (logged := collect_indexer_loss(engine.model, config)) and self.moves_indexers:
             routers += trained * engine.args.indexer_loss_coeff * logged[LOSS]
-        return mean_losses([sum_reports(reports)])["lm loss"], routers, list(collect_mtp_losses(config).values())
+        return routers, list(collect_mtp_losses(config).values())
 
     def backward(self) -> None:
         self._run(self.batches, forward_only=False)
+        if self.engine.config.calculate_per_token_loss:
+            args, counts = self.engine.args, [count for _, count in self._returned]
+            self.weights = [count / sum(counts) for count in counts]
+            # Pre-training weights a router loss by all tokens, as Megatron does, whether or not they take loss.
+            tokens = [args.micro_batch_size * args.seq_length / sum(counts)] * len(counts)
+            self.router_weights = self.weights if self.engine.task else tokens
 
     def __call__(self) -> float:
         """The sum that training is meant to descend."""
         config, self.choices.position, total = self.engine.config, 0, 0.0
         for batch, weight, router_weight in zip(self.batches, self.weights, self.router_weights, strict=True):
-            main, routers, depths = self._run([batch], forward_only=True)
+            routers, depths = self._run([batch], forward_only=True)
+            ((summed, count),) = self._returned
+            main = summed / max(count, 1)
             for depth, loss in enumerate(depths, 1):
                 share = _mtp_share(batch, depth) if config.calculate_per_token_loss else 1
                 main += config.mtp_loss_scaling_factor * share * loss / len(depths)

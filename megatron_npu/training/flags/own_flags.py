@@ -9,18 +9,25 @@ from typing import Any
 
 
 def add_own_flags(parser: argparse.ArgumentParser, provider: Callable[..., Any] | None, later: Collection[str]) -> None:
-    """Those of the `later` options whose flag or name the program takes land in `args.replaced_options`."""
+    """Calls the program's `provider`. Each `later` option whose flag or name it takes goes into `replaced_options`."""
     ours = {action.dest: action for action in parser._actions}
     defaults = {name: ours[name].default for name in later}
     if provider is not None:
         for container in (parser, *parser._action_groups):
             container.conflict_handler = "resolve"
         provider(parser)
-    taken = {action.dest for action in parser._actions if action is not ours.get(action.dest)}
+    added = [action for action in parser._actions if action is not ours.get(action.dest)]
+    taken = {action.dest for action in added}
     replaced = {name: x for name, x in defaults.items() if name in taken or not ours[name].option_strings}
     for action in (ours[name] for name in replaced):  # where only the name is taken, our flag must go too
         parser._handle_conflict_resolve(action, [(flag, action) for flag in action.option_strings])
     parser.set_defaults(replaced_options=replaced)
+    vars(parser)["own_actions"] = added
+
+
+def own_actions(parser: argparse.ArgumentParser) -> list[argparse.Action]:
+    """The flags that the program has added to a parser."""
+    return vars(parser)["own_actions"]
 
 
 class _View(argparse.Namespace):
@@ -30,7 +37,7 @@ class _View(argparse.Namespace):
 
 
 def our_view(args: argparse.Namespace) -> argparse.Namespace:
-    """It is no copy, so each side sees what the other sets. `vars` of it gives the program's values."""
+    """The view shares its values with `args`, so each sees what is set on the other. `vars` gives the program's."""
     if not getattr(args, "replaced_options", None):
         return args
     view = _View()
