@@ -15,7 +15,7 @@ ORDER = """
     training.__init__ training.training training.job training.run training.engines training.loop
     training.metrics.logger training.evaluation training.health.rollback training.checkpointing.checkpointer
     training.engines.engine training.health
-    training.gpt training.initialize training.arguments training.engines.megatron.model_setup
+    training.gpt training.initialize training.arguments training.validation training.engines.megatron.model_setup
     training.engines.batch_sizes
     training.engines.schedule training.flags.routing training.checkpointing.stored_flags
     training.hugging_face training.tasks training.data training.checkpointing training.flags training.metrics

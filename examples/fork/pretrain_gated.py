@@ -1,6 +1,7 @@
 """A fork that lives outside the tree: it adds flags, a layer with its own parameter, and a logged loss.
 
 torchrun --nproc-per-node 2 examples/fork/pretrain_gated.py --spec gated_layer layer_spec --gate-init 0.5 FLAGS...
+megatron-npu verify examples/fork/pretrain_gated.py --spec gated_layer layer_spec --gate-init 0.5 FLAGS...
 """
 
 import argparse
@@ -23,7 +24,7 @@ def add_flags(parser: argparse.ArgumentParser) -> argparse.ArgumentParser:
 
 
 def loss_func(loss_mask: Tensor, losses: Tensor) -> tuple[Tensor, Tensor, dict[str, Tensor]]:
-    """Adds a term that presses on the hardest tokens. Each key of the report becomes a field of the log line."""
+    """Adds a term that weighs hard tokens more. Each key of the report becomes a field of the log line."""
     total, tokens, report = gpt.loss_func(loss_mask, losses)
     squares, _, squares_report = gpt.loss_func(loss_mask, torch.square(losses))
     report["hard token loss"] = squares_report["lm loss"]

@@ -92,7 +92,7 @@ def get_batch(data_iterator: Iterator[dict[str, Tensor]]) -> dict[str, Any]:
 
 
 def loss_func(loss_mask: Tensor, losses: Tensor) -> tuple[Tensor, Tensor, dict[str, Tensor]]:
-    """The micro-batch's summed loss, its tokens, and what to log: a pair is logged as its total over its count."""
+    """The micro-batch's summed loss, its number of tokens, and the report. A (total, count) is logged as a mean."""
     own = torch.stack([(losses.float() * loss_mask).sum(), loss_mask.sum()])
     pair = reduce_from_tensor_model_parallel_region(own, parallel_state.get_group("cp"))
     return pair[0], pair[1].detach().to(torch.int64), {"lm loss": pair.detach()}
@@ -124,7 +124,7 @@ def task_collate(task: Task, args: argparse.Namespace) -> Callable[[Sequence[Sam
 
 
 def label_losses(batch: Batch, model: Any, loss_count: float | None = None) -> Tensor:
-    """Runs one stage on a task's micro-batch, which is on the host. `log_probs_of` takes what the last one gives."""
+    """Runs one stage on a task's micro-batch, which is on the host. Give the last stage's output to `log_probs_of`."""
     packing = PackedSeqParams.from_segments(batch["segment_ids"], loss_count)
     is_plain = loss_count is None and not packing.has_padding and len(packing.document_lengths) == len(batch["tokens"])
     own = get_batch_on_this_cp_rank({name: batch[name] for name in ("tokens", "position_ids", "labels")})
@@ -151,7 +151,7 @@ def task_step(task: Task, data_iterator: Iterator[Batch], model: Any) -> tuple[T
     def task_loss(losses: Tensor) -> tuple[Tensor, Tensor, dict[str, Any]]:
         batch = tree_map_only(Tensor, device.to_device, whole)
         (total, figures), count = task.loss(batch, log_probs_of(losses)), torch.as_tensor(task.count(batch))
-        # Training logs the loss that it descends. Evaluation's does not depend on the micro-batches.
+        # Training logs the loss that it minimises. Evaluation logs a mean that does not depend on the micro-batches.
         logged = (total.detach(), count) if is_per_token or not model.training else total.detach() / count.clamp(min=1)
         return total, count, {"lm loss": logged, **figures}
 

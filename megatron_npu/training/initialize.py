@@ -61,7 +61,7 @@ def initialize_megatron(
 
 
 def world_buffer(args: argparse.Namespace) -> int:
-    """In MB. The group of all ranks carries only norms, counts and flags."""
+    """The HCCL buffer of the group of all ranks, in MB. That group carries only norms, counts and flags."""
     return hccl.buffer_sizes(args.hccl_group_buffer).get(hccl.WORLD) or hccl.small_buffer()
 
 
@@ -92,7 +92,7 @@ def initialize_groups(args: argparse.Namespace) -> None:
 def set_vocab_size(args: argparse.Namespace, tokenizer_size: int) -> None:
     # Ids must come from the tokenizer, unless the user has asked for an embedding of another size.
     args.data_vocab_size = args.padded_vocab_size or tokenizer_size
-    # Not rounded by TP as well, as Megatron does: the extra rows would make the loss depend on the layout.
+    # Megatron rounds by TP as well. Here those extra rows would make the loss depend on the layout.
     multiple = args.make_vocab_size_divisible_by
     args.padded_vocab_size = args.padded_vocab_size or -(-tokenizer_size // multiple) * multiple
 

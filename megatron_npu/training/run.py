@@ -1,4 +1,4 @@
-"""A short name for Megatron's engine, which benchmarks build to time its `train_step`."""
+"""`Run` is the name that `MegatronEngine` had in the first release."""
 
 from megatron_npu.training.engines.megatron.engine import MegatronEngine
 

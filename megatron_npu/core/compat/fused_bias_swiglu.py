@@ -9,7 +9,7 @@ from megatron_npu.core.ops.kernels import choose_kernels
 def swiglu(
     hidden: Tensor, weights: Tensor | None = None, stored_dtype: torch.dtype | None = None, *, npu_kernel: bool = False
 ) -> Tensor:
-    """Keeps only its inputs for backward, `hidden` as `stored_dtype`. `npu_kernel` is what --use-fused-swiglu is."""
+    """Saves only its inputs for backward, with `hidden` in `stored_dtype`. `npu_kernel` means --use-fused-swiglu."""
     return choose_kernels(hidden.dtype, flagged=["swiglu"] * npu_kernel).swiglu(hidden, weights, stored_dtype)
 
 

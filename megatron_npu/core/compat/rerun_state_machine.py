@@ -27,7 +27,7 @@ class RerunStateMachine:
             raise ConfigError(f"the rerun mode {mode!r} is not supported; leave it disabled")
 
     def should_run_forward_backward(self, data_iterator: Any) -> bool:
-        """For `while machine.should_run_forward_backward(...)`, whose body so runs once."""
+        """For `while machine.should_run_forward_backward(...)`, so that its body runs once."""
         self._is_in_step = not self._is_in_step
         return self._is_in_step
 

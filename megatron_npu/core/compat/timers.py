@@ -59,7 +59,7 @@ class Timer:
         return seconds
 
     def active_time(self) -> float:
-        """Seconds in all, whatever was reset."""
+        """Total seconds, which `reset` does not clear."""
         return self._active
 
 

@@ -1,4 +1,4 @@
-"""Builds one rank of a launch as training does, on `meta` tensors and torch's fake process group, and weighs it."""
+"""Builds one rank of a launch as training does, on `meta` tensors and torch's fake process group, and counts bytes."""
 
 import contextlib
 import dataclasses

@@ -25,7 +25,7 @@ from megatron_npu.training.flags.own_flags import our_view
 from megatron_npu.training.job import Job
 from megatron_npu.training.tokenizer import TokenizerConfig
 
-_DATA_PATHS = ("data_path", "train_data_path", "valid_data_path", "test_data_path", "data_cache_path", "split")
+_DATA_PATHS = ("data_path", "train_data_path", "valid_data_path", "test_data_path")
 # A run needs these, but they have no bearing on its size or on how its gradients are computed.
 _STAND_INS = {"train_iters": 1_000_000, "lr": 1.0, "tokenizer_type": "NullTokenizer"}
 _FIELDS = fields_by_name(*OPTION_GROUPS)
@@ -133,7 +133,7 @@ class Launch:
         missing = {name: value for name, value in _STAND_INS.items() if getattr(args, name) is None}
         if args.train_samples:
             missing.pop("train_iters", None)
-        if not (args.mock_data or any(getattr(args, name) for name in _DATA_PATHS[:4])):
+        if not (args.mock_data or any(getattr(args, name) for name in _DATA_PATHS)):
             missing["data_path"] = ["DATA"]
         if args.split is None and (args.data_path or "data_path" in missing):
             missing["split"] = "1,0,0"
@@ -161,15 +161,16 @@ class Launch:
         args = self.parsed()
         filled = {name: getattr(args, name) for name in getattr(args, "hugging_face_options", None) or ()}
         stored = fields_by_name(CheckpointFlags, LoraFlags).keys() - {"optimizer_selection"} | {"ref_model", "on_spike"}
+        data = (*_DATA_PATHS, "data_cache_path", "split", *fields_by_name(TokenizerConfig))
         explicit = self.changed(**{name: value for name, value in filled.items() if name in _FIELDS})
-        return explicit.without(*stored, *_DATA_PATHS, *fields_by_name(TokenizerConfig), "tensorboard_dir").changed(
+        return explicit.without(*stored, *data, "tensorboard_dir").changed(
             mock_data=True, tokenizer_type="NullTokenizer", vocab_size=vocab_size - 1
         )
 
 
 def _check_blend(args: argparse.Namespace) -> None:
     """The weights and the split, which training reads only as it opens the data."""
-    blend, *per_split = (get_blend_from_list(getattr(args, name)) for name in _DATA_PATHS[:4])
+    blend, *per_split = (get_blend_from_list(getattr(args, name)) for name in _DATA_PATHS)
     BlendedMegatronDatasetConfig(0, 1, blend, per_split, args.split)
 
 

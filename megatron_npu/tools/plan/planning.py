@@ -1,4 +1,4 @@
-"""From a launch to its plan."""
+"""Builds the plan of a launch: its model, its stages, and what had to be assumed."""
 
 import argparse
 import dataclasses

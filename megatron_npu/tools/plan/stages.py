@@ -58,7 +58,10 @@ def bubble(schedule: Schedule) -> float:
 
 
 class _Moment(NamedTuple):
-    """While a pass runs. The counts include it, and are by chunk. Dropped passes count as further chunks."""
+    """What a rank holds while a pass runs, counted by chunk and including that pass.
+
+    Passes whose activations are dropped and recomputed count as further chunks.
+    """
 
     chunk: int
     is_split: bool

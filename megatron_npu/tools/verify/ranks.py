@@ -22,7 +22,7 @@ from megatron_npu.errors import CommunicationError, UserError
 from megatron_npu.tools.plan.script import rank_variables
 
 Result = TypeVar("Result")
-_LAST_WORDS_SECONDS = 2
+_WAIT_FOR_CAUSE_SECONDS = 2
 
 
 class RankFailure(Exception):
@@ -51,7 +51,7 @@ def _serve(work: Callable[[], Any], rank: int, ranks: int, store: str, seconds: 
         pipe.send((False, error))
     except BaseException:
         pipe.send((False, RankFailure(f"rank {rank} raised:\n{traceback.format_exc()}")))
-    # Leaving would break the transfers that others still have under way. The parent ends us.
+    # Exiting would break the transfers that other ranks still have under way, so wait for the parent to kill this one.
     multiprocessing.connection.wait([cast(Any, multiprocessing.parent_process()).sentinel], seconds)
 
 
@@ -67,7 +67,10 @@ def _collect(pipes: list[Any], seconds: float) -> list[Any]:
         except (EOFError, ConnectionError):
             raise RankFailure(f"rank {pipes.index(pipe)} died") from None
         if isinstance(results[pipe], CommunicationError):  # wait a little for the rank that has the cause
-            lost, deadline = lost or RankFailure(results[pipe]), min(deadline, time.monotonic() + _LAST_WORDS_SECONDS)
+            lost, deadline = (
+                lost or RankFailure(results[pipe]),
+                min(deadline, time.monotonic() + _WAIT_FOR_CAUSE_SECONDS),
+            )
         elif not has_succeeded:
             raise results[pipe]
     if lost:

@@ -1,4 +1,4 @@
-"""Shrinks a launch to a toy model on a few ranks that has the same features, and makes its plain serial twin."""
+"""Shrinks a launch to a toy model on a few ranks that has the same features, and to the same toy on one rank."""
 
 import argparse
 import dataclasses
@@ -26,10 +26,10 @@ _DELTA_NET_SIZES: dict[str, float] = {"linear_num_key_heads": 4, "linear_num_val
 _DELTA_NET_SIZES |= {"linear_key_head_dim": 8, "linear_value_head_dim": 6}
 _DELTA_NET_SIZES |= {"layernorm_epsilon": 1e-2}  # the norm of a head whose output is near 0 would magnify rounding
 # At their real values, windows and caps would change nothing in a toy.
-_REACH = {"sliding_window": 5, "interleave_sliding_window": 5, "window_size": (4, 0)}
-_REACH |= {"attn_logit_softcapping": 1, "output_logit_softcapping": 2}
+_WINDOWS_AND_CAPS = {"sliding_window": 5, "interleave_sliding_window": 5, "window_size": (4, 0)}
+_WINDOWS_AND_CAPS |= {"attn_logit_softcapping": 1, "output_logit_softcapping": 2}
 # The gradient jumps at the limit. Some of a toy's values pass this one, yet hardly any lies within rounding of it.
-_REACH |= {"activation_func_clamp_value": 3}
+_WINDOWS_AND_CAPS |= {"activation_func_clamp_value": 3}
 # Weights that make every term matter, and an epsilon that keeps Adam from magnifying the rounding of tiny gradients.
 _TRAINING = {"train_iters": STEPS, "init_method_std": 0.15, "lr": 2e-3, "lr_decay_style": "constant", "adam_eps": 1e-3}
 # Auxiliary losses at their real weights would be lost in the rounding of the main loss's gradient.
@@ -42,7 +42,7 @@ _SWITCHED_OFF = {
     **dict.fromkeys(("hidden_dropout", "attention_dropout", "moe_input_jitter_eps"), _NOISE),
     **dict.fromkeys(("moe_expert_capacity_factor", "moe_pad_expert_input_to_capacity"), _DROPPING),
     **dict.fromkeys(("bf16", "fp16", "reuse_fp32_param", "loss_scale", "o2_gradient", "o2_optimizer"), _HALF),
-    "fp8": "8 bits would hide small faults; a second, coarser comparison has it",
+    "fp8": "8 bits would hide small faults; a second, coarser comparison runs in MXFP8",
 }
 _STAGING = (
     *("num_layers_per_virtual_pipeline_stage", "num_virtual_stages_per_pipeline_rank", "num_layer_list"),
@@ -65,7 +65,7 @@ _NOT_PLAIN = (
 class Shrunk:
     layouts: list[Launch]  # which together hold every kind of parallelism
     serial: Launch
-    shallow: Launch  # the serial one with few layers and samples
+    shallow: Launch  # the serial launch with few layers and samples, for the slope check
     switched_off: dict[str, str]  # flag and reason
 
     def with_providers(self, **providers: Any) -> "Shrunk":
@@ -74,7 +74,7 @@ class Shrunk:
 
 
 def _small_layouts(real: Topology, most_cp: int = 2) -> list[Topology]:
-    """Two ranks for each kind that is in use. Without the pipeline they always fit, and so do all but the replicas."""
+    """Two ranks for each kind of parallelism. If all do not fit, one layout drops the pipeline and one the replicas."""
     tp, cp, dp, ep, etp, edp = (min(getattr(real, axis), 2) for axis in ("tp", "cp", "dp", "ep", "etp", "edp"))
     if most_cp > 2 and real.cp > 2:  # the replicas of the weights then come from context parallelism alone
         wide = Topology(max(tp * most_cp, etp * ep * edp), tp, 1, most_cp, ep, etp)
@@ -146,7 +146,7 @@ def _attention_options(args: argparse.Namespace) -> Iterator[tuple[str, Any]]:
     share = 1.0 if args.rotary_percent == 1 else 0.5
     channels = 8 if (args.kv_channels or 0) * args.num_attention_heads == args.hidden_size else 16
     yield from {"rotary_percent": share, "partial_rotary_factor": None}.items()
-    yield from ((name, value) for name, value in _REACH.items() if getattr(args, name))
+    yield from ((name, value) for name, value in _WINDOWS_AND_CAPS.items() if getattr(args, name))
     if args.group_query_attention:
         groups = args.num_query_groups or 1
         yield "num_query_groups", 4 if groups == args.num_attention_heads else min(groups, 2)
@@ -193,8 +193,8 @@ def _expert_options(args: argparse.Namespace) -> Iterator[tuple[str, Any]]:
         yield "moe_router_group_score_topk", args.moe_router_group_score_topk and 2
 
 
-def _piece_options(args: argparse.Namespace) -> Iterator[tuple[str, Any]]:
-    """What is cut by size would stay whole in a toy."""
+def _chunking_options(args: argparse.Namespace) -> Iterator[tuple[str, Any]]:
+    """Buckets, overlap groups and loss chunks are cut by size, so at their real sizes a toy would have only one."""
     if args.overlap_grad_reduce or args.overlap_param_gather:
         yield "bucket_size", 4096
     if args.moe_alltoall_overlap_comm:
@@ -254,7 +254,9 @@ def shrink(launch: Launch, args: argparse.Namespace) -> Shrunk:
     layers, staging = _staging(args, layouts[-1].pp)
     options = dict(_layer_options(args, layers))
     batch = options["micro_batch_size"] * math.lcm(*(each.dp * _microbatches(args, each) for each in layouts))
-    options.update([*_attention_options(args), *_expert_options(args), *_piece_options(args), *_tuning_options(args)])
+    options.update(
+        [*_attention_options(args), *_expert_options(args), *_chunking_options(args), *_tuning_options(args)]
+    )
     options.update(_context_options(args, methods, layers))
     options.update(sparse_options(args, _stages(args, layouts[-1].pp), options["noop_layers"]))
 

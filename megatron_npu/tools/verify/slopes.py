@@ -118,7 +118,7 @@ class _Objective:
             self.router_weights = self.weights if self.engine.task else tokens
 
     def __call__(self) -> float:
-        """The sum that training is meant to descend."""
+        """The total loss that training is meant to minimise."""
         config, self.choices.position, total = self.engine.config, 0, 0.0
         for batch, weight, router_weight in zip(self.batches, self.weights, self.router_weights, strict=True):
             routers, depths = self._run([batch], forward_only=True)

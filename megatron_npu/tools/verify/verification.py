@@ -122,7 +122,7 @@ class Verification:
         (findings,) = run_forked(1, functools.partial(check_slopes, self.shrunk.shallow), self.seconds)
         if not (fault := _fault_among(findings)):
             worst, kinds = max(finding.error for finding in findings), len({finding.name for finding in findings})
-            say("slopes", f"the gradients of {kinds} kinds of weight are the loss's own, within {worst:.0e}")
+            say("slopes", f"the gradients of {kinds} kinds of weight match the loss's slopes within {worst:.0e}")
         elif self.launch.has_users_layers(self.args):
             say("note", "if your gradient is on purpose not that of the loss you return, give --no-slope-check")
         return fault

@@ -18,7 +18,7 @@ class CheckpointFlags:
         "Once a checkpoint is complete, delete all but this many. Default, or -1: keep all.",
         flags=["--keep-last-n-checkpoints", "--most-recent-k"],
     )
-    no_save_optim: bool = option(False, "Leave the optimizer out of checkpoints, so that a resumed run differs.")
+    no_save_optim: bool = option(False, "Leave the optimizer out of checkpoints, so a resumed run will differ.")
     no_save_rng: bool = option(False, "Leave the random streams out of checkpoints.")
     ckpt_format: Literal["torch_dist", "torch", "torch_dcp", "fsdp_dtensor"] = option(
         "torch_dist", "Whichever is given, torch_dist is written, and the format of --load is detected."
@@ -26,7 +26,7 @@ class CheckpointFlags:
     no_shared_storage: bool = option(False, "The nodes do not share the data's folder. They must still share --save.")
 
     load: str | None = option(
-        None, "What to start from if --save holds nothing: ours, Megatron's or Hugging Face's.", path=True
+        None, "The checkpoint (ours or Megatron's) or Hugging Face folder to start from if --save is empty.", path=True
     )
     ckpt_step: int | None = option(
         None, "Start from this iteration. Running the same command again resumes from the newest checkpoint.", least=0
@@ -36,7 +36,7 @@ class CheckpointFlags:
     no_load_rng: bool = option(False, "Do not take the random streams from --load.")
     exit_on_missing_checkpoint: bool = option(False, "Stop if there is nothing to load, instead of starting afresh.")
     skip_train: bool = option(False, "Only evaluate the weights that the run would start from, and write nothing.")
-    iterations_to_skip: list[int] = option([], "Pass over the samples of these iterations, as the log numbers them.")
+    iterations_to_skip: list[int] = option([], "Skip the samples of these iterations, numbered as in the log.")
 
     exit_interval: int | None = option(None, "Save and exit at each step that is a multiple of this.", least=1)
     exit_duration_in_mins: float | None = option(None, "Save and exit at the first step after this time.", above=0)
@@ -44,7 +44,7 @@ class CheckpointFlags:
 
     enable_hf2mg_convert: bool = option(False, "Stop if there is nothing to load. Hugging Face folders load directly.")
     enable_mg2hf_convert: bool = option(False, "Export each checkpoint to mg2hf_iteration<N> under --save.")
-    hf_cfg_dir: str | None = option(None, "The Hugging Face config and tokenizer for checkpoints to carry.", path=True)
+    hf_cfg_dir: str | None = option(None, "A Hugging Face config and tokenizer to store in each checkpoint.", path=True)
     model_type_hf: str | None = option(
         None, "The family of --load, which start-up checks, or the one that an export should prefer."
     )

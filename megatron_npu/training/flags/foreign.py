@@ -45,7 +45,7 @@ class ForeignFlags:
         self.flags = {flag.name: flag for flag in (*_read(ignored, False), *_read(refused, True))}
 
     def add_to(self, parser: FlagParser) -> None:
-        """They land in `args.foreign_flags`. Call this last: a flag that a user's program declares stays its own."""
+        """Their values go to `args.foreign_flags`. Call this last, so that a program's own flags take precedence."""
         parser.set_defaults(foreign_flags={})
         for name, flag in self.flags.items():
             if not parser.knows(name):

@@ -1,4 +1,4 @@
-"""The sections and keys of a YAML file."""
+"""The sections and keys of the YAML file of `megatron-npu fsdp2`."""
 
 import dataclasses
 from collections.abc import Iterator
@@ -16,7 +16,7 @@ Precision = Literal["bf16", "fp32"]
 _DERIVED = "Default: derived from the model."
 ALIASES = {"model.quant_recipe_name": "model.quant_recipe", "model.quant_converters": "model.converters"}
 
-# The keys for those of `pretrain`'s flags and the engine's fields that have another name here.
+# For messages in shared code: the key that stands for a flag of `pretrain`, or for a field of the engine's config.
 _KEYS = {
     **LORA_KEY_NAMES,
     "--save": "training.output_dir",
@@ -103,8 +103,8 @@ class ParallelSettings:
     ep_dispatcher: str = option("eager", "eager, fused and mc2 all run one overlapped all-to-all.", inert=True)
     tp_colwise: list[str] | None = option(None, f"Linear layers split by output. {_DERIVED}")
     tp_rowwise: list[str] | None = option(None, f"Linear layers split by input. {_DERIVED}")
-    recompute: bool = option(False, "Compute activations again in backward, to save memory.")
-    recompute_modules: list[str] | None = option(None, "What to compute again. Default: the layers.")
+    recompute: bool = option(False, "Recompute activations in backward, to save memory.")
+    recompute_modules: list[str] | None = option(None, "The modules to recompute. Default: the layers.")
     param_dtype: Precision = option("bf16", "The type to compute in. Master weights are fp32.")
     reduce_dtype: Precision = option("fp32", "The type in which ranks sum gradients.")
     num_to_forward_prefetch: int = option(1, "Modules whose weights are gathered ahead in forward.", least=0)
@@ -113,7 +113,9 @@ class ParallelSettings:
 
 @dataclasses.dataclass
 class TrainingSettings(HealthFlags, MetricsFlags, TraceFlags, DpoFlags):
-    output_dir: str = option("", "Gets checkpoints/ and huggingface/. A run resumes from it. Required.", path=True)
+    output_dir: str = option(
+        "", "The folder for checkpoints/ and huggingface/. A run resumes from it. Required.", path=True
+    )
     stage: Literal["sft", "dpo", "pt"] = option(
         "sft", "sft: a record is a sample, and prompts take no loss. dpo: pairs of answers. pt: plain text."
     )
@@ -138,11 +140,13 @@ class TrainingSettings(HealthFlags, MetricsFlags, TraceFlags, DpoFlags):
     seed: int = option(42, "Decides new weights, the order of samples and dropout.", least=0, most=2**32 - 1)
     full_determinism: bool = option(False, "Use only kernels that give the same bits in every run; some are slower.")
     logging_steps: int = option(1, "Steps between log lines.", least=1)
-    eval_steps: int = option(0, "Steps between validations. Any but 0 also evaluates at the end.", least=0)
+    eval_steps: int = option(
+        0, "Steps between validations. Unless it is 0, the run also evaluates at its end.", least=0
+    )
     eval_iters: int | None = option(None, "The most global batches in an evaluation. Default: all.", least=1)
     eval_fixed_samples: bool = option(False, "Share the evaluation's samples among the corpora, and report each.")
     skip_train: bool = option(False, "Only evaluate the weights that the run would start from, and write nothing.")
-    iterations_to_skip: list[int] = option([], "Pass over the samples of these iterations, as the log numbers them.")
+    iterations_to_skip: list[int] = option([], "Skip the samples of these iterations, numbered as in the log.")
     skip_nonfinite_steps: bool = option(False, "Skip a step whose gradients are not finite, instead of stopping.")
     save_steps: int = option(500, "Steps between checkpoints; with 0, only the end is saved.", least=0)
     save_total_limit: int | None = option(None, "Keep only this many checkpoints. Default: all.", least=1)

@@ -22,7 +22,7 @@ class KnownSpec:
     needs: Mapping[str, bool]  # options that must be set, or must not be
     implies: Callable[[argparse.Namespace], Mapping[str, Any]] = lambda args: {}  # from the flags as they are typed
     switches: tuple[str, ...] = ()  # flags that have no effect without a spec that lists them
-    unread: Callable[[argparse.Namespace], Mapping[str, str]] = lambda args: {}  # its idle switches, and when
+    unread: Callable[[argparse.Namespace], Mapping[str, str]] = lambda args: {}  # ignored switches, and when
 
 
 def _if_set(switch: str, implied: str) -> Callable[[argparse.Namespace], Mapping[str, Any]]:
@@ -79,7 +79,7 @@ def settle_spec(args: argparse.Namespace, typed: set[str]) -> set[str]:
 
 
 def names_custom_spec(args: argparse.Namespace) -> bool:
-    """Without importing it."""
+    """Whether --spec names a module of the user's own. The module is not imported."""
     words = getattr(args, "spec", None) or []
     return len(words) == 2 and not words[0].startswith(_MINDSPEED)
 
@@ -102,7 +102,7 @@ def custom_layer_spec(args: argparse.Namespace) -> ModuleSpec | TransformerBlock
                 f"{', '.join(KNOWN_SPECS)}, or name a module of your own"
             )
         raise_config_problems(
-            f"{typed} needs {flag_of_name(name)}; set that"
+            f"{typed} needs {flag_of_name(name)}; add that flag"
             if is_needed
             else f"{typed} cannot be combined with {flag_of_name(name)}; drop one of them"
             for name, is_needed in known.needs.items()

@@ -15,7 +15,8 @@ class LoraFlags:
     lora_ckpt_filter: bool = option(False, "Leave the frozen weights out of checkpoints, which then name their base.")
     lora_load: str | None = option(
         None,
-        "Adapters to lay over --load: ours, peft's or MindSpeed-LLM's. Without targets, they are merged.",
+        "Adapters to load onto the model of --load: ours, peft's or MindSpeed-LLM's. Without --lora-target-modules, "
+        "they are merged into its weights.",
         path=True,
     )
     lora_base: str | None = option(None, "Where the base of a checkpoint of adapters is, if it has moved.", path=True)
@@ -38,7 +39,7 @@ class LoraKeys:
     lora_alpha: float = _as_flag("lora_alpha")
     lora_ckpt_filter: bool = _as_flag("lora_ckpt_filter")
     lora_load: str | None = option(
-        None, "Adapters to lay over the model: of fsdp2, or peft's. Without targets, they are merged.", path=True
+        None, "Adapters to load, saved by fsdp2 or by peft. Without lora_target_modules, they are merged.", path=True
     )
     lora_fusion: bool = _as_flag("lora_fusion")
 
@@ -60,5 +61,5 @@ def lora_notices(values: argparse.Namespace | LoraKeys) -> Iterator[str]:
 
 def check_lora_flags(args: argparse.Namespace) -> None:
     if args.lora_load and not args.load:
-        raise ConfigError("--lora-load lays adapters over a model; give that as --load")
+        raise ConfigError("--lora-load needs a base model for its adapters; give the base as --load")
     args.notices.extend(lora_notices(args))

@@ -64,12 +64,14 @@ class ModelFlags:
 class LatentFlags(LatentOptions):
     q_lora_rank: int | None = option(None, "Width of the query latent. Default: queries have no latent.", least=1)
     kv_lora_rank: int = option(32, "Width of the key and value latent.", least=1)
-    qk_head_dim: int = option(128, "Channels of a query or key head that RoPE leaves alone.", least=0)
-    qk_pos_emb_head_dim: int = option(64, "Channels of a query or key head that RoPE turns.", least=2)
+    qk_head_dim: int = option(128, "Channels of a query or key head that RoPE does not rotate.", least=0)
+    qk_pos_emb_head_dim: int = option(64, "Channels of a query or key head that RoPE rotates.", least=2)
     v_head_dim: int = option(128, "Channels of a value head.", least=1)
     mla_fa_without_pad: bool = option(False, "Values always go to attention at their own width.", inert=True)
     mla_up_proj_tp_overlap: bool = option(False, "The up-projections overlap as other linears do.", inert=True)
-    enable_mla_absorb: bool = option(False, "Sparse attention always absorbs, and dense attention never.", inert=True)
+    enable_mla_absorb: bool = option(
+        False, "Sparse attention always absorbs the up-projections; dense attention never does.", inert=True
+    )
 
 
 MODEL_OPTION_GROUPS: dict[type, str] = {
@@ -88,7 +90,7 @@ _ARCHITECTURAL = {name for name, field in MODEL_OPTIONS.items() if field.metadat
 
 
 def options_in_effect(args: argparse.Namespace) -> dict[str, Any]:
-    """Those that change the model, each under one name. Options that `args` lacks are left out."""
+    """The options that change the model, each under one name. Options that `args` lacks are left out."""
     values = vars(args) | getattr(args, "replaced_options", {}) | rope_flags.rope_translations(args)
     if (is_grouped := values.get("group_query_attention")) is not None:
         values["num_query_groups"] = (values.get("num_query_groups") or 1) if is_grouped else None
@@ -178,7 +180,9 @@ def _check_layers(args: argparse.Namespace) -> None:
     elif args.num_moe_experts and (args.moe_layer_freq not in (1, -1) or (args.first_k_dense_replace or 0) > 0):
         raise ConfigError("--spec gives one kind of layer for all; drop --moe-layer-freq and --first-k-dense-replace")
     if args.enable_dsa_indexer and not args.multi_latent_attention:
-        raise ConfigError("--enable-dsa-indexer needs --multi-latent-attention; set that, or drop the first")
+        raise ConfigError(
+            "--enable-dsa-indexer needs --multi-latent-attention; add that flag, or drop the indexer's flags"
+        )
     if names_custom_spec(args) and args.post_norm:
         args.notices.append("--post-norm is left to your --spec; --norm-after-sublayers gives our layers those norms")
     if args.mtp_num_layers and args.position_embedding_type == "learned_absolute":

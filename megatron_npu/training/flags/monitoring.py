@@ -10,7 +10,8 @@ from megatron_npu.options import option
 class MetricsFlags:
     metrics_file: str | None = option(
         None,
-        "Gets a JSON line for each logged step, evaluation and event. Default: metrics.jsonl beside the checkpoints.",
+        "A file with a JSON line for each logged step, evaluation and event. Default: metrics.jsonl beside the "
+        "checkpoints.",
         path=True,
     )
     tensorboard_dir: str | None = option(
@@ -30,7 +31,7 @@ class MetricsFlags:
     log_num_zeros_in_grad: bool = option(False, "Log how many elements of the step's gradient are zero.")
     log_memory_to_tensorboard: bool = option(False, "Record the bytes that the last rank has allocated and reserved.")
     log_world_size_to_tensorboard: bool = option(False, "Record the number of ranks.")
-    log_validation_ppl_to_tensorboard: bool = option(False, "Perplexity is always recorded.")
+    log_validation_ppl_to_tensorboard: bool = option(False, "Not needed: perplexity is always recorded.")
     timing_log_level: int = option(
         0, "1 prints the time of each phase, and 2 adds detail. Your own timers run up to this level.", least=0, most=2
     )
@@ -46,12 +47,12 @@ class MetricsFlags:
 @dataclasses.dataclass
 class HealthFlags:
     on_spike: Literal["ignore", "warn", "skip", "rollback"] = option(
-        "warn", "What a spike leads to. `rollback` skips it too, and goes back to a checkpoint if it lasts."
+        "warn", "What to do on a spike. `rollback` skips the step too, and reloads a checkpoint if spikes continue."
     )
-    spike_loss_factor: float = option(1.3, "A spike's loss is at least this many times the recent one.", above=1)
-    spike_norm_factor: float = option(5.0, "Or its gradient norm is this many times the recent one.", above=1)
-    spike_patience: int = option(5, "After this many skipped spikes in a row, the run goes back or stops.", least=1)
-    max_rollbacks: int = option(3, "The run stops instead of going back more often than this.", least=0)
+    spike_loss_factor: float = option(1.3, "A loss of this many times the recent loss is a spike.", above=1)
+    spike_norm_factor: float = option(5.0, "A gradient norm of this many times the recent norm is a spike.", above=1)
+    spike_patience: int = option(5, "After this many skipped spikes in a row, the run rolls back or stops.", least=1)
+    max_rollbacks: int = option(3, "The most rollbacks in a run. The run stops if it needs another.", least=0)
     check_weight_hash_across_dp_replicas_interval: int | None = option(
         None,
         "Every so many steps and before each save, stop if replicas of a weight differ, and name the rank.",

@@ -1,4 +1,4 @@
-"""Decides whether a launch that asks for paired passes can have them, and tells it if not."""
+"""Decides whether a launch that asks for paired passes can have them, and words the notice if it cannot."""
 
 import argparse
 from collections.abc import Iterator
@@ -8,12 +8,12 @@ from megatron_npu.options import flag_of_name
 
 
 def asks_for_pairs(args: argparse.Namespace) -> str | None:
-    """The flag that does."""
+    """The flag that asks for paired passes, or None."""
     return next((flag_of_name(name) for name in PAIRING_FLAGS if getattr(args, name)), None)
 
 
 def derive_overlap(args: argparse.Namespace) -> None:
-    """Pairs build on the overlap within a layer, which is also what a lone pass gets."""
+    """Paired passes build on the overlap within a layer. A pass without a partner gets that overlap alone."""
     if asks_for_pairs(args) and CAN_OVERLAP.holds(argparse.Namespace(features=args)):
         args.moe_alltoall_overlap_comm = True
 

@@ -18,23 +18,25 @@ class RecordFormatFlags:
     )
     enable_thinking: Literal["true", "false", "none"] = option(
         "none",
-        "Under qwen3, an answer without a thought gets an empty one. With true, that takes loss; false first removes "
-        "the records' own thoughts.",
+        "With the qwen3 template, an answer without a thinking block gets an empty block. With true, the empty block "
+        "counts in the loss. With false, the records' own thinking blocks are removed first.",
         parse=str.lower,
     )
     map_keys: str | None = option(None, """JSON from role to column, as in '{"prompt": "question"}'.""")
-    pack: bool = option(False, "Join raw records into rows of --seq-length, in which they see each other.")
+    pack: bool = option(False, "Pack raw records into rows of --seq-length. The records of a row attend to each other.")
     neat_pack: bool = option(False, "As --pack, but each record attends only to itself.")
     cut_max_seqlen: bool = option(False, "Cut a long record at its end, and not turn by turn.")
 
 
 @dataclasses.dataclass
 class RecordFlags(RecordFormatFlags):
-    is_instruction_dataset: bool = option(False, "The data is records of which only the answers take loss.")
+    is_instruction_dataset: bool = option(False, "The data is records, and only their answers count in the loss.")
     is_pairwise_dataset: bool = option(False, "The data is pairs of a chosen and a rejected answer.")
     no_shuffle: bool = option(False, "Read the records in file order in every epoch.")
     padded_samples: bool = option(False, "Fill each epoch to whole global batches with its first records.")
-    dataloader_type: Literal["single", "cyclic"] = option("single", "Both read records in the one seeded order.")
+    dataloader_type: Literal["single", "cyclic"] = option(
+        "single", "Both values read the records in the same seeded order."
+    )
 
 
 def given_flags(group: type, args: argparse.Namespace) -> list[str]:

@@ -43,24 +43,28 @@ def positive_numbers(text: str) -> tuple[float, ...]:
 @dataclasses.dataclass
 class RopeFlags:
     rotary_base: float = option(10000, "RoPE frequency j is base^(-2j/d).", above=0)
-    rotary_percent: float = option(1.0, "The share of each head's channels that RoPE turns.", least=0, most=1)
+    rotary_percent: float = option(1.0, "The share of each head's channels that RoPE rotates.", least=0, most=1)
     partial_rotary_factor: float = option(0.0, "Above 0, the same as --rotary-percent.", least=0, most=1)
     rotary_seq_len_interpolation_factor: float | None = option(None, "Divides the positions of RoPE.", above=0)
     rope_scaling_type: Literal["llama3", "yarn", "longrope"] | None = option(
-        None, "Slow RoPE's low frequencies, for longer sequences."
+        None, "Scale down RoPE's low frequencies, for longer sequences."
     )
-    rope_scaling_factor: float = option(8.0, "Divides the frequencies that the scaling slows.", above=0)
+    rope_scaling_factor: float = option(8.0, "What the scaled frequencies are divided by.", above=0)
 
     use_rope_scaling: bool = option(False, "The same as --rope-scaling-type llama3.")
     original_max_position_embeddings: float = option(8192, "llama3: the longest sequence before scaling, L.", above=0)
-    low_freq_factor: float = option(1.0, "llama3: wavelengths above L over this are scaled in full.", above=0)
-    high_freq_factor: float = option(4.0, "llama3: wavelengths below L over this are kept.", above=0)
+    low_freq_factor: float = option(1.0, "llama3: wavelengths above L / this are scaled in full.", above=0)
+    high_freq_factor: float = option(4.0, "llama3: wavelengths below L / this are not scaled.", above=0)
 
     rope_scaling_original_max_position_embeddings: int | None = option(
         None, "yarn and longrope: the longest sequence before scaling.", least=2
     )
-    beta_fast: float = option(32, "yarn: pairs that turn this often within that length are kept.", above=0)
-    beta_slow: float = option(1, "yarn: pairs that turn this seldom are scaled in full.", above=0)
+    beta_fast: float = option(
+        32, "yarn: pairs with this many rotations in the original length are not scaled.", above=0
+    )
+    beta_slow: float = option(
+        1, "yarn: pairs with this few rotations in the original length are scaled in full.", above=0
+    )
     yarn_correction_range_round_to_int: bool = option(True, "yarn: do not round the ends of the blend to whole pairs.")
     rope_scaling_mscale: float = option(1.0, "yarn: cos and sin are multiplied by 1 + 0.1 x this x ln(factor).")
     rope_scaling_mscale_all_dim: float = option(
@@ -75,7 +79,9 @@ class RopeFlags:
     long_factor: Sequence[float] | None = option(
         None, "longrope: each pair's divisor, if --seq-length is above the original length.", parse=positive_numbers
     )
-    short_factor: Sequence[float] | None = option(None, "longrope: the divisors if it is not.", parse=positive_numbers)
+    short_factor: Sequence[float] | None = option(
+        None, "longrope: each pair's divisor, if --seq-length is within the original length.", parse=positive_numbers
+    )
     long_mscale: float | None = option(None, "longrope: multiplies cos and sin, with --long-factor.", above=0)
     short_mscale: float | None = option(None, "longrope: multiplies cos and sin, with --short-factor.", above=0)
     longrope_freqs_type: Literal["mul", "outer"] = option("mul", "The choices differ only in rounding.", inert=True)
@@ -96,7 +102,7 @@ def mscale_for_gain(factor: float, gain: float) -> float:
 
 
 def rope_translations(args: argparse.Namespace) -> dict[str, Any]:
-    """What other spellings say of the options in effect. `args` may be unvalidated, an older run's, or Megatron's."""
+    """The options that other spellings translate to. `args` may be unvalidated, an older run's, or Megatron's."""
     values: dict[str, Any] = {name: field.default for name, field in _FIELDS.items()}
     values["multi_latent_attention"] = False
     values |= {name: value for name, value in vars(args).items() if value is not None}

@@ -11,7 +11,7 @@ class RunFlags:
     micro_batch_size: int | None = option(None, "Sequences per forward pass on one data-parallel rank.", least=1)
     global_batch_size: int | None = option(None, "Sequences per step. Default: micro batch x DP.", least=1)
     train_iters: int | None = option(None, "The step at which training ends.", least=0)
-    train_samples: int | None = option(None, "The samples after which it ends, in place of --train-iters.", least=1)
+    train_samples: int | None = option(None, "The samples to train on, in place of --train-iters.", least=1)
     rampup_batch_size: list[int] | None = option(
         None, "The first global batch, its increment, and the samples over which it grows to --global-batch-size."
     )
@@ -29,7 +29,7 @@ class RunFlags:
         None, "Whichever is given, the device's own is used: hccl on an NPU, nccl on a GPU, gloo on a CPU."
     )
     distributed_timeout_minutes: float = option(10, "How long a rank waits for the others.", above=0)
-    hccl_group_buffer: str | None = option(None, 'On an NPU, the MB of some groups\' buffers, as in "dp:100;exp:400".')
+    hccl_group_buffer: str | None = option(None, 'On an NPU, HCCL buffer sizes in MB by group, as in "dp:100;exp:400".')
     local_rank: int | None = option(None, "Set by torch.distributed.launch.", flags=["--local-rank", "--local_rank"])
     manual_gc: bool = option(False, "Turn off automatic garbage collection, so that no rank pauses alone.")
     manual_gc_interval: int = option(0, "With --manual-gc, steps between collections; 0 is never.", least=0)
@@ -78,9 +78,9 @@ class DataFlags:
     reset_position_ids: bool = option(False, "Count positions from 0 again in each document.")
     reset_attention_mask: bool = option(False, "Let a token attend only within its own document.")
     attention_mask_type: Literal["causal", "general"] = option(
-        "causal", "Both mask later tokens, and other documents with --reset-attention-mask."
+        "causal", "Both values mask later tokens, and other documents with --reset-attention-mask."
     )
-    eod_mask_loss: bool = option(False, "Take no loss at end-of-document tokens.")
+    eod_mask_loss: bool = option(False, "Leave end-of-document tokens out of the loss.")
     num_workers: int | None = option(None, "Loader processes per rank. Default: 2, or 0 on a CPU.", least=0)
 
 
@@ -99,7 +99,7 @@ class RawDataFlags:
 
 @dataclasses.dataclass
 class SpellingFlags:
-    """Other names for what we have, or for what always holds here."""
+    """Flags that are other spellings of our options, or that ask for what is always so here."""
 
     use_mcore_models: bool = option(False, "The model is always Megatron Core's.")
     accumulate_allreduce_grads_in_fp32: bool = option(False, "Gradients are in fp32 unless --o2-gradient is given.")
@@ -121,7 +121,9 @@ class LogFlags:
 class InertFlags:
     """Flags of Megatron and MindSpeed that only choose between ways to the same result."""
 
-    transformer_impl: Literal["local", "transformer_engine"] | None = option(None, "Both build our layers.", inert=True)
+    transformer_impl: Literal["local", "transformer_engine"] | None = option(
+        None, "Both values build the same layers.", inert=True
+    )
     bias_gelu_fusion: bool = option(True, "Bias and GELU are separate ops.", inert=True)
     bias_swiglu_fusion: bool = option(True, "Bias and SwiGLU are separate ops.", inert=True)
     create_attention_mask_in_dataloader: bool = option(True, "A mask is made only when it is needed.", inert=True)

@@ -33,7 +33,7 @@ def stage_of(args: Any) -> str | None:
 
 
 def has_our_stage(args: Any) -> bool:
-    """Otherwise `--stage` may mean anything, as in Megatron's checkpoints and in a program that declares it."""
+    """False for Megatron's checkpoints and for a program that declares `--stage`, where it may mean anything."""
     return hasattr(args, "replaced_options") and "stage" not in args.replaced_options
 
 
