@@ -138,7 +138,7 @@ class SelfAttention(AttentionBase):
             if all(is_standard(norm, IdentityOp, "forward") for norm in (q_norm, k_norm)):
                 return self.rotary.split_norm_turn(mixed, None, *tables_of(angles), scale)
             if is_standard_rms_norm(q_norm) and is_standard_rms_norm(k_norm) and q_norm.eps == k_norm.eps:
-                norms = HeadNorms(q_norm.kernel, q_norm.gain(), k_norm.gain(), q_norm.eps)
+                norms = HeadNorms(q_norm.kernel, q_norm.effective_weight(), k_norm.effective_weight(), q_norm.eps)
                 return self.rotary.split_norm_turn(mixed, norms, *tables_of(angles), scale)
         return self._turned(self._normed_heads(mixed), angles, scale)
 

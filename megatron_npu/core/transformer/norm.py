@@ -38,13 +38,13 @@ class Norm(MegatronModule):
     def _new_weight(self, width: int) -> torch.nn.Parameter:
         return replicated_parameter(self.config, (width,), None)
 
-    def gain(self) -> Tensor:
+    def effective_weight(self) -> Tensor:
         return gain_of(self.weight, self.zero_centered)
 
     def forward(self, x: Tensor) -> Tensor:
         if self.bias is not None:
-            return F.layer_norm(x, self.weight.shape, self.gain().to(self.bias.dtype), self.bias, self.eps)
-        return self.kernel(x, self.gain(), self.eps)
+            return F.layer_norm(x, self.weight.shape, self.effective_weight().to(self.bias.dtype), self.bias, self.eps)
+        return self.kernel(x, self.effective_weight(), self.eps)
 
 
 class AllHeadsNorm(Norm):
@@ -57,12 +57,12 @@ class AllHeadsNorm(Norm):
     def forward(self, x: Tensor) -> Tensor:
         group = sharding_of(self.weight).tensor_group
         if group.size == 1:
-            return self.kernel(x.flatten(2), self.gain(), self.eps).view(x.shape)
+            return self.kernel(x.flatten(2), self.effective_weight(), self.eps).view(x.shape)
 
         def averaged(rows: Tensor) -> Tensor:
             return collectives.all_reduce(rows, group, what="the norm over all heads").wait().div_(group.size)
 
-        return split_rms_norm(x.flatten(2), self.gain(), self.eps, averaged).view(x.shape)
+        return split_rms_norm(x.flatten(2), self.effective_weight(), self.eps, averaged).view(x.shape)
 
 
 def is_standard_rms_norm(norm: torch.nn.Module) -> bool:

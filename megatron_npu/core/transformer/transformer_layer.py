@@ -90,7 +90,9 @@ class TransformerLayer(MegatronModule):
         is_sum = is_sum and not (self.training and self.hidden_dropout > 0)
         # A recomputed norm has to give the same bits twice, and that kernel may round otherwise.
         if is_sum and is_standard_rms_norm(norm) and not self.activations.recomputes("mlp_norm"):
-            yield self.activations.run("mlp_norm", norm.kernel.of_sum, output, residual, norm.gain(), norm.eps)
+            yield self.activations.run(
+                "mlp_norm", norm.kernel.of_sum, output, residual, norm.effective_weight(), norm.eps
+            )
             return
         total = self._add(self.self_attn_bda, attended, residual)
         with self.activations.output_of("mlp_norm", norm, total) as normed:
