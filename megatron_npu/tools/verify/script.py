@@ -3,6 +3,7 @@
 import argparse
 import functools
 import re
+import shlex
 from collections.abc import Iterable
 
 import torch.distributed as dist
@@ -20,13 +21,15 @@ from megatron_npu.training.engines.megatron.engine import MegatronEngine
 def unshrunk_flags(toy: Launch) -> list[str]:
     """The script's own flags, with the values that they keep in the toy."""
     assert toy.script is not None
-    values, edited = vars(toy.parsed()), toy.edited
-    own = {action.dest: action for action in toy.script.own_flags if action.dest not in edited}
-    return [
-        f"{max(action.option_strings, key=len, default=name)}={value}"
-        for name, action in own.items()
-        if (value := values.get(name)) is not None and not isinstance(value, bool)
-    ]
+    values = vars(toy.parsed())
+    own = {action.dest: action for action in toy.script.own_flags if action.dest not in toy.edited}
+    flags = []
+    for name, action in own.items():
+        value = values.get(name)
+        words = value if isinstance(value, list) else [] if value is None or isinstance(value, bool) else [value]
+        if words:
+            flags.append(shlex.join([max(action.option_strings, key=len, default=name), *map(str, words)]))
+    return flags
 
 
 def _advice(toy: Launch) -> str:

@@ -136,7 +136,7 @@ def test_a_wrong_command_line_is_a_mistake(run, line, message):
 def test_the_example_passes_and_fails_without_its_attribute(run, example):
     line = f"verify '{example}' --world-size 2 {GATED} {TP}"
     status, output, errors = run(line)
-    assert status == 0 and "--hard-token-weight=0.1" in output and "slopes:" in output, output + errors
+    assert status == 0 and "--hard-token-weight 0.1" in output and "slopes:" in output, output + errors
     layer = example.with_name("gated_layer.py")
     layer.write_text(layer.read_text().replace("self.gate.sequence_parallel =", "_ ="))
     status, output, _ = run(line)
@@ -146,7 +146,7 @@ def test_the_example_passes_and_fails_without_its_attribute(run, example):
 def test_a_fork_with_defaults_absent_data_and_random_weights_passes(run):
     layout = "--world-size 2 --tensor-model-parallel-size 1 --pipeline-model-parallel-size 2 --adapted-layers 1 3"
     status, output, errors = run(f"verify {FORK} {layout} --corpus /no/corpus.json")
-    assert status == 0 and "2 ranks, PP=2" in output and "--lora-r=5" in output, output + errors
+    assert status == 0 and "2 ranks, PP=2" in output and "--lora-r 5 --adapted-layers 1 3" in output, output + errors
     assert "generated tokens, since the script's datasets do not work in the toy: FileNotFoundError" in output
     assert "decoder.layers.2.pre_mlp_layernorm.up.weight and 1 more depend on the layout" in output
     assert "switched off: --bf16" in output and "not checked" not in output
@@ -174,7 +174,7 @@ def test_a_fork_that_is_wrong_under_its_default_layout_fails(run, habit, fault):
 )
 def test_a_fork_that_the_toy_cannot_check_is_refused(run, flags, message):
     status, output, errors = run(f"verify --world-size 2 {FORK} {flags}")
-    assert status == 2 and message in errors and "--adapted-layers=" in errors and "PASSED" not in output, errors
+    assert status == 2 and message in errors and "fit the toy: " in errors and "PASSED" not in output, errors
 
 
 @pytest.mark.slow
