@@ -51,7 +51,8 @@ def initialize(timeout_minutes: float = 30, **layout: Any) -> None:
     `layout` takes the arguments of `parallel_state.initialize_model_parallel`.
     """
     join_job(timedelta(minutes=timeout_minutes))
-    parallel_state.initialize_model_parallel(**{"distributed_timeout_minutes": timeout_minutes} | layout)
+    layout.setdefault("distributed_timeout_minutes", timeout_minutes)
+    parallel_state.initialize_model_parallel(**layout)
 
 
 def _present_layout() -> dict[str, Any]:

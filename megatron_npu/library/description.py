@@ -27,7 +27,8 @@ from megatron_npu.training.hugging_face.config import ModelConfig
 Folder = str | os.PathLike[str]
 _ATTRIBUTE = "hugging_face_description"
 # A config has several ways to say the same with these, so their effects are compared instead.
-_COMPARED_BY_EFFECT = ("rope_", "rotary_base", "rotary_percent", "rotary_s", "softmax_scale", "mscale", "beta_")
+_COMPARED_BY_EFFECT: tuple[str, ...] = ("softmax_scale", "rope_", "rotary_base", "rotary_percent", "rotary_scaling_")
+_COMPARED_BY_EFFECT += ("rotary_seq_len_", "max_position_embeddings", "mscale", "beta_")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -59,9 +60,7 @@ def options_of_folder(folder: Folder, given: Mapping[str, Any]) -> argparse.Name
 
 def _settings(config: Any) -> dict[str, Any]:
     settings = Architecture.of(config).settings()
-    return {name: value for name, value in settings.items() if not name.startswith(_COMPARED_BY_EFFECT)} | {
-        "max_position_embeddings": None
-    }
+    return {name: value for name, value in settings.items() if not name.startswith(_COMPARED_BY_EFFECT)}
 
 
 def _rotary_embedding(config: Any, options: argparse.Namespace) -> RotaryEmbedding:
@@ -96,7 +95,8 @@ def _differences(chunk: GPTModel, options: argparse.Namespace) -> Iterator[tuple
 
     if not _rotates_alike(rope := getattr(chunk, "rotary_pos_emb", None), needed := _rotary_embedding(config, options)):
         names = "width", "base", "interpolation", "scaling"
-        yield "RoPE", *(each and {name: getattr(each, name, None) for name in names} for each in (rope, needed))
+        first, second = (each and {name: getattr(each, name, None) for name in names} for each in (rope, needed))
+        yield "RoPE", first, second
     width = config.qk_head_dim + config.qk_pos_emb_head_dim if config.multi_latent_attention else config.kv_channels
     scale = config.softmax_scale or (config.query_pre_attn_scalar or width) ** -0.5
     for module in chunk.modules():

@@ -122,7 +122,7 @@ def load_weights(
     with one of `ignore` stay as they are. The master weights of the model's optimizers follow the new values.
     """
     chunks = chunk_list(model)
-    optimizers = {optimizer: None for chunk in chunks for optimizer in getattr(chunk, "optimizers", ())}
+    optimizers = {optimizer: None for chunk in chunks for optimizer in getattr(chunk, "attached_optimizers", ())}
     require_on_device("load_weights", chunks, list(optimizers))
     if isinstance(source, str | os.PathLike):
         if partial or config_folder is not None:

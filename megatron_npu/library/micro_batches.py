@@ -122,7 +122,7 @@ def pack(given: Sequences, prompt_lengths: PromptLengths, capacity: int, vocab_s
     scored = [len(ids) - prompt for ids, prompt in zip(sequences, prompts, strict=True)]
     capacity, digest = max([capacity, *lengths]), hashlib.sha256(repr((lengths, prompts, capacity)).encode())
     for ids in sequences:
-        digest.update(ids.contiguous().numpy())
+        digest.update(ids.numpy().tobytes())
     own = digest.digest(), rows_needed(lengths, capacity), sum(scored), len(sequences)
     replicas = set(ranks.gather_on_all((parallel_state.get_group("dp").rank, *own)))
     if len(replicas) != len({replica[0] for replica in replicas}):

@@ -37,7 +37,7 @@ class _Offloaded(Tensor):
         return f"an offloaded tensor of shape {list(self.shape)}"
 
 
-class _OffloadedParameter(_Offloaded, Parameter):  # type: ignore[misc]
+class _OffloadedParameter(_Offloaded, Parameter):
     pass
 
 
@@ -67,14 +67,16 @@ def _state(optimizer: Any) -> Iterator[Tensor]:
         yield from optimizer.state_on_device()
     elif isinstance(optimizer, torch.optim.Optimizer):
         yield from (each for state in optimizer.state.values() for each in state.values() if isinstance(each, Tensor))
-    elif isinstance(optimizer, ChainedOptimizer | list | tuple):
-        yield from (tensor for each in getattr(optimizer, "chained_optimizers", optimizer) for tensor in _state(each))
+    elif isinstance(optimizer, ChainedOptimizer):
+        yield from _state(optimizer.chained_optimizers)
+    elif isinstance(optimizer, list):
+        yield from (tensor for each in optimizer for tensor in _state(each))
     elif optimizer is not None:
         raise ConfigError(f"the optimizer is a {type(optimizer).__name__}; give build_optimizer's, or one of torch's")
 
 
 def _chosen(chunks: Sequence[Any], optimizer: Any, weights: bool, gradients: bool) -> list[Tensor]:
-    tensors = [*_weights(chunks * weights), *_gradients(chunks * gradients), *_state(optimizer)]  # type: ignore[operator]
+    tensors = [*_weights(chunks if weights else ()), *_gradients(chunks if gradients else ()), *_state(optimizer)]
     return [tensor for tensor in tensors if tensor.device.type == device.device_type()]
 
 
@@ -124,8 +126,8 @@ def offload(
             pieces = () if storage in discarded else _pieces(tensor)
             copies[storage] = [device.host_buffer(piece).copy_(piece, non_blocking=True) for piece in pieces]
     device.synchronize()
-    for storage, pieces in copies.items():
-        storage.host_copy = storage.nbytes(), pieces  # type: ignore[attr-defined]
+    for storage, copy in copies.items():
+        storage.host_copy = storage.nbytes(), copy  # type: ignore[attr-defined]
         if storage.resizable():  # on a CPU, memory that NumPy has seen is not
             storage.resize_(0)
     for tensor in tensors:
@@ -143,7 +145,10 @@ def restore(model: Model, optimizer: Any = None, *, weights: bool = True, gradie
             if storage.resizable():
                 storage.resize_(size)
             for index, piece in enumerate(_pieces(tensor)):
-                piece.copy_(copies[index], non_blocking=True) if copies else piece.zero_()
+                if copies:
+                    piece.copy_(copies[index], non_blocking=True)
+                else:
+                    piece.zero_()
             del storage.host_copy
     for tensor in tensors:
         tensor.__class__ = _RESTORED.get(type(tensor), type(tensor))

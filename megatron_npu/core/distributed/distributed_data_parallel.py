@@ -66,7 +66,7 @@ class DistributedDataParallel(ModuleWrapper):
         self._forget_reductions()
         self._accumulators = [self._watch(param) for param in params]
         self._loan = GradientLoan(self)
-        self.optimizers: weakref.WeakSet[Any] = weakref.WeakSet()  # those that keep master weights of this chunk
+        self.attached_optimizers: weakref.WeakSet[Any] = weakref.WeakSet()  # they keep master weights of this chunk
         self._before_step: list[tuple[Tensor, Tensor]] = []
 
     def _build_buffers(self, params: list[Parameter], bucket_size: int | None) -> list[FlatBuffer]:

@@ -62,7 +62,7 @@ class MegatronOptimizer:
         self._counted_grads = [grads for state in self._states for grads in _counted_grads(state)]
         self.reload_model_params()
         for chunk in chunks:
-            chunk.optimizers.add(self)
+            chunk.attached_optimizers.add(self)
 
     def rule_of(self, param: Parameter) -> UpdateRule:
         return self.muon if self.muon is not None and param in self.muon.params else self._other_rule

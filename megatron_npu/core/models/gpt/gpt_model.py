@@ -231,11 +231,12 @@ class GPTModel(MegatronModule):
         labels: Tensor,
         is_target: Tensor | None = None,
         head: Head | None = None,
-        **options: bool,
+        **options: Any,
     ) -> Tensor:
         """`token_losses` of the targets alone, which it gets as one sequence."""
         has_own_loss = head is None and self._overrides_loss()
-        head = head or functools.partial(self.token_losses, **options)
+        if head is None:
+            head = functools.partial(self.token_losses, **options)
         own = None if is_target is None else own_positions(is_target, 1, self.context_group).numpy().T
         if own is None or own.all():
             return head(hidden_states, labels)
