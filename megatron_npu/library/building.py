@@ -38,8 +38,9 @@ _DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torc
 _KERNELS = ("use_flash_attn", "use_fused_rmsnorm", "use_fused_swiglu", "use_fused_rotary_pos_emb")
 _DEFAULTS = dict.fromkeys(_KERNELS, True) | {
     "calculate_per_token_loss": True,
-    # These two would change the model in ways that the caller's loss does not ask for.
+    # These would change the model in ways that the caller's loss does not ask for.
     "mtp_num_layers": None,
+    "indexer_loss_coeff": 0.0,
     "moe_router_bias_update_rate": 0.0,
 }
 _MOE_DEFAULTS = {"moe_grouped_gemm": True, "moe_token_dispatcher_type": "alltoall", "moe_permute_fusion": True}

@@ -31,7 +31,10 @@ LAYOUTS = [
     (2, {"pp": 2}, {}),
     (2, {"tp": 2, "ep": 2, "etp": 1}, {"moe_grouped_gemm": False}),
     pytest.param(
-        4, {"tp": 2, "ep": 2}, {"moe_tp_extend_ep": True, "moe_token_dispatcher_type": "alltoall_seq"}, marks=slow
+        4,
+        {"tp": 2, "ep": 2},
+        {"moe_tp_extend_ep": True, "moe_permutation_async_comm": True, "moe_token_dispatcher_type": "alltoall_seq"},
+        marks=slow,
     ),
     pytest.param(4, {"pp": 2, "vpp": 2, "cp": 2}, {}, marks=slow),
     pytest.param(4, {"pp": 2, "vpp": 2, "v": True, "ep": 2}, {}, marks=slow),
@@ -137,11 +140,11 @@ def check_family(folder, state, layout):
     "case", [case if case in ("qwen2", "mixtral") else pytest.param(case, marks=slow) for case in ALL_CASES]
 )
 def test_each_family_goes_in_and_out_under_both_kinds_of_names(case, tmp_path):
-    model = saved_model(case, tmp_path)
+    model = saved_model(case, folder := tmp_path / "model")
     state = {} if case in FAMILY_CASES and FAMILY_CASES[case].reference else dict(model.state_dict())
     for layout in ({"pp": 2}, {"tp": 2}):
         if not (case in FAMILY_CASES and layout.keys() & FAMILY_CASES[case].refused):
-            run_on_ranks(2, check_family, tmp_path, state, layout)
+            run_on_ranks(2, check_family, folder, state, layout)
 
 
 def check_from_another_model(base):

@@ -76,6 +76,7 @@ vars(npu).update(
     max_memory_allocated=lambda: 0,
     max_memory_reserved=lambda: 0,
     reset_peak_memory_stats=_nothing,
+    empty_cache=_nothing,
     default_generators=[torch.default_generator] * 4,
     get_rng_state=lambda *_: torch.get_rng_state(),
     set_rng_state=lambda state, *_: torch.set_rng_state(state),

@@ -1,6 +1,7 @@
 """Tiny random transformers models, and our models of their folders."""
 
 import contextlib
+import copy
 import io
 
 import pytest
@@ -62,7 +63,7 @@ def random_model(case):
     model_type, settings = CASES[case]
     torch.manual_seed(0)
     model = transformers.AutoModelForCausalLM.from_config(
-        transformers.AutoConfig.for_model(model_type, **SIZES | settings)
+        transformers.AutoConfig.for_model(model_type, **SIZES | copy.deepcopy(settings))  # it edits RoPE's
     )
     with torch.no_grad():  # fresh norms and biases are all alike, and would hide a mix-up
         for name, param in model.named_parameters():

@@ -235,23 +235,22 @@ class GPTModel(MegatronModule):
     ) -> Tensor:
         """`token_losses` of the targets alone, which it gets as one sequence."""
         has_own_loss = head is None and self._overrides_loss()
-        if head is None:
-            head = functools.partial(self.token_losses, **options)
+        scores: Head = head or functools.partial(self.token_losses, **options)
         own = None if is_target is None else own_positions(is_target, 1, self.context_group).numpy().T
         if own is None or own.all():
-            return head(hidden_states, labels)
+            return scores(hidden_states, labels)
         if own.shape[::-1] != labels.shape:
             raise ConfigError(f"is_target gives this rank {list(own.T.shape)} tokens; make that {list(labels.shape)}")
         if has_own_loss:  # a user's loss may depend on where a token stands
             is_other = device.to_device(torch.from_numpy(~own.T), labels.device)
-            return head(hidden_states, labels).masked_fill(is_other, 0)
+            return scores(hidden_states, labels).masked_fill(is_other, 0)
         group = self.config.group("tp") if self.config.sequence_parallel else collectives.ALONE
         # Each rank gets an equal share of at least one row, so that without targets every gradient still arrives.
         size = group.size * max(math.ceil(own.sum() / group.size), 1)
         targets = Selection(own.ravel(), labels.device, size)
         whole = mappings.gather_from_sequence_parallel_region(hidden_states, False, group)
         rows = mappings.scatter_to_sequence_parallel_region(targets.take(whole.flatten(0, 1)), group)
-        losses = head(rows.unsqueeze(1), targets.take(labels.t().flatten()).unsqueeze(0))
+        losses = scores(rows.unsqueeze(1), targets.take(labels.t().flatten()).unsqueeze(0))
         return targets.put_back(losses.flatten(0, 1)).unflatten(0, own.shape).transpose(0, 1).contiguous()
 
     def token_losses(self, hidden_states: Tensor, labels: Tensor, recompute: bool = False) -> Tensor:

@@ -1,5 +1,6 @@
 """What a family gives to be checked by test_families.py. Each `*_case.py` beside this file has a list `CASES`."""
 
+import copy
 import dataclasses
 from collections.abc import Callable
 
@@ -28,7 +29,7 @@ class Case:
     def random_model(self):
         transformers = pytest.importorskip("transformers")
         tokens = {"pad_token_id": None, "bos_token_id": None, "eos_token_id": END}
-        config = {key: value for key, value in (SIZES | tokens | self.config).items() if value is not ...}
+        config = {key: value for key, value in copy.deepcopy(SIZES | tokens | self.config).items() if value is not ...}
         torch.manual_seed(0)
         if self.reference:
             model = self.reference(config | {"model_type": self.model_type})
