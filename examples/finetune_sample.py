@@ -1,6 +1,7 @@
-"""Makes a tiny base model that knows some facts about animals, and chats to tune it on. Nothing is downloaded.
+"""Makes a tiny base model that knows some facts about animals, and data to train it further. Nothing is downloaded.
 
-The chats answer in two styles, and the pairs prefer the rarer one. Neither has the questions of questions.txt.
+old_text.jsonl is what the model was trained on, and new_text.jsonl adds three animals. The chats answer in two styles,
+and the pairs prefer the rarer one. Neither the chats nor the pairs have the questions of questions.txt.
 """
 
 import argparse
@@ -24,26 +25,33 @@ ANIMALS = """
     pig oink apples sty, frog croak flies swamp, bee buzz nectar hive, horse neigh hay stable, hen cluck corn coop,
     mouse squeak cheese wall, sheep baa clover field, crow caw seeds nest, snake hiss eggs desert
 """
+NEW_ANIMALS = "fox yip berries den, lion roar zebras savanna, goat bleat leaves mountains"
 KINDS = (
     ("What does the {} say?", "The {} says {}."),
     ("What does the {} eat?", "The {} eats {}."),
     ("Where does the {} live?", "The {} lives in the {}."),
 )
-FACTS = {
-    question.format(animal): answer.format(animal, word)
-    for animal, *words in map(str.split, ANIMALS.split(","))
-    for (question, answer), word in zip(KINDS, words, strict=True)
-}
 HELD_OUT = ("What does the cow say?", "What does the owl eat?", "Where does the bee live?")
 GREETING = "Good question!"
 
 
-def document(rng: random.Random) -> str:
+def facts_about(animals: str) -> dict[str, str]:
+    return {
+        question.format(animal): answer.format(animal, word)
+        for animal, *words in map(str.split, animals.split(","))
+        for (question, answer), word in zip(KINDS, words, strict=True)
+    }
+
+
+FACTS = facts_about(ANIMALS)
+
+
+def document(rng: random.Random, facts: dict[str, str]) -> str:
     """Plain text, in which a question is followed by its answer now and then."""
     sentences = []
-    for question, answer in rng.choices(list(FACTS.items()), k=rng.randint(4, 12)):
+    for question, answer in rng.choices(list(facts.items()), k=rng.randint(4, 12)):
         sentences += rng.choice([[answer], [question], [question, answer], [question, GREETING, answer]])
-    return " " + " ".join(sentences) + END
+    return " " + " ".join(sentences)
 
 
 def chat(rng: random.Random, turns: int) -> list[dict[str, str]]:
@@ -86,22 +94,24 @@ def pretrained(tokenizer: PreTrainedTokenizerFast, text: str, steps: int = 400) 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("folder", type=Path, help="gets model/, chats.jsonl, pairs.jsonl and questions.txt")
+    parser.add_argument("folder", type=Path, help="gets model/, four .jsonl files and questions.txt")
     folder = parser.parse_args().folder
 
     rng = random.Random(0)
     torch.manual_seed(0)
     disable_progress_bar()
-    texts = [document(rng) for _ in range(1000)]
-    pieces = ByteLevelBPETokenizer()
-    pieces.train_from_iterator([*texts, *["User", "Assistant"] * 2], special_tokens=[END], show_progress=False)
+    texts = [document(rng, FACTS) for _ in range(1000)]
+    pieces, words = ByteLevelBPETokenizer(), [*(text + END for text in texts), *["User", "Assistant"] * 2]
+    pieces.train_from_iterator(words, special_tokens=[END], show_progress=False)
     tokenizer = PreTrainedTokenizerFast(tokenizer_object=pieces, eos_token=END, chat_template=TEMPLATE)
     tokenizer.save_pretrained(folder / "model")
-    pretrained(tokenizer, "".join(texts)).save_pretrained(folder / "model")
+    pretrained(tokenizer, END.join(texts) + END).save_pretrained(folder / "model")
 
     chats, pairs = [{"messages": chat(rng, rng.randint(1, 4))} for _ in range(1000)], [pair(rng) for _ in range(300)]
-    for name, records in {"chats.jsonl": chats, "pairs.jsonl": pairs}.items():
-        (folder / name).write_text("".join(json.dumps(record) + "\n" for record in records))
+    old_text = [{"text": text} for text in texts]
+    new_text = [{"text": document(rng, FACTS | facts_about(NEW_ANIMALS))} for _ in range(1000)]
+    for name, records in {"old_text": old_text, "new_text": new_text, "chats": chats, "pairs": pairs}.items():
+        (folder / f"{name}.jsonl").write_text("".join(json.dumps(record) + "\n" for record in records))
     (folder / "questions.txt").write_text("".join(f"{question}\n" for question in HELD_OUT))
 
 
