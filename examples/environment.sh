@@ -44,6 +44,11 @@ for folder in site.getsitepackages() + [site.getusersitepackages()] * bool(site.
         torch_version=$("$PYTHON" -c 'from importlib.metadata import version; print(version("torch"))' 2>/dev/null || echo 2.13.0)
         "$PYTHON" -m pip install --quiet "torch==$torch_version" --editable "$ROOT${EXTRAS:+[$EXTRAS]}"
     fi
+    # An inherited torch brings no torchrun, and the one outside would start its ranks in a Python without the package.
+    if [[ ! -e $VENV/bin/torchrun ]]; then
+        printf '%s\n' '#!/bin/sh' 'exec "$(dirname "$0")/python" -m torch.distributed.run "$@"' >"$VENV/bin/torchrun"
+        chmod +x "$VENV/bin/torchrun"
+    fi
 fi
 
 # torch_npu without CANN breaks `import torch`, and torchrun with it.
