@@ -42,6 +42,8 @@ def roll_back(engine: Engine, checkpoints: Checkpointer) -> Event:
     guard, progress = engine.spikes, engine.progress
     iteration, first = guard.suspect or (progress.iteration - guard.in_a_row + 1, checkpoints.first_sample)
     cause = f"the {guard.in_a_row} steps up to iteration {progress.iteration} were all spikes, and none was applied"
+    if guard.in_a_row == 1:
+        cause = f"iteration {progress.iteration} was a spike, and was not applied"
     if guard.flags.on_spike != "rollback":
         raise DivergenceError(
             f"{cause}. To go back to a checkpoint and pass over their samples, resume with {named('--on-spike')} "
