@@ -110,6 +110,6 @@ class BlendedMegatronDatasetBuilder:
         fix = f"give it a larger share with {named('--split')}, or use more data"
         if split is Split.train and size:
             raise DataError(f"{problem}; {fix}")
-        if self.sizes[split.value] != 0:
+        if self.sizes[split.value] != 0 and not (dist.is_initialized() and dist.get_rank()):  # once, on rank 0
             logger.warning(f"{problem}, and goes without that dataset; {fix}")
         return None

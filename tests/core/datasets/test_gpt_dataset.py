@@ -2,6 +2,7 @@ import math
 import os
 import pickle
 from types import SimpleNamespace
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -10,6 +11,7 @@ import torch.distributed as dist
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from megatron_npu.core.datasets import blended_megatron_dataset_builder
 from megatron_npu.core.datasets.gpt_dataset import GPTDatasetConfig, MockGPTDataset
 from megatron_npu.core.datasets.helpers import build_blending_indices
 from megatron_npu.core.datasets.utils import Split, get_blend_from_list, normalize
@@ -224,6 +226,16 @@ def test_ranks_agree_with_or_without_shared_storage(tmp_path, prefix, folders):
     caches, expected = [str(tmp_path / name) for name in folders], plain_windows(random_documents(0), 60, 8, 7)
     assert run_on_ranks(2, build_on_rank, [prefix] * 2, caches) == [expected] * 2
     assert run_on_ranks(2, build_on_rank, [prefix] * 2, caches, builders=[1]) == [None, expected]
+
+
+def warnings_of_an_empty_split(prefix):
+    with mock.patch.object(blended_megatron_dataset_builder, "logger") as logger:
+        build([prefix], [10, 10, 10], split="949,50,1")
+    return logger.warning.call_count
+
+
+def test_one_rank_warns_of_an_empty_split(prefix):
+    assert run_on_ranks(2, warnings_of_an_empty_split, prefix) == [1, 0]
 
 
 @pytest.mark.parametrize("failing", [0, 1])
