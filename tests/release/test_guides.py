@@ -114,7 +114,7 @@ def checkout(tmp_path_factory):
     return folder
 
 
-@pytest.mark.parametrize("page", filter(script_of, PAGES), ids=lambda page: page.stem)
+@pytest.mark.parametrize("page", [page for page in PAGES if script_of(page)], ids=lambda page: page.stem)
 def test_a_guide_does_what_it_says(page, checkout):
     pytest.importorskip("transformers")
     port = str(free_port())
