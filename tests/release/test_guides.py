@@ -60,7 +60,7 @@ def check_fine_tuning(output, outputs):
         assert last < first / 2
     first, *_, last = metrics_of(out / "dpo", "rewards/margins").values()
     assert last > max(first, 0)
-    assert "cut off" not in output
+    assert output.count("The cow says moo.\n") == 2 and "cut off" not in output  # after SFT, and after DPO
 
     tokens, load = torch.arange(32)[None], AutoModelForCausalLM.from_pretrained
     base = load(outputs / "sample/model")
