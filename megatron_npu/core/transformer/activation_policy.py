@@ -90,7 +90,10 @@ class PartChoices:
 
 
 class ActivationPolicy:
-    """One for each layer. A module with parts holds one as `activations`, which its layer replaces with its own."""
+    """One for each layer. A module with parts holds one as `part_policy`, which its layer replaces with its own.
+
+    It is also the module's `activations`. The standard modules never read that name, which a subclass may take.
+    """
 
     def __init__(self, config: TransformerConfig, index: int | None = None) -> None:
         """`index` counts the layers of the chunk that is being built, from 0."""
@@ -106,8 +109,7 @@ class ActivationPolicy:
     def install_in(self, layer: torch.nn.Module) -> None:
         """Makes this the policy of every module in the layer."""
         for module in layer.modules():
-            if isinstance(getattr(module, "activations", None), ActivationPolicy):
-                vars(module)["activations"] = self
+            vars(module).update(dict.fromkeys(policies_in(module), self))
 
     def set_earlier(self, earlier: Sequence["ActivationPolicy"]) -> None:
         """The policies of the chunk's earlier layers, whose offloaded tensors this layer's backward pass prefetches."""
@@ -143,3 +145,9 @@ class ActivationPolicy:
             return checkpoint(function, False, *inputs)
         with self.layer_pass(first), saved_by("layer"):
             return fetched_before(checkpoint(function, False, *inputs))
+
+
+def policies_in(module: Any) -> dict[str, ActivationPolicy]:
+    """By the name of the attribute, since a user's layer may have either name."""
+    found = {name: getattr(module, name, None) for name in ("activations", "part_policy")}
+    return {name: policy for name, policy in found.items() if isinstance(policy, ActivationPolicy)}

@@ -46,7 +46,8 @@ class AttentionBase(MegatronModule):
         require_softmax_layer(config, layer_number)
         self.layer_number, self.attn_mask_type = layer_number, attn_mask_type
         self.cache_number = layer_number  # its key in the KV cache; a shortcut layer changes that of its second
-        self.activations, self.rotary = ActivationPolicy(config), config.kernels().rotary
+        self.part_policy = self.activations = ActivationPolicy(config)
+        self.rotary = config.kernels().rotary
 
     def _build_core(self, spec: Any, **options: Any) -> Any:
         options |= {"layer_number": self.layer_number, "attn_mask_type": self.attn_mask_type, "attention_type": "self"}
@@ -60,7 +61,7 @@ class AttentionBase(MegatronModule):
             key, value = cache.extend(self.cache_number, key, value)
         options = {"attention_mask": mask, "attention_bias": bias, "packed_seq_params": packing}
         attend = functools.partial(self.core_attention, attn_mask_type=self.attn_mask_type, **options)
-        return self.activations.run("core_attn", attend, query, key, value)
+        return self.part_policy.run("core_attn", attend, query, key, value)
 
 
 class SelfAttention(AttentionBase):
@@ -169,4 +170,4 @@ class SelfAttention(AttentionBase):
         if gate is not None:
             with saved_by("attn_proj"):
                 context = context * gate
-        return self.activations.run("attn_proj", self.linear_proj, context)
+        return self.part_policy.run("attn_proj", self.linear_proj, context)

@@ -90,7 +90,8 @@ class GatedDeltaNet(MegatronModule):
 
     def __init__(self, config: TransformerConfig, submodules: GatedDeltaNetSubmodules, layer_number: int) -> None:
         super().__init__(config)
-        self.layer_number, self.activations = layer_number, ActivationPolicy(config)
+        self.layer_number = layer_number
+        self.part_policy = self.activations = ActivationPolicy(config)
         self.context_group, groups = config.group("cp"), config.linear_num_key_heads
         heads, own_groups = config.linear_num_value_heads // groups, groups // config.group("tp").size
         key, value = config.linear_key_head_dim, heads * config.linear_value_head_dim
@@ -172,9 +173,9 @@ class GatedDeltaNet(MegatronModule):
         mixed, gate, b, a = projected.split(self._widths, -1)
         restarts = self._restarts(projected, attention_mask, packed_seq_params)
         if inference_context is None:
-            output = self.activations.run("core_attn", functools.partial(self._core, restarts), mixed, b, a)
+            output = self.part_policy.run("core_attn", functools.partial(self._core, restarts), mixed, b, a)
         else:
             output = self._continue(inference_context, restarts, mixed, b, a)
         with saved_by("core_attn"):
             gated = self.out_norm(output, gate).flatten(2)
-        return self.activations.run("attn_proj", self.out_proj, gated)
+        return self.part_policy.run("attn_proj", self.out_proj, gated)

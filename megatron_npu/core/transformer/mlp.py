@@ -30,7 +30,7 @@ class MLP(MegatronModule):
     ) -> None:
         super().__init__(config)
         self.activation, self.is_expert = Activation.of(config), is_expert
-        self.activations = ActivationPolicy(config)
+        self.part_policy = self.activations = ActivationPolicy(config)
         width = ffn_hidden_size or (config.moe_ffn_hidden_size if is_expert else config.ffn_hidden_size)
         halves = 2 if config.gated_linear_unit else 1
         inputs = input_size or config.hidden_size
@@ -44,7 +44,7 @@ class MLP(MegatronModule):
 
     def contract(self, inner: Tensor, weights: Tensor | None = None) -> tuple[Tensor, Tensor | None]:
         part = "moe_act" if self.is_expert else "activation"
-        with self.activations.output_of(part, self.activation, inner, weights) as activated:
+        with self.part_policy.output_of(part, self.activation, inner, weights) as activated:
             return self.linear_fc2(activated)
 
     def forward(self, hidden_states: Tensor, per_token_scale: Tensor | None = None) -> tuple[Tensor, Tensor | None]:

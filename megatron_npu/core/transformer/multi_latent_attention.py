@@ -269,14 +269,14 @@ class MLASelfAttention(AttentionBase):
         packed_seq_params: PackedSeqParams | None = None,
     ) -> tuple[Tensor, Tensor | None]:
         """A model makes the angles once for all layers. Without them, they are made here from the config."""
-        latents = self.activations.run("qkv_linear", self._latents, hidden_states)
+        latents = self.part_policy.run("qkv_linear", self._latents, hidden_states)
         rotate = functools.partial(
             self._rotate, *self._tables(rotary_pos_emb, rotary_scale, latents[2], inference_context)
         )
 
         def expand_and_attend(for_query: Tensor, latent: Tensor, rotary_key: Tensor) -> Tensor:
-            heads = self.activations.run("qkv_linear", self._expand, for_query, latent, rotary_key, rotate)
+            heads = self.part_policy.run("qkv_linear", self._expand, for_query, latent, rotary_key, rotate)
             return self._attend(heads, attention_mask, attention_bias, packed_seq_params, inference_context)
 
-        context = self.activations.run("mla_up_proj", expand_and_attend, *latents)
-        return self.activations.run("attn_proj", self.linear_proj, context)
+        context = self.part_policy.run("mla_up_proj", expand_and_attend, *latents)
+        return self.part_policy.run("attn_proj", self.linear_proj, context)

@@ -162,7 +162,7 @@ class MultiTokenPredictionBlock(MegatronModule):
         self.layers = torch.nn.ModuleList(
             build_module(layer, config=config, layer_number=depth) for depth, layer in enumerate(layer_specs, 1)
         )
-        self.activations = ActivationPolicy(config)
+        self.part_policy = self.activations = ActivationPolicy(config)
         MTPLossLoggingHelper.tracker.clear()  # of an earlier model
 
     def forward(
@@ -217,8 +217,8 @@ class MultiTokenPredictionBlock(MegatronModule):
             tokens, targets, weights = (own_positions(part, 1, group) for part in whole)
             run = functools.partial(layer, attention_mask=attention_mask, **inputs)
             states = embedding(tokens, position_ids), previous
-            is_recomputed = self.training and self.activations.recomputes("layer")
-            previous = self.activations.recompute_layers(layer, run, *states) if is_recomputed else run(*states)
+            is_recomputed = self.training and self.part_policy.recomputes("layer")
+            previous = self.part_policy.recompute_layers(layer, run, *states) if is_recomputed else run(*states)
             losses = head(previous, targets) if is_target is None else head(previous, targets, is_target)
             total = (losses * weights).sum()
             # Gradients are later divided by all tokens, or else averaged over CP, where these parts must add up.

@@ -58,11 +58,11 @@ class ShortcutLayer(TransformerLayer):
         self.second.self_attention.cache_number = -self.layer_number  # negative, so that it is unique
         if self.layer_number - 1 in unquantized_layers(config):
             keep_unquantized(self.dense_mlp)
-        self.activations.install_in(self)
+        self.part_policy.install_in(self)
 
     def _attend(self, half: TransformerLayer, hidden_states: Tensor, inputs: dict[str, Any]) -> Output:
-        with self.activations.output_of("attn_norm", half.input_layernorm, hidden_states) as normed:
-            return self.activations.run("self_attention", functools.partial(half.self_attention, **inputs), normed)
+        with self.part_policy.output_of("attn_norm", half.input_layernorm, hidden_states) as normed:
+            return self.part_policy.run("self_attention", functools.partial(half.self_attention, **inputs), normed)
 
     def _start_moe(self, normed: Tensor, inputs: dict[str, Any]) -> MoEPass:
         if is_standard(self.mlp, MoELayer, "forward") and StepwisePass.can_run(self.mlp):
@@ -71,9 +71,9 @@ class ShortcutLayer(TransformerLayer):
 
     def _start_dense(self, normed: Tensor) -> Callable[[], Output]:
         """Queues D0's first matrix, so that the device has work while the host waits. Returns the rest of D0."""
-        if is_standard(self.dense_mlp, MLP, "forward") and not self.activations.recomputes("mlp"):
+        if is_standard(self.dense_mlp, MLP, "forward") and not self.part_policy.recomputes("mlp"):
             return functools.partial(self.dense_mlp.contract, self.dense_mlp.expand(normed))
-        return functools.partial(self.activations.run, "mlp", self.dense_mlp, normed)
+        return functools.partial(self.part_policy.run, "mlp", self.dense_mlp, normed)
 
     def forward(
         self,
@@ -82,7 +82,7 @@ class ShortcutLayer(TransformerLayer):
         context: Tensor | None = None,
         **attention_inputs: Any,
     ) -> tuple[Tensor, Tensor | None]:
-        policy, second, inputs = self.activations, self.second, {"attention_mask": attention_mask, **attention_inputs}
+        policy, second, inputs = self.part_policy, self.second, {"attention_mask": attention_mask, **attention_inputs}
         with policy.layer_pass(self):
             attended = self._attend(self, hidden_states, inputs)
             with self._add_and_norm(attended, hidden_states) as (shortcut, hidden_states):

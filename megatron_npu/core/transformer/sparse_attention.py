@@ -148,11 +148,11 @@ class SparseSelfAttention(MLASelfAttention):
             )
             return visible.queries(query), for_values
 
-        query, for_values = self.activations.run("qkv_linear", absorbed_queries)
+        query, for_values = self.part_policy.run("qkv_linear", absorbed_queries)
         attend = functools.partial(self._attend_to_choice, visible, loss_count)
-        context = visible.put_back(self.activations.run("core_attn", attend, query, *others))
+        context = visible.put_back(self.part_policy.run("core_attn", attend, query, *others))
         context = self._exchanged(context, "s b (rank h) c -> rank s b h c", "rank s b h c -> (rank s) b h c", "output")
-        return self.activations.run("attn_proj", torch.einsum, "sbhc,chd->sbhd", context, for_values).flatten(2)
+        return self.part_policy.run("attn_proj", torch.einsum, "sbhc,chd->sbhd", context, for_values).flatten(2)
 
     def forward(
         self,
@@ -169,7 +169,7 @@ class SparseSelfAttention(MLASelfAttention):
         """`key_choices` is one dict for all layers of a forward pass. It holds the choices that layers share."""
         if attention_bias is not None:
             raise ConfigError("attention_bias is not supported; pass an attention_mask")
-        run, index = self.activations.run, None
+        run, index = self.part_policy.run, None
         for_query, latent, rotary_key = run("qkv_linear", self._latents, hidden_states)
         tables = self._tables(rotary_pos_emb, rotary_scale, rotary_key, inference_context)
         rotate = functools.partial(self._rotate, *tables)

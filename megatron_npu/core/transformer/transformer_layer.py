@@ -66,8 +66,8 @@ class TransformerLayer(MegatronModule):
             keep_unquantized(self)
         if hasattr(self.mlp, "set_layer_number"):
             self.mlp.set_layer_number(self.layer_number)
-        self.activations = ActivationPolicy(config, layer_number - 1)
-        self.activations.install_in(self)
+        self.part_policy = self.activations = ActivationPolicy(config, layer_number - 1)
+        self.part_policy.install_in(self)
 
     def _normed_output(self, part: str, norm: Norm, result: tuple[Tensor, Tensor | None]) -> tuple[Tensor, None]:
         """A sublayer's output and bias, after the norm that follows it."""
@@ -89,13 +89,13 @@ class TransformerLayer(MegatronModule):
         is_sum = self.self_attn_bda is get_bias_dropout_add and bias is None
         is_sum = is_sum and not (self.training and self.hidden_dropout > 0)
         # A recomputed norm has to give the same bits twice, and that kernel may round otherwise.
-        if is_sum and is_standard_rms_norm(norm) and not self.activations.recomputes("mlp_norm"):
-            yield self.activations.run(
+        if is_sum and is_standard_rms_norm(norm) and not self.part_policy.recomputes("mlp_norm"):
+            yield self.part_policy.run(
                 "mlp_norm", norm.kernel.of_sum, output, residual, norm.effective_weight(), norm.eps
             )
             return
         total = self._add(self.self_attn_bda, attended, residual)
-        with self.activations.output_of("mlp_norm", norm, total) as normed:
+        with self.part_policy.output_of("mlp_norm", norm, total) as normed:
             yield normed, total
 
     def _mlp_inputs(self, packing: PackedSeqParams | None) -> dict[str, Any]:
@@ -118,7 +118,7 @@ class TransformerLayer(MegatronModule):
         context: Tensor | None = None,
         **attention_inputs: Any,
     ) -> tuple[Tensor, Tensor | None]:
-        policy = self.activations
+        policy = self.part_policy
         attend = functools.partial(self.self_attention, attention_mask=attention_mask, **attention_inputs)
         mlp = functools.partial(self.mlp, **self._mlp_inputs(attention_inputs.get("packed_seq_params")))
         with policy.layer_pass(self):

@@ -91,3 +91,19 @@ def check_own_attributes():
 
 def test_we_apply_no_norm_or_bias_that_a_subclass_adds():
     run_on_ranks(1, check_own_attributes)
+
+
+def check_own_names(names, settings):
+    use_layout(config := tiny_config(**settings))
+    model, tokens = tiny_gpt(config), torch.arange(16).view(2, 8)
+    randomize([model])
+    before = model(tokens, None, None)
+    for module in list(model.decoder.modules()):
+        for name in names:
+            setattr(module, name, torch.nn.Parameter(torch.ones(3)))
+    assert torch.equal(model(tokens, None, None), before)
+
+
+@pytest.mark.parametrize("settings", [DENSE, MOE | MLA | {"moe_grouped_gemm": True}])
+def test_a_subclass_may_take_the_name_activations(settings):
+    run_on_ranks(1, check_own_names, ["activations"], settings)

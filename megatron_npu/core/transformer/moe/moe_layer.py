@@ -74,7 +74,8 @@ class MoELayer(MegatronModule):
         if config.moe_shared_expert_intermediate_size:
             self.shared_experts = build_module(submodules.shared_experts, config=config)
 
-        self.is_pipelined, self.activations = features.moe_alltoall_overlap_comm, ActivationPolicy(config)
+        self.is_pipelined = features.moe_alltoall_overlap_comm
+        self.part_policy = self.activations = ActivationPolicy(config)
         self.overlaps = self.is_pipelined or (config.moe_shared_expert_overlap and self.shared_experts is not None)
         self.repeats_tokens = config.group("tp").size > 1 and not config.sequence_parallel
         needs_grouped = self.is_pipelined or features.moe_tp_extend_ep or features.gemm_gradient_accumulation_fusion
@@ -184,4 +185,4 @@ class MoELayer(MegatronModule):
 
     def forward(self, hidden_states: Tensor, packed_seq_params: PackedSeqParams | None = None) -> tuple[Tensor, None]:
         run = functools.partial(self._run, self._routed_tokens(hidden_states, packed_seq_params))
-        return self.activations.run("moe", run, hidden_states), None
+        return self.part_policy.run("moe", run, hidden_states), None

@@ -37,7 +37,7 @@ class StepwisePass:
     """
 
     def __init__(self, layer: MoELayer, hidden_states: Tensor, packing: PackedSeqParams | None) -> None:
-        is_recomputed = layer.activations.recomputes("moe")
+        is_recomputed = layer.part_policy.recomputes("moe")
         groups = layer.config.features.moe_overlap_groups if layer.is_pipelined else 1
         self._layer, self._shape, self._runs_kernel = layer, hidden_states.shape, layer.is_pipelined or is_recomputed
         self._tokens = tokens = layer._routed_tokens(hidden_states, packing)
@@ -54,7 +54,7 @@ class StepwisePass:
         if layer.is_pipelined:
             return is_ours(getattr(dispatcher, "depart", None))
         is_resendable = can_resend(layer.config) and is_standard(layer.experts, GroupedMLP, "forward")
-        return is_resendable or not layer.activations.recomputes("moe")
+        return is_resendable or not layer.part_policy.recomputes("moe")
 
     def start_dispatch(self) -> None:
         self._handle.start_dispatch()
