@@ -47,23 +47,24 @@ class DotProductAttention(MegatronModule):
         ours = config.our_view()
         width = ours.query_pre_attn_scalar or config.kv_channels
         self.softmax_scale = softmax_scale or config.softmax_scale or width**-0.5
-        self.method = asked_method(config, self.context_group.size, layer_number - 1, cp_comm_type)
+        self.context_method = asked_method(config, self.context_group.size, layer_number - 1, cp_comm_type)
         if self.dropout:
-            self.method = Method(ulysses=self.context_group.size)
-        self.window = window_at(ours, layer_number - 1) if window is None else window
-        self.cap = (ours.attn_logit_softcapping or None) if cap is None else cap
-        sinks = sinks or ours.softmax_type == "learnable"
-        heads = (config.num_attention_heads // config.group("tp").size,)
-        self.sinks = new_parameter(config, heads, describe(heads, 0)) if sinks else None
+            self.context_method = Method(ulysses=self.context_group.size)
+        self.key_window = window_at(ours, layer_number - 1) if window is None else window
+        self.score_cap = (ours.attn_logit_softcapping or None) if cap is None else cap
+        self._applies_sinks = sinks or ours.softmax_type == "learnable"
+        if self._applies_sinks:  # otherwise the name is left to subclasses
+            heads = (config.num_attention_heads // config.group("tp").size,)
+            self.sinks = new_parameter(config, heads, describe(heads, 0))
         # Latent attention sets this. It may then pass its latent [s, b, width] and rotary key as key and value.
-        self.expansion: Callable[[], Expansion] | None = None
+        self.latent_expansion: Callable[[], Expansion] | None = None
 
     def _method(self) -> Method:
         """A ring calls only the kernel's block functions, so it would bypass a method that a user has replaced."""
         calls = (getattr(self.kernel, name, None) for name in ("__call__", "attend", "within", "over_all"))
-        if self.method.ring == 1 or all(map(is_ours, calls)):
-            return self.method
-        warnings.warn(f"{self.method} cannot call your own attention op, so attention runs as Ulysses", stacklevel=2)
+        if (method := self.context_method).ring == 1 or all(map(is_ours, calls)):
+            return method
+        warnings.warn(f"{method} cannot call your own attention op, so attention runs as Ulysses", stacklevel=2)
         return Method(ulysses=self.context_group.size)
 
     def _documents(self, query: Tensor, key: Tensor, packing: PackedSeqParams | None) -> list[int] | None:
@@ -96,9 +97,10 @@ class DotProductAttention(MegatronModule):
             documents = None  # each is a whole sequence, and the plain kernel needs no copy of the heads
         causal = (attn_mask_type or self.attn_mask_type) is AttnMaskType.causal
         dropout = self.dropout if self.training else 0.0
-        pattern = Pattern(self.softmax_scale, causal, self.window, documents, mask, self.sinks, self.cap, dropout)
+        sinks = self.sinks if self._applies_sinks else None
+        pattern = Pattern(self.softmax_scale, causal, self.key_window, documents, mask, sinks, self.score_cap, dropout)
         name = f"attention layer {self.layer_number}"
-        expansion = self.expansion() if self.expansion and key.dim() == 3 else None
+        expansion = self.latent_expansion() if self.latent_expansion and key.dim() == 3 else None
         with activation_noise(is_split=True, when=dropout > 0):
             sharing = group, self._method(), name
             return shared_attention(self.kernel, query, key, value, pattern, *sharing, expansion=expansion).flatten(2)

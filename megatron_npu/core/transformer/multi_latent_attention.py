@@ -129,8 +129,8 @@ class MLASelfAttention(AttentionBase):
         self.kv_layernorm = self._latent_norm(submodules.kv_layernorm, kv_rank)
         self._add_up_projection("linear_kv_up_proj", submodules.linear_kv_up_proj, kv_rank, self.key_value_widths)
         self.core_attention = self._build_core(submodules.core_attention, softmax_scale=self.softmax_scale)
-        if isinstance(self.core_attention, DotProductAttention) and self.core_attention.method.ring > 1:
-            self.core_attention.expansion = self._expansion
+        if isinstance(self.core_attention, DotProductAttention) and self.core_attention.context_method.ring > 1:
+            self.core_attention.latent_expansion = self._expansion
         self.linear_proj = build_output_projection(submodules.linear_proj, config, heads * config.v_head_dim)
 
     def _add_up_projection(self, name: str, spec: Any, inputs: int, widths: tuple[int, int]) -> None:
@@ -206,7 +206,10 @@ class MLASelfAttention(AttentionBase):
     def _sends_latent(self) -> bool:
         """A ring can carry the latent if expanding it is a plain product, which any rank can repeat."""
         core = self.core_attention
-        if not (is_standard(core, DotProductAttention, "forward") and core.method.ulysses == 1 < core.method.ring):
+        if not (
+            is_standard(core, DotProductAttention, "forward")
+            and core.context_method.ulysses == 1 < core.context_method.ring
+        ):
             return False
         return not self.config.fp8 and all(
             is_standard(layer, ColumnParallelLinear, "forward")

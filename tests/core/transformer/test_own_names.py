@@ -104,6 +104,7 @@ def check_own_names(names, settings):
     assert torch.equal(model(tokens, None, None), before)
 
 
-@pytest.mark.parametrize("settings", [DENSE, MOE | MLA | {"moe_grouped_gemm": True}])
-def test_a_subclass_may_take_the_name_activations(settings):
-    run_on_ranks(1, check_own_names, ["activations"], settings)
+@pytest.mark.parametrize("settings", [DENSE, MOE | MLA | {"moe_grouped_gemm": True, "add_bias_linear": False}])
+def test_a_subclass_may_take_common_names(settings):
+    names = "activations sinks window cap method expansion bias1 bias2 gain"
+    run_on_ranks(1, check_own_names, names.split(), settings)

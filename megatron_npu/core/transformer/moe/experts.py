@@ -46,7 +46,6 @@ class GroupedMLP(MegatronModule):
         self._dense_products = config.kernels().dense
         self.global_names = {"weight1": "experts.linear_fc1.weight", "weight2": "experts.linear_fc2.weight"}
         self.global_names |= {"lora1": "experts.linear_fc1.lora", "lora2": "experts.linear_fc2.lora"}
-        self.global_names |= {"bias1": "experts.linear_fc1.bias", "bias2": "experts.linear_fc2.bias"}
         self.lora1: Adapter | None = None
         self.lora2: Adapter | None = None
         hidden, shards = config.hidden_size, self.placement.shards.size
@@ -71,9 +70,8 @@ class GroupedMLP(MegatronModule):
             config.output_layer_init_method,
         )
         self.weight1.partition_dim, self.weight2.partition_dim = 1, 0  # type: ignore[attr-defined]
-        self.bias1: Parameter | None = None
-        self.bias2: Parameter | None = None
-        if config.add_bias_linear:
+        if config.add_bias_linear:  # otherwise the names are left to subclasses
+            self.global_names |= {"bias1": "experts.linear_fc1.bias", "bias2": "experts.linear_fc2.bias"}
             inner, outer = (torch.empty(shape[::2], device="meta") for shape in self._matrix_shapes)
             boxes = [Box.of(half, (first, index * whole + share)) for index, half in enumerate(inner.chunk(halves, 1))]
             self.bias1 = self._parameter((inner.numel(),), (halves * whole,), boxes)
@@ -102,14 +100,15 @@ class GroupedMLP(MegatronModule):
         )
         return new_parameter(self.config, stored, record)
 
-    def _bias(self, bias: Parameter | None, share: float) -> GroupedBias | None:
-        if bias is None:
-            return None
-        return GroupedBias(bias, len(bias) // self.num_local_experts, self._dense_products, share)
+    def _grouped_biases(self) -> list[GroupedBias | None]:
+        if not self.config.add_bias_linear:
+            return [None, None]
+        shares = (self.bias1, 1), (self.bias2, 1 / self.placement.shards.size)
+        return [GroupedBias(x, len(x) // self.num_local_experts, self._dense_products, share) for x, share in shares]
 
     def kernel(self) -> ExpertKernel:
         config, weights, adapters = self.config, (self.weight1, self.weight2), (self.lora1, self.lora2)
-        biases = self._bias(self.bias1, 1), self._bias(self.bias2, 1 / self.placement.shards.size)
+        biases = self._grouped_biases()
         fc1, fc2 = (
             ExpertWeight(weight, functools.partial(Tensor.view, size=shape), factors_in_use(adapter), bias)
             for weight, shape, adapter, bias in zip(weights, self._matrix_shapes, adapters, biases, strict=True)
