@@ -63,7 +63,7 @@ class LayerCosts(OpCosts):
         if (key := (kind, zero_memory, choices, method)) not in self._layers:
             self.choices, self.method = choices, method
             norm, dropout = self.norm(self.own_tokens, self.hidden), self.dropout()
-            after = norm * self.config.norm_after_sublayers
+            after = norm * self.config.our_view().norm_after_sublayers
             cost = self.part("attn_norm", norm) + self.part("self_attention", kind.mixer.cost(self, zero_memory))
             cost += self.part("attn_norm", after)
             cost += dropout + self.part("mlp_norm", norm) + self.part("feed_forward", kind.mlp.cost(self, zero_memory))
@@ -126,7 +126,7 @@ class LayerCosts(OpCosts):
         working = product.peak - product.kept - self.column * words
         if self.item < FP32:
             working = max(working, min(alive, _LOSS_BLOCK) * FP32)
-        if self.config.output_logit_softcapping:  # the slopes of one chunk, and two widened blocks
+        if self.config.our_view().output_logit_softcapping:  # the slopes of one chunk, and two widened blocks
             chunk = min(alive, words * KEPT_CHUNK)
             working = max(working, chunk * self.item + 2 * min(chunk, _LOSS_BLOCK) * FP32 * (self.item < FP32))
         kept = product.kept + (0 if is_chunked else alive * self.item)
