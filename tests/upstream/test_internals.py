@@ -37,6 +37,18 @@ def unguarded(optimizer):
         part.optimizer.state.values()  # STATE .optimizer.state
         part.get_grad_norm()  # STEP .get_grad_norm
 
+def through_calls(actor, optimizers, config):
+    for index, part in enumerate(actor.actor_module):
+        part.buffers  # BUFFERS .buffers
+        part.remove_forward_pre_hook_handles  # GATHER .remove_forward_pre_hook_handles
+        for name, weight in part.named_parameters():
+            weight.data = weight.data.cpu()  # REBOUND .data = ...
+            weight.data *= 2
+            config.data = weight.data.copy_(index)
+    for each in parts_of(optimizers):
+        if each.optimizer is not None and config.optim.optimizer == "adam":  # STATE .optimizer
+            each.optimizer.state  # STATE .optimizer.state
+
 def guarded(optimizer):
     return optimizer.chained_optimizers if isinstance(optimizer, ChainedOptimizer) else [optimizer]
 
@@ -112,6 +124,10 @@ def _check_real_objects():
     assert "exp_avg" in str(optimizer.sharded_state_dict(chunk.sharded_state_dict()))
     chunk.zero_grad_buffer()
     assert not param.main_grad.any()
+    param.data = param.data.clone()
+    before = param.detach().clone()
+    param.main_grad.fill_(1)
+    assert optimizer.step()[0] and param.equal(before)
 
 
 def test_what_is_reported_is_really_absent():

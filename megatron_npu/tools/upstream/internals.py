@@ -15,15 +15,26 @@ from megatron_npu.tools.upstream.rewriting import NEW, is_under
 
 BUFFERS = (
     "DistributedDataParallel has no such buffers here. To free the device, call offload(model, optimizer) and "
-    "restore(model, optimizer) of megatron_npu.library. To read or set the weights, call its stream_weights(model, "
-    "max_bytes=...) or load_weights(model, folder_or_iterator). A parameter's gradient is its main_grad, and a "
-    "chunk's zero_grad_buffer() clears the gradients."
+    "restore(model, optimizer) of megatron_npu.library. To read or set the weights under Hugging Face's names, call "
+    "its stream_weights(model, config_folder=...) or load_weights(model, folder_or_iterator, config_folder=...), with "
+    "the folder that has the model's config.json. A parameter's gradient is its main_grad, of which the distributed "
+    "optimizer completes only chunk.owned_grad(param). A chunk's zero_grad_buffer() clears the gradients."
+)
+REBOUND = (
+    "The parameters of a model in DistributedDataParallel are views of the buffer that the optimizer updates, so a "
+    "parameter whose data is replaced no longer trains. To free the device, call offload(model, optimizer) and "
+    "restore(model, optimizer) of megatron_npu.library. To set a value, call param.data.copy_(...) and then "
+    "optimizer.reload_model_params()."
+)
+GATHER = (
+    "A chunk gathers its updated weights by itself if its ddp_config.overlap_param_gather is set. Call the chunk's "
+    "finish_param_sync() before you read the weights, or its disable_forward_pre_hook() and enable_forward_pre_hook()."
 )
 STATE = (
     "The optimizer has no inner torch optimizer here, and no lists of master weights. To move its state to the host "
     "and back, call offload(model, optimizer) and restore(model, optimizer) of megatron_npu.library. To read or save "
-    "the master weights and the moments, call optimizer.sharded_state_dict(model.sharded_state_dict()), and give what "
-    "you load to optimizer.load_state_dict. The learning rates are in optimizer.param_groups."
+    "the master weights and the moments, call optimizer.sharded_state_dict with the sharded_state_dict() of all "
+    "chunks, and give what you load to optimizer.load_state_dict. The learning rates are in optimizer.param_groups."
 )
 STEP = (
     "optimizer.step() unscales, clips, updates and copies the weights to the model in one call, and returns the "
@@ -48,12 +59,14 @@ DISTINCT_ATTRIBUTES = _table(
     {
         BUFFERS: """expert_parallel_buffers expert_parallel_bucket_groups param_to_bucket_group offload_grad_buffers
             restore_grad_buffers""",
+        GATHER: "remove_forward_pre_hook_handles",
         STATE: """shard_fp32_from_float16_groups fp32_from_float16_groups fp32_from_fp32_groups float16_groups
             shard_float16_groups shard_fp32_groups model_float16_groups model_fp32_groups gbuf_ranges opt_group_ranges
             model_param_gbuf_map model_param_group_index_map per_model_buffers is_stub_optimizer save_parameter_state
-            load_parameter_state get_parameter_state_dp_zero _get_model_param_range_map""",
+            load_parameter_state get_parameter_state_dp_zero _get_model_param_range_map
+            _move_new_state_to_right_device""",
         STEP: """_copy_main_params_to_model_params _copy_model_params_to_main_params _copy_model_grads_to_main_grads
-            step_with_ready_grads get_main_grads_for_grad_norm""",
+            step_with_ready_grads get_main_grads_for_grad_norm get_grad_stats_parallel_group""",
     }
 )
 # Other programs may have these too, so they count only in a file that uses Megatron.
@@ -61,7 +74,7 @@ PLAIN_ATTRIBUTES = _table({BUFFERS: "param_data grad_data bucket_groups param_in
 # These count only on an object that is named like an optimizer.
 OPTIMIZER_ATTRIBUTES = _table(
     {
-        STATE: "get_parameters offload_to_cpu restore_from_cpu",
+        STATE: "get_parameters offload_to_cpu restore_from_cpu init_state_fn",
         STEP: "prepare_grads get_grad_norm clip_grad_norm count_zeros",
     }
 )
@@ -144,14 +157,22 @@ class _File:
         while node in self.parents and not isinstance(node, Function):
             yield (node := self.parents[node])
 
-    def _is_named_like(self, pattern: re.Pattern[str], node: ast.expr) -> bool:
-        """A loop's variable also has the name of what the loop runs over."""
-        names = [_last_name(node)]
+    def _loop_names(self, node: ast.expr) -> Iterator[str]:
+        """For a loop's variable, the names of what the loop runs over: `enumerate` and `chunks` for that call."""
         for outer in self._enclosing(node):
             for loop in [outer] if isinstance(outer, ast.For) else getattr(outer, "generators", ()):
-                if isinstance(node, ast.Name) and dotted(loop.target) == node.id:
-                    names.append(_last_name(loop.iter))
-        return any(map(pattern.search, names))
+                if isinstance(node, ast.Name) and node.id in map(dotted, getattr(loop.target, "elts", [loop.target])):
+                    is_call = isinstance(source := loop.iter, ast.Call)
+                    yield from map(_last_name, [source.func, *source.args] if is_call else [source])
+
+    def _is_named_like(self, pattern: re.Pattern[str], node: ast.expr) -> bool:
+        return any(map(pattern.search, [_last_name(node), *self._loop_names(node)]))
+
+    def _is_surely_optimizer(self, node: ast.expr) -> bool:
+        """Unlike `opt` or `config.optim`, which may be settings with a field named `optimizer`."""
+        is_named = isinstance(node, ast.Name) and node.id.endswith("optimizer")
+        is_part = any(map(_OPTIMIZER.search, self._loop_names(node)))
+        return is_named or is_part or ast.unparse(node) in self.built_optimizers
 
     def _asks_whether_chained(self, node: ast.expr) -> bool:
         *_, scope = self._enclosing(node)
@@ -173,6 +194,12 @@ class _File:
             outer = owner.value
             if self._is_named_like(_OPTIMIZER, outer) or ast.unparse(outer) in self.built_optimizers:
                 return f"optimizer.{name}", STATE
+        if name == "optimizer" and getattr(self.parents[node], "attr", None) not in _OF_TORCH_OPTIMIZER:
+            return name, STATE if self._is_surely_optimizer(owner) else None
+        if name == "data" and isinstance(getattr(node, "ctx", None), ast.Store):
+            is_replaced = not isinstance(self.parents[node], ast.AugAssign)
+            is_parameter = {"parameters", "named_parameters"} & set(self._loop_names(owner))
+            return "data = ...", REBOUND if is_replaced and is_parameter else None
         if name == "state":
             return name, STATE if ast.unparse(owner) in self.built_optimizers else None
         if name in OPTIMIZER_ATTRIBUTES and self._is_named_like(_OPTIMIZER, owner):
