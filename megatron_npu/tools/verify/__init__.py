@@ -47,6 +47,8 @@ def _first_fault(flags: VerifyFlags, launch: Launch) -> str | None:
     verification = Verification(launch, args, shrunk, flags.timeout_seconds, flags.show_flags)
     if launch.script:
         verification.fit_script()
+    if launch.has_users_layers(args):
+        verification.require_whole_model()
     fault = next(filter(None, map(verification.first_difference, verification.shrunk.layouts)), None)
     fault = fault or (verification.first_quantized_difference(args.fp8) if args.fp8 else None)
     return fault or (verification.first_wrong_slope() if flags.slope_check else None)

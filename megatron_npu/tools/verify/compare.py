@@ -11,7 +11,7 @@ from megatron_npu.tools.verify.record import NORM, Piece, Record
 
 # Relative errors in the L2 norm. Rounding in fp32 stays some 50 times below these, and 10 times below the slopes'.
 TOLERANCES = {"initial weight": 1e-6, "figure": 2e-5, "gradient": 2e-4, "update": 2e-3}
-TOLERANCES |= {"slope": 5e-3, "random slope": 2e-2}
+TOLERANCES |= {"other figure": 2e-4, "slope": 5e-3, "random slope": 2e-2}
 TOLERANCES |= {"MXFP8 figure": 2e-2, "MXFP8 gradient": 0.1}  # other blocks of tokens move a gradient by 0.02
 _NOISE_FLOOR = 1e-4  # of the largest tensor's size: some gradients are zero but for rounding
 
@@ -85,19 +85,28 @@ def _compare_figures(step: int, by_rank: Sequence[dict[str, float]], expected: d
     for name, serial in expected.items():
         values = np.array([figures[name] for figures in by_rank if name in figures] or [np.nan])
         value = values[np.abs(values - serial).argmax()]
-        size = max(abs(serial), name.startswith("rewards/")) or 1  # a reward is a difference, and may be near zero
-        yield Finding("figure", step, name, abs(value - serial) / size, f"{value:.7g}, not {serial:.7g}")
+        is_loss = "loss" in name or name == NORM
+        size = max(abs(serial), not is_loss) or 1  # any other figure may be a small difference of large sums
+        kind = "figure" if is_loss or name.startswith("rewards/") else "other figure"
+        yield Finding(kind, step, name, abs(value - serial) / size, f"{value:.7g}, not {serial:.7g}")
+
+
+def _are_of_one_scale(first: np.ndarray, second: np.ndarray) -> bool:
+    """The norms of two draws of n values differ by a share of about n^-0.5. A few values tell nothing."""
+    count, (less, more) = len(np.unique(first)), sorted(float(np.linalg.norm(each)) for each in (first, second))
+    return count < 64 or more <= less * math.exp(6 / math.sqrt(count))
 
 
 def other_initial_weights(records: Sequence[Record], serial: Record) -> dict[str, np.ndarray]:
-    """The serial values of the tensors that start otherwise on this layout, though their replicas agree."""
+    """The serial values of the tensors that start otherwise on this layout, but at one scale and on all replicas."""
     by_rank, origin = [record.initial_weights for record in records], assemble(serial.initial_weights)
     findings = _compare_tensors("initial weight", 0, by_rank, origin)
     names = {finding.name for finding in findings if finding.differs and math.isfinite(finding.error)}
     by_rank = [[piece for piece in pieces if piece.name in names] for pieces in by_rank]
     own = assemble([piece for pieces in by_rank for piece in pieces])
     among_replicas = _compare_tensors("initial weight", 0, by_rank, own) if names else ()
-    return {finding.name: origin[finding.name] for finding in among_replicas if not finding.differs}
+    agreeing = (finding.name for finding in among_replicas if not finding.differs)
+    return {name: origin[name] for name in agreeing if _are_of_one_scale(origin[name], own[name])}
 
 
 def compare(records: Sequence[Record], serial: Record) -> Iterator[Finding]:

@@ -70,6 +70,10 @@ def start_engine(launch: Launch) -> MegatronEngine:
     return launch.job.build_engine(launch.job.initialize())
 
 
+def initial_weights(launch: Launch) -> list[Piece]:
+    return _weights(start_engine(launch))
+
+
 @torch.no_grad()
 def start_amid_training(launch: Launch) -> MegatronEngine:
     """At a real start, LoRA's B and DPO's margins are zero, which hides faults. So such a run's weights are moved."""

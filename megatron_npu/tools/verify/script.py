@@ -4,8 +4,10 @@ import argparse
 import functools
 import re
 import shlex
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
+from typing import Any
 
+import torch
 import torch.distributed as dist
 
 from megatron_npu.errors import ConfigError, DataError, UserError
@@ -20,7 +22,8 @@ from megatron_npu.training.engines.megatron.engine import MegatronEngine
 
 def unshrunk_flags(toy: Launch) -> list[str]:
     """The script's own flags, with the values that they keep in the toy."""
-    assert toy.script is not None
+    if toy.script is None:
+        return []
     values = vars(toy.parsed())
     own = {action.dest: action for action in toy.script.own_flags if action.dest not in toy.edited}
     flags = []
@@ -58,6 +61,16 @@ def _train(serial: Launch, seconds: float) -> Record | str:
         return str(error).strip()
 
 
+def _generated_datasets(sample_counts: Sequence[int]) -> list[Any]:
+    """A script's real samples may mask tokens. A loss that is a mean of each rank's mean is wrong only then."""
+    tokens = gpt.datasets_provider(sample_counts)[0]
+    samples = [dict(tokens[index]) for index in range(sample_counts[0])]
+    for index, sample in enumerate(samples):
+        mask = sample["loss_mask"]
+        sample["loss_mask"] = mask * (torch.arange(len(mask)) > 5 * index % (len(mask) // 2))
+    return [samples, None, None]
+
+
 def train_serial(shrunk: Shrunk, args: argparse.Namespace, seconds: float) -> tuple[Shrunk, Record, str | None]:
     """On the script's data if that works in the toy, or else on generated tokens. Also returns why it does not work.
 
@@ -67,7 +80,7 @@ def train_serial(shrunk: Shrunk, args: argparse.Namespace, seconds: float) -> tu
         return shrunk, first, None
     job, cause, failure = shrunk.serial.job, first.splitlines()[-1], first
     if not job.uses_task(args) and job.datasets_provider is not gpt.datasets_provider:
-        generated = shrunk.with_providers(datasets_provider=gpt.datasets_provider)
+        generated = shrunk.with_providers(datasets_provider=_generated_datasets)
         if isinstance(second := _train(generated.serial, seconds), Record):
             return generated, second, cause
         if second.splitlines()[-1] != cause:
@@ -91,7 +104,7 @@ def _kinds_at_real_size(launch: Launch, args: argparse.Namespace) -> set[str]:
 def require_real_parameters(
     launch: Launch, args: argparse.Namespace, toy: Launch, serial: Record, seconds: float
 ) -> str | None:
-    """Refuses a toy that lacks a part of the script's model, such as a module in layer 20, since it would pass.
+    """Refuses a toy that lacks a part of the user's model, such as a module in layer 20, since it would pass.
 
     Returns the reason if the real model cannot be built to compare with.
     """
@@ -101,7 +114,8 @@ def require_real_parameters(
 
     try:
         if missing := kinds_of(launch) - _kinds(piece.name for piece in serial.initial_weights):
-            missing -= kinds_of(launch.with_providers(model_provider=gpt.model_provider).without("spec"))
+            standard = launch.with_providers(model_provider=gpt.model_provider) if launch.script else launch
+            missing -= kinds_of(standard.without("spec"))
     except (RankFailure, UserError) as error:
         return str(error).strip().splitlines()[-1]
     if missing:

@@ -233,9 +233,9 @@ def _plain(toy: Launch) -> Launch:
     return toy.without(*_above_level(0), *_NOT_PLAIN, *layout_options(Topology(1))).changed(optimization_level=0).on(1)
 
 
-def _shallow(toy: Launch, args: argparse.Namespace) -> Launch:
-    options = dict(_layer_options(args, _staging(args, 1)[0]))
-    options.update(sparse_options(args, _stages(args, 1), options["noop_layers"]))
+def _shallow(toy: Launch, args: argparse.Namespace, stages: int) -> Launch:
+    options = dict(_layer_options(args, _staging(args, stages)[0]))
+    options.update(sparse_options(args, _stages(args, stages), options["noop_layers"]))
     shallow = toy.changed(**options, global_batch_size=2 * options["micro_batch_size"], moe_router_bias_update_rate=0)
     if args.moe_aux_loss_coeff:  # slopes are coarser than a comparison of gradients
         shallow = shallow.changed(moe_aux_loss_coeff=1.0)
@@ -280,6 +280,7 @@ def shrink(launch: Launch, args: argparse.Namespace) -> Shrunk:
             for each in layouts
         ],
         _plain(toy),
-        _plain(_shallow(toy, args)),
+        # A user's code may single out one of the toy's layers, so it gets them all.
+        _plain(_shallow(toy, args, layouts[-1].pp if launch.has_users_layers(args) else 1)),
         {flag_of(name): reason for name, reason in off.items()},
     )

@@ -7,10 +7,16 @@ from collections.abc import Callable
 import numpy as np
 
 from megatron_npu.tools.plan.launch import Launch
-from megatron_npu.tools.verify.compare import Finding, compare, other_initial_weights
+from megatron_npu.tools.verify.compare import Finding, assemble, compare, other_initial_weights
 from megatron_npu.tools.verify.quantized import compare_quantized, quantized
 from megatron_npu.tools.verify.ranks import run_forked
-from megatron_npu.tools.verify.record import Record, record_training, start_amid_training, start_from_weights
+from megatron_npu.tools.verify.record import (
+    Record,
+    initial_weights,
+    record_training,
+    start_amid_training,
+    start_from_weights,
+)
 from megatron_npu.tools.verify.script import require_real_parameters, train_serial, unshrunk_flags
 from megatron_npu.tools.verify.shrink import STEPS, Shrunk
 from megatron_npu.tools.verify.slopes import check_slopes
@@ -59,6 +65,9 @@ class Verification:
         self._serial[self.seed] = serial
         if cause:
             say("data", f"generated tokens, since the script's datasets do not work in the toy: {cause}")
+
+    def require_whole_model(self) -> None:
+        serial = self._serial_run(self.seed)
         if cause := require_real_parameters(self.launch, self.args, self.shrunk.serial, serial, self.seconds):
             say("not checked", f"whether the toy has all of the real model's parameters; building that failed: {cause}")
 
@@ -68,10 +77,25 @@ class Verification:
         work = functools.partial(record_training, launch.changed(seed=seed), start)
         return run_forked(launch.world_size or 1, work, self.seconds)
 
+    def _serial_run(self, seed: int) -> Record:
+        if seed not in self._serial:
+            (self._serial[seed],) = self._train(self.shrunk.serial, seed)
+        return self._serial[seed]
+
+    @functools.cached_property
+    def _random_weights(self) -> set[str]:
+        """The tensors whose initial values change with the seed. Any other must start alike on every layout."""
+        launches = (self.shrunk.serial.changed(seed=seed) for seed in (self.seed, self.seed ^ 1))
+        first, second = (
+            assemble(run_forked(1, functools.partial(initial_weights, each), self.seconds)[0]) for each in launches
+        )
+        return {name for name, values in first.items() if not np.array_equal(values, second[name])}
+
     def _train_from_same_weights(self, launch: Launch, seed: int, serial: Record) -> list[Record]:
         """A user's layer may draw its weights from torch's generator, so that they depend on the layout."""
         records = self._train(launch, seed)
-        if not (self.launch.has_users_layers(self.args) and (weights := other_initial_weights(records, serial))):
+        others = other_initial_weights(records, serial) if self.launch.has_users_layers(self.args) else {}
+        if not (weights := {name: values for name, values in others.items() if name in self._random_weights}):
             return records
         names = next(iter(weights)) + (f" and {len(weights) - 1} more" if len(weights) > 1 else "")
         say("  again", f"the initial values of {names} depend on the layout; starting from the serial run's")
@@ -79,9 +103,7 @@ class Verification:
 
     def _compare(self, launch: Launch, seed: int) -> tuple[list[Finding], bool]:
         """Also returns whether tokens went to other experts, no later than in the step of the first difference."""
-        if seed not in self._serial:
-            (self._serial[seed],) = self._train(self.shrunk.serial, seed)
-        serial = self._serial[seed]
+        serial = self._serial_run(seed)
         records = self._train_from_same_weights(launch, seed, serial)
         findings = list(compare(records, serial))
         step = next((finding.step for finding in findings if finding.differs), 0)

@@ -11,6 +11,7 @@ import torch
 
 from megatron_npu.core import device, parallel_state
 from megatron_npu.core.enums import ModelType
+from megatron_npu.core.tensor_parallel import reduce_from_tensor_model_parallel_region
 from megatron_npu.training import get_args, gpt, pretrain
 
 DEFAULTS = {"seq_length": 2048, "micro_batch_size": 1, "bf16": True, "tensor_model_parallel_size": 2}
@@ -42,12 +43,17 @@ class Adapted(torch.nn.Module):
         self.scale.sequence_parallel = config.sequence_parallel and "forgets" not in args.habit
         if "unequal-replicas" in args.habit:
             self.scale.data += parallel_state.get_tensor_model_parallel_rank()
+        if "start-by-layout" in args.habit:
+            self.scale.data /= config.tensor_model_parallel_size
+        if "spread-by-layout" in args.habit:
+            self.down.weight.data /= config.tensor_model_parallel_size
         if "reads-values" in args.habit:
             self.scale.item()
 
     def forward(self, x):
         x = self.norm(x)
-        return x + self.scale * self.up(self.down(x))
+        scale = 2 * self.scale - self.scale.detach() if "doubles" in get_args().habit else self.scale
+        return x + scale * self.up(self.down(x))
 
 
 def model_provider(pre_process=True, post_process=True):
@@ -76,7 +82,11 @@ def loss_func(batch, losses):
     loss = 3 * (losses * batch.get("weights", 1)).mean()
     if "loss-by-layout" in get_args().habit:
         loss = loss * parallel_state.get_tensor_model_parallel_world_size()
-    return loss, {"weighted loss": loss.detach()}
+    if "mean-of-means" in get_args().habit:
+        group, mask = parallel_state.get_group("cp"), batch["loss_mask"]
+        loss = reduce_from_tensor_model_parallel_region((losses * mask).sum() / mask.sum(), group) / group.size
+    drift = (losses - losses.mean()).mean()  # zero, but for rounding
+    return loss, {"weighted loss": loss.detach(), "drift": drift.detach()}
 
 
 def forward_step(data_iterator, model):

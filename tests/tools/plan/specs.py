@@ -1,9 +1,12 @@
 """Layers for `--spec` whose gradients are wrong on purpose."""
 
+import dataclasses
+
 import torch
 
 from megatron_npu.core.models.gpt.gpt_layer_specs import get_gpt_layer_local_spec
 from megatron_npu.core.transformer.norm import Norm
+from megatron_npu.core.transformer.transformer_layer import TransformerLayer
 
 
 class ForgetsItsPartners(Norm):
@@ -31,6 +34,13 @@ class LosesAPath(ForgetsItsPartners):
         return Norm.forward(self, x) * torch.cat([self.gain[:16], self.gain[16:].detach()])
 
 
+class GatesLayer20(TransformerLayer):
+    def __init__(self, *args, **kwargs):
+        super().__init__(*args, **kwargs)
+        if self.layer_number == 20:
+            self.gate = torch.nn.Parameter(torch.ones(1))
+
+
 def _with_norm(norm):
     spec = get_gpt_layer_local_spec()
     spec.submodules.pre_mlp_layernorm = norm
@@ -38,3 +48,4 @@ def _with_norm(norm):
 
 
 partial, doubled, incomplete = map(_with_norm, (ForgetsItsPartners, DoublesItsGradient, LosesAPath))
+late = dataclasses.replace(get_gpt_layer_local_spec(), module=GatesLayer20)

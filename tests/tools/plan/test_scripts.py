@@ -158,11 +158,30 @@ def test_a_fork_with_defaults_absent_data_and_random_weights_passes(run):
         ("forgets", "the gradient of decoder.layers.1.pre_mlp_layernorm.scale differs in step 1"),
         ("loss-by-layout", "weighted loss differs in step 1"),
         ("unequal-replicas", "the initial weight of decoder.layers.1.pre_mlp_layernorm.scale differs"),
+        ("start-by-layout", "the initial weight of decoder.layers.1.pre_mlp_layernorm.scale differs"),
+        ("spread-by-layout", "the initial weight of decoder.layers.1.pre_mlp_layernorm.down.weight differs"),
     ],
 )
 def test_a_fork_that_is_wrong_under_its_default_layout_fails(run, habit, fault):
     status, output, errors = run(f"verify --world-size 2 {FORK} --habit {habit}")
     assert status == 1 and "TP=2" in output and fault in output.splitlines()[-1], output + errors
+
+
+@pytest.mark.parametrize(
+    ("flags", "fault"),
+    [
+        ("--context-parallel-size 2 --habit mean-of-means --corpus /no/corpus.json", "weighted loss differs in step 1"),
+        ("--pipeline-model-parallel-size 2 --habit doubles --adapted-layers 4", "pre_mlp_layernorm.scale differs: on"),
+    ],
+)
+def test_a_fault_that_needs_masked_tokens_or_the_toys_last_layer_is_found(run, flags, fault):
+    status, output, errors = run(f"verify --world-size 2 {FORK} --tensor-model-parallel-size 1 {flags}")
+    assert status == 1 and fault in output.splitlines()[-1], output + errors
+
+
+def test_a_spec_whose_parameter_the_toy_lacks_is_refused(run):
+    status, _, errors = run(f"verify --world-size 1 {GPT} --spec tests.tools.plan.specs late")
+    assert status == 2 and "the real model has decoder.layers.*.gate, which the toy lacks" in errors, errors
 
 
 @pytest.mark.parametrize(
