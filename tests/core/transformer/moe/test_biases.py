@@ -46,7 +46,7 @@ def test_zero_memory_frozen_parts_and_capacities():
         (overlap | FUSED | {"moe_zero_memory": "level0"}, {"in_flight": 2}),
         (overlap | SHARED | {"moe_zero_memory": "level1"}, {"frozen": ["experts.weight"]}),
         (overlap | FUSED, {"frozen": ["experts.bias1", "router"]}),
-        ({"squared_relu": True, **UNGATED}, {"frozen": ["experts.bias"]}),
+        ({"squared_relu": True, "gated_linear_unit": False, **UNGATED}, {"frozen": ["experts.bias"]}),
         *((padded | path, {}) for path in ({}, SEQUENTIAL, overlap, {"ep": 2, **PATHS["allgather"]})),
         *(({"moe_expert_capacity_factor": 0.7} | path, {"lengths": (6,)}) for path in ({}, SEQUENTIAL, overlap)),
     ]
