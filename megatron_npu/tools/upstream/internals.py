@@ -158,12 +158,12 @@ class _File:
             yield (node := self.parents[node])
 
     def _loop_names(self, node: ast.expr) -> Iterator[str]:
-        """For a loop's variable, the names of what the loop runs over: `enumerate` and `chunks` for that call."""
+        """For a loop's variable, the names of what the loop runs over, such as `enumerate` and `chunks`."""
         for outer in self._enclosing(node):
             for loop in [outer] if isinstance(outer, ast.For) else getattr(outer, "generators", ()):
                 if isinstance(node, ast.Name) and node.id in map(dotted, getattr(loop.target, "elts", [loop.target])):
-                    is_call = isinstance(source := loop.iter, ast.Call)
-                    yield from map(_last_name, [source.func, *source.args] if is_call else [source])
+                    over = loop.iter
+                    yield from map(_last_name, [over.func, *over.args] if isinstance(over, ast.Call) else [over])
 
     def _is_named_like(self, pattern: re.Pattern[str], node: ast.expr) -> bool:
         return any(map(pattern.search, [_last_name(node), *self._loop_names(node)]))
