@@ -17,7 +17,7 @@ from megatron_npu.core.transformer.moe.metrics import collect_moe_metrics
 from megatron_npu.core.transformer.multi_token_prediction import collect_mtp_losses
 from megatron_npu.tools.plan.build import named_tensors
 from megatron_npu.tools.plan.launch import Launch
-from megatron_npu.tools.verify.compare import Finding, in_backward_order
+from megatron_npu.tools.verify.compare import TOLERANCES, Finding, in_backward_order
 from megatron_npu.tools.verify.record import start_amid_training
 from megatron_npu.training.data.batches import Batch
 from megatron_npu.training.data.loader import micro_batches
@@ -159,7 +159,11 @@ def _findings(objective: _Objective, kind: str, params: list[Any]) -> Iterator[F
     size = float(gradient.norm())
     if size:
         length = min(_RISE / size, _LONGEST_STEP * len(gradient) ** 0.5)
-        claimed, found = size * length, _rise(objective, params, gradient * (length / size))
+        claimed, step = size * length, gradient * (length / size)
+        found = _rise(objective, params, step)
+        if abs(claimed - found) > TOLERANCES["slope"] / 2 * max(abs(found), _LEAST_RISE):
+            # The loss may curve within the step. Richardson extrapolation removes that, and leaves a wrong factor.
+            found = (8 * _rise(objective, params, step / 2) - found) / 3
         detail = f"on one rank its gradient promises {claimed / (found or 1e-30):.3g} times the true change of the loss"
         yield Finding("slope", 0, kind, abs(claimed - found) / max(abs(found), _LEAST_RISE), detail)
     length = min(_LEAST_RISE / (size or 1e-30), _LONGEST_RANDOM_STEP)  # the loss then changes by about size x length

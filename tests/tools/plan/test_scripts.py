@@ -210,3 +210,14 @@ def test_the_scripts_data_is_used_if_it_fits_the_toy(run, tmp_path, length, ids,
 def test_a_script_that_calls_posttrain_passes(run, flags):
     status, output, errors = run(f"verify '{ROOT / 'posttrain_gpt.py'}' --world-size 2 {GPT} {TP} {flags}")
     assert status == 0, output + errors
+
+
+@pytest.mark.slow
+def test_a_loss_that_curves_within_the_slopes_step_passes(run):
+    sparse = (
+        "--multi-latent-attention --q-lora-rank 64 --enable-dsa-indexer --index-topk-freq 2 --indexer-loss-coeff 0.1"
+    )
+    plain = "--disable-bias-linear --position-embedding-type rope --normalization RMSNorm --attention-dropout 0"
+    layout = "--world-size 2 --pipeline-model-parallel-size 2 --num-layer-list 11,13"
+    status, output, errors = run(f"verify '{ROOT / 'pretrain_gpt.py'}' {GPT} {sparse} {plain} {layout}")
+    assert status == 0 and "slopes:" in output, output + errors
