@@ -91,3 +91,20 @@ def check_own_attributes():
 
 def test_we_apply_no_norm_or_bias_that_a_subclass_adds():
     run_on_ranks(1, check_own_attributes)
+
+
+def check_own_names(names, settings):
+    use_layout(config := tiny_config(**settings))
+    model, tokens = tiny_gpt(config), torch.arange(16).view(2, 8)
+    randomize([model])
+    before = model(tokens, None, None)
+    for module in list(model.decoder.modules()):
+        for name in names:
+            setattr(module, name, torch.nn.Parameter(torch.ones(3)))
+    assert torch.equal(model(tokens, None, None), before)
+
+
+@pytest.mark.parametrize("settings", [DENSE, MOE | MLA | {"moe_grouped_gemm": True, "add_bias_linear": False}])
+def test_a_subclass_may_take_common_names(settings):
+    names = "activations sinks window cap method expansion bias1 bias2 gain"
+    run_on_ranks(1, check_own_names, names.split(), settings)
