@@ -258,12 +258,17 @@ def shrink(launch: Launch, args: argparse.Namespace) -> Shrunk:
         [*_attention_options(args), *_expert_options(args), *_chunking_options(args), *_tuning_options(args)]
     )
     options.update(_context_options(args, methods, layers))
+    if args.fix_router:  # it counts a rank's own tokens, so each of CP's chunks must go round all experts evenly
+        options["seq_length"] = length = max(_SIZES["seq_length"], 2 * layouts[0].cp * _EXPERTS)
+        options["max_position_embeddings"] = (longest := options["max_position_embeddings"]) and max(longest, length)
     options.update(sparse_options(args, _stages(args, layouts[-1].pp), options["noop_layers"]))
 
     options.update(_muon_options(args))
     off = {name: reason for name, reason in _SWITCHED_OFF.items() if getattr(args, name)}
     if args.muon_tp_mode == "blockwise":
         off["muon_tp_mode"] = "the blocks depend on the layout"
+    if args.fix_router and args.stage:
+        off["fix_router"] = "with padding, its choice of experts depends on the layout"
     unrelated = ["padded_vocab_size", "min_lr", "perform_initialization", "eval_interval"]
     if all(method.ring == 1 for method in methods):  # or the toy, which has no dropout, would run another method
         unrelated += ["context_parallel_algo"]
@@ -272,7 +277,7 @@ def shrink(launch: Launch, args: argparse.Namespace) -> Shrunk:
     unrelated += [] if args.schedules_method else ["schedules_method"]  # it might run on the toy
     unrelated += _above_level(args.optimization_level)  # off already, yet the rules would still read their flags
     toy = launch.detached(_VOCABULARY).without(*fields_by_name(ScheduleFlags, LogFlags), *unrelated, *_STAGING, *off)
-    toy = toy.changed(**_SIZES, **_TRAINING, **options, global_batch_size=batch, make_vocab_size_divisible_by=1)
+    toy = toy.changed(**_SIZES | options, **_TRAINING, global_batch_size=batch, make_vocab_size_divisible_by=1)
     toy = toy.changed(hidden_dropout=0, attention_dropout=0, eval_iters=0, num_workers=0)
     return Shrunk(
         [
