@@ -109,7 +109,8 @@ class ActivationPolicy:
     def install_in(self, layer: torch.nn.Module) -> None:
         """Makes this the policy of every module in the layer."""
         for module in layer.modules():
-            vars(module).update(dict.fromkeys(policies_in(module), self))
+            if policy_of(module) is not None:
+                vars(module)["part_policy"] = self
 
     def set_earlier(self, earlier: Sequence["ActivationPolicy"]) -> None:
         """The policies of the chunk's earlier layers, whose offloaded tensors this layer's backward pass prefetches."""
@@ -147,7 +148,6 @@ class ActivationPolicy:
             return fetched_before(checkpoint(function, False, *inputs))
 
 
-def policies_in(module: Any) -> dict[str, ActivationPolicy]:
-    """By the name of the attribute, since a user's layer may have either name."""
-    found = {name: getattr(module, name, None) for name in ("activations", "part_policy")}
-    return {name: policy for name, policy in found.items() if isinstance(policy, ActivationPolicy)}
+def policy_of(module: Any) -> ActivationPolicy | None:
+    """None for a module that has no policy, as a user's may not."""
+    return policy if isinstance(policy := getattr(module, "part_policy", None), ActivationPolicy) else None

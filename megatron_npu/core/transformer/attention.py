@@ -46,7 +46,7 @@ class AttentionBase(MegatronModule):
         require_softmax_layer(config, layer_number)
         self.layer_number, self.attn_mask_type = layer_number, attn_mask_type
         self.cache_number = layer_number  # its key in the KV cache; a shortcut layer changes that of its second
-        self.part_policy = self.activations = ActivationPolicy(config)
+        self.part_policy = ActivationPolicy(config)
         self.rotary = config.kernels().rotary
 
     def _build_core(self, spec: Any, **options: Any) -> Any:

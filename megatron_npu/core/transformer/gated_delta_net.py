@@ -91,7 +91,7 @@ class GatedDeltaNet(MegatronModule):
     def __init__(self, config: TransformerConfig, submodules: GatedDeltaNetSubmodules, layer_number: int) -> None:
         super().__init__(config)
         self.layer_number = layer_number
-        self.part_policy = self.activations = ActivationPolicy(config)
+        self.part_policy = ActivationPolicy(config)
         self.context_group, groups = config.group("cp"), config.linear_num_key_heads
         heads, own_groups = config.linear_num_value_heads // groups, groups // config.group("tp").size
         key, value = config.linear_key_head_dim, heads * config.linear_value_head_dim

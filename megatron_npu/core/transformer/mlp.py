@@ -30,7 +30,7 @@ class MLP(MegatronModule):
     ) -> None:
         super().__init__(config)
         self.activation, self.is_expert = Activation.of(config), is_expert
-        self.part_policy = self.activations = ActivationPolicy(config)
+        self.part_policy = ActivationPolicy(config)
         width = ffn_hidden_size or (config.moe_ffn_hidden_size if is_expert else config.ffn_hidden_size)
         halves = 2 if config.gated_linear_unit else 1
         inputs = input_size or config.hidden_size

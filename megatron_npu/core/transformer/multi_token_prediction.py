@@ -162,7 +162,7 @@ class MultiTokenPredictionBlock(MegatronModule):
         self.layers = torch.nn.ModuleList(
             build_module(layer, config=config, layer_number=depth) for depth, layer in enumerate(layer_specs, 1)
         )
-        self.part_policy = self.activations = ActivationPolicy(config)
+        self.part_policy = ActivationPolicy(config)
         MTPLossLoggingHelper.tracker.clear()  # of an earlier model
 
     def forward(

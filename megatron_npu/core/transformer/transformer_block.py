@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from megatron_npu.core.transformer.activation_policy import ActivationPolicy, PartChoices, policies_in
+from megatron_npu.core.transformer.activation_policy import ActivationPolicy, PartChoices, policy_of
 from megatron_npu.core.transformer.module import MegatronModule
 from megatron_npu.core.transformer.norm import Norm
 from megatron_npu.core.transformer.shortcut_layer import ShortcutLayerSubmodules
@@ -75,8 +75,7 @@ class TransformerBlock(MegatronModule):
 
     def _link_new_layers(self) -> None:
         for index in range(len(self.policies), len(self.layers)):
-            own = next(iter(policies_in(self.layers[index]).values()), None)
-            policy = own or ActivationPolicy(self.config, index)
+            policy = policy_of(self.layers[index]) or ActivationPolicy(self.config, index)
             policy.set_earlier(self.policies.copy())
             self.policies.append(policy)
 

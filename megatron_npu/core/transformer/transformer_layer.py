@@ -66,7 +66,7 @@ class TransformerLayer(MegatronModule):
             keep_unquantized(self)
         if hasattr(self.mlp, "set_layer_number"):
             self.mlp.set_layer_number(self.layer_number)
-        self.part_policy = self.activations = ActivationPolicy(config, layer_number - 1)
+        self.part_policy = ActivationPolicy(config, layer_number - 1)
         self.part_policy.install_in(self)
 
     def _normed_output(self, part: str, norm: Norm, result: tuple[Tensor, Tensor | None]) -> tuple[Tensor, None]:

@@ -75,7 +75,7 @@ class MoELayer(MegatronModule):
             self.shared_experts = build_module(submodules.shared_experts, config=config)
 
         self.is_pipelined = features.moe_alltoall_overlap_comm
-        self.part_policy = self.activations = ActivationPolicy(config)
+        self.part_policy = ActivationPolicy(config)
         self.overlaps = self.is_pipelined or (config.moe_shared_expert_overlap and self.shared_experts is not None)
         self.repeats_tokens = config.group("tp").size > 1 and not config.sequence_parallel
         needs_grouped = self.is_pipelined or features.moe_tp_extend_ep or features.gemm_gradient_accumulation_fusion

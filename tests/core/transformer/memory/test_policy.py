@@ -50,7 +50,7 @@ def _recomputed_layers(settings):
     config = tiny_config(**{**FULL, **BLOCK, "recompute_num_layers": 3, **settings}, num_layers=12, pp=2, vpp=2)
     use_layout(config)
     layers = (layer for chunk in build_chunks(lambda: tiny_gpt(config)) for layer in chunk.decoder.layers)
-    return [layer.layer_number - 1 for layer in layers if layer.activations.recomputes("layer")]
+    return [layer.layer_number - 1 for layer in layers if layer.part_policy.recomputes("layer")]
 
 
 def test_a_count_per_rank_goes_round_the_chunks():
