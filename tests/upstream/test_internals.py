@@ -6,6 +6,7 @@ import pytest
 
 from megatron_npu.core.distributed import DistributedDataParallel, DistributedDataParallelConfig
 from megatron_npu.core.optimizer import ChainedOptimizer, OptimizerConfig, get_megatron_optimizer
+from megatron_npu.errors import ConfigError
 from megatron_npu.tools import cli
 from megatron_npu.tools.upstream import internals
 from megatron_npu.tools.upstream.package import own_package
@@ -125,9 +126,9 @@ def _check_real_objects():
     chunk.zero_grad_buffer()
     assert not param.main_grad.any()
     param.data = param.data.clone()
-    before = param.detach().clone()
     param.main_grad.fill_(1)
-    assert optimizer.step()[0] and param.equal(before)
+    with pytest.raises(ConfigError, match="new data"):
+        optimizer.step()
 
 
 def test_what_is_reported_is_really_absent():

@@ -106,6 +106,17 @@ class DistributedDataParallel(ModuleWrapper):
         bucket = self.buckets[self._bucket_index[param]]
         return bucket.grads[bucket.owned][bucket.owned_span(param)]
 
+    def require_params_in_buffers(self) -> None:
+        """An optimizer updates the buffers, so a parameter that has been given other memory would stop training."""
+        for bucket in self.buckets:
+            storage = bucket.weights.untyped_storage()
+            if (moved := next((p for p in bucket.starts if p.untyped_storage() is not storage), None)) is not None:
+                name = next((name for name, param in self.module.named_parameters() if param is moved), "a parameter")
+                raise ConfigError(
+                    f"{name} was given new data after the model was wrapped, so the optimizer cannot update it. Use "
+                    "param.data.copy_(...) to set a value, and library.offload to move the model to the host"
+                )
+
     def _watch(self, param: Parameter) -> Any:
         """Hook the node that accumulates the gradient: it runs even when a fused backward hands it None."""
         on_gradient = weakref.WeakMethod(self._on_gradient)  # autograd's references are invisible to the collector

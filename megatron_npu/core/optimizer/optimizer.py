@@ -323,6 +323,8 @@ def _step_together(optimizers: Sequence[MegatronOptimizer], norm_limit: float) -
     """An overflow on any rank shows in the norm, so one collective and one host sync serve both."""
     first = optimizers[0]
     _require_memory([state.grads for each in optimizers for state in each._states], "gradients")
+    for chunk in (chunk for each in optimizers for chunk in each.chunks):
+        chunk.require_params_in_buffers()
     scale = first.grad_scaler.scale
     norm = global_norm((grads for each in optimizers for grads in each._counted_grads), first._device) / scale
     finish_checks()

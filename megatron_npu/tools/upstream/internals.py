@@ -21,8 +21,8 @@ BUFFERS = (
     "optimizer completes only chunk.owned_grad(param). A chunk's zero_grad_buffer() clears the gradients."
 )
 REBOUND = (
-    "The parameters of a model in DistributedDataParallel are views of the buffer that the optimizer updates, so a "
-    "parameter whose data is replaced no longer trains. To free the device, call offload(model, optimizer) and "
+    "The parameters of a model in DistributedDataParallel are views of the buffer that the optimizer updates, so it "
+    "refuses a parameter whose data was replaced. To free the device, call offload(model, optimizer) and "
     "restore(model, optimizer) of megatron_npu.library. To set a value, call param.data.copy_(...) and then "
     "optimizer.reload_model_params()."
 )

@@ -9,6 +9,7 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
 
 from megatron_npu.core.optimizer import AdamW, ChainedOptimizer, FusedEmaAdamW, FusedTorchAdamW
+from megatron_npu.errors import ConfigError
 from tests.core.optimizer.helpers import DISTRIBUTED, EMA, bare
 from tests.counting import watching
 from tests.launcher import run_on_ranks
@@ -242,3 +243,13 @@ def test_the_work_of_a_step_does_not_grow_with_the_number_of_parameters():
         return seen.order, seen.syncs
 
     assert activity(2) == activity(50) and len(activity(2)[1]) == 1
+
+
+def test_a_parameter_whose_data_was_replaced_is_refused_until_it_is_back():
+    (param,), optimizer = bare([torch.ones(4, 4)])
+    view, param.data = param.data, param.data.clone()
+    param.main_grad.fill_(1)
+    with pytest.raises(ConfigError, match="0 was given new data"):
+        optimizer.step()
+    param.data = view
+    assert optimizer.step()[0] and (param < 1).all()
