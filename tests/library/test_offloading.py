@@ -62,6 +62,7 @@ def check_training(layout, folder, options, optimizer_options):
         library.offload(model, optimizer, weights=False, **how)
         library.offload(model, optimizer)
         library.restore(model, gradients=False)
+        library.token_log_probs(model, [[1, 2]])
         library.restore(model, optimizer)
 
     expected = train(layout, folder, options, optimizer_options, lambda *_, **__: None)

@@ -53,6 +53,8 @@ class GradientLoan:
             self._lent.pop().grad = None
 
     def _start_afresh(self, *_: Any) -> None:
+        if not self._spent[-1].main_grad.untyped_storage().nbytes():  # offloaded, so this pass only scores
+            return
         while self._spent:
             self._spent.pop().main_grad.zero_()
         self._next_forward.remove()
