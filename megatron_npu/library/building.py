@@ -1,8 +1,10 @@
 """Process groups, a model from a Hugging Face folder, and its optimizer."""
 
 import argparse
+import contextlib
 import dataclasses
 import functools
+import math
 import warnings
 from collections.abc import Iterator, Mapping
 from datetime import timedelta
@@ -25,22 +27,24 @@ from megatron_npu.errors import ConfigError, raise_config_problems
 from megatron_npu.library.chunks import Model, trainable_chunks
 from megatron_npu.library.description import Folder, describe, options_of_folder
 from megatron_npu.library.loading import load_weights
-from megatron_npu.options import fields_by_name, misspelt
+from megatron_npu.options import misspelt
 from megatron_npu.training.engines.megatron.model_setup import build_chunks, optimizer_for
-from megatron_npu.training.flags.context_parallel import context_parallel_notices
-from megatron_npu.training.flags.model import core_transformer_config_from_args
-from megatron_npu.training.flags.pairing import derive_overlap
+from megatron_npu.training.flags.memory import note_idle_memory_flags
+from megatron_npu.training.flags.model import MODEL_OPTIONS, check_model
+from megatron_npu.training.flags.pairing import pairing_notices
+from megatron_npu.training.flags.routing import derive_moe_flags
 from megatron_npu.training.gpt import build_gpt
 from megatron_npu.training.hugging_face.config import ModelConfig
 
 _SEED = 1234
+_FIELDS = {field.name for config in (MLATransformerConfig, FeatureConfig) for field in dataclasses.fields(config)}
+_OPTIONS = {name: field for name, field in MODEL_OPTIONS.items() if name in _FIELDS}
 _DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
 _KERNELS = ("use_flash_attn", "use_fused_rmsnorm", "use_fused_swiglu", "use_fused_rotary_pos_emb")
 _DEFAULTS = dict.fromkeys(_KERNELS, True) | {
     "calculate_per_token_loss": True,
     # These would change the model in ways that the caller's loss does not ask for.
     "mtp_num_layers": None,
-    "indexer_loss_coeff": 0.0,
     "moe_router_bias_update_rate": 0.0,
 }
 _MOE_DEFAULTS = {"moe_grouped_gemm": True, "moe_token_dispatcher_type": "alltoall", "moe_permute_fusion": True}
@@ -76,10 +80,10 @@ def _unknown_options(given: Mapping[str, Any], known: Mapping[str, Any], configs
 
 
 def _model_options(folder: Folder, dtype: torch.dtype | None, given: Mapping[str, Any]) -> argparse.Namespace:
-    layout, known = _present_layout(), fields_by_name(MLATransformerConfig, FeatureConfig)
+    layout = _present_layout()
     raise_config_problems(
         [
-            *_unknown_options(given, known | layout, "TransformerConfig and FeatureConfig"),
+            *_unknown_options(given, _OPTIONS | layout, "TransformerConfig and FeatureConfig that have a flag"),
             *(f"{name} follows the process groups; set the layout in initialize" for name in given if name in layout),
             *(f"{name} follows the argument dtype; set that instead" for name in given if name in ("bf16", "fp16")),
         ]
@@ -89,23 +93,32 @@ def _model_options(folder: Folder, dtype: torch.dtype | None, given: Mapping[str
     dtype = dtype or _DTYPES.get(str(config.get("dtype") or config.get("torch_dtype")), torch.float32)
     if dtype not in _DTYPES.values():
         raise ConfigError(f"dtype is {dtype!r}; use torch.bfloat16, torch.float16 or torch.float32")
-    defaults = {"sequence_parallel": layout["tensor_model_parallel_size"] > 1}
+    defaults: dict[str, Any] = {"sequence_parallel": layout["tensor_model_parallel_size"] > 1}
+    defaults |= {"indexer_loss_coeff": 0.0} if options.enable_dsa_indexer else {}
     vars(options).update(defaults | (_MOE_DEFAULTS if options.num_moe_experts else {}) | dict(given))
     vars(options).update(params_dtype=dtype, bf16=dtype == torch.bfloat16, fp16=dtype == torch.float16)
-    options.pad_to_seq_lengths = False  # micro-batches may differ in length
-    derive_overlap(options)
-    for notice in context_parallel_notices(core_transformer_config_from_args(options)):
-        warnings.warn(notice, stacklevel=3)
+    # Micro-batches may differ in length, and their number is not known yet.
+    vars(options).update(pad_to_seq_lengths=False, num_microbatches=math.inf, router_gating_in_fp32=False)
+    options.notices += derive_moe_flags(options)
+    check_model(options)
+    options.notices += pairing_notices(options)
+    note_idle_memory_flags(options)
     return options
 
 
-def _seed_unless_seeded() -> None:
-    """Replicas must draw the same initial weights, also if the caller has given torch another seed on each rank."""
-    if not get_cuda_rng_tracker().is_initialized():
+@contextlib.contextmanager
+def _seeded_alike() -> Iterator[None]:
+    """Replicas must draw the same weights, also in a user's plain torch layers, whatever seed torch has on each."""
+    tracker = get_cuda_rng_tracker()
+    if not tracker.is_initialized():
         with device.generator_at(device.default_generator().get_state()):
             model_parallel_cuda_manual_seed(_SEED)
+    seed = tracker.base_seed
+    with device.generator_at(device.seeded_state(seed, "cpu"), "cpu"), device.generator_at(device.seeded_state(seed)):
+        yield
 
 
+@torch.inference_mode(False)
 def build_model(
     folder: Folder,
     *,
@@ -126,12 +139,14 @@ def build_model(
         raise ConfigError("there are no process groups for the model yet; call library.initialize first")
     with fail_together("read the model's config"):
         values = _model_options(folder, dtype, options)
+    for notice in values.notices:
+        warnings.warn(notice, stacklevel=3)  # past the decorator
     values.perform_initialization &= not load or bool(values.mtp_num_layers)
     values.gradient_accumulation_fusion &= trainable
-    _seed_unless_seeded()
     provider = functools.partial(build_gpt, values, layer_spec=layer_spec, model_class=model_class)
     ddp_config = ddp_config or DistributedDataParallelConfig(grad_reduce_in_fp32=True, use_distributed_optimizer=True)
-    chunks = build_chunks(provider, lora, ddp_config if trainable else None, values.bf16 or values.fp16)
+    with _seeded_alike():
+        chunks = build_chunks(provider, lora, ddp_config if trainable else None, values.bf16 or values.fp16)
     for chunk in () if trainable else chunks:
         chunk.requires_grad_(False).eval()
     if load:
@@ -141,6 +156,7 @@ def build_model(
     return chunks
 
 
+@torch.inference_mode(False)
 def build_optimizer(model: Model, lr: float, **options: Any) -> MegatronOptimizer:
     """`options` are those of OptimizerConfig. The precision and the sharding follow the model."""
     chunks = trainable_chunks(model)

@@ -9,7 +9,6 @@ from typing import Any
 
 import torch
 
-from megatron_npu.core.lora.transform import chunks_of
 from megatron_npu.core.models.architecture import Architecture
 from megatron_npu.core.models.gpt import GPTModel
 from megatron_npu.core.runtime.agreement import fail_together
@@ -17,7 +16,7 @@ from megatron_npu.core.transformer.dot_product_attention import DotProductAttent
 from megatron_npu.core.transformer.multi_latent_attention import MLASelfAttention, latent_rotary_embedding
 from megatron_npu.core.transformer.rotary_embedding import RotaryEmbedding
 from megatron_npu.errors import ConfigError, raise_config_problems
-from megatron_npu.library.chunks import Model
+from megatron_npu.library.chunks import Model, gpt_models
 from megatron_npu.training import hugging_face
 from megatron_npu.training.flags.model import MODEL_DEFAULTS, architecture_of, core_transformer_config_from_args
 from megatron_npu.training.flags.rope import with_one_rope_spelling
@@ -53,6 +52,7 @@ def options_of_folder(folder: Folder, given: Mapping[str, Any]) -> argparse.Name
             "from a checkpoint with `megatron-npu convert --to hf`"
         )
     values = MODEL_DEFAULTS | {"params_dtype": torch.float32, "notices": []} | dict(given)
+    values |= {"tokenizer_model": None, "tokenizer_name_or_path": None}  # read if the folder has a tokenizer
     options = argparse.Namespace(**values, load=os.fspath(folder))
     hugging_face.apply_model_flags(options, set(given))
     return options
@@ -106,7 +106,7 @@ def _differences(chunk: GPTModel, options: argparse.Namespace) -> Iterator[tuple
 
 def describe(model: Model, folder: Folder | None = None) -> Description:
     """From `folder`, which the model then remembers, or else from the last one. All ranks must call it."""
-    chunks: list[Any] = chunks_of(model)
+    chunks = gpt_models(model)
     if folder is None:
         if _ATTRIBUTE not in vars(chunks[0]):
             raise ConfigError(
@@ -115,8 +115,6 @@ def describe(model: Model, folder: Folder | None = None) -> Description:
             )
         return vars(chunks[0])[_ATTRIBUTE]
     with fail_together("compare the model with its config"):
-        if other := next((chunk for chunk in chunks if not isinstance(chunk, GPTModel)), None):
-            raise ConfigError(f"the model is a {type(other).__name__}; give the GPTModel inside it, or a subclass")
         config = chunks[0].config
         options = options_of_folder(
             folder, {"noop_layers": config.features.noop_layers, "mtp_num_layers": config.mtp_num_layers}

@@ -11,7 +11,7 @@ from megatron_npu.core.dist_checkpointing import ranks
 from megatron_npu.core.dist_checkpointing.boxes import boxes_of
 from megatron_npu.core.lora import base_entries
 from megatron_npu.errors import CheckpointError, ConfigError
-from megatron_npu.library.chunks import Model, chunk_list
+from megatron_npu.library.chunks import Model, chunk_list, optimizers_of
 from megatron_npu.library.description import Description, Folder, describe
 from megatron_npu.library.offloading import require_on_device
 from megatron_npu.training import hugging_face
@@ -62,7 +62,12 @@ class _Receiver:
         self.tied = {renamed(name, each.renames) for each in tied for name in (EMBEDDING, OUTPUT)}
         self.embedding = renamed(EMBEDDING, self.model.family.renames)
         self.found: dict[str, Shape] = {}
-        self.problems: list[str] = []
+        held = {tensor.untyped_storage() for chunk in chunks for tensor in (*chunk.parameters(), *chunk.buffers())}
+        self.problems = [
+            f"sharded_state_dict gives a copy of {shard.key}, which was not loaded; give a view, or load from a folder"
+            for shard in shards
+            if shard.data is not None and shard.data.untyped_storage() not in held
+        ]
 
     def take(self, name: str, tensor: Tensor) -> None:
         if not isinstance(tensor, Tensor) or hasattr(tensor, "placements") or tensor.is_meta:
@@ -122,8 +127,8 @@ def load_weights(
     with one of `ignore` stay as they are. The master weights of the model's optimizers follow the new values.
     """
     chunks = chunk_list(model)
-    optimizers = {optimizer: None for chunk in chunks for optimizer in getattr(chunk, "attached_optimizers", ())}
-    require_on_device("load_weights", chunks, list(optimizers))
+    optimizers = optimizers_of(chunks)
+    require_on_device("load_weights", chunks, optimizers)
     if isinstance(source, str | os.PathLike):
         if partial or config_folder is not None:
             raise ConfigError("partial and config_folder are for loading from an iterator; drop them for a folder")

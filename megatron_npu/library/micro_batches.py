@@ -12,8 +12,7 @@ from torch import Tensor
 
 from megatron_npu.core import parallel_state
 from megatron_npu.core.dist_checkpointing import ranks
-from megatron_npu.core.runtime.agreement import fail_together
-from megatron_npu.errors import ConfigError, DataError, VocabularyError
+from megatron_npu.errors import DataError, VocabularyError
 from megatron_npu.training.data.batches import Batch, Padding, pad_rows
 
 Sequences = Sequence[Tensor | Sequence[int]]
@@ -35,7 +34,7 @@ class Packed:
     total_sequences: int
 
 
-def _checked(sequences: Sequences, vocab_size: int) -> list[Tensor]:
+def checked_sequences(sequences: Sequences, vocab_size: int) -> list[Tensor]:
     found = []
     for index, sequence in enumerate(sequences.cpu() if isinstance(sequences, Tensor) else sequences):
         try:
@@ -58,8 +57,11 @@ def _checked(sequences: Sequences, vocab_size: int) -> list[Tensor]:
     return found
 
 
-def _checked_prompts(given: PromptLengths, sequences: list[Tensor]) -> list[int]:
-    lengths: Any = torch.as_tensor(given).tolist()
+def checked_prompts(given: PromptLengths, sequences: list[Tensor]) -> list[int]:
+    try:
+        lengths: Any = torch.as_tensor(given).tolist()
+    except (TypeError, ValueError, RuntimeError) as error:
+        raise DataError(f"prompt_lengths is {given!r:.200}; give a whole number, or one for each sequence") from error
     lengths = lengths if isinstance(lengths, list) else [lengths] * len(sequences)
     if len(lengths) != len(sequences):
         raise DataError(f"there are {len(lengths)} prompt_lengths for {len(sequences)} sequences; give one for each")
@@ -111,24 +113,21 @@ def _row(sequences: list[Tensor], prompts: list[int], padding: Padding) -> Batch
     return pad_rows([row], padding)
 
 
-def pack(given: Sequences, prompt_lengths: PromptLengths, capacity: int, vocab_size: int, config: Any) -> Packed:
-    """All ranks must call it, and a mistake on one is the same error on all."""
-    with fail_together("check their sequences"):
-        if type(capacity) is not int or capacity < 1:
-            raise ConfigError(f"micro_batch_tokens is {capacity!r}; use a whole number above 0")
-        sequences = _checked(given, vocab_size)
-        prompts = _checked_prompts(prompt_lengths, sequences)
+def pack(sequences: list[Tensor], prompts: list[int], capacity: int, temperature: float, config: Any) -> Packed:
+    """All ranks must call it. Those that share a copy of the model must give the same arguments."""
     lengths = [len(ids) - 1 for ids in sequences]
     scored = [len(ids) - prompt for ids, prompt in zip(sequences, prompts, strict=True)]
-    capacity, digest = max([capacity, *lengths]), hashlib.sha256(repr((lengths, prompts, capacity)).encode())
+    capacity = max([capacity, *lengths])
+    digest = hashlib.sha256(repr((lengths, prompts, capacity, float(temperature))).encode())
     for ids in sequences:
         digest.update(ids.numpy().tobytes())
     own = digest.digest(), rows_needed(lengths, capacity), sum(scored), len(sequences)
     replicas = set(ranks.gather_on_all((parallel_state.get_group("dp").rank, *own)))
     if len(replicas) != len({replica[0] for replica in replicas}):
         raise DataError(
-            "ranks that share one copy of the model were given different sequences; choose a rank's sequences by "
-            "parallel_state.get_data_parallel_rank(), and not by its global rank"
+            "ranks that share one copy of the model were given different sequences, prompt_lengths, temperature or "
+            "micro_batch_tokens; choose a rank's input by parallel_state.get_data_parallel_rank(), and not by its "
+            "global rank"
         )
     *_, counts, tokens, sequence_counts = zip(*replicas, strict=True)
 

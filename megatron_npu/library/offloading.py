@@ -80,11 +80,15 @@ def _chosen(chunks: Sequence[Any], optimizer: Any, weights: bool, gradients: boo
     return [tensor for tensor in tensors if tensor.device.type == device.device_type()]
 
 
+def is_offloaded(tensor: Tensor | None) -> bool:
+    return isinstance(tensor, _Offloaded)
+
+
 def require_on_device(action: str, chunks: Sequence[Any], optimizer: Any = None, gradients: bool = False) -> None:
     """Before any collective, so that a later pipeline stage does not wait for one that has failed."""
     needed = {"weights are": _weights(chunks), "optimizer's state is": _state(optimizer)}
     for what, tensors in (needed | ({"gradients are": _gradients(chunks)} if gradients else {})).items():
-        if any(isinstance(tensor, _Offloaded) for tensor in tensors):
+        if any(map(is_offloaded, tensors)):
             raise ConfigError(f"the {what} offloaded to the host; call library.restore before {action}")
 
 

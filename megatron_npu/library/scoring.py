@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import functools
 import math
+import numbers
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -12,14 +13,22 @@ from torch import Tensor
 
 from megatron_npu.core import device, parallel_state
 from megatron_npu.core.distributed import finalize_model_grads
-from megatron_npu.core.lora.transform import chunks_of
 from megatron_npu.core.models.gpt.token_scores import token_scores
 from megatron_npu.core.ops.selection import Selection
 from megatron_npu.core.pipeline_parallel import get_forward_backward_func
 from megatron_npu.core.runtime import collectives
+from megatron_npu.core.runtime.agreement import fail_together
 from megatron_npu.errors import ConfigError
-from megatron_npu.library.chunks import Model, chunk_list, trainable_chunks
-from megatron_npu.library.micro_batches import MicroBatch, Packed, PromptLengths, Sequences, pack
+from megatron_npu.library.chunks import Model, chunk_list, gpt_models, has_adapters_off, optimizers_of, trainable_chunks
+from megatron_npu.library.micro_batches import (
+    MicroBatch,
+    Packed,
+    PromptLengths,
+    Sequences,
+    checked_prompts,
+    checked_sequences,
+    pack,
+)
 from megatron_npu.library.offloading import require_on_device
 from megatron_npu.training.gpt import label_losses, whole_sequences
 
@@ -38,15 +47,39 @@ class Scores:
 
 
 def _scores(values: Tensor, indices: list[int], lengths: list[int], packed: Packed) -> Scores:
-    log_probs, entropy = (list(column.split(lengths)) for column in values.unbind(1))
+    log_probs, entropy = (list(column.split(lengths)) for column in values.t().contiguous())
     return Scores(indices, log_probs, entropy, packed.total_tokens, packed.total_sequences)
 
 
-def _packed(chunks: list[Any], sequences: Sequences, prompts: PromptLengths, tokens: int, temperature: float) -> Packed:
-    if not 0 < temperature < math.inf:
-        raise ConfigError(f"temperature is {temperature}; use a number above 0, or 1 for the model's own distribution")
-    model: Any = chunks_of(chunks)[0]
-    return pack(sequences, prompts, tokens, model.vocab_size, model.config)
+def _packed(
+    chunks: list[Any], given: Sequences, prompt_lengths: PromptLengths, tokens: int, temperature: float, trains: bool
+) -> Packed:
+    """A mistake on one rank is the same error on all."""
+    with fail_together("check their sequences"):
+        model = gpt_models(chunks)[0]
+        require_on_device("compute_gradients" if trains else "token_log_probs", chunks, gradients=trains)
+        if trains and has_adapters_off(chunks):
+            raise ConfigError("nothing can be trained inside adapters_off; call compute_gradients outside it")
+        if not (isinstance(temperature, numbers.Real) and 0 < temperature < math.inf):
+            raise ConfigError(f"temperature is {temperature!r}; use a number above 0, or 1 to leave the logits alone")
+        if type(tokens) is not int or tokens < 1:
+            raise ConfigError(f"micro_batch_tokens is {tokens!r}; use a whole number above 0")
+        sequences = checked_sequences(given, model.vocab_size)
+        prompts = checked_prompts(prompt_lengths, sequences)
+    return pack(sequences, prompts, tokens, temperature, model.config)
+
+
+@contextlib.contextmanager
+def _with_callbacks(chunks: list[Any]) -> Iterator[None]:
+    """What `build_optimizer` puts into the config, for a model whose optimizer comes from elsewhere."""
+    config, optimizers = chunks[0].config, optimizers_of(chunks)
+    finalize, scale = config.finalize_model_grads_func, config.grad_scale_func
+    config.finalize_model_grads_func = finalize or finalize_model_grads
+    config.grad_scale_func = scale or (optimizers[0].scale_loss if optimizers else None)
+    try:
+        yield
+    finally:
+        config.finalize_model_grads_func, config.grad_scale_func = finalize, scale
 
 
 @contextlib.contextmanager
@@ -62,7 +95,7 @@ def _run(chunks: list[Any], packed: Packed, temperature: float, use: Callable[..
     """On the last pipeline stage, `use` gets each micro-batch and its scores, [scored tokens, 2]."""
 
     def forward_step(batches: Iterator[MicroBatch], chunk: Any) -> tuple[Tensor, Callable[..., Any]]:
-        batch, (model,) = next(batches), chunks_of(chunk)
+        batch, (model,) = next(batches), gpt_models(chunk)
 
         def on_last_stage(output: Tensor, non_loss_data: bool = False) -> Any:
             targets = Selection(batch.row["loss_mask"][0].numpy() != 0, output.device)
@@ -88,6 +121,7 @@ def _from_last_stage(values: Tensor) -> Tensor:
     return collectives.broadcast(values, parallel_state.get_group("pp"), "the last stage's result", last).wait()
 
 
+@torch.inference_mode(False)  # the scores, and what the layers cache, may be used in a backward pass later
 def token_log_probs(
     model: Model,
     sequences: Sequences,
@@ -102,8 +136,7 @@ def token_log_probs(
     model give the same sequences, and all of them get the result.
     """
     chunks = chunk_list(model)
-    require_on_device("token_log_probs", chunks)
-    packed = _packed(chunks, sequences, prompt_lengths, micro_batch_tokens, temperature)
+    packed = _packed(chunks, sequences, prompt_lengths, micro_batch_tokens, temperature, trains=False)
     parts = _run(chunks, packed, temperature, lambda batch, values: values, trains=False)
     indices = [index for batch in packed.micro_batches for index in batch.indices]
     lengths = [length for batch in packed.micro_batches for length in batch.scored]
@@ -114,6 +147,7 @@ def token_log_probs(
     return dataclasses.replace(found, indices=sorted(indices), log_probs=log_probs, entropy=entropy)
 
 
+@torch.inference_mode(False)
 def compute_gradients(
     model: Model,
     sequences: Sequences,
@@ -129,10 +163,8 @@ def compute_gradients(
     `token_log_probs`. Call the optimizer's `step` afterwards.
     """
     chunks = trainable_chunks(model)
-    require_on_device("compute_gradients", chunks, gradients=True)
-    packed, config = _packed(chunks, sequences, prompt_lengths, micro_batch_tokens, temperature), chunks[0].config
-    config.finalize_model_grads_func = config.finalize_model_grads_func or finalize_model_grads
-    replicas = parallel_state.get_group("dp")
+    packed = _packed(chunks, sequences, prompt_lengths, micro_batch_tokens, temperature, trains=True)
+    config, replicas = chunks[0].config, parallel_state.get_group("dp")
 
     def of_micro_batch(batch: MicroBatch, values: Tensor) -> tuple[Any, ...]:
         total = values[:0].sum()  # so that a micro-batch without sequences also runs backward, with the other ranks
@@ -151,6 +183,7 @@ def compute_gradients(
 
     for chunk in chunks:
         chunk.zero_grad_buffer()
-    losses = _run(chunks, packed, temperature, of_micro_batch, trains=True)
+    with _with_callbacks(chunks):
+        losses = _run(chunks, packed, temperature, of_micro_batch, trains=True)
     total = torch.stack(losses).sum().float() if losses else torch.zeros((), device=device.current_device())
     return collectives.all_reduce(_from_last_stage(total.reshape(1)), replicas, what="the loss").wait().item()

@@ -2,6 +2,7 @@
 
 import collections
 import itertools
+import numbers
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
@@ -11,13 +12,13 @@ from torch import Tensor
 
 from megatron_npu.core.dist_checkpointing import ranks
 from megatron_npu.core.lora import LowRank, base_entries, lora_config_of
-from megatron_npu.core.parameters.adapter import Adapter, is_factor
+from megatron_npu.core.parameters.adapter import is_factor
 from megatron_npu.errors import ConfigError
-from megatron_npu.library.chunks import Model, chunk_list
+from megatron_npu.library.chunks import Model, chunk_list, has_adapters_off, optimizers_of
 from megatron_npu.library.description import Folder, describe
 from megatron_npu.library.gathering import Gatherer, Request
 from megatron_npu.library.loading import prefixes
-from megatron_npu.library.offloading import require_on_device
+from megatron_npu.library.offloading import is_offloaded, require_on_device
 from megatron_npu.training.hugging_face import assets
 from megatron_npu.training.hugging_face.exporting import exported_depths, exported_links
 from megatron_npu.training.hugging_face.families.rules import OUTPUT
@@ -41,6 +42,9 @@ class _Stream:
     def __init__(self, model: Model, config_folder: Folder | None, in_memory: bool, ignore: tuple[str, ...]) -> None:
         chunks = chunk_list(model)
         require_on_device("streaming the weights", chunks)
+        # `offload` moves all of a chunk's weights together, so one of them stands for all.
+        self._first_weights = [next(chunk.parameters(), None) for chunk in chunks]
+        self._steps = {optimizer: optimizer.steps for optimizer in optimizers_of(chunks)}
         self.description = describe(chunks, config_folder)
         self.config, ours = self.description.config, self.description.architecture
         self.depths = 0 if in_memory else exported_depths(self.config, ours.mtp_num_layers)
@@ -52,7 +56,7 @@ class _Stream:
         links = [(key, link) for key, link in links if not key.startswith(ignore)]
 
         states = [chunk.sharded_state_dict() for chunk in chunks]
-        if any(isinstance(each, Adapter) and not each.is_on for chunk in chunks for each in chunk.modules()):
+        if has_adapters_off(chunks):
             states = list(map(base_entries, states))
         self.gatherer = Gatherer([shard for shard in shards_of(states) if not shard.key.startswith(ignore)])
         check_shapes(
@@ -94,6 +98,7 @@ class _Stream:
         return max((last + self._working_bytes(unit) for last, unit in zip(held, self.units, strict=False)), default=0)
 
     def tensors(self, max_bytes: int | None) -> Iterator[tuple[str, Tensor]]:
+        max_bytes = _least_of_ranks(max_bytes)
         room = _MOST_BUFFER if max_bytes is None else min(max_bytes - self.least_bytes(), _MOST_BUFFER)
         if room < _LEAST_BUFFER:
             raise ConfigError(
@@ -103,16 +108,33 @@ class _Stream:
         wholes = self.gatherer.gather([request for unit in self.units for request in unit.requests], int(room))
         return itertools.chain.from_iterable(self._taken_apart(unit, wholes) for unit in self.units)
 
+    def _require_same_weights(self) -> None:
+        """The stream reads the model's own memory, at the time that each tensor is asked for."""
+        if any(map(is_offloaded, self._first_weights)):
+            raise ConfigError("the weights were offloaded before their stream had ended; iterate to its end first")
+        if any(optimizer.steps != steps for optimizer, steps in self._steps.items()):
+            raise ConfigError("the optimizer made a step before the stream had ended; iterate to its end first")
+
     def _taken_apart(self, unit: _Unit, wholes: Iterator[Tensor]) -> Iterator[tuple[str, Tensor]]:
+        self._require_same_weights()
         # Merged as `convert` does it, on whole matrices, since a product of shards could round otherwise.
         whole = next(wholes)
         if len(unit.requests) > 1:
             LowRank(next(wholes), next(wholes), self.scale).add_to_(whole)
         for name, part in zip(unit.link.their_shapes, unit.link.take_apart(whole), strict=True):
-            is_view = part._base is whole and not unit.link.is_plain
+            is_view = part.untyped_storage() is whole.untyped_storage() and not unit.link.is_plain
             yield name, part.clone(memory_format=torch.contiguous_format) if is_view else part
 
 
+def _least_of_ranks(max_bytes: int | None) -> int | None:
+    """Ranks may have different amounts of free memory, but all must cut the transfers alike."""
+    bounds = [bound for bound in ranks.gather_on_all(max_bytes) if bound is not None]
+    if others := [bound for bound in bounds if not isinstance(bound, numbers.Real)]:
+        raise ConfigError(f"max_bytes is {others[0]!r}; give a number of bytes, such as 2 * 2**30")
+    return min(bounds, default=None)
+
+
+@torch.inference_mode(False)  # the stream may be consumed outside that mode, and then writes to its buffer
 def stream_weights(
     model: Model,
     max_bytes: int | None = None,

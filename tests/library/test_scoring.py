@@ -2,10 +2,13 @@
 
 import copy
 import functools
+import re
+from pathlib import Path
 
 import pytest
 import torch
 import torch.distributed as dist
+import torch.nn.functional as F
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -13,6 +16,7 @@ from megatron_npu import library
 from megatron_npu.core import parallel_state
 from megatron_npu.core.distributed import DistributedDataParallel, DistributedDataParallelConfig
 from megatron_npu.core.ops.cross_entropy import VocabularyShare
+from megatron_npu.core.optimizer import OptimizerConfig, get_megatron_optimizer
 from megatron_npu.core.tensor_parallel.entropy import log_prob_and_entropy
 from megatron_npu.errors import ConfigError, DataError
 from megatron_npu.library.micro_batches import balanced, rows_needed
@@ -71,8 +75,10 @@ def check_scores_and_gradients(layout, build, expected, tolerance=1e-4):
     inputs = [SEQUENCES[i] for i in indices], [PROMPTS[i] for i in indices]
     options = {"temperature": TEMPERATURE, "micro_batch_tokens": TOKENS_PER_ROW}
 
-    found = library.token_log_probs(model, *inputs, **options)
-    assert found.indices == list(range(len(indices))) and not found.log_probs[0].requires_grad
+    with torch.inference_mode():
+        found = library.token_log_probs(model, *inputs, **options)
+    assert found.indices == list(range(len(indices)))
+    assert all(x.is_contiguous() and not (x.requires_grad or x.is_inference()) for x in found.log_probs)
     assert (found.total_sequences, found.total_tokens) == (len(SEQUENCES), sum(each.shape[1] for each in scores))
     for index, *pair in zip(indices, found.log_probs, found.entropy, strict=True):
         torch.testing.assert_close(torch.stack(pair), scores[index], rtol=tolerance, atol=tolerance)
@@ -83,8 +89,9 @@ def check_scores_and_gradients(layout, build, expected, tolerance=1e-4):
     # With this optimizer, a step subtracts the gradient from the weights.
     optimizer = library.build_optimizer(model, 1.0, optimizer="sgd", sgd_momentum=0, weight_decay=0, clip_grad=0)
     before = dict(library.stream_weights(model))
-    for _ in range(2):  # the second call replaces the gradients of the first
-        summed = library.compute_gradients(model, *inputs, total, **options)
+    for mode in (torch.no_grad, torch.inference_mode):  # the second call replaces the gradients of the first
+        with mode():
+            summed = library.compute_gradients(model, *inputs, total, **options)
     assert_close(torch.tensor(summed), loss, "the loss", tolerance)
     assert optimizer.step()[0]
     largest = max(each.abs().max() for each in gradients.values())
@@ -112,7 +119,9 @@ def test_each_family(case, tmp_path):
     refused = FAMILY_CASES[case].refused if case in FAMILY_CASES else {}
     layout = dict.fromkeys([name for name in ("tp", "pp", "cp") if name not in refused][:2], 2)
     build = functools.partial(library.build_model, tmp_path / "model")
-    run_on_ranks(4, check_scores_and_gradients, layout, build, expected, 3e-4)
+    # That model amplifies rounding: in fp32, transformers' own gradients are 7e-4 from those in float64.
+    tolerance = 5e-3 if case == "qwen3_next_dense" else 3e-4
+    run_on_ranks(4, check_scores_and_gradients, layout, build, expected, tolerance)
 
 
 def own_model(folder):
@@ -126,6 +135,28 @@ def test_a_model_built_by_hand_with_megatrons_defaults(tmp_path):
     expected = expected_of(saved_model("qwen3", tmp_path / "model"), tmp_path / "gradients")
     build = functools.partial(own_model, tmp_path / "model")
     run_on_ranks(4, check_scores_and_gradients, {"pp": 2, "tp": 2}, build, expected)
+
+
+def critic_of_the_manual(folder, layout):
+    use_layout(layout)
+    page = (Path(__file__).parents[2] / "docs/library.md").read_text()
+    exec(re.search(r"### A critic.*?```python\n(.*?)```", page, re.DOTALL)[1], names := {"folder": folder})
+    critic, own = names["critic"], own_share(SEQUENCES)
+    values = library.token_log_probs(critic, own).log_probs
+    optimizer = library.build_optimizer(critic, 0.0)
+    library.compute_gradients(critic, own, 1, lambda batch: torch.cat(batch.log_probs).square().sum())
+    head = [tensor for name, tensor in critic[0].state_dict().items() if name.startswith("value_head.")]
+    return values, optimizer.step()[1], head
+
+
+def test_the_manuals_critic_gives_values_and_their_gradients(tmp_path):
+    trunk = saved_model("qwen3", tmp_path).model
+    *_, (values, norm, head) = run_on_ranks(4, critic_of_the_manual, tmp_path, {"tp": 2, "pp": 2})
+    head = [tensor.requires_grad_() for tensor in head]
+    expected = [F.linear(trunk(ids[None]).last_hidden_state[0, :-1], *head)[:, 0] for ids in SEQUENCES]
+    torch.testing.assert_close(values, expected, rtol=1e-4, atol=1e-4)
+    gradients = torch.autograd.grad(torch.cat(expected).square().sum(), [*trunk.parameters(), *head])
+    assert norm == pytest.approx(torch.cat([each.flatten() for each in gradients]).norm().item(), rel=1e-4)
 
 
 def check_without_sequences(folder):
@@ -143,6 +174,44 @@ def test_a_rank_may_have_no_sequences_and_scoring_has_no_dropout(moe):
     run_on_ranks(2, check_without_sequences, moe[0])
 
 
+def gradient_norm(model, optimizer, weight=1.0):
+    """Each sequence is a micro-batch on every layout. A second data-parallel rank has two empty ones as well."""
+
+    def loss(batch):
+        return weight * torch.cat(batch.log_probs).sum() / batch.total_tokens
+
+    library.compute_gradients(model, own_share(random_sequences([9] * 4)), 3, loss, micro_batch_tokens=8)
+    return optimizer.step()[1]
+
+
+def check_loss_scale(folder):
+    use_layout({})
+    full, own, megatrons = (library.build_model(folder, dtype=each) for each in (None, torch.float16, torch.float16))
+    config = OptimizerConfig(lr=0.0, fp16=True, initial_loss_scale=16.0, use_distributed_optimizer=True)
+    expected = pytest.approx(gradient_norm(full, library.build_optimizer(full, 0.0)), rel=0.1)
+    assert gradient_norm(own, library.build_optimizer(own, 0.0, initial_loss_scale=16.0)) == expected
+    assert gradient_norm(megatrons, get_megatron_optimizer(config, megatrons)) == expected
+
+
+def test_the_loss_is_scaled_for_fp16_whoever_built_the_optimizer(moe):
+    run_on_ranks(1, check_loss_scale, moe[0])
+
+
+def norm_of_extra_losses(folder, layout, options):
+    use_layout(layout)
+    model = library.build_model(folder, load=False, **options)
+    return gradient_norm(model, library.build_optimizer(model, 0.0), weight=0.0)
+
+
+def test_the_routers_losses_and_mtp_train_also_beside_empty_micro_batches(tmp_path):
+    saved_model("deepseek_v3", tmp_path)
+    assert run_on_ranks(1, norm_of_extra_losses, tmp_path, {}, {}) == [0]
+    for options in ({"moe_aux_loss_coeff": 0.1, "moe_z_loss_coeff": 0.1}, {"mtp_num_layers": 1}):
+        (serial,) = run_on_ranks(1, norm_of_extra_losses, tmp_path, {}, options)
+        parallel, _ = run_on_ranks(2, norm_of_extra_losses, tmp_path, {"ep": 2}, options)
+        assert serial > 0 and parallel == pytest.approx(serial, rel=1e-4)
+
+
 def check_bad_input(folder):
     use_layout({"pp": 2})
     model, good = library.build_model(folder), [[1, 2, 3]]
@@ -155,15 +224,26 @@ def check_bad_input(folder):
         (["some text"], 1, "tokenize it"),
         (good, 0, "first token has no probability"),
         (good, [4], "length of 3"),
+        (good, None, "prompt_lengths is None"),
         (good, [1, 1], "2 prompt_lengths for 1 sequences"),
         ([[1, 2, 4]], 1, "different sequences"),
         (good, 2, "different sequences"),
     ]:
         with pytest.raises(DataError, match=message):  # on both ranks, though only one has made the mistake
             library.token_log_probs(model, *((sequences, prompts) if dist.get_rank() else (good, 1)))
-    for options in ({"temperature": 0}, {"micro_batch_tokens": 0}):
-        with pytest.raises(ConfigError, match="above 0"):
-            library.token_log_probs(model, good, **options)
+    for options, error, message in [
+        ({"temperature": 0}, ConfigError, "above 0"),
+        ({"micro_batch_tokens": 0}, ConfigError, "above 0"),
+        ({"temperature": 0.5}, DataError, "different .* temperature"),
+    ]:
+        with pytest.raises(error, match=message):
+            library.token_log_probs(model, good, **(options if dist.get_rank() else {}))
+    with pytest.raises(ConfigError, match="the model is a Linear"):
+        library.token_log_probs(torch.nn.Linear(1, 1), good)
+    if dist.get_rank():
+        library.offload(model)
+    with pytest.raises(ConfigError, match="offloaded"):
+        library.token_log_probs(model, good)
     use_layout({})
     with pytest.raises(ConfigError, match="sum over the tokens"):
         library.compute_gradients(library.build_model(folder), good, 1, lambda batch: batch.log_probs[0])

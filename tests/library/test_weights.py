@@ -2,6 +2,7 @@
 
 import json
 import re
+import warnings
 
 import pytest
 import torch
@@ -13,6 +14,7 @@ from megatron_npu.core import dist_checkpointing, parallel_state
 from megatron_npu.core.lora import LoraConfig, adapter_entries, adapters_off
 from megatron_npu.core.models.gpt import GPTModel
 from megatron_npu.core.models.gpt.gpt_layer_specs import get_gpt_decoder_block_spec
+from megatron_npu.core.runtime.rng import get_cuda_rng_tracker
 from megatron_npu.core.transformer import TransformerConfig
 from megatron_npu.errors import CheckpointError, ConfigError
 from megatron_npu.tools.convert import find_checkpoint
@@ -72,17 +74,17 @@ def least_bytes(model, **options):
     return int(re.search(r"raise it to (\d+)", str(error.value))[1])
 
 
-def check_memory(model, expected, **options):
-    least = least_bytes(model, **options)
-    assert least < sum(tensor.nbytes for tensor in expected.values())
+def check_memory(model, expected):
+    """The stream's peak, with its buffer, stays within `max_bytes`. The least that it accepts is not far too high."""
+    least = least_bytes(model)
     for max_bytes in (least, least + 5000):
         with Meter() as meter:
-            stream = library.stream_weights(model, max_bytes, **options)
-            views = meter.peak = meter.now  # the meter has seen views of the model's own weights, and the buffer
-            buffer = max_bytes - least + 1024
-            for name, tensor in stream:
+            for chunk in model:  # the meter would otherwise take the first view of a weight for new memory
+                chunk.state_dict()
+            before = meter.peak = meter.now
+            for name, tensor in library.stream_weights(model, max_bytes):
                 assert torch.equal(tensor, expected[name]) and tensor.is_contiguous()
-        assert 0 < meter.peak - views <= max_bytes - buffer
+        assert 0.5 * least < meter.peak - before <= max_bytes
 
 
 def check_streaming(layout, options, base, checkpoint, expected):
@@ -108,27 +110,32 @@ def test_streamed_weights_are_those_of_convert_and_stay_within_max_bytes(base, t
     run_on_ranks(ranks, check_streaming, layout, options | built_with, base, checkpoint, expected)
 
 
-def check_buffer_size(base):
+def check_streams(base):
     use_layout({"tp": 2})
-    model = library.build_model(base, trainable=False)
-    for more in (0, 3000):
-        max_bytes = least_bytes(model) + more
-        with Meter() as meter:
-            held = [param.detach() for param in model[0].parameters()]
-            before = meter.peak = meter.now
-            for _ in library.stream_weights(model, max_bytes):
-                pass
-        assert held and 0.6 * max_bytes < meter.peak - before <= max_bytes
+    model, files = library.build_model(base), tensors_in(base)
+    optimizer = library.build_optimizer(model, 0.0)
+    assert_identical(library.stream_weights(model, least_bytes(model) + 5000 * dist.get_rank()), files)
+    with torch.inference_mode():
+        stream = library.stream_weights(model)
+        assert all(tensor.is_contiguous() for _, tensor in library.stream_weights(model, in_memory_names=True))
+    assert_identical(stream, files)
+    for change, message in [(optimizer.step, "made a step"), (lambda: library.offload(model), "were offloaded")]:
+        next(stream := library.stream_weights(model))
+        change()
+        with pytest.raises(ConfigError, match=message):
+            list(stream)
 
 
-def test_max_bytes_counts_the_buffer_too(base):
-    run_on_ranks(2, check_buffer_size, base)
+def test_a_stream_takes_the_ranks_least_bound_and_refuses_weights_that_changed_meanwhile(base):
+    run_on_ranks(2, check_streams, base)
 
 
 def check_family(folder, state, layout):
     use_layout(layout)
     files = tensors_in(folder)
-    model = library.build_model(folder, trainable=False)
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", "--|without --")  # no default is reported as an option without a use
+        model = library.build_model(folder, trainable=False)
     assert_identical(library.stream_weights(model), files)
     assert_identical(library.stream_weights(model, in_memory_names=True), state) if state else None
     for source in (state, reversed(files.items())) if state else (files,):
@@ -195,6 +202,13 @@ class Critic(GPTModel):
         self.value_head = torch.nn.Linear(self.config.hidden_size, 1)
 
 
+class SavesCopies(GPTModel):
+    def sharded_state_dict(self, *args, **kwargs):
+        entries = super().sharded_state_dict(*args, **kwargs)
+        entries["output_layer.weight"].data = entries["output_layer.weight"].data.clone()
+        return entries
+
+
 def built_by_hand(kind=GPTModel, config=(), **changes):
     sizes = {"num_layers": 2, "hidden_size": 32, "num_attention_heads": 4, "num_query_groups": 2, "kv_channels": 16}
     maths = {"normalization": "RMSNorm", "layernorm_epsilon": 1e-3, "qk_layernorm": True, "add_bias_linear": False}
@@ -225,6 +239,9 @@ def check_own_models(folder, logits):
         with pytest.raises(ConfigError, match=f"the model's {name}"):
             library.load_weights(built_by_hand(**changes), folder)
 
+    with pytest.raises(CheckpointError, match="gives a copy of output_layer"):
+        library.load_weights(built_by_hand(SavesCopies), files, config_folder=folder)
+
     ignore = "output_layer.", "value_head."
     for critic in (built_by_hand(Critic), library.build_model(folder, model_class=Critic, load=False)):
         with pytest.raises(CheckpointError, match=r"missing: output_layer.*counterpart: value_head"):
@@ -250,6 +267,8 @@ def check_saving(base, out):
     optimizer.step()
     with adapters_off(model):
         assert_identical(library.stream_weights(model), tensors_in(base))
+        with pytest.raises(ConfigError, match="inside adapters_off"):
+            library.compute_gradients(model, TOKENS, 1, None)
     library.save_weights(model, out)
     with pytest.raises(CheckpointError, match="not an empty folder"):
         library.save_weights(model, out)
@@ -265,6 +284,18 @@ def test_a_saved_folder_computes_in_transformers_what_the_adapted_model_does(bas
     )
     assert_close(log_probs, saved, "log-probabilities", 1e-4)
     assert (saved - first).mean() > 0.1
+
+
+def check_tokenizer_files(folder, out):
+    use_layout({})
+    library.save_weights(library.build_model(folder), out)
+
+
+def test_a_folders_tokenizer_goes_into_the_saved_folder(tmp_path):
+    saved_model("qwen2", folder := tmp_path / "model")
+    (folder / "tokenizer.json").write_text("{}")
+    run_on_ranks(1, check_tokenizer_files, folder, tmp_path / "out")
+    assert (tmp_path / "out/tokenizer.json").read_text() == "{}"
 
 
 def check_mtp(folder, out):
@@ -302,10 +333,22 @@ def check_building(base):
     ]:
         with pytest.raises(ConfigError, match=message):
             library.build_model(base, **options)
+    for options, message in [
+        ({"moe_aux_loss_coeff": 0.1, "moe_router_load_balancing_type": "softmax_topk"}, "has no balance loss"),
+        ({"moe_fb_overlap": True}, "moe-fb-overlap does nothing"),
+        ({"swap_layer_input": True}, "swap-layer-input does nothing"),
+        ({"mtp_loss_scaling_factor": 0.5}, "no use for --mtp-loss"),
+    ]:
+        with pytest.warns(UserWarning, match=message):
+            library.build_model(base, load=False, **options)
     with pytest.raises(ConfigError, match="Download a model of the Hub first"):
         library.build_model("Qwen/Qwen3-30B-A3B" if dist.get_rank() else base)
     with pytest.raises(ConfigError, match="trainable=True"):
         library.build_optimizer(library.build_model(base, trainable=False), 1e-3)
+    wrapped = torch.nn.parallel.DistributedDataParallel(library.build_model(base)[0].module)
+    assert_identical(library.stream_weights(wrapped), tensors_in(base))
+    with pytest.raises(ConfigError, match="not in torch's"):
+        library.compute_gradients(wrapped, TOKENS, 1, None)
     with pytest.raises(ConfigError, match="did you mean weight_decay"):
         library.build_optimizer(library.build_model(base), 1e-3, weightdecay=0)
 
@@ -315,14 +358,12 @@ def test_mistakes_in_building_name_their_fix(base):
 
 
 def random_weights(base):
-    from megatron_npu.core.runtime.rng import get_cuda_rng_tracker
-
     use_layout({})
     get_cuda_rng_tracker().reset()
     state = torch.manual_seed(dist.get_rank()).get_state()
-    weights = dict(library.stream_weights(library.build_model(base, load=False)))
-    assert torch.equal(torch.get_rng_state(), state) and weights["lm_head.weight"].any()
-    return weights
+    weights = library.build_model(base, load=False, model_class=Critic)[0].state_dict()
+    assert torch.equal(torch.get_rng_state(), state) and weights["embedding.word_embeddings.weight"].any()
+    return {name: tensor for name, tensor in weights.items() if name.endswith(".weight")}
 
 
 def test_replicas_start_alike_whatever_torchs_seeds_which_stay_as_they_were(base):
