@@ -58,6 +58,7 @@ def train(layout, folder, options, optimizer_options, between):
 
 
 def check_training(layout, folder, options, optimizer_options):
+    @torch.inference_mode()
     def there_and_back(model, optimizer, **how):
         library.offload(model, optimizer, weights=False, **how)
         library.offload(model, optimizer)

@@ -117,7 +117,7 @@ def check_streams(base):
     assert_identical(library.stream_weights(model, least_bytes(model) + 5000 * dist.get_rank()), files)
     with torch.inference_mode():
         stream = library.stream_weights(model)
-        assert all(tensor.is_contiguous() for _, tensor in library.stream_weights(model, in_memory_names=True))
+        assert all(tensor.untyped_storage().nbytes() == tensor.nbytes for _, tensor in library.stream_weights(model))
     assert_identical(stream, files)
     for change, message in [(optimizer.step, "made a step"), (lambda: library.offload(model), "were offloaded")]:
         next(stream := library.stream_weights(model))
@@ -158,9 +158,10 @@ def check_from_another_model(base):
     """The source's iterator holds collectives, and the optimizer must not put the old weights back."""
     use_layout({"tp": 2, "ep": 2, "etp": 1})
     source = library.build_model(base, dtype=torch.bfloat16, trainable=False)
-    model = library.build_model(base, dtype=torch.bfloat16, load=False)
-    optimizer = library.build_optimizer(model, lr=0.0)
-    library.load_weights(model, library.stream_weights(source, 2**16))
+    with torch.inference_mode():
+        model = library.build_model(base, dtype=torch.bfloat16, load=False)
+        optimizer = library.build_optimizer(model, lr=0.0)
+        library.load_weights(model, library.stream_weights(source, 2**16))
     library.compute_gradients(model, random_sequences([5]), 1, lambda scores: scores.log_probs[0].sum())
     assert optimizer.step()[0]
     assert_identical(library.stream_weights(model), library.stream_weights(source))
