@@ -58,10 +58,12 @@ def train(layout, folder, options, optimizer_options, between):
 
 
 def check_training(layout, folder, options, optimizer_options):
+    @torch.inference_mode()
     def there_and_back(model, optimizer, **how):
         library.offload(model, optimizer, weights=False, **how)
         library.offload(model, optimizer)
         library.restore(model, gradients=False)
+        library.token_log_probs(model, [[1, 2]])
         library.restore(model, optimizer)
 
     expected = train(layout, folder, options, optimizer_options, lambda *_, **__: None)
