@@ -63,6 +63,7 @@ class Tally:
 
 def shown_rows(rows: Sequence[Row], decode: Callable[[list[int]], str] | None) -> list[str]:
     """A line for a record, or for each side of a pair. Without `decode`, it shows the ids."""
+    rows = [row.keeping(row.segments == row.segments[0]) for row in rows]  # a packed row has further records
     names = ["record"] if len(rows) == 1 else ["chosen answer", "rejected answer"]
     return [
         f"the first {name}, with the tokens that take loss in double brackets: {_marked(row, decode)}"

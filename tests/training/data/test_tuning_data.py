@@ -107,6 +107,12 @@ def test_preprocess_stores_unshifted_labels_and_tells_what_it_left(tmp_path, tok
         assert part in log
 
 
+def test_only_the_first_record_of_a_packed_row_is_shown(tmp_path, tokenizer, capsys):
+    source = alpaca(tmp_path / "a.jsonl", "abc", "ab")
+    ids, _, _ = preprocess(tokenizer, source, f"{ALPACA} --prompt-type deepseek3 --seq-length 32 --neat-pack")
+    assert len(ids) == 1 and "[[abc</s>]]\n" in capsys.readouterr().out
+
+
 def test_a_record_is_shown_on_a_terminal_that_lacks_its_characters(tmp_path, tokenizer):
     with contextlib.redirect_stdout(io.TextIOWrapper(io.BytesIO(), "ascii")) as terminal:
         preprocess(tokenizer, alpaca(tmp_path / "a.jsonl", "用"), ALPACA)
