@@ -306,3 +306,22 @@ def test_a_chat_that_breaks_the_rules(messages):
 def test_bad_map_keys(text):
     with pytest.raises(ConfigError, match="--map-keys"):
         Schema.from_flags("AlpacaStyleInstructionHandler", text, False)
+
+
+@pytest.mark.parametrize(
+    "handler, pairs, record",
+    [
+        (None, False, {"Question": "Q", "Answer": "A"}),
+        (None, True, {"Question": "Q", "Better": "A", "Worse": "B"}),
+        ("OpenAIInstructionHandler", False, {"Chat": turns("Q", "A")}),
+        ("SharegptStylePairwiseHandler", True, {"Chat": turns("Q"), "Better": "A", "Worse": "B"}),
+    ],
+)
+def test_the_error_for_unknown_columns_shows_a_mapping_that_reads_them(handler, pairs, record):
+    with pytest.raises(BrokenRecord, match="--map-keys, as in") as error:
+        Schema.from_flags(handler, None, pairs).parse(record)
+    roles = json.loads(str(error.value).rpartition("as in ")[2].strip("'"))
+    mapping = dict(zip(roles, record, strict=True))
+    assert not Schema.from_flags(handler, json.dumps(mapping), pairs).parse(record).unused
+    with pytest.raises(ConfigError, match="write the role before its column"):
+        Schema.from_flags(handler, json.dumps(dict(zip(record, roles, strict=True))), pairs)

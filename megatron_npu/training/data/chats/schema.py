@@ -96,7 +96,7 @@ class Schema:
                 raise DataError("the record's keys are not valid UTF-8; save the file as UTF-8")
             raise BrokenRecord(
                 f"the record has values for {[key for key in record if record[key] is not None]!r:.200}, and needs "
-                f"{self._wanted}; correct it, or set {named('--map-keys')}"
+                f"{self._wanted}; correct it, or set {named('--map-keys')}, as in {self._example_mapping}"
             )
         used = {name for part, name in names.items() if part not in parts}  # `_contents` takes out what it reads
         is_off = not self.is_legacy and record.get("weight") in (0, "0", "0.0")
@@ -112,6 +112,16 @@ class Schema:
         if self.pairs:
             return "chosen and rejected, after a prompt or messages"
         return "text" if self.text_only else "text, messages, or prompt and response"
+
+    @property
+    def _example_mapping(self) -> str:
+        """Names the parts that make a whole record, so that a user has only the columns to fill in."""
+        kind = next(kind for kind in (["prompt", "response"], ["messages"], ["text"]) if kind[0] in self._parts)
+        return repr(json.dumps(dict.fromkeys([kind[0], *_SIDES] if self.pairs else kind, "COLUMN")))
+
+    @property
+    def _parts(self) -> Collection[str]:
+        return HANDLERS[self.handler] if self.handler else ["text"] if self.text_only else COLUMNS
 
     def _find(self, record: Mapping[str, Any]) -> dict[str, str]:
         """The key of each part that the record has."""
@@ -205,6 +215,7 @@ def _names(mapping: Any, known: Collection[str], typed: str | None) -> dict[str,
         )
     if unknown := [key for key, name in mapping.items() if name and key not in known]:
         raise ConfigError(
-            f"--map-keys names {unknown[0]!r}, which this --handler-name does not read; use {', '.join(known)}"
+            f"--map-keys names {unknown[0]!r}, which is not a role that this command reads; write the role before its "
+            f"column, and use one of {', '.join(known)}"
         )
     return {key: name or "" for key, name in mapping.items() if key in known}
