@@ -1,8 +1,12 @@
 """`megatron-npu COMMAND`: finds the sub-command and turns a user's mistake into a message and status 2."""
 
+import contextlib
 import importlib
+import os
+import select
+import signal
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 from megatron_npu import __version__
 from megatron_npu.errors import USER_ERROR_STATUS, ConfigError, UserError, print_error
@@ -32,6 +36,30 @@ def _usage() -> str:
     return f"usage: megatron-npu COMMAND [--help] [FLAGS...]\n{commands}"
 
 
+def _stdout_has_no_reader() -> bool:
+    poller = select.poll()
+    poller.register(1, select.POLLERR | select.POLLHUP)
+    return bool(poller.poll(0))
+
+
+@contextlib.contextmanager
+def _ending_quietly_without_a_reader() -> Iterator[None]:
+    """After `| head`, exit with the status of SIGPIPE. Letting that signal in would also hide a lost peer or worker."""
+    try:
+        try:
+            yield
+        except SystemExit:
+            print(end="", flush=True)
+            raise
+        print(end="", flush=True)
+    except BrokenPipeError:
+        if not _stdout_has_no_reader():
+            raise
+        os.dup2(os.open(os.devnull, os.O_WRONLY), 1)  # Python flushes once more as it exits
+        sys.exit(128 + signal.SIGPIPE)
+
+
+@_ending_quietly_without_a_reader()
 def main(argv: Sequence[str] | None = None) -> None:
     try:
         command, *flags = typed_words(argv) or ["--help"]
