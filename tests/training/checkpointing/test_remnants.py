@@ -80,6 +80,12 @@ def test_a_link_that_leads_nowhere_is_refused(tmp_path):
     assert "unmounted, which is not there" in refusal_on(1, f"{SHORT} --load {tmp_path}/link")
 
 
+def test_a_launch_that_needs_weights_says_whether_its_load_is_absent_or_empty(tmp_path):
+    flags = f"{SHORT} --exit-on-missing-checkpoint"
+    assert "give --load, or drop --exit-on-missing-checkpoint" in refusal_on(1, flags)
+    assert "fix the path, or drop --exit-on-missing-checkpoint" in refusal_on(1, f"{flags} --load {tmp_path}")
+
+
 def test_what_a_run_leaves_before_its_first_checkpoint_is_an_empty_folder(tmp_path):
     unfinished = [f"iter_0000001/{name}" for name in ("metadata.json.unfinished", "__0_0.distcp", "common.pt")]
     make(tmp_path, *unfinished, "metrics.jsonl", "metadata.json", "logs/train.log", f"{TRACKER}.tmp", ".a.claim-lost")

@@ -60,8 +60,13 @@ class MegatronState(EngineState):
             self._load_hugging_face(load)
             return True
         if needs := self._flags_that_need_weights():
+            if not load:
+                raise CheckpointError(
+                    f"there are no weights for {needs}: --load is not given, and there is no checkpoint in --save; "
+                    f"give --load, or drop {needs} to start from random weights"
+                )
             raise CheckpointError(
-                f"--load {load or '(not given)'} has neither a {folders.TRACKER} nor a Hugging Face config.json "
+                f"--load {load} has neither a {folders.TRACKER} nor a Hugging Face config.json "
                 f"with weights, and there is no checkpoint in --save; fix the path, or drop {needs}"
             )
         if load:
