@@ -104,9 +104,8 @@ def describe_run(engine: MegatronEngine) -> str:
         sizes += f"; {args.moe_token_dispatcher_type} dispatcher"
     per_sample = engine.task.rows_per_sample if engine.task else 1
     batch = f"{args.global_batch_size} x {f'{per_sample} rows x ' * (per_sample > 1)}"
-    batch += (
-        f"{'up to ' * bool(engine.task)}{args.seq_length} tokens, in {args.num_microbatches} micro-batches per rank"
-    )
+    pieces = f"{args.num_microbatches} micro-batch{'es' * (args.num_microbatches != 1)}"
+    batch += f"{'up to ' * bool(engine.task)}{args.seq_length} tokens, in {pieces} per rank"
     notices = [*args.notices, device.unused_npu_notice(), triton.unused_notice()]
     rows = [
         ("device", f"{layout.world_size} x {device.describe()}"),
