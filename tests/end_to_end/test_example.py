@@ -2,11 +2,13 @@ import re
 import sys
 
 import numpy as np
+import pytest
 
 from megatron_npu.core.datasets.indexed_dataset import IndexedDataset
 from tests.training.commands import free_port, launch, logged_steps
 
 
+@pytest.mark.long
 def test_the_example_learns_more_than_token_frequencies_and_resumes(tmp_path):
     # A short run at a small size; the script's own settings go much further.
     flags = ["--train-iters", "200", "--seq-length", "64", "--exit-interval", "180"]

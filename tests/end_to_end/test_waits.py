@@ -74,6 +74,7 @@ def _freeze_node_0(rank):
         _after_the_first_step(lambda: os.kill(os.getpid(), signal.SIGSTOP))
 
 
+@pytest.mark.long
 def test_a_frozen_node_that_holds_the_store_ends_the_others(tmp_path):
     flags = f"{SHORT} --pipeline-model-parallel-size 2 --distributed-timeout-minutes 0.1"
     status, log = ending_of_node_1(tmp_path, flags, _freeze_node_0)
@@ -120,6 +121,7 @@ def _stop_the_disk(rank):
 
 
 @pytest.mark.parametrize("mode", ["", "--async-save"])
+@pytest.mark.long
 def test_a_save_that_is_stuck_on_all_ranks_ends(tmp_path, mode):
     flags = f"{SHORT} --train-iters 1 --save {tmp_path}/run {mode}"
     status, _ = ending_of_node_1(tmp_path, flags, _stop_the_disk)

@@ -4,6 +4,7 @@ import torch
 
 from megatron_npu import library
 from megatron_npu.core import parallel_state
+from megatron_npu.core.runtime.rng import get_cuda_rng_tracker
 from tests.training.hugging_face.families.test_families import CASES as FAMILY_CASES
 from tests.training.hugging_face.models import CASES, VOCABULARY, random_model
 
@@ -21,6 +22,7 @@ ALL_CASES = [*CASES, *FAMILY_CASES]
 
 def use_layout(layout):
     parallel_state.destroy_model_parallel()
+    get_cuda_rng_tracker().reset()  # an earlier test may have seeded this rank
     library.initialize(**{_NAMES[name]: size for name, size in layout.items()})
 
 

@@ -14,7 +14,6 @@ from megatron_npu.core import dist_checkpointing, parallel_state
 from megatron_npu.core.lora import LoraConfig, adapter_entries, adapters_off
 from megatron_npu.core.models.gpt import GPTModel
 from megatron_npu.core.models.gpt.gpt_layer_specs import get_gpt_decoder_block_spec
-from megatron_npu.core.runtime.rng import get_cuda_rng_tracker
 from megatron_npu.core.transformer import TransformerConfig
 from megatron_npu.errors import CheckpointError, ConfigError
 from megatron_npu.tools.convert import find_checkpoint
@@ -360,7 +359,6 @@ def test_mistakes_in_building_name_their_fix(base):
 
 def random_weights(base):
     use_layout({})
-    get_cuda_rng_tracker().reset()
     state = torch.manual_seed(dist.get_rank()).get_state()
     weights = library.build_model(base, load=False, model_class=Critic)[0].state_dict()
     assert torch.equal(torch.get_rng_state(), state) and weights["embedding.word_embeddings.weight"].any()

@@ -95,7 +95,15 @@ def check_long_run(output, outputs):
     assert "rollback" in (outputs / "long-run/report.html").read_text()
 
 
+def check_library(output, outputs):
+    before, after = map(float, re.findall(r"moo \S+, woof (\S+)", output))
+    assert before < 0.1 < 0.5 < after and "resumed at step 20, and the optimizer has made 20 steps" in output
+    first, *_, last = map(float, re.findall(r"reward (\d\.\d+),", output))
+    assert first < 0.2 and last > 0.35  # guessing gives 0.11
+
+
 CHECKS = {
+    "library": check_library,
     "continue-pretraining": check_continue_pretraining,
     "fine-tuning": check_fine_tuning,
     "from-mindspeed": check_from_mindspeed,
@@ -114,7 +122,11 @@ def checkout(tmp_path_factory):
     return folder
 
 
-@pytest.mark.parametrize("page", [page for page in PAGES if script_of(page)], ids=lambda page: page.stem)
+def marked(page):
+    return pytest.param(page, id=page.stem, marks=[] if page.stem in ("library", "long-run") else [pytest.mark.long])
+
+
+@pytest.mark.parametrize("page", [marked(page) for page in PAGES if script_of(page)])
 def test_a_guide_does_what_it_says(page, checkout):
     pytest.importorskip("transformers")
     port = str(free_port())

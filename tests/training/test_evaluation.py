@@ -38,8 +38,8 @@ def test_the_same_weights_give_the_same_loss_on_any_layout_for_each_corpus(tmp_p
 
 def test_skip_train_refuses_to_evaluate_nothing_or_a_checkpoint_that_is_not_there(tmp_path):
     flags = f"{DENSE} --skip-train --eval-iters 1"
-    for place in ("--load", "--save"):
-        assert "fix the path, or drop --skip-train" in refusal_on(1, f"{flags} {place} {tmp_path}/absent")
+    for place, fix in (("--load", "fix the path"), ("--save", "give --load")):
+        assert f"{fix}, or drop --skip-train" in refusal_on(1, f"{flags} {place} {tmp_path}/absent")
     assert scores(pretrain_on(1, flags))
     corpus = write_corpus(tmp_path / "a", random_documents(0, 30))
     assert "no data to evaluate" in refusal_on(1, f"{BASE} --skip-train --eval-iters 1 --data-path {corpus} --split 1")

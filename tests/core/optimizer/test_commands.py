@@ -46,6 +46,7 @@ def test_the_library_checks_the_same_rules():
         bare([], swap_optimizer=True)
 
 
+@pytest.mark.long
 def test_the_benchmark_prints_its_ratios():
     status, output = launch([sys.executable, "-m", "megatron_npu", "bench", "optimizer", "--model=tiny", "--rounds=1"])
     assert status == 0 and re.search(r"over torch: \d+\.\d\dx.*over a blocking save: \d+\.\d\dx", output, re.S), output

@@ -127,6 +127,7 @@ def test_a_killed_rank_ends_the_job(tmp_path):
     assert re.search(r"rank 0 on \S+ gave up waiting for .*rank 1.* of micro-batch \d", output), output
 
 
+@pytest.mark.long
 def test_a_stalled_rank_ends_the_job_and_the_moe_layer_is_named(tmp_path):
     output = pretrain_with_a_fault_on_rank_1(tmp_path, "time.sleep(600)", f"{EP} --distributed-timeout-minutes 0.1")
     assert re.search(r"rank 0 on \S+ gave up waiting for .*layer 1.*forward pass of micro-batch 1", output), output

@@ -22,6 +22,7 @@ from tests.training.commands import launch
     ],
     ids=["overlap", "paired", "scaling", "ring"],
 )
+@pytest.mark.long
 def test_a_benchmark_prints_its_ratios(flags, report):
     status, output = launch(
         [sys.executable, "-m", "megatron_npu", "bench", *f"{flags} --model tiny --rounds 1".split()], 240
@@ -41,6 +42,7 @@ def test_the_link_is_shaped_only_in_a_namespace_of_our_own(monkeypatch):
         slow_link.Link()
 
 
+@pytest.mark.long
 def test_one_command_writes_a_table_and_a_chart(tmp_path):
     pytest.importorskip("matplotlib")
     flags = f"--only experts --model tiny --rounds 1 --output-dir {tmp_path}"

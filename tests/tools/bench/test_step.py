@@ -120,6 +120,7 @@ def test_an_unknown_peer_is_refused():
     ],
     ids=["raises", "dies"],
 )
+@pytest.mark.long
 def test_the_command_reports_and_skips_a_broken_peer(tmp_path, flags, source, reason):
     pytest.importorskip("transformers")
     (tmp_path / "torchtitan.py").write_text(source)

@@ -26,6 +26,7 @@ def test_a_pair_costs_two_rows_and_no_second_model(capsys):
 
 
 @pytest.mark.parametrize("index", range(10))
+@pytest.mark.long
 def test_plan_accepts_the_recorded_launches(capsys, index):
     assert plan(capsys, recorded_launch(index, LAUNCHES)[0])["peak_bytes_per_rank"] > 2**30
 
@@ -49,6 +50,7 @@ def test_each_recorded_flag_works_unless_it_is_of_a_method_or_a_model_that_we_la
         pytest.param("--reset-attention-mask --eod-mask-loss", marks=slow),
     ],
 )
+@pytest.mark.long
 def test_uneven_targets_pass_under_a_loss_per_token(capsys, flags):
     layout = "--world-size 32 --tensor-model-parallel-size 1 --pipeline-model-parallel-size 1"
     status, output, errors = command(capsys, f"verify {DEEPSEEK_V3} {layout} --calculate-per-token-loss {flags}")

@@ -27,6 +27,7 @@ def shrunk(flags, world_size):
     return shrink(launch, launch.checked())
 
 
+@pytest.mark.long
 def test_a_launch_with_latent_attention_and_mtp_passes(capsys):
     layout = "--world-size 32 --tensor-model-parallel-size 1 --pipeline-model-parallel-size 1"
     features = "--moe-alltoall-overlap-comm --hidden-dropout 0.1 --calculate-per-token-loss --mla-mm-split"

@@ -109,6 +109,7 @@ def harm_at_step_13(kill_at, run):
         raise UserError("killed")
 
 
+@pytest.mark.long
 def test_a_lasting_spike_is_rolled_back_and_the_decision_survives_a_kill(tmp_path):
     flags = f"{BIASED} --train-iters 18 --hidden-dropout 0.1 --eval-interval 6 --eval-iters 1"
     guarded = f"{flags} --on-spike rollback --spike-patience 2 --save-interval 1 --keep-last-n-checkpoints 3 --save"

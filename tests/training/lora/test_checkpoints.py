@@ -88,6 +88,7 @@ def _harm_at_step_13(run):
         run.optimizer.reload_model_params()
 
 
+@pytest.mark.long
 def test_a_resumed_run_of_adapters_alone_is_rolled_back_over_its_base(bases, tmp_path):
     flags = f"{TUNE} {EP} --lora-ckpt-filter --load {bases[0]}/ours --train-iters 16 --lr 1e-2 --save {tmp_path}"
     guarded = f"{flags}/guarded --on-spike rollback --spike-patience 2 --save-interval 11"
@@ -123,7 +124,7 @@ def test_flags_that_cannot_do_their_job_say_so(tmp_path):
     log = pretrain_on(1, f"{MODEL} {LORA} --lora-ckpt-filter --train-iters 1 --save {tmp_path}")
     assert "checkpoints hold all weights" in log and "output_layer.weight" in weights_of(tmp_path / "iter_0000001")
     assert "all weights are trained in spite of --lora-r" in pretrain_on(1, f"{MODEL} --lora-r 2 --train-iters 0")
-    assert "give that as --load" in refusal_on(1, f"{MODEL} {LORA} --lora-load {tmp_path}")
+    assert "give the base as --load" in refusal_on(1, f"{MODEL} {LORA} --lora-load {tmp_path}")
 
 
 def with_random_adapters(model, adapted, merged, tensor_rank):

@@ -3,6 +3,8 @@
 import json
 import sys
 
+import pytest
+
 from tests.core.ops.triton.harness import FOLDER, needs_triton
 from tests.core.ops.triton.test_training import EVERY_KERNEL
 from tests.training.commands import ROOT, launch
@@ -10,6 +12,7 @@ from tests.training.commands import ROOT, launch
 pytestmark = needs_triton
 
 
+@pytest.mark.long
 def test_each_kernel_compiles_for_sm_80_and_sm_90(tmp_path):
     command = [sys.executable, "-m", "tests.core.ops.triton.compile_for", "80", "90"]
     status, output = launch(command, timeout=600, PYTHONPATH=f"{FOLDER}:{ROOT}", TRITON_CACHE_DIR=str(tmp_path))
