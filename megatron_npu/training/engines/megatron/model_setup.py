@@ -92,7 +92,7 @@ def lora_config_from_args(args: argparse.Namespace) -> LoraConfig | None:
     config = from_flags(LoraConfig, args)
     if not (args.save or args.load):
         return config
-    rank = ranks.decide_on_first("read the adapters", None, lambda all_: [_rank_to_load(args, config)] * len(all_))
+    rank = ranks.compute_on_first("read the adapters", lambda: _rank_to_load(args, config))
     return dataclasses.replace(config, least_rank=rank)
 
 
