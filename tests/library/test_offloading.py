@@ -31,10 +31,14 @@ def folder(tmp_path_factory):
     return folder
 
 
-def device_bytes():
-    """Of all live tensors, without the copies on the host, which on a CPU are on the same device."""
+def live_tensors():
     gc.collect()
-    tensors = [each for each in gc.get_objects() if issubclass(type(each), torch.Tensor)]
+    return {id(each): each for each in gc.get_objects() if issubclass(type(each), torch.Tensor)}
+
+
+def device_bytes(earlier):
+    """Of the tensors made since, without the copies on the host, which on a CPU are on the same device."""
+    tensors = [each for key, each in live_tensors().items() if key not in earlier]
     storages = {each.untyped_storage() for each in tensors if each.device == device.current_device()}
     copies = {piece.untyped_storage() for each in storages for piece in getattr(each, "host_copy", (0, ()))[1]}
     return sum(each.nbytes() for each in storages - copies)
@@ -79,7 +83,7 @@ def test_training_goes_on_bit_identically(folder, layout, options, optimizer_opt
 
 def check_memory_and_refusals(folder):
     use_layout({"pp": 2})
-    empty = device_bytes()
+    earlier = live_tensors()  # other tests have left these on this rank
     model, sequences = library.build_model(folder, dtype=torch.bfloat16), random_sequences([6])
     optimizer, weight = library.build_optimizer(model, 1e-2), next(model[0].parameters())
 
@@ -92,20 +96,21 @@ def check_memory_and_refusals(folder):
                 call()
 
     train()
-    full = device_bytes() - empty
+    full = device_bytes(earlier)
     library.offload(model, optimizer, weights=False, gradients=False)
-    assert full - (device_bytes() - empty) == optimizer.held_bytes()[0] > 0.6 * full
+    assert full - device_bytes(earlier) == pytest.approx(optimizer.held_bytes()[0], rel=0.01)
+    assert device_bytes(earlier) < 0.4 * full
     refuses(optimizer.step, optimizer.state_dict, lambda: library.load_weights(model, folder))
     library.offload(model, weights=False)
     refuses(train, optimizer.zero_grad, optimizer.step, lambda: weight.main_grad + 1)
     assert len(dict(library.stream_weights(model))) > 10 and library.token_log_probs(model, sequences).total_tokens == 5
     library.offload(model)
-    assert device_bytes() - empty < 0.01 * full
+    assert device_bytes(earlier) < 0.01 * full
     refuses(lambda: library.token_log_probs(model, sequences), lambda: library.stream_weights(model))
     refuses(model[0].state_dict, weight.sum, lambda: weight.data)
     assert repr(weight) == f"an offloaded tensor of shape {list(weight.shape)}"
     library.restore(model, optimizer)
-    assert device_bytes() - empty == pytest.approx(full, rel=0.01)
+    assert device_bytes(earlier) == pytest.approx(full, rel=0.01)
     assert type(weight) is torch.nn.Parameter and optimizer.step()[0]
 
 
