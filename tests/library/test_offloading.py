@@ -9,6 +9,7 @@ from megatron_npu import library
 from megatron_npu.core import device
 from megatron_npu.core.distributed import DistributedDataParallelConfig
 from megatron_npu.core.lora import LoraConfig
+from megatron_npu.core.tensor_parallel import model_parallel_cuda_manual_seed
 from megatron_npu.errors import ConfigError
 from tests.launcher import run_on_ranks
 from tests.library.setups import assert_identical, own_share, random_sequences, saved_model, use_layout
@@ -83,6 +84,7 @@ def test_training_goes_on_bit_identically(folder, layout, options, optimizer_opt
 
 def check_memory_and_refusals(folder):
     use_layout({"pp": 2})
+    model_parallel_cuda_manual_seed(0)  # now, since the states of the random streams are tensors on the host
     earlier = live_tensors()  # other tests have left these on this rank
     model, sequences = library.build_model(folder, dtype=torch.bfloat16), random_sequences([6])
     optimizer, weight = library.build_optimizer(model, 1e-2), next(model[0].parameters())
