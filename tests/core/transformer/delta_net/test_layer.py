@@ -59,6 +59,7 @@ def test_a_packing_that_inference_has_used_can_be_trained_on():
 
 def in_float64(**layout):
     """A layer and its output on this rank's positions, after backward."""
+    layout |= {"num_attention_heads": 4}  # one for each rank
     use_layout(TransformerConfig(**SIZES | layout))
     layer = build(**layout, layernorm_epsilon=1e-6, add_bias_linear=False, params_dtype=torch.float64)
     randomize([layer := layer.decoder.layers[0].self_attention])
@@ -75,8 +76,8 @@ def check_layout_in_float64():
     tensor, context = map(parallel_state.get_group, ("tp", "cp"))
     assert_close(output, own_positions(expected, 0, context), "the output", 1e-11)
     for name, param, sharding in named_shards(layer):
-        grad = collectives.all_reduce(param.grad, context).wait()
-        grad = collectives.all_reduce(grad, tensor).wait() if sharding.has_partial_grad else grad
+        grad = collectives.all_reduce(param.grad, context, any_dtype=True).wait()
+        grad = collectives.all_reduce(grad, tensor, any_dtype=True).wait() if sharding.has_partial_grad else grad
         for box in sharding.boxes:
             assert_close(box.view(grad), whole.get_parameter(name).grad[box.region], name, 1e-11)
 
