@@ -17,7 +17,7 @@ VOCABULARY = 37  # odd, so that TP has to pad it
 LENGTH = 8
 # Relative to a tensor's largest element. `python -m tests.rounding` shows the margin that each leaves for rounding.
 GRADIENT_TOLERANCE, WEIGHT_TOLERANCE = 1e-4, 2e-6
-_LAYOUT = {
+LAYOUT_FIELDS = {
     "tp": "tensor_model_parallel_size",
     "pp": "pipeline_model_parallel_size",
     "vpp": "virtual_pipeline_model_parallel_size",
@@ -71,7 +71,7 @@ OVERLAP = {"moe_alltoall_overlap_comm": True, "moe_overlap_groups": 3}
 
 def tiny_config(**settings):
     """Takes fields of TransformerConfig and FeatureConfig alike, and tp, ep, ... for the parallel sizes."""
-    settings = {_LAYOUT.get(name, name): value for name, value in {**DENSE, **settings}.items()}
+    settings = {LAYOUT_FIELDS.get(name, name): value for name, value in {**DENSE, **settings}.items()}
     settings.setdefault("sequence_parallel", settings.get("tensor_model_parallel_size", 1) > 1)
     features = {
         field.name: settings.pop(field.name) for field in dataclasses.fields(FeatureConfig) if field.name in settings
@@ -82,7 +82,7 @@ def tiny_config(**settings):
 
 def use_layout(config):
     parallel_state.destroy_model_parallel()
-    sizes = {name: getattr(config, name) for name in _LAYOUT.values()}
+    sizes = {name: getattr(config, name) for name in LAYOUT_FIELDS.values()}
     parallel_state.initialize_model_parallel(**sizes, v_shaped_pipeline=bool(config.features.schedules_method))
 
 

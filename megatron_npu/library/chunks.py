@@ -7,13 +7,12 @@ from torch.nn import Module, ModuleList
 from torch.nn.parallel import DistributedDataParallel as TorchDDP
 
 from megatron_npu.core.distributed import DistributedDataParallel
+from megatron_npu.core.lora.transform import Model as Model
 from megatron_npu.core.lora.transform import chunks_of
 from megatron_npu.core.models.gpt import GPTModel
 from megatron_npu.core.optimizer import MegatronOptimizer
 from megatron_npu.core.parameters.adapter import Adapter
 from megatron_npu.errors import ConfigError
-
-Model = Module | Sequence[Module]  # a lone module counts as a list of one
 
 
 def chunk_list(model: Model) -> list[Any]:
@@ -34,12 +33,13 @@ def gpt_models(model: Model) -> list[Any]:
 
 
 def trainable_chunks(model: Model) -> list[DistributedDataParallel]:
-    if not all(isinstance(chunk, DistributedDataParallel) for chunk in chunk_list(model)):
+    chunks = chunk_list(model)
+    if not all(isinstance(chunk, DistributedDataParallel) for chunk in chunks):
         raise ConfigError(
             "this model has no gradient buffers; build it with trainable=True, or wrap each chunk in "
             "megatron_npu.core.DistributedDataParallel, and not in torch's"
         )
-    return chunk_list(model)
+    return chunks
 
 
 def optimizers_of(chunks: Sequence[Module]) -> list[MegatronOptimizer]:

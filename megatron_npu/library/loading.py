@@ -9,6 +9,7 @@ from torch import Tensor
 
 from megatron_npu.core.dist_checkpointing import ranks
 from megatron_npu.core.dist_checkpointing.boxes import boxes_of
+from megatron_npu.core.dist_checkpointing.weight_files import TRAINABLE
 from megatron_npu.core.lora import base_entries
 from megatron_npu.errors import CheckpointError, ConfigError
 from megatron_npu.library.chunks import Model, chunk_list, optimizers_of
@@ -28,7 +29,6 @@ from megatron_npu.training.hugging_face.tensors import (
 )
 
 NamedTensors = Iterable[tuple[str, Tensor]] | Mapping[str, Tensor]
-_TRAINABLE = (torch.float64, torch.float32, torch.bfloat16, torch.float16)
 
 
 def prefixes(ignore: str | Sequence[str]) -> tuple[str, ...]:
@@ -78,7 +78,7 @@ class _Receiver:
         self.found[own_name] = tuple(tensor.shape)
         if self.shapes.get(own_name) != tensor.shape:
             return
-        if tensor.dtype not in _TRAINABLE:
+        if tensor.dtype not in TRAINABLE:
             self.problems.append(f"{name} is {tensor.dtype}; dequantise it to bfloat16, float16 or float32 first")
             return
         for _, region, view in self.targets[own_name]:

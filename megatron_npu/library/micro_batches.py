@@ -1,5 +1,6 @@
 """Packs a rank's sequences into rows: equally many on all ranks, since those of one expert group run in step."""
 
+import bisect
 import dataclasses
 import hashlib
 import heapq
@@ -92,10 +93,7 @@ def _longest_row(lengths: Sequence[int], count: int) -> int:
 def rows_needed(lengths: Sequence[int], capacity: int) -> int:
     """The fewest with which `balanced` stays within the capacity. More rows never make the longest one longer."""
     low, high = max(math.ceil(sum(lengths) / capacity), 1), max(len(lengths), 1)
-    while low < high:
-        middle = (low + high) // 2
-        low, high = (low, middle) if _longest_row(lengths, middle) <= capacity else (middle + 1, high)
-    return low
+    return bisect.bisect_left(range(high), True, low, key=lambda count: _longest_row(lengths, count) <= capacity)
 
 
 def _row(sequences: list[Tensor], prompts: list[int], padding: Padding) -> Batch:

@@ -1,6 +1,5 @@
 """`pretrain` and `posttrain`: set up Megatron's engine, and hand it to the loop."""
 
-import argparse
 import time
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -73,11 +72,6 @@ def posttrain(
         argv=argv,
     )
     _launch(job)
-
-
-def standard_engine(args: argparse.Namespace) -> MegatronEngine:
-    """The engine of `megatron-npu pretrain`, with or without `--stage`."""
-    return Job().build_engine(args)
 
 
 def _launch(job: Job) -> None:

@@ -5,18 +5,11 @@ import torch
 from megatron_npu import library
 from megatron_npu.core import parallel_state
 from megatron_npu.core.runtime.rng import get_cuda_rng_tracker
+from tests.models import LAYOUT_FIELDS
 from tests.training.hugging_face.families.test_families import CASES as FAMILY_CASES
 from tests.training.hugging_face.models import CASES, VOCABULARY, random_model
 
-_NAMES = {
-    "tp": "tensor_model_parallel_size",
-    "pp": "pipeline_model_parallel_size",
-    "vpp": "virtual_pipeline_model_parallel_size",
-    "cp": "context_parallel_size",
-    "ep": "expert_model_parallel_size",
-    "etp": "expert_tensor_parallel_size",
-    "v": "v_shaped_pipeline",
-}
+_NAMES = LAYOUT_FIELDS | {"v": "v_shaped_pipeline"}
 ALL_CASES = [*CASES, *FAMILY_CASES]
 
 

@@ -13,7 +13,8 @@ from pathlib import Path
 
 from megatron_npu.errors import UserError
 from megatron_npu.training.initialize import initialize_megatron
-from megatron_npu.training.training import standard_engine, train
+from megatron_npu.training.job import Job
+from megatron_npu.training.training import train
 from tests.launcher import run_on_ranks
 
 ROOT = Path(__file__).parents[2]
@@ -41,7 +42,7 @@ FIGURES = ("lm loss", "load_balancing_loss", "z_loss", "grad norm", "learning ra
 def _train(flags):
     with contextlib.redirect_stdout(io.StringIO()) as output:
         try:
-            train(standard_engine(initialize_megatron(argv=flags.split())))
+            train(Job().build_engine(initialize_megatron(argv=flags.split())))
         except UserError as error:
             return error
     return output.getvalue()

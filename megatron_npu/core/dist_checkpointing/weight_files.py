@@ -17,9 +17,9 @@ from megatron_npu.errors import CheckpointError
 from megatron_npu.installation import require_version
 
 SAFETENSORS, _PICKLE, _INDEX = "model.safetensors", "pytorch_model.bin", ".index.json"
-_TRAINABLE = {torch.float64: "F64", torch.float32: "F32", torch.float16: "F16", torch.bfloat16: "BF16"}
+TRAINABLE = {torch.float64: "F64", torch.float32: "F32", torch.float16: "F16", torch.bfloat16: "BF16"}
 DTYPE_CODES = {
-    **_TRAINABLE,
+    **TRAINABLE,
     **{torch.int64: "I64", torch.int32: "I32", torch.int16: "I16", torch.int8: "I8", torch.uint8: "U8"},
     **{torch.bool: "BOOL", torch.complex64: "C64", torch.float8_e4m3fn: "F8_E4M3", torch.float8_e5m2: "F8_E5M2"},
 }
@@ -120,7 +120,7 @@ class WeightFiles:
         self.dequantised = {name for name in in_fp8 if name + _SCALES in self.shapes}
         for name in sorted(self.dequantised):
             blocks = tuple(-(-size // step) for size, step in zip(self.shapes[name], self._block, strict=False))
-            is_float = self.codes[name + _SCALES] in _TRAINABLE.values()
+            is_float = self.codes[name + _SCALES] in TRAINABLE.values()
             if len(self.shapes[name]) != 2 or self.shapes.pop(name + _SCALES) != blocks or not is_float:
                 raise CheckpointError(
                     f"{name}{_SCALES} in {folder} is not one float for each block of {list(self._block)} of a matrix. "
@@ -145,7 +145,7 @@ class WeightFiles:
         self.dequantised.add(name)
 
     def require_trainable(self, names: Iterable[str]) -> None:
-        if found := next((name for name in names if self.codes[name] not in _TRAINABLE.values()), None):
+        if found := next((name for name in names if self.codes[name] not in TRAINABLE.values()), None):
             raise CheckpointError(f"{found} in {self.folder} is quantised. Load a model in bf16, fp16 or fp32.")
 
     def read(self, name: str, region: tuple[slice, ...] = (), dequantise_to: torch.dtype = torch.bfloat16) -> Tensor:
@@ -170,7 +170,7 @@ class WeightFiles:
 
         Checkpoints store it, so the sample must never change.
         """
-        floats = {key for key, code in self.codes.items() if code in _TRAINABLE.values()} - self.dequantised
+        floats = {key for key, code in self.codes.items() if code in TRAINABLE.values()} - self.dequantised
         keys, shapes, digest = sorted(floats), self._stored_shapes, hashlib.sha256()
         for key in keys[:: -(-len(keys) // _SAMPLED_TENSORS) or 1]:
             middle = [slice(size // 2, size // 2 + 1) for size in shapes[key][:-1]]
